@@ -1,0 +1,1 @@
+"""Fast convolution kernels for PyTorch."""

@@ -1,0 +1,1 @@
+"""From a problem and the options to something that runs."""

@@ -1,0 +1,66 @@
+"""One pass of one convolution."""
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from convolt.problems.device import Device
+from convolt.problems.operand import Operand
+from convolt.problems.window import Window
+
+
+class Pass(enum.Enum):
+    """Which of a convolution's three tensors is computed from the other two.
+
+    The passes are each other's derivatives. A transposed convolution is INPUT_GRAD.
+    """
+
+    FORWARD = "forward"  # (input, weight) -> output
+    INPUT_GRAD = "input_grad"  # (output, weight) -> input
+    WEIGHT_GRAD = "weight_grad"  # (input, output) -> weight
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    """Everything that decides how a pass runs.
+
+    `input`, `weight` and `output` are named for their roles in the forward pass, and have torch's
+    axes whatever their strides: (batch, in, *size), (out, in / groups, *kernel) and
+    (batch, out, *window.output_size(size)). The one that is computed does not overlap itself or
+    the others.
+    """
+
+    computes: Pass
+    window: Window
+    groups: int
+    input: Operand
+    weight: Operand
+    output: Operand
+    bias: Operand | None  # one value per channel of the result; never with WEIGHT_GRAD
+    dtype: torch.dtype
+    device: Device
+    tf32: bool = False  # float32 operands may be rounded to TF32
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        """The two tensors that are read, in the order in which a call passes them."""
+        if self.computes is Pass.FORWARD:
+            return self.input, self.weight
+        if self.computes is Pass.INPUT_GRAD:
+            return self.output, self.weight
+        return self.input, self.output
+
+    @property
+    def result(self) -> Operand:
+        if self.computes is Pass.FORWARD:
+            return self.output
+        return self.input if self.computes is Pass.INPUT_GRAD else self.weight
+
+    @property
+    def group_in_channels(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def group_out_channels(self) -> int:
+        return self.weight.shape[0] // self.groups

@@ -1,0 +1,21 @@
+"""What planning needs to know about a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    """Plain facts, so that work can be planned and compiled for a GPU that is not present."""
+
+    torch_device: torch.device
+    name: str
+    capability: int = 0  # 90 for sm_90; 0 where our GPU kernels cannot run
+    processors: int = 0
+    shared_bytes: int = 0  # the most shared memory that one program may use
+    interpreted: bool = False  # the CPU, standing in for a GPU through Triton's interpreter
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90

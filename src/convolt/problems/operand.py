@@ -1,0 +1,35 @@
+"""The part of a tensor that a plan depends on."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# Bytes in the widest load or store, and the unit of TMA's addresses.
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # whether the first element's address is a multiple of ALIGNMENT
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Operand":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0)
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], *, channels_last: bool = False) -> "Operand":
+        """A fresh tensor; channels are axis 1."""
+        order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+        strides = [0] * len(shape)
+        step = 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return cls(shape, tuple(strides))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)

@@ -1,0 +1,1 @@
+"""Describing devices; compiling and launching kernels."""

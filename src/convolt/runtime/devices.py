@@ -1,0 +1,28 @@
+"""Facts about the devices that are present."""
+
+import functools
+import importlib.util
+import os
+
+import torch
+
+from convolt.problems.device import Device
+
+_OLDEST_CAPABILITY = 80  # Triton's own limit
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    """Describe the device that a tensor lives on."""
+    has_triton = importlib.util.find_spec("triton") is not None
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        capability = gpu.major * 10 + gpu.minor
+        if not has_triton or torch.version.hip or capability < _OLDEST_CAPABILITY:
+            return Device(device, gpu.name)
+        shared_bytes = gpu.shared_memory_per_block_optin
+        return Device(device, gpu.name, capability, gpu.multi_processor_count, shared_bytes)
+    if device.type == "cpu" and has_triton and os.environ.get("TRITON_INTERPRET") == "1":
+        # A Hopper with few processors, so that small problems still loop over several tiles.
+        return Device(device, "Triton interpreter", 90, 3, 227 * 1024, interpreted=True)
+    return Device(device, device.type)
