@@ -1,0 +1,114 @@
+"""What a benchmark runs: layers, described by their shapes."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+
+from convolt.problems.window import Window
+
+CONV_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
+DTYPES = CONV_DTYPES | {
+    name: getattr(torch, name) for name in ("uint8", "int8", "int16", "int32", "int64")
+}
+
+CONV_PASSES = ("forward", "input_grad", "weight_grad")
+ORDERS = ("first", "last")  # where the channels lie in memory
+
+# A layer of this size takes a laptop's CPU some milliseconds.
+_SMALL_FLOPS = 5e8
+_SMALL_ELEMENTS = 2**20
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """What the layers of all operators share. Shapes have torch's axes."""
+
+    # Each (pass, memory order of the operands) that is measured.
+    cases: ClassVar[tuple[tuple[str, str], ...]]
+
+    name: str
+    family: str
+    op: str
+    input: tuple[int, ...]
+    dtype: str | None = None  # None leaves it to the run
+    model: str = ""
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        return self.input
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    def shrunk(self) -> Self:
+        """This layer with its batch, and then its longest axes, halved until it suits a CPU."""
+        layer = self
+        while (
+            layer.flops > _SMALL_FLOPS
+            or max(math.prod(layer.input), math.prod(layer.output)) > _SMALL_ELEMENTS
+        ):
+            shape = list(layer.input)
+            longest = max(range(2, len(shape)), key=shape.__getitem__)
+            axis = 0 if shape[0] > 1 else longest
+            shape[axis] //= 2
+            smaller = replace(layer, input=tuple(shape))
+            if min(smaller.input + smaller.output) < 1:
+                break
+            layer = smaller
+        return layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutLayer(Layer):
+    """A tensor that is copied from each memory order to the other."""
+
+    cases = (("to_channels_last", "first"), ("to_channels_first", "last"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvLayer(Layer):
+    """A convolution or a transposed one. Its passes are named as its user would name them."""
+
+    cases = tuple((name, order) for name in CONV_PASSES for order in ORDERS)
+
+    weight: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    output_padding: tuple[int, ...]
+    groups: int
+    bias: bool
+
+    @property
+    def transposed(self) -> bool:
+        return self.op == "conv_transpose"
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        batch, size = self.input[0], self.input[2:]
+        before, after = zip(*self.padding, strict=True)
+        modes = ("zeros",) * len(size)
+        window = Window(self.weight[2:], self.stride, self.dilation, before, after, modes)
+        if not self.transposed:
+            return (batch, self.weight[0], *window.output_size(size))
+        axes = zip(size, self.stride, window.span, self.padding, self.output_padding, strict=True)
+        grown = [(n - 1) * stride + span - sum(pad) + extra for n, stride, span, pad, extra in axes]
+        return (batch, self.weight[1] * self.groups, *grown)
+
+    @property
+    def flops(self) -> int:
+        """Arithmetic in any one pass, padding cells included."""
+        windows = self.input if self.transposed else self.output
+        return 2 * math.prod(windows) * math.prod(self.weight[1:])
+
+    @property
+    def elements(self) -> int:
+        """Elements that any one pass reads or writes."""
+        return sum(map(math.prod, (self.input, self.weight, self.output)))

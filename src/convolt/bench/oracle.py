@@ -1,0 +1,56 @@
+"""Deciding whether a result is right, cheaply enough for layers of gigabytes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from convolt.bench.calls import torch_call
+from convolt.bench.layers import ConvLayer
+from convolt.bench.operands import ConvOperands
+from convolt.bench.switches import switched
+
+# Rounding a sum to a 16-bit type gives an `error` of at most half of its tolerance. The wider
+# types' tolerances leave room for the rounding within sums of millions of terms.
+_TOLERANCES = {
+    torch.bfloat16: 2**-7,
+    torch.float16: 2**-9,
+    torch.float32: 2**-10,
+    torch.float64: 2**-32,
+}
+_TF32_TOLERANCE = 2**-7
+
+# The vendor rounds more than once: before it adds a bias, and between some partial sums.
+_VENDOR_ALLOWANCE = 8
+
+# Past this, PyTorch's float64 convolution is slow on most GPUs, and unfolds gigabytes on a CPU.
+_MOST_FLOAT64_FLOPS = 2e9
+
+
+def expected(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> Tensor:
+    """PyTorch's result from the same values in a wide type, with TF32 off."""
+    dtype = operands.input.dtype
+    affordable = dtype == torch.float32 and layer.flops <= _MOST_FLOAT64_FLOPS
+    wide = torch.float64 if affordable or dtype == torch.float64 else torch.float32
+    cudnn = torch.backends.cudnn
+    with switched(cudnn, "benchmark", False), switched(cudnn, "allow_tf32", False):
+        return torch_call(layer, pass_name, operands.to(wide))()
+
+
+def error(result: Tensor, expected: Tensor) -> float:
+    """The worst element's error, over its expected size plus the root mean square of them all.
+
+    A norm over the whole tensor would average one wrong tile away. A NaN counts as infinite.
+    """
+    if result.shape != expected.shape:
+        return math.inf
+    typical = torch.linalg.vector_norm(expected) / math.sqrt(expected.numel())
+    scale = expected.abs().add_(typical + torch.finfo(expected.dtype).tiny)
+    worst = (result - expected).abs_().div_(scale).max().item()
+    return math.inf if math.isnan(worst) else worst
+
+
+def tolerance(dtype: torch.dtype, *, tf32: bool = False, vendor: bool = False) -> float:
+    """The largest `error` of a right result."""
+    ours = _TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES[dtype]
+    return ours * _VENDOR_ALLOWANCE if vendor else ours
