@@ -1,0 +1,111 @@
+"""Padding that torch's convolution cannot do, written out in memory, and its adjoint.
+
+Borders are copied in slices, not gathered by index: the adjoint then needs no atomics, and neither
+direction has a limit on the width or on the number of samples.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from convolt.problems.conv import ConvProblem
+from convolt.problems.operand import Operand
+
+
+class _Run(NamedTuple):
+    """Neighbouring border cells whose sources are neighbours too, or one and the same cell."""
+
+    axis: int
+    start: int  # both count from the padded tensor's first cell
+    source: int  # the lowest source
+    length: int
+    direction: int  # 1, -1 for a mirror image, or 0 for one repeated cell
+
+    def border(self, padded: Tensor) -> Tensor:
+        return padded.narrow(self.axis, self.start, self.length)
+
+    def sources(self, padded: Tensor) -> Tensor:
+        return padded.narrow(self.axis, self.source, self.length if self.direction else 1)
+
+    def oriented(self, cells: Tensor) -> Tensor:
+        return cells.flip(self.axis) if self.direction < 0 and self.length > 1 else cells
+
+
+class WrittenPadding:
+    """Splits a window's padding into the part that torch does and the part to write out."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        window, input = problem.window, problem.input
+        shape, whole = list(input.shape), list(input.shape)
+        interior = [slice(None), slice(None)]
+        left_to_torch = []
+        self._runs: list[_Run] = []
+        self._has_zeros = False
+        for index, mode in enumerate(window.mode):
+            axis = index + 2
+            length, outputs = input.shape[axis], problem.output.shape[axis]
+            before, stride, span = window.before[index], window.stride[index], window.span[index]
+            after = (outputs - 1) * stride + span - before - length  # as far as is really read
+            reads_border = before > 0 or after > 0
+            torch_outputs = (length + 2 * before - span) // stride + 1
+            if torch_outputs == outputs and (mode == "zeros" or not reads_border):
+                left_to_torch.append(before)
+                interior.append(slice(None))
+                continue
+            left_to_torch.append(0)
+            interior.append(slice(before, before + length))
+            shape[axis] = before + length + after
+            whole[axis] = before + length + max(after, 0)
+            if mode == "zeros":
+                self._has_zeros = True
+            else:
+                self._runs += _runs(axis, mode, length, before, -before, 0)
+                self._runs += _runs(axis, mode, length, before, length, length + after)
+
+        self.left_to_torch = tuple(left_to_torch)
+        self.shape = tuple(shape)  # of the tensor that torch sees
+        self.is_needed = any(part != slice(None) for part in interior)
+        # Cells past the last window are cut off late, since a border may take its values from them.
+        channels_last = input.strides[1] < input.strides[-1]
+        self._whole = Operand.dense(tuple(whole), channels_last=channels_last)
+        self._interior = tuple(interior)
+        self._read = tuple([slice(0, length) for length in shape])
+
+    def pad(self, input: Tensor) -> Tensor:
+        padded = input.new_empty_strided(self._whole.shape, self._whole.strides)
+        if self._has_zeros:
+            padded.zero_()
+        padded[self._interior] = input
+        for run in self._runs:
+            run.border(padded).copy_(run.oriented(run.sources(padded)))
+        return padded[self._read]
+
+    def fold(self, padded: Tensor) -> Tensor:
+        """Add each border cell to its source. Overwrites `padded`."""
+        if self.shape != self._whole.shape:
+            whole = padded.new_empty_strided(self._whole.shape, self._whole.strides).zero_()
+            whole[self._read] = padded
+            padded = whole
+        for run in reversed(self._runs):
+            border = run.border(padded)
+            images = run.oriented(border) if run.direction else border.sum(run.axis, keepdim=True)
+            run.sources(padded).add_(images)
+        return padded[self._interior].clone()
+
+
+def _runs(axis: int, mode: str, length: int, before: int, start: int, stop: int) -> Iterator[_Run]:
+    """Cover the positions from `start` to `stop`, which all lie on one side of the input."""
+    while start < stop:
+        if mode == "replicate" or length == 1:
+            source, count, direction = (0 if start < 0 else length - 1), stop - start, 0
+        else:
+            period = {"circular": length, "reflect": 2 * length - 2, "symmetric": 2 * length}[mode]
+            phase = start % period
+            if phase < length:
+                source, count, direction = phase, min(length - phase, stop - start), 1
+            else:
+                count, direction = min(period - phase, stop - start), -1
+                source = period - phase - count + (mode == "reflect")
+        yield _Run(axis, before + start, before + source, count, direction)
+        start += count

@@ -1,0 +1,1 @@
+"""Plain float64 definitions: the oracle that every algorithm is checked against."""
