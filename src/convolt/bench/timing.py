@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ class Timer:
         self._flush: torch.Tensor | None = None
         if device.type == "cuda":
             cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            # Four times the cache's size, since it does not simply evict its oldest lines.
             self._flush = torch.empty(cache_bytes, dtype=torch.int32, device=device)
 
     def __call__(self, call: Callable[[], object]) -> float:
@@ -47,17 +49,20 @@ def _host_time(call: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1e6
 
 
+def _event() -> Any:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+
+
 def _device_times(call: Callable[[], object], runs: int, flush: torch.Tensor) -> list[float]:
     """Time runs whose kernels were all queued before the GPU reached the first of them.
 
     The flush keeps the GPU busy while the host launches. If the GPU gets to the start event first,
     it may sit idle between the events, so that run is dropped and the flush is made longer.
     """
-    spans: list[tuple[torch.Event, torch.Event]] = []
+    spans: list[tuple[Any, Any]] = []
     flushes = 2
     while len(spans) < runs:
-        start = torch.cuda.Event(enable_timing=True)
-        end = torch.cuda.Event(enable_timing=True)
+        start, end = _event(), _event()
         for _ in range(flushes):
             flush.zero_()
         start.record()

@@ -1,0 +1,118 @@
+"""For each operator: the two calls to compare, and how to judge the result."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+import convolt
+from convolt.bench import oracle
+from convolt.bench.calls import convolt_call, torch_call
+from convolt.bench.ceilings import Ceilings
+from convolt.bench.layers import ConvLayer, Layer
+from convolt.bench.operands import ConvOperands, empty, randomize
+from convolt.bench.timing import Timer
+from convolt.planning.copies import copy_builds
+from convolt.runtime.compiler import KernelBuild
+
+
+@dataclass(frozen=True)
+class Case:
+    """One pass in one memory order, with its operands in place."""
+
+    algorithm: str
+    convolt: Callable[[], Tensor]
+    torch: Callable[[], Tensor]
+    error: Callable[[Tensor], float]
+    tolerance: float
+    operand_bytes: int
+    floor_us: Callable[[Timer, Ceilings], float]
+
+
+class Cases(Protocol):
+    """The cases of one layer. It may hold tensors that they share."""
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        """The kernels that convolt would launch. Runs nothing."""
+
+    def case(self, pass_name: str, order: str) -> Case: ...
+
+
+def cases_of(layer: Layer, dtype: torch.dtype, device: torch.device) -> Cases:
+    if isinstance(layer, ConvLayer):
+        return _ConvCases(layer, dtype, device)
+    return _LayoutCases(layer, dtype, device)
+
+
+class _ConvCases:
+    def __init__(self, layer: ConvLayer, dtype: torch.dtype, device: torch.device) -> None:
+        self._layer = layer
+        self._dtype = dtype
+        self._device = device
+        self._expected: dict[str, Tensor] = {}  # the latest pass's, which both orders share
+
+    @functools.cached_property
+    def _operands(self) -> ConvOperands:
+        return ConvOperands.random(self._layer, self._dtype, self._device)
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        operands = ConvOperands.empty(self._layer, self._dtype, self._device, order)
+        call = convolt_call(self._layer, pass_name, operands)
+        return convolt.plan(call.func, *call.args, **call.keywords).builds
+
+    def case(self, pass_name: str, order: str) -> Case:
+        layer, dtype = self._layer, self._dtype
+        operands = self._operands if order == "first" else self._operands.reordered(order)
+        call = convolt_call(layer, pass_name, operands)
+        algorithm = convolt.plan(call.func, *call.args, **call.keywords).algorithm
+        tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
+        moved_bytes = layer.elements * dtype.itemsize
+        return Case(
+            algorithm=algorithm,
+            convolt=call,
+            torch=torch_call(layer, pass_name, operands),
+            error=functools.partial(self._error, pass_name),
+            tolerance=oracle.tolerance(dtype, tf32=tf32, vendor=algorithm == "vendor"),
+            operand_bytes=sum(each.nbytes for each in call.args if isinstance(each, Tensor)),
+            floor_us=lambda _, ceilings: ceilings.floor_us(moved_bytes, layer.flops, dtype),
+        )
+
+    def _error(self, pass_name: str, result: Tensor) -> float:
+        if pass_name not in self._expected:
+            self._expected.clear()
+            self._expected[pass_name] = oracle.expected(self._layer, pass_name, self._operands)
+        return oracle.error(result, self._expected[pass_name])
+
+
+class _LayoutCases:
+    def __init__(self, layer: Layer, dtype: torch.dtype, device: torch.device) -> None:
+        self._empty = functools.partial(empty, layer.input, dtype, device)
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        return copy_builds(self._empty(order), self._empty(pass_name.removeprefix("to_channels_")))
+
+    def case(self, pass_name: str, order: str) -> Case:
+        source = randomize(self._empty(order))
+        to_last = pass_name == "to_channels_last"
+        change = convolt.to_channels_last if to_last else convolt.to_channels_first
+
+        def by_torch() -> Tensor:
+            # Torch has no channels-last format in 1-D; in the other ranks this is the same copy.
+            return source.movedim(1, -1).contiguous() if to_last else source.contiguous()
+
+        def error(result: Tensor) -> float:
+            ordered = (result.movedim(1, -1) if to_last else result).is_contiguous()
+            return 0.0 if ordered and torch.equal(result, source) else float("inf")
+
+        return Case(
+            algorithm="transpose" if self.builds(pass_name, order) else "vendor",
+            convolt=functools.partial(change, source),
+            torch=by_torch,
+            error=error,
+            tolerance=0.0,
+            operand_bytes=source.nbytes,
+            floor_us=lambda timer, _: timer(source.clone),
+        )

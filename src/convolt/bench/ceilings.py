@@ -1,0 +1,41 @@
+"""The device's measured limits, and the floor that they put under a layer's time."""
+
+import torch
+
+from convolt.bench.operands import randomize
+from convolt.bench.switches import switched
+from convolt.bench.timing import Timer
+
+
+class Ceilings:
+    """Each limit is measured when it is first needed."""
+
+    def __init__(self, device: torch.device, timer: Timer) -> None:
+        self._device = device
+        self._timer = timer
+        self.copy_bytes_per_us: float | None = None  # read plus written
+        self.flops_per_us: dict[torch.dtype, float] = {}
+
+    def floor_us(self, moved_bytes: int, flops: int, dtype: torch.dtype) -> float:
+        if self.copy_bytes_per_us is None:
+            self.copy_bytes_per_us = self._copy_speed()
+        if dtype not in self.flops_per_us:
+            self.flops_per_us[dtype] = self._product_speed(dtype)
+        return max(moved_bytes / self.copy_bytes_per_us, flops / self.flops_per_us[dtype])
+
+    def _copy_speed(self) -> float:
+        elements = 2**28 if self._device.type == "cuda" else 2**24  # far more than any cache
+        source = randomize(torch.empty(elements, device=self._device))
+        target = torch.empty_like(source)
+        return 2 * source.nbytes / self._timer(lambda: target.copy_(source))
+
+    def _product_speed(self, dtype: torch.dtype) -> float:
+        size = 16384 // max(dtype.itemsize, 2) if self._device.type == "cuda" else 512
+        left, right, product = (
+            randomize(torch.empty(size, size, dtype=dtype, device=self._device), seed)
+            for seed in range(3)
+        )
+        # The product may use the tensor cores exactly when a convolution may.
+        tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
+        with switched(torch.backends.cuda.matmul, "allow_tf32", tf32):
+            return 2 * size**3 / self._timer(lambda: torch.mm(left, right.T, out=product))

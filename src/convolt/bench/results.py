@@ -1,0 +1,94 @@
+"""What a run found, and its JSON form. Fields may be added, with defaults, but never changed."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+FORMAT = "convolt-bench"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One pass of one layer in one memory order. Only a result that was right has times."""
+
+    pass_name: str
+    order: str
+    algorithm: str | None = None
+    failure: str | None = None
+    error: float | None = None
+    tolerance: float | None = None
+    floor_us: float | None = None
+    convolt_us: float | None = None
+    torch_us: float | None = None
+    operand_bytes: int | None = None
+    result_bytes: int | None = None
+    convolt_peak_bytes: int | None = None
+    torch_peak_bytes: int | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.torch_us / self.convolt_us if self.torch_us and self.convolt_us else None
+
+    @property
+    def share_of_floor(self) -> float | None:
+        """Our speed over the floor's; for a layout change, over a plain copy's."""
+        return self.floor_us / self.convolt_us if self.floor_us and self.convolt_us else None
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    name: str
+    family: str
+    op: str
+    dtype: str
+    definition: dict[str, Any]  # the layer as it ran, with the keys of a layer file
+    measurements: list[Measurement]
+
+
+@dataclass(frozen=True)
+class Report:
+    environment: dict[str, Any]
+    settings: dict[str, Any]
+    layers: list[LayerResult]
+
+    @property
+    def failures(self) -> list[tuple[LayerResult, Measurement]]:
+        return [(layer, m) for layer in self.layers for m in layer.measurements if m.failure]
+
+
+def to_json(report: Report, summary: list[dict[str, Any]]) -> str:
+    document = {"format": FORMAT, "version": VERSION, **asdict(report), "summary": summary}
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def load_report(path: Path) -> Report:
+    """Read the JSON of any release up to this one."""
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}.") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by `convolt bench --json`.")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {document.get('version')!r}, and this release reads "
+            f"version {VERSION}; upgrade convolt."
+        )
+    try:
+        layers = [_layer_result(layer) for layer in document["layers"]]
+        return Report(dict(document["environment"]), dict(document["settings"]), layers)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}.") from error
+
+
+def _layer_result(stored: dict[str, Any]) -> LayerResult:
+    known = _known(LayerResult, stored)
+    measurements = [Measurement(**_known(Measurement, each)) for each in known.pop("measurements")]
+    return LayerResult(**known, measurements=measurements)
+
+
+def _known(kind: type[Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the fields that a later release has added."""
+    return {field.name: stored[field.name] for field in fields(kind) if field.name in stored}

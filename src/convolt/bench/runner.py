@@ -1,0 +1,157 @@
+"""Running layers: compile ahead, check each result, then time it."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import math
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+import convolt
+from convolt.bench.cases import Case, Cases, cases_of
+from convolt.bench.ceilings import Ceilings
+from convolt.bench.layers import CONV_PASSES, DTYPES, ORDERS, Layer, dtype_name
+from convolt.bench.results import LayerResult, Measurement, Report
+from convolt.bench.switches import switched
+from convolt.bench.timing import Timer, peak_bytes
+from convolt.runtime.compiler import KernelBuild, compile_in_parallel
+from convolt.runtime.devices import describe
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: str | None = None  # overrides each layer's own
+    algorithm: str | None = None
+    vendor: bool = True
+    passes: tuple[str, ...] = CONV_PASSES  # of convolutions, as is `orders`
+    orders: tuple[str, ...] = ORDERS
+    budget_ms: float = 25.0
+    shrink: bool = False  # run each layer at a size that suits a CPU
+
+
+class Runner:
+    """A fault in one case is recorded in its measurement, and the other cases still run."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._timer = Timer(settings.device, settings.budget_ms)
+        self._ceilings = Ceilings(settings.device, self._timer)
+        self._environment = _environment(settings.device)
+
+    def compile(
+        self, layers: Sequence[Layer], on_progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        builds: list[KernelBuild] = []
+        with self._conditions():
+            for layer in map(self._as_run, layers):
+                cases = self._cases(layer)
+                for pass_name, order in self._wanted(layer):
+                    with contextlib.suppress(Exception):  # `run` meets it again, and records it
+                        builds += cases.builds(pass_name, order)
+        compile_in_parallel(builds, on_progress)
+
+    def run(self, layer: Layer) -> LayerResult:
+        layer = self._as_run(layer)
+        cases = self._cases(layer)
+        with self._conditions():
+            measurements = [self._measure(cases, *each) for each in self._wanted(layer)]
+        definition = asdict(layer)
+        identity = {key: definition.pop(key) for key in ("name", "family", "op", "dtype")}
+        return LayerResult(**identity, definition=definition, measurements=measurements)
+
+    def report(self, layers: list[LayerResult]) -> Report:
+        copy_speed, rates = self._ceilings.copy_bytes_per_us, self._ceilings.flops_per_us
+        ceilings = {
+            "copy_gb_per_s": copy_speed and copy_speed / 1e3,
+            "tflop_per_s": {dtype_name(dtype): rate / 1e6 for dtype, rate in rates.items()},
+        }
+        settings = asdict(self._settings) | {"device": str(self._settings.device)}
+        return Report(self._environment | ceilings, settings, layers)
+
+    @contextlib.contextmanager
+    def _conditions(self) -> Iterator[None]:
+        settings = self._settings
+        with (
+            torch.cuda.device(settings.device if settings.device.type == "cuda" else -1),
+            switched(torch.backends.cudnn, "benchmark", True),
+            convolt.options(algorithm=settings.algorithm, vendor=settings.vendor),
+        ):
+            yield
+
+    def _as_run(self, layer: Layer) -> Layer:
+        usual = "bfloat16" if self._settings.device.type == "cuda" else "float32"
+        layer = replace(layer, dtype=self._settings.dtype or layer.dtype or usual)
+        return layer.shrunk() if self._settings.shrink else layer
+
+    def _cases(self, layer: Layer) -> Cases:
+        return cases_of(layer, DTYPES[str(layer.dtype)], self._settings.device)
+
+    def _wanted(self, layer: Layer) -> list[tuple[str, str]]:
+        passes, orders = self._settings.passes, self._settings.orders
+        return [
+            (name, order)
+            for name, order in layer.cases
+            if name not in CONV_PASSES or (name in passes and order in orders)
+        ]
+
+    def _measure(self, cases: Cases, pass_name: str, order: str) -> Measurement:
+        found = Measurement(pass_name, order)
+        try:
+            case = cases.case(pass_name, order)
+            found = replace(found, algorithm=case.algorithm, tolerance=case.tolerance)
+            found = _checked(found, case)
+            return found if found.failure else self._timed(found, case)
+        except Exception as fault:
+            return replace(found, failure=f"{type(fault).__name__}: {fault}")
+
+    def _timed(self, found: Measurement, case: Case) -> Measurement:
+        return replace(
+            found,
+            floor_us=case.floor_us(self._timer, self._ceilings),
+            convolt_us=self._timer(case.convolt),
+            torch_us=self._timer(case.torch),
+            convolt_peak_bytes=peak_bytes(case.convolt, self._settings.device),
+            torch_peak_bytes=peak_bytes(case.torch, self._settings.device),
+        )
+
+
+def _checked(found: Measurement, case: Case) -> Measurement:
+    # PyTorch goes first because it keeps the first cuDNN plan that it makes for a shape, and the
+    # oracle's is made without a search. Its result stays alive so that ours cannot inherit it.
+    theirs = case.torch()
+    # Poison the memory that the next result will get, so that a tile left unwritten shows.
+    case.convolt().fill_(math.nan if theirs.is_floating_point() else 0)
+    result = case.convolt()
+    found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result.nbytes)
+    if result.dtype != theirs.dtype:
+        return replace(found, failure=f"Wrong result: {result.dtype} for {theirs.dtype}.")
+    error = case.error(result)
+    failure = f"Wrong result: error {error:.2g}, tolerance {case.tolerance:.2g}."
+    return replace(
+        found,
+        error=error if math.isfinite(error) else None,
+        failure=failure if error > case.tolerance else None,
+    )
+
+
+def _environment(device: torch.device) -> dict[str, Any]:
+    def version(package: str) -> str | None:
+        return next((each.version for each in importlib.metadata.distributions(name=package)), None)
+
+    on_gpu = device.type == "cuda"
+    return {
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "device": describe(device).name,
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        "convolt": version("convolt"),
+        "torch": str(torch.__version__),
+        "triton": version("triton"),
+        "cudnn": torch.backends.cudnn.version() if on_gpu else None,  # type: ignore[no-untyped-call]
+        "tf32": on_gpu and torch.backends.cudnn.allow_tf32,
+    }

@@ -1,0 +1,186 @@
+"""`convolt bench`."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from typer import Option
+
+import convolt
+from convolt.bench import results
+from convolt.bench.layer_files import SUITES, load_layers
+from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, Layer
+from convolt.bench.runner import Runner, Settings
+from convolt.bench.selection import first_of_each_family, select
+from convolt.bench.summary import summarize_families
+from convolt.cli.outputs import check_outputs, write_atomically
+from convolt.cli.tables import print_report
+
+# Typer takes an option's choices from an enumeration.
+if TYPE_CHECKING:
+    Suite = str
+    DType = str
+    Pass = str
+    Order = str
+else:
+    Suite = enum.StrEnum("Suite", list(SUITES))
+    DType = enum.StrEnum("DType", list(CONV_DTYPES))
+    Pass = enum.StrEnum("Pass", CONV_PASSES)
+    Order = enum.StrEnum("Order", ORDERS)
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+def bench(
+    file: Annotated[
+        Path | None, typer.Argument(help="A TOML file of your own layers.", metavar="[FILE]")
+    ] = None,
+    suite: Annotated[
+        list[Suite] | None, Option(help="Built-in layers; 'models' unless FILE is given.")
+    ] = None,
+    family: Annotated[list[str] | None, Option(help="Only this family.")] = None,
+    name: Annotated[list[str] | None, Option(help="Only layers like this: 'rn50-*'.")] = None,
+    exclude: Annotated[list[str] | None, Option(help="Leave out layers like this.")] = None,
+    passes: Annotated[list[Pass] | None, Option("--pass", help="Only this pass.")] = None,
+    order: Annotated[list[Order] | None, Option(help="Only channels first, or last.")] = None,
+    quick: Annotated[
+        bool, Option("--quick", help="One layer of each family; shrunk on a CPU.")
+    ] = False,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N; the GPU if there is one.")
+    ] = None,
+    dtype: Annotated[
+        DType | None, Option(help="By default the layer's, or bfloat16 (float32 on a CPU).")
+    ] = None,
+    algorithm: Annotated[str | None, Option(help="Force this convolution algorithm.")] = None,
+    no_vendor: Annotated[
+        bool, Option("--no-vendor", help="Let convolt use only its own kernels.")
+    ] = False,
+    budget_ms: Annotated[int, Option(min=0, help="Time spent on each timing.")] = 25,
+    json_path: Annotated[Path | None, Option("--json", help="Save the results here.")] = None,
+    plot: Annotated[Path | None, Option(help="Save a chart: .png, .svg or .pdf.")] = None,
+    load: Annotated[
+        Path | None, Option(help="Show the results that --json saved, and run nothing.")
+    ] = None,
+) -> None:
+    """Check and time convolt beside PyTorch.
+
+    --suite, --family, --name, --exclude, --pass and --order may be repeated.
+    """
+    # Names and messages are the user's text, not Rich's markup.
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    filters = (family or (), name or (), exclude or ())
+    try:
+        if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
+            raise ValueError(f"--plot {plot} must end in one of: {', '.join(_PLOT_SUFFIXES)}.")
+        check_outputs([json_path, plot], inputs=[file, load])
+        if load:
+            if any((file, suite, passes, order, quick, device, dtype, algorithm, no_vendor)):
+                raise ValueError(
+                    "--load takes only --family, --name, --exclude, --json and --plot."
+                )
+            report = results.load_report(load)
+            report = replace(report, layers=select(report.layers, *filters))
+        else:
+            layers = select(_layers(file, suite or ()), *filters)
+            if quick and not name:
+                layers = first_of_each_family(layers)
+            target = _device(device)
+            settings = Settings(
+                device=target,
+                dtype=dtype and str(dtype),
+                algorithm=algorithm,
+                vendor=not no_vendor,
+                passes=tuple(map(str, passes or CONV_PASSES)),
+                orders=tuple(map(str, order or ORDERS)),
+                budget_ms=budget_ms,
+                shrink=quick and target.type == "cpu",
+            )
+            with convolt.options(algorithm=algorithm, vendor=settings.vendor):
+                pass  # refuses an unknown name, or one that contradicts --no-vendor
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(_BAD_USAGE) from error
+
+    if not load:
+        report = _run(layers, settings, console)
+    # Saving comes first, so that a closed pipe cannot cost the results.
+    saved = _save(report, json_path, plot)
+    print_report(console, report)
+    if report.failures or not saved:
+        raise typer.Exit(_FAILED)
+
+
+def _layers(file: Path | None, suites: Sequence[str]) -> list[Layer]:
+    paths = [SUITES[suite] for suite in dict.fromkeys(suites)] + ([file] if file else [])
+    return [layer for path in paths or [SUITES["models"]] for layer in load_layers(path)]
+
+
+def _device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if gpus and name in (None, "cuda"):
+        name = gpus[0]
+    if name not in (None, "cpu", *gpus):
+        raise ValueError(
+            f"--device {name} is not one of this machine's: {', '.join(['cpu', *gpus])}."
+        )
+    return torch.device(name or "cpu")
+
+
+def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> results.Report:
+    runner = Runner(settings)
+    finished: list[results.LayerResult] = []
+    status = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    # No refreshing thread: it would take the interpreter's lock in the middle of a timing.
+    progress = Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=status,
+        auto_refresh=False,
+        transient=True,
+        disable=not status.is_terminal,
+    )
+    task = progress.add_task("planning", total=None)
+
+    def show(activity: str, done: int, total: int) -> None:
+        progress.update(task, description=activity, completed=done, total=total, refresh=True)
+
+    try:
+        with progress:
+            try:
+                runner.compile(layers, lambda done, total: show("compiling kernels", done, total))
+            except Exception as error:  # the cases that need the kernel will fail, and say why
+                status.print(f"Compiling ahead stopped early: {error}")
+            for layer in layers:
+                show(layer.name, len(finished), len(layers))
+                finished.append(runner.run(layer))
+    except KeyboardInterrupt:
+        if finished:
+            print_report(console, runner.report(finished))
+        status.print(f"Interrupted after {len(finished)} of {len(layers)} layers; saved nothing.")
+        raise typer.Exit(_INTERRUPTED) from None
+    return runner.report(finished)
+
+
+def _save(report: results.Report, json_path: Path | None, plot: Path | None) -> bool:
+    try:
+        if json_path:
+            summary = [asdict(row) for row in summarize_families(report.layers)]
+            write_atomically(json_path, results.to_json(report, summary).encode())
+        if plot:
+            from convolt.bench.plot import render  # Matplotlib is slow to import
+
+            write_atomically(plot, render(report, plot.suffix[1:].lower()))
+    except OSError as error:
+        typer.echo(f"Error: could not save the results: {error}", err=True)
+        return False
+    return True

@@ -1,0 +1,116 @@
+"""A benchmark report as text."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from convolt.bench.results import LayerResult, Measurement, Report
+from convolt.bench.summary import Summary, summarize_families
+
+Row = TypeVar("Row")
+Case = tuple[LayerResult, Measurement]
+Columns = dict[str, Callable[[Row], str | Text]]
+
+_TEXT_COLUMNS = ("layer", "pass", "order", "algorithm", "family")
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _microseconds(value: float | None) -> str:
+    return _number(value, ".1f" if value and value < 100 else ".0f")
+
+
+def _speedup(value: float | None) -> Text:
+    style = "" if value is None or 0.95 < value < 1.05 else "green" if value > 1 else "red"
+    return Text(_number(value, ".2f"), style)
+
+
+def _megabytes(size: int | None) -> str:
+    return _number(size and size / 1e6, ".1f")
+
+
+def _extra_megabytes(peak: int | None, result: int | None) -> str:
+    return "" if peak is None or result is None else _megabytes(max(peak - result, 0))
+
+
+_TIME_COLUMNS: Columns[Case] = {
+    "layer": lambda case: case[0].name,
+    "pass": lambda case: case[1].pass_name,
+    "order": lambda case: "" if case[0].op == "layout" else case[1].order,
+    "algorithm": lambda case: case[1].algorithm or "",
+    "floor\nµs": lambda case: _microseconds(case[1].floor_us),
+    "convolt\nµs": lambda case: (
+        Text("FAILED", "bold red") if case[1].failure else _microseconds(case[1].convolt_us)
+    ),
+    "torch\nµs": lambda case: _microseconds(case[1].torch_us),
+    "speed\n-up": lambda case: _speedup(case[1].speedup),
+    "share\nof copy": lambda case: (
+        _number(case[1].share_of_floor, ".0%") if case[0].op == "layout" else ""
+    ),
+}
+_MEMORY_COLUMNS: Columns[Case] = {
+    "operands\nMB": lambda case: _megabytes(case[1].operand_bytes),
+    "peak\nMB": lambda case: _megabytes(case[1].convolt_peak_bytes),
+    "scratch\nMB": lambda case: _extra_megabytes(case[1].convolt_peak_bytes, case[1].result_bytes),
+    "torch's\nscratch": lambda case: _extra_megabytes(
+        case[1].torch_peak_bytes, case[1].result_bytes
+    ),
+}
+_SUMMARY_COLUMNS: Columns[Summary] = {
+    "family": lambda row: Text("all", "bold") if row.family is None else row.family,
+    "layers": lambda row: str(row.layers),
+    "speed-up\ndefault": lambda row: _speedup(row.default_speedup),
+    "speed-up\nbest": lambda row: _speedup(row.best_speedup),
+    "speed-up\nlayout": lambda row: _speedup(row.layout_speedup),
+    "share\nof copy": lambda row: _number(row.copy_share, ".0%"),
+    "worst\nshare": lambda row: _number(row.worst_copy_share, ".0%"),
+    "cases by\nvendor": lambda row: f"{row.by_vendor}/{row.cases}",
+    "failed": lambda row: Text(str(row.failed), "bold red") if row.failed else "",
+}
+
+
+def print_report(console: Console, report: Report) -> None:
+    """The summary comes last, where it stays on the screen."""
+    cases = [(layer, each) for layer in report.layers for each in layer.measurements]
+    has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
+    _print_table(console, cases, _TIME_COLUMNS | (_MEMORY_COLUMNS if has_memory else {}))
+    for layer, each in report.failures:
+        console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
+    summaries = summarize_families(report.layers)
+    _print_table(console, summaries, _SUMMARY_COLUMNS)
+    for note in _notes(report, summaries[-1]):
+        console.print(note)
+
+
+def _print_table(console: Console, rows: Sequence[Row], columns: Columns[Row]) -> None:
+    cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
+    filled = {title: column for title, column in cells.items() if any(column)}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in filled:
+        table.add_column(title, justify="left" if title in _TEXT_COLUMNS else "right")
+    for row in zip(*filled.values(), strict=True):
+        table.add_row(*row)
+    # At its natural width: on a narrow terminal, long lines are better than cut figures.
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    console.print(table)
+
+
+def _notes(report: Report, total: Summary) -> list[str]:
+    environment = report.environment
+    dtypes = ", ".join(sorted({layer.dtype for layer in report.layers}))
+    notes = [f"{environment.get('device')}, torch {environment.get('torch')}, {dtypes}."]
+    if total.default_speedup:
+        notes.append("Default: both sides get channels first. Best: each gets its better order.")
+    if report.settings.get("shrink"):
+        notes.append("The layers were shrunk to suit a CPU.")
+    if total.by_vendor:
+        notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
+    if total.failed:
+        notes.append(f"{total.failed} of {total.cases} cases failed, and count towards no mean.")
+    return notes
