@@ -1,1 +1,34 @@
 """Fast convolution kernels for PyTorch."""
+
+from convolt import grad
+from convolt.functional import (
+    conv,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    to_channels_first,
+    to_channels_last,
+)
+from convolt.functional.plans import plan
+from convolt.planning.options import options, set_options
+
+__all__ = [
+    "conv",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "grad",
+    "options",
+    "plan",
+    "set_options",
+    "to_channels_first",
+    "to_channels_last",
+]

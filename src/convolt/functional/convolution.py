@@ -1,0 +1,186 @@
+"""Convolution and transposed convolution."""
+
+from torch import Tensor
+
+from convolt.functional.arguments import Padding, PaddingMode, PerAxis
+from convolt.functional.calls import call
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Convolve in 1 to 3 dimensions; the weight gives the rank.
+
+    The result is channels-last if the input or the weight is, and contiguous otherwise.
+
+    Args:
+        input: `(batch, in, *size)` or `(in, *size)`, with any strides.
+        weight: `(out, in / groups, *kernel)`.
+        bias: One value per output channel.
+        stride: One int, or one per axis.
+        padding: An int, one int or one `(before, after)` pair per axis, `"valid"`, `"same"` (with
+            any stride) or `"causal"` (on the first spatial axis; the others are `"same"`).
+        dilation: One int, or one per axis.
+        groups: The number of independent channel groups.
+        padding_mode: `"zeros"`, `"reflect"`, `"symmetric"`, `"replicate"` or `"circular"`, or one
+            of them per axis.
+        flip: Reverse the kernel on every axis: true convolution, not correlation.
+        layout: Names the input's axes from N, F, C, D, H and W, as in `"NHWC"`. With C last, the
+            weight is `(out, *kernel, in / groups)`.
+        out: Where to write the result. It may have any strides, and may overlap the input.
+    """
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    return call("conv", input, weight, bias, settings, out)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv1d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    return call("conv1d", input, weight, bias, settings, out)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    return call("conv2d", input, weight, bias, settings, out)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv3d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    return call("conv3d", input, weight, bias, settings, out)
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The adjoint of `conv` with the same weight and settings, plus a bias.
+
+    The weight is `(in, out / groups, *kernel)`, or `(in, *kernel, out / groups)` for a layout with
+    C last. `output_padding` lengthens each axis at its end. With `"same"` or `"causal"` padding the
+    result's size is `size * stride`. The other arguments are those of `conv`.
+    """
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    return call("conv_transpose", input, weight, bias, settings, out)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    return call("conv_transpose1d", input, weight, bias, settings, out)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    return call("conv_transpose2d", input, weight, bias, settings, out)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    layout: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`, plus the padding forms and keywords of `conv`."""
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    return call("conv_transpose3d", input, weight, bias, settings, out)

@@ -1,0 +1,40 @@
+"""Moving a tensor between channels-first and channels-last memory."""
+
+from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from convolt.functional.arguments import check_tensor
+from convolt.ops.reorder import reorder
+from convolt.planning.tasks import is_channels_last
+
+
+def to_channels_last(input: Tensor) -> Tensor:
+    """The same tensor, `(batch, channels, ...)`, dense with its channels innermost in memory.
+
+    It takes any rank and dtype. Nothing is copied if the cells already lie in that order.
+    """
+    if isinstance(input, Proxy):
+        return handle_torch_function(to_channels_last, (input,), input)
+    check_tensor("input", input)
+    if input.dim() < 3:
+        return to_channels_first(input)
+    if not input.movedim(1, -1).is_contiguous():
+        return reorder(input, True)
+    if input.stride(1) == 1 and input.stride(-1) == input.shape[1]:
+        return input
+    # An axis of size one may have any stride, and later operators read the order from the strides.
+    last = input.movedim(1, -1)
+    return last.view(-1).view(last.shape).movedim(-1, 1)
+
+
+def to_channels_first(input: Tensor) -> Tensor:
+    """The same tensor, contiguous. Nothing is copied if the cells already lie in that order."""
+    if isinstance(input, Proxy):
+        return handle_torch_function(to_channels_first, (input,), input)
+    check_tensor("input", input)
+    if not input.is_contiguous():
+        return reorder(input, False)
+    if input.dim() >= 3 and is_channels_last(input.shape, input.stride()):
+        return input.view(-1).view(input.shape)
+    return input

@@ -1,0 +1,128 @@
+"""`plan`: what a call would do, without doing it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from convolt.functional.calls import FORMS, call, direct_target, stage
+from convolt.functional.requests import Form, Settings
+from convolt.ops.routing import runs_directly
+from convolt.planning.cache import find
+from convolt.planning.choice import NO_ALGORITHM, verdicts
+from convolt.planning.options import Options, current_options
+from convolt.problems.conv import ConvProblem
+from convolt.runtime.compiler import KernelBuild
+
+
+class Plan:
+    """One call's algorithm, chosen under the options that were in force when it was planned."""
+
+    def __init__(self, form: Form, arguments: dict[str, Any]) -> None:
+        self._form = form
+        self._options = current_options()
+        self._bias: Tensor | None = arguments.get("bias")
+        self._out: Tensor | None = arguments["out"]
+        # The names of the two tensors, in the order in which the function takes them.
+        self._names = [name for name in arguments if name in form.operands]
+        given = {name: arguments[name] for name in Settings._fields if name in arguments}
+        self._settings = tuple(Settings(**given, size=form.size and arguments[form.size]))
+
+        first, second, bias, out = *map(arguments.get, form.operands), self._bias, self._out
+        direct = runs_directly(first, second, bias)
+        request, task, *operands = stage(
+            form.name, first, second, bias, self._settings, out, direct
+        )
+        if not direct:
+            raise TypeError("plan needs plain tensors; call it outside tracing and transforms.")
+        self._kinds = [_kind(arguments[name]) for name in self._names]
+        target = None if out is None else direct_target(request, *operands, out)
+        self._choice = find(task, self._options, *operands, target)
+        self._shape = request.shape
+
+    @property
+    def algorithm(self) -> str:
+        """The algorithm's name; "none" for empty or meta tensors."""
+        return self._choice.algorithm
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The algorithm's scratch memory, apart from any that cuDNN or oneDNN takes itself."""
+        return self._choice.prepared.workspace_bytes
+
+    @property
+    def problem(self) -> ConvProblem:
+        """Internal, for the benchmark."""
+        return self._choice.problem
+
+    @property
+    def builds(self) -> tuple[KernelBuild, ...]:
+        """Internal, for the benchmark."""
+        return self._choice.prepared.builds
+
+    def __call__(
+        self, one: Tensor, two: Tensor, /, bias: Tensor | None = None, *, out: Tensor | None = None
+    ) -> Tensor:
+        """Run on two new tensors, in the function's order. `bias` and `out` default to the plan's."""
+        for name, tensor, kind in zip(self._names, (one, two), self._kinds, strict=True):
+            if isinstance(tensor, Tensor) and _kind(tensor) != kind:
+                raise ValueError(
+                    f"{name} is {_kind_text(_kind(tensor))} but the plan was made for "
+                    f"{_kind_text(kind)}; make another plan, or call the function itself."
+                )
+        if bias is not None and self._form.size is not None:
+            raise TypeError(f"{self._form.name} takes no bias; pass {' and '.join(self._names)}.")
+        first, second = (one, two) if self._names[0] == self._form.operands[0] else (two, one)
+        bias = self._bias if bias is None else bias
+        out = self._out if out is None else out
+        return call(self._form.name, first, second, bias, self._settings, out, self._options)
+
+    def __repr__(self) -> str:
+        problem = self.problem
+        operands = zip(self._names, self._kinds, strict=True)
+        shapes = ", ".join(f"{name} {tuple(kind[0])}" for name, kind in operands)
+        title = f"{self._form.name}: {shapes} -> {self._shape}"
+        lines = [f"{title}, {problem.dtype} on {problem.device.name}"]
+        if self.algorithm == NO_ALGORITHM:
+            return f"{lines[0]}\n  nothing to compute"
+        rows = {}
+        for verdict in verdicts(problem, Options.parse(self._options)):
+            if verdict.algorithm == self.algorithm:
+                rows[verdict.algorithm] = f"chosen; workspace {self.workspace_bytes:,} bytes"
+            elif verdict.prepared is None or verdict.objection is not None:
+                rows[verdict.algorithm] = f"does not apply: {verdict.objection}"
+            else:
+                size = verdict.prepared.workspace_bytes
+                rows[verdict.algorithm] = f"applies; workspace {size:,} bytes"
+        width = max(map(len, rows))
+        return "\n".join(lines + [f"  {name:<{width}}  {text}" for name, text in rows.items()])
+
+
+def plan(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Plan:
+    """Choose how `function(*args, **kwargs)` would run; nothing is compiled or launched.
+
+    `function` is `conv`, `conv_transpose`, a drop-in, `grad.conv_input` or `grad.conv_weight`.
+    Printing the plan lists every algorithm, with the reason if it does not apply.
+    """
+    form = FORMS.get(getattr(function, "__name__", ""))
+    if form is None or not (function.__module__ or "").startswith("convolt."):
+        raise TypeError(
+            f"function={function!r} has no plan; pass one of convolt's convolutions, "
+            "such as convolt.conv or convolt.grad.conv_weight."
+        )
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return Plan(form, bound.arguments)
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _kind_text(kind: tuple[Any, ...]) -> str:
+    return f"{tuple(kind[0])}, {kind[1]} on {kind[2]}"

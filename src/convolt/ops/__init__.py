@@ -1,0 +1,1 @@
+"""Our operators as torch sees them: registration, fake tensors, autograd and vmap."""

@@ -1,0 +1,273 @@
+"""The three passes of a convolution as one differentiable operator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convolt.ops import library
+from convolt.ops.routing import (
+    autocast_dtype,
+    in_forward_mode,
+    is_being_stored,
+    records_derivatives,
+    runs_directly,
+)
+from convolt.planning.cache import CAPACITY, execute
+from convolt.planning.options import current_options
+from convolt.planning.tasks import READS, Geometry, Shape, Task, check_alike, is_channels_last
+from convolt.problems.conv import Pass
+from convolt.problems.window import PADDING_MODES, Window
+
+# Exported programs store this name and schema: add arguments only at the end, with defaults.
+# It holds no word such as "same" and no rule for memory order, so that its meaning cannot drift.
+OPERATOR = library.define(
+    "convolution(Tensor first, Tensor second, Tensor? bias, str computes, SymInt[] shape,"
+    " SymInt[] stride, SymInt[] dilation, SymInt[] before, SymInt[] after, str padding_mode,"
+    " SymInt groups, bool flip, bool channels_last, str? options) -> Tensor"
+)
+
+
+class _Settings(NamedTuple):
+    """The schema's arguments after the tensors."""
+
+    computes: str  # a `Pass` value
+    shape: Sequence[int]  # of the result
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    before: Sequence[int]
+    after: Sequence[int]
+    padding_mode: str  # one per axis, with commas between
+    groups: int
+    flip: bool
+    channels_last: bool
+    options: str | None  # None: those in force when the operator runs
+
+    def resolved_options(self) -> str:
+        return current_options() if self.options is None else self.options
+
+
+def convolve(
+    task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Run a task whose tensors have been checked, by whichever route the context needs."""
+    if runs_directly(first, second, bias):
+        return convolve_directly(task, options, first, second, bias)
+    return convolve_by_operator(task, options, first, second, bias)
+
+
+def convolve_directly(
+    task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    if records_derivatives(first, second, bias):
+        result: Tensor = _Convolution.apply(first, second, bias, task, options, execute)
+        return result
+    return execute(task, options, first, second, bias)
+
+
+def convolve_by_operator(
+    task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    geometry, computes, channels_last = task
+    if channels_last is None:
+        channels_last = _is_channels_last(first) or _is_channels_last(second)
+    window = geometry.window
+    settings = _Settings(
+        computes=computes.value,
+        shape=geometry.shape(computes),
+        stride=window.stride,
+        dilation=window.dilation,
+        before=window.before,
+        after=window.after,
+        padding_mode=",".join(window.mode),
+        groups=geometry.groups,
+        flip=window.flip,
+        channels_last=channels_last,
+        options=None if is_being_stored() else options,
+    )
+    result: Tensor
+    if autocast_dtype(first) != first.dtype:
+        # The caller has passed over autocast, as backward and `out=` do.
+        with torch.autocast(first.device.type, enabled=False):
+            result = OPERATOR(first, second, bias, *settings)
+    else:
+        result = OPERATOR(first, second, bias, *settings)
+    return result
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return is_channels_last(tensor.shape, tensor.stride())
+
+
+class _Convolution(library.Derivatives):  # type: ignore[misc]
+    """Each pass is linear in both operands, and its derivatives are the other two passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        first: Tensor,
+        second: Tensor,
+        bias: Tensor | None,
+        task: Task,
+        options: str,
+        compute: Callable[..., Tensor],
+    ) -> Tensor:
+        # An operand's gradient needs only the other operand: a frozen layer keeps no activations.
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
+        if in_forward_mode():
+            ctx.save_for_forward(first, second)
+        ctx.set_materialize_grads(False)
+        ctx.call = task, options, first.stride(), second.stride()
+        result = compute(task, options, first, second, bias)
+        # Autograd would forbid changing a view in place, as `ReLU(inplace=True)` does.
+        return result.detach() if result._is_view() else result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * 6
+        if grad is None:
+            return tuple(grads)
+        (geometry, computes, _), options, *strides = ctx.call
+        needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
+        for index, role in enumerate(roles):
+            if needs[index]:
+                other = saved[1 - index].conj()
+                first, second = (grad, other) if READS[role][0] is computes else (other, grad)
+                channels_last = is_channels_last(geometry.shape(role), strides[index])
+                task = Task(geometry, role, channels_last)
+                grads[index] = convolve(task, options, first, second, None)
+        if needs[2]:
+            grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
+        return tuple(grads)
+
+    @staticmethod
+    def jvp(
+        ctx: Any, d_first: Tensor | None, d_second: Tensor | None, d_bias: Tensor | None, *_: None
+    ) -> Tensor:
+        task, options = ctx.call[:2]
+        with library.primals(*ctx.saved_tensors) as (first, second):
+            if d_first is None and d_second is None:
+                assert d_bias is not None
+                shape = task.geometry.shape(task.computes)
+                return d_bias.view(shape[1], *[1] * (len(shape) - 2)).expand(shape).clone()
+            if d_second is None:
+                assert d_first is not None
+                return convolve(task, options, d_first, second, d_bias)
+            tangent = convolve(task, options, first, d_second, d_bias)
+            if d_first is None:
+                return tangent
+            return tangent + convolve(task, options, d_first, second, None)
+
+
+def _task(first: Shape, second: Shape, settings: _Settings) -> Task:
+    computes = Pass(settings.computes)
+    first_role, second_role = READS[computes]
+    shapes = {first_role: tuple(first), second_role: tuple(second), computes: tuple(settings.shape)}
+    weight = shapes[Pass.WEIGHT_GRAD]
+    window = Window(
+        kernel=weight[2:],
+        stride=tuple(settings.stride),
+        dilation=tuple(settings.dilation),
+        before=tuple(settings.before),
+        after=tuple(settings.after),
+        mode=tuple(settings.padding_mode.split(",")),
+        flip=settings.flip,
+    )
+    geometry = Geometry(
+        window, settings.groups, shapes[Pass.INPUT_GRAD], weight, shapes[Pass.FORWARD]
+    )
+    return Task(geometry, computes, settings.channels_last)
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: Any) -> Task:
+    """A traced program may be run on tensors that it was not traced for."""
+    task = _task(first, second, _Settings(*settings))
+    geometry, window = task.geometry, task.geometry.window
+    input, weight, groups = geometry.input, geometry.weight, geometry.groups
+    fits = (
+        len(input) == len(weight) == len(window.mode) + 2
+        and set(window.mode) <= set(PADDING_MODES)
+        and min(groups, *window.kernel, *window.stride, *window.dilation) > 0
+        and min(window.before) >= 0
+        and (input[1], 0) == (weight[1] * groups, weight[0] % groups)
+        and geometry.output == (input[0], weight[0], *window.output_size(input[2:]))
+    )
+    if bias is not None:
+        fits &= task.computes is not Pass.WEIGHT_GRAD and bias == geometry.shape(task.computes)[1:2]
+    if not fits:
+        raise ValueError(
+            f"convolt::convolution got tensors that do not fit its arguments: {geometry}, "
+            f"bias {bias}. Trace the program again for these shapes."
+        )
+    return task
+
+
+def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+    settings = _Settings(*[tuple(arg) if type(arg) is list else arg for arg in args])  # type: ignore[arg-type]
+    check_alike("second", second, "first", first)
+    if bias is not None:
+        check_alike("bias", bias, "first", first)
+    task = _checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
+    result = execute(task, settings.resolved_options(), first, second, bias)
+    return result.detach() if result._is_view() else result
+
+
+def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+    settings = _Settings(*args)
+    return library.empty(first, settings.shape, settings.channels_last)
+
+
+def _differentiate(
+    compute: Callable[..., Tensor], first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
+) -> Tensor:
+    if not records_derivatives(first, second, bias):
+        return compute()
+    settings = _Settings(*args)
+    task = _task(first.shape, second.shape, settings)
+    options = settings.resolved_options()
+    result: Tensor = _Convolution.apply(first, second, bias, task, options, compute)
+    return result
+
+
+def _vmap(
+    info: Any, dims: Sequence[Any], first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
+) -> tuple[Tensor, int]:
+    """The mapped axis joins the batch if all share one weight and bias, and the groups if not."""
+    settings = _Settings(*args)
+    computes, count = Pass(settings.computes), info.batch_size
+
+    def merged(tensor: Tensor, dim: int | None, axis: int) -> Tensor:
+        stack = tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        return stack.movedim(0, axis).flatten(axis, axis + 1)
+
+    def grouped_axis(role: Pass) -> int:
+        return 0 if role is Pass.WEIGHT_GRAD else 1
+
+    if computes is not Pass.WEIGHT_GRAD and dims[1] is None and dims[2] is None:
+        axis, groups = 0, settings.groups
+        first = merged(first, dims[0], 0)
+    else:
+        axis, groups = grouped_axis(computes), settings.groups * count
+        first = merged(first, dims[0], 1)
+        second = merged(second, dims[1], grouped_axis(READS[computes][1]))
+        bias = None if bias is None else merged(bias, dims[2], 0)
+    shape = list(settings.shape)
+    shape[axis] = shape[axis] * count
+    result = OPERATOR(first, second, bias, *settings._replace(shape=shape, groups=groups))
+    return result.unflatten(axis, (count, settings.shape[axis])), axis
+
+
+def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Any:
+    """For stored programs. The public functions have cast already."""
+    tensors = [None if t is None else t.to(autocast_dtype(t)) for t in (first, second, bias)]
+    with torch._C._DisableAutocast():
+        return OPERATOR(*tensors, *args)
+
+
+library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+for _key in ("AutocastCPU", "AutocastCUDA"):
+    library.LIBRARY.impl(OPERATOR, _autocast, _key)

@@ -1,0 +1,77 @@
+"""Registering operators whose derivatives hold under every transform.
+
+`torch.library.register_autograd` knows only backward: under `torch.func.jvp` its operators give
+zeros, with no error. Here an operator's autograd kernel applies a `Derivatives` class, which has
+both rules, on the level of the current transform, as the kernels of torch's own operators do.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+LIBRARY = torch.library.Library("convolt", "DEF")
+
+# The base of `torch.autograd.Function`, without the Python wrapper around `apply`.
+Derivatives: Any = _SingleLevelFunction
+
+
+def define(schema: str) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.convolt, name).default
+
+
+def register(
+    operator: Any,
+    *,
+    kernel: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    differentiate: Callable[..., Tensor],
+    vmap: Callable[..., tuple[Tensor, int]],
+) -> None:
+    """`differentiate(compute, *args)` applies a `Derivatives` whose forward returns `compute`'s
+    result. `compute` already holds the arguments, and ignores any that it is given."""
+
+    def autograd_kernel(keys: Any, *args: Any) -> Tensor:
+        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def compute(*_: object) -> Any:
+            # `apply` turns both modes off, but outer transforms have yet to see this call.
+            with (
+                torch.set_grad_enabled(backward_mode),
+                forward_ad._set_fwd_grad_enabled(forward_mode),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+        with enable_single_level_autograd_function():
+            return differentiate(compute, *args)
+
+    LIBRARY.impl(operator, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(operator, autograd_kernel, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    torch.library.register_vmap(operator, vmap, lib=LIBRARY)
+
+
+@contextlib.contextmanager
+def primals(*saved: Tensor) -> Iterator[list[Tensor]]:
+    """The scope of a `jvp` rule. Torch turns forward mode off there, which would hide the rule's
+    work from an outer `jvp`; this turns it on, and strips the inner tangents instead."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in saved]
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """A tensor with the strides of `Operand.dense`, made without comparing symbolic sizes."""
+    order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+    strides: list[Any] = [0] * len(shape)
+    step: Any = 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)
+    return like.new_empty_strided(shape, strides)

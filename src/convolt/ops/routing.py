@@ -1,0 +1,75 @@
+"""Whether a call may skip torch's dispatcher, which costs more host time than a launch.
+
+Torch has no public way to ask most of this, so its private names are gathered here.
+"""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_transforms = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
+_grad_enabled = torch.is_grad_enabled
+
+
+def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> bool:
+    """Whether nothing is tracing or transforming calls, and the tensors are just their memory."""
+    if (
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or _function_modes()
+        or _transforms()
+        or _jit_tracing()
+    ):
+        return False
+    for tensor in (first, second, third):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or not _has_storage(tensor)
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+        ):
+            return False
+    return True
+
+
+def records_derivatives(
+    first: Tensor, second: Tensor | None = None, third: Tensor | None = None
+) -> bool:
+    """Whether autograd must hear of a call, for backward or for forward mode."""
+    if _grad_enabled() and (
+        first.requires_grad
+        or (second is not None and second.requires_grad)
+        or (third is not None and third.requires_grad)
+    ):
+        return True
+    return in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_being_stored() -> bool:
+    """Whether the call is traced into a program that may be saved and run elsewhere."""
+    # Not `is_exporting()`, which some releases of Dynamo take for true under `torch.compile` too.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which torch's convolutions would now take this tensor."""
+    dtype, device_type = tensor.dtype, tensor.device.type
+    if (
+        dtype.is_floating_point
+        and dtype is not torch.float64
+        and device_type != "meta"
+        and torch.is_autocast_enabled(device_type)
+    ):
+        return torch.get_autocast_dtype(device_type)
+    return dtype

@@ -1,0 +1,97 @@
+"""From a task and its tensors to a cached choice. Every eager call comes through here."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from convolt.planning.choice import Choice, choose
+from convolt.planning.options import Options
+from convolt.planning.tasks import READS, Task, is_channels_last
+from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.operand import ALIGNMENT, Operand
+from convolt.runtime.devices import describe
+
+# A training step of a large network needs a few hundred plans for each input size.
+CAPACITY = 8192
+
+# (strides, whether the address is aligned)
+_Placement = tuple[tuple[int, ...], bool]
+
+# The getters behind `torch.backends.cudnn`, whose properties cost several times as much.
+_cudnn_enabled = torch._C._get_cudnn_enabled
+_float32_precision = torch._C._get_fp32_precision_getter
+_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def execute(
+    task: Task,
+    options: str,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Run a task on plain tensors that have its shapes, one dtype and one device."""
+    run = find(task, options, first, second, bias, out).prepared.run
+    if _autocast_enabled():
+        with torch._C._DisableAutocast():  # the dtype is settled; torch's calls must not change it
+            return run(first, second, bias, out)
+    return run(first, second, bias, out)
+
+
+def find(
+    task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None
+) -> Choice:
+    dtype = first.dtype
+    return _choose(
+        task,
+        options,
+        (first.stride(), first.data_ptr() % ALIGNMENT == 0),
+        (second.stride(), second.data_ptr() % ALIGNMENT == 0),
+        None if bias is None else (bias.stride(), bias.data_ptr() % ALIGNMENT == 0),
+        None if out is None else (out.stride(), out.data_ptr() % ALIGNMENT == 0),
+        dtype,
+        first.device,
+        dtype is torch.float32 and first.is_cuda and _float32_precision("cuda", "conv") == "tf32",
+        _cudnn_enabled(),
+    )
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _choose(
+    task: Task,
+    options: str,
+    first: _Placement,
+    second: _Placement,
+    bias: _Placement | None,
+    out: _Placement | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    tf32: bool,
+    cudnn_enabled: bool,  # only a part of the key: the vendor reads the switch itself
+) -> Choice:
+    geometry, computes, channels_last = task
+    operands = {
+        role: Operand(geometry.shape(role), *placement)
+        for role, placement in zip(READS[computes], (first, second), strict=True)
+    }
+    if channels_last is None:
+        channels_last = any(is_channels_last(o.shape, o.strides) for o in operands.values())
+    shape = geometry.shape(computes)
+    operands[computes] = (
+        Operand.dense(shape, channels_last=channels_last) if out is None else Operand(shape, *out)
+    )
+    problem = ConvProblem(
+        computes=computes,
+        window=geometry.window,
+        groups=geometry.groups,
+        input=operands[Pass.INPUT_GRAD],
+        weight=operands[Pass.WEIGHT_GRAD],
+        output=operands[Pass.FORWARD],
+        bias=None if bias is None else Operand((shape[1],), *bias),
+        dtype=dtype,
+        device=describe(device),
+        tf32=tf32,
+    )
+    return choose(problem, Options.parse(options))

@@ -1,0 +1,104 @@
+"""Choosing the algorithm for a problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.base import Prepared
+from convolt.planning import rules
+from convolt.planning.options import Options
+from convolt.problems.conv import ConvProblem
+
+NO_ALGORITHM = "none"  # there is nothing to sum: a tensor is empty, or on the meta device
+
+
+@dataclass(frozen=True)
+class Choice:
+    problem: ConvProblem
+    algorithm: str
+    prepared: Prepared
+
+
+@dataclass(frozen=True)
+class Verdict:
+    algorithm: str
+    prepared: Prepared | None  # None if it does not apply, or the options exclude it
+    objection: str | None
+
+
+def choose(problem: ConvProblem, options: Options) -> Choice:
+    """The first algorithm, in the rules' order, to which there is no objection."""
+    if has_nothing_to_sum(problem):
+        return Choice(problem, NO_ALGORITHM, _bias_only(problem))
+    if options.algorithm is not None:
+        verdict = judge(options.algorithm, problem, options)
+        if verdict.prepared is None or verdict.objection is not None:
+            raise ValueError(
+                f"algorithm={options.algorithm!r} cannot run this {_title(problem)}: "
+                f"{verdict.objection}. Pass algorithm=None to let convolt choose."
+            )
+        return Choice(problem, verdict.algorithm, verdict.prepared)
+
+    refused = []
+    for verdict in verdicts(problem, options):
+        if verdict.prepared is not None and verdict.objection is None:
+            return Choice(problem, verdict.algorithm, verdict.prepared)
+        refused.append(verdict)
+    needs = [verdict.prepared.workspace_bytes for verdict in refused if verdict.prepared]
+    if needs:
+        raise ValueError(
+            f"workspace_limit={options.workspace_limit} is too small for this {_title(problem)}; "
+            f"it needs at least {min(needs)} bytes."
+        )
+    if options.vendor:
+        # Neither our kernels nor cuDNN can run it, but torch has plain kernels of its own.
+        return Choice(problem, "vendor", _prepare("vendor", problem))
+    reasons = "".join(f"\n  {verdict.algorithm}: {verdict.objection}" for verdict in refused)
+    raise ValueError(
+        f"vendor=False leaves no algorithm for this {_title(problem)}; pass vendor=True.{reasons}"
+    )
+
+
+def verdicts(problem: ConvProblem, options: Options) -> Iterator[Verdict]:
+    return (judge(name, problem, options) for name in rules.preference(problem))
+
+
+def judge(name: str, problem: ConvProblem, options: Options) -> Verdict:
+    if name == "vendor" and not options.vendor:
+        return Verdict(name, None, "excluded by vendor=False")
+    objection = ALGORITHMS[name].why_not(problem)
+    if objection is not None:
+        return Verdict(name, None, objection)
+    prepared = _prepare(name, problem)
+    limit = options.workspace_limit
+    if limit is not None and prepared.workspace_bytes > limit:
+        objection = f"needs {prepared.workspace_bytes} bytes, over workspace_limit={limit}"
+    return Verdict(name, prepared, objection)
+
+
+def has_nothing_to_sum(problem: ConvProblem) -> bool:
+    tensors = (problem.input, problem.weight, problem.output)
+    return problem.device.torch_device.type == "meta" or any(t.numel == 0 for t in tensors)
+
+
+def _prepare(name: str, problem: ConvProblem) -> Prepared:
+    algorithm = ALGORITHMS[name]
+    return algorithm.prepare(problem, algorithm.configs(problem)[0])
+
+
+def _bias_only(problem: ConvProblem) -> Prepared:
+    result = problem.result
+    per_channel = (result.shape[1],) + (1,) * problem.window.rank
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        if out is None:
+            out = first.new_empty_strided(result.shape, result.strides)
+        return out.zero_() if bias is None else out.copy_(bias.view(per_channel))
+
+    return Prepared(run)
+
+
+def _title(problem: ConvProblem) -> str:
+    return f"{problem.computes.value.replace('_grad', ' gradient')} pass"

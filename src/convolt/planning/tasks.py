@@ -1,0 +1,70 @@
+"""A convolution pass as a caller states it, before strides, dtype and device are known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from convolt.problems.conv import Pass
+from convolt.problems.window import Window
+
+Shape = tuple[int, ...]
+
+# A pass is named by the tensor that it computes; these are the two that it reads, in call order.
+READS = {
+    Pass.FORWARD: (Pass.INPUT_GRAD, Pass.WEIGHT_GRAD),
+    Pass.INPUT_GRAD: (Pass.FORWARD, Pass.WEIGHT_GRAD),
+    Pass.WEIGHT_GRAD: (Pass.INPUT_GRAD, Pass.FORWARD),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """What the three passes of one convolution share. Sizes are symbolic while torch traces.
+
+    It hashes by identity, which keeps plan look-ups cheap, so whoever makes one caches it.
+    """
+
+    window: Window
+    groups: int
+    input: Shape
+    weight: Shape
+    output: Shape
+
+    def shape(self, computed_by: Pass) -> Shape:
+        if computed_by is Pass.FORWARD:
+            return self.output
+        return self.input if computed_by is Pass.INPUT_GRAD else self.weight
+
+
+class Task(NamedTuple):
+    geometry: Geometry
+    computes: Pass
+    channels_last: bool | None  # of the result; None: if either operand is
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Torch's test for 4-D and 5-D tensors, in every rank: gaps are allowed, doubt means no."""
+    if strides[1] == 0:
+        return False
+    extent = 0
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < extent or shape[axis] == 0 or (axis == 0 and extent == strides[1]):
+            return False
+        extent = strides[axis] * shape[axis]
+    return True
+
+
+def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    """Kernels read every tensor of a call as one dtype on one device."""
+    if tensor.dtype != first.dtype:
+        raise TypeError(
+            f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; "
+            f"convert one of them, as in {name}.to({first.dtype})."
+        )
+    if tensor.device != first.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but {first_name} is on {first.device}; "
+            f"move one of them, as in {name}.to('{first.device}')."
+        )
