@@ -2,5 +2,5 @@
 
 from convolt.cli import main
 
-if __name__ == "__main__":  # the processes that compile kernels import this module again
+if __name__ == "__main__":
     main()

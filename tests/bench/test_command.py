@@ -11,7 +11,9 @@ import torch
 from typer.testing import CliRunner
 
 import convolt
+from convolt.bench import cases
 from convolt.cli.app import app
+from convolt.problems.device import Device
 
 LAYERS = """\
 [tiny]
@@ -30,7 +32,10 @@ def _in_a_folder_with_layers(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def bench():
+def bench(monkeypatch):
+    # Starting compiler processes for each run would take most of these tests' time on a GPU.
+    monkeypatch.setattr("convolt.bench.runner.compile_in_parallel", lambda *_: None)
+
     def bench(*arguments):
         common = ["bench", "--budget-ms", "0"]
         return CliRunner().invoke(app, [*common, *arguments], catch_exceptions=False)
@@ -110,8 +115,6 @@ def run_out_of_memory(result):
     ],
 )
 def test_a_faulty_case_is_reported_and_the_rest_go_on(bench, monkeypatch, fault, message):
-    from convolt.bench import cases
-
     real = cases._ConvCases.case
 
     def case(self, pass_name, order):
@@ -152,7 +155,7 @@ def test_names_stay_text(bench):
         (["absent.toml"], "absent.toml"),
         (["layers.toml", "--family", "huge"], "No family matches 'huge'"),
         (["layers.toml", "--algorithm", "fastest"], "fastest"),
-        (["layers.toml", "--algorithm", "vendor", "--no-vendor"], "vendor"),
+        (["layers.toml", "--algorithm", "vendor", "--no-vendor"], "contradicts"),
         (["layers.toml", "--device", "cuda:99"], "--device cuda:99"),
         (["layers.toml", "--dtype", "int8"], "int8"),
         (["layers.toml", "--plot", "out.txt"], "must end in"),
@@ -170,6 +173,13 @@ def test_bad_usage_is_refused_before_anything_runs(bench, monkeypatch, arguments
     assert message in result.stderr
     assert os.listdir() == ["layers.toml"]
     assert Path("layers.toml").read_text() == LAYERS
+
+
+def test_no_vendor_is_refused_where_our_kernels_cannot_run(bench, monkeypatch):
+    monkeypatch.setattr("convolt.cli.bench.describe", lambda device: Device(device, "plain"))
+    result = bench("--no-vendor")
+    assert result.exit_code == 2
+    assert "need Triton and an NVIDIA GPU" in result.stderr
 
 
 def test_a_full_disk_keeps_the_old_file_and_still_shows_the_results(bench, monkeypatch):

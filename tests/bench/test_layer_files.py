@@ -56,7 +56,8 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         ("a = { input = [1, 1, 4], weight = [1, 1, 1] }", "not a table of layers"),
         ("[f]\na.b = { input = [1, 1, 4], weight = [1, 1, 1] }", "name with a dot"),
         ('[f]\n"\\u001b[2J" = { op = "layout", input = [1, 1, 4] }', "printable"),
-        (CLEAN + '[other]\ndown = { op = "layout", input = [1, 1, 4] }', "named 'down'"),
+        (CLEAN + '[other]\ndown = { op = "layout", input = [1, 2, 4] }', "named 'down'"),
+        ('[f]\na = { op = "layout", input = [2, 1, 4] }', "orders are the same"),
     ],
 )
 def test_a_bad_file_is_explained(load, content, message):

@@ -67,7 +67,14 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> Layer:
     if not isinstance(entry.get("model", ""), str):
         raise ValueError(f"model={entry['model']!r} must be text in quotes.")
     common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
-    return LayoutLayer(**common) if op == "layout" else _conv_layer(common)
+    return _layout_layer(common) if op == "layout" else _conv_layer(common)
+
+
+def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:
+    _, channels, *size = entry["input"]
+    if channels == 1 or max(size) == 1:
+        raise ValueError("with one channel or one cell, the two memory orders are the same.")
+    return LayoutLayer(**entry)
 
 
 def _conv_layer(entry: dict[str, Any]) -> ConvLayer:

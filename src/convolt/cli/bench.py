@@ -21,6 +21,7 @@ from convolt.bench.selection import first_of_each_family, select
 from convolt.bench.summary import summarize_families
 from convolt.cli.outputs import check_outputs, write_atomically
 from convolt.cli.tables import print_report
+from convolt.runtime.devices import describe
 
 # Typer takes an option's choices from an enumeration.
 if TYPE_CHECKING:
@@ -39,11 +40,9 @@ _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
 def bench(
-    file: Annotated[
-        Path | None, typer.Argument(help="A TOML file of your own layers.", metavar="[FILE]")
-    ] = None,
+    file: Annotated[Path | None, typer.Argument(help="A TOML file of your own layers.")] = None,
     suite: Annotated[
-        list[Suite] | None, Option(help="Built-in layers; 'models' unless FILE is given.")
+        list[Suite] | None, Option(help="Built-in layers; 'models' unless a file is given.")
     ] = None,
     family: Annotated[list[str] | None, Option(help="Only this family.")] = None,
     name: Annotated[list[str] | None, Option(help="Only layers like this: 'rn50-*'.")] = None,
@@ -103,8 +102,7 @@ def bench(
                 budget_ms=budget_ms,
                 shrink=quick and target.type == "cpu",
             )
-            with convolt.options(algorithm=algorithm, vendor=settings.vendor):
-                pass  # refuses an unknown name, or one that contradicts --no-vendor
+            _check_algorithm(settings)
     except (OSError, ValueError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(_BAD_USAGE) from error
@@ -132,6 +130,20 @@ def _device(name: str | None) -> torch.device:
             f"--device {name} is not one of this machine's: {', '.join(['cpu', *gpus])}."
         )
     return torch.device(name or "cpu")
+
+
+def _check_algorithm(settings: Settings) -> None:
+    """Refuse a choice under which every convolution would fail."""
+    with convolt.options(algorithm=settings.algorithm):  # refuses an unknown name
+        pass
+    if settings.algorithm == "vendor" and not settings.vendor:
+        raise ValueError("--algorithm vendor contradicts --no-vendor; leave one out.")
+    needs_ours = not settings.vendor or settings.algorithm not in (None, "vendor")
+    if needs_ours and not describe(settings.device).capability:
+        raise ValueError(
+            f"convolt's own kernels need Triton and an NVIDIA GPU from Ampere on, so they cannot "
+            f"run on {settings.device}; leave out --no-vendor and --algorithm."
+        )
 
 
 def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> results.Report:
@@ -162,6 +174,8 @@ def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> resul
                 status.print(f"Compiling ahead stopped early: {error}")
             for layer in layers:
                 show(layer.name, len(finished), len(layers))
+                if not status.is_terminal:  # a log gets lines in place of the bar
+                    status.print(f"{len(finished) + 1}/{len(layers)} {layer.name}")
                 finished.append(runner.run(layer))
     except KeyboardInterrupt:
         if finished:
