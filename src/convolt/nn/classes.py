@@ -1,0 +1,106 @@
+"""The classes that accelerated layers take on.
+
+A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
+and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
+layer computes with its own weights.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.utils import parametrize
+
+from convolt.nn import conv
+from convolt.nn.redirect import RedirectConvolutions
+from convolt.nn.routing import wants_channels_last
+
+_REPLACEMENTS: dict[type[Module], type[Module]] = {
+    torch.nn.Conv1d: conv.Conv1d,
+    torch.nn.Conv2d: conv.Conv2d,
+    torch.nn.Conv3d: conv.Conv3d,
+    torch.nn.ConvTranspose1d: conv.ConvTranspose1d,
+    torch.nn.ConvTranspose2d: conv.ConvTranspose2d,
+    torch.nn.ConvTranspose3d: conv.ConvTranspose3d,
+}
+TORCH_LAYERS = tuple(_REPLACEMENTS)
+_OUR_LAYERS = tuple(_REPLACEMENTS.values())
+
+# A subclass that overrides none of these computes what torch's layer does.
+_COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding")
+
+_ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
+_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated class
+
+
+def accelerated_class(original: type[Module]) -> type[Module]:
+    """The subclass of a convolution layer's class that runs on our operators."""
+    if issubclass(original, (*_OUR_LAYERS, *_ORIGINALS)):
+        return original
+    if original not in _ACCELERATED:
+        derived = _derive(original)
+        _ACCELERATED[original], _ORIGINALS[derived] = derived, original
+    return _ACCELERATED[original]
+
+
+def original_class(cls: type[Module]) -> type[Module]:
+    """The inverse of `accelerated_class`."""
+    return _ORIGINALS.get(cls, cls)
+
+
+def change_class(layer: Module, convert: Callable[[type[Module]], type[Module]]) -> None:
+    """Replace the layer's class by `convert` of it."""
+    old = parametrize.type_before_parametrizations(layer)
+    new = convert(old)
+    if new is old:
+        return
+    if parametrize.is_parametrized(layer):
+        # Torch keeps parametrized tensors as properties of a class of its own, and expects that
+        # class to stay outermost. Deep copies of the layer share it, so it is copied, not edited.
+        outer = type(layer)
+        new = type(outer.__name__, (new,), dict(vars(outer)))
+    layer.__class__ = new
+
+
+def has_own_forward(cls: type[Module]) -> bool:
+    """Whether the class computes with code that is neither torch's nor ours."""
+    known = (*TORCH_LAYERS, *_OUR_LAYERS)
+    base = next(base for base in cls.__mro__ if base in known)
+    return any(
+        getattr(cls, name, None) is not getattr(base, name, None) for name in _COMPUTING_METHODS
+    )
+
+
+def _derive(original: type[Module]) -> type[Module]:
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle could not find the derived class by name.
+        return _new_accelerated, (original,), self.__getstate__()
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        # Not `super()`: a lazy layer has changed class by the time that its first call gets here.
+        with RedirectConvolutions(wants_channels_last(self)):
+            return original.forward(self, *args, **kwargs)
+
+    namespace: dict[str, Any] = {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
+    bases: tuple[type[Module], ...]
+    if original in _REPLACEMENTS:
+        bases = (_REPLACEMENTS[original],)
+    elif has_own_forward(original):
+        bases = (original,)
+        namespace["forward"] = forward
+    else:
+        bases = (original, next(_REPLACEMENTS[b] for b in original.__mro__ if b in _REPLACEMENTS))
+
+    after_first_call = getattr(original, "cls_to_become", None)  # of a lazy layer
+    if after_first_call is not None and issubclass(after_first_call, TORCH_LAYERS):
+        namespace["cls_to_become"] = accelerated_class(after_first_call)
+
+    # The name stays, since initialisers and sharding policies pick layers by it.
+    return type(original.__name__, bases, namespace)
+
+
+def _new_accelerated(original: type[Module]) -> Module:
+    """An empty accelerated layer. Stored pickles call this: its name and argument are fixed."""
+    cls = accelerated_class(original)
+    return cls.__new__(cls)

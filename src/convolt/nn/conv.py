@@ -1,0 +1,219 @@
+"""Torch's convolution layers on our operators, with every padding form and mode."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.modules.conv import _ConvNd
+
+from convolt.functional import arguments
+from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.nn.routing import convolve, wants_channels_last
+
+
+class _Layer(_ConvNd):
+    """What all six layers share. It holds torch's attributes and no others.
+
+    That lets an instance of torch's layer take on the class, and a later release open its pickle.
+    """
+
+    _rank: ClassVar[int]
+    padding: Any
+    padding_mode: Any
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        dilation: PerAxis,
+        padding: Padding,
+        padding_mode: PaddingMode,
+        **others: Any,
+    ) -> None:
+        rank = self._rank
+        padding = _read_padding(padding, rank)
+        modes = arguments.padding_modes(padding_mode, rank)
+        torch_takes_it = all(isinstance(entry, int) for entry in padding)
+        torch_init: Any = super().__init__  # that of the public layer, next in the subclass's MRO
+        torch_init(
+            in_channels,
+            out_channels,
+            kernel_size=arguments.integers("kernel_size", kernel_size, rank, 1),
+            stride=arguments.integers("stride", stride, rank, 1),
+            dilation=arguments.integers("dilation", dilation, rank, 1),
+            padding=padding if torch_takes_it else 0,
+            **others,
+        )
+        self.padding = padding
+        self.padding_mode = padding_mode if isinstance(padding_mode, str) else modes
+        if not torch_takes_it:
+            self._reversed_padding_repeated_twice = []
+
+
+class _Conv(_Layer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: PaddingMode = "zeros",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            bias=bias,
+            padding_mode=padding_mode,
+            device=device,
+            dtype=dtype,
+        )
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros" and (widths := self._reversed_padding_repeated_twice):
+            # In these modes torch pads by this list, and models edit it or `padding` alone.
+            padding = tuple([(widths[i], widths[i + 1]) for i in range(len(widths) - 2, -1, -2)])
+        return convolve(
+            self._rank,
+            False,
+            wants_channels_last(self),
+            input,
+            weight,
+            bias,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
+            padding_mode=self.padding_mode,
+        )
+
+
+class _ConvTranspose(_Layer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: PaddingMode = "zeros",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            output_padding=arguments.integers("output_padding", output_padding, self._rank, 0),
+            groups=groups,
+            bias=bias,
+            dilation=dilation,
+            padding_mode=padding_mode,
+            device=device,
+            dtype=dtype,
+        )
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size`, a whole shape or its spatial part, overrides `output_padding`."""
+        return convolve(
+            self._rank,
+            True,
+            wants_channels_last(self),
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.output_padding if output_size is None else self._cells_to_add(input, output_size),
+            self.groups,
+            self.dilation,
+            padding_mode=self.padding_mode,
+        )
+
+    def _cells_to_add(self, input: Tensor, output_size: Sequence[int]) -> Ints:
+        """The output padding that gives `output_size`."""
+        rank, stride = self._rank, self.stride
+        if len(output_size) not in (rank, input.dim()) or input.dim() <= rank:
+            raise ValueError(
+                f"output_size={output_size} does not suit an input of shape {tuple(input.shape)}; "
+                f"pass {rank} spatial sizes, or the output's whole shape."
+            )
+        axes, size, wanted = range(rank), input.shape[-rank:], output_size[-rank:]
+        if arguments.depends_on_size(self.padding):
+            least = most = [size[a] * stride[a] for a in axes]
+        else:
+            before, after = arguments.fixed_padding(self.padding, rank)
+            span = [self.dilation[a] * (self.kernel_size[a] - 1) + 1 for a in axes]
+            least = [(size[a] - 1) * stride[a] + span[a] - before[a] - after[a] for a in axes]
+            most = [least[a] + stride[a] - 1 for a in axes]
+        if not all(least[a] <= wanted[a] <= most[a] for a in axes):
+            raise ValueError(
+                f"output_size={output_size} is out of reach for an input of shape "
+                f"{tuple(input.shape)}; pass spatial sizes from {tuple(least)} to {tuple(most)}."
+            )
+        return tuple([wanted[a] - least[a] for a in axes])
+
+
+def _read_padding(padding: Padding, rank: int) -> str | Ints | tuple[Ints, ...]:
+    """Check it, and return it as a name, as torch's one int per axis, or else as pairs."""
+    if isinstance(padding, str) and padding in ("valid", "same", "causal"):
+        return padding
+    before, after = arguments.fixed_padding(padding, rank)
+    return before if before == after else tuple(zip(before, after, strict=True))
+
+
+class Conv1d(_Conv, torch.nn.Conv1d):
+    """`torch.nn.Conv1d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 1
+
+
+class Conv2d(_Conv, torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 2
+
+
+class Conv3d(_Conv, torch.nn.Conv3d):
+    """`torch.nn.Conv3d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 3
+
+
+class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, with the `padding` and `padding_mode` of `convolt.conv`."""
+
+    _rank = 3

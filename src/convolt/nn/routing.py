@@ -1,0 +1,33 @@
+"""Picks the public function that serves a layer."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from convolt import functional
+
+# Set on a layer by `accelerate(channels_last=True)`. Pickles hold this name.
+CHANNELS_LAST = "_convolt_channels_last"
+
+_DROP_INS = (functional.conv1d, functional.conv2d, functional.conv3d)
+_TRANSPOSED_DROP_INS = (
+    functional.conv_transpose1d,
+    functional.conv_transpose2d,
+    functional.conv_transpose3d,
+)
+
+
+def wants_channels_last(layer: Module) -> bool:
+    return CHANNELS_LAST in layer.__dict__  # a `getattr` that misses is slow on a module
+
+
+def convolve(
+    rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
+    if channels_last and input.dim() == rank + 2:
+        # The drop-ins keep to torch's memory order, which has no channels-last in 1-D.
+        general = functional.conv_transpose if transposed else functional.conv
+        return general(functional.to_channels_last(input), *args, **kwargs)
+    return (_TRANSPOSED_DROP_INS if transposed else _DROP_INS)[rank - 1](input, *args, **kwargs)
