@@ -1,0 +1,47 @@
+"""Checks that the tests of layers and of `accelerate` share."""
+
+import copy
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class _Convolutions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.libraries = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "conv" in func.__name__ or func.namespace == "convolt":
+            self.libraries.add(func.namespace)
+        return func(*args, **(kwargs or {}))
+
+
+def convolves_with(model, *args, **kwargs):
+    """Whose convolutions a call of the model runs: a subset of {"convolt", "aten"}."""
+    with _Convolutions() as seen:
+        model(*args, **kwargs)
+    return seen.libraries
+
+
+def in_float64(model):
+    """An independent copy on the CPU, to serve as the reference."""
+    return copy.deepcopy(model).to("cpu", torch.float64)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.to("cpu", torch.float64), expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_matches(model, reference, x, **kwargs):
+    """The output and all gradients equal those of the float64 reference model."""
+    x = x.detach().requires_grad_()
+    x64 = x.detach().to("cpu", torch.float64).requires_grad_()
+    y, y64 = model(x, **kwargs), reference(x64, **kwargs)
+    assert_close(y, y64)
+
+    grad_y = torch.randn_like(y64)
+    actual = torch.autograd.grad(y, [x, *model.parameters()], grad_y.to(y))
+    expected = torch.autograd.grad(y64, [x64, *reference.parameters()], grad_y)
+    for gradient, gradient64 in zip(actual, expected, strict=True):
+        assert_close(gradient, gradient64)

@@ -1,0 +1,50 @@
+"""Models that users have pickled must open in every later release."""
+
+import io
+import pickle
+from pathlib import Path
+
+import torch
+
+import convolt
+
+# `torch.save(build())` by release 0.1. Never write it again: for a new format, add a file.
+STORED = Path(__file__).with_name("model-0.1.pt")
+
+NAMES = [f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose") for rank in (1, 2, 3)]
+
+
+def build():
+    layers = {name: getattr(convolt.nn, name)(2, 2, 2, padding="causal") for name in NAMES}
+    accelerated = convolt.accelerate(torch.nn.Conv1d(2, 2, 2), channels_last=True)
+    model = torch.nn.ModuleDict({**layers, "accelerated": accelerated})
+    for parameter in model.parameters():
+        torch.nn.init.ones_(parameter)
+    return model
+
+
+def test_a_stored_model_opens_and_runs():
+    model = torch.load(STORED, weights_only=False)
+    assert [type(layer) for layer in model.values()] == [type(layer) for layer in build().values()]
+    x = torch.tensor([[[1.0, 2, 3], [10, 20, 30]]])
+    assert model["Conv1d"](x).tolist() == [[[12, 34, 56]] * 2]
+    assert model["ConvTranspose1d"](x).tolist() == [[[34, 56, 34]] * 2]
+
+    layer = model["accelerated"]
+    assert layer(x).tolist() == [[[34, 56]] * 2]
+    assert layer(x).stride(1) == 1
+    assert type(convolt.restore(layer)) is torch.nn.Conv1d
+    assert layer.weight.is_contiguous()
+
+
+def test_pickles_name_no_inner_module():
+    names = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("convolt"):
+                names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps(build()))).load()
+    assert names == {f"convolt.nn.{name}" for name in (*NAMES, "_new_accelerated")}
