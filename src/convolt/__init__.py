@@ -1,6 +1,6 @@
 """Fast convolution kernels for PyTorch."""
 
-from convolt import grad
+from convolt import grad, nn
 from convolt.functional import (
     conv,
     conv1d,
@@ -14,9 +14,11 @@ from convolt.functional import (
     to_channels_last,
 )
 from convolt.functional.plans import plan
+from convolt.nn import accelerate, restore
 from convolt.planning.options import options, set_options
 
 __all__ = [
+    "accelerate",
     "conv",
     "conv1d",
     "conv2d",
@@ -26,8 +28,10 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "grad",
+    "nn",
     "options",
     "plan",
+    "restore",
     "set_options",
     "to_channels_first",
     "to_channels_last",

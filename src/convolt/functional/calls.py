@@ -1,5 +1,6 @@
 """The one route from a public convolution function to a result."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -15,7 +16,7 @@ from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
-from convolt.planning.tasks import Task, check_alike, is_channels_last
+from convolt.planning.tasks import Shape, Task, check_alike, is_channels_last
 from convolt.problems.conv import Pass
 
 FORMS = {
@@ -51,7 +52,7 @@ def call(
     direct = runs_directly(first, second, bias)
     if not direct and any(isinstance(tensor, Proxy) for tensor in (first, second, bias)):
         tensors = (first, second, bias)  # `torch.fx.symbolic_trace` records the call as one node
-        return handle_torch_function(call, tensors, name, *tensors, settings, out)  # type: ignore[no-any-return]
+        return handle_torch_function(call, tensors, name, *tensors, settings, out)
     request, task, first, second, bias = stage(name, first, second, bias, settings, out, direct)
     if options is None:
         options = current_options()
@@ -88,15 +89,8 @@ def stage(
         if bias is not None:
             check_tensor("bias", bias)
     bias_shape = None if bias is None else bias.shape
-    if not direct:
-        request = read_request(form, first.shape, second.shape, bias_shape, settings)
-    else:
-        try:
-            request = _cached_request(form, first.shape, second.shape, bias_shape, settings)
-        except TypeError:  # a list cannot be hashed; any other fault is raised again below
-            request = None
-        if request is None:
-            request = _read_unhashable(form, first.shape, second.shape, bias_shape, settings)
+    read = _read_cached if direct else read_request  # symbolic sizes cannot be hashed
+    request = read(form, first.shape, second.shape, bias_shape, settings)
 
     # As in torch, neither the gradient functions nor calls with `out` are cast.
     if _autocast_enabled() and out is None and form.size is None:
@@ -139,13 +133,16 @@ def direct_target(
     return target if target.data_ptr() == out.data_ptr() else None
 
 
-def _read_unhashable(form: Form, *args: Any) -> Request:
-    *shapes, settings = args
+def _read_cached(
+    form: Form, first: Shape, second: Shape, bias: Shape | None, settings: tuple[Any, ...]
+) -> Request:
     try:
-        return _cached_request(form, *shapes, _with_tuples(settings))
-    except TypeError:
+        return _cached_request(form, first, second, bias, settings)
+    except TypeError:  # a list, which cannot be hashed, or a fault that is raised again below
         pass
-    return read_request(form, *args)
+    with contextlib.suppress(TypeError):
+        return _cached_request(form, first, second, bias, _with_tuples(settings))
+    return read_request(form, first, second, bias, settings)
 
 
 def _with_tuples(value: Any) -> Any:

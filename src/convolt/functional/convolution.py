@@ -40,7 +40,7 @@ def conv(
             weight is `(out, *kernel, in / groups)`.
         out: Where to write the result. It may have any strides, and may overlap the input.
     """
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv", input, weight, bias, settings, out)
 
 
@@ -59,7 +59,7 @@ def conv1d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv1d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv1d", input, weight, bias, settings, out)
 
 
@@ -78,7 +78,7 @@ def conv2d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv2d", input, weight, bias, settings, out)
 
 
@@ -97,7 +97,7 @@ def conv3d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv3d", input, weight, bias, settings, out)
 
 
@@ -122,7 +122,7 @@ def conv_transpose(
     C last. `output_padding` lengthens each axis at its end. With `"same"` or `"causal"` padding the
     result's size is `size * stride`. The other arguments are those of `conv`.
     """
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose", input, weight, bias, settings, out)
 
 
@@ -142,7 +142,7 @@ def conv_transpose1d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose1d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose1d", input, weight, bias, settings, out)
 
 
@@ -162,7 +162,7 @@ def conv_transpose2d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose2d", input, weight, bias, settings, out)
 
 
@@ -182,5 +182,5 @@ def conv_transpose3d(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding)
+    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose3d", input, weight, bias, settings, out)

@@ -94,7 +94,7 @@ class Layout:
         if self.batch_axes == 0:
             tensor = tensor.squeeze(0)
         elif self.batch_axes == 2:
-            tensor = tensor.unflatten(0, self.batch_shape(shape))
+            tensor = tensor.view(*self.batch_shape(shape), *tensor.shape[1:])
         if self.order == tuple(range(len(self.order))):
             return tensor
         return tensor.permute([self.order.index(axis) for axis in range(len(self.order))])

@@ -29,16 +29,16 @@ class Plan:
         given = {name: arguments[name] for name in Settings._fields if name in arguments}
         self._settings = tuple(Settings(**given, size=form.size and arguments[form.size]))
 
-        first, second, bias, out = *map(arguments.get, form.operands), self._bias, self._out
-        direct = runs_directly(first, second, bias)
-        request, task, *operands = stage(
-            form.name, first, second, bias, self._settings, out, direct
+        first, second = (arguments[name] for name in form.operands)
+        direct, out = runs_directly(first, second, self._bias), self._out
+        request, task, first, second, bias = stage(
+            form.name, first, second, self._bias, self._settings, out, direct
         )
         if not direct:
             raise TypeError("plan needs plain tensors; call it outside tracing and transforms.")
         self._kinds = [_kind(arguments[name]) for name in self._names]
-        target = None if out is None else direct_target(request, *operands, out)
-        self._choice = find(task, self._options, *operands, target)
+        target = None if out is None else direct_target(request, first, second, bias, out)
+        self._choice = find(task, self._options, first, second, bias, target)
         self._shape = request.shape
 
     @property
@@ -68,7 +68,7 @@ class Plan:
     def __call__(
         self, one: Tensor, two: Tensor, /, bias: Tensor | None = None, *, out: Tensor | None = None
     ) -> Tensor:
-        """Run on two new tensors, in the function's order. `bias` and `out` default to the plan's."""
+        """Run on new tensors, in the function's order. `bias` and `out` default to the plan's."""
         for name, tensor, kind in zip(self._names, (one, two), self._kinds, strict=True):
             if isinstance(tensor, Tensor) and _kind(tensor) != kind:
                 raise ValueError(

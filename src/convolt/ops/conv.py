@@ -10,7 +10,6 @@ from torch import Tensor
 from convolt.ops import library
 from convolt.ops.routing import (
     autocast_dtype,
-    in_forward_mode,
     is_being_stored,
     records_derivatives,
     runs_directly,
@@ -87,14 +86,12 @@ def convolve_by_operator(
         channels_last=channels_last,
         options=None if is_being_stored() else options,
     )
-    result: Tensor
-    if autocast_dtype(first) != first.dtype:
-        # The caller has passed over autocast, as backward and `out=` do.
-        with torch.autocast(first.device.type, enabled=False):
-            result = OPERATOR(first, second, bias, *settings)
-    else:
-        result = OPERATOR(first, second, bias, *settings)
-    return result
+    operator: Callable[..., Tensor] = OPERATOR
+    if autocast_dtype(first) == first.dtype:
+        return operator(first, second, bias, *settings)
+    # The caller has passed over autocast, as backward and `out=` do.
+    with torch.autocast(first.device.type, enabled=False):
+        return operator(first, second, bias, *settings)
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -117,8 +114,7 @@ class _Convolution(library.Derivatives):  # type: ignore[misc]
         # An operand's gradient needs only the other operand: a frozen layer keeps no activations.
         needs = ctx.needs_input_grad
         ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
-        if in_forward_mode():
-            ctx.save_for_forward(first, second)
+        ctx.save_for_forward(first, second)  # released when `apply` returns
         ctx.set_materialize_grads(False)
         ctx.call = task, options, first.stride(), second.stride()
         result = compute(task, options, first, second, bias)
@@ -224,8 +220,6 @@ def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Ten
 def _differentiate(
     compute: Callable[..., Tensor], first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
 ) -> Tensor:
-    if not records_derivatives(first, second, bias):
-        return compute()
     settings = _Settings(*args)
     task = _task(first.shape, second.shape, settings)
     options = settings.resolved_options()

@@ -15,7 +15,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-LIBRARY = torch.library.Library("convolt", "DEF")
+LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
 
 # The base of `torch.autograd.Function`, without the Python wrapper around `apply`.
 Derivatives: Any = _SingleLevelFunction
@@ -63,7 +63,7 @@ def primals(*saved: Tensor) -> Iterator[list[Tensor]]:
     """The scope of a `jvp` rule. Torch turns forward mode off there, which would hide the rule's
     work from an outer `jvp`; this turns it on, and strips the inner tangents instead."""
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in saved]
+        yield [torch._unpack_dual(tensor, 0)[0] for tensor in saved]
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -73,5 +73,5 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     step: Any = 1
     for axis in reversed(order):
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        step = step * torch.sym_max(shape[axis], 1)  # type: ignore[no-untyped-call]
     return like.new_empty_strided(shape, strides)

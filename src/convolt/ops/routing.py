@@ -59,7 +59,7 @@ def in_forward_mode() -> bool:
 def is_being_stored() -> bool:
     """Whether the call is traced into a program that may be saved and run elsewhere."""
     # Not `is_exporting()`, which some releases of Dynamo take for true under `torch.compile` too.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return torch.compiler._is_exporting_flag or (not is_dynamo_compiling() and _jit_tracing())
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -21,7 +21,7 @@ def forward(input: Tensor, weight: Tensor, window: Window, groups: int) -> Tenso
     shape = (input.shape[0], weight.shape[0], *window.output_size(size))
     output = _split_channels(cells.new_zeros(shape), groups)
     for tap, sources in _taps(window, size, input.device):
-        output += torch.einsum("goi,ngip->ngop", filters[..., tap], _read(cells, sources))
+        output += torch.einsum("goi,ngip->ngop", filters[..., tap], cells[..., sources])
     return output.reshape(shape)
 
 
@@ -46,7 +46,7 @@ def weight_grad(
     filters = _split_filters(values.new_zeros(tuple(weight_shape)), groups)
     for tap, sources in _taps(window, tuple(input.shape[2:]), input.device):
         # One product per sample: a single one would have a tiny result and so leave a GPU idle.
-        filters[..., tap] = torch.einsum("ngop,ngip->ngoi", values, _read(cells, sources)).sum(0)
+        filters[..., tap] = torch.einsum("ngop,ngip->ngoi", values, cells[..., sources]).sum(0)
     return filters.reshape(tuple(weight_shape))
 
 
@@ -56,21 +56,17 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _split_channels(tensor: Tensor, groups: int) -> Tensor:
     """(batch, groups, channels in a group, cells)"""
-    return _widen(tensor).flatten(2).unflatten(1, (groups, tensor.shape[1] // groups))
+    return torch.unflatten(_widen(tensor).flatten(2), 1, (groups, tensor.shape[1] // groups))
 
 
 def _split_filters(weight: Tensor, groups: int) -> Tensor:
     """(groups, outputs in a group, inputs in a group, taps)"""
-    return _widen(weight).flatten(2).unflatten(0, (groups, weight.shape[0] // groups))
+    return torch.unflatten(_widen(weight).flatten(2), 0, (groups, weight.shape[0] // groups))
 
 
 def _with_zero_cell(cells: Tensor) -> Tensor:
     """Append the one cell that stands for all zero padding."""
     return torch.cat([cells, cells.new_zeros((*cells.shape[:-1], 1))], dim=-1)
-
-
-def _read(cells: Tensor, sources: Tensor) -> Tensor:
-    return cells.index_select(3, sources)
 
 
 def _taps(

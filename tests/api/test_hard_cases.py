@@ -1,0 +1,163 @@
+"""Kinds of input that are known to break convolution libraries."""
+
+import pytest
+import torch
+
+import convolt
+from api.checks import Layer, assert_matches, channels_last, run_with
+from convolt.reference import conv as reference
+
+
+@pytest.fixture
+def signal(device):
+    return lambda *values: torch.tensor([[values]], dtype=torch.float32, device=device)
+
+
+def assert_values(result, expected):
+    torch.testing.assert_close(result[0, 0].cpu(), torch.tensor(expected, dtype=result.dtype))
+
+
+def test_strided_same(signal, algorithm):
+    x, w = signal(1, 2, 3, 4, 5, 6), signal(1, 1, 1)
+    assert_values(run_with(algorithm, convolt.conv, x, w, stride=2, padding="same"), [6, 12, 11])
+
+
+def test_unequal_padding(algorithm, device):
+    x, w = torch.ones(1, 1, 4, 4, device=device), torch.ones(1, 1, 3, 3, device=device)
+    y = run_with(algorithm, convolt.conv, x, w, stride=2, padding=((0, 1), (0, 1)))
+    assert_values(y, [[9, 6], [6, 4]])
+
+
+def test_circular_transposed(signal, algorithm):
+    x, w = signal(1, 2, 3), signal(1, 10, 100)
+    y = run_with(algorithm, convolt.conv_transpose, x, w, None, 2, 1, 1, padding_mode="circular")
+    assert_values(y, [10, 102, 20, 203, 30, 301])
+
+
+def test_reflection_wider_than_the_input(signal, algorithm):
+    x, w = signal(1, 2, 3), signal(1)
+    y = run_with(algorithm, convolt.conv, x, w, padding=4, padding_mode="reflect")
+    assert_values(y, [1, 2, 3, 2, 1, 2, 3, 2, 1, 2, 3])
+
+
+def test_expanded_weight(signal, algorithm):
+    y = run_with(algorithm, convolt.conv, signal(1, 1, 1), signal(1).expand(1, 1, 2))
+    assert_values(y, [2, 2])
+
+
+def shifted(tensor):
+    """The same values and strides, one element into a buffer."""
+    buffer = tensor.new_empty(tensor.numel() + 1)
+    return buffer.as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
+def spread(tensor):
+    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
+
+
+def expanded(tensor):
+    return tensor[..., :1].expand(tensor.shape)
+
+
+@pytest.mark.parametrize("view", [shifted, spread, expanded])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_odd_views_after_plain_ones(view, taps, algorithm, device):
+    """A plan for aligned, dense tensors must not serve the views."""
+    layer = Layer((2, 8, 8), (8, 8, taps))
+    x, w, bias, grad = layer.tensors(device, torch.float16)
+    tensors = [channels_last(x), channels_last(w), bias, channels_last(grad)]
+    layer.check_or_skip(algorithm, tensors)
+    layer.check_or_skip(algorithm, [view(tensor) for tensor in tensors])
+
+
+@pytest.mark.usefixtures("either_route")
+def test_lazily_negated_view(device):
+    layer = Layer((2, 3, 7), (2, 3, 3))
+    x, w, _, _ = layer.tensors(device)
+    negated = torch.complex(x, x).conj().imag
+    assert negated.is_neg()
+    assert_matches(convolt.conv(negated, w), reference.forward(-x, w, layer.window, 1))
+
+
+def test_empty_batch(algorithm, device):
+    x = torch.empty(0, 3, 100, 50, device=device, requires_grad=True)
+    w = torch.randn(16, 3, 3, 3, device=device, requires_grad=True)
+    bias = torch.randn(16, device=device, requires_grad=True)
+    with convolt.options(algorithm=algorithm):
+        y = convolt.conv(x, w, bias)
+    y.sum().backward()
+    assert (y.shape, x.grad.shape) == ((0, 16, 98, 48), x.shape)
+    assert torch.equal(w.grad, torch.zeros_like(w))
+    assert torch.equal(bias.grad, torch.zeros_like(bias))
+
+
+def test_empty_sums_leave_the_bias(device):
+    bias = torch.tensor([1.0, 2.0], device=device)
+    expected = bias.view(1, 2, 1).expand(1, 2, 2)
+    no_channels = torch.empty(1, 0, 4, device=device), torch.empty(2, 0, 3, device=device)
+    assert torch.equal(convolt.conv(*no_channels, bias), expected)
+    no_cells = torch.empty(1, 1, 0, device=device), torch.ones(2, 1, 3, device=device)
+    assert torch.equal(convolt.conv(*no_cells, bias, padding=2), expected)
+
+
+def test_float32_is_exact_with_tf32_off(algorithm, device):
+    x = torch.randn(2, 16, 4, 4, device=device)
+    copies_channels = torch.eye(16, device=device).view(16, 16, 1, 1)
+    assert torch.equal(run_with(algorithm, convolt.conv, x, copies_channels), x)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nonfinite_is_kept_and_stays_in_its_sample(value, algorithm, device):
+    x, w = torch.randn(3, 8, 5, 5, device=device), torch.rand(8, 8, 3, 3, device=device) + 1
+    x[1, 2, 4, 4] = value
+    y = run_with(algorithm, convolt.conv, x, w, padding=1)
+    assert not y[1, :, 3:, 3:].isfinite().any()
+    assert y[0::2].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_gradients_have_the_same_bits_on_every_run(device):
+    x = torch.randn(4, 512, 2048, device=device, requires_grad=True)
+    w = torch.randn(512, 1, 4, device=device, requires_grad=True)
+    bias, grad = torch.randn(512, device=device, requires_grad=True), torch.randn_like(x)
+    with convolt.options(vendor=False):
+        y = convolt.conv(x, w, bias, padding="causal", groups=512)
+    runs = [torch.autograd.grad(y, (x, w, bias), grad, retain_graph=True) for _ in range(4)]
+    assert all(all(map(torch.equal, runs[0], run)) for run in runs[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(65536, 1, 2), (1, 65536, 2)])
+def test_more_samples_or_channels_than_a_grid_axis_holds(shape, algorithm, device):
+    layer = Layer(shape, (2, shape[1], 3), padding=1, padding_mode="reflect")
+    layer.check_or_skip(algorithm, layer.tensors(device))
+
+
+@pytest.mark.gpu
+def test_more_than_two_billion_elements(device):
+    x, w = torch.randn(1, 2, 32800, 32800, device=device), torch.randn(2, 1, 3, 3, device=device)
+    with convolt.options(vendor=False):
+        last_rows = convolt.conv(x, w, padding=1, groups=2)[:, :, -4:].clone()
+    crop = x[:, :, -5:].clone()
+    del x
+    torch.cuda.empty_cache()  # other test processes share the GPU
+    window = Layer(tuple(crop.shape), (2, 1, 3, 3), padding=1).window
+    assert_matches(last_rows, reference.forward(crop, w, window, 2)[:, :, 1:])
+
+
+@pytest.mark.gpu
+def test_patch_embedding_is_one_matrix_product(device):
+    x = torch.randn(4096, 3, 2, 14, 14, device=device, dtype=torch.bfloat16)
+    w = torch.randn(1280, 3, 2, 14, 14, device=device, dtype=torch.bfloat16)
+    with convolt.options(algorithm="pointwise"):
+        y = convolt.conv(x, w, stride=(2, 14, 14))
+    assert_matches(y.flatten(1), x.flatten(1).double() @ w.flatten(1).double().T)
+
+
+@pytest.mark.gpu
+def test_video_layer_plans_no_column_buffer(device):
+    x = torch.empty(1, 96, 6, 480, 832, device=device, dtype=torch.bfloat16)
+    w = torch.empty(96, 96, 3, 3, 3, device=device, dtype=torch.bfloat16)
+    with convolt.options(vendor=False):
+        plan = convolt.plan(convolt.conv, x, w, padding=(0, 1, 1))
+    assert plan.workspace_bytes <= x.nbytes + 2 * w.nbytes
