@@ -10,7 +10,7 @@ convolt's own kernels. Exits with status 1 if the two copies disagree.
 import argparse
 import copy
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import skimage.data
@@ -35,7 +35,7 @@ LOSS_TOLERANCE = 1e-2  # relative
 def load_model(weights: Path | None) -> nn.Module:
     if weights is None:
         return timm.create_model(MODEL, pretrained=True)
-    return timm.create_model(MODEL, checkpoint_path=weights)
+    return timm.create_model(MODEL, checkpoint_path=str(weights))
 
 
 def load_photos(model: nn.Module) -> tuple[list[str], Tensor]:
@@ -74,20 +74,19 @@ def train(model: nn.Module, images: Tensor) -> list[float]:
 
 def count_algorithms(model: nn.Module, images: Tensor) -> dict[str, Counter[str]]:
     """For each pass, how many layers each algorithm takes under the current options."""
-    counts: dict[str, Counter[str]] = {
-        name: Counter() for name in ("forward", "input gradient", "weight gradient")
-    }
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
 
     def record(layer: nn.Conv2d, inputs: tuple[Tensor], y: Tensor) -> None:
         (x,), w = inputs, layer.weight
-        calls = (
-            (convolt.conv2d, x, w, layer.bias),
-            (convolt.grad.conv_input, x.shape, w, y),
-            (convolt.grad.conv_weight, x, w.shape, y),
-        )
-        for count, call in zip(counts.values(), calls, strict=True):
+        calls = {
+            "forward": (convolt.conv2d, x, w, layer.bias),
+            "weight gradient": (convolt.grad.conv_weight, x, w.shape, y),
+        }
+        if x is not images:  # which need no gradient
+            calls["input gradient"] = (convolt.grad.conv_input, x.shape, w, y)
+        for name, call in calls.items():
             plan = convolt.plan(*call, layer.stride, layer.padding, layer.dilation, layer.groups)
-            count[plan.algorithm] += 1
+            counts[name][plan.algorithm] += 1
 
     hooks = [m.register_forward_hook(record) for m in model.modules() if isinstance(m, nn.Conv2d)]
     classify(model, images)

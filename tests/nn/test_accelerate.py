@@ -7,7 +7,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import convolt
@@ -189,14 +191,41 @@ def test_copies_are_accelerated_and_independent(name, duplicate, device):
 def test_compiles_to_one_graph_of_our_operators(name, channels_last, device):
     model, reference, x = build(name, device)
     convolt.accelerate(model, channels_last=channels_last)
-    torch.compiler.reset()
-    assert_matches(torch.compile(model, fullgraph=True, backend="aot_eager"), reference, x)
-
     graphs = []
-    torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(x)
-    (graph,) = graphs
-    assert "convolt" in graph.print_readable(print_output=False)
-    assert "torch.conv" not in graph.code
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)
+    )
+    torch.compiler.reset()
+    assert_matches(torch.compile(model, fullgraph=True, backend=backend), reference, x)
+
+    assert len(graphs) == 2  # forward and backward
+    assert all("ops.convolt" in code and "aten.convolution" not in code for code in graphs)
+
+
+def test_a_model_that_is_already_compiled_follows(device):
+    model, _, x = build("network", device)
+    ran_ours = []
+
+    def backend(graph, _):
+        ours = not any(node.target is torch.conv2d for node in graph.graph.nodes)
+        return lambda *args: ran_ours.append(ours) or graph(*args)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    compiled(x)
+    convolt.accelerate(compiled)(x)
+    convolt.restore(compiled)(x)
+    assert ran_ours == [False, True, False]
+
+
+@pytest.mark.parametrize("name", ["network", "Standardised"])
+@both_orders
+def test_symbolic_trace(name, channels_last, device):
+    model, reference, x = build(name, device)
+    convolt.accelerate(model, channels_last=channels_last)
+    traced = torch.fx.symbolic_trace(nn.Sequential(model))
+    assert convolves_with(traced, x) == OURS
+    assert_close(traced(x), reference(x.cpu().double()))
 
 
 @pytest.mark.parametrize("name", ["network", "Standardised"])

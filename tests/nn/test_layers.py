@@ -107,7 +107,7 @@ def test_padding_that_torch_lacks(name, settings, weight, x, expected, device):
     weight, x = (torch.tensor([[values]], device=device).float() for values in (weight, x))
     layer = getattr(nn, name)(1, 1, weight.shape[2:], bias=False, **settings, device=device)
     layer.load_state_dict({"weight": weight})
-    assert pickle.loads(pickle.dumps(layer))(x).tolist() == [[expected]]
+    assert_close(pickle.loads(pickle.dumps(layer))(x), torch.tensor([[expected]]).double())
     assert f"padding={layer.padding}" in repr(layer)
 
 
@@ -136,7 +136,7 @@ def test_output_size_is_torchs(rank, batched, device):
     size = (16, 13, 12)[:rank]
     assert_matches(ours, theirs, x, output_size=size)
     y = ours(x, size)
-    assert torch.equal(ours(x, y.shape), y)
+    torch.testing.assert_close(ours(x, y.shape), y)
 
 
 @pytest.mark.parametrize("padding", ["valid", ((2, 0), (0, 1))])

@@ -61,6 +61,8 @@ def change_class(layer: Module, convert: Callable[[type[Module]], type[Module]])
         outer = type(layer)
         new = type(outer.__name__, (new,), dict(vars(outer)))
     layer.__class__ = new
+    # In torch 2.11, compiled code checks a layer's class again only once its `__dict__` changes.
+    vars(layer)["training"] = vars(layer).pop("training")
 
 
 def has_own_forward(cls: type[Module]) -> bool:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn import Module
+from torch.overrides import handle_torch_function
 
 from convolt import functional
 
@@ -26,6 +28,9 @@ def convolve(
     rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
+    if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
+        kind = (rank, transposed, channels_last)
+        return handle_torch_function(convolve, (input,), *kind, input, *args, **kwargs)
     if channels_last and input.dim() == rank + 2:
         # The drop-ins keep to torch's memory order, which has no channels-last in 1-D.
         general = functional.conv_transpose if transposed else functional.conv
