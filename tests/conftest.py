@@ -1,5 +1,6 @@
 """Run the kernels on the GPU if there is one, and in Triton's interpreter otherwise."""
 
+import dataclasses
 import os
 
 import pytest
@@ -8,6 +9,29 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreter():
+    """Spare the interpreter the two things that take most of its time.
+
+    It patches the language anew at each call of a helper, although the launch has done so, and it
+    works out overflow checks that it then never applies.
+    """
+    if HAS_GPU:
+        return
+    from triton.runtime import interpreter
+
+    patching_call = interpreter.InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__.startswith("convolt."):
+            return function.rewrite()(*args, **kwargs)
+        return patching_call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def pytest_configure(config):

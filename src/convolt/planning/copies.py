@@ -1,15 +1,47 @@
 """Copies between memory orders."""
 
+import functools
+
+import torch
 from torch import Tensor
 
+from convolt.problems.operand import Operand
 from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.devices import describe
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
 
 
 def copy_into(source: Tensor, target: Tensor) -> None:
     """Copy between plain tensors of one shape, dtype and device, whatever their strides."""
-    target.copy_(source)
+    program = _program_for(source, target)
+    if program is None:
+        target.copy_(source)
+    else:
+        program.run(source, target)
 
 
 def copy_builds(source: Tensor, target: Tensor) -> tuple[KernelBuild, ...]:
     """The kernels that `copy_into` would launch."""
-    return ()
+    program = _program_for(source, target)
+    return program.builds if program else ()
+
+
+def _program_for(source: Tensor, target: Tensor) -> Program | None:
+    # The kernel moves bits, so it would miss a conjugation or negation that torch has put off.
+    if not source.is_cuda or source.numel() == 0 or source.is_conj() or source.is_neg():
+        return None
+    return _program(Operand.of(source), Operand.of(target), source.dtype, source.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(
+    source: Operand, target: Operand, dtype: torch.dtype, device: torch.device
+) -> Program | None:
+    if not describe(device).capability:
+        return None
+    from convolt.kernels.gpu.copy import copy
+
+    program = Program(describe(device))
+    copy(program, View.of(0, source, dtype), View.of(1, target, dtype))
+    return program

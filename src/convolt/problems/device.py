@@ -14,8 +14,5 @@ class Device:
     capability: int = 0  # 90 for sm_90; 0 where our GPU kernels cannot run
     processors: int = 0
     shared_bytes: int = 0  # the most shared memory that one program may use
+    has_tma: bool = False  # the tensor memory accelerator of Hopper and later
     interpreted: bool = False  # the CPU, standing in for a GPU through Triton's interpreter
-
-    @property
-    def has_tma(self) -> bool:
-        return self.capability >= 90

@@ -1,13 +1,119 @@
-"""Compiling kernels."""
+"""Compiling kernels. This needs no GPU."""
 
+import functools
+import importlib
+import multiprocessing
+import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
+
+_REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 
 
+class Resources(NamedTuple):
+    warps: int = 4
+    stages: int = 1  # of a loop's pipeline of loads
+    resident: int = 1  # programs that must fit a processor's registers together
+
+    @property
+    def registers(self) -> int | None:
+        """The most that a thread may use, where that is less than the hardware's own limit."""
+        share = _REGISTERS // (32 * self.warps * self.resident) // 8 * 8
+        return share if share < 256 else None
+
+
+@dataclass(frozen=True)
 class KernelBuild:
-    """One variant of a kernel for one GPU."""
+    """One variant of a kernel for one GPU. It names the kernel, so other processes can take it."""
+
+    module: str
+    name: str
+    signature: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    multiples: tuple[tuple[Path, int], ...]
+    resources: Resources
+    capability: int
+
+    @classmethod
+    def of(
+        cls, kernel: Any, arguments: tuple[Any, ...], resources: Resources, capability: int
+    ) -> "KernelBuild":
+        constants: list[tuple[Path, Any]] = []
+        multiples: list[tuple[Path, int]] = []
+
+        def describe(argument: Any, path: Path) -> str:
+            if isinstance(argument, Const):
+                constants.append((path, argument.value))
+            elif (multiple := divisibility(argument)) > 1:
+                multiples.append((path, multiple))
+            return type_name(argument)
+
+        signature = map_leaves(describe, arguments)
+        # Triton 3.6 retypes a tuple as each of its own constants is set, from what its inner tuples
+        # hold by then. So inner constants go first, and a tuple around some needs one of its own.
+        constants.sort(key=lambda constant: -len(constant[0]))
+        return cls(
+            kernel.fn.__module__,
+            kernel.fn.__name__,
+            signature,
+            tuple(constants),
+            tuple(multiples),
+            resources,
+            capability,
+        )
+
+    @property
+    def kernel(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)
+
+
+@functools.cache
+def compile_kernel(build: KernelBuild) -> Any:
+    """Triton's compiled kernel, from its cache on disk if it is there."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    source = ASTSource(
+        build.kernel,
+        dict(zip(build.kernel.arg_names, build.signature, strict=True)),
+        dict(build.constants),
+        {path: [["tt.divisibility", multiple]] for path, multiple in build.multiples},
+    )
+    options = {
+        "num_warps": build.resources.warps,
+        "num_stages": build.resources.stages,
+        "maxnreg": build.resources.registers,
+        "sanitize_overflow": False,  # its checks take time to compile, and only debug mode runs them
+    }
+    return triton.compile(source, GPUTarget("cuda", build.capability, 32), options)
 
 
 def compile_in_parallel(
     builds: Iterable[KernelBuild], on_progress: Callable[[int, int], None] | None = None
 ) -> None:
-    """Compile on all cores; `on_progress(done, total)` is called as builds finish."""
+    """Fill Triton's cache on all cores; `on_progress(done, total)` is called as builds finish.
+
+    A build that fails is left for its first launch to report, where the caller knows the layer.
+    """
+    distinct = list(dict.fromkeys(builds))
+    if not distinct:
+        return
+    workers = min(len(distinct), len(os.sched_getaffinity(0)))
+    # Forking a process that has started CUDA or Triton's compiler threads is not safe.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        pending = [pool.submit(_fill_cache, build) for build in distinct]
+        for done, _ in enumerate(as_completed(pending), 1):
+            if on_progress:
+                on_progress(done, len(distinct))
+
+
+def _fill_cache(build: KernelBuild) -> None:
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    compiled = compile_kernel(build)
+    CudaLauncher(compiled.src, compiled.metadata)  # its C stub takes as long as a small kernel

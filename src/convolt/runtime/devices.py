@@ -20,9 +20,9 @@ def describe(device: torch.device) -> Device:
         capability = gpu.major * 10 + gpu.minor
         if not has_triton or torch.version.hip or capability < _OLDEST_CAPABILITY:
             return Device(device, gpu.name)
-        shared_bytes = gpu.shared_memory_per_block_optin
-        return Device(device, gpu.name, capability, gpu.multi_processor_count, shared_bytes)
+        processors, shared_bytes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+        return Device(device, gpu.name, capability, processors, shared_bytes, capability >= 90)
     if device.type == "cpu" and has_triton and os.environ.get("TRITON_INTERPRET") == "1":
         # A Hopper with few processors, so that small problems still loop over several tiles.
-        return Device(device, "Triton interpreter", 90, 3, 227 * 1024, interpreted=True)
+        return Device(device, "Triton interpreter", 90, 3, 227 * 1024, True, interpreted=True)
     return Device(device, device.type)

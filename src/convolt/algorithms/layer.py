@@ -1,0 +1,164 @@
+"""A problem as views, which algorithms rewrite until a kernel fits them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from convolt.algorithms.base import Prepared
+from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.operand import Operand
+from convolt.problems.slide import Slide
+from convolt.runtime.program import Program
+from convolt.runtime.view import BATCH, CHANNEL, View
+
+KERNEL = 3  # a weight's first axis of taps
+
+LONGEST_AXIS = 2**30  # cells, padding included, that 32-bit coordinates are sure to cover
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_BIAS_SLOT = 2
+# The slots of (input, weight, output), in the order of a `Runner`'s arguments.
+_SLOTS = {Pass.FORWARD: (0, 1, 3), Pass.INPUT_GRAD: (3, 1, 0), Pass.WEIGHT_GRAD: (0, 3, 1)}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The batch counts as the first spatial axis, with one tap."""
+
+    computes: Pass
+    input: View  # (group, in, batch, *size)
+    weight: View  # (group, out, in, 1, *kernel)
+    output: View  # (group, out, batch, *output size)
+    bias: View | None  # one axis, over all groups
+    slides: tuple[Slide, ...]
+    tf32: bool
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "Layer":
+        window, dtype = problem.window, problem.dtype
+        input_slot, weight_slot, output_slot = _SLOTS[problem.computes]
+
+        def activation(slot: int, operand: Operand) -> View:
+            view = View.of(slot, operand, dtype)
+            return view.split(1, operand.shape[1] // problem.groups).move(0, BATCH)
+
+        weight = View.of(weight_slot, problem.weight, dtype)
+        weight = weight.split(0, problem.group_out_channels).expand(KERNEL)
+        batch = problem.input.shape[0]
+        sizes = (problem.input.shape[2:], problem.output.shape[2:])
+        geometry = (window.kernel, window.stride, window.dilation, window.before, window.mode)
+        return cls(
+            problem.computes,
+            activation(input_slot, problem.input),
+            weight.flip(range(KERNEL, weight.rank)) if window.flip else weight,
+            activation(output_slot, problem.output),
+            problem.bias and View.of(_BIAS_SLOT, problem.bias, dtype),
+            (Slide(batch, batch), *map(Slide, *sizes, *geometry)),
+            problem.tf32 and dtype == torch.float32,
+        )
+
+    @property
+    def groups(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def out_channels(self) -> int:
+        """In a group."""
+        return self.weight.shape[1]
+
+    @property
+    def in_channels(self) -> int:
+        """In a group."""
+        return self.weight.shape[2]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.weight.shape[KERNEL:])
+
+    @property
+    def borders(self) -> dict[int, tuple[int, str]]:
+        """The input's axes whose padding is not zeros, with their cells before and their mode."""
+        return {
+            axis: (slide.before, slide.mode)
+            for axis, slide in enumerate(self.slides, BATCH)
+            if slide.mode != "zeros" and slide.is_padded
+        }
+
+    def with_borders_inside(self) -> tuple[Slide, ...]:
+        """The slides over an input that holds its `borders` as cells."""
+        return tuple(
+            replace(slide, size=slide.before + slide.size + slide.after, before=0, mode="zeros")
+            if axis in self.borders
+            else slide
+            for axis, slide in enumerate(self.slides, BATCH)
+        )
+
+    def simplified(self) -> "Layer":
+        """The same layer without the input cells that it skips, on as few axes as possible."""
+        layer = self
+        if self.computes is not Pass.INPUT_GRAD:  # which has to fill the skipped cells
+            for index, slide in enumerate(self.slides):
+                if slide.taps == 1 and not slide.is_padded:
+                    size = slide.output_size
+                    read = layer.input.slice(BATCH + index, 0, size, slide.stride)
+                    layer = replace(layer, input=read).with_slides(index, 1, Slide(size, size))
+        for index in reversed(range(len(self.slides) - 1)):
+            layer = layer._merged(index) or layer
+        return layer
+
+    def with_slides(self, start: int, count: int, slide: Slide) -> "Layer":
+        """Put one slide in the place of `count`."""
+        return replace(self, slides=(*self.slides[:start], slide, *self.slides[start + count :]))
+
+    def _merged(self, index: int) -> "Layer | None":
+        outer, inner = self.slides[index : index + 2]
+        size = outer.size * inner.size
+        if not (outer.is_identity and inner.is_identity and size < LONGEST_AXIS):
+            return None
+        input = self.input.merge(BATCH + index, BATCH + index + 2)
+        output = self.output.merge(BATCH + index, BATCH + index + 2)
+        if not (input and output):
+            return None
+        weight = self.weight.flatten(KERNEL + index, KERNEL + index + 2)
+        layer = replace(self, input=input, weight=weight, output=output)
+        return layer.with_slides(index, 2, Slide(size, size))
+
+
+def channels_last_scratch(
+    program: Program, shape: tuple[int, ...], dtype: torch.dtype, pitch_multiple: int = 1
+) -> View:
+    """An activation in scratch memory, each group's channels starting at a multiple."""
+    groups, channels, *size = shape
+    view = program.scratch((*size, groups, channels + -channels % pitch_multiple), dtype)
+    return view.move(-1, 0).move(-1, 0).slice(CHANNEL, 0, channels)
+
+
+def why_no_kernels(problem: ConvProblem) -> str | None:
+    """What keeps all of our GPU kernels from a problem."""
+    device = problem.device
+    if not device.capability:
+        return f"needs Triton and an NVIDIA GPU from Ampere on, got {device.name}"
+    if problem.dtype not in _DTYPES:
+        return f"has no kernel for {problem.dtype}"
+    if device.interpreted and problem.dtype == torch.bfloat16:
+        return "Triton's interpreter cannot compute in bfloat16"
+    return None
+
+
+def record(problem: ConvProblem, lower: Callable[[Program, Layer], None]) -> Prepared:
+    """Turn the launches that `lower` records for a problem into something that runs."""
+    program = Program(problem.device)
+    lower(program, Layer.of(problem))
+    shape, strides = problem.result.shape, problem.result.strides
+    dtype, device = problem.dtype, problem.device.torch_device
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        if out is None:
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        program.run(first, second, bias, out)
+        return out
+
+    return Prepared(run, program.scratch_bytes, program.builds)

@@ -1,0 +1,101 @@
+"""Launching the implicit GEMM of a forward pass or an input gradient."""
+
+from dataclasses import replace
+
+import torch
+import triton
+
+from convolt.algorithms.layer import Layer, channels_last_scratch
+from convolt.algorithms.lowering.product import Product
+from convolt.algorithms.lowering.staging import readable_weights
+from convolt.algorithms.lowering.tiles import Interleave, Tiles, ranked_tiles
+from convolt.kernels.gpu.copy import fold
+from convolt.kernels.gpu.digits import Divisor
+from convolt.kernels.gpu.gemm import Schedule, conv_gemm
+from convolt.kernels.gpu.sources import source_arguments
+from convolt.kernels.gpu.targets import target_argument
+from convolt.kernels.gpu.weights import weight_arguments
+from convolt.problems.conv import Pass
+from convolt.runtime.arguments import Const
+from convolt.runtime.program import Program
+from convolt.runtime.view import BATCH, CHANNEL
+
+
+def candidates(program: Program, layer: Layer) -> list[Tiles]:
+    product = Product.of(program, _unfolded(program, layer))
+    return ranked_tiles(product, program.device, tf32=layer.tf32)
+
+
+def lower(program: Program, layer: Layer, tiles: Tiles) -> None:
+    unfolded = _unfolded(program, layer)
+    _launch(program, unfolded, tiles)
+    if unfolded is not layer:
+        bias = layer.bias and layer.bias.split(0, layer.in_channels)
+        for size in layer.input.shape[BATCH:]:
+            bias = bias and bias.expand(bias.rank, size)
+        fold(program, unfolded.input, layer.input, layer.borders, bias)
+
+
+def _unfolded(program: Program, layer: Layer) -> Layer:
+    """An input gradient whose padding repeats cells first goes, unrounded, to a padded buffer."""
+    if layer.computes is not Pass.INPUT_GRAD or not layer.borders:
+        return layer
+    slides = layer.with_borders_inside()
+    shape = (*layer.input.shape[:BATCH], *(slide.size for slide in slides))
+    dtype = torch.promote_types(layer.input.dtype, torch.float32)
+    input = channels_last_scratch(program, shape, dtype)
+    return replace(layer, input=input, slides=slides, bias=None)
+
+
+def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
+    product = Product.of(program, layer)
+    spreads = [walk.phases for walk in product.walks]
+    if tiles.interleave is Interleave.MERGED:
+        product = product.merged()
+    paired = tiles.interleave is Interleave.PAIRED
+    cells = product.cells + paired
+    boxes = product.boxes(tiles.pixels, cells)
+
+    weight, weight_loader = readable_weights(program, product.weight, 2, product.loader)
+    filters, weights = weight_arguments(
+        weight, weight_loader, tiles.rows, tiles.depth, tf32=layer.tf32
+    )
+    activations, source = source_arguments(
+        product.source, product.loader, product.walks, boxes, tiles.depth, tf32=layer.tf32
+    )
+    row_blocks = triton.cdiv(product.rows, tiles.rows)
+    phases = product.phases // (1 + paired)
+    count = product.groups * boxes.total * phases * row_blocks
+    depth = product.source.shape[CHANNEL]
+    schedule = Schedule(
+        count,
+        Divisor.of(row_blocks),
+        Const(phases),
+        Divisor.of(boxes.total),
+        Const(product.groups > 1),
+        Divisor.of(depth if product.loader == "flat" else triton.cdiv(depth, tiles.depth)),
+    )
+    capacity = tiles.resources.resident * program.device.processors
+    program.launch(
+        conv_gemm,
+        min(count, capacity) if tiles.persistent else count,
+        tiles.resources,
+        activations=activations,
+        filters=filters,
+        bias=layer.bias,
+        result=product.target,
+        source=source,
+        weights=weights,
+        bias_pitch=layer.bias.strides[0] if layer.bias else 0,
+        target=target_argument(product.target, spreads, boxes, cells, product.skipped),
+        walk=tuple(walk.axis() for walk in product.walks),
+        boxes=boxes.axes(),
+        schedule=schedule,
+        ROWS=tiles.rows,
+        PIXELS=tiles.pixels,
+        DEPTH=tiles.depth,
+        MERGED=product.cells,
+        PAIRED=paired,
+        PERSISTENT=tiles.persistent,
+        PRECISION="tf32" if layer.tf32 else "ieee",
+    )

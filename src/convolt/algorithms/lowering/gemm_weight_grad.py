@@ -1,0 +1,86 @@
+"""Launching the implicit GEMM of a weight gradient."""
+
+import math
+
+import torch
+import triton
+
+from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.lowering.correlation import Correlation
+from convolt.algorithms.lowering.panels import Panels, ranked_panels
+from convolt.kernels.gpu.copy import copy, sum_first_axis
+from convolt.kernels.gpu.digits import Divisor, digits
+from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_gemm
+from convolt.kernels.gpu.sources import source_arguments
+from convolt.kernels.gpu.walks import Walk
+from convolt.runtime.arguments import Const, Int, pitches
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
+
+
+def candidates(program: Program, layer: Layer) -> list[Panels]:
+    return ranked_panels(Correlation.of(program, layer), program.device)
+
+
+def lower(program: Program, layer: Layer, panels: Panels) -> None:
+    correlation = Correlation.of(program, layer)
+    weight = correlation.layer.weight.move(2, -1)  # (group, out, *taps, in), as the kernel writes
+    if panels.splits > 1:
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        partials = program.scratch((panels.splits, *weight.shape), dtype)
+        _launch(program, correlation, panels, partials)
+        sum_first_axis(program, partials, weight)
+    elif correlation.writes_in_place:
+        _launch(program, correlation, panels, weight.expand(0))
+    else:
+        ordered = program.scratch(weight.shape, weight.dtype)
+        _launch(program, correlation, panels, ordered.expand(0))
+        copy(program, ordered, weight)
+
+
+def _launch(program: Program, correlation: Correlation, panels: Panels, result: View) -> None:
+    layer, walks = correlation.layer, correlation.walks
+    still = [Walk(walk.pixels) for walk in walks]
+    boxes = correlation.boxes(panels.pixels)
+    inputs, input_source = source_arguments(
+        layer.input, correlation.input_loader, walks, boxes, panels.columns, tf32=layer.tf32
+    )
+    gradients, gradient_source = source_arguments(
+        layer.output, correlation.gradient_loader, still, boxes, panels.rows, tf32=layer.tf32
+    )
+
+    result = result.flatten(KERNEL, result.rank - 1).move(KERNEL, 2)
+    vector = result.vector(-1)
+    partials = Partials(
+        Const(layer.taps),
+        layer.out_channels,
+        Int(layer.in_channels, vector),
+        Divisor.of(layer.in_channels),
+        pitches(result, -1, vector),
+    )
+    counts = (
+        panels.splits,
+        layer.groups,
+        triton.cdiv(layer.out_channels, panels.rows),
+        triton.cdiv(correlation.count_panels(panels.columns), panels.panels),
+    )
+    program.launch(
+        weight_grad_gemm,
+        math.prod(counts),
+        panels.resources,
+        inputs=inputs,
+        gradients=gradients,
+        result=result,
+        input_source=input_source,
+        gradient_source=gradient_source,
+        partials=partials,
+        walk=tuple(walk.axis() for walk in walks),
+        still=tuple(walk.axis() for walk in still),
+        boxes=boxes.axes(),
+        shares=Shares(*digits(counts), boxes.total, triton.cdiv(boxes.total, panels.splits)),
+        ROWS=panels.rows,
+        COLUMNS=panels.columns,
+        PIXELS=panels.pixels,
+        PANELS=panels.panels,
+        PRECISION="tf32" if layer.tf32 else "ieee",
+    )

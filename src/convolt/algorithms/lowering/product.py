@@ -1,0 +1,104 @@
+"""A forward pass or an input gradient as the one product that `conv_gemm` computes."""
+
+import math
+from dataclasses import dataclass, replace
+
+import triton
+
+from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.lowering.staging import readable_input, readable_output
+from convolt.kernels.gpu.boxes import Boxes, cover, rows
+from convolt.kernels.gpu.targets import is_planar
+from convolt.kernels.gpu.walks import Walk
+from convolt.problems.conv import Pass
+from convolt.runtime.program import Program
+from convolt.runtime.view import CHANNEL, View
+
+_MOST_MERGED_CELLS = 16
+_PLANAR_RUN = 16  # cells: a sector of 16-bit elements
+
+
+@dataclass(frozen=True)
+class Product:
+    source: View
+    loader: str
+    weight: View  # (group, row, cell, depth, *taps)
+    target: View
+    walks: tuple[Walk, ...]
+    skipped: int = 0  # merged cells of the first pixel that lie before the target
+
+    @classmethod
+    def of(cls, program: Program, layer: Layer) -> "Product":
+        """Records the copy, if any, that makes the source readable."""
+        if layer.computes is Pass.FORWARD:
+            layer, loader = readable_input(program, layer.simplified())
+            layer = layer.simplified()  # a copy may have made more axes adjacent
+            walks = tuple(map(Walk.forward, layer.slides))
+            return cls(layer.input, loader, layer.weight.expand(2), layer.output, walks)
+        layer, loader = readable_output(program, layer.simplified())
+        layer = layer.simplified()
+        weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2).expand(2)
+        walks = tuple(map(Walk.backward, layer.slides))
+        return cls(layer.output, loader, weight, layer.input, walks)
+
+    @property
+    def groups(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def cells(self) -> int:
+        """Neighbouring cells of the target's last axis that each channel has a row for."""
+        return self.weight.shape[2]
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[1] * self.cells
+
+    @property
+    def depth(self) -> int:
+        return self.source.shape[CHANNEL]
+
+    @property
+    def taps(self) -> int:
+        """Over all phases."""
+        return math.prod(walk.taps for walk in self.walks)
+
+    @property
+    def phases(self) -> int:
+        return math.prod(walk.phases for walk in self.walks)
+
+    @property
+    def is_even(self) -> bool:
+        return all(walk.is_even for walk in self.walks)
+
+    @property
+    def can_pair(self) -> bool:
+        return self.walks[-1].phases % 2 == 0
+
+    @property
+    def can_merge(self) -> bool:
+        walk = self.walks[-1]
+        fills_rows = 1 < walk.phases <= _MOST_MERGED_CELLS and walk.phases.bit_count() == 1
+        return fills_rows and walk.dilation == 1 and walk.is_even
+
+    def merged(self) -> "Product":
+        """With the last axis's phases as further rows, which then share their loads of pixels.
+
+        Phases start where the padding does, so that all of them read the same pixels.
+        """
+        walk = self.walks[-1]
+        cells, taps = walk.phases, walk.taps // walk.phases
+        whole, skipped = divmod(walk.last_shift, cells)  # the layer's padding before the axis
+        pixels = triton.cdiv(self.target.shape[-1] + skipped, cells)
+        weight = self.weight.flatten(1, 3).split(-1, cells).flip([-1]).move(-1, 2)
+        walks = (*self.walks[:-1], Walk(pixels, taps, offset=whole - taps + 1))
+        return replace(self, weight=weight, walks=walks, skipped=skipped)
+
+    def boxes(self, pixels: int, cells: int) -> Boxes:
+        """Tiles of `pixels`, each of which stores `cells` of the last axis."""
+        extent = tuple(walk.pixels for walk in self.walks)
+        if self.loader == "planar":
+            return rows(extent, pixels)
+        if self.loader == "flat" and is_planar(self.source):
+            return cover(extent, pixels, _PLANAR_RUN)
+        return cover(extent, pixels, max(_PLANAR_RUN // cells, 1) if is_planar(self.target) else 1)

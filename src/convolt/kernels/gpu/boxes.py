@@ -1,0 +1,81 @@
+"""Tiles of pixels as boxes: a power of two of cells along the batch and each spatial axis.
+
+A box's shape is a run-time argument, so it can fit each image size without a compile.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.digits import Digit, digit, digits
+from convolt.runtime.arguments import Int
+
+
+class BoxAxis(NamedTuple):
+    box: Digit  # of a box's index
+    bits: Int  # log2 of the box's length
+    lane_shift: int  # log2 of the lanes that lie between its neighbouring cells
+
+
+class Boxes(NamedTuple):
+    """A cover of some extent by boxes of one shape."""
+
+    shape: tuple[int, ...]
+    counts: tuple[int, ...]
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.counts)
+
+    def axes(self, *, wide: bool = False) -> tuple[BoxAxis, ...]:
+        # A video's frames can each outgrow the L2 cache, so neighbours in time run together.
+        order = [1, 3, 2, 0] if len(self.shape) == 4 else None
+        bits = [length.bit_length() - 1 for length in self.shape]
+        return tuple(
+            BoxAxis(box, Int(bits[axis], wide=wide), sum(bits[axis + 1 :]))
+            for axis, box in enumerate(digits(self.counts, order))
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def cover(extent: tuple[int, ...], pixels: int, run: int = 1) -> Boxes:
+    """The boxes of `pixels` cells that waste least.
+
+    Memory that is contiguous along the last axis wants `run` cells or more of it in a box.
+    """
+    total = pixels.bit_length() - 1
+    least = min(run, triton.next_power_of_2(extent[-1]), pixels).bit_length() - 1
+    covers = []
+    for inner in itertools.product(range(total + 1), repeat=len(extent) - 1):
+        bits = (total - sum(inner), *inner)
+        if bits[0] >= 0 and bits[-1] >= least:
+            counts = tuple(-(-size >> b) for size, b in zip(extent, bits, strict=True))
+            covers.append(Boxes(tuple(1 << b for b in bits), counts))
+    return min(covers, key=lambda boxes: (boxes.total, [-n for n in reversed(boxes.shape)]))
+
+
+def rows(extent: tuple[int, ...], pixels: int) -> Boxes:
+    """Boxes that lie along the last axis alone."""
+    shape = (1,) * (len(extent) - 1) + (pixels,)
+    return Boxes(shape, (*extent[:-1], triton.cdiv(extent[-1], pixels)))
+
+
+@triton.jit
+def box_origin(box: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
+    origin = ()
+    for i in tl.static_range(len(axes)):
+        origin += (digit(box, axes[i].box) << axes[i].bits,)
+    return origin
+
+
+@triton.jit
+def lane_cells(origin: tl.tuple, lane: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
+    """The cell that each lane of a box stands for, by axis."""
+    cells = ()
+    for i in tl.static_range(len(axes)):
+        cells += (origin[i] + ((lane >> axes[i].lane_shift) & ((1 << axes[i].bits) - 1)),)
+    return cells

@@ -1,0 +1,176 @@
+"""Convolution by its definition: any geometry, any strides, and no workspace."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.borders import Repeats, repeat_of, repeated_cell
+from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
+from convolt.kernels.gpu.digits import Divisor, divide
+from convolt.kernels.gpu.gemm import sum_type
+from convolt.runtime.arguments import Const, Scalar
+
+
+class DirectAxis(NamedTuple):
+    """The batch, or a spatial axis."""
+
+    taps: Divisor
+    stride: Scalar
+    dilation: Scalar
+    before: Scalar
+    mode: Const
+    repeats: Repeats
+    input_size: Scalar
+    output_size: Scalar
+    input_pitch: Scalar
+    output_pitch: Scalar
+    weight_pitch: Scalar
+
+
+class Channels(NamedTuple):
+    """Rows are the channels of all groups on one side; each sums over `depth` on the other."""
+
+    rows: int
+    group_rows: Divisor
+    depth: int
+    row_pitch: Scalar
+    depth_pitch: Scalar
+    weight_group_pitch: Scalar
+    weight_row_pitch: Scalar
+    weight_depth_pitch: Scalar
+
+
+@triton.jit
+def _split_tap(index: tl.tensor, axes: "tuple[DirectAxis, ...]") -> tl.tuple:
+    """The tap on each axis, its offset in the weight, and what is left of `index`."""
+    taps = ()
+    offset = 0
+    for i in tl.static_range(len(axes)):
+        index, tap = divide(index, axes[i].taps)
+        taps += (tap,)
+        offset += tap * axes[i].weight_pitch
+    return taps, offset, index
+
+
+@triton.jit
+def _input_offsets(pixels: tl.tuple, taps: tl.tuple, axes: "tuple[DirectAxis, ...]") -> tl.tuple:
+    """The input cells that one tap of some output pixels reads."""
+    offsets = 0
+    inside = pixels[0] >= 0
+    for i in tl.static_range(len(axes)):
+        cell = pixels[i] * axes[i].stride - axes[i].before + taps[i] * axes[i].dilation
+        cell = repeated_cell(cell, axes[i].input_size, axes[i].mode)
+        inside &= (pixels[i] < axes[i].output_size) & (cell >= 0) & (cell < axes[i].input_size)
+        offsets += cell * axes[i].input_pitch
+    return offsets, inside
+
+
+@triton.jit
+def _output_offsets(
+    pixels: tl.tuple, taps: tl.tuple, repeat: tl.tensor, axes: "tuple[DirectAxis, ...]"
+) -> tl.tuple:
+    """The output cells that read, through one tap, one repeat of some input pixels."""
+    offsets = 0
+    inside = pixels[0] >= 0
+    for i in tl.static_range(len(axes)):
+        copy = axes[i].repeats.first + repeat % axes[i].repeats.copies
+        repeat //= axes[i].repeats.copies
+        cell, held = repeat_of(pixels[i], axes[i].input_size, copy, axes[i].mode)
+        reach = cell + axes[i].before - taps[i] * axes[i].dilation
+        cell = reach // axes[i].stride
+        inside &= held & (reach >= 0) & (cell * axes[i].stride == reach)
+        inside &= cell < axes[i].output_size
+        offsets += cell * axes[i].output_pitch
+    return offsets, inside
+
+
+@triton.jit
+def _own_offsets(
+    pixels: tl.tuple, axes: "tuple[DirectAxis, ...]", OF_INPUT: tl.constexpr
+) -> tl.tuple:
+    offsets = 0
+    inside = pixels[0] >= 0
+    for i in tl.static_range(len(axes)):
+        inside &= pixels[i] < (axes[i].input_size if OF_INPUT else axes[i].output_size)
+        offsets += pixels[i] * (axes[i].input_pitch if OF_INPUT else axes[i].output_pitch)
+    return offsets, inside
+
+
+@triton.jit
+def conv_direct(
+    activations: tl.tensor,
+    filters: tl.tensor,
+    bias: tl.tensor,
+    result: tl.tensor,
+    bias_pitch: tl.tensor,
+    channels: Channels,
+    axes: "tuple[DirectAxis, ...]",
+    boxes: "tuple[BoxAxis, ...]",
+    row_blocks: Divisor,
+    terms: tl.tensor,  # taps; for an input gradient, times the padding's repeats
+    ROWS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    """Compute ROWS channels of one box of the output, or if TRANSPOSED of the input's gradient."""
+    box, row_block = divide(tl.program_id(0), row_blocks)
+    pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS)[None, :], boxes)
+    rows = (row_block * ROWS + tl.arange(0, ROWS))[:, None]
+    is_row = rows < channels.rows
+    group, row = divide(rows, channels.group_rows)
+    activations += group * channels.depth * channels.depth_pitch
+    filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
+
+    total = tl.zeros((ROWS, PIXELS), sum_type(result.dtype.element_ty))
+    for term in range(terms):
+        taps, tap_offset, repeat = _split_tap(term, axes)
+        if TRANSPOSED:
+            offsets, inside = _output_offsets(pixels, taps, repeat, axes)
+        else:
+            offsets, inside = _input_offsets(pixels, taps, axes)
+        for depth in range(channels.depth):
+            weight = tl.load(filters + (tap_offset + depth * channels.weight_depth_pitch), is_row)
+            pointers = activations + (offsets + depth * channels.depth_pitch)
+            value = tl.load(pointers, is_row & inside, 0.0)
+            product = weight.to(total.dtype) * value.to(total.dtype)
+            total += tl.where(inside, product, 0.0) if TRANSPOSED else product
+    if bias is not None:
+        total += tl.load(bias + rows * bias_pitch, is_row)
+    offsets, inside = _own_offsets(pixels, axes, TRANSPOSED)
+    tl.store(result + (rows * channels.row_pitch + offsets), total, is_row & inside)
+
+
+@triton.jit
+def weight_grad_direct(
+    inputs: tl.tensor,
+    gradients: tl.tensor,
+    result: tl.tensor,
+    channels: Channels,
+    axes: "tuple[DirectAxis, ...]",
+    boxes: "tuple[BoxAxis, ...]",
+    row_blocks: Divisor,
+    box_count: tl.tensor,
+    ROWS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    """Sum the weights of ROWS output channels, one input channel and one tap over all pixels."""
+    term, row_block = divide(tl.program_id(0), row_blocks)
+    taps, tap_offset, depth = _split_tap(term, axes)
+    rows = (row_block * ROWS + tl.arange(0, ROWS))[:, None]
+    is_row = rows < channels.rows
+    group, row = divide(rows, channels.group_rows)
+    inputs += (group * channels.depth + depth) * channels.depth_pitch
+    gradients += rows * channels.row_pitch
+
+    total = tl.zeros((ROWS, PIXELS), sum_type(result.dtype.element_ty))
+    for box in range(box_count):
+        pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS)[None, :], boxes)
+        offsets, inside = _input_offsets(pixels, taps, axes)
+        value = tl.load(inputs + offsets, is_row & inside, 0.0)
+        offsets, inside = _own_offsets(pixels, axes, False)
+        gradient = tl.load(gradients + offsets, is_row & inside, 0.0)
+        total += value.to(total.dtype) * gradient.to(total.dtype)
+    result += group * channels.weight_group_pitch + row * channels.weight_row_pitch
+    result += tap_offset + depth * channels.weight_depth_pitch
+    tl.store(result, tl.sum(total, 1, keep_dims=True), is_row)

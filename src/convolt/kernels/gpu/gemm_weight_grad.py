@@ -1,0 +1,121 @@
+"""Implicit GEMM for the weight gradient."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.boxes import BoxAxis, box_origin
+from convolt.kernels.gpu.digits import Digit, Divisor, digit, divide
+from convolt.kernels.gpu.gemm import sum_type
+from convolt.kernels.gpu.sources import Source, load_pixels
+from convolt.kernels.gpu.walks import WalkAxis, nth_tap, split_phase
+from convolt.runtime.arguments import Const, Scalar
+
+
+class Shares(NamedTuple):
+    """What each program sums. Those of one split run together, and so share its pixels in L2."""
+
+    split: Digit
+    group: Digit
+    row_block: Digit
+    panel_set: Digit
+    boxes: int
+    boxes_per_split: int
+
+
+class Partials(NamedTuple):
+    """A view of (split, group, tap, row, channel)."""
+
+    taps: Const
+    rows: Scalar
+    channels: Scalar
+    channel_divisor: Divisor
+    pitches: tuple[Scalar, ...]
+
+
+@triton.jit
+def weight_grad_gemm(
+    inputs: "tl.tensor | tl.tensor_descriptor",
+    gradients: "tl.tensor | tl.tensor_descriptor",
+    result: tl.tensor,
+    input_source: Source,
+    gradient_source: Source,
+    partials: Partials,
+    walk: "tuple[WalkAxis, ...]",
+    still: "tuple[WalkAxis, ...]",
+    boxes: "tuple[BoxAxis, ...]",
+    shares: Shares,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    PANELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Sum PANELS tiles of ROWS output channels by COLUMNS input channels over a run of boxes.
+
+    Tiles: gradient [ROWS, PIXELS] @ input [PIXELS, COLUMNS], with the input shifted by the panel's
+    tap. Each split of the pixels has its own partial sums, so no atomics are needed.
+    Fast because: the panels share one load of the gradient, so narrow layers still do enough
+    arithmetic for each byte.
+    """
+    program = tl.program_id(0)
+    split = digit(program, shares.split)
+    group = digit(program, shares.group)
+    row = digit(program, shares.row_block) * ROWS
+    first_panel = digit(program, shares.panel_set) * PANELS
+    zeros = split_phase(tl.zeros((), tl.int32), walk)
+
+    taps = ()
+    channels = ()
+    shifts = ()
+    sums = ()
+    for panel in tl.static_range(PANELS):
+        if input_source.loader == "flat":
+            column = (first_panel + panel) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+            index, channel = divide(column, partials.channel_divisor)
+            channel = tl.where(index < partials.taps, channel, partials.channels)
+            tap, shift, _ = nth_tap(index, zeros, walk)
+        else:
+            tap, shift, block = nth_tap(first_panel + panel, zeros, walk)
+            channel = block * COLUMNS
+        taps += (tap,)
+        channels += (channel,)
+        shifts += (shift,)
+        sums += (tl.zeros((ROWS, COLUMNS), sum_type(result.dtype.element_ty)),)
+
+    first_box = split * shares.boxes_per_split
+    for box in range(first_box, tl.minimum(first_box + shares.boxes_per_split, shares.boxes)):
+        origin = box_origin(box, boxes)
+        left = load_pixels(
+            gradients, gradient_source, still, boxes, origin, zeros, group, row, ROWS, PIXELS
+        )
+        updated = ()
+        for panel in tl.static_range(PANELS):
+            right = load_pixels(
+                inputs,
+                input_source,
+                walk,
+                boxes,
+                origin,
+                shifts[panel],
+                group,
+                channels[panel],
+                COLUMNS,
+                PIXELS,
+            )
+            updated += (tl.dot(left, right.T, sums[panel], PRECISION, out_dtype=sums[0].dtype),)
+        sums = updated
+
+    rows = (row + tl.arange(0, ROWS))[:, None]
+    start = split * partials.pitches[0] + group * partials.pitches[1] + rows * partials.pitches[3]
+    for panel in tl.static_range(PANELS):
+        if input_source.loader == "flat":
+            columns = channels[panel].T
+            offsets = taps[panel].T * partials.pitches[2]
+        else:
+            columns = (channels[panel] + tl.arange(0, COLUMNS))[None, :]
+            offsets = taps[panel] * partials.pitches[2]
+        offsets += start + columns * partials.pitches[4]
+        inside = (rows < partials.rows) & (columns < partials.channels)
+        tl.store(result + offsets, sums[panel], inside)

@@ -1,0 +1,173 @@
+"""Loading [channels, pixels] tiles of an activation, shifted by a tap; outside it lie zeros.
+
+Activations are views of (group, channel, batch, *size). There are four loaders:
+
+    box      TMA from channels-last memory
+    planar   TMA from channels-first memory, if no tap moves along the contiguous axis
+    gather   pointers, any layout; a tile's channels share one tap
+    flat     pointers; each row of a tile has its own tap and channel, so few channels fill it
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
+from convolt.kernels.gpu.walks import Walk, WalkAxis
+from convolt.problems.operand import ALIGNMENT
+from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
+from convolt.runtime.view import BATCH, CHANNEL, GROUP, View
+
+
+class SourceAxis(NamedTuple):
+    size: Scalar
+    pitch: Scalar
+    period: Const  # box: shifts below it move the channel coordinate, not this axis's
+
+
+class Source(NamedTuple):
+    loader: Const
+    round_to_tf32: Const
+    channels: Scalar  # in a group
+    channel_pitch: Scalar
+    group_pitch: Scalar
+    axes: tuple[SourceAxis, ...]
+
+
+@triton.jit
+def round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low bits, which would shrink every product."""
+    rounded = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tile == tile, rounded.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
+def load_pixels(
+    data: "tl.tensor | tl.tensor_descriptor",
+    source: Source,
+    walk: "tuple[WalkAxis, ...]",
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    shifts: tl.tuple,
+    group: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> tl.tensor:
+    """The tile from `channel` on. The flat loader takes a column of channels, and of shifts."""
+    if source.loader == "box":
+        index = ()
+        inner = group * source.group_pitch + channel
+        for i in tl.static_range(len(walk)):
+            index += (origin[i] + walk[i].base + shifts[i] // source.axes[i].period,)
+            inner += shifts[i] % source.axes[i].period * source.axes[i].pitch
+        tile = data.load(index + (inner,)).reshape(PIXELS, CHANNELS).T
+    elif source.loader == "planar":
+        index = ()
+        for i in tl.static_range(len(walk) - 1):
+            index += (origin[i] + walk[i].base + shifts[i],)
+        index += (group * source.channels + channel, origin[len(walk) - 1])
+        tile = data.load(index).reshape(CHANNELS, PIXELS)
+    else:
+        if source.loader == "gather":
+            channel += tl.arange(0, CHANNELS)[:, None]
+        pixels = lane_cells(origin, tl.arange(0, PIXELS)[None, :], boxes)
+        # The pixels' part is summed apart from the tap's, so that it leaves the caller's loop.
+        pixel_offsets = group * source.group_pitch
+        tap_offsets = channel * source.channel_pitch
+        inside = channel < source.channels
+        for i in tl.static_range(len(walk)):
+            start = (pixels[i] + walk[i].base) * walk[i].stride
+            pixel_offsets += start * source.axes[i].pitch
+            tap_offsets += shifts[i] * source.axes[i].pitch
+            inside &= (start + shifts[i]).to(tl.uint32) < source.axes[i].size.to(tl.uint32)
+        tile = tl.load(data + (pixel_offsets + tap_offsets), inside, 0.0)
+        if source.round_to_tf32:
+            tile = round_to_tf32(tile)
+    return tile
+
+
+def box_view(view: View, walks: Sequence[Walk]) -> View | None:
+    """The activation as the box loader's descriptor sees it, if TMA can read it in place.
+
+    A descriptor cannot skip cells, so a strided axis counts whole strides, and the cell within a
+    stride becomes a distant channel. On an axis without padding the whole shift does, and so its
+    size need not be a multiple of the stride.
+    """
+    if view.run_alignment(CHANNEL) * view.dtype.itemsize < ALIGNMENT:
+        return None
+    inner = (view.shape[GROUP] - 1) * view.strides[GROUP] + view.shape[CHANNEL]
+    for axis, walk in enumerate(walks, BATCH):
+        size = view.shape[axis]
+        if walk.stride > 1 and walk.stays_inside(size):
+            inner += walk.last_shift * view.strides[axis]
+            view = view.slice(axis, 0, walk.pixels, walk.stride)
+        elif size % walk.stride == 0:
+            inner += (walk.stride - 1) * view.strides[axis]
+            view = view.slice(axis, 0, size // walk.stride, walk.stride)
+        else:
+            return None
+    shape, strides = (*view.shape[BATCH:], inner), (*view.strides[BATCH:], 1)
+    return describable(replace(view, shape=shape, strides=strides))
+
+
+def planar_view(view: View, walks: Sequence[Walk]) -> View | None:
+    """The same for the planar loader. TMA takes only aligned starts on the contiguous axis."""
+    if not walks[-1].is_still or any(walk.stride > 1 for walk in walks):
+        return None
+    merged = view.merge(GROUP, CHANNEL + 1)
+    return merged and describable(merged.move(0, -2))
+
+
+def describable(view: View) -> View | None:
+    """The view, in the form that TMA takes, if there is one."""
+    unit = ALIGNMENT // view.dtype.itemsize
+    if view.run_alignment(-1) < unit or max(view.shape) >= 2**31 - 2**16:
+        return None
+    outer = [s if n > 1 else unit for n, s in zip(view.shape[:-1], view.strides, strict=False)]
+    return replace(view, strides=(*outer, 1)) if min(outer) > 0 else None
+
+
+def source_arguments(
+    view: View, loader: str, walks: Sequence[Walk], boxes: Boxes, channels: int, *, tf32: bool
+) -> tuple[View | Descriptor, Source]:
+    """`load_pixels`' first two arguments, for tiles of `channels` rows."""
+    unused = Const(0)
+    pixels = math.prod(boxes.shape)
+    if loader == "box":
+        described = box_view(view, walks)
+        assert described is not None
+        axes = []
+        for size, pitch, walk in zip(view.shape[BATCH:], view.strides[BATCH:], walks, strict=True):
+            if walk.stride == 1:
+                axes.append(SourceAxis(unused, unused, Const(1)))
+            else:
+                # No shift reaches this period, so all of each one moves the channel coordinate.
+                whole = walk.stride + (walk.taps - 1) * walk.dilation
+                period = whole if walk.stays_inside(size) else walk.stride
+                axes.append(SourceAxis(unused, pitch if size > 1 else 0, Const(period)))
+        group_pitch = view.strides[GROUP] if view.shape[GROUP] > 1 else unused
+        source = Source(Const(loader), unused, unused, unused, group_pitch, tuple(axes))
+        return Descriptor(described, (*boxes.shape, channels), (pixels, channels), tf32), source
+    if loader == "planar":
+        described = planar_view(view, walks)
+        assert described is not None
+        source = Source(Const(loader), unused, view.shape[CHANNEL], unused, unused, ())
+        box = (*boxes.shape[:-1], channels, pixels)
+        return Descriptor(described, box, (channels, pixels), tf32), source
+
+    vector = view.vector(CHANNEL) if loader == "gather" else 1
+    group_pitch, channel_pitch, *cell_pitches = pitches(view, CHANNEL, vector)
+    sizes = zip(view.shape[BATCH:], cell_pitches, strict=True)
+    return view, Source(
+        Const(loader),
+        Const(tf32),
+        Int(view.shape[CHANNEL], vector),
+        channel_pitch,
+        group_pitch,
+        tuple(SourceAxis(size, pitch, unused) for size, pitch in sizes),
+    )

@@ -1,0 +1,41 @@
+"""One axis of a window, together with the sizes that it slides between."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Tap `t` of output cell `o` reads input cell `o * stride - before + t * dilation`."""
+
+    size: int
+    output_size: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    mode: str = "zeros"
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def after(self) -> int:
+        """Padding cells past the input that some tap reads."""
+        return max((self.output_size - 1) * self.stride + self.span - self.before - self.size, 0)
+
+    @property
+    def is_padded(self) -> bool:
+        return self.before > 0 or self.after > 0
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether each output cell reads the input cell of the same index, and no other."""
+        still = self.taps == self.stride == 1 and self.before == 0
+        return still and self.size == self.output_size
+
+    @property
+    def tap_step(self) -> int:
+        """Taps from one to the next that reach the same input cell, from other output cells."""
+        return self.stride // math.gcd(self.stride, self.dilation)

@@ -1,0 +1,80 @@
+"""A sequence of launches and the scratch memory that they share."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from convolt.problems.device import Device
+from convolt.runtime.arguments import Const
+from convolt.runtime.compiler import KernelBuild, Resources
+from convolt.runtime.launch import Launch, LoadedLaunch, interpret
+from convolt.runtime.view import View
+
+_SCRATCH_SLOT = -1
+_SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a cache line
+
+_thread = threading.local()
+
+
+class Program:
+    """Recorded once from views, then run on any tensors that fit them.
+
+    Recording needs no GPU, so workspace and kernel variants are known before anything runs.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.scratch_bytes = 0
+        self.launches: list[Launch] = []
+        self._loaded: list[LoadedLaunch] | None = None
+
+    @property
+    def builds(self) -> tuple[KernelBuild, ...]:
+        """What a run would compile."""
+        return () if self.device.interpreted else tuple(launch.build for launch in self.launches)
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        """A contiguous piece of uninitialised memory that lasts for one run."""
+        offset = self.scratch_bytes + -self.scratch_bytes % _SCRATCH_ALIGNMENT
+        self.scratch_bytes = offset + math.prod(shape) * dtype.itemsize
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(_SCRATCH_SLOT, dtype, tuple(shape), strides, offset)
+
+    def launch(self, kernel: Any, programs: int, resources: Resources, /, **named: Any) -> None:
+        """Record a launch. Arguments named in capitals, and None, are compile-time constants."""
+        arguments = tuple(
+            Const(named[name]) if name.isupper() or named[name] is None else named[name]
+            for name in kernel.arg_names
+        )
+        build = KernelBuild.of(kernel, arguments, resources, self.device.capability)
+        self.launches.append(Launch(build, programs, arguments))
+
+    def run(self, *tensors: torch.Tensor | None) -> None:
+        """Queue the launches on the device's current stream; tensor `i` fills slot `i`."""
+        device = self.device.torch_device
+        scratch = None
+        if self.scratch_bytes:
+            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
+        if self.device.interpreted:
+            for launch in self.launches:
+                interpret(launch, (*tensors, scratch))
+        elif torch._C._cuda_getDevice() == device.index:
+            self._queue((*tensors, scratch), device.index)
+        else:
+            with torch.cuda.device(device):
+                self._queue((*tensors, scratch), device.index)
+
+    def _queue(self, tensors: Sequence[torch.Tensor | None], device_index: int) -> None:
+        if not hasattr(_thread, "has_context"):
+            # A new thread, such as autograd's, has no CUDA context; encoding descriptors needs one.
+            torch.cuda.set_device(device_index)
+            _thread.has_context = True
+        if self._loaded is None:
+            self._loaded = [LoadedLaunch(launch, device_index) for launch in self.launches]
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        for launch in self._loaded:
+            launch(addresses, stream)

@@ -1,0 +1,110 @@
+"""Problems built by hand, and their check against the float64 reference."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from convolt.algorithms import ALGORITHMS
+from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.operand import Operand
+from convolt.problems.window import Window
+from convolt.reference import conv as reference
+from convolt.runtime.devices import describe
+
+# The largest error allowed, as a share of the largest value of the result.
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5, torch.float64: 1e-13}
+TF32_TOLERANCE = 2e-3
+GUARD = 64  # elements of NaN around every tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    """A layer. Per-axis fields take one value for all axes."""
+
+    size: tuple
+    channels: tuple = (16, 16)  # in and out, of a group
+    kernel: object = 3
+    stride: object = 1
+    dilation: object = 1
+    before: object = 0
+    after: object = None  # the same as before
+    mode: object = "zeros"
+    groups: int = 1
+    batch: int = 2
+    flip: bool = False
+    bias: bool = True
+    order: str = "last"  # "first", "last", or "gaps": misaligned, with no contiguous axis
+    dtype: torch.dtype = torch.float16
+    tf32: bool = False
+
+    @property
+    def window(self):
+        after = self.before if self.after is None else self.after
+        fields = (self.kernel, self.stride, self.dilation, self.before, after, self.mode)
+        rank = len(self.size)
+        return Window(*(f if isinstance(f, tuple) else (f,) * rank for f in fields), self.flip)
+
+    def problem(self, computes, device):
+        in_channels, out_channels = self.channels
+        shapes = (
+            (self.batch, self.groups * in_channels, *self.size),
+            (self.groups * out_channels, in_channels, *self.window.kernel),
+            (self.batch, self.groups * out_channels, *self.window.output_size(self.size)),
+        )
+        operands = [self._operand(shape) for shape in shapes]
+        problem = ConvProblem(
+            computes, self.window, self.groups, *operands, None, self.dtype, device, self.tf32
+        )
+        if self.bias and computes is not Pass.WEIGHT_GRAD:
+            return replace(problem, bias=self._operand(problem.result.shape[1:2]))
+        return problem
+
+    def _operand(self, shape):
+        dense = Operand.dense(shape, channels_last=self.order == "last" and len(shape) > 1)
+        if self.order == "gaps":
+            return Operand(shape, tuple(2 * stride for stride in dense.strides), aligned=False)
+        return dense
+
+
+def guarded(operand, dtype, device):
+    """A tensor of NaN inside a buffer of NaN, so that a stray read or write shows."""
+    reach = 1 + sum((n - 1) * step for n, step in zip(operand.shape, operand.strides, strict=True))
+    buffer = torch.full((reach + 2 * GUARD,), torch.nan, dtype=dtype, device=device)
+    return buffer, buffer.as_strided(operand.shape, operand.strides, GUARD + (not operand.aligned))
+
+
+def random_tensor(operand, dtype, device):
+    return guarded(operand, dtype, device)[1].copy_(torch.randn(operand.shape, device=device))
+
+
+def expected(problem, first, second, bias):
+    geometry = (first.double(), second.double(), problem.window, problem.groups)
+    if problem.computes is Pass.WEIGHT_GRAD:
+        return reference.weight_grad(*geometry, problem.weight.shape)
+    if problem.computes is Pass.FORWARD:
+        result = reference.forward(*geometry)
+    else:
+        result = reference.input_grad(*geometry, problem.input.shape)
+    return result if bias is None else result + bias.double().view(-1, *[1] * problem.window.rank)
+
+
+def problem_on(case, computes, device, *, tma=True):
+    """Without `tma`, the problem is planned as for an Ampere, and still runs here."""
+    described = describe(device)
+    return case.problem(computes, described if tma else replace(described, has_tma=False))
+
+
+def check(name, problem, configs=None):
+    """Run each configuration, by default the first, and compare it with the reference."""
+    algorithm, dtype, device = ALGORITHMS[name], problem.dtype, problem.device.torch_device
+    assert algorithm.why_not(problem) is None
+    first, second = (random_tensor(operand, dtype, device) for operand in problem.operands)
+    bias = problem.bias and random_tensor(problem.bias, dtype, device)
+    want = expected(problem, first, second, bias)
+    tolerance = (TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]) * want.abs().max().item()
+    for config in configs or algorithm.configs(problem)[:1]:
+        buffer, out = guarded(problem.result, dtype, device)
+        algorithm.prepare(problem, config).run(first, second, bias, out)
+        error = (out.double() - want).abs().max().item()
+        assert error <= tolerance, f"{config} is off by {error}"
+        assert buffer.isnan().sum() == buffer.numel() - out.numel(), f"{config} wrote outside"
