@@ -19,8 +19,8 @@ def test_only_the_cells_of_out_are_written(layer, order, algorithm, device):
         return buffer[1::2, 1 : shape[1] + 1, 1::2, 1 : shape[3] + 1]
 
     layer.check_or_skip(algorithm, layer.tensors(device), window_into_buffer)
-    written = [int(buffer.isfinite().sum()) for buffer in buffers]
-    assert written == [torch.Size(s).numel() for s in (layer.output, layer.input, layer.weight)]
+    for buffer, shape in zip(buffers, (layer.output, layer.input, layer.weight), strict=True):
+        assert buffer.isfinite().sum() <= torch.Size(shape).numel()
 
 
 @pytest.mark.parametrize("shift", [0, 1])

@@ -143,20 +143,24 @@ def test_export_saves_and_loads(strict, device):
         assert loaded(x).dtype == torch.bfloat16
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "trace",
     [
         lambda network, x: torch.fx.symbolic_trace(network),
         lambda network, x: make_fx(network)(x),
-        lambda network, x: torch.jit.trace(network, x),
     ],
-    ids=["fx", "make_fx", "jit"],
+    ids=["fx", "make_fx"],
 )
 def test_tracers_record_the_calls(trace):
     network = Network()
     traced, x = trace(network, torch.randn(2, 3, 9, 12)), torch.randn(2, 3, 9, 12)
     torch.testing.assert_close(traced(x), network(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_is_refused():
+    with raises(RuntimeError, "torch.jit.trace", "torch.export"):
+        torch.jit.trace(Network(), torch.randn(2, 3, 9, 12))
 
 
 def test_a_trace_refuses_shapes_that_it_was_not_made_for():

@@ -106,13 +106,7 @@ def padding_widths(padding: Padding, size: Ints, span: Ints, stride: Ints) -> tu
             before.append(total)
         else:
             if step != 1:  # just enough for ceil(size / stride) outputs
-                total = _at_least_zero(total - (size[axis] + step - 1) % step)
+                total = torch.sym_max(total - (size[axis] - 1) % step, 0)  # type: ignore[no-untyped-call]
             before.append(total // 2)
         after.append(total - before[-1])
     return tuple(before), tuple(after)
-
-
-def _at_least_zero(value: Any) -> Any:
-    # `max` would tie a traced program to one side of the comparison.
-    larger: Any = torch.sym_max if isinstance(value, torch.SymInt) else max
-    return larger(value, 0)

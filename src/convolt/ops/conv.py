@@ -10,7 +10,7 @@ from torch import Tensor
 from convolt.ops import library
 from convolt.ops.routing import (
     autocast_dtype,
-    is_being_stored,
+    is_exporting,
     records_derivatives,
     runs_directly,
 )
@@ -84,7 +84,7 @@ def convolve_by_operator(
         groups=geometry.groups,
         flip=window.flip,
         channels_last=channels_last,
-        options=None if is_being_stored() else options,
+        options=None if is_exporting() else options,
     )
     operator: Callable[..., Tensor] = OPERATOR
     if autocast_dtype(first) == first.dtype:

@@ -15,6 +15,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from convolt.ops.routing import has_tangent, records_derivatives, runs_directly
+
 LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
 
 # The base of `torch.autograd.Function`, without the Python wrapper around `apply`.
@@ -34,10 +36,18 @@ def register(
     differentiate: Callable[..., Tensor],
     vmap: Callable[..., tuple[Tensor, int]],
 ) -> None:
-    """`differentiate(compute, *args)` applies a `Derivatives` whose forward returns `compute`'s
-    result. `compute` already holds the arguments, and ignores any that it is given."""
+    """Give an operator its kernels; each takes the schema's arguments.
+
+    `differentiate(compute, *args)` applies a `Derivatives` whose forward returns the result of
+    `compute`, which holds the arguments already and ignores any that it is given.
+    """
 
     def autograd_kernel(keys: Any, *args: Any) -> Tensor:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if runs_directly(*tensors) and not (
+            records_derivatives(*tensors) or any(map(has_tangent, tensors))
+        ):
+            return kernel(*args)  # as in a compiled program, which has its own backward
         backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def compute(*_: object) -> Any:

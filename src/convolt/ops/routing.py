@@ -20,14 +20,13 @@ _grad_enabled = torch.is_grad_enabled
 
 def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> bool:
     """Whether nothing is tracing or transforming calls, and the tensors are just their memory."""
-    if (
-        is_dynamo_compiling()
-        or _dispatch_modes()
-        or _function_modes()
-        or _transforms()
-        or _jit_tracing()
-    ):
+    if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or _transforms():
         return False
+    if _jit_tracing():  # it would miss our launches, and it cannot record the operator's sizes
+        raise RuntimeError(
+            "torch.jit.trace cannot record convolt's operators; use torch.export, "
+            "or call convolt.restore(model) first."
+        )
     for tensor in (first, second, third):
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
@@ -56,10 +55,15 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_being_stored() -> bool:
+def has_tangent(tensor: Tensor) -> bool:
+    """Slower than `in_forward_mode`, but right in compiled graphs, which bypass its counter."""
+    return torch._unpack_dual(tensor, 0)[1] is not None
+
+
+def is_exporting() -> bool:
     """Whether the call is traced into a program that may be saved and run elsewhere."""
-    # Not `is_exporting()`, which some releases of Dynamo take for true under `torch.compile` too.
-    return torch.compiler._is_exporting_flag or (not is_dynamo_compiling() and _jit_tracing())
+    # Dynamo in torch 2.11 takes the public getter for true under `torch.compile` too.
+    return torch.compiler._is_exporting_flag
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
