@@ -12,7 +12,5 @@ def algorithm(request):
 @pytest.fixture(params=["default", "ours"])
 def either_route(request):
     """Run the test with the default choice, and again on our kernels alone."""
-    if request.param == "ours" and set(ALGORITHMS) == {"vendor"}:
-        pytest.skip("only the vendor exists")
     with convolt.options(vendor=request.param == "default"):
         yield

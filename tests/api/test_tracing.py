@@ -125,6 +125,15 @@ def test_transforms_and_autocast_compile(device):
     torch.testing.assert_close(compiled(x, w), function(x, w))
 
 
+def test_compiled_autograd_after_an_eager_forward():
+    network, x = Network(), torch.randn(2, 3, 9, 12)
+    expected = torch.autograd.grad(network(x).square().sum(), network.down)
+    loss = network(x).square().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close((network.down.grad,), expected)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_saves_and_loads(strict, device):
     network, file = Network().to(device), io.BytesIO()

@@ -61,8 +61,7 @@ def convolve_directly(
     task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
     if records_derivatives(first, second, bias):
-        result: Tensor = _Convolution.apply(first, second, bias, task, options, execute)
-        return result
+        return _Convolution.apply(first, second, bias, task, options, execute)
     return execute(task, options, first, second, bias)
 
 
@@ -98,7 +97,7 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return is_channels_last(tensor.shape, tensor.stride())
 
 
-class _Convolution(library.Derivatives):  # type: ignore[misc]
+class _Convolution(library.Derivatives):
     """Each pass is linear in both operands, and its derivatives are the other two passes."""
 
     @staticmethod
@@ -223,8 +222,7 @@ def _differentiate(
     settings = _Settings(*args)
     task = _task(first.shape, second.shape, settings)
     options = settings.resolved_options()
-    result: Tensor = _Convolution.apply(first, second, bias, task, options, compute)
-    return result
+    return _Convolution.apply(first, second, bias, task, options, compute)
 
 
 def _vmap(

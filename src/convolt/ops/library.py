@@ -19,8 +19,12 @@ from convolt.ops.routing import has_tangent, records_derivatives, runs_directly
 
 LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
 
-# The base of `torch.autograd.Function`, without the Python wrapper around `apply`.
-Derivatives: Any = _SingleLevelFunction
+
+class Derivatives(_SingleLevelFunction):
+    """`torch.autograd.Function` without the Python wrapper around its `apply`."""
+
+    apply: Callable[..., Tensor]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def define(schema: str) -> Any:

@@ -25,7 +25,7 @@ def reorder(input: Tensor, channels_last: bool) -> Tensor:
     return result
 
 
-class _Reorder(library.Derivatives):  # type: ignore[misc]
+class _Reorder(library.Derivatives):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, channels_last: bool, compute: Callable[..., Tensor]
@@ -55,8 +55,7 @@ def _fake(input: Tensor, channels_last: bool) -> Tensor:
 
 
 def _differentiate(compute: Callable[..., Tensor], input: Tensor, channels_last: bool) -> Tensor:
-    result: Tensor = _Reorder.apply(input, channels_last, compute)
-    return result
+    return _Reorder.apply(input, channels_last, compute)
 
 
 def _vmap(info: Any, dims: Sequence[Any], input: Tensor, channels_last: bool) -> tuple[Tensor, int]:

@@ -31,6 +31,7 @@ def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | N
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
             or not _has_storage(tensor)
+            or tensor.is_nested
             or tensor.is_neg()
             or tensor._is_zerotensor()
         ):
