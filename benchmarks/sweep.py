@@ -2,7 +2,8 @@
 
     python benchmarks/sweep.py sweep.jsonl --family 'dense*' --most 12
 
-The models in `convolt.algorithms.lowering` are fitted to these lines.
+The models in `convolt.algorithms.lowering` are fitted to these lines. A fault in a kernel ends the
+process; running the command again goes on after it.
 """
 
 import argparse
@@ -83,7 +84,9 @@ def main() -> None:
 
     timer = Timer(GPU, budget_ms=2)
     tolerance = oracle.tolerance(dtype, tf32=True)
-    with args.output.open("w", buffering=1) as output:
+    with args.output.open("a+", buffering=1) as output:
+        output.seek(0)
+        done = {tuple(json.loads(line).values())[:4] for line in output}
         for layer in layers:
             first = ConvOperands.random(layer, dtype, GPU)
             by_order = {"first": first, "last": first.reordered("last")}
@@ -95,6 +98,8 @@ def main() -> None:
                     for config, ready in work[layer, pass_name, order]:
                         line = {"layer": layer.name, "pass": pass_name, "order": order}
                         line["config"] = repr(config)
+                        if tuple(line.values()) in done:
+                            continue
                         try:
                             result = ready.run(*tensors, None)
                             line["right"] = oracle.error(result, expected) <= tolerance
@@ -103,6 +108,7 @@ def main() -> None:
                         except Exception as error:
                             line["error"] = repr(error)[-300:]
                         print(json.dumps(line), file=output)
+                        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

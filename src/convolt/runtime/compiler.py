@@ -9,21 +9,28 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from convolt.problems.device import Device
 from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
 
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
+_RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
 
 
 class Resources(NamedTuple):
     warps: int = 4
-    stages: int = 1  # of a loop's pipeline of loads
-    resident: int = 1  # programs that must fit a processor's registers together
+    stages: int = 1  # of a loop's pipeline of loads; fewer if shared memory runs out
+    resident: int = 1  # programs that must fit a processor together
 
     @property
     def registers(self) -> int | None:
         """The most that a thread may use, where that is less than the hardware's own limit."""
         share = _REGISTERS // (32 * self.warps * self.resident) // 8 * 8
         return share if share < 256 else None
+
+    def shared_bytes(self, device: Device) -> int:
+        """The most shared memory that a program may use."""
+        reserved = _RESERVED_SHARED_BYTES
+        return (device.shared_bytes + reserved) // self.resident - reserved
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,11 @@ class KernelBuild:
     multiples: tuple[tuple[Path, int], ...]
     resources: Resources
     capability: int
+    shared_bytes: int
 
     @classmethod
     def of(
-        cls, kernel: Any, arguments: tuple[Any, ...], resources: Resources, capability: int
+        cls, kernel: Any, arguments: tuple[Any, ...], resources: Resources, device: Device
     ) -> "KernelBuild":
         constants: list[tuple[Path, Any]] = []
         multiples: list[tuple[Path, int]] = []
@@ -63,7 +71,8 @@ class KernelBuild:
             tuple(constants),
             tuple(multiples),
             resources,
-            capability,
+            device.capability,
+            resources.shared_bytes(device),
         )
 
     @property
@@ -86,11 +95,16 @@ def compile_kernel(build: KernelBuild) -> Any:
     )
     options = {
         "num_warps": build.resources.warps,
-        "num_stages": build.resources.stages,
         "maxnreg": build.resources.registers,
-        "sanitize_overflow": False,  # its checks take time to compile, and only debug mode runs them
+        "sanitize_overflow": False,  # checks that slow the compile, and run only in debug mode
     }
-    return triton.compile(source, GPUTarget("cuda", build.capability, 32), options)
+    target = GPUTarget("cuda", build.capability, 32)
+    # Only the compiler knows how much shared memory it takes to turn a tile for storing.
+    for stages in range(build.resources.stages, 0, -1):
+        compiled = triton.compile(source, target, options | {"num_stages": stages})
+        if compiled.metadata.shared <= build.shared_bytes:
+            break
+    return compiled
 
 
 def compile_in_parallel(

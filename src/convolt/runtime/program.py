@@ -49,7 +49,7 @@ class Program:
             Const(named[name]) if name.isupper() or named[name] is None else named[name]
             for name in kernel.arg_names
         )
-        build = KernelBuild.of(kernel, arguments, resources, self.device.capability)
+        build = KernelBuild.of(kernel, arguments, resources, self.device)
         self.launches.append(Launch(build, programs, arguments))
 
     def run(self, *tensors: torch.Tensor | None) -> None:

@@ -83,11 +83,13 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         activations=activations,
         filters=filters,
         bias=layer.bias,
-        result=product.target,
+        result=product.descriptor(tiles.rows, tiles.pixels) if tiles.tma_store else product.target,
         source=source,
         weights=weights,
         bias_pitch=layer.bias.strides[0] if layer.bias else 0,
-        target=target_argument(product.target, spreads, boxes, cells, product.skipped),
+        target=target_argument(
+            product.target, spreads, boxes, cells, product.skipped, tma=tiles.tma_store
+        ),
         walk=tuple(walk.axis() for walk in product.walks),
         boxes=boxes.axes(),
         schedule=schedule,

@@ -8,9 +8,10 @@ import triton
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.staging import readable_input, readable_output
 from convolt.kernels.gpu.boxes import Boxes, cover, rows
-from convolt.kernels.gpu.targets import is_planar
+from convolt.kernels.gpu.targets import is_planar, target_descriptor
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
+from convolt.runtime.arguments import Descriptor
 from convolt.runtime.program import Program
 from convolt.runtime.view import CHANNEL, View
 
@@ -102,3 +103,8 @@ class Product:
         if self.loader == "flat" and is_planar(self.source):
             return cover(extent, pixels, _PLANAR_RUN)
         return cover(extent, pixels, max(_PLANAR_RUN // cells, 1) if is_planar(self.target) else 1)
+
+    def descriptor(self, rows: int, pixels: int) -> Descriptor | None:
+        """Of the target, if TMA can store tiles whose phases stay apart."""
+        spreads = [walk.phases for walk in self.walks]
+        return target_descriptor(self.target, spreads, self.boxes(pixels, 1), rows)

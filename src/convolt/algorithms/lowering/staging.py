@@ -7,13 +7,13 @@ import torch
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.kernels.gpu.copy import Borders, copy
-from convolt.kernels.gpu.sources import box_view, planar_view
+from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
 from convolt.kernels.gpu.weights import DEPTH, ROW, weight_view
 from convolt.problems.conv import Pass
 from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.program import Program
-from convolt.runtime.view import BATCH, CHANNEL, GROUP, View
+from convolt.runtime.view import BATCH, CHANNEL, View
 
 FEWEST_CHANNELS = 16  # the depth of one tensor-core instruction
 LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
@@ -42,11 +42,6 @@ def readable_output(program: Program, layer: Layer) -> tuple[Layer, str]:
     sizes = layer.output.shape[BATCH:]
     output, loader = _readable(program, layer, layer.output, walks, reuse, sizes, {})
     return replace(layer, output=output), loader
-
-
-def needs_whole_blocks(view: View, walks: Sequence[Walk]) -> bool:
-    """Whether a TMA tile that overhangs the channels would meet other data, and not zeros."""
-    return view.shape[GROUP] > 1 or any(walk.stride > 1 for walk in walks)
 
 
 def _readable(

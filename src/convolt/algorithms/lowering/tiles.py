@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import triton
 
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import LINE_BYTES, needs_whole_blocks
+from convolt.algorithms.lowering.staging import LINE_BYTES
+from convolt.kernels.gpu.sources import needs_whole_blocks
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.device import Device
 from convolt.runtime.compiler import Resources
@@ -29,7 +30,8 @@ class Tiles:
     depth: int
     resources: Resources
     persistent: bool  # whether programs loop over tiles, or each has one
-    interleave: Interleave = Interleave.APART
+    tma_store: bool
+    interleave: Interleave
 
 
 # (rows, pixels, warps, programs that fit a processor)
@@ -89,17 +91,35 @@ def _tilings(product: Product, device: Device, tf32: bool) -> Iterator[Tiles]:
                         and rows * pixels < 32768
                     ):
                         continue
-                    room = device.shared_bytes // resident - 1024 - 4096 * warps * persistent
-                    stages = min(room // stage, 6 if uses_tma else 3)
-                    if stages >= 3 or (stages == 2 and not uses_tma):
-                        yield Tiles(
-                            rows,
-                            pixels,
-                            depth,
-                            Resources(warps, stages, resident),
-                            persistent,
-                            interleave,
+                    can_store = (
+                        uses_tma
+                        and interleave is Interleave.APART
+                        and product.descriptor(rows, pixels)
+                    )
+                    for tma_store in (True, False)[not can_store :]:
+                        epilogue = (
+                            rows * pixels * itemsize
+                            if tma_store
+                            else 4096 * warps
+                            if is_planar(product.target) or interleave is not Interleave.APART
+                            else 8192
                         )
+                        room = (
+                            device.shared_bytes // resident
+                            - 1024
+                            - epilogue * (persistent or tma_store)
+                        )
+                        stages = min(room // stage, 6 if uses_tma else 3)
+                        if stages >= 3 or (stages == 2 and not uses_tma):
+                            yield Tiles(
+                                rows,
+                                pixels,
+                                depth,
+                                Resources(warps, stages, resident),
+                                persistent,
+                                tma_store,
+                                interleave,
+                            )
 
 
 def _clocks(product: Product, tiles: Tiles, device: Device) -> float:

@@ -38,7 +38,7 @@ def conv_gemm(
     activations: "tl.tensor | tl.tensor_descriptor",
     filters: "tl.tensor | tl.tensor_descriptor",
     bias: tl.tensor,
-    result: tl.tensor,
+    result: "tl.tensor | tl.tensor_descriptor",
     source: Source,
     weights: Weights,
     bias_pitch: tl.tensor,
@@ -62,7 +62,7 @@ def conv_gemm(
     either memory order stores in whole vectors. A strided input gradient keeps its vectors by
     interleaving phases, MERGED or PAIRED, before it stores them.
     """
-    element: tl.constexpr = result.dtype.element_ty
+    element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
     for tile in tl.range(tl.program_id(0), schedule.tiles, tl.num_programs(0), flatten=PERSISTENT):
         rest, row_block = divide(tile, schedule.row_blocks)
         group, box = divide(rest // schedule.phases, schedule.boxes)

@@ -123,6 +123,11 @@ def planar_view(view: View, walks: Sequence[Walk]) -> View | None:
     return merged and describable(merged.move(0, -2))
 
 
+def needs_whole_blocks(view: View, walks: Sequence[Walk]) -> bool:
+    """Whether a TMA tile that overhangs the channels would meet other data, and not zeros."""
+    return view.shape[GROUP] > 1 or any(walk.stride > 1 for walk in walks)
+
+
 def describable(view: View) -> View | None:
     """The view, in the form that TMA takes, if there is one."""
     unit = ALIGNMENT // view.dtype.itemsize

@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
-from convolt.runtime.arguments import Const, Int, Scalar, pitches
-from convolt.runtime.view import BATCH, CHANNEL, View
+from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
+from convolt.kernels.gpu.walks import Walk
+from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
+from convolt.runtime.view import BATCH, CHANNEL, GROUP, View
 
 
 class TargetAxis(NamedTuple):
@@ -19,6 +21,7 @@ class TargetAxis(NamedTuple):
 
 
 class Target(NamedTuple):
+    storer: Const  # "box" and "planar" are TMA, as for loads; "scatter" is pointers
     channels: Scalar  # in a group
     channel_pitch: Scalar
     group_pitch: Scalar
@@ -29,7 +32,7 @@ class Target(NamedTuple):
 
 @triton.jit
 def store_pixels(
-    data: tl.tensor,
+    data: "tl.tensor | tl.tensor_descriptor",
     target: Target,
     boxes: "tuple[BoxAxis, ...]",
     origin: tl.tuple,
@@ -40,6 +43,31 @@ def store_pixels(
     CELLS: tl.constexpr,
 ) -> None:
     """Store a box in which each pixel holds CELLS neighbouring cells of the last axis."""
+    if target.storer == "box":
+        inner = group * target.group_pitch + channel
+        for i in tl.static_range(len(boxes)):
+            inner += phase[i] * target.axes[i].pitch
+        data.store(origin + (inner,), tile.T.reshape(data.block_shape))
+    elif target.storer == "planar":
+        index = origin[: len(boxes) - 1]
+        index += (group * target.channels + channel, origin[len(boxes) - 1])
+        data.store(index, tile.reshape(data.block_shape))
+    else:
+        _scatter(data, target, boxes, origin, phase, group, channel, tile, CELLS)
+
+
+@triton.jit
+def _scatter(
+    data: tl.tensor,
+    target: Target,
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    phase: tl.tuple,
+    group: tl.tensor,
+    channel: tl.tensor,
+    tile: tl.tensor,
+    CELLS: tl.constexpr,
+) -> None:
     lane = tl.arange(0, tile.shape[1])
     pixels = lane_cells(origin, lane // CELLS, boxes)
     offsets = group * target.group_pitch
@@ -63,10 +91,41 @@ def is_planar(view: View) -> bool:
     return view.strides[-1] == 1 and (view.strides[CHANNEL] != 1 or view.shape[CHANNEL] == 1)
 
 
+def target_descriptor(
+    view: View, spreads: Sequence[int], boxes: Boxes, channels: int
+) -> Descriptor | None:
+    """A descriptor that stores tiles of one cell a pixel, if TMA can."""
+    sizes = zip(view.shape[BATCH:], spreads, strict=True)
+    walks = [Walk(triton.cdiv(size, spread), taps=spread, stride=spread) for size, spread in sizes]
+    if needs_whole_blocks(view, walks) and view.shape[CHANNEL] % channels:
+        return None
+    pixels = math.prod(boxes.shape)
+    if described := box_view(view, walks):
+        return Descriptor(described, (*boxes.shape, channels), (pixels, channels))
+    if boxes.shape[-1] == pixels and (described := planar_view(view, walks)):
+        return Descriptor(described, (*boxes.shape[:-1], channels, pixels), (channels, pixels))
+    return None
+
+
 def target_argument(
-    view: View, spreads: Sequence[int], boxes: Boxes, cells: int, skipped: int
+    view: View, spreads: Sequence[int], boxes: Boxes, cells: int, skipped: int, *, tma: bool
 ) -> Target:
     planar = is_planar(view)
+    if tma:
+        unused = Const(0)
+        strided = zip(view.shape[BATCH:], view.strides[BATCH:], spreads, strict=True)
+        tma_axes = (
+            TargetAxis(unused, p if min(n, s) > 1 else unused, unused) for n, p, s in strided
+        )
+        return Target(
+            Const("planar" if planar else "box"),
+            view.shape[CHANNEL],
+            unused,
+            view.strides[GROUP] if view.shape[GROUP] > 1 else unused,
+            tuple(tma_axes),
+            unused,
+            unused,
+        )
     if planar:
         run = cells * boxes.shape[-1] if cells == spreads[-1] else cells
         apart = 0 if cells == spreads[-1] else spreads[-1]
@@ -76,6 +135,7 @@ def target_argument(
     group_pitch, channel_pitch, *cell_pitches = pitches(view, -1 if planar else CHANNEL, vector)
     axes = zip(view.shape[BATCH:], cell_pitches, spreads, strict=True)
     return Target(
+        Const("scatter"),
         Int(view.shape[CHANNEL], 1 if planar else vector),
         channel_pitch,
         group_pitch,
