@@ -9,6 +9,7 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.integers import round_up
 from convolt.problems.operand import Operand
 from convolt.problems.slide import Slide
 from convolt.runtime.program import Program
@@ -132,7 +133,7 @@ def channels_last_scratch(
 ) -> View:
     """An activation in scratch memory, each group's channels starting at a multiple."""
     groups, channels, *size = shape
-    view = program.scratch((*size, groups, channels + -channels % pitch_multiple), dtype)
+    view = program.scratch((*size, groups, round_up(channels, pitch_multiple)), dtype)
     return view.move(-1, 0).move(-1, 0).slice(CHANNEL, 0, channels)
 
 

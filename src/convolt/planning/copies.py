@@ -40,7 +40,7 @@ def _program(
 ) -> Program | None:
     if not describe(device).capability:
         return None
-    from convolt.kernels.gpu.copy import copy
+    from convolt.algorithms.lowering.copies import copy
 
     program = Program(describe(device))
     copy(program, View.of(0, source, dtype), View.of(1, target, dtype))

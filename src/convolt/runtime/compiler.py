@@ -14,6 +14,7 @@ from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, typ
 
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
+_BARRIER_BYTES = 256
 
 
 class Resources(NamedTuple):
@@ -31,6 +32,11 @@ class Resources(NamedTuple):
         """The most shared memory that a program may use."""
         reserved = _RESERVED_SHARED_BYTES
         return (device.shared_bytes + reserved) // self.resident - reserved
+
+    def fitted(self, device: Device, stage_bytes: int, other_bytes: int = 0) -> "Resources":
+        """With no more stages than shared memory holds."""
+        room = self.shared_bytes(device) - other_bytes - _BARRIER_BYTES
+        return self._replace(stages=min(self.stages, room // stage_bytes))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Launch:
     build: KernelBuild
     programs: int  # every grid has one axis, since the others stop at 65535
     arguments: tuple[Any, ...]
+    starts_early: bool  # by programmatic dependent launch; the kernel itself waits for its inputs
 
 
 class LoadedLaunch:
@@ -28,7 +29,7 @@ class LoadedLaunch:
         descriptors = [a for a in launch.arguments if isinstance(a, Descriptor)]
         boxes = tuple((d.box, d.round_to_tf32) for d in descriptors)
         kernel = _load(launch.build, device_index)
-        self._launcher = _launcher(launch.build, boxes)
+        self._launcher = _launcher(launch.build, boxes, launch.starts_early)
         self._programs = launch.programs
         self._handles = (kernel.function, kernel.packed_metadata, None, None, None)  # no hooks
         self._arguments = list(map_leaves(_plain_value, launch.arguments))
@@ -79,7 +80,9 @@ def _load(build: KernelBuild, device_index: int) -> Any:
 
 
 @functools.cache
-def _launcher(build: KernelBuild, boxes: tuple[tuple[tuple[int, ...], bool], ...]) -> Any:
+def _launcher(
+    build: KernelBuild, boxes: tuple[tuple[tuple[int, ...], bool], ...], starts_early: bool
+) -> Any:
     """Triton's launcher, set to encode each descriptor with its run-time box."""
     from triton.backends.nvidia.driver import CudaLauncher
 
@@ -89,7 +92,8 @@ def _launcher(build: KernelBuild, boxes: tuple[tuple[tuple[int, ...], bool], ...
         # The last axis stays as compiled: Triton cuts it into pieces of the swizzle's width.
         changes = {"block_size": [*box[:-1], layout["block_size"][-1]]}
         layouts.append(layout | changes | ({"elem_type": _TMA_TYPE_TF32} if round_to_tf32 else {}))
-    return CudaLauncher(compiled.src, compiled.metadata._replace(tensordesc_meta=layouts))
+    metadata = compiled.metadata._replace(tensordesc_meta=layouts, launch_pdl=starts_early)
+    return CudaLauncher(compiled.src, metadata)
 
 
 def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None]) -> None:

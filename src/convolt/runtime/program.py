@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from convolt.problems.device import Device
+from convolt.problems.integers import round_up
 from convolt.runtime.arguments import Const
 from convolt.runtime.compiler import KernelBuild, Resources
 from convolt.runtime.launch import Launch, LoadedLaunch, interpret
@@ -38,19 +39,29 @@ class Program:
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         """A contiguous piece of uninitialised memory that lasts for one run."""
-        offset = self.scratch_bytes + -self.scratch_bytes % _SCRATCH_ALIGNMENT
+        offset = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
         self.scratch_bytes = offset + math.prod(shape) * dtype.itemsize
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(_SCRATCH_SLOT, dtype, tuple(shape), strides, offset)
 
+    @staticmethod
+    def is_scratch(view: View) -> bool:
+        return view.slot == _SCRATCH_SLOT
+
     def launch(self, kernel: Any, programs: int, resources: Resources, /, **named: Any) -> None:
-        """Record a launch. Arguments named in capitals, and None, are compile-time constants."""
+        """Record a launch. Arguments named in capitals, and None, are compile-time constants.
+
+        From Hopper on, a kernel that takes CHAINED may start before the previous launch has ended.
+        """
+        chained = self.device.capability >= 90 and not self.device.interpreted
+        named["CHAINED"] = chained
         arguments = tuple(
             Const(named[name]) if name.isupper() or named[name] is None else named[name]
             for name in kernel.arg_names
         )
         build = KernelBuild.of(kernel, arguments, resources, self.device)
-        self.launches.append(Launch(build, programs, arguments))
+        starts_early = chained and "CHAINED" in kernel.arg_names and bool(self.launches)
+        self.launches.append(Launch(build, programs, arguments, starts_early))
 
     def run(self, *tensors: torch.Tensor | None) -> None:
         """Queue the launches on the device's current stream; tensor `i` fills slot `i`."""

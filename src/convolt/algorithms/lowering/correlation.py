@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import triton
-
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.staging import readable_input, readable_output
 from convolt.kernels.gpu.boxes import Boxes, cover, rows
 from convolt.kernels.gpu.targets import is_planar
 from convolt.kernels.gpu.walks import Walk
+from convolt.problems.integers import ceil_div
 from convolt.runtime.program import Program
 
 _PLANAR_RUN = 16  # cells: a sector of 16-bit elements
@@ -42,8 +41,8 @@ class Correlation:
     def count_panels(self, columns: int) -> int:
         """Panels of `columns` that cover all taps and input channels."""
         if self.input_loader == "flat":
-            return int(triton.cdiv(self.layer.taps * self.layer.in_channels, columns))
-        return self.layer.taps * int(triton.cdiv(self.layer.in_channels, columns))
+            return ceil_div(self.layer.taps * self.layer.in_channels, columns)
+        return self.layer.taps * ceil_div(self.layer.in_channels, columns)
 
     def boxes(self, pixels: int) -> Boxes:
         extent = tuple(slide.output_size for slide in self.layer.slides)

@@ -2,8 +2,6 @@
 
 import math
 
-import triton
-
 from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, Layer
 from convolt.kernels.gpu.borders import Repeats, mode_argument
 from convolt.kernels.gpu.boxes import cover
@@ -11,6 +9,7 @@ from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.direct import Channels, DirectAxis, conv_direct, weight_grad_direct
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.conv import Pass
+from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
@@ -41,7 +40,7 @@ def lower(program: Program, layer: Layer) -> None:
     planar = is_planar(own)
     rows, pixels = (_WEIGHT_GRAD_TILES if layer.computes is Pass.WEIGHT_GRAD else _TILES)[planar]
     boxes = cover(own.shape[BATCH:], pixels, run=32 if planar else 1)
-    row_blocks = triton.cdiv(channels.rows, rows)
+    row_blocks = ceil_div(channels.rows, rows)
     shared = {
         "channels": channels,
         "axes": axes,
@@ -49,6 +48,7 @@ def lower(program: Program, layer: Layer) -> None:
         "row_blocks": Divisor.of(row_blocks),
         "ROWS": rows,
         "PIXELS": pixels,
+        "PLANAR": planar,
     }
     if layer.computes is Pass.WEIGHT_GRAD:
         program.launch(

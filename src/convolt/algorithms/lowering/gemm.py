@@ -1,21 +1,23 @@
 """Launching the implicit GEMM of a forward pass or an input gradient."""
 
+import math
 from dataclasses import replace
 
 import torch
-import triton
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
+from convolt.algorithms.lowering.copies import fold
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable_weights
 from convolt.algorithms.lowering.tiles import Interleave, Tiles, ranked_tiles
-from convolt.kernels.gpu.copy import fold
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.gemm import Schedule, conv_gemm
 from convolt.kernels.gpu.sources import source_arguments
 from convolt.kernels.gpu.targets import target_argument
+from convolt.kernels.gpu.walks import Walk
 from convolt.kernels.gpu.weights import weight_arguments
 from convolt.problems.conv import Pass
+from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL
@@ -63,7 +65,7 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
     activations, source = source_arguments(
         product.source, product.loader, product.walks, boxes, tiles.depth, tf32=layer.tf32
     )
-    row_blocks = triton.cdiv(product.rows, tiles.rows)
+    row_blocks = ceil_div(product.rows, tiles.rows)
     phases = product.phases // (1 + paired)
     count = product.groups * boxes.total * phases * row_blocks
     depth = product.source.shape[CHANNEL]
@@ -73,9 +75,11 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         Const(phases),
         Divisor.of(boxes.total),
         Const(product.groups > 1),
-        Divisor.of(depth if product.loader == "flat" else triton.cdiv(depth, tiles.depth)),
+        Divisor.of(depth if product.loader == "flat" else ceil_div(depth, tiles.depth)),
     )
     capacity = tiles.resources.resident * program.device.processors
+    if count > capacity and not product.has_equal_tiles:
+        capacity = _prime_up_to(capacity)  # so that no program keeps drawing the longest tiles
     program.launch(
         conv_gemm,
         min(count, capacity) if tiles.persistent else count,
@@ -83,14 +87,14 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         activations=activations,
         filters=filters,
         bias=layer.bias,
-        result=product.descriptor(tiles.rows, tiles.pixels) if tiles.tma_store else product.target,
+        result=product.descriptor(tiles.rows, boxes) if tiles.tma_store else product.target,
         source=source,
         weights=weights,
         bias_pitch=layer.bias.strides[0] if layer.bias else 0,
         target=target_argument(
             product.target, spreads, boxes, cells, product.skipped, tma=tiles.tma_store
         ),
-        walk=tuple(walk.axis() for walk in product.walks),
+        walk=tuple(map(Walk.axis, product.walks, product.trimmed_sizes)),
         boxes=boxes.axes(),
         schedule=schedule,
         ROWS=tiles.rows,
@@ -101,3 +105,7 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         PERSISTENT=tiles.persistent,
         PRECISION="tf32" if layer.tf32 else "ieee",
     )
+
+
+def _prime_up_to(limit: int) -> int:
+    return next(n for n in range(limit, 0, -1) if all(n % k for k in range(2, math.isqrt(n) + 1)))

@@ -3,16 +3,16 @@
 import math
 
 import torch
-import triton
 
 from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.lowering.copies import copy, sum_first_axis
 from convolt.algorithms.lowering.correlation import Correlation
 from convolt.algorithms.lowering.panels import Panels, ranked_panels
-from convolt.kernels.gpu.copy import copy, sum_first_axis
 from convolt.kernels.gpu.digits import Divisor, digits
 from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_gemm
 from convolt.kernels.gpu.sources import source_arguments
 from convolt.kernels.gpu.walks import Walk
+from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
@@ -61,8 +61,8 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
     counts = (
         panels.splits,
         layer.groups,
-        triton.cdiv(layer.out_channels, panels.rows),
-        triton.cdiv(correlation.count_panels(panels.columns), panels.panels),
+        ceil_div(layer.out_channels, panels.rows),
+        ceil_div(correlation.count_panels(panels.columns), panels.panels),
     )
     program.launch(
         weight_grad_gemm,
@@ -77,7 +77,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         walk=tuple(walk.axis() for walk in walks),
         still=tuple(walk.axis() for walk in still),
         boxes=boxes.axes(),
-        shares=Shares(*digits(counts), boxes.total, triton.cdiv(boxes.total, panels.splits)),
+        shares=Shares(*digits(counts), boxes.total, ceil_div(boxes.total, panels.splits)),
         ROWS=panels.rows,
         COLUMNS=panels.columns,
         PIXELS=panels.pixels,

@@ -1,13 +1,16 @@
-"""Tile shapes for `weight_grad_gemm`, ranked by a model of their time."""
+"""Tile shapes for `weight_grad_gemm`, ranked by a model of their time.
 
-import math
+The model's figures are fitted to `benchmarks/sweep.py` on an H100.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import triton
+from typing import NamedTuple
 
 from convolt.algorithms.lowering.correlation import Correlation
+from convolt.algorithms.lowering.staging import LINE_BYTES
 from convolt.problems.device import Device
+from convolt.problems.integers import ceil_div
 from convolt.runtime.compiler import Resources
 
 
@@ -21,68 +24,73 @@ class Panels:
     splits: int  # of the pixels, each with its own partial sums
 
 
-# (rows, columns, panels, warps, programs that fit a processor)
+class _Shape(NamedTuple):
+    rows: int
+    columns: int
+    panels: int
+    warps: int
+    resident: int
+    pixel_clocks: float  # of a processor, to add one pixel to one tile
+
+    @property
+    def area(self) -> int:
+        return self.rows * self.columns * self.panels
+
+
 _TMA_SHAPES = (
-    (128, 256, 1, 8, 1),
-    (256, 128, 1, 8, 1),
-    (128, 128, 1, 4, 2),
-    (128, 128, 1, 8, 1),
-    (128, 128, 2, 8, 1),
-    (128, 128, 3, 8, 1),
-    (128, 32, 3, 4, 2),
-    (128, 64, 1, 4, 3),
-    (64, 256, 1, 4, 1),
-    (128, 64, 3, 8, 1),
-    (64, 64, 3, 4, 2),
-    (64, 128, 1, 4, 2),
-    (64, 64, 1, 4, 3),
+    _Shape(128, 256, 1, 8, 1, 14.1),
+    _Shape(256, 128, 1, 8, 1, 14.3),
+    _Shape(128, 128, 3, 8, 1, 21.7),
+    _Shape(128, 128, 1, 4, 2, 7.3),
+    _Shape(128, 128, 1, 8, 1, 8.2),
+    _Shape(128, 64, 3, 8, 1, 14.2),
+    _Shape(128, 64, 1, 4, 3, 4.8),
+    _Shape(64, 128, 1, 4, 2, 5.8),
+    _Shape(64, 64, 3, 4, 2, 8.4),
+    _Shape(64, 64, 1, 4, 3, 3.4),
 )
-_GATHER_SHAPES = ((128, 128, 1, 8, 1), (64, 64, 1, 4, 2), (16, 64, 1, 4, 2))
-_EXACT_SHAPES = ((64, 64, 1, 4, 2), (16, 64, 1, 4, 2))
+_GATHER_SHAPES = (
+    _Shape(128, 128, 1, 8, 1, 16),
+    _Shape(64, 64, 1, 4, 2, 6),
+    _Shape(16, 64, 1, 4, 2, 4),
+)
+_EXACT_SHAPES = (_Shape(64, 64, 1, 4, 2, 64), _Shape(16, 64, 1, 4, 2, 24))
+
+_START_CLOCKS = 1500  # for a program to fill its pipeline
+_STORE_CLOCKS = 0.2  # for a program to store one sum
+_FOLD_CLOCKS = 0.004  # for the whole GPU to add one partial sum
+_MOST_WAVES = 6
+_FEWEST_STEPS = 4  # of a split
 
 
 def ranked_panels(correlation: Correlation, device: Device) -> list[Panels]:
     """Every tiling that can run the correlation, the likely fastest first."""
-    return sorted(
-        dict.fromkeys(_tilings(correlation, device)), key=lambda p: _clocks(correlation, p, device)
-    )
+    clocks = dict(_tilings(correlation, device))
+    return sorted(clocks, key=clocks.__getitem__)
 
 
-def _tilings(correlation: Correlation, device: Device) -> Iterator[Panels]:
+def _tilings(correlation: Correlation, device: Device) -> Iterator[tuple[Panels, float]]:
     layer = correlation.layer
     itemsize = layer.input.dtype.itemsize
     uses_tma = {correlation.input_loader, correlation.gradient_loader} <= {"box", "planar"}
-    shapes = (
-        _EXACT_SHAPES
-        if itemsize > 2 and not layer.tf32
-        else _TMA_SHAPES
-        if uses_tma
-        else _GATHER_SHAPES
-    )
-    pixels = 128 // itemsize
+    shapes: tuple[_Shape, ...] = _TMA_SHAPES if uses_tma else _GATHER_SHAPES
+    if itemsize > 2 and not layer.tf32:
+        shapes = _EXACT_SHAPES
+    pixels = LINE_BYTES // itemsize
     boxes = correlation.boxes(pixels).total
-    for rows, columns, panels, warps, resident in shapes:
-        stage = (rows + columns * panels) * pixels * itemsize
-        stages = min((device.shared_bytes // resident - 1024) // stage, 5 if uses_tma else 3)
-        tiles = _count_tiles(correlation, rows, columns, panels)
-        for waves in (1, 2, 4):
-            splits = max(min(waves * resident * device.processors // tiles, boxes // 4), 1)
-            if stages >= 2:
-                yield Panels(
-                    rows, columns, panels, pixels, Resources(warps, stages, resident), splits
-                )
-
-
-def _count_tiles(correlation: Correlation, rows: int, columns: int, panels: int) -> int:
-    layer = correlation.layer
-    panel_sets = triton.cdiv(correlation.count_panels(columns), panels)
-    return int(layer.groups * triton.cdiv(layer.out_channels, rows) * panel_sets)
-
-
-def _clocks(correlation: Correlation, panels: Panels, device: Device) -> float:
-    count = panels.splits * _count_tiles(correlation, panels.rows, panels.columns, panels.panels)
-    steps = triton.cdiv(correlation.boxes(panels.pixels).total, panels.splits)
-    width = panels.columns * panels.panels
-    step = max(panels.rows * width / 2048, (panels.rows + width) / 28) * panels.pixels + 30
-    store = panels.rows * width / 3
-    return float(math.ceil(count / device.processors) * (steps * step + store))
+    for shape in shapes:
+        resources = Resources(shape.warps, 5 if uses_tma else 3, shape.resident)
+        stage_bytes = (shape.rows + shape.columns * shape.panels) * LINE_BYTES
+        resources = resources.fitted(device, stage_bytes)
+        if resources.stages < 2:
+            continue
+        panel_sets = ceil_div(correlation.count_panels(shape.columns), shape.panels)
+        tiles = layer.groups * ceil_div(layer.out_channels, shape.rows) * panel_sets
+        slots = shape.resident * device.processors
+        for waves in range(_MOST_WAVES + 1):
+            splits = max(min(waves * slots // tiles, boxes // _FEWEST_STEPS), 1)
+            summing = ceil_div(boxes, splits) * pixels * shape.pixel_clocks
+            program = _START_CLOCKS + summing + shape.area * _STORE_CLOCKS
+            clocks = ceil_div(tiles * splits, slots) * shape.resident * program
+            clocks += layer.weight.numel * splits * _FOLD_CLOCKS if splits > 1 else 0
+            yield Panels(shape.rows, shape.columns, shape.panels, pixels, resources, splits), clocks

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
+from convolt.algorithms.lowering.copies import copy
 from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, LINE_BYTES
-from convolt.kernels.gpu.copy import copy
 from convolt.problems.conv import Pass
 from convolt.problems.slide import Slide
 from convolt.runtime.program import Program

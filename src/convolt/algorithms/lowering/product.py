@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-
-import triton
+from functools import cached_property
 
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.staging import readable_input, readable_output
@@ -11,11 +10,13 @@ from convolt.kernels.gpu.boxes import Boxes, cover, rows
 from convolt.kernels.gpu.targets import is_planar, target_descriptor
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
+from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Descriptor
 from convolt.runtime.program import Program
-from convolt.runtime.view import CHANNEL, View
+from convolt.runtime.view import BATCH, CHANNEL, View
 
 _MOST_MERGED_CELLS = 16
+_WORTH_TRIMMING = 0.06  # of an axis's reads
 _PLANAR_RUN = 16  # cells: a sector of 16-bit elements
 
 
@@ -69,8 +70,8 @@ class Product:
         return math.prod(walk.phases for walk in self.walks)
 
     @property
-    def is_even(self) -> bool:
-        return all(walk.is_even for walk in self.walks)
+    def fills_phases(self) -> bool:
+        return all(walk.fills_phases for walk in self.walks)
 
     @property
     def can_pair(self) -> bool:
@@ -90,10 +91,19 @@ class Product:
         walk = self.walks[-1]
         cells, taps = walk.phases, walk.taps // walk.phases
         whole, skipped = divmod(walk.last_shift, cells)  # the layer's padding before the axis
-        pixels = triton.cdiv(self.target.shape[-1] + skipped, cells)
+        pixels = ceil_div(self.target.shape[-1] + skipped, cells)
         weight = self.weight.flatten(1, 3).split(-1, cells).flip([-1]).move(-1, 2)
         walks = (*self.walks[:-1], Walk(pixels, taps, offset=whole - taps + 1))
         return replace(self, weight=weight, walks=walks, skipped=skipped)
+
+    @cached_property
+    def trimmed_sizes(self) -> tuple[int | None, ...]:
+        """The source's size on each axis where many of the taps read only padding."""
+        axes = zip(self.walks, self.source.shape[BATCH:], strict=True)
+        return tuple(
+            size if walk.taps > walk.phases and walk.padding_share(size) > _WORTH_TRIMMING else None
+            for walk, size in axes
+        )
 
     def boxes(self, pixels: int, cells: int) -> Boxes:
         """Tiles of `pixels`, each of which stores `cells` of the last axis."""
@@ -101,10 +111,24 @@ class Product:
         if self.loader == "planar":
             return rows(extent, pixels)
         if self.loader == "flat" and is_planar(self.source):
-            return cover(extent, pixels, _PLANAR_RUN)
-        return cover(extent, pixels, max(_PLANAR_RUN // cells, 1) if is_planar(self.target) else 1)
+            run = _PLANAR_RUN
+        else:
+            run = max(_PLANAR_RUN // cells, 1) if is_planar(self.target) else 1
+        costs = tuple(
+            tuple(walk.steps(1 << bits, size) for bits in range(pixels.bit_length()))
+            for walk, size in zip(self.walks, self.trimmed_sizes, strict=True)
+        )
+        return cover(extent, pixels, run, costs)
 
-    def descriptor(self, rows: int, pixels: int) -> Descriptor | None:
+    def count_taps(self, boxes: Boxes) -> int:
+        """Over all boxes and phases."""
+        return math.prod(map(Walk.steps, self.walks, boxes.shape, self.trimmed_sizes))
+
+    @property
+    def has_equal_tiles(self) -> bool:
+        return all(walk.is_even for walk in self.walks) and not any(self.trimmed_sizes)
+
+    def descriptor(self, rows: int, boxes: Boxes) -> Descriptor | None:
         """Of the target, if TMA can store tiles whose phases stay apart."""
         spreads = [walk.phases for walk in self.walks]
-        return target_descriptor(self.target, spreads, self.boxes(pixels, 1), rows)
+        return target_descriptor(self.target, spreads, boxes, rows)

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
-from convolt.kernels.gpu.copy import Borders, copy
+from convolt.algorithms.lowering.copies import Borders, copy
 from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
 from convolt.kernels.gpu.weights import DEPTH, ROW, weight_view
 from convolt.problems.conv import Pass
+from convolt.problems.integers import round_up
 from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
@@ -18,8 +19,8 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 FEWEST_CHANNELS = 16  # the depth of one tensor-core instruction
 LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
 
-# Multiply-adds that the tensor cores do in the time that a copy reads and writes one byte.
-_PRODUCTS_PER_COPIED_BYTE = 260
+# Multiply-adds on overhanging lanes, which TMA is slow to fill, that take as long as copying a byte.
+_PRODUCTS_PER_COPIED_BYTE = 60
 
 
 def readable_input(program: Program, layer: Layer) -> tuple[Layer, str]:
@@ -70,7 +71,7 @@ def _readable(
             return view, "planar"
         loader, in_place = "box", fits and box_view(view, walks) is not None
         sizes = [
-            size if walk.stays_inside(size) else size + -size % walk.stride
+            size if walk.stays_inside(size) else round_up(size, walk.stride)
             for size, walk in zip(sizes, walks, strict=True)
         ]
     if in_place and not borders:
@@ -112,7 +113,7 @@ def readable_weights(
     reversed_axes = tap_axes if is_reversed else ()
     source = weight.flip(reversed_axes).move(depth_axis, -1)
     depth = source.shape[-1]
-    packed = program.scratch((*source.shape[:-1], depth + -depth % unit), weight.dtype)
+    packed = program.scratch((*source.shape[:-1], round_up(depth, unit)), weight.dtype)
     copy(program, source, packed)
     view = _weight_matrix(packed.move(-1, depth_axis).flip(reversed_axes), row_axes)
     assert view is not None

@@ -6,12 +6,14 @@ A box's shape is a run-time argument, so it can fit each image size without a co
 import functools
 import itertools
 import math
+import operator
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Digit, digit, digits
+from convolt.problems.integers import ceil_div, next_power_of_2
 from convolt.runtime.arguments import Int
 
 
@@ -42,26 +44,34 @@ class Boxes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def cover(extent: tuple[int, ...], pixels: int, run: int = 1) -> Boxes:
-    """The boxes of `pixels` cells that waste least.
+def cover(
+    extent: tuple[int, ...],
+    pixels: int,
+    run: int = 1,
+    costs: tuple[tuple[int, ...], ...] | None = None,
+) -> Boxes:
+    """The boxes of `pixels` cells that are fewest, or have the least product of `costs`.
 
-    Memory that is contiguous along the last axis wants `run` cells or more of it in a box.
+    `costs[axis][bits]` is for a length of `2**bits`. Memory that is contiguous along the last axis
+    wants `run` cells or more of it in a box.
     """
     total = pixels.bit_length() - 1
-    least = min(run, triton.next_power_of_2(extent[-1]), pixels).bit_length() - 1
-    covers = []
-    for inner in itertools.product(range(total + 1), repeat=len(extent) - 1):
-        bits = (total - sum(inner), *inner)
-        if bits[0] >= 0 and bits[-1] >= least:
-            counts = tuple(-(-size >> b) for size, b in zip(extent, bits, strict=True))
-            covers.append(Boxes(tuple(1 << b for b in bits), counts))
-    return min(covers, key=lambda boxes: (boxes.total, [-n for n in reversed(boxes.shape)]))
+    least = min(run, next_power_of_2(extent[-1]), pixels).bit_length() - 1
+    counts = [[ceil_div(size, 1 << bits) for bits in range(total + 1)] for size in extent]
+    # Of equal covers the first wins, and that has the longest inner axes.
+    inner = itertools.product(range(total, -1, -1), repeat=len(extent) - 1)
+    shapes = [(total - sum(bits), *reversed(bits)) for bits in inner if sum(bits) <= total]
+    best = min(
+        (bits for bits in shapes if bits[-1] >= least),
+        key=lambda bits: math.prod(map(operator.getitem, costs or counts, bits)),
+    )
+    return Boxes(tuple(1 << bits for bits in best), tuple(map(operator.getitem, counts, best)))
 
 
 def rows(extent: tuple[int, ...], pixels: int) -> Boxes:
     """Boxes that lie along the last axis alone."""
     shape = (1,) * (len(extent) - 1) + (pixels,)
-    return Boxes(shape, (*extent[:-1], triton.cdiv(extent[-1], pixels)))
+    return Boxes(shape, (*extent[:-1], ceil_div(extent[-1], pixels)))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from convolt.kernels.gpu.borders import Repeats, repeat_of, repeated_cell
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.gemm import sum_type
+from convolt.kernels.gpu.hardware import tile_offsets, sum_type
 from convolt.runtime.arguments import Const, Scalar
 
 
@@ -111,15 +111,15 @@ def conv_direct(
     terms: tl.tensor,  # taps; for an input gradient, times the padding's repeats
     ROWS: tl.constexpr,
     PIXELS: tl.constexpr,
+    PLANAR: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
     """Compute ROWS channels of one box of the output, or if TRANSPOSED of the input's gradient."""
     box, row_block = divide(tl.program_id(0), row_blocks)
-    pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS)[None, :], boxes)
+    pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS), boxes)
     rows = (row_block * ROWS + tl.arange(0, ROWS))[:, None]
     is_row = rows < channels.rows
     group, row = divide(rows, channels.group_rows)
-    activations += group * channels.depth * channels.depth_pitch
     filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
 
     total = tl.zeros((ROWS, PIXELS), sum_type(result.dtype.element_ty))
@@ -131,14 +131,17 @@ def conv_direct(
             offsets, inside = _input_offsets(pixels, taps, axes)
         for depth in range(channels.depth):
             weight = tl.load(filters + (tap_offset + depth * channels.weight_depth_pitch), is_row)
-            pointers = activations + (offsets + depth * channels.depth_pitch)
+            channel_offsets = (group * channels.depth + depth) * channels.depth_pitch
+            pointers = activations + tile_offsets(channel_offsets, offsets, PLANAR)
             value = tl.load(pointers, is_row & inside, 0.0)
             product = weight.to(total.dtype) * value.to(total.dtype)
             total += tl.where(inside, product, 0.0) if TRANSPOSED else product
     if bias is not None:
         total += tl.load(bias + rows * bias_pitch, is_row)
     offsets, inside = _own_offsets(pixels, axes, TRANSPOSED)
-    tl.store(result + (rows * channels.row_pitch + offsets), total, is_row & inside)
+    tl.store(
+        result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), total, is_row & inside
+    )
 
 
 @triton.jit
@@ -153,6 +156,7 @@ def weight_grad_direct(
     box_count: tl.tensor,
     ROWS: tl.constexpr,
     PIXELS: tl.constexpr,
+    PLANAR: tl.constexpr,
 ) -> None:
     """Sum the weights of ROWS output channels, one input channel and one tap over all pixels."""
     term, row_block = divide(tl.program_id(0), row_blocks)
@@ -160,16 +164,18 @@ def weight_grad_direct(
     rows = (row_block * ROWS + tl.arange(0, ROWS))[:, None]
     is_row = rows < channels.rows
     group, row = divide(rows, channels.group_rows)
-    inputs += (group * channels.depth + depth) * channels.depth_pitch
-    gradients += rows * channels.row_pitch
+    input_rows = (group * channels.depth + depth) * channels.depth_pitch
+    gradient_rows = rows * channels.row_pitch
 
     total = tl.zeros((ROWS, PIXELS), sum_type(result.dtype.element_ty))
     for box in range(box_count):
-        pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS)[None, :], boxes)
+        pixels = lane_cells(box_origin(box, boxes), tl.arange(0, PIXELS), boxes)
         offsets, inside = _input_offsets(pixels, taps, axes)
-        value = tl.load(inputs + offsets, is_row & inside, 0.0)
+        value = tl.load(inputs + tile_offsets(input_rows, offsets, PLANAR), is_row & inside, 0.0)
         offsets, inside = _own_offsets(pixels, axes, False)
-        gradient = tl.load(gradients + offsets, is_row & inside, 0.0)
+        gradient = tl.load(
+            gradients + tile_offsets(gradient_rows, offsets, PLANAR), is_row & inside, 0.0
+        )
         total += value.to(total.dtype) * gradient.to(total.dtype)
     result += group * channels.weight_group_pitch + row * channels.weight_row_pitch
     result += tap_offset + depth * channels.weight_depth_pitch

@@ -7,9 +7,17 @@ import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin
 from convolt.kernels.gpu.digits import Divisor, divide
+from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
 from convolt.kernels.gpu.targets import Target, store_pixels
-from convolt.kernels.gpu.walks import WalkAxis, count_taps, nth_tap, split_phase
+from convolt.kernels.gpu.walks import (
+    WalkAxis,
+    locate_tap,
+    next_tap,
+    nth_tap,
+    split_phase,
+    tap_ranges,
+)
 from convolt.kernels.gpu.weights import Weights, load_weights
 from convolt.runtime.arguments import Const
 
@@ -26,11 +34,6 @@ class Schedule(NamedTuple):
     boxes: Divisor
     has_groups: Const
     depth: Divisor  # blocks of channels to sum over, or for the flat loader channels
-
-
-@triton.constexpr_function
-def sum_type(element: tl.dtype) -> tl.dtype:
-    return tl.float64 if element == tl.float64 else tl.float32
 
 
 @triton.jit
@@ -53,6 +56,7 @@ def conv_gemm(
     PAIRED: tl.constexpr,  # whether a tile takes two neighbouring phases of the last axis
     PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a program's tiles
     PRECISION: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Compute tiles of ROWS channels by one box of PIXELS.
 
@@ -62,57 +66,64 @@ def conv_gemm(
     either memory order stores in whole vectors. A strided input gradient keeps its vectors by
     interleaving phases, MERGED or PAIRED, before it stores them.
     """
+    await_previous(CHAINED)
+    admit_next(CHAINED)
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
-    for tile in tl.range(tl.program_id(0), schedule.tiles, tl.num_programs(0), flatten=PERSISTENT):
+    members: tl.constexpr = 2 if PAIRED else 1
+    jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members
+    partner = tl.zeros((ROWS, PIXELS), element)
+    for job in tl.range(jobs, flatten=PERSISTENT):
+        tile = tl.program_id(0) + job // members * tl.num_programs(0)
         rest, row_block = divide(tile, schedule.row_blocks)
         group, box = divide(rest // schedule.phases, schedule.boxes)
         if not schedule.has_groups:
             group = 0
         row = row_block * ROWS
         origin = box_origin(box, boxes)
-        first_phase = rest % schedule.phases * (2 if PAIRED else 1)
+        first_phase = rest % schedule.phases * members
+        phase = split_phase(first_phase + job % members, walk)
 
-        sums = ()
-        for member in tl.static_range(2 if PAIRED else 1):
-            phase = split_phase(first_phase + member, walk)
-            taps = count_taps(phase, walk)
-            steps = taps * schedule.depth.value
+        ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
+        steps = taps * schedule.depth.value
+        if source.loader == "flat":
+            steps = tl.cdiv(steps, DEPTH)
+        if PERSISTENT:
+            tl.assume(steps > 0)
+        total = tl.zeros((ROWS, PIXELS), sum_type(element))
+        block = 0
+        for step in range(steps):
             if source.loader == "flat":
-                steps = tl.cdiv(steps, DEPTH)
-            if PERSISTENT:
-                tl.assume(steps > 0)
-            total = tl.zeros((ROWS, PIXELS), sum_type(element))
-            for step in range(steps):
-                if source.loader == "flat":
-                    index, depth = divide(step * DEPTH + tl.arange(0, DEPTH), schedule.depth)
-                    depth = tl.where(index < taps, depth, schedule.depth.value)
-                    tap = nth_tap(index, phase, walk)[0]
-                    shifts = nth_tap(index[:, None], phase, walk)[1]
-                    channel = depth[:, None]
-                else:
-                    # Taps change fastest, so that a box's channels are reread while still cached.
-                    tap, shifts, block = nth_tap(step, phase, walk)
-                    depth = block * DEPTH
-                    channel = depth
-                left = load_weights(filters, weights, group, tap, row, depth, ROWS, DEPTH)
-                right = load_pixels(
-                    activations, source, walk, boxes, origin, shifts, group, channel, DEPTH, PIXELS
-                )
-                total = tl.dot(left, right, total, PRECISION, out_dtype=total.dtype)
-            if bias is not None:
-                channels = (row + tl.arange(0, ROWS)) // MERGED
-                offsets = (group * target.channels + channels) * bias_pitch
-                total += tl.load(bias + offsets, channels < target.channels)[:, None]
-            sums += (total.to(element),)
+                index, depth = divide(step * DEPTH + tl.arange(0, DEPTH), schedule.depth)
+                depth = tl.where(index < taps, depth, schedule.depth.value)
+                tap = nth_tap(index, ranges, phase, walk)[0]
+                shifts = nth_tap(index[:, None], ranges, phase, walk)[1]
+                channel = depth[:, None]
+            else:
+                # Taps change fastest, so that a box's channels are reread while still cached.
+                tap, shifts = locate_tap(counters, ranges, phase, walk)
+                depth = block * DEPTH
+                channel = depth
+                counters, wrapped = next_tap(counters, ranges, walk)
+                block += wrapped
+            left = load_weights(filters, weights, group, tap, row, depth, ROWS, DEPTH)
+            right = load_pixels(
+                activations, source, walk, boxes, origin, shifts, group, channel, DEPTH, PIXELS
+            )
+            total = tl.dot(left, right, total, PRECISION, out_dtype=total.dtype)
+        if bias is not None:
+            channels = (row + tl.arange(0, ROWS)) // MERGED
+            offsets = (group * target.channels + channels) * bias_pitch
+            total += tl.load(bias + offsets, channels < target.channels)[:, None]
 
+        cells = total.to(element)
         if PAIRED:
-            cells = tl.join(sums[0], sums[1]).reshape(ROWS, 2 * PIXELS)
-        elif MERGED > 1:
-            cells = sums[0].reshape(ROWS // MERGED, MERGED, PIXELS).permute(0, 2, 1)
-            cells = cells.reshape(ROWS // MERGED, PIXELS * MERGED)
+            if job % members == 1:
+                pairs = tl.join(partner, cells).reshape(ROWS, 2 * PIXELS)
+                start = split_phase(first_phase, walk)
+                store_pixels(result, target, boxes, origin, start, group, row, pairs, members)
+            partner = cells
         else:
-            cells = sums[0]
-        phase = split_phase(first_phase, walk)
-        store_pixels(
-            result, target, boxes, origin, phase, group, row // MERGED, cells, MERGED + PAIRED
-        )
+            if MERGED > 1:
+                cells = cells.reshape(ROWS // MERGED, MERGED, PIXELS).permute(0, 2, 1)
+                cells = cells.reshape(ROWS // MERGED, PIXELS * MERGED)
+            store_pixels(result, target, boxes, origin, phase, group, row // MERGED, cells, MERGED)

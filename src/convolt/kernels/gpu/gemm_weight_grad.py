@@ -7,9 +7,9 @@ import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin
 from convolt.kernels.gpu.digits import Digit, Divisor, digit, divide
-from convolt.kernels.gpu.gemm import sum_type
+from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
-from convolt.kernels.gpu.walks import WalkAxis, nth_tap, split_phase
+from convolt.kernels.gpu.walks import WalkAxis, nth_tap, split_phase, tap_ranges
 from convolt.runtime.arguments import Const, Scalar
 
 
@@ -51,6 +51,7 @@ def weight_grad_gemm(
     PIXELS: tl.constexpr,
     PANELS: tl.constexpr,
     PRECISION: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Sum PANELS tiles of ROWS output channels by COLUMNS input channels over a run of boxes.
 
@@ -59,12 +60,15 @@ def weight_grad_gemm(
     Fast because: the panels share one load of the gradient, so narrow layers still do enough
     arithmetic for each byte.
     """
+    await_previous(CHAINED)
+    admit_next(CHAINED)
     program = tl.program_id(0)
     split = digit(program, shares.split)
     group = digit(program, shares.group)
     row = digit(program, shares.row_block) * ROWS
     first_panel = digit(program, shares.panel_set) * PANELS
     zeros = split_phase(tl.zeros((), tl.int32), walk)
+    ranges = tap_ranges(zeros, zeros, walk, boxes)[0]
 
     taps = ()
     channels = ()
@@ -75,9 +79,9 @@ def weight_grad_gemm(
             column = (first_panel + panel) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
             index, channel = divide(column, partials.channel_divisor)
             channel = tl.where(index < partials.taps, channel, partials.channels)
-            tap, shift, _ = nth_tap(index, zeros, walk)
+            tap, shift, _ = nth_tap(index, ranges, zeros, walk)
         else:
-            tap, shift, block = nth_tap(first_panel + panel, zeros, walk)
+            tap, shift, block = nth_tap(first_panel + panel, ranges, zeros, walk)
             channel = block * COLUMNS
         taps += (tap,)
         channels += (channel,)

@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
+from convolt.kernels.gpu.hardware import tile_offsets
 from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
+from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
 from convolt.runtime.view import BATCH, CHANNEL, GROUP, View
 
@@ -27,7 +29,7 @@ class Target(NamedTuple):
     group_pitch: Scalar
     axes: tuple[TargetAxis, ...]
     skipped: Scalar  # cells of the last axis's first pixel that lie before the target
-    vector: Const  # lanes that are known to be neighbours in memory
+    vector: Const  # pixels that a lane stores at once; 0 where lanes lie along the channels
 
 
 @triton.jit
@@ -82,7 +84,9 @@ def _scatter(
         offsets = tl.max_contiguous(tl.multiple_of(offsets, target.vector), target.vector)
         inside = tl.max_constancy(inside, target.vector)
     channels = channel + tl.arange(0, tile.shape[0])
-    pointers = data + ((channels * target.channel_pitch)[:, None] + offsets[None, :])
+    pointers = data + tile_offsets(
+        (channels * target.channel_pitch)[:, None], offsets, target.vector == 1
+    )
     tl.store(pointers, tile, (channels < target.channels)[:, None] & inside[None, :])
 
 
@@ -96,7 +100,7 @@ def target_descriptor(
 ) -> Descriptor | None:
     """A descriptor that stores tiles of one cell a pixel, if TMA can."""
     sizes = zip(view.shape[BATCH:], spreads, strict=True)
-    walks = [Walk(triton.cdiv(size, spread), taps=spread, stride=spread) for size, spread in sizes]
+    walks = [Walk(ceil_div(size, spread), taps=spread, stride=spread) for size, spread in sizes]
     if needs_whole_blocks(view, walks) and view.shape[CHANNEL] % channels:
         return None
     pixels = math.prod(boxes.shape)
@@ -141,5 +145,5 @@ def target_argument(
         group_pitch,
         tuple(TargetAxis(size, pitch, Const(spread)) for size, pitch, spread in axes),
         skipped or Const(0),
-        Const(vector if planar else 1),
+        Const(vector if planar else 0),
     )

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.boxes import BoxAxis
+from convolt.problems.integers import ceil_div
 from convolt.problems.slide import Slide
 from convolt.runtime.arguments import Const, Scalar
 
@@ -38,7 +40,7 @@ class Walk:
     @classmethod
     def backward(cls, slide: Slide) -> "Walk":
         """From input cells to the output cells that read them, with the taps reversed."""
-        pixels = triton.cdiv(slide.size, slide.stride)
+        pixels = ceil_div(slide.size, slide.stride)
         offset = slide.before - slide.span + 1
         return cls(pixels, slide.taps, slide.dilation, 1, slide.stride, offset)
 
@@ -51,14 +53,36 @@ class Walk:
         return self.offset + (self.taps - 1) * self.dilation
 
     @property
+    def fills_phases(self) -> bool:
+        """Whether every phase has a tap."""
+        return math.gcd(self.phases, self.dilation) == 1 and self.taps >= self.phases
+
+    @property
     def is_even(self) -> bool:
         """Whether every phase has the same number of taps."""
-        return math.gcd(self.phases, self.dilation) == 1 and self.taps % self.phases == 0
+        return self.fills_phases and self.taps % self.phases == 0
 
     def stays_inside(self, size: int) -> bool:
         return self.offset >= 0 and (self.pixels - 1) * self.stride + self.last_shift < size
 
-    def axis(self) -> "WalkAxis":
+    def steps(self, length: int, size: int | None) -> int:
+        """Over all phases, the pairs of a box and a tap, less those that miss a given `size`."""
+        boxes, total = ceil_div(self.pixels, length), 0
+        if size is None:
+            return boxes * self.taps
+        for tap in range(self.taps):
+            shift = ceil_div(self.offset + tap * self.dilation, self.phases)
+            start = ceil_div(-shift - (length - 1) * self.stride, length * self.stride)
+            stop = ceil_div(size - shift, length * self.stride)
+            total += max(min(stop, boxes) - max(start, 0), 0)
+        return total
+
+    def padding_share(self, size: int) -> float:
+        """Of all reads, those that fall outside `size` cells."""
+        return 1 - self.steps(1, size) / self.steps(1, None)
+
+    def axis(self, trim_to: int | None = None) -> "WalkAxis":
+        """With the source's size as `trim_to`, a box skips the taps that read only padding."""
         common = math.gcd(self.phases, self.dilation)
         step = self.phases // common
         base, lead = divmod(self.offset, self.stride * self.phases)
@@ -70,6 +94,8 @@ class Walk:
             tap_step=Const(step),
             solver=Const(-pow(self.dilation // common, -1, step) % step),
             is_even=Const(self.is_even),
+            trims=Const(trim_to is not None),
+            size=Const(0) if trim_to is None else trim_to,
             base=Const(0) if self.is_still else base,
             lead=Const(0) if self.stride == self.phases == 1 else lead,
         )
@@ -83,6 +109,8 @@ class WalkAxis(NamedTuple):
     tap_step: Const  # from one of a phase's taps to the next
     solver: Const  # the modular inverse that yields a phase's first tap
     is_even: Const
+    trims: Const
+    size: Scalar
     base: Scalar
     lead: Scalar
 
@@ -111,32 +139,85 @@ def split_phase(index: tl.tensor, walk: "tuple[WalkAxis, ...]") -> tl.tuple:
 
 
 @triton.jit
-def count_taps(phase: tl.tuple, walk: "tuple[WalkAxis, ...]") -> tl.tensor:
+def _trimmed(
+    first: tl.tensor,
+    count: tl.tensor,
+    phase: tl.tensor,
+    origin: tl.tensor,
+    axis: WalkAxis,
+    box: BoxAxis,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those of a phase's taps at which some pixel of a box reads more than padding.
+
+    If there are none, one stays, since a pipeline through several tiles needs a step in each.
+    """
+    apart: tl.constexpr = axis.tap_step * axis.dilation // axis.phases  # cells between two taps
+    shift = (phase + axis.lead + first * axis.dilation) // axis.phases
+    lowest = (origin + axis.base) * axis.stride + shift
+    highest = lowest + ((1 << box.bits) - 1) * axis.stride
+    start = tl.minimum(tl.cdiv(tl.maximum(-highest, 0), apart), count - 1)
+    stop = tl.minimum(tl.cdiv(tl.maximum(axis.size - lowest, 0), apart), count)
+    return first + start * axis.tap_step, tl.minimum(tl.maximum(stop - start, 1), count)
+
+
+@triton.jit
+def tap_ranges(
+    phase: tl.tuple, origin: tl.tuple, walk: "tuple[WalkAxis, ...]", boxes: "tuple[BoxAxis, ...]"
+) -> tuple[tl.tuple, tl.tensor, tl.tuple]:
+    """A tile's (first tap, count) on each axis, their total, and counters for `next_tap`."""
+    ranges = ()
+    counters = ()
     total = 1
     for i in tl.static_range(len(walk)):
-        total *= _phase_taps(phase[i], walk[i])[1]
-    return total
+        first, count = _phase_taps(phase[i], walk[i])
+        if walk[i].trims:
+            first, count = _trimmed(first, count, phase[i], origin[i], walk[i], boxes[i])
+        ranges += ((first, count),)
+        counters += (tl.zeros((), tl.int32),)
+        total *= count
+    return ranges, total, counters
+
+
+@triton.jit
+def locate_tap(
+    counters: tl.tuple, ranges: tl.tuple, phase: tl.tuple, walk: "tuple[WalkAxis, ...]"
+) -> tuple[tl.tensor, tl.tuple]:
+    """A tap's index among all the kernel's taps, and its shifts from `(q + base) * stride`."""
+    flat = 0
+    shifts = ()
+    for i in tl.static_range(len(walk)):
+        tap = ranges[i][0] + counters[i] * walk[i].tap_step
+        flat = flat * walk[i].taps + tap
+        shifts += ((phase[i] + walk[i].lead + tap * walk[i].dilation) // walk[i].phases,)
+    return flat, shifts
+
+
+@triton.jit
+def next_tap(
+    counters: tl.tuple, ranges: tl.tuple, walk: "tuple[WalkAxis, ...]"
+) -> tuple[tl.tuple, tl.tensor]:
+    """The counters of the next tap, with no division, and 1 where they have started again."""
+    carry = tl.full((), 1, tl.int32)
+    advanced = ()
+    for i in tl.static_range(len(walk) - 1, -1, -1):
+        counter = counters[i]
+        if walk[i].taps > walk[i].tap_step:
+            counter += carry
+            carry = (counter >= ranges[i][1]).to(tl.int32)
+            counter = tl.where(carry == 1, 0, counter)
+        advanced = (counter,) + advanced
+    return advanced, carry
 
 
 @triton.jit
 def nth_tap(
-    index: tl.tensor, phase: tl.tuple, walk: "tuple[WalkAxis, ...]"
-) -> tuple[tl.tensor, tuple, tl.tensor]:
-    """Find one of a phase's taps, or a vector of them.
-
-    Returns its index among all the kernel's taps, its shift in cells from `(q + base) * stride` on
-    each axis, and `index // count_taps`.
-    """
-    flat = 0
-    place = 1
-    shifts = ()
+    index: tl.tensor, ranges: tl.tuple, phase: tl.tuple, walk: "tuple[WalkAxis, ...]"
+) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
+    """`locate_tap` for the tap, or vector of taps, at `index`; and how often that wraps."""
+    counters = ()
     for i in tl.static_range(len(walk) - 1, -1, -1):
-        first, count = _phase_taps(phase[i], walk[i])
-        count = tl.maximum(count, 1)  # a pipelined loop works out steps that it never takes
-        tap = first + index % count * walk[i].tap_step
+        count = tl.maximum(ranges[i][1], 1)  # a pipelined loop works out steps that it never takes
+        counters = (index % count,) + counters
         index //= count
-        shift = (phase[i] + walk[i].lead + tap * walk[i].dilation) // walk[i].phases
-        shifts = (shift,) + shifts
-        flat += tap * place
-        place *= walk[i].taps
+    flat, shifts = locate_tap(counters, ranges, phase, walk)
     return flat, shifts, index

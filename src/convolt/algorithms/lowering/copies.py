@@ -1,0 +1,225 @@
+"""Launching the copies that transpose activations, pack weights, pad, and add partial sums."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from convolt.kernels.gpu.borders import Repeats, mode_argument
+from convolt.kernels.gpu.copy import CopyAxis, copy_tiles, fold_tiles
+from convolt.kernels.gpu.digits import Divisor, digits
+from convolt.kernels.gpu.interleave import interleave_vectors
+from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.operand import ALIGNMENT
+from convolt.runtime.arguments import Const, Int, pitches
+from convolt.runtime.compiler import Resources
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
+
+# Per axis, the padding cells before the data, and their mode. Sizes tell how many come after.
+Borders = Mapping[int, tuple[int, str]]
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TILE_BYTES = 8192
+_SMALLEST_TILE = 512  # elements
+_FOLD_LOADS = 2048  # elements that a program of `fold_tiles` loads at once
+_SMALLEST_FOLD_TILE = 128
+_INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
+_INTERLEAVE_LANES = 128
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Views of one rank, and the border of each axis."""
+
+    source: View
+    target: View
+    bias: View
+    borders: tuple[tuple[int, str] | None, ...]
+
+    def permute(self, order: list[int]) -> "_Copy":
+        source, target, bias = (v.permute(order) for v in (self.source, self.target, self.bias))
+        return _Copy(source, target, bias, tuple(self.borders[axis] for axis in order))
+
+
+def copy(program: Program, source: View, target: View, borders: Borders | None = None) -> None:
+    """Record `target = pad(source)`. An axis that is longer in the target ends in zeros."""
+    size = source.dtype.itemsize
+    if size not in _BITS:  # complex128 moves as two halves
+        source, target = _halves(source), _halves(target)
+    bits = _BITS[source.dtype.itemsize]
+    work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), None, borders or {})
+    if not _interleave(program, work):
+        _copy_tiles(program, work)
+
+
+def _copy_tiles(program: Program, work: _Copy) -> None:
+    tile = _tile_shape(work, program.device.processors, _SMALLEST_TILE)
+    axes, programs = _axes(work, tile, folds=False)
+    border = work.borders[-1]
+    program.launch(
+        copy_tiles,
+        programs,
+        Resources(),
+        source=work.source,
+        target=work.target,
+        axes=axes,
+        is_independent=int(not program.is_scratch(work.source)),
+        ROWS=tile[0],
+        COLUMNS=tile[1],
+        SCATTERED=work.source.strides[-1] != 1 or (border is not None and border[1] != "zeros"),
+    )
+
+
+def _interleave(program: Program, work: _Copy) -> bool:
+    """Record the copy if it is a layout change of a few bytes a pixel, in aligned planes."""
+    if work.target.dtype.itemsize > 1 or work.target.rank > 3 or any(work.borders):
+        return False
+    to_pixels = work.target.shape[1] < work.target.shape[2]
+    if not to_pixels:
+        work = work.permute([0, 2, 1])
+    planes, pixels = (work.source, work.target) if to_pixels else (work.target, work.source)
+    samples, channels, length = planes.shape
+    run = pixels.move(1, 2).merge(1, 3)
+    if channels not in _INTERLEAVED_CHANNELS or not run:
+        return False
+    if min(planes.vector(-1), run.vector(-1)) < ALIGNMENT:
+        return False
+    vectors = length // ALIGNMENT
+    tiles = ceil_div(vectors, _INTERLEAVE_LANES)
+    program.launch(
+        interleave_vectors,
+        samples * tiles,
+        Resources(),
+        planes=planes,
+        pixels=pixels,
+        plane_pitches=pitches(planes, -1, ALIGNMENT)[:2],
+        pixel_pitch=Int(run.strides[0] * (samples > 1), ALIGNMENT, planes.is_wide or run.is_wide),
+        vectors=vectors,
+        tiles=Divisor.of(tiles),
+        CHANNELS=channels,
+        VECTOR=ALIGNMENT,
+        LANES=_INTERLEAVE_LANES,
+        TO_PIXELS=to_pixels,
+    )
+    return True
+
+
+def fold(
+    program: Program, source: View, target: View, borders: Borders, bias: View | None = None
+) -> None:
+    """Record the adjoint of `copy`, plus a bias of the target's shape, rounding once."""
+    work = _arrange(source, target, bias, borders)
+    tile = _tile_shape(work, program.device.processors, _SMALLEST_FOLD_TILE)
+    axes, programs = _axes(work, tile, folds=True)
+    terms = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
+    program.launch(
+        fold_tiles,
+        programs,
+        Resources(),
+        source=work.source,
+        bias=bias and work.bias,
+        target=work.target,
+        axes=axes,
+        terms=terms,
+        ROWS=tile[0],
+        COLUMNS=tile[1],
+        TERMS=_FOLD_LOADS // math.prod(tile),
+    )
+
+
+def sum_first_axis(program: Program, source: View, target: View) -> None:
+    """Record `target = source.sum(0)`: circular padding of one cell repeats it all along."""
+    fold(program, source, target.expand(0), {0: (0, "circular")})
+
+
+def _halves(view: View) -> View:
+    strides = tuple(2 * stride for stride in view.strides)
+    return replace(view, dtype=torch.int64, shape=(*view.shape, 2), strides=(*strides, 1))
+
+
+def _arrange(source: View, target: View, bias: View | None, borders: Borders) -> _Copy:
+    """Merge the axes that can be, and put last the two that a tile should span."""
+    bias = bias or replace(target, strides=(0,) * target.rank)
+    by_axis = tuple(
+        borders.get(axis, (0, "zeros") if source.shape[axis] != size else None)
+        for axis, size in enumerate(target.shape)
+    )
+    kept = [axis for axis in range(target.rank) if target.shape[axis] > 1 or by_axis[axis]]
+    kept.sort(key=lambda axis: (target.shape[axis] > 1, -abs(target.strides[axis])))
+    work = _Copy(source, target, bias, by_axis).permute(kept)
+
+    for axis in reversed(range(len(kept) - 1)):
+        if not any(work.borders[axis : axis + 2]):
+            views = [v.merge(axis, axis + 2) for v in (work.source, work.target, work.bias)]
+            if views[0] and views[1] and views[2]:
+                rest = work.borders[:axis] + work.borders[axis + 1 :]
+                work = _Copy(views[0], views[1], views[2], rest)
+    # Three axes at least, so that a batch of one shares its kernel with larger batches.
+    while work.target.rank < 3:
+        source, target, bias = (v.expand(0) for v in (work.source, work.target, work.bias))
+        work = _Copy(source, target, bias, (None, *work.borders))
+
+    written = work.target.rank - 1
+    spanned = [axis for axis in range(written + 1) if work.target.shape[axis] > 1]
+    read = min(spanned, key=lambda a: abs(work.source.strides[a]) or math.inf, default=written)
+    if read == written:
+        return work
+    return work.permute([axis for axis in range(written + 1) if axis != read] + [read])
+
+
+def _tile_shape(work: _Copy, processors: int, smallest: int) -> tuple[int, int]:
+    """As square as the axes allow, and smaller where that would leave processors idle."""
+    elements = _TILE_BYTES // work.target.dtype.itemsize
+    while elements > smallest and work.target.numel < 4 * processors * elements:
+        elements //= 4
+    rows, columns = (next_power_of_2(size) for size in work.target.shape[-2:])
+    side = 1 << elements.bit_length() // 2
+    transposes = abs(work.target.strides[-2]) < abs(work.target.strides[-1])
+    if transposes and rows > side:
+        columns = min(columns, side)
+    else:
+        columns = min(columns, elements // rows if transposes else elements)
+    return elements // columns, columns
+
+
+def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[CopyAxis, ...], int]:
+    """The kernel's description of each axis, and the number of tiles."""
+    source, target = work.source, work.target
+    rank = target.rank
+    steps = (1,) * (rank - 2) + tile
+    counts = [ceil_div(size, step) for size, step in zip(target.shape, steps, strict=True)]
+    # The shorter tile axis first: on one side, neighbouring programs then share whole rows.
+    order = [*sorted((rank - 1, rank - 2), key=counts.__getitem__), *reversed(range(rank - 2))]
+
+    read = rank - 1
+    written = rank - 2 if target.strides[-2] == 1 else rank - 1
+    source_pitches = pitches(source, read, source.run_alignment(read))
+    target_pitches = pitches(target, written, target.run_alignment(written))
+    bias_pitches = pitches(work.bias, None)
+    wide = source.is_wide or target.is_wide
+
+    axes = []
+    for axis, tile_digit in enumerate(digits(counts, order)):
+        size, source_size = target.shape[axis], source.shape[axis]
+        vector = max(
+            source.run_alignment(read) if axis == read else 1,
+            target.run_alignment(written) if axis == written else 1,
+        )
+        before, mode = work.borders[axis] or (0, None)
+        after = source_size - size - before
+        axes.append(
+            CopyAxis(
+                tile_digit,
+                Int(size, math.gcd(size, vector), wide),
+                Int(source_size, math.gcd(source_size, vector), wide),
+                before or Const(0),
+                mode_argument(mode),
+                Repeats.of(mode if folds and mode else "zeros", size, before, after),
+                source_pitches[axis],
+                target_pitches[axis],
+                bias_pitches[axis] if any(work.bias.strides) else Const(0),
+            )
+        )
+    return tuple(axes), math.prod(counts)

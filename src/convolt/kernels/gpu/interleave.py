@@ -1,0 +1,77 @@
+"""Layout changes of a few byte-sized channels, shuffled in registers."""
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.digits import Divisor, divide
+from convolt.kernels.gpu.hardware import admit_next, await_previous
+
+
+@triton.jit
+def _columns(tile: tl.tensor) -> tl.tuple:
+    """Each column of a tile, of which there are a power of two."""
+    parts = (tile,)
+    for _ in tl.static_range(int(tile.shape[1]).bit_length() - 1):
+        evens = ()
+        odds = ()
+        for i in tl.static_range(len(parts)):
+            even, odd = parts[i].reshape(tile.shape[0], parts[i].shape[1] // 2, 2).split()
+            evens += (even,)
+            odds += (odd,)
+        parts = evens + odds
+    return parts
+
+
+@triton.jit
+def _tile(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `_columns`."""
+    for _ in tl.static_range(int(len(parts)).bit_length() - 1):
+        joined = ()
+        for i in tl.static_range(len(parts) // 2):
+            pair = tl.join(parts[i], parts[i + len(parts) // 2])
+            joined += (pair.reshape(pair.shape[0], pair.shape[1] * 2),)
+        parts = joined
+    return parts[0]
+
+
+@triton.jit
+def interleave_vectors(
+    planes: tl.tensor,
+    pixels: tl.tensor,
+    plane_pitches: tl.tuple,  # of samples, and of channels
+    pixel_pitch: tl.tensor,  # of samples
+    vectors: tl.tensor,  # in a plane
+    tiles: Divisor,  # in a sample
+    CHANNELS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LANES: tl.constexpr,
+    TO_PIXELS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Copy between separate planes and pixels whose CHANNELS values lie together.
+
+    Fast because: each lane loads CHANNELS whole vectors and stores as many, where a tile of three
+    channels could only move one byte at a time on the pixels' side.
+    """
+    await_previous(CHAINED)
+    admit_next(CHAINED)
+    sample, tile = divide(tl.program_id(0), tiles)
+    vector = (tile * LANES + tl.arange(0, LANES)).to(pixel_pitch.dtype)[:, None]
+    inside = vector < vectors
+    within = tl.arange(0, VECTOR)[None, :]
+    planes += sample * plane_pitches[0] + vector * VECTOR + within
+    pixels += sample * pixel_pitch + vector * (CHANNELS * VECTOR) + within
+
+    loaded = ()
+    for i in tl.static_range(CHANNELS):
+        source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + i * VECTOR
+        loaded += _columns(tl.load(source, inside))
+    for i in tl.static_range(CHANNELS):
+        stored = ()
+        for j in tl.static_range(i * VECTOR, (i + 1) * VECTOR):
+            if TO_PIXELS:
+                stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS],)
+            else:
+                stored += (loaded[j % VECTOR * CHANNELS + i],)
+        target = pixels + i * VECTOR if TO_PIXELS else planes + i * plane_pitches[1]
+        tl.store(target, _tile(stored), inside)
