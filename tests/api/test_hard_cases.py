@@ -115,6 +115,26 @@ def test_nonfinite_is_kept_and_stays_in_its_sample(value, algorithm, device):
     assert y[0::2].isfinite().all()
 
 
+@pytest.mark.usefixtures("either_route")
+@pytest.mark.parametrize("operand", [0, 1, 3], ids=["input", "weight", "gradient"])
+def test_exact_nonfinite_keeps_to_the_footprint(operand, device):
+    layer = Layer((1, 4, 6), (4, 4, 3))
+    tensors = [tensor.abs() + 1 for tensor in layer.tensors(device)]
+    tensors[operand][0, 1, -1] = torch.inf
+    with convolt.options(exact_nonfinite=True):
+        for name, call, expected in layer.passes(*tensors):
+            assert torch.equal(call().isfinite(), expected.isfinite()), name
+
+
+def test_exact_nonfinite_refuses_an_algorithm_that_may_spread_it(device):
+    x, _, _, grad = Layer((1, 4, 6), (4, 4, 3)).tensors(device)
+    with (
+        convolt.options(algorithm="implicit_gemm", exact_nonfinite=True),
+        pytest.raises(ValueError, match="exact_nonfinite"),
+    ):
+        convolt.grad.conv_weight(x, (4, 4, 3), grad)
+
+
 @pytest.mark.gpu
 def test_gradients_have_the_same_bits_on_every_run(device):
     x = torch.randn(4, 512, 2048, device=device, requires_grad=True)

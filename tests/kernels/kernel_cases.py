@@ -9,6 +9,7 @@ from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
+from convolt.runtime.compiler import compile_kernel
 from convolt.runtime.devices import describe
 
 # The largest error allowed, as a share of the largest value of the result.
@@ -108,3 +109,8 @@ def check(name, problem, configs=None):
         error = (out.double() - want).abs().max().item()
         assert error <= tolerance, f"{config} is off by {error}"
         assert buffer.isnan().sum() == buffer.numel() - out.numel(), f"{config} wrote outside"
+
+
+def shared_bytes_and_ptx(build):
+    compiled = compile_kernel(build)
+    return compiled.metadata.shared, compiled.asm["ptx"]

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from kernels.kernel_cases import GUARD
 
 from convolt.algorithms.lowering.copies import copy, fold, sum_first_axis
 from convolt.problems.operand import Operand
@@ -11,6 +10,7 @@ from convolt.reference import conv as reference
 from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
+from kernels.kernel_cases import GUARD
 
 
 def run(record, source, target, *more):
@@ -27,13 +27,17 @@ def change_layout(shape, dtype, to_last, device, offset=GUARD):
     size = (torch.Size(shape).numel() + 2 * offset) * dtype.itemsize
     buffers = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
     source, target = (
-        buffer.clone().view(dtype).as_strided(shape, Operand.dense(shape, channels_last=last).strides, offset)
+        buffer.clone()
+        .view(dtype)
+        .as_strided(shape, Operand.dense(shape, channels_last=last).strides, offset)
         for buffer, last in zip(buffers, (not to_last, to_last), strict=True)
     )
     expected = buffers[1].clone()
     expected.view(dtype).as_strided(shape, target.stride(), offset).copy_(source)
     kernels = run(copy, source, target)
-    assert torch.equal(target.new_empty(0, dtype=torch.uint8).set_(target.untyped_storage()), expected)
+    assert torch.equal(
+        target.new_empty(0, dtype=torch.uint8).set_(target.untyped_storage()), expected
+    )
     return kernels
 
 
@@ -44,16 +48,19 @@ directions = pytest.mark.parametrize("to_last", [True, False])
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int16, torch.int32, torch.int64, torch.complex128], ids=str
 )
-@pytest.mark.parametrize("shape", [(2, 40, 48), (3, 37, 5, 7), (1, 3, 3, 5, 9), (5, 2, 1, 1, 8)])
+@pytest.mark.parametrize(
+    "shape", [(2, 40, 48), (3, 37, 5, 7), (1, 3, 3, 5, 9), (5, 2, 1, 1, 8), (2, 131, 411)]
+)
 def test_layout_change(shape, dtype, to_last, device):
     assert change_layout(shape, dtype, to_last, device) == ["copy_tiles"]
 
 
 @directions
 @pytest.mark.parametrize("shape", [(2, 3, 36, 60), (1, 5, 32), (2, 6, 2, 4, 6), (3, 7, 4, 4)])
-def test_few_byte_channels_are_shuffled_in_registers(shape, to_last, device):
-    assert change_layout(shape, torch.uint8, to_last, device) == ["interleave_vectors"]
-    assert change_layout(shape, torch.uint8, to_last, device, offset=3) == ["copy_tiles"]
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16], ids=str)
+def test_few_narrow_channels_are_shuffled_in_registers(shape, dtype, to_last, device):
+    assert change_layout(shape, dtype, to_last, device) == ["interleave_vectors"]
+    assert change_layout(shape, dtype, to_last, device, offset=3) == ["copy_tiles"]
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)
@@ -69,7 +76,9 @@ def test_padding_and_its_adjoint(mode, device):
     assert torch.equal(padded, expected)
 
     run(fold, padded.normal_(), small, borders)
-    torch.testing.assert_close(small, reference.input_grad(padded, identity, window, 4, small.shape))
+    torch.testing.assert_close(
+        small, reference.input_grad(padded, identity, window, 4, small.shape)
+    )
 
 
 @pytest.mark.parametrize("terms", [2, 33, 70])

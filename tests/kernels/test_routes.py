@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernels.kernel_cases import Case, check, problem_on
 
 from convolt.algorithms import ALGORITHMS
 from convolt.problems.conv import Pass
+from kernels.kernel_cases import Case, check, problem_on
 
 CASES = {
     "1d": Case((70,), before=1),
@@ -20,7 +20,8 @@ CASES = {
     "stride-shares-a-factor-with-dilation": Case((31,), stride=4, dilation=6, before=5),
     "stride-past-the-kernel": Case((11, 9), kernel=(2, 1), stride=(3, 2), after=(0, -1)),
     "kernel-twice-the-stride": Case((6, 16), kernel=(4, 8), stride=(2, 4), before=(1, 2)),
-    "taps-in-padding": Case((2, 3, 40), dilation=(1, 4, 30), before=(2, 9, 45), stride=(1, 2, 1)),
+    "taps-in-padding": Case((2, 3, 4), (16, 16), (3, 3, 1), (1, 2, 1), (1, 4, 1), (2, 9, 0)),
+    "boxes-in-padding": Case((300,), dilation=280, before=560, batch=1),
     "grouped": Case((5, 6), (24, 16), before=1, groups=3),
     "thin": Case((9, 10), (3, 20), kernel=(3, 4), stride=2, before=1, groups=2),
     "thin-output": Case((9, 10), (16, 3), before=1, flip=True),
@@ -87,11 +88,20 @@ def test_dtype(dtype, tf32, name, computes, device):
     check("implicit_gemm", problem)
 
 
-@orders
-@pytest.mark.parametrize("name", ["strided-odd-size", "kernel-twice-the-stride", "thin"])
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("strided-odd-size", "first"),
+        ("kernel-twice-the-stride", "first"),
+        ("kernel-twice-the-stride", "last"),
+        ("thin", "first"),
+        ("thin", "last"),
+    ],
+)
 def test_each_way_to_interleave_phases(name, order, device):
     problem = problem_on(replace(CASES[name], order=order), Pass.INPUT_GRAD, device)
     ways = {tiles.interleave: tiles for tiles in ALGORITHMS["implicit_gemm"].configs(problem)[::-1]}
+    assert len(ways) > 1
     check("implicit_gemm", problem, ways.values())
 
 

@@ -15,6 +15,9 @@ class Direct:
     def why_not(self, problem: ConvProblem) -> str | None:
         return why_no_kernels(problem)
 
+    def widens_nonfinite(self, problem: ConvProblem) -> bool:
+        return False
+
     def configs(self, problem: ConvProblem) -> Sequence[None]:
         return (None,)
 

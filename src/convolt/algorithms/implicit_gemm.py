@@ -23,6 +23,10 @@ class ImplicitGemm:
             return f"needs axes shorter than {LONGEST_AXIS}, got {longest}"
         return why_no_kernels(problem)
 
+    def widens_nonfinite(self, problem: ConvProblem) -> bool:
+        # Both gradients read zeros past the output's edge, where the definition has no term.
+        return problem.computes is not Pass.FORWARD
+
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         return self.candidates(Program(problem.device), Layer.of(problem))
 
@@ -32,8 +36,9 @@ class ImplicitGemm:
     def candidates(self, program: Program, layer: Layer) -> Sequence[Hashable]:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
-        lowering = gemm_weight_grad if layer.computes is Pass.WEIGHT_GRAD else gemm
-        return lowering.candidates(program, layer)
+        if layer.computes is Pass.WEIGHT_GRAD:
+            return gemm_weight_grad.candidates(program, layer)
+        return gemm.candidates(program, layer)
 
     def lower(self, program: Program, layer: Layer, config: Any) -> None:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad

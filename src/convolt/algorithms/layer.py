@@ -56,7 +56,7 @@ class Layer:
             activation(input_slot, problem.input),
             weight.flip(range(KERNEL, weight.rank)) if window.flip else weight,
             activation(output_slot, problem.output),
-            problem.bias and View.of(_BIAS_SLOT, problem.bias, dtype),
+            View.of(_BIAS_SLOT, problem.bias, dtype) if problem.bias else None,
             (Slide(batch, batch), *map(Slide, *sizes, *geometry)),
             problem.tf32 and dtype == torch.float32,
         )

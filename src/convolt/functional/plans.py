@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from convolt.algorithms import ALGORITHMS
 from convolt.functional.calls import FORMS, call, direct_target, stage
 from convolt.functional.requests import Form, Settings
 from convolt.ops.routing import runs_directly
@@ -99,6 +100,9 @@ class Plan:
             else:
                 size = verdict.prepared.workspace_bytes
                 rows[verdict.algorithm] = f"applies; workspace {size:,} bytes"
+            widens = ALGORITHMS[verdict.algorithm].widens_nonfinite(problem)
+            if widens and verdict.objection is None:
+                rows[verdict.algorithm] += "; may spread NaN or Inf"
         width = max(map(len, rows))
         return "\n".join(lines + [f"  {name:<{width}}  {text}" for name, text in rows.items()])
 

@@ -52,12 +52,15 @@ def choose(problem: ConvProblem, options: Options) -> Choice:
             f"workspace_limit={options.workspace_limit} is too small for this {_title(problem)}; "
             f"it needs at least {min(needs)} bytes."
         )
-    if options.vendor:
+    if options.vendor and not options.exact_nonfinite:
         # Neither our kernels nor cuDNN can run it, but torch has plain kernels of its own.
         return Choice(problem, "vendor", _prepare("vendor", problem))
     reasons = "".join(f"\n  {verdict.algorithm}: {verdict.objection}" for verdict in refused)
+    cause, cure = "vendor=False", "vendor=True"
+    if options.vendor:
+        cause, cure = "exact_nonfinite=True", "exact_nonfinite=False"
     raise ValueError(
-        f"vendor=False leaves no algorithm for this {_title(problem)}; pass vendor=True.{reasons}"
+        f"{cause} leaves no algorithm for this {_title(problem)}; pass {cure}.{reasons}"
     )
 
 
@@ -71,6 +74,8 @@ def judge(name: str, problem: ConvProblem, options: Options) -> Verdict:
     objection = ALGORITHMS[name].why_not(problem)
     if objection is not None:
         return Verdict(name, None, objection)
+    if options.exact_nonfinite and ALGORITHMS[name].widens_nonfinite(problem):
+        return Verdict(name, None, "may spread NaN or Inf, which exact_nonfinite=True rules out")
     prepared = _prepare(name, problem)
     limit = options.workspace_limit
     if limit is not None and prepared.workspace_bytes > limit:

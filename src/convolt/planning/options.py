@@ -19,6 +19,7 @@ class Options:
     algorithm: str | None = None
     vendor: bool = True
     workspace_limit: int | None = None
+    exact_nonfinite: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Options":
@@ -30,6 +31,7 @@ class Changes(TypedDict, total=False):
     algorithm: str | None
     vendor: bool
     workspace_limit: int | None
+    exact_nonfinite: bool
 
 
 class _Thread(threading.local):
@@ -57,6 +59,8 @@ def options(**changes: Unpack[Changes]) -> Iterator[None]:
         algorithm: Run every convolution with this algorithm, or fail. Default None: choose.
         vendor: Whether cuDNN or oneDNN may be chosen. Default True.
         workspace_limit: The most scratch memory for one pass, in bytes. Default None: no limit.
+        exact_nonfinite: Rule out algorithms that may spread a NaN or Inf to results that do not
+            depend on it. Default False.
     """
     outer = _thread.text
     _thread.text = outer + _encode(changes)
@@ -85,9 +89,9 @@ def _encode(changes: Mapping[str, object]) -> str:
 def _check(name: str, value: object) -> None:
     if name not in _NAMES:
         raise TypeError(f"{name}={value!r} is not an option; the options are {', '.join(_NAMES)}.")
-    if name == "vendor":
+    if name in ("vendor", "exact_nonfinite"):
         if type(value) is not bool:
-            raise TypeError(f"vendor={value!r} must be True or False.")
+            raise TypeError(f"{name}={value!r} must be True or False.")
     elif value is None:
         return
     elif name == "algorithm":

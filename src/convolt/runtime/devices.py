@@ -20,7 +20,8 @@ def describe(device: torch.device) -> Device:
         capability = gpu.major * 10 + gpu.minor
         if not has_triton or torch.version.hip or capability < _OLDEST_CAPABILITY:
             return Device(device, gpu.name)
-        processors, shared_bytes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+        processors = gpu.multi_processor_count
+        shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return Device(device, gpu.name, capability, processors, shared_bytes, capability >= 90)
     if device.type == "cpu" and has_triton and os.environ.get("TRITON_INTERPRET") == "1":
         # A Hopper with few processors, so that small problems still loop over several tiles.

@@ -48,10 +48,14 @@ class Program:
     def is_scratch(view: View) -> bool:
         return view.slot == _SCRATCH_SLOT
 
-    def launch(self, kernel: Any, programs: int, resources: Resources, /, **named: Any) -> None:
+    def launch(
+        self, kernel: Any, programs: int, resources: Resources, /, early: bool = False, **named: Any
+    ) -> None:
         """Record a launch. Arguments named in capitals, and None, are compile-time constants.
 
-        From Hopper on, a kernel that takes CHAINED may start before the previous launch has ended.
+        From Hopper on, CHAINED is set, and an `early` kernel may start before the previous launch
+        has ended. That suits copies. It costs a GEMM up to 30%, since its programs then land on
+        whichever processors come free, and neighbours no longer run side by side.
         """
         chained = self.device.capability >= 90 and not self.device.interpreted
         named["CHAINED"] = chained
@@ -60,7 +64,7 @@ class Program:
             for name in kernel.arg_names
         )
         build = KernelBuild.of(kernel, arguments, resources, self.device)
-        starts_early = chained and "CHAINED" in kernel.arg_names and bool(self.launches)
+        starts_early = early and chained and bool(self.launches)
         self.launches.append(Launch(build, programs, arguments, starts_early))
 
     def run(self, *tensors: torch.Tensor | None) -> None:

@@ -10,7 +10,7 @@ from convolt.kernels.gpu.borders import Repeats, mode_argument
 from convolt.kernels.gpu.copy import CopyAxis, copy_tiles, fold_tiles
 from convolt.kernels.gpu.digits import Divisor, digits
 from convolt.kernels.gpu.interleave import interleave_vectors
-from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.integers import ceil_div, next_power_of_2, round_up
 from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.compiler import Resources
@@ -23,6 +23,10 @@ Borders = Mapping[int, tuple[int, str]]
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TILE_BYTES = 8192
 _SMALLEST_TILE = 512  # elements
+_RAGGED_TILES = {1: (128, 32), 2: (256, 64), 4: (128, 32), 8: (64, 32)}  # by element size
+_RAGGED_ELEMENTS = 2048  # of the smallest of them
+_WHOLE_RUN = 64  # up to this, a tile takes all of a run, and so writes one stretch of memory
+_MOST_OVERHANG = 1.25
 _FOLD_LOADS = 2048  # elements that a program of `fold_tiles` loads at once
 _SMALLEST_FOLD_TILE = 128
 _INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
@@ -37,6 +41,17 @@ class _Copy:
     target: View
     bias: View
     borders: tuple[tuple[int, str] | None, ...]
+
+    @property
+    def transposes(self) -> bool:
+        """Whether the target is written along the last axis but one."""
+        return abs(self.target.strides[-2]) < abs(self.target.strides[-1])
+
+    @property
+    def splits_sectors(self) -> bool:
+        """Whether a transposed tile's runs start at unaligned addresses."""
+        aligned = self.target.run_alignment(-2) * self.target.dtype.itemsize >= ALIGNMENT
+        return self.transposes and not aligned
 
     def permute(self, order: list[int]) -> "_Copy":
         source, target, bias = (v.permute(order) for v in (self.source, self.target, self.bias))
@@ -61,7 +76,8 @@ def _copy_tiles(program: Program, work: _Copy) -> None:
     program.launch(
         copy_tiles,
         programs,
-        Resources(),
+        Resources(warps=8 if math.prod(tile) > _TILE_BYTES else 4),
+        early=True,
         source=work.source,
         target=work.target,
         axes=axes,
@@ -73,8 +89,8 @@ def _copy_tiles(program: Program, work: _Copy) -> None:
 
 
 def _interleave(program: Program, work: _Copy) -> bool:
-    """Record the copy if it is a layout change of a few bytes a pixel, in aligned planes."""
-    if work.target.dtype.itemsize > 1 or work.target.rank > 3 or any(work.borders):
+    """Record the copy if it is a layout change of a few narrow channels, in aligned planes."""
+    if work.target.dtype.itemsize > 2 or work.target.rank > 3 or any(work.borders):
         return False
     to_pixels = work.target.shape[1] < work.target.shape[2]
     if not to_pixels:
@@ -84,9 +100,10 @@ def _interleave(program: Program, work: _Copy) -> bool:
     run = pixels.move(1, 2).merge(1, 3)
     if channels not in _INTERLEAVED_CHANNELS or not run:
         return False
-    if min(planes.vector(-1), run.vector(-1)) < ALIGNMENT:
+    vector = ALIGNMENT // planes.dtype.itemsize
+    if min(planes.vector(-1), run.vector(-1)) < vector:
         return False
-    vectors = length // ALIGNMENT
+    vectors = length // vector
     tiles = ceil_div(vectors, _INTERLEAVE_LANES)
     program.launch(
         interleave_vectors,
@@ -94,12 +111,12 @@ def _interleave(program: Program, work: _Copy) -> bool:
         Resources(),
         planes=planes,
         pixels=pixels,
-        plane_pitches=pitches(planes, -1, ALIGNMENT)[:2],
-        pixel_pitch=Int(run.strides[0] * (samples > 1), ALIGNMENT, planes.is_wide or run.is_wide),
+        plane_pitches=pitches(planes, -1, vector)[:2],
+        pixel_pitch=Int(run.strides[0] * (samples > 1), vector, planes.is_wide or run.is_wide),
         vectors=vectors,
         tiles=Divisor.of(tiles),
         CHANNELS=channels,
-        VECTOR=ALIGNMENT,
+        VECTOR=vector,
         LANES=_INTERLEAVE_LANES,
         TO_PIXELS=to_pixels,
     )
@@ -118,6 +135,7 @@ def fold(
         fold_tiles,
         programs,
         Resources(),
+        early=True,
         source=work.source,
         bias=bias and work.bias,
         target=work.target,
@@ -125,7 +143,7 @@ def fold(
         terms=terms,
         ROWS=tile[0],
         COLUMNS=tile[1],
-        TERMS=_FOLD_LOADS // math.prod(tile),
+        TERMS=max(_FOLD_LOADS // math.prod(tile), 1),
     )
 
 
@@ -171,17 +189,29 @@ def _arrange(source: View, target: View, bias: View | None, borders: Borders) ->
 
 def _tile_shape(work: _Copy, processors: int, smallest: int) -> tuple[int, int]:
     """As square as the axes allow, and smaller where that would leave processors idle."""
-    elements = _TILE_BYTES // work.target.dtype.itemsize
+    itemsize = work.source.dtype.itemsize
+    full = elements = _TILE_BYTES // itemsize
     while elements > smallest and work.target.numel < 4 * processors * elements:
-        elements //= 4
+        elements = max(elements // 4, smallest)
     rows, columns = (next_power_of_2(size) for size in work.target.shape[-2:])
+    if work.splits_sectors and elements == full:
+        return _ragged_tile(work.target.shape[-2], columns, itemsize)
     side = 1 << elements.bit_length() // 2
-    transposes = abs(work.target.strides[-2]) < abs(work.target.strides[-1])
-    if transposes and rows > side:
+    if work.transposes and rows > side:
         columns = min(columns, side)
     else:
-        columns = min(columns, elements // rows if transposes else elements)
+        columns = min(columns, elements // rows if work.transposes else elements)
     return elements // columns, columns
+
+
+def _ragged_tile(run: int, columns: int, itemsize: int) -> tuple[int, int]:
+    """Long in the written direction, since each end of a run leaves a sector half written."""
+    longest, width = _RAGGED_TILES[itemsize]
+    rows = min(longest, next_power_of_2(run))
+    while run > _WHOLE_RUN and round_up(run, rows) > _MOST_OVERHANG * run:
+        rows //= 2
+    columns = min(columns, width if rows == longest else max(_RAGGED_ELEMENTS // rows, 32))
+    return max(rows, _RAGGED_ELEMENTS // columns), columns
 
 
 def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[CopyAxis, ...], int]:
@@ -191,7 +221,10 @@ def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[Cop
     steps = (1,) * (rank - 2) + tile
     counts = [ceil_div(size, step) for size, step in zip(target.shape, steps, strict=True)]
     # The shorter tile axis first: on one side, neighbouring programs then share whole rows.
-    order = [*sorted((rank - 1, rank - 2), key=counts.__getitem__), *reversed(range(rank - 2))]
+    # Programs that share a sector come first of all.
+    first = [rank - 1, rank - 2]
+    first = first[::-1] if work.splits_sectors else sorted(first, key=counts.__getitem__)
+    order = [*first, *reversed(range(rank - 2))]
 
     read = rank - 1
     written = rank - 2 if target.strides[-2] == 1 else rank - 1

@@ -1,6 +1,7 @@
 """Launching the direct kernels."""
 
 import math
+from typing import Any
 
 from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, Layer
 from convolt.kernels.gpu.borders import Repeats, mode_argument
@@ -41,7 +42,7 @@ def lower(program: Program, layer: Layer) -> None:
     rows, pixels = (_WEIGHT_GRAD_TILES if layer.computes is Pass.WEIGHT_GRAD else _TILES)[planar]
     boxes = cover(own.shape[BATCH:], pixels, run=32 if planar else 1)
     row_blocks = ceil_div(channels.rows, rows)
-    shared = {
+    shared: dict[str, Any] = {
         "channels": channels,
         "axes": axes,
         "boxes": boxes.axes(wide=wide),

@@ -67,7 +67,7 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
     )
     row_blocks = ceil_div(product.rows, tiles.rows)
     phases = product.phases // (1 + paired)
-    count = product.groups * boxes.total * phases * row_blocks
+    count = product.count_tiles(tiles.rows, boxes) // (1 + paired)
     depth = product.source.shape[CHANNEL]
     schedule = Schedule(
         count,

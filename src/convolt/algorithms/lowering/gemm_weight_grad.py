@@ -64,6 +64,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         ceil_div(layer.out_channels, panels.rows),
         ceil_div(correlation.count_panels(panels.columns), panels.panels),
     )
+    split, group, row_block, panel_set = digits(counts)
     program.launch(
         weight_grad_gemm,
         math.prod(counts),
@@ -77,7 +78,9 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         walk=tuple(walk.axis() for walk in walks),
         still=tuple(walk.axis() for walk in still),
         boxes=boxes.axes(),
-        shares=Shares(*digits(counts), boxes.total, ceil_div(boxes.total, panels.splits)),
+        shares=Shares(
+            split, group, row_block, panel_set, boxes.total, ceil_div(boxes.total, panels.splits)
+        ),
         ROWS=panels.rows,
         COLUMNS=panels.columns,
         PIXELS=panels.pixels,

@@ -44,6 +44,10 @@ class Product:
         return cls(layer.output, loader, weight, layer.input, walks)
 
     @property
+    def uses_tma(self) -> bool:
+        return self.loader in ("box", "planar")
+
+    @property
     def groups(self) -> int:
         return self.weight.shape[0]
 
@@ -123,6 +127,10 @@ class Product:
     def count_taps(self, boxes: Boxes) -> int:
         """Over all boxes and phases."""
         return math.prod(map(Walk.steps, self.walks, boxes.shape, self.trimmed_sizes))
+
+    def count_tiles(self, rows: int, boxes: Boxes) -> int:
+        """With each phase apart."""
+        return self.groups * boxes.total * self.phases * ceil_div(self.rows, rows)
 
     @property
     def has_equal_tiles(self) -> bool:

@@ -19,8 +19,8 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 FEWEST_CHANNELS = 16  # the depth of one tensor-core instruction
 LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
 
-# Multiply-adds on overhanging lanes, which TMA is slow to fill, that take as long as copying a byte.
-_PRODUCTS_PER_COPIED_BYTE = 60
+# Multiply-adds on overhanging lanes, which TMA fills slowly, that take as long as copying a byte.
+_PRODUCTS_PER_COPIED_BYTE = 30
 
 
 def readable_input(program: Program, layer: Layer) -> tuple[Layer, str]:

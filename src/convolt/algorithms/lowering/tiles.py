@@ -1,12 +1,16 @@
-"""Tile shapes for `conv_gemm`, ranked by a model of their time."""
+"""Tile shapes for `conv_gemm`, ranked by a model of their time.
+
+The model's figures are fitted to `benchmarks/sweep.py` on an H100.
+"""
 
 import enum
-import math
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import LINE_BYTES
+from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, LINE_BYTES
 from convolt.kernels.gpu.sources import needs_whole_blocks
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.device import Device
@@ -33,109 +37,116 @@ class Tiles:
     interleave: Interleave
 
 
+class _Shape(NamedTuple):
+    rows: int
+    pixels: int
+    warps: int
+    resident: int
+    channel_clocks: float  # of a processor, to add one channel of one tap to one tile
+    most_depth_bytes: int = LINE_BYTES
+
+
 _TMA_SHAPES = (
-    (128, 256, 8, 1),
-    (128, 128, 4, 2),
-    (128, 128, 8, 1),
-    (64, 256, 4, 2),
-    (64, 256, 8, 1),
-    (64, 128, 4, 3),
-    (128, 64, 4, 3),
+    _Shape(128, 256, 8, 1, 11.2),
+    _Shape(128, 128, 4, 2, 6.65),
+    _Shape(128, 128, 8, 1, 6.7),
+    _Shape(128, 64, 4, 3, 4.6),
+    _Shape(64, 256, 8, 1, 6.9),
+    _Shape(64, 256, 4, 2, 6.7, LINE_BYTES // 2),
+    _Shape(64, 128, 4, 3, 4.5),
 )
-_GATHER_SHAPES = ((128, 128, 8, 1), (64, 128, 4, 2), (16, 128, 4, 2))
-_EXACT_SHAPES = ((64, 64, 4, 2), (16, 64, 4, 2))
+_GATHER_SHAPES = (_Shape(128, 128, 8, 1, 14), _Shape(64, 128, 4, 2, 8))
+_EXACT_SHAPES = (_Shape(64, 64, 4, 2, 48), _Shape(16, 64, 4, 2, 20))
+
+_STEP_CHANNELS = 20  # that take as long as a step's barriers
+_START_CLOCKS = 2500  # for a program to fill its pipeline
+_STORE_CLOCKS = 0.025  # for one sum
+_STRIDED_STORE = 16  # times as slow, where a store fills every other cell of a row
+_SHOWN_ENDS = 0.25  # of starting and storing, where another program can use the tensor cores
+_IDLE_SLOT = 0.15  # of a tile's time, for each program that a processor has room for but lacks
+_FIXED_SHARES = 1.1  # what unequal tiles cost persistent programs, which cannot trade them
+_LARGEST_PAIRED_TILE = 128 * 128  # for which registers also hold the first phase's results
 
 
 def ranked_tiles(product: Product, device: Device, *, tf32: bool) -> list[Tiles]:
     """Every tiling that can run the product, the likely fastest first."""
-    return sorted(_tilings(product, device, tf32), key=lambda t: _clocks(product, t, device))
+    clocks = dict(_tilings(product, device, tf32))
+    return sorted(clocks, key=clocks.__getitem__)
 
 
-def _tilings(product: Product, device: Device, tf32: bool) -> Iterator[Tiles]:
-    itemsize = product.source.dtype.itemsize
-    uses_tma = product.loader in ("box", "planar")
-    shapes = (
-        _EXACT_SHAPES if itemsize > 2 and not tf32 else _TMA_SHAPES if uses_tma else _GATHER_SHAPES
-    )
-    depths = [d for d in (64, 32, 16) if d * itemsize <= LINE_BYTES]
-    if uses_tma and needs_whole_blocks(product.source, product.walks):
-        depths = [d for d in depths if product.depth % d == 0]
-    interleaves = [Interleave.APART]
-    interleaves += [Interleave.PAIRED] * product.can_pair + [Interleave.MERGED] * product.can_merge
-    for shape in shapes:
-        rows, pixels, warps, resident = shape
-        depth = min(depths, key=lambda d: -(-product.depth // d) * (d + 8))
-        if shape == (64, 256, 4, 2):
-            depth = min(depth, 32)
-        if rows > 64 and product.rows * (2 if product.can_merge else 1) <= 64:
-            continue
-        for interleave in interleaves:
-            paired = interleave is Interleave.PAIRED
-            if (
-                is_planar(product.target)
-                and len(interleaves) > 1
-                and interleave is Interleave.APART
-            ):
-                continue
-            if paired and not is_planar(product.target):
-                continue
-            if shape in ((128, 128, 8, 2), (128, 64, 4, 3)) and not paired:
-                continue
-            if paired and rows * pixels * 4 > 16384 * warps // (2 if warps == 8 else 1):
-                continue
-            stage = (rows + pixels) * depth * itemsize
-            can_persist = uses_tma and product.fills_phases
-            for persistent in (True, False)[not can_persist :]:
-                if not persistent and can_persist and resident == 1 and rows * pixels < 32768:
-                    continue
-                if persistent and resident == 3 and not paired:
-                    continue
-                boxes = product.boxes(pixels, 1)
-                can_store = (
-                    uses_tma and interleave is Interleave.APART and product.descriptor(rows, boxes)
-                )
-                stores = (
-                    (True, False)
-                    if can_store and shape == (128, 256, 8, 1) and persistent
-                    else (bool(can_store and persistent and (resident == 1 or rows == 64)),)
-                )
-                for tma_store in stores:
-                    epilogue = (
-                        rows * pixels * itemsize
-                        if tma_store
-                        else 4096 * warps
-                        if is_planar(product.target) or interleave is not Interleave.APART
-                        else 8192
-                    )
-                    resources = Resources(warps, 1, resident)
-                    room = (
-                        resources.shared_bytes(device) - 128 - epilogue * (persistent or tma_store)
-                    )
-                    stages = min(room // stage, 6 if uses_tma else 3)
-                    if stages >= 3 or (stages == 2 and not uses_tma):
-                        yield Tiles(
-                            rows,
-                            pixels,
-                            depth,
-                            resources._replace(stages=stages),
-                            persistent,
-                            tma_store,
-                            interleave,
-                        )
+def _tilings(product: Product, device: Device, tf32: bool) -> Iterator[tuple[Tiles, float]]:
+    shapes: tuple[_Shape, ...] = _TMA_SHAPES if product.uses_tma else _GATHER_SHAPES
+    if product.source.dtype.itemsize > 2 and not tf32:
+        shapes = _EXACT_SHAPES
+    ways = {Interleave.APART: product}
+    if product.can_pair and is_planar(product.target):
+        ways[Interleave.PAIRED] = product
+    if product.can_merge:
+        ways[Interleave.MERGED] = product.merged()
+    for shape, way, persistent in itertools.product(shapes, ways, (True, False)):
+        if tiles := _fitted(ways[way], shape, way, persistent, device):
+            yield tiles, _clocks(ways[way], shape, tiles, device)
 
 
-def _clocks(product: Product, tiles: Tiles, device: Device) -> float:
-    if tiles.interleave is Interleave.MERGED:
-        product = product.merged()
-    cells = product.cells + (tiles.interleave is Interleave.PAIRED)
-    boxes = product.boxes(tiles.pixels, cells)
-    count = product.groups * boxes.total * product.phases * ceil_div(product.rows, tiles.rows)
-    taps = product.count_taps(boxes) / boxes.total / product.phases
+def _fitted(
+    product: Product, shape: _Shape, way: Interleave, persistent: bool, device: Device
+) -> Tiles | None:
+    """The shape with the deepest pipeline that fits, if it suits the product."""
+    area, itemsize = shape.rows * shape.pixels, product.source.dtype.itemsize
+    if persistent and not (product.uses_tma and product.fills_phases and shape.resident < 3):
+        return None
+    # Triton 3.6 fails to fuse the loops of a persistent pair.
+    if way is Interleave.PAIRED and (persistent or area > _LARGEST_PAIRED_TILE):
+        return None
+
+    depth = _depth(product, shape.most_depth_bytes // itemsize)
+    stage_bytes = (shape.rows + shape.pixels) * depth * itemsize
+    most = Resources(shape.warps, 6 if product.uses_tma else 3, shape.resident)
+    if persistent and way is Interleave.APART:
+        # A TMA store needs room for the whole tile. Loads that miss the L2 cache need it more.
+        resources = most.fitted(device, stage_bytes, area * itemsize)
+        rereads = product.has_equal_tiles and all(walk.stride == 1 for walk in product.walks)
+        descriptor = product.descriptor(shape.rows, product.boxes(shape.pixels, 1))
+        if descriptor and resources.stages >= (3 if rereads else 4):
+            return Tiles(shape.rows, shape.pixels, depth, resources, persistent, True, way)
+    # Sums turn in shared memory before they are stored, beside a persistent program's pipeline.
+    turned = is_planar(product.target) or way is not Interleave.APART
+    turning_bytes = shape.warps * (4096 if turned else 512)
+    resources = most.fitted(device, stage_bytes, turning_bytes if persistent else 0)
+    if resources.stages < (3 if product.uses_tma else 2):
+        return None
+    return Tiles(shape.rows, shape.pixels, depth, resources, persistent, False, way)
+
+
+def _depth(product: Product, most: int) -> int:
+    """The channels of one step."""
+    if product.loader == "flat":
+        return FEWEST_CHANNELS  # each row has its own offsets, which fill the registers
+    depths = [depth for depth in (64, 32) if depth <= most] + [FEWEST_CHANNELS]
+    if product.uses_tma and needs_whole_blocks(product.source, product.walks):
+        return next(depth for depth in depths if product.depth % depth == 0)
+    return min(depths, key=lambda depth: ceil_div(product.depth, depth) * (depth + 8))
+
+
+def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> float:
+    members = 2 if tiles.interleave is Interleave.PAIRED else 1
+    boxes = product.boxes(tiles.pixels, product.cells * members)
+    taps = product.count_taps(boxes) / (boxes.total * product.phases)
     steps = taps * ceil_div(product.depth, tiles.depth)
     if product.loader == "flat":
-        steps = math.ceil(taps * product.depth / tiles.depth)
-    step = (
-        max(tiles.rows * tiles.pixels / 2048, (tiles.rows + tiles.pixels) / 28) * tiles.depth + 30
-    )
-    store = tiles.rows * tiles.pixels / 12
-    return float(math.ceil(count / device.processors) * (steps * step + store))
+        steps = taps * product.depth / tiles.depth
+    summing = steps * (tiles.depth + _STEP_CHANNELS) * shape.channel_clocks
+
+    ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
+    if is_planar(product.target) and product.walks[-1].phases > members:
+        ends *= _STRIDED_STORE * product.walks[-1].phases
+    ends += 0 if tiles.persistent else _START_CLOCKS
+    ends *= _SHOWN_ENDS if shape.resident > 1 else 1
+
+    count = product.count_tiles(tiles.rows, boxes) // members
+    turns: float = ceil_div(count, device.processors)
+    if not product.has_equal_tiles:
+        turns = max(count / device.processors + 0.5, 1)
+        summing *= _FIXED_SHARES if tiles.persistent else 1
+    turns += _IDLE_SLOT * max(shape.resident - turns, 0)
+    return turns * members * (summing + ends)

@@ -63,7 +63,7 @@ def cover(
     shapes = [(total - sum(bits), *reversed(bits)) for bits in inner if sum(bits) <= total]
     best = min(
         (bits for bits in shapes if bits[-1] >= least),
-        key=lambda bits: math.prod(map(operator.getitem, costs or counts, bits)),
+        key=lambda bits: math.prod(of[b] for of, b in zip(costs or counts, bits, strict=True)),
     )
     return Boxes(tuple(1 << bits for bits in best), tuple(map(operator.getitem, counts, best)))
 

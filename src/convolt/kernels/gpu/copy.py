@@ -28,12 +28,9 @@ def _tile_cells(
     axes: "tuple[CopyAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     """This program's target cells: one on each outer axis, and a tile on the last two."""
-    # Backwards: the kernel before left the source's end in the L2 cache, and the next one
-    # starts at the target's beginning.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
     cells = ()
     for i in tl.static_range(len(axes)):
-        cell = digit(tile, axes[i].tile).to(axes[i].size.dtype)
+        cell = digit(tl.program_id(0), axes[i].tile).to(axes[i].size.dtype)
         if i == len(axes) - 2:
             cell = (cell * ROWS + tl.arange(0, ROWS))[:, None]
         elif i == len(axes) - 1:

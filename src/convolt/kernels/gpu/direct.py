@@ -8,7 +8,7 @@ import triton.language as tl
 from convolt.kernels.gpu.borders import Repeats, repeat_of, repeated_cell
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import tile_offsets, sum_type
+from convolt.kernels.gpu.hardware import sum_type, tile_offsets
 from convolt.runtime.arguments import Const, Scalar
 
 

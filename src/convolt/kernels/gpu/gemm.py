@@ -7,7 +7,7 @@ import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
+from convolt.kernels.gpu.hardware import sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
 from convolt.kernels.gpu.targets import Target, store_pixels
 from convolt.kernels.gpu.walks import (
@@ -56,7 +56,6 @@ def conv_gemm(
     PAIRED: tl.constexpr,  # whether a tile takes two neighbouring phases of the last axis
     PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a program's tiles
     PRECISION: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     """Compute tiles of ROWS channels by one box of PIXELS.
 
@@ -66,8 +65,6 @@ def conv_gemm(
     either memory order stores in whole vectors. A strided input gradient keeps its vectors by
     interleaving phases, MERGED or PAIRED, before it stores them.
     """
-    await_previous(CHAINED)
-    admit_next(CHAINED)
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
     members: tl.constexpr = 2 if PAIRED else 1
     jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin
 from convolt.kernels.gpu.digits import Digit, Divisor, digit, divide
-from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
+from convolt.kernels.gpu.hardware import admit_next, sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
 from convolt.kernels.gpu.walks import WalkAxis, nth_tap, split_phase, tap_ranges
 from convolt.runtime.arguments import Const, Scalar
@@ -60,7 +60,6 @@ def weight_grad_gemm(
     Fast because: the panels share one load of the gradient, so narrow layers still do enough
     arithmetic for each byte.
     """
-    await_previous(CHAINED)
     admit_next(CHAINED)
     program = tl.program_id(0)
     split = digit(program, shares.split)
@@ -108,7 +107,7 @@ def weight_grad_gemm(
                 COLUMNS,
                 PIXELS,
             )
-            updated += (tl.dot(left, right.T, sums[panel], PRECISION, out_dtype=sums[0].dtype),)
+            updated += (tl.dot(left, right.T, sums[panel], PRECISION, out_dtype=sums[panel].dtype),)
         sums = updated
 
     rows = (row + tl.arange(0, ROWS))[:, None]

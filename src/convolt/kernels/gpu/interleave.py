@@ -1,10 +1,9 @@
-"""Layout changes of a few byte-sized channels, shuffled in registers."""
+"""Layout changes of a few channels of one or two bytes, shuffled in registers."""
 
 import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import admit_next, await_previous
 
 
 @triton.jit
@@ -25,7 +24,7 @@ def _columns(tile: tl.tensor) -> tl.tuple:
 @triton.jit
 def _tile(parts: tl.tuple) -> tl.tensor:
     """The inverse of `_columns`."""
-    for _ in tl.static_range(int(len(parts)).bit_length() - 1):
+    for _ in tl.static_range(len(parts).bit_length() - 1):
         joined = ()
         for i in tl.static_range(len(parts) // 2):
             pair = tl.join(parts[i], parts[i + len(parts) // 2])
@@ -46,32 +45,34 @@ def interleave_vectors(
     VECTOR: tl.constexpr,
     LANES: tl.constexpr,
     TO_PIXELS: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     """Copy between separate planes and pixels whose CHANNELS values lie together.
 
     Fast because: each lane loads CHANNELS whole vectors and stores as many, where a tile of three
-    channels could only move one byte at a time on the pixels' side.
+    channels could only move one element at a time on the pixels' side.
     """
-    await_previous(CHAINED)
-    admit_next(CHAINED)
     sample, tile = divide(tl.program_id(0), tiles)
     vector = (tile * LANES + tl.arange(0, LANES)).to(pixel_pitch.dtype)[:, None]
     inside = vector < vectors
     within = tl.arange(0, VECTOR)[None, :]
     planes += sample * plane_pitches[0] + vector * VECTOR + within
-    pixels += sample * pixel_pitch + vector * (CHANNELS * VECTOR) + within
+    pixels += sample * pixel_pitch + vector * (CHANNELS * VECTOR)
 
     loaded = ()
     for i in tl.static_range(CHANNELS):
-        source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + i * VECTOR
+        source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + (i * VECTOR + within)
         loaded += _columns(tl.load(source, inside))
-    for i in tl.static_range(CHANNELS):
+    if TO_PIXELS:
+        # As one padded tile, so that neighbouring lanes fill each sector together.
+        width: tl.constexpr = triton.next_power_of_2(CHANNELS) * VECTOR
         stored = ()
-        for j in tl.static_range(i * VECTOR, (i + 1) * VECTOR):
-            if TO_PIXELS:
-                stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS],)
-            else:
-                stored += (loaded[j % VECTOR * CHANNELS + i],)
-        target = pixels + i * VECTOR if TO_PIXELS else planes + i * plane_pitches[1]
-        tl.store(target, _tile(stored), inside)
+        for j in tl.static_range(width):
+            stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS % VECTOR],)
+        places = tl.arange(0, width)[None, :]
+        tl.store(pixels + places, _tile(stored), inside & (places < CHANNELS * VECTOR))
+    else:
+        for i in tl.static_range(CHANNELS):
+            stored = ()
+            for j in tl.static_range(VECTOR):
+                stored += (loaded[j * CHANNELS + i],)
+            tl.store(planes + i * plane_pitches[1], _tile(stored), inside)

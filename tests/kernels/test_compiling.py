@@ -1,0 +1,96 @@
+"""The kernels as GPUs get them. None is needed: planning and compiling take a GPU's description."""
+
+import multiprocessing
+import random
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.lowering.copies import copy
+from convolt.problems.conv import Pass
+from convolt.problems.device import Device
+from convolt.problems.operand import Operand
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
+from kernels.kernel_cases import Case, shared_bytes_and_ptx
+
+CUDA = torch.device("cuda", 0)
+GPUS = {
+    "sm_80": Device(CUDA, "A100", 80, 108, 163 * 1024),
+    "sm_89": Device(CUDA, "L4", 89, 58, 99 * 1024),
+    "sm_90": Device(CUDA, "H100", 90, 132, 227 * 1024, has_tma=True),
+    "sm_100": Device(CUDA, "B200", 100, 148, 227 * 1024, has_tma=True),
+}
+TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+
+DENSE = Case((56, 56), (128, 256), before=1, batch=32, dtype=torch.bfloat16)
+LAYERS = {
+    "dense": ("implicit_gemm", DENSE),
+    "strided": ("implicit_gemm", replace(DENSE, stride=2, order="first")),
+    "video": ("implicit_gemm", Case((4, 64, 64), (64, 64), before=1, mode="replicate")),
+    "stem": ("implicit_gemm", Case((64, 64), (3, 64), kernel=4, stride=2, before=1)),
+    "tf32": ("pointwise", replace(DENSE, kernel=1, before=0, dtype=torch.float32, tf32=True)),
+    "float64": ("implicit_gemm", Case((64,), dtype=torch.float64)),
+    "direct": ("direct", Case((9, 9), before=2, mode="reflect", order="first")),
+}
+
+
+def builds(name, case, computes, gpu):
+    problem = case.problem(computes, gpu)
+    algorithm = ALGORITHMS[name]
+    return algorithm.prepare(problem, algorithm.configs(problem)[0]).builds
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
+            pool.submit(int).result()  # starts the process
+        yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layer_compiles_and_fits(layer, gpu, compiled):
+    name, case = LAYERS[layer]
+    for computes in Pass:
+        for build in builds(name, case, computes, gpu):
+            shared_bytes, ptx = compiled(build)
+            assert shared_bytes <= gpu.shared_bytes
+            if "gemm" in build.name and layer in ("dense", "strided", "tf32"):
+                assert TENSOR_CORES[gpu.capability] in ptx
+                assert ("cp.async.bulk.tensor" in ptx) == gpu.has_tma
+            assert not re.search(r"\s(atom|red)\.", ptx)
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@pytest.mark.parametrize("channels", [3, 64])
+@pytest.mark.parametrize("to_last", [True, False])
+def test_layout_changes_move_whole_vectors(to_last, channels, gpu, compiled):
+    program = Program(gpu)
+    source, target = (
+        View.of(slot, Operand.dense((8, channels, 256, 256), channels_last=last), torch.uint8)
+        for slot, last in enumerate((not to_last, to_last))
+    )
+    copy(program, source, target)
+    _, ptx = compiled(*program.builds)
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+    assert "ld.global.b8" not in ptx and "st.global.b8" not in ptx
+
+
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_new_sizes_stop_compiling(order, computes):
+    """A size picks among a few tiles and vector widths, and is itself never compiled in."""
+    pick = random.Random(0).randint
+    sizes = [((pick(16, 512), pick(16, 512)), pick(1, 16)) for _ in range(300)]
+    cases = [replace(DENSE, size=size, batch=batch, order=order) for size, batch in sizes]
+    variants = [set(builds("implicit_gemm", case, computes, GPUS["sm_90"])) for case in cases]
+    assert len(set().union(*variants)) <= (25 if order == "first" else 6)
