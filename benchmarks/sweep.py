@@ -1,17 +1,17 @@
-"""Check and time the GEMM algorithms' candidate tilings on a GPU, one JSON line each.
+"""Check and time the algorithms' configurations on a GPU, one JSON line each.
 
-    python benchmarks/sweep.py sweep.jsonl --family 'dense*' --most 12
+    python benchmarks/sweep.py sweep.jsonl --family 'dense*' --try implicit_gemm=12 pointwise=12
 
-The models in `convolt.algorithms.lowering` are fitted to these lines. A fault in a kernel ends the
-process; running the command again goes on after it.
+The rules in `convolt.planning` and the models in `convolt.algorithms.lowering` are fitted to these
+lines. A fault in a kernel ends the process; running the command again goes on after it.
 """
 
 import argparse
-import fnmatch
 import json
-import sys
-import time
 from collections.abc import Iterator
+from fnmatch import fnmatch
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 
 import convolt
 from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.base import Prepared
 from convolt.bench import oracle
 from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.layer_files import load_suite
@@ -29,17 +30,30 @@ from convolt.runtime.compiler import compile_in_parallel
 
 GPU = torch.device("cuda", 0)
 
+Candidate = tuple[str, Prepared]  # the first names the algorithm and its configuration
+Work = dict[tuple[ConvLayer, str, str], list[Candidate]]  # by layer, pass and order
+
 
 def candidates(
-    layer: ConvLayer, pass_name: str, operands: ConvOperands, most: int
-) -> Iterator[Any]:
-    """The likeliest tilings of the algorithm that would be chosen, each ready to run."""
+    layer: ConvLayer, pass_name: str, operands: ConvOperands, most: dict[str, int]
+) -> Iterator[Candidate]:
+    """The `most` likely configurations of each algorithm that applies, ready to run."""
     call = convolt_call(layer, pass_name, operands)
-    with convolt.options(vendor=False):
-        plan = convolt.plan(call.func, *call.args, **call.keywords)
-    algorithm = ALGORITHMS[plan.algorithm]
-    for config in algorithm.configs(plan.problem)[:most]:
-        yield config, algorithm.prepare(plan.problem, config)
+    problem = convolt.plan(call.func, *call.args, **call.keywords).problem
+    for name, count in most.items():
+        algorithm = ALGORITHMS[name]
+        if algorithm.why_not(problem) is None:
+            for config in algorithm.configs(problem)[:count]:
+                yield f"{name} {config!r}", algorithm.prepare(problem, config)
+
+
+def planned(layers: list[ConvLayer], dtype: torch.dtype, most: dict[str, int]) -> Work:
+    return {
+        (layer, pass_name, order): list(
+            candidates(layer, pass_name, ConvOperands.empty(layer, dtype, GPU, order), most)
+        )
+        for layer, pass_name, order in product(layers, CONV_PASSES, ORDERS)
+    }
 
 
 def runner_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> tuple[Any, ...]:
@@ -51,64 +65,56 @@ def runner_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) ->
     return *(pair[::-1] if layer.transposed else pair), None
 
 
+def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
+    timer = Timer(GPU, budget_ms=2)
+    tolerance = oracle.tolerance(dtype, tf32=True)
+    for (layer, pass_name, order), found in work.items():
+        if order == ORDERS[0]:
+            first = ConvOperands.random(layer, dtype, GPU)
+            # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
+            expected = torch_call(layer, pass_name, first.to(torch.float32))()
+        tensors = runner_operands(layer, pass_name, first.reordered(order))
+        for config, ready in found:
+            line = {"layer": layer.name, "pass": pass_name, "order": order, "config": config}
+            if tuple(line.values()) in done:
+                continue
+            try:
+                result = ready.run(*tensors, None)
+                right = oracle.error(result, expected) <= tolerance
+                yield line | {"right": right, "us": timer(partial(ready.run, *tensors, result))}
+                result.fill_(torch.nan)  # the next configuration may get this memory
+            except Exception as error:
+                yield line | {"error": repr(error)[-300:]}
+                torch.cuda.synchronize()  # raises again if the GPU has faulted
+
+
+def sweep(work: Work, dtype: torch.dtype, path: Path) -> None:
+    compile_in_parallel(b for found in work.values() for _, ready in found for b in ready.builds)
+    with path.open("a+", buffering=1) as output:
+        output.seek(0)
+        done = {tuple(json.loads(line).values())[:4] for line in output}
+        for line in measure(work, dtype, done):
+            print(json.dumps(line), file=output)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("output", type=Path)
     parser.add_argument("--suite", default="models")
     parser.add_argument("--family", nargs="+", default=["*"])
     parser.add_argument("--dtype", choices=CONV_DTYPES, default="bfloat16")
-    parser.add_argument("--most", type=int, default=12, help="tilings for each pass and order")
+    parser.add_argument("--try", dest="most", nargs="+", required=True, metavar="ALGORITHM=COUNT")
     args = parser.parse_args()
-    dtype = CONV_DTYPES[args.dtype]
     layers = [
         layer
         for layer in load_suite(args.suite)
-        if isinstance(layer, ConvLayer)
-        and any(fnmatch.fnmatch(layer.family, pattern) for pattern in args.family)
+        if isinstance(layer, ConvLayer) and any(fnmatch(layer.family, f) for f in args.family)
     ]
-
-    began = time.monotonic()
-    work = {
-        (layer, pass_name, order): list(
-            candidates(layer, pass_name, ConvOperands.empty(layer, dtype, GPU, order), args.most)
-        )
-        for layer in layers
-        for pass_name in CONV_PASSES
-        for order in ORDERS
-    }
-    builds = {build for found in work.values() for _, ready in found for build in ready.builds}
-    compile_in_parallel(builds)
-    print(
-        f"{len(builds)} variants compiled after {time.monotonic() - began:.0f} s", file=sys.stderr
-    )
-
-    timer = Timer(GPU, budget_ms=2)
-    tolerance = oracle.tolerance(dtype, tf32=True)
-    with args.output.open("a+", buffering=1) as output:
-        output.seek(0)
-        done = {tuple(json.loads(line).values())[:4] for line in output}
-        for layer in layers:
-            first = ConvOperands.random(layer, dtype, GPU)
-            by_order = {"first": first, "last": first.reordered("last")}
-            for pass_name in CONV_PASSES:
-                # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
-                expected = torch_call(layer, pass_name, first.to(torch.float32))()
-                for order, operands in by_order.items():
-                    tensors = runner_operands(layer, pass_name, operands)
-                    for config, ready in work[layer, pass_name, order]:
-                        line = {"layer": layer.name, "pass": pass_name, "order": order}
-                        line["config"] = repr(config)
-                        if tuple(line.values()) in done:
-                            continue
-                        try:
-                            result = ready.run(*tensors, None)
-                            line["right"] = oracle.error(result, expected) <= tolerance
-                            line["us"] = timer(lambda: ready.run(*tensors, result))  # noqa: B023
-                            result.fill_(torch.nan)  # the next tiling may get this memory
-                        except Exception as error:
-                            line["error"] = repr(error)[-300:]
-                        print(json.dumps(line), file=output)
-                        torch.cuda.synchronize()
+    most = {name: int(count) for name, count in (entry.split("=") for entry in args.most)}
+    dtype = CONV_DTYPES[args.dtype]
+    sweep(planned(layers, dtype, most), dtype, args.output)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from api.checks import Layer
 from convolt.algorithms import ALGORITHMS
 
 WHOLE = torch.cuda.is_available()
+# The others run the float16 sample, since every layer of a grid would compile kernels of its own.
+GENERAL = ("implicit_gemm", "pointwise", "depthwise", "direct", "vendor")
 
 
 def growing(taps):
@@ -62,7 +64,7 @@ def cases(every=1):
 
 @pytest.mark.parametrize("layer", list(cases()))
 def test_float32(layer, device):
-    assert layer.check(ALGORITHMS, layer.tensors(device))
+    assert layer.check(GENERAL, layer.tensors(device))
 
 
 @pytest.mark.parametrize("layer", list(cases(every=13)))

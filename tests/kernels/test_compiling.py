@@ -35,6 +35,9 @@ LAYERS = {
     "stem": ("implicit_gemm", Case((64, 64), (3, 64), kernel=4, stride=2, before=1)),
     "tf32": ("pointwise", replace(DENSE, kernel=1, before=0, dtype=torch.float32, tf32=True)),
     "float64": ("implicit_gemm", Case((64,), dtype=torch.float64)),
+    "depthwise": ("depthwise", Case((56, 56), (1, 1), before=1, groups=96)),
+    "depthwise-planar": ("depthwise", Case((1000,), (1, 1), 4, before=3, groups=96, order="first")),
+    "banded": ("banded", Case((56, 56), (1, 1), 31, before=15, groups=8, order="first")),
     "direct": ("direct", Case((9, 9), before=2, mode="reflect", order="first")),
 }
 
@@ -46,12 +49,13 @@ def builds(name, case, computes, gpu):
 
 
 @pytest.fixture(scope="module")
-def compiled():
+def compiled(tmp_path_factory):
     """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
             pool.submit(int).result()  # starts the process
         yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
 

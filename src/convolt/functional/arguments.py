@@ -106,7 +106,9 @@ def padding_widths(padding: Padding, size: Ints, span: Ints, stride: Ints) -> tu
             before.append(total)
         else:
             if step != 1:  # just enough for ceil(size / stride) outputs
-                total = torch.sym_max(total - (size[axis] - 1) % step, 0)  # type: ignore[no-untyped-call]
+                total -= (size[axis] - 1) % step
+                if span[axis] < step:  # only then, since a tracer may guard on the comparison
+                    total = max(total, 0)
             before.append(total // 2)
         after.append(total - before[-1])
     return tuple(before), tuple(after)

@@ -29,10 +29,24 @@ Path = tuple[int, ...]  # an argument's position, then its position in each tupl
 
 
 @dataclass(frozen=True)
+class Table:
+    """Nested tuples of integers as one constant. Triton would take bare tuples apart."""
+
+    rows: tuple[Any, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> "Table | int":
+        entry = self.rows[index]
+        return entry if isinstance(entry, int) else Table(entry)
+
+
+@dataclass(frozen=True)
 class Const:
     """Known at compile time."""
 
-    value: int | str | None
+    value: int | str | Table | None
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,13 @@ class View:
         size, stride = self.shape[axis], self.strides[axis]
         return self._with_axes(axis, axis + 1, [(size // inner, stride * inner), (inner, stride)])
 
+    def unfold(self, axis: int, start: int, *axes: tuple[int, int]) -> "View":
+        """Walk one axis from `start` by several (count, step), which may overlap."""
+        axis %= self.rank
+        pitch = self.strides[axis]
+        moved = self.slice(axis, start, 1)
+        return moved._with_axes(axis, axis + 1, [(count, step * pitch) for count, step in axes])
+
     def merge(self, start: int, stop: int) -> "View | None":
         """Make one axis of several, if one stride can walk them."""
         size, stride = 1, self.strides[stop - 1]

@@ -29,6 +29,7 @@ _WHOLE_RUN = 64  # up to this, a tile takes all of a run, and so writes one stre
 _MOST_OVERHANG = 1.25
 _FOLD_LOADS = 2048  # elements that a program of `fold_tiles` loads at once
 _SMALLEST_FOLD_TILE = 128
+_MOST_TERMS = 400
 _INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
 _INTERLEAVE_LANES = 128
 
@@ -149,6 +150,10 @@ def fold(
 
 def sum_first_axis(program: Program, source: View, target: View) -> None:
     """Record `target = source.sum(0)`: circular padding of one cell repeats it all along."""
+    while source.shape[0] > _MOST_TERMS:  # too many for the few programs of a small target
+        fewer = program.scratch((ceil_div(source.shape[0], 32), *target.shape), source.dtype)
+        fold(program, source, fewer, {0: (0, "circular")})
+        source = fewer
     fold(program, source, target.expand(0), {0: (0, "circular")})
 
 
@@ -201,7 +206,7 @@ def _tile_shape(work: _Copy, processors: int, smallest: int) -> tuple[int, int]:
         columns = min(columns, side)
     else:
         columns = min(columns, elements // rows if work.transposes else elements)
-    return elements // columns, columns
+    return max(min(rows, elements // columns), smallest // columns), columns
 
 
 def _ragged_tile(run: int, columns: int, itemsize: int) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from convolt.problems.conv import Pass
 from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const
 from convolt.runtime.program import Program
-from convolt.runtime.view import BATCH, CHANNEL
+from convolt.runtime.view import BATCH, CHANNEL, View
 
 
 def candidates(program: Program, layer: Layer) -> list[Tiles]:
@@ -30,7 +30,7 @@ def candidates(program: Program, layer: Layer) -> list[Tiles]:
 
 def lower(program: Program, layer: Layer, tiles: Tiles) -> None:
     unfolded = _unfolded(program, layer)
-    _launch(program, unfolded, tiles)
+    launch(program, Product.of(program, unfolded), tiles, unfolded.bias, tf32=layer.tf32)
     if unfolded is not layer:
         bias = layer.bias and layer.bias.split(0, layer.in_channels)
         for size in layer.input.shape[BATCH:]:
@@ -49,21 +49,21 @@ def _unfolded(program: Program, layer: Layer) -> Layer:
     return replace(layer, input=input, slides=slides, bias=None)
 
 
-def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
-    product = Product.of(program, layer)
-    spreads = [walk.phases for walk in product.walks]
+def launch(
+    program: Program, product: Product, tiles: Tiles, bias: View | None, *, tf32: bool
+) -> None:
     if tiles.interleave is Interleave.MERGED:
         product = product.merged()
+    spreads = [walk.phases for walk in product.walks]
+    spreads[-1] *= product.cells
     paired = tiles.interleave is Interleave.PAIRED
     cells = product.cells + paired
     boxes = product.boxes(tiles.pixels, cells)
 
     weight, weight_loader = readable_weights(program, product.weight, 2, product.loader)
-    filters, weights = weight_arguments(
-        weight, weight_loader, tiles.rows, tiles.depth, tf32=layer.tf32
-    )
+    filters, weights = weight_arguments(weight, weight_loader, tiles.rows, tiles.depth, tf32=tf32)
     activations, source = source_arguments(
-        product.source, product.loader, product.walks, boxes, tiles.depth, tf32=layer.tf32
+        product.source, product.loader, product.walks, boxes, tiles.depth, tf32=tf32
     )
     row_blocks = ceil_div(product.rows, tiles.rows)
     phases = product.phases // (1 + paired)
@@ -86,11 +86,11 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         tiles.resources,
         activations=activations,
         filters=filters,
-        bias=layer.bias,
+        bias=bias,
         result=product.descriptor(tiles.rows, boxes) if tiles.tma_store else product.target,
         source=source,
         weights=weights,
-        bias_pitch=layer.bias.strides[0] if layer.bias else 0,
+        bias_pitch=bias.strides[0] if bias else 0,
         target=target_argument(
             product.target, spreads, boxes, cells, product.skipped, tma=tiles.tma_store
         ),
@@ -103,7 +103,7 @@ def _launch(program: Program, layer: Layer, tiles: Tiles) -> None:
         MERGED=product.cells,
         PAIRED=paired,
         PERSISTENT=tiles.persistent,
-        PRECISION="tf32" if layer.tf32 else "ieee",
+        PRECISION="tf32" if tf32 else "ieee",
     )
 
 

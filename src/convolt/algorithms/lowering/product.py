@@ -32,16 +32,19 @@ class Product:
     @classmethod
     def of(cls, program: Program, layer: Layer) -> "Product":
         """Records the copy, if any, that makes the source readable."""
+        stage = readable_input if layer.computes is Pass.FORWARD else readable_output
+        layer, loader = stage(program, layer.simplified())
+        # A copy may have made more axes adjacent.
+        return replace(cls.unstaged(layer.simplified()), loader=loader)
+
+    @classmethod
+    def unstaged(cls, layer: Layer) -> "Product":
         if layer.computes is Pass.FORWARD:
-            layer, loader = readable_input(program, layer.simplified())
-            layer = layer.simplified()  # a copy may have made more axes adjacent
             walks = tuple(map(Walk.forward, layer.slides))
-            return cls(layer.input, loader, layer.weight.expand(2), layer.output, walks)
-        layer, loader = readable_output(program, layer.simplified())
-        layer = layer.simplified()
+            return cls(layer.input, "flat", layer.weight.expand(2), layer.output, walks)
         weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2).expand(2)
         walks = tuple(map(Walk.backward, layer.slides))
-        return cls(layer.output, loader, weight, layer.input, walks)
+        return cls(layer.output, "flat", weight, layer.input, walks)
 
     @property
     def uses_tma(self) -> bool:

@@ -29,7 +29,7 @@ def readable_input(program: Program, layer: Layer) -> tuple[Layer, str]:
     walks = [Walk.forward(slide) for slide in slides]
     sizes = [slide.size for slide in slides]
     reuse = layer.out_channels * layer.taps
-    input, loader = _readable(program, layer, layer.input, walks, reuse, sizes, layer.borders)
+    input, loader = readable(program, layer, layer.input, walks, reuse, sizes, layer.borders)
     return replace(layer, input=input, slides=slides), loader
 
 
@@ -41,11 +41,11 @@ def readable_output(program: Program, layer: Layer) -> tuple[Layer, str]:
         walks = [Walk(slide.output_size) for slide in layer.slides]
     reuse = layer.in_channels * layer.taps
     sizes = layer.output.shape[BATCH:]
-    output, loader = _readable(program, layer, layer.output, walks, reuse, sizes, {})
+    output, loader = readable(program, layer, layer.output, walks, reuse, sizes, {})
     return replace(layer, output=output), loader
 
 
-def _readable(
+def readable(
     program: Program,
     layer: Layer,
     view: View,
@@ -54,6 +54,7 @@ def _readable(
     sizes: Sequence[int],
     borders: Borders,
 ) -> tuple[View, str]:
+    """An activation, or its copy of `sizes`, for sums that read each element `reuse` times."""
     groups, channels = view.shape[:BATCH]
     unit = ALIGNMENT // view.dtype.itemsize
     pitch_multiple = unit

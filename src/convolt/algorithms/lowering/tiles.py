@@ -58,7 +58,7 @@ _TMA_SHAPES = (
 _GATHER_SHAPES = (_Shape(128, 128, 8, 1, 14), _Shape(64, 128, 4, 2, 8))
 _EXACT_SHAPES = (_Shape(64, 64, 4, 2, 48), _Shape(16, 64, 4, 2, 20))
 
-_STEP_CHANNELS = 20  # that take as long as a step's barriers
+STEP_CHANNELS = 20  # that take as long as a step's barriers
 _START_CLOCKS = 2500  # for a program to fill its pipeline
 _STORE_CLOCKS = 0.025  # for one sum
 _STRIDED_STORE = 16  # times as slow, where a store fills every other cell of a row
@@ -93,6 +93,8 @@ def _fitted(
 ) -> Tiles | None:
     """The shape with the deepest pipeline that fits, if it suits the product."""
     area, itemsize = shape.rows * shape.pixels, product.source.dtype.itemsize
+    if shape.rows < product.cells:
+        return None
     if persistent and not (product.uses_tma and product.fills_phases and shape.resident < 3):
         return None
     # Triton 3.6 fails to fuse the loops of a persistent pair.
@@ -102,7 +104,8 @@ def _fitted(
     depth = _depth(product, shape.most_depth_bytes // itemsize)
     stage_bytes = (shape.rows + shape.pixels) * depth * itemsize
     most = Resources(shape.warps, 6 if product.uses_tma else 3, shape.resident)
-    if persistent and way is Interleave.APART:
+    interleaved = way is not Interleave.APART or product.cells > 1
+    if persistent and not interleaved:
         # A TMA store needs room for the whole tile. Loads that miss the L2 cache need it more.
         resources = most.fitted(device, stage_bytes, area * itemsize)
         rereads = product.has_equal_tiles and all(walk.stride == 1 for walk in product.walks)
@@ -110,7 +113,7 @@ def _fitted(
         if descriptor and resources.stages >= (3 if rereads else 4):
             return Tiles(shape.rows, shape.pixels, depth, resources, persistent, True, way)
     # Sums turn in shared memory before they are stored, beside a persistent program's pipeline.
-    turned = is_planar(product.target) or way is not Interleave.APART
+    turned = is_planar(product.target) or interleaved
     turning_bytes = shape.warps * (4096 if turned else 512)
     resources = most.fitted(device, stage_bytes, turning_bytes if persistent else 0)
     if resources.stages < (3 if product.uses_tma else 2):
@@ -135,7 +138,7 @@ def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> fl
     steps = taps * ceil_div(product.depth, tiles.depth)
     if product.loader == "flat":
         steps = taps * product.depth / tiles.depth
-    summing = steps * (tiles.depth + _STEP_CHANNELS) * shape.channel_clocks
+    summing = steps * (tiles.depth + STEP_CHANNELS) * shape.channel_clocks
 
     ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
     if is_planar(product.target) and product.walks[-1].phases > members:

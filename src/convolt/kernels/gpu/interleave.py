@@ -7,7 +7,7 @@ from convolt.kernels.gpu.digits import Divisor, divide
 
 
 @triton.jit
-def _columns(tile: tl.tensor) -> tl.tuple:
+def columns_of(tile: tl.tensor) -> tl.tuple:
     """Each column of a tile, of which there are a power of two."""
     parts = (tile,)
     for _ in tl.static_range(int(tile.shape[1]).bit_length() - 1):
@@ -22,8 +22,8 @@ def _columns(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _tile(parts: tl.tuple) -> tl.tensor:
-    """The inverse of `_columns`."""
+def tile_of(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `columns_of`."""
     for _ in tl.static_range(len(parts).bit_length() - 1):
         joined = ()
         for i in tl.static_range(len(parts) // 2):
@@ -61,7 +61,7 @@ def interleave_vectors(
     loaded = ()
     for i in tl.static_range(CHANNELS):
         source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + (i * VECTOR + within)
-        loaded += _columns(tl.load(source, inside))
+        loaded += columns_of(tl.load(source, inside))
     if TO_PIXELS:
         # As one padded tile, so that neighbouring lanes fill each sector together.
         width: tl.constexpr = triton.next_power_of_2(CHANNELS) * VECTOR
@@ -69,10 +69,10 @@ def interleave_vectors(
         for j in tl.static_range(width):
             stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS % VECTOR],)
         places = tl.arange(0, width)[None, :]
-        tl.store(pixels + places, _tile(stored), inside & (places < CHANNELS * VECTOR))
+        tl.store(pixels + places, tile_of(stored), inside & (places < CHANNELS * VECTOR))
     else:
         for i in tl.static_range(CHANNELS):
             stored = ()
             for j in tl.static_range(VECTOR):
                 stored += (loaded[j * CHANNELS + i],)
-            tl.store(planes + i * plane_pitches[1], _tile(stored), inside)
+            tl.store(planes + i * plane_pitches[1], tile_of(stored), inside)

@@ -1,0 +1,45 @@
+"""Layers with one input channel a group, summed in registers."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from convolt.algorithms.base import Prepared
+from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels
+from convolt.problems.conv import ConvProblem, Pass
+
+_LONGEST_ROW = 64  # taps, or cells of a stride, that the kernels unroll
+_MOST_ELEMENTS = 2**32  # keeps the number of lanes within 31 bits
+
+
+class Depthwise:
+    """Needs no tensor cores. Its workspace holds weights, partial sums, or a transposed operand."""
+
+    name = "depthwise"
+
+    def why_not(self, problem: ConvProblem) -> str | None:
+        window = problem.window
+        if problem.group_in_channels != 1:
+            return f"needs one input channel a group, got {problem.group_in_channels}"
+        if not window.pads_with_zeros:
+            return f"needs zero padding, got {window.mode}"
+        if max(window.kernel[-1], window.stride[-1]) > _LONGEST_ROW:
+            return f"needs a kernel and a stride of up to {_LONGEST_ROW} on the last axis"
+        for operand in (problem.input, problem.output):
+            rows = operand.numel // operand.shape[-1]
+            longest = max(*operand.shape, *window.before, *window.span)
+            if rows * (operand.shape[-1] + 3) >= _MOST_ELEMENTS or longest >= LONGEST_AXIS // 2:
+                return f"cannot index a tensor of shape {operand.shape}"
+        return why_no_kernels(problem)
+
+    def widens_nonfinite(self, problem: ConvProblem) -> bool:
+        return problem.computes is not Pass.FORWARD  # as for the implicit GEMM
+
+    def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
+        from convolt.algorithms.lowering import strips
+
+        return strips.candidates(Layer.of(problem))
+
+    def prepare(self, problem: ConvProblem, config: Any) -> Prepared:
+        from convolt.algorithms.lowering import strips
+
+        return record(problem, lambda program, layer: strips.lower(program, layer, config))

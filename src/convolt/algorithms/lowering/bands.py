@@ -1,0 +1,208 @@
+"""Narrow layers, widened along the last axis until they fill the tensor cores.
+
+A block of neighbouring cells of the result counts as further channels, under a banded weight. A
+source with few channels likewise gives each block its window of cells as one run of channels. With
+one channel a group, that is a Toeplitz matrix for each row of taps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.lowering import gemm, gemm_weight_grad
+from convolt.algorithms.lowering.copies import copy, sum_first_axis
+from convolt.algorithms.lowering.panels import Panels
+from convolt.algorithms.lowering.product import Product
+from convolt.algorithms.lowering.staging import readable
+from convolt.algorithms.lowering.tiles import STEP_CHANNELS, Tiles, ranked_tiles
+from convolt.kernels.gpu.targets import is_planar
+from convolt.kernels.gpu.walks import Walk
+from convolt.problems.conv import Pass
+from convolt.problems.integers import ceil_div, next_power_of_2, round_up
+from convolt.problems.operand import ALIGNMENT
+from convolt.problems.slide import Slide
+from convolt.runtime.program import Program
+from convolt.runtime.view import BATCH, CHANNEL, View
+
+_ROWS = 64  # of one tensor-core instruction
+_STEPS = (64, 32, 16)  # channels that the GEMM sums at a time
+
+
+@dataclass(frozen=True)
+class Bands:
+    cells: int  # of a block
+    tiling: Tiles | Panels
+
+
+def candidates(program: Program, layer: Layer) -> list[Bands]:
+    layer = _simplified(layer)
+    found = []
+    for cells in _block_lengths(layer):
+        tilings: Sequence[Tiles | Panels]
+        if layer.computes is Pass.WEIGHT_GRAD:
+            tilings = gemm_weight_grad.candidates(program, _banded_layer(program, layer, cells)[0])
+        else:
+            product = _banded_product(program, layer, cells)[0]
+            tilings = ranked_tiles(product, program.device, tf32=layer.tf32)
+        found += [(rank, Bands(cells, tiling)) for rank, tiling in enumerate(tilings)]
+    return [bands for _, bands in sorted(found, key=lambda ranked: ranked[0])]
+
+
+def lower(program: Program, layer: Layer, bands: Bands) -> None:
+    layer = _simplified(layer)
+    if isinstance(bands.tiling, Panels):
+        banded, diagonals = _banded_layer(program, layer, bands.cells)
+        gemm_weight_grad.lower(program, banded, bands.tiling)
+        sum_first_axis(program, diagonals, layer.weight)
+        return
+    product, bias = _banded_product(program, layer, bands.cells)
+    gemm.launch(program, product, bands.tiling, bias, tf32=layer.tf32)
+    if program.is_scratch(product.target):
+        copy(program, product.target, Product.unstaged(layer).target)
+
+
+def _simplified(layer: Layer) -> Layer:
+    """With the batch still apart, since a band spreads a NaN along the last axis."""
+    simplified = layer.simplified()
+    return simplified if len(simplified.slides) > 1 else layer
+
+
+def _block_lengths(layer: Layer) -> list[int]:
+    transposed = layer.computes is Pass.INPUT_GRAD
+    own = layer.input if transposed else layer.output
+    shortest = layer.slides[-1].stride if transposed else 1
+    longest = max(min(next_power_of_2(own.shape[-1]), _ROWS), shortest)
+    filling = _ROWS // next_power_of_2(own.shape[CHANNEL])
+    wanted = (filling, 2 * max(filling, 1), 4 * max(filling, 1), filling // 2)
+    return list(dict.fromkeys(min(max(cells, shortest), longest) for cells in wanted))
+
+
+def _block_walk(walk: Walk, cells: int, size: int) -> Walk:
+    """From blocks of a result of `size` cells to every source cell that a block reads."""
+    first = ceil_div(walk.offset, walk.phases)
+    last = ((cells - 1) * walk.stride + walk.last_shift) // walk.phases
+    step = cells * walk.stride // walk.phases
+    return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
+
+
+def _banded_product(program: Program, layer: Layer, cells: int) -> tuple[Product, View | None]:
+    """The product of blocks, and its bias."""
+    plain = Product.unstaged(layer)
+    source, target, walk = plain.source, plain.target, plain.walks[-1]
+    blocks = _block_walk(walk, cells, target.shape[-1])
+    if blocks.pixels == 1:  # which needs no columns for the padding
+        first = max(blocks.offset, 0)
+        taps = min(blocks.last_shift + 1, source.shape[-1]) - first
+        blocks = replace(blocks, offset=first, taps=max(taps, 1))
+
+    weight = plain.weight.flatten(1, 3).move(2, -1)  # (group, row, *taps, depth)
+    walks = (*plain.walks[:-1], blocks)
+    if walk.phases == 1 and _wants_windows(source):
+        source, pitch = _windows(program, source, blocks)
+        depth = source.shape[CHANNEL]
+        band = _band(
+            program, weight, walk, replace(blocks, taps=ceil_div(depth, pitch)), cells, pitch
+        )
+        band = band.flatten(band.rank - 2, band.rank).slice(-1, 0, depth).expand(band.rank - 2)
+        walks = (*walks[:-1], Walk(blocks.pixels))
+    else:
+        band = _band(program, weight, walk, blocks, cells, weight.shape[-1])
+    reuse = layer.taps * target.shape[CHANNEL]
+    source, loader = readable(program, layer, source, walks, reuse, source.shape[BATCH:], {})
+    bias = layer.bias
+    if cells > 1 and not is_planar(target):
+        if layer.groups > 1:  # one group's cells lie far apart
+            target = program.scratch(target.shape, target.dtype)
+        elif in_blocks := _in_blocks(target, cells):  # which store as whole vectors
+            target, band = in_blocks, _by_cell(program, band)
+            bias = bias and _repeated(program, bias, cells)
+    return Product(source, loader, band.move(-1, 3), target, walks), bias
+
+
+def _by_cell(program: Program, band: View) -> View:
+    """A band with one axis of rows, in the order (cell, row)."""
+    source = band.move(2, 1)
+    packed = program.scratch(source.shape, band.dtype)
+    copy(program, source, packed)
+    return packed.flatten(1, 3).expand(2)
+
+
+def _repeated(program: Program, bias: View, times: int) -> View:
+    repeated = program.scratch((times, *bias.shape), bias.dtype)
+    copy(program, bias.expand(0, times), repeated)
+    return repeated.flatten(0, 2)
+
+
+def _band(program: Program, weight: View, walk: Walk, blocks: Walk, cells: int, depth: int) -> View:
+    """Weights of (group, row, *taps, depth) as (group, row, cell, *taps of `blocks`, depth).
+
+    Every cell has the same row of taps, shifted, so one copy between zeros serves them all.
+    """
+    first = blocks.offset * walk.phases - walk.offset
+    before = ceil_div(max((cells - 1) * walk.stride - first, 0), walk.dilation)
+    after = max(first + (blocks.taps - 1) * walk.phases, 0) // walk.dilation
+    last = weight.rank - 2
+    shape = (*weight.shape[:last], before + 1 + after, walk.dilation, depth)
+    padded = program.scratch(shape, weight.dtype)
+    copy(program, weight.expand(last + 1), padded, {last: (before, "zeros")})
+    axes = ((cells, -walk.stride), (blocks.taps, walk.phases))
+    band = padded.flatten(last, last + 2).unfold(last, before * walk.dilation + first, *axes)
+    return band.move(last, 2)
+
+
+def _wants_windows(source: View) -> bool:
+    """Whether a cell's channels make short steps, or shortish ones and need a copy in any case."""
+    return source.shape[CHANNEL] % _STEPS[0 if is_planar(source) else 1] != 0
+
+
+def _in_blocks(view: View, cells: int) -> View | None:
+    """With each block's (cell, channel) as its channels, if memory has them so."""
+    blocks = view.split(-1, cells).move(-1, CHANNEL).merge(CHANNEL, CHANNEL + 2)
+    return blocks if view.shape[-1] % cells == 0 else None
+
+
+def _windows(program: Program, view: View, blocks: Walk) -> tuple[View, int]:
+    """A copy in which each block's cells are one aligned run of channels, and a cell's pitch."""
+    groups, channels, *outer, _ = view.shape
+    unit = ALIGNMENT // view.dtype.itemsize
+    pitch = channels
+    while blocks.pixels > 1 and blocks.stride * pitch % unit:
+        pitch += 1
+    step = min(
+        _STEPS, key=lambda step: ceil_div(blocks.taps * pitch, step) * (step + STEP_CHANNELS)
+    )
+    depth = round_up(blocks.taps * pitch, step)
+    length = round_up((blocks.pixels - 1) * blocks.stride + ceil_div(depth, pitch), unit)
+    staged = program.scratch((groups, *outer, length, pitch), view.dtype)
+    copy(program, view, staged.move(-1, CHANNEL), {view.rank - 1: (-blocks.offset, "zeros")})
+    rows = staged.flatten(staged.rank - 2, staged.rank)
+    windows = rows.unfold(-1, 0, (blocks.pixels, blocks.stride * pitch), (depth, 1))
+    return windows.move(-1, CHANNEL), pitch
+
+
+def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, View]:
+    """A layer with the whole band as its weight, and the band's diagonals as (cell, *weight)."""
+    slide = layer.slides[-1]
+    blocks = _block_walk(Walk.forward(slide), cells, slide.output_size)
+    input, output = layer.input, layer.output
+    in_pitch, out_pitch, taps = layer.in_channels, layer.out_channels, blocks.taps
+    wide_slide = Slide(slide.size, blocks.pixels, taps, blocks.stride, 1, slide.before)
+    if _wants_windows(input):
+        input, in_pitch = _windows(program, input, blocks)
+        wide_slide, taps = Slide(blocks.pixels, blocks.pixels), 1
+    if in_blocks := _in_blocks(output, cells):
+        output = in_blocks
+    else:
+        output, out_pitch = _windows(program, output, Walk(blocks.pixels, cells, stride=cells))
+
+    kernel = layer.weight.shape[KERNEL:-1]
+    shape = (layer.groups, output.shape[CHANNEL], *kernel, taps, input.shape[CHANNEL])
+    band = program.scratch(shape, torch.promote_types(input.dtype, torch.float32))
+    group_pitch, row_pitch, *tap_pitches, _, _ = band.strides
+    cell_pitch = out_pitch * row_pitch + slide.stride * in_pitch
+    strides = (cell_pitch, group_pitch, row_pitch, 1, *tap_pitches, slide.dilation * in_pitch)
+    diagonals = replace(band, shape=(cells, *layer.weight.shape), strides=strides)
+    banded = replace(layer, input=input, weight=band.move(-1, 2), output=output)
+    return banded.with_slides(len(layer.slides) - 1, 1, wide_slide), diagonals

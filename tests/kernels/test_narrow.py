@@ -1,0 +1,68 @@
+"""The algorithms that widen narrow layers with structural zeros."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import convolt
+from convolt.algorithms import ALGORITHMS
+from convolt.problems.conv import Pass
+from kernels.kernel_cases import Case, check, problem_on
+
+BANDED = {
+    "stem": Case((7, 22), (3, 20), kernel=(3, 5), stride=2, before=(1, 2)),
+    "thin-output": Case((4, 37), (16, 3), before=1, flip=True),
+    "depthwise-one-block": Case((5, 14), (1, 1), kernel=(3, 9), before=(1, 4), groups=2),
+    "depthwise-wide": Case((150,), (1, 1), kernel=11, dilation=2, before=20, after=3, groups=2),
+    "volume": Case((3, 3, 8), (1, 32), kernel=(2, 1, 3), before=(1, 0, 4), bias=False),
+    "whole-blocks": Case((3, 32), (32, 6), before=1, dtype=torch.float32, tf32=True),
+    "grouped": Case((3, 16), (4, 4), kernel=(1, 3), before=(0, 1), groups=2),
+}
+BLOCK_DIAGONAL = {
+    "narrow": Case((4, 5), (4, 8), kernel=(1, 2), before=1, groups=16, flip=True),
+    "odd-strided": Case((19,), (3, 5), kernel=4, stride=3, groups=3, before=2, mode="reflect"),
+}
+passes = pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+orders = pytest.mark.parametrize("order", ["first", "last"])
+
+
+@passes
+@orders
+@pytest.mark.parametrize("name", BANDED)
+def test_banded(name, order, computes, device):
+    check("banded", problem_on(replace(BANDED[name], order=order), computes, device))
+
+
+@passes
+def test_each_length_of_block(computes, device):
+    problem = problem_on(BANDED["stem"], computes, device)
+    lengths = {bands.cells: bands for bands in ALGORITHMS["banded"].configs(problem)[::-1]}
+    assert len(lengths) > 1
+    check("banded", problem, lengths.values())
+
+
+@passes
+def test_banded_without_tma(computes, device):
+    check("banded", problem_on(BANDED["stem"], computes, device, tma=False))
+
+
+@passes
+@orders
+@pytest.mark.parametrize("name", BLOCK_DIAGONAL)
+def test_block_diagonal(name, order, computes, device):
+    check(
+        "block_diagonal", problem_on(replace(BLOCK_DIAGONAL[name], order=order), computes, device)
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["banded", "block_diagonal"])
+@pytest.mark.parametrize("taps", [1, 5])
+def test_structural_zeros_keep_an_infinity_in_its_sample(taps, algorithm, device):
+    x = torch.randn(3, 14, 2, device=device, dtype=torch.float16).transpose(1, 2)
+    w = torch.ones(2, 1, taps, device=device, dtype=torch.float16)
+    x[1, :, [0, -1]] = torch.inf
+    with convolt.options(algorithm=algorithm):
+        y = convolt.conv(x, w, padding="same", groups=2)
+    assert y[0::2].isfinite().all()
+    assert not y[1, :, [0, -1]].isfinite().any()
