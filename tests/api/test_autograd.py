@@ -175,3 +175,8 @@ def test_what_autocast_leaves_alone(wrap, device):
         torch.testing.assert_close(
             wrap(convolt.grad.conv_weight)(x, w.shape, output_grad), weight_grad
         )
+
+
+def test_vmap_over_no_weights(device):
+    x, weights = torch.randn(2, 3, 8, device=device), torch.randn(0, 4, 3, 3, device=device)
+    assert torch.vmap(lambda w: convolt.conv(x, w))(weights).shape == (0, 2, 4, 6)

@@ -98,3 +98,23 @@ def test_new_sizes_stop_compiling(order, computes):
     cases = [replace(DENSE, size=size, batch=batch, order=order) for size, batch in sizes]
     variants = [set(builds("implicit_gemm", case, computes, GPUS["sm_90"])) for case in cases]
     assert len(set().union(*variants)) <= (25 if order == "first" else 6)
+
+
+@pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.WEIGHT_GRAD], ids=lambda c: c.value)
+def test_strides_too_long_for_tma_go_by_pointers(computes, compiled):
+    case = Case((5, 2160, 3840), (256, 256), before=(0, 1, 1), stride=(2, 1, 1), batch=1)
+    kernel = next(
+        b for b in builds("implicit_gemm", case, computes, GPUS["sm_90"]) if "gemm" in b.name
+    )
+    assert "wgmma" in compiled(kernel)[1]
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.INPUT_GRAD], ids=lambda c: c.value)
+@pytest.mark.parametrize("mode", ["zeros", "reflect", ("replicate", "zeros", "zeros")])
+def test_workspace_is_within_one_copy_of_the_layers_tensors(mode, computes, order):
+    case = Case((6, 480, 832), (96, 96), before=1, mode=mode, batch=1, order=order)
+    problem, algorithm = case.problem(computes, GPUS["sm_90"]), ALGORITHMS["implicit_gemm"]
+    workspace = algorithm.prepare(problem, algorithm.configs(problem)[0]).workspace_bytes
+    tensors = (problem.input, problem.weight, problem.output)
+    assert workspace <= sum(tensor.numel for tensor in tensors) * case.dtype.itemsize

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.lowering import gemm
 from convolt.problems.conv import Pass
+from convolt.problems.operand import Operand
 from kernels.kernel_cases import Case, check, problem_on
 
 CASES = {
@@ -111,3 +113,30 @@ def test_weight_gradient_with_any_number_of_splits(order, device):
     problem = problem_on(case, Pass.WEIGHT_GRAD, device)
     panels = ALGORITHMS["implicit_gemm"].configs(problem)[0]
     check("implicit_gemm", problem, [replace(panels, splits=splits) for splits in (1, 2, 11)])
+
+
+@orders
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((3, 11), before=(2, 1), stride=(1, 2), mode=("replicate", "zeros")),
+        Case((4, 5), (50, 16), kernel=2, before=1, mode="reflect", batch=1),
+        Case((6,), before=2, mode="circular", batch=7, groups=2),
+    ],
+    ids=["along-a-strided-axis", "along-the-channels", "along-the-batch"],
+)
+def test_input_gradient_folded_in_pieces(case, order, device, monkeypatch):
+    monkeypatch.setattr(gemm, "_SMALL_BUFFER_BYTES", 0)
+    check("implicit_gemm", problem_on(replace(case, order=order), Pass.INPUT_GRAD, device))
+
+
+@pytest.mark.parametrize("channels", [36, 40])
+def test_a_slice_of_the_channels_keeps_its_neighbours(channels, device):
+    """TMA would write on to the next multiple of 16 bytes, which the interpreter does not show."""
+    problem = problem_on(Case((4, 8), (16, channels), kernel=(1, 3)), Pass.FORWARD, device)
+    wide = Operand.dense((2, 128, *problem.output.shape[2:]), channels_last=True)
+    problem = replace(problem, output=Operand(problem.output.shape, wide.strides))
+    configs = ALGORITHMS["implicit_gemm"].configs(problem)
+    stored_by_tma = [tiles for tiles in configs if tiles.tma_store]
+    assert bool(stored_by_tma) == (channels % 8 == 0)
+    check("implicit_gemm", problem, (stored_by_tma or configs)[:1])

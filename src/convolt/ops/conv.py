@@ -232,6 +232,9 @@ def _vmap(
     settings = _Settings(*args)
     computes, count = Pass(settings.computes), info.batch_size
 
+    if count == 0:
+        return first.new_empty((0, *settings.shape)), 0
+
     def merged(tensor: Tensor, dim: int | None, axis: int) -> Tensor:
         stack = tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         return stack.movedim(0, axis).flatten(axis, axis + 1)

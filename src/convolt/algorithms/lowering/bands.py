@@ -46,7 +46,7 @@ def candidates(program: Program, layer: Layer) -> list[Bands]:
         else:
             product = _banded_product(program, layer, cells)[0]
             tilings = ranked_tiles(product, program.device, tf32=layer.tf32)
-        found += [(rank, Bands(cells, tiling)) for rank, tiling in enumerate(tilings)]
+        found += [(rank, Bands(cells, tilings[rank])) for rank in range(len(tilings))]
     return [bands for _, bands in sorted(found, key=lambda ranked: ranked[0])]
 
 

@@ -1,6 +1,7 @@
 """Launching the implicit GEMM of a forward pass or an input gradient."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.algorithms.lowering.copies import fold
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import readable_weights
+from convolt.algorithms.lowering.staging import readable_output, readable_weights
 from convolt.algorithms.lowering.tiles import Interleave, Tiles, ranked_tiles
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.gemm import Schedule, conv_gemm
@@ -22,31 +23,58 @@ from convolt.runtime.arguments import Const
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
+_SMALL_BUFFER_BYTES = 2**22  # not worth further launches
+
 
 def candidates(program: Program, layer: Layer) -> list[Tiles]:
-    product = Product.of(program, _unfolded(program, layer))
-    return ranked_tiles(product, program.device, tf32=layer.tf32)
+    if _folds(layer):
+        layer = next(_unfolded_pieces(program, layer))[0]
+    return ranked_tiles(Product.of(program, layer), program.device, tf32=layer.tf32)
 
 
 def lower(program: Program, layer: Layer, tiles: Tiles) -> None:
-    unfolded = _unfolded(program, layer)
-    launch(program, Product.of(program, unfolded), tiles, unfolded.bias, tf32=layer.tf32)
-    if unfolded is not layer:
-        bias = layer.bias and layer.bias.split(0, layer.in_channels)
-        for size in layer.input.shape[BATCH:]:
-            bias = bias and bias.expand(bias.rank, size)
-        fold(program, unfolded.input, layer.input, layer.borders, bias)
+    if not _folds(layer):
+        launch(program, Product.of(program, layer), tiles, layer.bias, tf32=layer.tf32)
+        return
+    for piece, result, bias in _unfolded_pieces(program, layer):
+        launch(program, Product.of(program, piece), tiles, None, tf32=layer.tf32)
+        fold(program, piece.input, result, layer.borders, bias)
 
 
-def _unfolded(program: Program, layer: Layer) -> Layer:
+def _folds(layer: Layer) -> bool:
     """An input gradient whose padding repeats cells first goes, unrounded, to a padded buffer."""
-    if layer.computes is not Pass.INPUT_GRAD or not layer.borders:
-        return layer
-    slides = layer.with_borders_inside()
-    shape = (*layer.input.shape[:BATCH], *(slide.size for slide in slides))
-    dtype = torch.promote_types(layer.input.dtype, torch.float32)
-    input = channels_last_scratch(program, shape, dtype)
-    return replace(layer, input=input, slides=slides, bias=None)
+    return layer.computes is Pass.INPUT_GRAD and bool(layer.borders)
+
+
+def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, View, View | None]]:
+    """Layers that fill that buffer in turn, each with its part of the result and of the bias.
+
+    The buffer is no larger than the result, if some axis without borders is long enough to cut.
+    """
+    result, slides = layer.input, layer.with_borders_inside()
+    bias = layer.bias and layer.bias.split(0, layer.in_channels)
+    for size in result.shape[BATCH:]:
+        bias = bias and bias.expand(bias.rank, size)
+    shape = [*result.shape[:BATCH], *(slide.size for slide in slides)]
+    dtype = torch.promote_types(result.dtype, torch.float32)
+    allowed = max(result.numel * result.dtype.itemsize, _SMALL_BUFFER_BYTES)
+    pieces = ceil_div(math.prod(shape) * dtype.itemsize, allowed)
+    lengths = {axis: shape[axis] for axis in range(BATCH, len(shape)) if axis not in layer.borders}
+    axis = max(lengths, key=lengths.__getitem__)
+    if lengths[axis] < pieces:
+        axis = CHANNEL
+    count = shape[axis] = ceil_div(shape[axis], pieces)
+    buffer = channels_last_scratch(program, tuple(shape), dtype)
+    whole = readable_output(program, replace(layer, input=buffer, slides=slides, bias=None))[0]
+    for start in range(0, result.shape[axis], count):
+        start = min(start, result.shape[axis] - count)  # the last piece overlaps, and so is alike
+        if axis == CHANNEL:
+            piece = replace(whole, weight=whole.weight.slice(2, start, count))
+        else:
+            slide = slides[axis - BATCH]
+            part = replace(slide, size=count, before=slide.before + start)
+            piece = whole.with_slides(axis - BATCH, 1, part)
+        yield piece, result.slice(axis, start, count), bias and bias.slice(axis, start, count)
 
 
 def launch(

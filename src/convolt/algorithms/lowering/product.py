@@ -17,6 +17,7 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 
 _MOST_MERGED_CELLS = 16
 _WORTH_TRIMMING = 0.06  # of an axis's reads
+_MOST_TRIMMED_TAPS = 256  # since planning looks at each
 _PLANAR_RUN = 16  # cells: a sector of 16-bit elements
 
 
@@ -107,10 +108,7 @@ class Product:
     def trimmed_sizes(self) -> tuple[int | None, ...]:
         """The source's size on each axis where many of the taps read only padding."""
         axes = zip(self.walks, self.source.shape[BATCH:], strict=True)
-        return tuple(
-            size if walk.taps > walk.phases and walk.padding_share(size) > _WORTH_TRIMMING else None
-            for walk, size in axes
-        )
+        return tuple(size if _is_worth_trimming(walk, size) else None for walk, size in axes)
 
     def boxes(self, pixels: int, cells: int) -> Boxes:
         """Tiles of `pixels`, each of which stores `cells` of the last axis."""
@@ -143,3 +141,9 @@ class Product:
         """Of the target, if TMA can store tiles whose phases stay apart."""
         spreads = [walk.phases for walk in self.walks]
         return target_descriptor(self.target, spreads, boxes, rows)
+
+
+def _is_worth_trimming(walk: Walk, size: int) -> bool:
+    return (
+        walk.phases < walk.taps <= _MOST_TRIMMED_TAPS and walk.padding_share(size) > _WORTH_TRIMMING
+    )

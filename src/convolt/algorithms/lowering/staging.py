@@ -75,6 +75,11 @@ def readable(
             size if walk.stays_inside(size) else round_up(size, walk.stride)
             for size, walk in zip(sizes, walks, strict=True)
         ]
+        trial = channels_last_scratch(
+            Program(program.device), (groups, channels, *sizes), view.dtype, unit
+        )
+        if not in_place and box_view(trial, walks) is None:  # a stride spans over 2**31 elements
+            loader, in_place = "gather", view.vector(CHANNEL) == unit
     if in_place and not borders:
         return view, loader
     staged = channels_last_scratch(program, (groups, channels, *sizes), view.dtype, pitch_multiple)

@@ -103,6 +103,8 @@ def target_descriptor(
     walks = [Walk(ceil_div(size, spread), taps=spread, stride=spread) for size, spread in sizes]
     if needs_whole_blocks(view, walks) and view.shape[CHANNEL] % channels:
         return None
+    if view.vector(-1 if is_planar(view) else CHANNEL) * view.dtype.itemsize < 16:
+        return None  # TMA writes 16 bytes at a time, even past the end of a run
     pixels = math.prod(boxes.shape)
     if described := box_view(view, walks):
         return Descriptor(described, (*boxes.shape, channels), (pixels, channels))
