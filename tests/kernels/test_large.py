@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import convolt
-from kernels.kernel_cases import Case
 
 pytestmark = pytest.mark.gpu
+
+# A group's share of 64 channels that suits each algorithm.
+GROUP_CHANNELS = {"implicit_gemm": 64, "block_diagonal": 4, "depthwise": 1, "banded": 1}
 
 
 @pytest.fixture
@@ -24,23 +26,34 @@ def huge(request, device):
 @pytest.mark.parametrize("huge", ["first", "last"], indirect=True)
 def test_the_last_sample_of_a_huge_batch_gives_what_it_gives_alone(huge):
     assert huge[-1].storage_offset() > 2**31 and huge[-1].any()
-    w = torch.randn(64, 64, 3, 3, dtype=huge.dtype, device=huge.device) / 24
-    passes = (
-        lambda x: convolt.conv(x, w, padding=1)[-1, :, -8:].clone(),
-        lambda x: convolt.conv_transpose(x, w, padding=1)[-1, :, -8:].clone(),
-        lambda x: convolt.grad.conv_weight(x, w.shape, x, padding=1) / 2**12,
-    )
-    with convolt.options(algorithm="implicit_gemm"):
-        for run in passes:
-            torch.testing.assert_close(run(huge), run(huge[-1:]), atol=0.02, rtol=0.02)
+
+    def passes(x, w):
+        settings = {"padding": 1, "groups": 64 // w.shape[1]}
+        return (
+            convolt.conv(x, w, **settings)[-1, :, -8:].clone(),
+            convolt.conv_transpose(x, w, **settings)[-1, :, -8:].clone(),
+            convolt.grad.conv_weight(x, w.shape, x, **settings) / 2**12,
+        )
+
+    for algorithm in ("implicit_gemm", "block_diagonal", "depthwise"):  # bands would need 23 GB
+        channels = GROUP_CHANNELS[algorithm]
+        w = torch.randn(64, channels, 3, 3, dtype=huge.dtype, device=huge.device)
+        w /= 3 * channels**0.5
+        with convolt.options(algorithm=algorithm):
+            whole, alone = passes(huge, w), passes(huge[-1:], w)
+        torch.testing.assert_close({algorithm: whole}, {algorithm: alone}, atol=0.02, rtol=0.02)
 
 
-def test_a_split_weight_gradient_has_the_same_bits_on_every_run(device):
-    case = Case((56, 56), (64, 64), before=1, batch=32)
-    x, grad = torch.randn(2, case.batch, 64, *case.size, dtype=case.dtype, device=device)
-    with convolt.options(algorithm="implicit_gemm"):
-        runs = [convolt.grad.conv_weight(x, (64, 64, 3, 3), grad, padding=1) for _ in range(20)]
-    assert all(torch.equal(run, runs[0]) for run in runs)
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("algorithm", GROUP_CHANNELS)
+def test_gradients_have_the_same_bits_on_every_run(algorithm, order, device):
+    x, grad = torch.randn(2, 32, 64, 56, 56, dtype=torch.float16, device=device)
+    x = x.contiguous(memory_format=order).requires_grad_()
+    w = x.new_empty(64, GROUP_CHANNELS[algorithm], 3, 3).normal_().requires_grad_()
+    with convolt.options(algorithm=algorithm):
+        y = convolt.conv(x, w, padding=1, groups=64 // w.shape[1])
+    runs = [torch.autograd.grad(y, (x, w), grad, retain_graph=True) for _ in range(20)]
+    assert all(all(map(torch.equal, run, runs[0])) for run in runs)
 
 
 def test_a_thread_that_has_not_used_the_gpu_can_launch(device):
