@@ -22,10 +22,11 @@ TOLERANCE = {
 }
 
 
-def assert_matches(result, expected, label=""):
+def assert_matches(result, expected, label="", typical=0.0):
+    """`typical` is the size that sums usually have, for results so few that all may cancel."""
     assert result.shape == expected.shape, f"{label}: {result.shape} is not {expected.shape}"
     error = (result.detach().to(expected.dtype) - expected).abs().max().item()
-    limit = TOLERANCE[result.dtype] * expected.abs().max().item()
+    limit = TOLERANCE[result.dtype] * max(expected.abs().max().item(), typical)
     assert error <= limit, f"{label}: error {error:.3g} is over {limit:.3g}"
 
 
@@ -120,6 +121,8 @@ class Layer:
     def check(self, algorithms, tensors, make_out=None):
         """Run every pass with each algorithm that applies to it; say whether any did."""
         ran = False
+        x, *_, grad = tensors
+        lone_sum = x.abs().mean().item() * grad[:, 0].double().norm().item()
         for name, call, expected in self.passes(*tensors):
             for algorithm in algorithms:
                 out = make_out and make_out(expected.shape)
@@ -128,7 +131,8 @@ class Layer:
                         result = call(out=out)
                     assert out is None or result is out
                     assert result.dtype == tensors[0].dtype
-                    assert_matches(result, expected, f"{algorithm}, {name}")
+                    typical = lone_sum if expected.numel() == 1 and "weight" in name else 0.0
+                    assert_matches(result, expected, f"{algorithm}, {name}", typical)
                     ran = True
         return ran
 

@@ -6,6 +6,7 @@ import torch
 
 from convolt.algorithms import ALGORITHMS
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.device import Device
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
@@ -16,6 +17,14 @@ from convolt.runtime.devices import describe
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5, torch.float64: 1e-13}
 TF32_TOLERANCE = 2e-3
 GUARD = 64  # elements of NaN around every tensor
+
+CUDA = torch.device("cuda", 0)
+GPUS = {
+    "sm_80": Device(CUDA, "A100", 80, 108, 163 * 1024),
+    "sm_89": Device(CUDA, "L4", 89, 58, 99 * 1024),
+    "sm_90": Device(CUDA, "H100", 90, 132, 227 * 1024, has_tma=True),
+    "sm_100": Device(CUDA, "B200", 100, 148, 227 * 1024, has_tma=True),
+}
 
 
 @dataclass(frozen=True)

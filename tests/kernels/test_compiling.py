@@ -12,19 +12,11 @@ import torch
 from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.lowering.copies import copy
 from convolt.problems.conv import Pass
-from convolt.problems.device import Device
 from convolt.problems.operand import Operand
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-from kernels.kernel_cases import Case, shared_bytes_and_ptx
+from kernels.kernel_cases import GPUS, Case, shared_bytes_and_ptx
 
-CUDA = torch.device("cuda", 0)
-GPUS = {
-    "sm_80": Device(CUDA, "A100", 80, 108, 163 * 1024),
-    "sm_89": Device(CUDA, "L4", 89, 58, 99 * 1024),
-    "sm_90": Device(CUDA, "H100", 90, 132, 227 * 1024, has_tma=True),
-    "sm_100": Device(CUDA, "B200", 100, 148, 227 * 1024, has_tma=True),
-}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 DENSE = Case((56, 56), (128, 256), before=1, batch=32, dtype=torch.bfloat16)

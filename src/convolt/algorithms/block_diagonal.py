@@ -1,6 +1,6 @@
 """Narrow groups, merged into groups that fill the tensor cores."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from convolt.algorithms.implicit_gemm import ImplicitGemm
@@ -25,7 +25,7 @@ class BlockDiagonal(ImplicitGemm):
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
         return True  # to the other groups of a block
 
-    def candidates(self, program: Program, layer: Layer) -> Sequence[Hashable]:
+    def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering.groups import merged_groups
 
         with merged_groups(program, layer, _layer_members(layer)) as merged:

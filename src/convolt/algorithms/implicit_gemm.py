@@ -1,7 +1,7 @@
 """Convolution as a matrix product whose patches are never written out."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from convolt.algorithms.base import Prepared
@@ -28,12 +28,14 @@ class ImplicitGemm:
         return problem.computes is not Pass.FORWARD
 
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
-        return self.candidates(Program(problem.device), Layer.of(problem))
+        clocks = self.candidates(Program(problem.device), Layer.of(problem))
+        return sorted(clocks, key=clocks.__getitem__)
 
     def prepare(self, problem: ConvProblem, config: Any) -> Prepared:
         return record(problem, lambda program, layer: self.lower(program, layer, config))
 
-    def candidates(self, program: Program, layer: Layer) -> Sequence[Hashable]:
+    def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
+        """Each configuration, with its likely time in clocks."""
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
         if layer.computes is Pass.WEIGHT_GRAD:

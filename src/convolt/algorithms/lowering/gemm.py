@@ -10,7 +10,7 @@ from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.algorithms.lowering.copies import fold
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable_output, readable_weights
-from convolt.algorithms.lowering.tiles import Interleave, Tiles, ranked_tiles
+from convolt.algorithms.lowering.tiles import Interleave, Tiles, timed_tiles
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.gemm import Schedule, conv_gemm
 from convolt.kernels.gpu.sources import source_arguments
@@ -26,10 +26,10 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 _SMALL_BUFFER_BYTES = 2**22  # not worth further launches
 
 
-def candidates(program: Program, layer: Layer) -> list[Tiles]:
+def candidates(program: Program, layer: Layer) -> dict[Tiles, float]:
     if _folds(layer):
         layer = next(_unfolded_pieces(program, layer))[0]
-    return ranked_tiles(Product.of(program, layer), program.device, tf32=layer.tf32)
+    return dict(timed_tiles(Product.of(program, layer), program.device, tf32=layer.tf32))
 
 
 def lower(program: Program, layer: Layer, tiles: Tiles) -> None:

@@ -7,7 +7,7 @@ import torch
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.copies import copy, sum_first_axis
 from convolt.algorithms.lowering.correlation import Correlation
-from convolt.algorithms.lowering.panels import Panels, ranked_panels
+from convolt.algorithms.lowering.panels import Panels, timed_panels
 from convolt.kernels.gpu.digits import Divisor, digits
 from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_gemm
 from convolt.kernels.gpu.sources import source_arguments
@@ -18,8 +18,8 @@ from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
 
-def candidates(program: Program, layer: Layer) -> list[Panels]:
-    return ranked_panels(Correlation.of(program, layer), program.device)
+def candidates(program: Program, layer: Layer) -> dict[Panels, float]:
+    return dict(timed_panels(Correlation.of(program, layer), program.device))
 
 
 def lower(program: Program, layer: Layer, panels: Panels) -> None:

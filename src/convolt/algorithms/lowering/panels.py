@@ -63,13 +63,8 @@ _MOST_WAVES = 6
 _FEWEST_STEPS = 4  # of a split
 
 
-def ranked_panels(correlation: Correlation, device: Device) -> list[Panels]:
-    """Every tiling that can run the correlation, the likely fastest first."""
-    clocks = dict(_tilings(correlation, device))
-    return sorted(clocks, key=clocks.__getitem__)
-
-
-def _tilings(correlation: Correlation, device: Device) -> Iterator[tuple[Panels, float]]:
+def timed_panels(correlation: Correlation, device: Device) -> Iterator[tuple[Panels, float]]:
+    """Every tiling that can run the correlation, with its likely time in clocks."""
     layer = correlation.layer
     itemsize = layer.input.dtype.itemsize
     uses_tma = {correlation.input_loader, correlation.gradient_loader} <= {"box", "planar"}

@@ -19,6 +19,7 @@ from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, View
 
 _WARP = 32
+_MOST_UNROLLED = 100  # loads or sums of a lane; with more, compiling is slow and registers run out
 _MOST_IDLE = 1.3  # lanes for each strip, where programs keep to one row
 
 
@@ -32,30 +33,39 @@ class Strips:
 
 
 def candidates(layer: Layer) -> list[Strips]:
+    """The likely fastest first, as fitted to `benchmarks/sweep.py` on an H100."""
     layer = layer.simplified()
-    row_taps, taps = (
-        (slide.taps for slide in layer.slides[-2:]) if len(layer.slides) > 1 else (1, 1)
-    )
-    planar = _is_planar(_channels(layer.input))
-    if planar:
-        shapes = [(8, 1), (16, 1)]
-    elif taps <= 4:
-        shapes = [(8, 4), (4, 8), (4, 4), (8, 2)]
+    *outer, slide = layer.slides
+    row_taps = outer[-1].taps if outer else 1
+    sums_pixels = layer.computes is Pass.WEIGHT_GRAD
+    leader = _channels(layer.output if layer.computes is Pass.FORWARD else layer.input)
+    planar = _is_planar(leader)
+    width = layer.input.vector(-1) if planar else 1
+
+    def strips(cells: int, vector: int, lanes: int = 0) -> Strips:
+        loads = row_taps * ((cells - 1) * slide.stride + slide.span) // width
+        sums = row_taps * slide.taps * (vector if sums_pixels else 4)
+        rows = row_taps if max(loads, sums) <= _MOST_UNROLLED else 1
+        return Strips(cells, vector, 2 if planar and layer.taps == slide.taps else 4, rows, lanes)
+
+    # Longer strips share more of their loads, which pays where arithmetic is the limit.
+    if planar and sums_pixels:
+        shapes = [strips(8, 1, 1024), strips(16, 1, 2048)]
+        is_second = layer.taps > row_taps * slide.taps and slide.stride == 1
+    elif planar:
+        shapes = [strips(8, 1), strips(16, 1)]
+        is_second = min(row_taps, slide.taps) > 4
+        if slide.stride > 1:
+            is_second = layer.computes is Pass.INPUT_GRAD
+    elif sums_pixels:
+        shapes = [strips(8, 2, 512), strips(4, 4, 512)]
+        fits = row_taps * slide.taps * 4 <= _MOST_UNROLLED and leader.vector(0) >= 4
+        is_second = fits and slide.taps <= 4 * slide.stride
     else:
-        shapes = [(8, 2), (14, 2), (8, 4)]
-    if layer.computes is not Pass.WEIGHT_GRAD:
-        small = row_taps * taps <= 25
-        return [
-            Strips(cells, vector, warps, row_taps if small else 1)
-            for cells, vector in shapes
-            for warps in ((4,) if (cells, vector) != shapes[0] else (4, 2) if planar else (4, 8))
-        ]
-    return [
-        Strips(cells, vector, 4, row_taps if row_taps * taps * vector <= 100 else 1, lanes)
-        for lanes in (1024, 512, 2048)
-        for cells, vector in shapes
-        if vector < 8
-    ]
+        skips_cells = slide.stride > 1 and layer.computes is Pass.FORWARD
+        shapes = [strips(4 if skips_cells else 8, 4), strips(14, 2)]
+        is_second = slide.taps > 16
+    return shapes[::-1] if is_second else shapes
 
 
 def lower(program: Program, layer: Layer, strips: Strips) -> None:

@@ -60,6 +60,8 @@ _EXACT_SHAPES = (_Shape(64, 64, 4, 2, 48), _Shape(16, 64, 4, 2, 20))
 
 STEP_CHANNELS = 20  # that take as long as a step's barriers
 _START_CLOCKS = 2500  # for a program to fill its pipeline
+_FETCH_CLOCKS = 0.02  # for TMA to fetch one byte
+_SHORTEST_RUN_BYTES = 80  # TMA fetches a shorter run of a box no sooner
 _STORE_CLOCKS = 0.025  # for one sum
 _STRIDED_STORE = 16  # times as slow, where a store fills every other cell of a row
 _SHOWN_ENDS = 0.25  # of starting and storing, where another program can use the tensor cores
@@ -68,13 +70,8 @@ _FIXED_SHARES = 1.1  # what unequal tiles cost persistent programs, which cannot
 _LARGEST_PAIRED_TILE = 128 * 128  # for which registers also hold the first phase's results
 
 
-def ranked_tiles(product: Product, device: Device, *, tf32: bool) -> list[Tiles]:
-    """Every tiling that can run the product, the likely fastest first."""
-    clocks = dict(_tilings(product, device, tf32))
-    return sorted(clocks, key=clocks.__getitem__)
-
-
-def _tilings(product: Product, device: Device, tf32: bool) -> Iterator[tuple[Tiles, float]]:
+def timed_tiles(product: Product, device: Device, *, tf32: bool) -> Iterator[tuple[Tiles, float]]:
+    """Every tiling that can run the product, with its likely time in clocks."""
     shapes: tuple[_Shape, ...] = _TMA_SHAPES if product.uses_tma else _GATHER_SHAPES
     if product.source.dtype.itemsize > 2 and not tf32:
         shapes = _EXACT_SHAPES
@@ -139,6 +136,9 @@ def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> fl
     if product.loader == "flat":
         steps = taps * product.depth / tiles.depth
     summing = steps * (tiles.depth + STEP_CHANNELS) * shape.channel_clocks
+    if product.uses_tma and product.is_banded:
+        run_bytes = max(tiles.depth * product.source.dtype.itemsize, _SHORTEST_RUN_BYTES)
+        summing = max(summing, steps * (tiles.rows + tiles.pixels) * run_bytes * _FETCH_CLOCKS)
 
     ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
     if is_planar(product.target) and product.walks[-1].phases > members:

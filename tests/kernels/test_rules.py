@@ -1,0 +1,61 @@
+"""The default choice for each kind of layer. Planning takes a GPU's description, and needs none."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.algorithms import ALGORITHMS
+from convolt.planning.choice import choose
+from convolt.planning.options import Options
+from convolt.planning.rules import preference
+from convolt.problems.conv import Pass
+from kernels.kernel_cases import GPUS, Case
+
+DENSE = Case((60, 44), (96, 160), before=1, batch=48, order="first")
+DEPTHWISE = replace(DENSE, channels=(1, 1), groups=200)
+KINDS = {
+    "dense": (DENSE, "implicit_gemm"),
+    "1x1": (replace(DENSE, kernel=1, before=0, batch=96), "pointwise"),
+    "flat patches": (Case((16, 16), (3, 768), 16, 16, batch=8192, order="first"), "pointwise"),
+    "stem": (replace(DENSE, size=(200, 200), channels=(4, 40), stride=2), "banded"),
+    "depthwise": (DEPTHWISE, "depthwise"),
+    "large depthwise": (replace(DEPTHWISE, kernel=21, before=10), "banded"),
+    "narrow groups": (replace(DENSE, channels=(8, 8), groups=24), "block_diagonal"),
+    "small": (replace(DEPTHWISE, batch=1, size=(14, 14)), "vendor"),
+    "float64": (replace(DENSE, dtype=torch.float64), "vendor"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+
+
+def chosen(case, computes=Pass.FORWARD, gpu="sm_90", **options):
+    return choose(case.problem(computes, GPUS[gpu]), Options(**options)).algorithm
+
+
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_gets_its_algorithm(kind, computes):
+    case, algorithm = KINDS[kind]
+    assert chosen(case, computes) == algorithm
+    assert sorted(preference(case.problem(computes, GPUS["sm_90"]))) == sorted(ALGORITHMS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_unmeasured_gpu_keeps_the_vendor(kind):
+    assert chosen(KINDS[kind][0], gpu="sm_80") == "vendor"
+    assert chosen(KINDS[kind][0], gpu="sm_80", vendor=False) != "vendor"
+
+
+def test_a_bare_channels_last_layer_stays_with_cudnn():
+    assert chosen(replace(DENSE, order="last", bias=False)) == "vendor"
+    assert chosen(replace(DENSE, order="last")) == "implicit_gemm"
+
+
+def test_the_vendor_goes_before_a_poor_substitute():
+    reflected = replace(DEPTHWISE, mode="reflect")
+    assert chosen(reflected) == "vendor"
+    assert chosen(reflected, vendor=False) == "block_diagonal"
