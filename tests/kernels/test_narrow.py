@@ -20,6 +20,7 @@ BANDED = {
     "stride-5": Case((2, 43), (1, 16), kernel=(1, 10), stride=(1, 5)),
     "stride-3-grouped": Case((30,), (2, 16), kernel=5, stride=3, before=2, groups=2),
     "stride-3-whole-blocks": Case((96,), (3, 16), kernel=3, stride=3, dilation=2, before=2),
+    "padding-past-the-window": Case((8,), (1, 32), kernel=2, stride=2, before=4),
     "grouped": Case((3, 16), (4, 4), kernel=(1, 3), before=(0, 1), groups=2),
 }
 BLOCK_DIAGONAL = {
@@ -38,8 +39,9 @@ def test_banded(name, order, computes, device):
 
 
 @passes
-def test_each_length_of_block(computes, device):
-    problem = problem_on(BANDED["stem"], computes, device)
+@pytest.mark.parametrize("name", ["stem", "padding-past-the-window"])
+def test_each_length_of_block(name, computes, device):
+    problem = problem_on(BANDED[name], computes, device)
     lengths = {bands.cells: bands for bands in ALGORITHMS["banded"].configs(problem)[::-1]}
     assert len(lengths) > 1
     check("banded", problem, lengths.values())

@@ -63,7 +63,9 @@ class Walk:
         return self.fills_phases and self.taps % self.phases == 0
 
     def stays_inside(self, size: int) -> bool:
-        return self.offset >= 0 and (self.pixels - 1) * self.stride + self.last_shift < size
+        """Whether the walk starts within the first stride of `size` cells, and never leaves."""
+        end = (self.pixels - 1) * self.stride + self.last_shift
+        return 0 <= self.offset < self.stride and end < size
 
     def steps(self, length: int, size: int | None) -> int:
         """Over all phases, the pairs of a box and a tap, less those that miss a given `size`."""
