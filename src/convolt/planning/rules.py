@@ -20,6 +20,7 @@ _LONG_ROW = 9  # taps, from which a band is mostly weights and not zeros
 # Below these, launches outweigh the work, or some processors get no tile.
 _FEWEST_DEPTHWISE_PRODUCTS = 2**26
 _FEWEST_NARROW_PRODUCTS = 2**28
+_FEWEST_BANDED_ELEMENTS = 2**24  # of a stem, which a plain GEMM can gather without any copy
 _FEWEST_DENSE_PRODUCTS = 2**31
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, however few their own
@@ -74,6 +75,9 @@ def _for_thin(problem: ConvProblem) -> tuple[str, ...]:
     fills_tiles &= problem.computes is not Pass.WEIGHT_GRAD
     if is_one_window or needs_no_band or fills_tiles:
         return ()
+    is_small = problem.input.numel + problem.output.numel < _FEWEST_BANDED_ELEMENTS
+    if is_small and problem.group_in_channels < _STEP_CHANNELS <= problem.group_out_channels:
+        return ("banded",) if problem.computes is Pass.INPUT_GRAD else _PLAIN
     return ("banded",)
 
 
@@ -81,20 +85,19 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     device = problem.device
     if device.interpreted or device.capability not in _MEASURED_CAPABILITIES:
         return False
-    products = problem.output.numel * math.prod(problem.weight.shape[1:])
-    if suited == ("depthwise",) and problem.dtype == torch.float32:
-        return products >= _FEWEST_DEPTHWISE_PRODUCTS
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return False
+    products = problem.output.numel * math.prod(problem.weight.shape[1:])
+    is_tied = problem.computes is not Pass.WEIGHT_GRAD and _is_bare_cudnn(problem)
     if suited:
         fewest = _FEWEST_DEPTHWISE_PRODUCTS if "depthwise" in suited else _FEWEST_NARROW_PRODUCTS
-        return products >= fewest
+        return products >= fewest and not (suited == ("block_diagonal",) and is_tied)
     if problem.computes is Pass.WEIGHT_GRAD:
         return products >= _FEWEST_DENSE_PRODUCTS
     elements = problem.input.numel + problem.output.numel
     if products < _FEWEST_DENSE_PRODUCTS and elements < _FEWEST_STREAMED_ELEMENTS:
         return False
-    return problem.result.numel >= _FEWEST_DENSE_RESULTS and not _is_bare_cudnn(problem)
+    return problem.result.numel >= _FEWEST_DENSE_RESULTS and not is_tied
 
 
 def _is_channels_last(problem: ConvProblem) -> bool:
@@ -104,7 +107,8 @@ def _is_channels_last(problem: ConvProblem) -> bool:
 def _is_bare_cudnn(problem: ConvProblem) -> bool:
     """Whether torch would launch one of cuDNN's best kernels and nothing else. Those tie ours."""
     window = problem.window
-    if window.rank == 1 or problem.groups > 1 or problem.group_in_channels % 8:
+    channels = problem.group_in_channels
+    if window.rank == 1 or channels % 8 or (problem.groups > 1 and channels not in (16, 32)):
         return False
     if not _is_channels_last(problem) or problem.weight.strides[1] != 1:
         return False

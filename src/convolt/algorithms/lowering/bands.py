@@ -17,7 +17,7 @@ from convolt.algorithms.lowering.copies import copy, sum_first_axis
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable
-from convolt.algorithms.lowering.tiles import STEP_CHANNELS, Tiles, timed_tiles
+from convolt.algorithms.lowering.tiles import STEP_CHANNELS, Tiles, fetch_clocks, timed_tiles
 from convolt.kernels.gpu.targets import is_planar
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
@@ -46,11 +46,14 @@ def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
         tilings: Mapping[Any, float]
         if layer.computes is Pass.WEIGHT_GRAD:
             tilings = gemm_weight_grad.candidates(trial, _banded_layer(trial, layer, cells)[0])
+            waiting = 0.0
         else:
             product = _banded_product(trial, layer, cells)[0]
             tilings = dict(timed_tiles(product, trial.device, tf32=layer.tf32))
-        copying = trial.scratch_bytes * _COPY_CLOCKS
-        clocks |= {Bands(cells, tiling): time + copying for tiling, time in tilings.items()}
+            best = min(tilings, key=tilings.__getitem__)
+            waiting = max(fetch_clocks(product, best, trial.device) - tilings[best], 0)
+        extra = waiting + trial.scratch_bytes * _COPY_CLOCKS
+        clocks |= {Bands(cells, tiling): time + extra for tiling, time in tilings.items()}
     return clocks
 
 
@@ -123,7 +126,7 @@ def _banded_product(
     if in_blocks:
         band = _by_cell(program, band)
         bias = bias and _repeated(program, bias.split(0, target.shape[CHANNEL]), cells)
-    product = Product(source, loader, band.move(-1, 3), in_blocks or result, walks, is_banded=True)
+    product = Product(source, loader, band.move(-1, 3), in_blocks or result, walks)
     return product, bias, result
 
 

@@ -29,7 +29,6 @@ class Product:
     target: View
     walks: tuple[Walk, ...]
     skipped: int = 0  # merged cells of the first pixel that lie before the target
-    is_banded: bool = False  # so that few rows use each fetched pixel, and fetching is the limit
 
     @classmethod
     def of(cls, program: Program, layer: Layer) -> "Product":

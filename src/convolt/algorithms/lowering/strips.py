@@ -46,7 +46,8 @@ def candidates(layer: Layer) -> list[Strips]:
         loads = row_taps * ((cells - 1) * slide.stride + slide.span) // width
         sums = row_taps * slide.taps * (vector if sums_pixels else 4)
         rows = row_taps if max(loads, sums) <= _MOST_UNROLLED else 1
-        return Strips(cells, vector, 2 if planar and layer.taps == slide.taps else 4, rows, lanes)
+        is_one_row = planar and layer.taps == slide.taps and not sums_pixels
+        return Strips(cells, vector, 2 if is_one_row else 4, rows, lanes)
 
     # Longer strips share more of their loads, which pays where arithmetic is the limit.
     if planar and sums_pixels:

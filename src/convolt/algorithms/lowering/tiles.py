@@ -85,6 +85,15 @@ def timed_tiles(product: Product, device: Device, *, tf32: bool) -> Iterator[tup
             yield tiles, _clocks(ways[way], shape, tiles, device)
 
 
+def fetch_clocks(product: Product, tiles: Tiles, device: Device) -> float:
+    """The time that TMA alone needs. It is the limit where few rows use each fetched pixel."""
+    boxes = product.boxes(tiles.pixels, product.cells)
+    blocks = ceil_div(product.rows, tiles.rows) * ceil_div(product.depth, tiles.depth)
+    runs = product.groups * product.count_taps(boxes) * blocks * (tiles.rows + tiles.pixels)
+    run_bytes = max(tiles.depth * product.source.dtype.itemsize, _SHORTEST_RUN_BYTES)
+    return runs * run_bytes * _FETCH_CLOCKS / device.processors
+
+
 def _fitted(
     product: Product, shape: _Shape, way: Interleave, persistent: bool, device: Device
 ) -> Tiles | None:
@@ -136,9 +145,6 @@ def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> fl
     if product.loader == "flat":
         steps = taps * product.depth / tiles.depth
     summing = steps * (tiles.depth + STEP_CHANNELS) * shape.channel_clocks
-    if product.uses_tma and product.is_banded:
-        run_bytes = max(tiles.depth * product.source.dtype.itemsize, _SHORTEST_RUN_BYTES)
-        summing = max(summing, steps * (tiles.rows + tiles.pixels) * run_bytes * _FETCH_CLOCKS)
 
     ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
     if is_planar(product.target) and product.walks[-1].phases > members:
