@@ -1,6 +1,5 @@
 """One axis of a window, together with the sizes that it slides between."""
 
-import math
 from dataclasses import dataclass
 
 
@@ -34,8 +33,3 @@ class Slide:
         """Whether each output cell reads the input cell of the same index, and no other."""
         still = self.taps == self.stride == 1 and self.before == 0
         return still and self.size == self.output_size
-
-    @property
-    def tap_step(self) -> int:
-        """Taps from one to the next that reach the same input cell, from other output cells."""
-        return self.stride // math.gcd(self.stride, self.dilation)

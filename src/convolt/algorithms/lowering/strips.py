@@ -217,12 +217,7 @@ def _in_order(program: Program, view: View, *, planar: bool) -> View:
     """The activation, transposed if its memory order is the other one."""
     if _is_planar(view) == planar or 1 in (view.shape[0], view.shape[-1]):
         return view
-    if planar:
-        staged = program.scratch(view.shape, view.dtype)
-    else:
-        staged = program.scratch(view.move(0, -1).shape, view.dtype).move(-1, 0)
-    copy(program, view, staged)
-    return staged
+    return _copied(program, view, planar=planar)
 
 
 def _packed(program: Program, weight: View, *, planar: bool) -> View:
@@ -230,12 +225,17 @@ def _packed(program: Program, weight: View, *, planar: bool) -> View:
     matrix = weight.merge(1, weight.rank - 1)
     if matrix and planar:
         return matrix
+    return _copied(program, weight, planar=planar).flatten(1, weight.rank - 1)
+
+
+def _copied(program: Program, view: View, *, planar: bool) -> View:
+    """A dense copy in scratch memory, with its channels outermost if `planar`, else innermost."""
     if planar:
-        packed = program.scratch(weight.shape, weight.dtype)
+        staged = program.scratch(view.shape, view.dtype)
     else:
-        packed = program.scratch(weight.move(0, -1).shape, weight.dtype).move(-1, 0)
-    copy(program, weight, packed)
-    return packed.flatten(1, packed.rank - 1)
+        staged = program.scratch(view.move(0, -1).shape, view.dtype).move(-1, 0)
+    copy(program, view, staged)
+    return staged
 
 
 def _vector(strips: Strips, views: Sequence[View], single: bool) -> int:
@@ -279,4 +279,4 @@ def _fastest_first(view: View, planar: bool) -> list[int]:
 
 def _most_taps(walk: Walk) -> int:
     """Of any one phase."""
-    return ceil_div(walk.taps, walk.phases // math.gcd(walk.phases, walk.dilation))
+    return ceil_div(walk.taps, walk.tap_step)

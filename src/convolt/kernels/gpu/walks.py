@@ -53,6 +53,11 @@ class Walk:
         return self.offset + (self.taps - 1) * self.dilation
 
     @property
+    def tap_step(self) -> int:
+        """From one of a phase's taps to the next."""
+        return self.phases // math.gcd(self.phases, self.dilation)
+
+    @property
     def fills_phases(self) -> bool:
         """Whether every phase has a tap."""
         return math.gcd(self.phases, self.dilation) == 1 and self.taps >= self.phases
@@ -85,8 +90,8 @@ class Walk:
 
     def axis(self, trim_to: int | None = None) -> "WalkAxis":
         """With the source's size as `trim_to`, a box skips the taps that read only padding."""
-        common = math.gcd(self.phases, self.dilation)
-        step = self.phases // common
+        step = self.tap_step
+        common = self.phases // step
         base, lead = divmod(self.offset, self.stride * self.phases)
         return WalkAxis(
             taps=Const(self.taps),
@@ -108,7 +113,7 @@ class WalkAxis(NamedTuple):
     dilation: Const
     stride: Const
     phases: Const
-    tap_step: Const  # from one of a phase's taps to the next
+    tap_step: Const
     solver: Const  # the modular inverse that yields a phase's first tap
     is_even: Const
     trims: Const
