@@ -17,6 +17,9 @@ BANDED = {
     "depthwise-wide": Case((150,), (1, 1), kernel=11, dilation=2, before=20, after=3, groups=2),
     "volume": Case((3, 3, 8), (1, 32), kernel=(2, 1, 3), before=(1, 0, 4), bias=False),
     "whole-blocks": Case((3, 32), (32, 6), before=1, dtype=torch.float32, tf32=True),
+    "stride-5": Case((2, 43), (1, 16), kernel=(1, 10), stride=(1, 5)),
+    "stride-3-grouped": Case((30,), (2, 16), kernel=5, stride=3, before=2, groups=2),
+    "stride-3-whole-blocks": Case((96,), (3, 16), kernel=3, stride=3, dilation=2, before=2),
     "padding-past-the-window": Case((8,), (16, 32), kernel=2, stride=2, before=4),
     "grouped": Case((3, 16), (4, 4), kernel=(1, 3), before=(0, 1), groups=2),
 }

@@ -37,6 +37,10 @@ POINTWISE = {
     "1x1-strided": Case((7, 8), kernel=1, stride=2),
     "patches": Case((4, 5, 9), (16, 24), kernel=2, stride=2, flip=True),
     "thin-patches": Case((8, 12), (3, 16), kernel=4, stride=4),
+    "one-window": Case((2, 3, 4), (3, 24), kernel=(2, 3, 4), stride=(2, 3, 4), bias=False, batch=5),
+    "one-window-grouped": Case((2, 4), (4, 8), (2, 4), (2, 4), groups=2, bias=False, flip=True),
+    "whole-rows": Case((6, 8), (1, 16), kernel=(2, 8), stride=(2, 8), bias=False),
+    "frames": Case((13,), (8, 16), kernel=3, stride=3, bias=False),
 }
 LAYERS = [
     pytest.param(algorithm, case, id=f"{algorithm}-{name}")

@@ -17,7 +17,7 @@ DEPTHWISE = replace(DENSE, channels=(1, 1), groups=200)
 KINDS = {
     "dense": (DENSE, "implicit_gemm"),
     "1x1": (replace(DENSE, kernel=1, before=0, batch=96), "pointwise"),
-    "flat patches": (Case((16, 16), (3, 768), 16, 16, batch=8192, order="first"), "vendor"),
+    "flat patches": (Case((16, 16), (3, 768), 16, 16, batch=8192, order="first"), "pointwise"),
     "stem": (replace(DENSE, size=(200, 200), channels=(4, 40), stride=2), "banded"),
     "depthwise": (DEPTHWISE, "depthwise"),
     "large depthwise": (replace(DEPTHWISE, kernel=21, before=10), "banded"),

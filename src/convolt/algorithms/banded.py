@@ -10,7 +10,8 @@ from convolt.runtime.program import Program
 
 _MOST_CHANNELS = 64  # on the narrower side; wider layers fill the tensor cores as they are
 _LONGEST_SPAN = 512  # since the band holds a weight for every cell that a block reads
-_STRIDES = (1, 2, 4, 8, 16)  # whose phases fill the rows of a tile
+_LONGEST_STRIDE = 64  # since a block holds whole strides, in the rows of one tile
+_FEWEST_SUMMED = 16  # channels; fewer are read as windows, which phases would have to share
 
 
 class Banded(ImplicitGemm):
@@ -25,12 +26,14 @@ class Banded(ImplicitGemm):
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
         if not window.pads_with_zeros:
             return f"needs zero padding, got {window.mode}"
-        if max(window.span[-1], window.stride[-1]) > _LONGEST_SPAN:
-            return f"needs a window and a stride of up to {_LONGEST_SPAN} cells on the last axis"
-        stride = window.stride[-1]
-        strides = _STRIDES if problem.group_out_channels >= 16 else (1,)
-        if problem.computes is Pass.INPUT_GRAD and stride not in strides:
-            return f"needs a last stride in {strides} for this input gradient, got {stride}"
+        if window.span[-1] > _LONGEST_SPAN or window.stride[-1] > _LONGEST_STRIDE:
+            return (
+                f"needs a window of up to {_LONGEST_SPAN} cells and a stride of up to "
+                f"{_LONGEST_STRIDE} on the last axis"
+            )
+        is_strided = problem.computes is Pass.INPUT_GRAD and window.stride[-1] > 1
+        if is_strided and problem.group_out_channels < _FEWEST_SUMMED:
+            return f"needs {_FEWEST_SUMMED} output channels a group for a strided input gradient"
         return super().why_not(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:

@@ -12,8 +12,8 @@ from convolt.runtime.program import Program
 class Pointwise(ImplicitGemm):
     """Each input cell meets at most one tap, so the input is already the product's operand.
 
-    The pixels of a 1x1 layer merge into one axis, and a window's row into one run of channels.
-    What is left runs on the implicit GEMM's kernels, which compile to a plain product for it.
+    The pixels of a 1x1 layer merge into one axis, and a window's contiguous part into one run of
+    channels. What is left runs on the implicit GEMM's kernels, which compile to a plain product.
     """
 
     name = "pointwise"
@@ -31,13 +31,13 @@ class Pointwise(ImplicitGemm):
         return super().why_not(problem)
 
     def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
-        from convolt.algorithms.lowering.patches import rows_as_channels
+        from convolt.algorithms.lowering.patches import taps_as_channels
 
-        with rows_as_channels(program, layer) as product:
+        with taps_as_channels(program, layer) as product:
             return super().candidates(program, product)
 
     def lower(self, program: Program, layer: Layer, config: Any) -> None:
-        from convolt.algorithms.lowering.patches import rows_as_channels
+        from convolt.algorithms.lowering.patches import taps_as_channels
 
-        with rows_as_channels(program, layer) as product:
+        with taps_as_channels(program, layer) as product:
             super().lower(program, product, config)

@@ -68,11 +68,12 @@ def _for_thin(problem: ConvProblem) -> tuple[str, ...]:
         summed, produced = produced, summed
         if produced == 1 and summed < _TILE_CHANNELS:
             return ("depthwise",)
+    is_one_window = math.prod(problem.output.shape[2:]) == 1
     overlaps = problem.window.kernel[-1] > problem.window.stride[-1]
     needs_no_band = not overlaps and min(summed, produced) >= _STEP_CHANNELS
     fills_tiles = produced >= _TILE_CHANNELS and summed >= 2 * _STEP_CHANNELS
     fills_tiles &= problem.computes is not Pass.WEIGHT_GRAD
-    if _is_one_window(problem) or needs_no_band or fills_tiles:
+    if is_one_window or needs_no_band or fills_tiles:
         return ()
     is_small = problem.input.numel + problem.output.numel < _FEWEST_BANDED_ELEMENTS
     if is_small and problem.group_in_channels < _STEP_CHANNELS <= problem.group_out_channels:
@@ -86,12 +87,6 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
         return False
     if problem.dtype not in (torch.float16, torch.bfloat16):
         return False
-    if problem.group_in_channels < _STEP_CHANNELS and _is_one_window(problem):
-        return False
-    is_banded_in_place = suited == ("banded",) and _is_channels_last(problem)
-    half_fills_panels = 2 * problem.group_in_channels == _TILE_CHANNELS
-    if problem.computes is Pass.WEIGHT_GRAD and is_banded_in_place and half_fills_panels:
-        return False
     products = problem.output.numel * math.prod(problem.weight.shape[1:])
     is_tied = problem.computes is not Pass.WEIGHT_GRAD and _is_bare_cudnn(problem)
     if suited:
@@ -103,10 +98,6 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     if products < _FEWEST_DENSE_PRODUCTS and elements < _FEWEST_STREAMED_ELEMENTS:
         return False
     return problem.result.numel >= _FEWEST_DENSE_RESULTS and not is_tied
-
-
-def _is_one_window(problem: ConvProblem) -> bool:
-    return math.prod(problem.output.shape[2:]) == 1
 
 
 def _is_channels_last(problem: ConvProblem) -> bool:

@@ -64,10 +64,10 @@ def lower(program: Program, layer: Layer, bands: Bands) -> None:
         gemm_weight_grad.lower(program, banded, bands.tiling)
         sum_first_axis(program, diagonals, layer.weight)
         return
-    product, bias = _banded_product(program, layer, bands.cells)
+    product, bias, result = _banded_product(program, layer, bands.cells)
     gemm.launch(program, product, bands.tiling, bias, tf32=layer.tf32)
-    if program.is_scratch(product.target):
-        copy(program, product.target, Product.unstaged(layer).target)
+    if program.is_scratch(result):
+        copy(program, result, Product.unstaged(layer).target)
 
 
 def _simplified(layer: Layer) -> Layer:
@@ -77,13 +77,14 @@ def _simplified(layer: Layer) -> Layer:
 
 
 def _block_lengths(layer: Layer) -> list[int]:
+    """Around those that fill a tile's rows. An input gradient's block holds whole strides."""
     transposed = layer.computes is Pass.INPUT_GRAD
     own = layer.input if transposed else layer.output
-    shortest = layer.slides[-1].stride if transposed else 1
-    longest = max(min(next_power_of_2(own.shape[-1]), _ROWS), shortest)
-    filling = _ROWS // next_power_of_2(own.shape[CHANNEL])
-    wanted = (filling, 2 * max(filling, 1), 4 * max(filling, 1), filling // 2)
-    return list(dict.fromkeys(min(max(cells, shortest), longest) for cells in wanted))
+    unit = layer.slides[-1].stride if transposed else 1
+    most = max(min(next_power_of_2(own.shape[-1]), _ROWS) // next_power_of_2(unit), 1)
+    filling = _ROWS / next_power_of_2(own.shape[CHANNEL] * unit)
+    counts = [int(filling * factor) for factor in (1, 2, 4, 0.5)] + [1, 2]
+    return list(dict.fromkeys(unit * min(max(count, 1), most) for count in counts))
 
 
 def _block_walk(walk: Walk, cells: int, size: int) -> Walk:
@@ -94,8 +95,10 @@ def _block_walk(walk: Walk, cells: int, size: int) -> Walk:
     return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
 
 
-def _banded_product(program: Program, layer: Layer, cells: int) -> tuple[Product, View | None]:
-    """The product of blocks, and its bias."""
+def _banded_product(
+    program: Program, layer: Layer, cells: int
+) -> tuple[Product, View | None, View]:
+    """The product of blocks, its bias, and its result in the shape of the layer's."""
     plain = Product.unstaged(layer)
     source, target, walk = plain.source, plain.target, plain.walks[-1]
     blocks = _block_walk(walk, cells, target.shape[-1])
@@ -118,14 +121,31 @@ def _banded_product(program: Program, layer: Layer, cells: int) -> tuple[Product
         band = _band(program, weight, walk, blocks, cells, weight.shape[-1])
     reuse = layer.taps * target.shape[CHANNEL]
     source, loader = readable(program, layer, source, walks, reuse, source.shape[BATCH:], {})
+    result, in_blocks = _writable(program, target, cells)
     bias = layer.bias
-    if cells > 1 and not is_planar(target):
-        if layer.groups > 1:  # one group's cells lie far apart
-            target = program.scratch(target.shape, target.dtype)
-        elif in_blocks := _in_blocks(target, cells):  # which store as whole vectors
-            target, band = in_blocks, _by_cell(program, band)
-            bias = bias and _repeated(program, bias, cells)
-    return Product(source, loader, band.move(-1, 3), target, walks), bias
+    if in_blocks:
+        band = _by_cell(program, band)
+        bias = bias and _repeated(program, bias.split(0, target.shape[CHANNEL]), cells)
+    product = Product(source, loader, band.move(-1, 3), in_blocks or result, walks)
+    return product, bias, result
+
+
+def _writable(program: Program, target: View, cells: int) -> tuple[View, View | None]:
+    """The target or a buffer for it, and the same in blocks, if the GEMM should store it so.
+
+    Blocks store as whole vectors. Otherwise a tile interleaves its cells, a power of two of them.
+    """
+    groups, channels, *outer, length = target.shape
+    interleaves = cells.bit_count() == 1
+    if cells == 1 or (interleaves and is_planar(target)):
+        return target, None
+    if in_blocks := _in_blocks(target, cells):
+        return target, in_blocks
+    if interleaves:  # with groups, the cells of one lie far apart
+        return program.scratch(target.shape, target.dtype) if groups > 1 else target, None
+    shape = (groups, *outer, round_up(length, cells), channels)
+    buffer = program.scratch(shape, target.dtype).move(-1, CHANNEL)
+    return buffer.slice(-1, 0, length), _in_blocks(buffer, cells)
 
 
 def _by_cell(program: Program, band: View) -> View:
@@ -137,9 +157,11 @@ def _by_cell(program: Program, band: View) -> View:
 
 
 def _repeated(program: Program, bias: View, times: int) -> View:
-    repeated = program.scratch((times, *bias.shape), bias.dtype)
-    copy(program, bias.expand(0, times), repeated)
-    return repeated.flatten(0, 2)
+    """A bias of (group, channel), with one axis in the order (group, cell, channel)."""
+    source = bias.expand(1, times)
+    repeated = program.scratch(source.shape, bias.dtype)
+    copy(program, source, repeated)
+    return repeated.flatten(0, 3)
 
 
 def _band(program: Program, weight: View, walk: Walk, blocks: Walk, cells: int, depth: int) -> View:
@@ -196,7 +218,7 @@ def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, Vi
     input, output = layer.input, layer.output
     in_pitch, out_pitch, taps = layer.in_channels, layer.out_channels, blocks.taps
     wide_slide = Slide(slide.size, blocks.pixels, taps, blocks.stride, 1, slide.before)
-    if _wants_windows(input):
+    if _wants_windows(input) or layer.in_channels < _STEPS[0]:  # as no panel is narrower
         input, in_pitch = _windows(program, input, blocks)
         wide_slide, taps = Slide(blocks.pixels, blocks.pixels), 1
     if in_blocks := _in_blocks(output, cells):
