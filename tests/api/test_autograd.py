@@ -11,7 +11,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import convolt
-from api.checks import Layer, assert_matches, channels_last
+from api.checks import Layer, applies, assert_matches, channels_last
 
 SETTINGS = {"stride": 2, "padding": ((2, 1),), "groups": 2, "padding_mode": "reflect", "flip": True}
 
@@ -65,6 +65,32 @@ def test_each_gradient_has_the_order_of_its_tensor(last, device):
     y = convolt.conv(x.requires_grad_(), w.requires_grad_())
     x_grad, w_grad = torch.autograd.grad(y, (x, w), output_grad)
     assert (x_grad.stride(), w_grad.stride()) == (x.stride(), w.stride())
+
+
+@pytest.mark.parametrize("order", [torch.clone, channels_last], ids=["first", "last"])
+def test_the_bias_gradient_comes_with_the_weight_gradient(order, algorithm, device):
+    layer = Layer((2, 2, 5, 8), (4, 1, 2, 3), padding=1, groups=2)
+    x, w, bias, output_grad = layer.tensors(device, torch.float16)
+    x, output_grad = order(x), order(output_grad)
+    if not applies(algorithm, convolt.conv, x, w, **layer.settings):
+        pytest.skip(f"{algorithm} does not apply")
+
+    def gradients(conv, x, w, bias):
+        leaves = w.requires_grad_(), bias.requires_grad_()
+        return torch.autograd.grad(conv(x, *leaves, 1, 1, 1, 2), leaves, output_grad.to(x.dtype))
+
+    expected = gradients(F.conv2d, x.double(), w.double(), bias.double())
+    with convolt.options(algorithm=algorithm):
+        for result, wanted in zip(gradients(convolt.conv2d, x, w, bias), expected, strict=True):
+            assert_matches(result, wanted)
+
+
+@pytest.mark.parametrize(("shape", "total"), [((0, 2, 4), 0), ((3, 2, 0), 6)], ids=str)
+def test_the_bias_gradient_of_an_empty_input(shape, total, device):
+    w, bias = leaves([(2, 2, 1), (2,)], device)
+    convolt.conv(w.new_ones(shape), w, bias, padding=1).sum().backward()
+    assert bias.grad.tolist() == [total, total]
+    assert not w.grad.any()
 
 
 def test_a_frozen_layer_does_not_keep_its_input():

@@ -65,9 +65,8 @@ class Case:
         problem = ConvProblem(
             computes, self.window, self.groups, *operands, None, self.dtype, device, self.tf32
         )
-        if self.bias and computes is not Pass.WEIGHT_GRAD:
-            return replace(problem, bias=self._operand(problem.result.shape[1:2]))
-        return problem
+        biased = problem.input if computes is Pass.INPUT_GRAD else problem.output
+        return replace(problem, bias=self._operand(biased.shape[1:2])) if self.bias else problem
 
     def _operand(self, shape):
         dense = Operand.dense(shape, channels_last=self.order == "last" and len(shape) > 1)
@@ -111,13 +110,24 @@ def check(name, problem, configs=None):
     first, second = (random_tensor(operand, dtype, device) for operand in problem.operands)
     bias = problem.bias and random_tensor(problem.bias, dtype, device)
     want = expected(problem, first, second, bias)
-    tolerance = (TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]) * want.abs().max().item()
+    tolerance = TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]
     for config in configs or algorithm.configs(problem)[:1]:
+        prepared = algorithm.prepare(problem, config)
         buffer, out = guarded(problem.result, dtype, device)
-        algorithm.prepare(problem, config).run(first, second, bias, out)
-        error = (out.double() - want).abs().max().item()
-        assert error <= tolerance, f"{config} is off by {error}"
-        assert buffer.isnan().sum() == buffer.numel() - out.numel(), f"{config} wrote outside"
+        if prepared.sums_bias:
+            bias_buffer, bias = guarded(problem.bias, dtype, device)
+        prepared.run(first, second, bias, out)
+        assert_filled(buffer, out, want, tolerance * want.abs().max().item(), config)
+        if prepared.sums_bias:
+            terms = second.double().transpose(0, 1).flatten(1)
+            scale = max(terms.norm(dim=1).max().item(), terms.sum(1).abs().max().item())
+            assert_filled(bias_buffer, bias, terms.sum(1), TOLERANCE[dtype] * scale, config)
+
+
+def assert_filled(buffer, out, want, tolerance, config):
+    error = (out.double() - want).abs().max().item()
+    assert error <= tolerance, f"{config} is off by {error}"
+    assert buffer.isnan().sum() == buffer.numel() - out.numel(), f"{config} wrote outside"
 
 
 def shared_bytes_and_ptx(build):

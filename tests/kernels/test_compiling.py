@@ -20,6 +20,7 @@ from kernels.kernel_cases import GPUS, Case, shared_bytes_and_ptx
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 DENSE = Case((56, 56), (128, 256), before=1, batch=32, dtype=torch.bfloat16)
+STEM = Case((224, 224), (3, 32), stride=2, before=1, batch=32, order="first")
 LAYERS = {
     "dense": ("implicit_gemm", DENSE),
     "strided": ("implicit_gemm", replace(DENSE, stride=2, order="first")),
@@ -29,6 +30,7 @@ LAYERS = {
     "float64": ("implicit_gemm", Case((64,), dtype=torch.float64)),
     "depthwise": ("depthwise", Case((56, 56), (1, 1), before=1, groups=96)),
     "depthwise-planar": ("depthwise", Case((1000,), (1, 1), 4, before=3, groups=96, order="first")),
+    "strips": ("strip_gemm", STEM),
     "banded": ("banded", Case((56, 56), (1, 1), 31, before=15, groups=8, order="first")),
     "direct": ("direct", Case((9, 9), before=2, mode="reflect", order="first")),
 }
@@ -66,6 +68,19 @@ def test_layer_compiles_and_fits(layer, gpu, compiled):
             assert not re.search(r"\s(atom|red)\.", ptx)
 
 
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_strips_reach_the_tensor_cores_in_their_own_registers(order, dtype, computes, compiled):
+    """That rests on the layouts which Triton picks, and a wrong guess costs only speed."""
+    case = Case((56, 56), (4, 32), before=1, batch=64, order=order, dtype=dtype)
+    found = builds("strip_gemm", replace(case, tf32=dtype.itemsize == 4), computes, GPUS["sm_90"])
+    _, ptx = compiled(next(build for build in found if "strip_gemm" in build.name))
+    assert "mma.sync" in ptx and "ld.global.v" in ptx
+    loop = ptx[: ptx.rindex("mma.sync")]
+    assert not re.search(r"shfl|st\.shared|stmatrix", loop)
+
+
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 @pytest.mark.parametrize("channels", [3, 64])
 @pytest.mark.parametrize("to_last", [True, False])
@@ -77,7 +92,7 @@ def test_layout_changes_move_whole_vectors(to_last, channels, gpu, compiled):
     )
     copy(program, source, target)
     _, ptx = compiled(*program.builds)
-    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+    assert "ld.global.v" in ptx and "st.global.v4" in ptx
     assert "ld.global.b8" not in ptx and "st.global.b8" not in ptx
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from convolt.algorithms.lowering.copies import copy, fold, sum_first_axis
+from convolt.algorithms.lowering.copies import copy, fold, sum_axes
 from convolt.problems.operand import Operand
 from convolt.problems.window import PADDING_MODES, Window
 from convolt.reference import conv as reference
@@ -85,5 +85,5 @@ def test_padding_and_its_adjoint(mode, device):
 def test_partial_sums_are_rounded_once(terms, device):
     partials = torch.randint(-999, 999, (terms, 6, 9, 20), device=device).float()
     total = torch.empty(6, 20, 9, dtype=torch.float16, device=device).transpose(1, 2)
-    run(sum_first_axis, partials, total)
+    run(sum_axes, partials, total)
     assert torch.equal(total, partials.sum(0).half())

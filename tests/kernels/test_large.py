@@ -10,7 +10,13 @@ import convolt
 pytestmark = pytest.mark.gpu
 
 # A group's share of 64 channels that suits each algorithm.
-GROUP_CHANNELS = {"implicit_gemm": 64, "block_diagonal": 4, "depthwise": 1, "banded": 1}
+GROUP_CHANNELS = {
+    "implicit_gemm": 64,
+    "block_diagonal": 4,
+    "strip_gemm": 4,
+    "depthwise": 1,
+    "banded": 1,
+}
 
 
 @pytest.fixture
@@ -35,7 +41,8 @@ def test_the_last_sample_of_a_huge_batch_gives_what_it_gives_alone(huge):
             convolt.grad.conv_weight(x, w.shape, x, **settings) / 2**12,
         )
 
-    for algorithm in ("implicit_gemm", "block_diagonal", "depthwise"):  # bands would need 23 GB
+    algorithms = ["implicit_gemm", "block_diagonal", "depthwise"]  # bands would need 23 GB
+    for algorithm in algorithms + ["strip_gemm"] * huge.is_contiguous():
         channels = GROUP_CHANNELS[algorithm]
         w = torch.randn(64, channels, 3, 3, dtype=huge.dtype, device=huge.device)
         w /= 3 * channels**0.5
@@ -50,9 +57,10 @@ def test_gradients_have_the_same_bits_on_every_run(algorithm, order, device):
     x, grad = torch.randn(2, 32, 64, 56, 56, dtype=torch.float16, device=device)
     x = x.contiguous(memory_format=order).requires_grad_()
     w = x.new_empty(64, GROUP_CHANNELS[algorithm], 3, 3).normal_().requires_grad_()
+    bias = x.new_zeros(64).requires_grad_()
     with convolt.options(algorithm=algorithm):
-        y = convolt.conv(x, w, padding=1, groups=64 // w.shape[1])
-    runs = [torch.autograd.grad(y, (x, w), grad, retain_graph=True) for _ in range(20)]
+        y = convolt.conv(x, w, bias, padding=1, groups=64 // w.shape[1])
+    runs = [torch.autograd.grad(y, (x, w, bias), grad, retain_graph=True) for _ in range(20)]
     assert all(all(map(torch.equal, run, runs[0])) for run in runs)
 
 

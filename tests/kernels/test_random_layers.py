@@ -38,7 +38,9 @@ def random_case(algorithm, rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("name", ["pointwise", "depthwise", "banded", "block_diagonal"])
+@pytest.mark.parametrize(
+    "name", ["pointwise", "depthwise", "strip_gemm", "banded", "block_diagonal"]
+)
 def test_random_layer(name, seed, device):
     rng, algorithm = random.Random(seed), ALGORITHMS[name]
     computes = list(Pass)[seed % len(Pass)]

@@ -14,14 +14,29 @@ from kernels.kernel_cases import GPUS, Case
 
 DENSE = Case((60, 44), (96, 160), before=1, batch=48, order="first")
 DEPTHWISE = replace(DENSE, channels=(1, 1), groups=200)
+STEM = replace(DENSE, size=(200, 200), channels=(4, 40), stride=2)
+GROUPED = replace(DENSE, channels=(8, 8), groups=24)
 KINDS = {
     "dense": (DENSE, "implicit_gemm"),
     "1x1": (replace(DENSE, kernel=1, before=0, batch=96), "pointwise"),
     "flat patches": (Case((16, 16), (3, 768), 16, 16, batch=8192, order="first"), "pointwise"),
-    "stem": (replace(DENSE, size=(200, 200), channels=(4, 40), stride=2), "banded"),
+    "stem": (STEM, "strip_gemm"),
+    "channels-last stem": (replace(STEM, order="last"), "strip_gemm"),
+    "thin on both sides": (replace(STEM, channels=(10, 20), order="last"), "banded"),
+    "TF32 stem": (replace(STEM, dtype=torch.float32, tf32=True), "strip_gemm"),
+    "float32 stem": (replace(STEM, dtype=torch.float32), "vendor"),
     "depthwise": (DEPTHWISE, "depthwise"),
-    "large depthwise": (replace(DEPTHWISE, kernel=21, before=10), "banded"),
-    "narrow groups": (replace(DENSE, channels=(8, 8), groups=24), "block_diagonal"),
+    "float32 depthwise": (replace(DEPTHWISE, kernel=11, dtype=torch.float32), "depthwise"),
+    "5x5 depthwise": (replace(DEPTHWISE, kernel=5), "strip_gemm"),
+    "channels-last 5x5": (replace(DEPTHWISE, kernel=5, order="last"), "depthwise"),
+    "dilated depthwise": (replace(DEPTHWISE, kernel=5, dilation=2), "depthwise"),
+    "huge depthwise": (replace(DEPTHWISE, kernel=41, before=20), "banded"),
+    "narrow groups": (GROUPED, "strip_gemm"),
+    "channels-last groups": (replace(GROUPED, order="last"), "block_diagonal"),
+    "groups that cannot merge": (
+        replace(GROUPED, channels=(20, 20), groups=5, order="last"),
+        "strip_gemm",
+    ),
     "small": (replace(DEPTHWISE, batch=1, size=(14, 14)), "vendor"),
     "float64": (replace(DENSE, dtype=torch.float64), "vendor"),
 }
@@ -53,6 +68,10 @@ def test_an_unmeasured_gpu_keeps_the_vendor(kind):
 def test_a_bare_channels_last_layer_stays_with_cudnn():
     assert chosen(replace(DENSE, order="last", bias=False)) == "vendor"
     assert chosen(replace(DENSE, order="last")) == "implicit_gemm"
+
+
+def test_exact_nonfinite_keeps_a_depthwise_layer_on_its_own_kernel():
+    assert chosen(replace(DEPTHWISE, kernel=5), exact_nonfinite=True) == "depthwise"
 
 
 def test_the_vendor_goes_before_a_poor_substitute():

@@ -7,12 +7,14 @@ from convolt.algorithms.depthwise import Depthwise
 from convolt.algorithms.direct import Direct
 from convolt.algorithms.implicit_gemm import ImplicitGemm
 from convolt.algorithms.pointwise import Pointwise
+from convolt.algorithms.strip_gemm import StripGemm
 from convolt.algorithms.vendor import Vendor
 
 _ALL: tuple[Algorithm, ...] = (
     ImplicitGemm(),
     Pointwise(),
     Depthwise(),
+    StripGemm(),
     Banded(),
     BlockDiagonal(),
     Direct(),

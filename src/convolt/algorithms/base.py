@@ -21,6 +21,7 @@ class Prepared:
     run: Runner
     workspace_bytes: int = 0
     builds: tuple[KernelBuild, ...] = ()  # what `run` launches, for compiling ahead of time
+    sums_bias: bool = False  # whether a weight gradient's `run` also fills the bias's gradient
 
 
 class Algorithm(Protocol):

@@ -33,7 +33,7 @@ class Layer:
     input: View  # (group, in, batch, *size)
     weight: View  # (group, out, in, 1, *kernel)
     output: View  # (group, out, batch, *output size)
-    bias: View | None  # one axis, over all groups
+    bias: View | None  # one axis, over all groups; a weight gradient may fill it, or leave it
     slides: tuple[Slide, ...]
     tf32: bool
 
@@ -97,7 +97,7 @@ class Layer:
             for axis, slide in enumerate(self.slides, BATCH)
         )
 
-    def simplified(self) -> "Layer":
+    def simplified(self, *, keep_batch: bool = False) -> "Layer":
         """The same layer without the input cells that it skips, on as few axes as possible."""
         layer = self
         if self.computes is not Pass.INPUT_GRAD:  # which has to fill the skipped cells
@@ -106,7 +106,7 @@ class Layer:
                     size = slide.output_size
                     read = layer.input.slice(BATCH + index, 0, size, slide.stride)
                     layer = replace(layer, input=read).with_slides(index, 1, Slide(size, size))
-        for index in reversed(range(len(self.slides) - 1)):
+        for index in reversed(range(keep_batch, len(self.slides) - 1)):
             layer = layer._merged(index) or layer
         return layer
 
@@ -162,4 +162,5 @@ def record(problem: ConvProblem, lower: Callable[[Program, Layer], None]) -> Pre
         program.run(first, second, bias, out)
         return out
 
-    return Prepared(run, program.scratch_bytes, program.builds)
+    sums_bias = problem.computes is Pass.WEIGHT_GRAD and program.uses(_BIAS_SLOT)
+    return Prepared(run, program.scratch_bytes, program.builds, sums_bias)

@@ -93,6 +93,10 @@ def convolve_by_operator(
         return operator(first, second, bias, *settings)
 
 
+def _is_plain_call(first: Tensor, second: Tensor) -> bool:
+    return runs_directly(first, second) and not records_derivatives(first, second)
+
+
 def _is_channels_last(tensor: Tensor) -> bool:
     return is_channels_last(tensor.shape, tensor.stride())
 
@@ -133,8 +137,13 @@ class _Convolution(library.Derivatives):
                 first, second = (grad, other) if READS[role][0] is computes else (other, grad)
                 channels_last = is_channels_last(geometry.shape(role), strides[index])
                 task = Task(geometry, role, channels_last)
-                grads[index] = convolve(task, options, first, second, None)
-        if needs[2]:
+                with_bias = needs[2] and computes is Pass.FORWARD and role is Pass.WEIGHT_GRAD
+                if with_bias and _is_plain_call(first, second):  # one pass reads `grad` for both
+                    grads[2] = grad.new_empty(grad.shape[1])
+                    grads[index] = execute(task, options, first, second, grads[2])
+                else:
+                    grads[index] = convolve(task, options, first, second, None)
+        if needs[2] and grads[2] is None:
             grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
         return tuple(grads)
 

@@ -32,7 +32,10 @@ def execute(
     bias: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Run a task on plain tensors that have its shapes, one dtype and one device."""
+    """Run a task on plain tensors that have its shapes, one dtype and one device.
+
+    A weight gradient writes `bias`, with the bias's gradient.
+    """
     run = find(task, options, first, second, bias, out).prepared.run
     if _autocast_enabled():
         with torch._C._DisableAutocast():  # the dtype is settled; torch's calls must not change it
@@ -82,6 +85,7 @@ def _choose(
     operands[computes] = (
         Operand.dense(shape, channels_last=channels_last) if out is None else Operand(shape, *out)
     )
+    biased = shape[0 if computes is Pass.WEIGHT_GRAD else 1]
     problem = ConvProblem(
         computes=computes,
         window=geometry.window,
@@ -89,7 +93,7 @@ def _choose(
         input=operands[Pass.INPUT_GRAD],
         weight=operands[Pass.WEIGHT_GRAD],
         output=operands[Pass.FORWARD],
-        bias=None if bias is None else Operand((shape[1],), *bias),
+        bias=None if bias is None else Operand((biased,), *bias),
         dtype=dtype,
         device=describe(device),
         tf32=tf32,

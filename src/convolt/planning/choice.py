@@ -1,15 +1,16 @@
 """Choosing the algorithm for a problem."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
 from convolt.planning import rules
 from convolt.planning.options import Options
-from convolt.problems.conv import ConvProblem
+from convolt.problems.conv import ConvProblem, Pass
 
 NO_ALGORITHM = "none"  # there is nothing to sum: a tensor is empty, or on the meta device
 
@@ -31,7 +32,7 @@ class Verdict:
 def choose(problem: ConvProblem, options: Options) -> Choice:
     """The first algorithm, in the rules' order, to which there is no objection."""
     if has_nothing_to_sum(problem):
-        return Choice(problem, NO_ALGORITHM, _bias_only(problem))
+        return Choice(problem, NO_ALGORITHM, _with_bias_grad(problem, _bias_only(problem)))
     if options.algorithm is not None:
         verdict = judge(options.algorithm, problem, options)
         if verdict.prepared is None or verdict.objection is not None:
@@ -90,7 +91,20 @@ def has_nothing_to_sum(problem: ConvProblem) -> bool:
 
 def _prepare(name: str, problem: ConvProblem) -> Prepared:
     algorithm = ALGORITHMS[name]
-    return algorithm.prepare(problem, algorithm.configs(problem)[0])
+    return _with_bias_grad(problem, algorithm.prepare(problem, algorithm.configs(problem)[0]))
+
+
+def _with_bias_grad(problem: ConvProblem, prepared: Prepared) -> Prepared:
+    """Where a weight gradient's kernels do not sum the bias's gradient on the way, torch does."""
+    if problem.computes is not Pass.WEIGHT_GRAD or not problem.bias or prepared.sums_bias:
+        return prepared
+    axes = (0, *range(2, len(problem.output.shape)))
+
+    def run(input: Tensor, output: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        torch.sum(output, axes, out=bias)
+        return prepared.run(input, output, None, out)
+
+    return replace(prepared, run=run, sums_bias=True)
 
 
 def _bias_only(problem: ConvProblem) -> Prepared:

@@ -37,7 +37,7 @@ class ConvProblem:
     input: Operand
     weight: Operand
     output: Operand
-    bias: Operand | None  # one value per channel of the result; never with WEIGHT_GRAD
+    bias: Operand | None  # one value per channel of the result; WEIGHT_GRAD writes its gradient
     dtype: torch.dtype
     device: Device
     tf32: bool = False  # float32 operands may be rounded to TF32

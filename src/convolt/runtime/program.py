@@ -48,6 +48,11 @@ class Program:
     def is_scratch(view: View) -> bool:
         return view.slot == _SCRATCH_SLOT
 
+    def uses(self, slot: int) -> bool:
+        """Whether some launch gets a pointer into that tensor."""
+        arguments = (argument for launch in self.launches for argument in launch.arguments)
+        return any(isinstance(argument, View) and argument.slot == slot for argument in arguments)
+
     def launch(
         self, kernel: Any, programs: int, resources: Resources, /, early: bool = False, **named: Any
     ) -> None:

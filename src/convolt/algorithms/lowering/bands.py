@@ -13,7 +13,7 @@ import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering import gemm, gemm_weight_grad
-from convolt.algorithms.lowering.copies import copy, sum_first_axis
+from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable
@@ -39,7 +39,7 @@ class Bands:
 
 
 def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
-    layer = _simplified(layer)
+    layer = layer.simplified(keep_batch=True)  # a band spreads a NaN along the last axis
     clocks: dict[Bands, float] = {}
     for cells in _block_lengths(layer):
         trial = Program(program.device)
@@ -58,22 +58,18 @@ def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
 
 
 def lower(program: Program, layer: Layer, bands: Bands) -> None:
-    layer = _simplified(layer)
+    layer = layer.simplified(keep_batch=True)
     if isinstance(bands.tiling, Panels):
-        banded, diagonals = _banded_layer(program, layer, bands.cells)
-        gemm_weight_grad.lower(program, banded, bands.tiling)
-        sum_first_axis(program, diagonals, layer.weight)
+        banded, diagonals, bias_by_cell = _banded_layer(program, layer, bands.cells)
+        has_bias = gemm_weight_grad.lower(program, banded, bands.tiling)
+        sum_axes(program, diagonals, layer.weight)
+        if has_bias and layer.bias:
+            sum_axes(program, bias_by_cell, layer.bias.split(0, layer.out_channels))
         return
     product, bias, result = _banded_product(program, layer, bands.cells)
     gemm.launch(program, product, bands.tiling, bias, tf32=layer.tf32)
     if program.is_scratch(result):
         copy(program, result, Product.unstaged(layer).target)
-
-
-def _simplified(layer: Layer) -> Layer:
-    """With the batch still apart, since a band spreads a NaN along the last axis."""
-    simplified = layer.simplified()
-    return simplified if len(simplified.slides) > 1 else layer
 
 
 def _block_lengths(layer: Layer) -> list[int]:
@@ -87,21 +83,13 @@ def _block_lengths(layer: Layer) -> list[int]:
     return list(dict.fromkeys(unit * min(max(count, 1), most) for count in counts))
 
 
-def _block_walk(walk: Walk, cells: int, size: int) -> Walk:
-    """From blocks of a result of `size` cells to every source cell that a block reads."""
-    first = ceil_div(walk.offset, walk.phases)
-    last = ((cells - 1) * walk.stride + walk.last_shift) // walk.phases
-    step = cells * walk.stride // walk.phases
-    return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
-
-
 def _banded_product(
     program: Program, layer: Layer, cells: int
 ) -> tuple[Product, View | None, View]:
     """The product of blocks, its bias, and its result in the shape of the layer's."""
     plain = Product.unstaged(layer)
     source, target, walk = plain.source, plain.target, plain.walks[-1]
-    blocks = _block_walk(walk, cells, target.shape[-1])
+    blocks = walk.spanned(cells, target.shape[-1])
     if blocks.pixels == 1:  # which needs no columns for the padding
         first = max(blocks.offset, 0)
         taps = min(blocks.last_shift + 1, source.shape[-1]) - first
@@ -211,10 +199,10 @@ def _windows(program: Program, view: View, blocks: Walk) -> tuple[View, int]:
     return windows.move(-1, CHANNEL), pitch
 
 
-def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, View]:
-    """A layer with the whole band as its weight, and the band's diagonals as (cell, *weight)."""
+def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, View, View]:
+    """A layer whose weight is the whole band, and each cell's part of that and of its bias."""
     slide = layer.slides[-1]
-    blocks = _block_walk(Walk.forward(slide), cells, slide.output_size)
+    blocks = Walk.forward(slide).spanned(cells, slide.output_size)
     input, output = layer.input, layer.output
     in_pitch, out_pitch, taps = layer.in_channels, layer.out_channels, blocks.taps
     wide_slide = Slide(slide.size, blocks.pixels, taps, blocks.stride, 1, slide.before)
@@ -233,5 +221,8 @@ def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, Vi
     cell_pitch = out_pitch * row_pitch + slide.stride * in_pitch
     strides = (cell_pitch, group_pitch, row_pitch, 1, *tap_pitches, slide.dilation * in_pitch)
     diagonals = replace(band, shape=(cells, *layer.weight.shape), strides=strides)
-    banded = replace(layer, input=input, weight=band.move(-1, 2), output=output)
-    return banded.with_slides(len(layer.slides) - 1, 1, wide_slide), diagonals
+    totals = program.scratch(shape[:2], band.dtype)
+    by_cell = totals.unfold(1, 0, (cells, out_pitch), (layer.out_channels, 1)).move(1, 0)
+    bias = layer.bias and totals.flatten(0, 2)
+    banded = replace(layer, input=input, weight=band.move(-1, 2), output=output, bias=bias)
+    return banded.with_slides(len(layer.slides) - 1, 1, wide_slide), diagonals, by_cell

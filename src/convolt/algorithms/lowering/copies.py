@@ -148,13 +148,17 @@ def fold(
     )
 
 
-def sum_first_axis(program: Program, source: View, target: View) -> None:
-    """Record `target = source.sum(0)`: circular padding of one cell repeats it all along."""
-    while source.shape[0] > _MOST_TERMS:  # too many for the few programs of a small target
-        fewer = program.scratch((ceil_div(source.shape[0], 32), *target.shape), source.dtype)
+def sum_axes(program: Program, source: View, target: View, count: int = 1) -> None:
+    """Record the sum over the first `count` axes: circular padding of one cell repeats it."""
+    # A small target has few programs, so it takes many terms in stages.
+    while source.shape[0] > 1 and math.prod(source.shape[:count]) > _MOST_TERMS:
+        fewer = program.scratch((ceil_div(source.shape[0], 32), *source.shape[1:]), source.dtype)
         fold(program, source, fewer, {0: (0, "circular")})
         source = fewer
-    fold(program, source, target.expand(0), {0: (0, "circular")})
+    for _ in range(count):
+        target = target.expand(0)
+    summed = [axis for axis in range(count) if axis == 0 or source.shape[axis] > 1]
+    fold(program, source, target, dict.fromkeys(summed, (0, "circular")))
 
 
 def _halves(view: View) -> View:

@@ -1,11 +1,12 @@
 """Launching the implicit GEMM of a weight gradient."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
-from convolt.algorithms.lowering.copies import copy, sum_first_axis
+from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.correlation import Correlation
 from convolt.algorithms.lowering.panels import Panels, timed_panels
 from convolt.kernels.gpu.digits import Divisor, digits
@@ -17,25 +18,40 @@ from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
+_MOST_TILES_WITH_BIAS = 8
+_LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold further sums
+
 
 def candidates(program: Program, layer: Layer) -> dict[Panels, float]:
     return dict(timed_panels(Correlation.of(program, layer), program.device))
 
 
-def lower(program: Program, layer: Layer, panels: Panels) -> None:
+def lower(program: Program, layer: Layer, panels: Panels) -> bool:
+    """Returns whether it fills the bias's gradient too."""
     correlation = Correlation.of(program, layer)
+    if not _has_room_for_bias(correlation, panels):
+        correlation = replace(correlation, layer=replace(correlation.layer, bias=None))
     weight = correlation.layer.weight.move(2, -1)  # (group, out, *taps, in), as the kernel writes
     if panels.splits > 1:
         dtype = torch.promote_types(weight.dtype, torch.float32)
         partials = program.scratch((panels.splits, *weight.shape), dtype)
         _launch(program, correlation, panels, partials)
-        sum_first_axis(program, partials, weight)
+        sum_axes(program, partials, weight)
     elif correlation.writes_in_place:
         _launch(program, correlation, panels, weight.expand(0))
     else:
         ordered = program.scratch(weight.shape, weight.dtype)
         _launch(program, correlation, panels, ordered.expand(0))
         copy(program, ordered, weight)
+    return correlation.layer.bias is not None
+
+
+def _has_room_for_bias(correlation: Correlation, panels: Panels) -> bool:
+    """Every tile that reads a gradient sums it. With many, a pass of its own is cheaper."""
+    tiles = ceil_div(correlation.count_panels(panels.columns), panels.panels)
+    area = panels.rows * panels.columns * panels.panels
+    is_exact = correlation.layer.output.dtype.itemsize == 2  # TF32 would round the terms
+    return is_exact and tiles <= _MOST_TILES_WITH_BIAS and area <= _LARGEST_TILE_WITH_BIAS
 
 
 def _launch(program: Program, correlation: Correlation, panels: Panels, result: View) -> None:
@@ -51,6 +67,9 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
 
     result = result.flatten(KERNEL, result.rank - 1).move(KERNEL, 2)
     vector = result.vector(-1)
+    bias_partials = layer.bias and program.scratch(
+        (panels.splits, *layer.bias.shape), torch.float32
+    )
     partials = Partials(
         Const(layer.taps),
         layer.out_channels,
@@ -72,6 +91,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         inputs=inputs,
         gradients=gradients,
         result=result,
+        bias_partials=bias_partials,
         input_source=input_source,
         gradient_source=gradient_source,
         partials=partials,
@@ -87,3 +107,5 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         PANELS=panels.panels,
         PRECISION="tf32" if layer.tf32 else "ieee",
     )
+    if layer.bias and bias_partials:
+        sum_axes(program, bias_partials, layer.bias)

@@ -1,19 +1,21 @@
 """Launching the depthwise kernels, which keep strips of the last axis in registers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
-from convolt.algorithms.lowering.copies import copy, sum_first_axis
+from convolt.algorithms.lowering.copies import sum_axes
+from convolt.algorithms.lowering.planes import dense_copy, has_planes, in_planes
 from convolt.kernels.gpu.digits import digits
-from convolt.kernels.gpu.stencil import Field, conv_strips, weight_grad_strips
+from convolt.kernels.gpu.stencil import conv_strips, weight_grad_strips
+from convolt.kernels.gpu.strips import Field, chunks_of, tables
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
 from convolt.problems.integers import ceil_div, round_up
-from convolt.runtime.arguments import Const, Int, Scalar, Table, pitches
+from convolt.runtime.arguments import pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, View
@@ -39,7 +41,7 @@ def candidates(layer: Layer) -> list[Strips]:
     row_taps = outer[-1].taps if outer else 1
     sums_pixels = layer.computes is Pass.WEIGHT_GRAD
     leader = _channels(layer.output if layer.computes is Pass.FORWARD else layer.input)
-    planar = _is_planar(leader)
+    planar = has_planes(leader)
     width = layer.input.vector(-1) if planar else 1
 
     def strips(cells: int, vector: int, lanes: int = 0) -> Strips:
@@ -87,8 +89,8 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         source, target, fanout = target, source, 1
         weight = weight.flip(range(1, weight.rank))
         walks = [Walk.backward(slide) for slide in layer.slides]
-    planar = _is_planar(target)
-    source = _in_order(program, source, planar=planar)
+    planar = has_planes(target)
+    source = in_planes(program, source, planar=planar)
     if (layer.computes is Pass.INPUT_GRAD and multiplier > 1) or len(walks) == 1:
         # The outputs that one input channel feeds are summed like the taps of a further axis.
         members = multiplier // fanout
@@ -108,7 +110,7 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         ]
         for cell in range(cells)
     ]
-    chunks, place = _chunks({cell for pairs in reads for _, cell in pairs}, source, step, planar)
+    chunks, terms = tables(reads, _widest(source, step, planar))
     vector = _vector(strips, (source, target), planar or multiplier > 1)
     lanes, row = strips.warps * _WARP, ceil_div(target.shape[-1], cells)
     one_row = planar and round_up(row, lanes) <= _MOST_IDLE * row
@@ -126,8 +128,8 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         filters=weight,
         bias=layer.bias,
         result=target,
-        source=_field(source, step, vector, planar, fanout),
-        target=_field(target, cells, vector, planar),
+        source=Field.of(source, step, 0 if planar else vector, fanout),
+        target=Field.of(target, cells, 0 if planar else vector),
         weight_pitches=pitches(weight, 2 if planar else 0, vector),
         bias_pitch=pitches(layer.bias, 0)[0] if layer.bias else 0,
         walk=tuple(each.axis() for each in outer),
@@ -141,14 +143,14 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         UNROLL=min(strips.rows, _most_taps(outer[-1])),
         TAPS=walk.taps,
         CHUNKS=chunks,
-        TERMS=_terms(reads, place),
+        TERMS=terms,
     )
 
 
 def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
     source = _channels(layer.input)
-    planar = _is_planar(source)
-    gradient = _in_order(program, _channels(layer.output), planar=planar)
+    planar = has_planes(source)
+    gradient = in_planes(program, _channels(layer.output), planar=planar)
     walks = [Walk.forward(slide) for slide in layer.slides]
     if len(walks) == 1:
         source, gradient, walks = source.expand(1), gradient.expand(1), [Walk(1), *walks]
@@ -159,7 +161,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         [(cell, cell * walk.stride + walk.offset + tap * walk.dilation) for cell in range(cells)]
         for tap in range(walk.taps)
     ]
-    chunks, place = _chunks({cell for pairs in reads for _, cell in pairs}, source, step, planar)
+    chunks, terms = tables(reads, _widest(source, step, planar))
     vector = _vector(strips, (source, gradient), planar or layer.out_channels > 1)
     channels, rows = gradient.shape[0], layer.taps // walk.taps
     counts = (*gradient.shape[1:-1], ceil_div(gradient.shape[-1], cells))
@@ -168,11 +170,8 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
     splits = min(round_up(splits, _WARP if planar else 1), math.prod(counts))
 
     weight = _channels(layer.weight)
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    if planar:
-        partials = program.scratch((*weight.shape, splits), dtype).move(-1, 0)
-    else:
-        partials = program.scratch((splits, *weight.shape[1:], channels), dtype).move(-1, 1)
+    partials = _partial_sums(program, weight, splits, planar)
+    bias_partials = layer.bias and _partial_sums(program, layer.bias, splits, planar)
     matrix = partials.flatten(2, partials.rank - 1)
     lanes = strips.warps * _WARP
     order = [axis - 1 for axis in _fastest_first(gradient, planar) if axis > 0]
@@ -183,9 +182,11 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         inputs=source,
         gradients=gradient,
         partials=matrix,
-        source=_field(source, step, vector, planar, layer.out_channels),
-        gradient=_field(gradient, cells, vector, planar),
+        bias_partials=bias_partials,
+        source=Field.of(source, step, 0 if planar else vector, layer.out_channels),
+        gradient=Field.of(gradient, cells, 0 if planar else vector),
         partial_pitches=pitches(matrix, 0 if planar else 1, vector),
+        bias_pitches=pitches(bias_partials, None) if bias_partials else None,
         walk=tuple(each.axis() for each in outer),
         shares=digits(
             (splits, channels // vector, rows // strips.rows), (0, 2, 1) if planar else (1, 2, 0)
@@ -198,10 +199,20 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         VECTOR=vector,
         ROWS=strips.rows,
         CHUNKS=chunks,
-        GRADIENT_CHUNKS=_chunks(range(cells), gradient, cells, planar)[0],
-        TERMS=_terms(reads, place),
+        GRADIENT_CHUNKS=chunks_of(range(cells), _widest(gradient, cells, planar))[0],
+        TERMS=terms,
     )
-    sum_first_axis(program, partials, weight)
+    sum_axes(program, partials, weight)
+    if layer.bias and bias_partials:
+        sum_axes(program, bias_partials, layer.bias)
+
+
+def _partial_sums(program: Program, result: View, splits: int, planar: bool) -> View:
+    """As (split, channel, ...), with neighbouring lanes' sums together."""
+    dtype = torch.promote_types(result.dtype, torch.float32)
+    if planar:
+        return program.scratch((*result.shape, splits), dtype).move(-1, 0)
+    return program.scratch((splits, *result.move(0, -1).shape), dtype).move(-1, 1)
 
 
 def _channels(view: View) -> View:
@@ -209,64 +220,21 @@ def _channels(view: View) -> View:
     return view.flatten(0, BATCH)
 
 
-def _is_planar(view: View) -> bool:
-    return view.shape[0] == 1 or (view.shape[-1] > 1 and view.strides[-1] < view.strides[0])
-
-
-def _in_order(program: Program, view: View, *, planar: bool) -> View:
-    """The activation, transposed if its memory order is the other one."""
-    if _is_planar(view) == planar or 1 in (view.shape[0], view.shape[-1]):
-        return view
-    return _copied(program, view, planar=planar)
-
-
 def _packed(program: Program, weight: View, *, planar: bool) -> View:
     """As (channel, row of taps, tap), with the channels contiguous if the lanes' are."""
     matrix = weight.merge(1, weight.rank - 1)
     if matrix and planar:
         return matrix
-    return _copied(program, weight, planar=planar).flatten(1, weight.rank - 1)
-
-
-def _copied(program: Program, view: View, *, planar: bool) -> View:
-    """A dense copy in scratch memory, with its channels outermost if `planar`, else innermost."""
-    if planar:
-        staged = program.scratch(view.shape, view.dtype)
-    else:
-        staged = program.scratch(view.move(0, -1).shape, view.dtype).move(-1, 0)
-    copy(program, view, staged)
-    return staged
+    return dense_copy(program, weight, planar=planar).flatten(1, weight.rank - 1)
 
 
 def _vector(strips: Strips, views: Sequence[View], single: bool) -> int:
     return 1 if single else math.gcd(strips.vector, *(view.vector(0) for view in views))
 
 
-def _chunks(
-    cells: Iterable[int], view: View, step: int, planar: bool
-) -> tuple[Table, dict[int, int]]:
-    """The narrowest aligned loads that fetch the cells, and each cell's place in their values."""
-    widest = math.gcd(view.vector(-1), step) if planar else 1
-    blocks: dict[int, list[int]] = {}
-    for cell in sorted(cells):
-        blocks.setdefault(cell // widest, []).append(cell)
-    chunks = []
-    for block in blocks.values():
-        width = 1 << (block[0] ^ block[-1]).bit_length()
-        chunks.append((block[0] // width * width, width))
-    loaded = (cell for first, width in chunks for cell in range(first, first + width))
-    return Table(tuple(chunks)), {cell: place for place, cell in enumerate(loaded)}
-
-
-def _terms(reads: list[list[tuple[int, int]]], place: dict[int, int]) -> Table:
-    return Table(tuple(tuple((left, place[cell]) for left, cell in pairs) for pairs in reads))
-
-
-def _field(view: View, step: int, vector: int, planar: bool, fanout: int = 1) -> Field:
-    run = view.vector(-1) if planar else 1
-    channel_pitch, *cell_pitches = pitches(view, -1 if planar else 0, run * vector)
-    sizes: tuple[Scalar, ...] = (*view.shape[1:-1], Int(view.shape[-1], run))
-    return Field(Const(fanout), Const(step), channel_pitch, sizes, tuple(cell_pitches))
+def _widest(view: View, step: int, planar: bool) -> int:
+    """The cells of one load."""
+    return math.gcd(view.vector(-1), step) if planar else 1
 
 
 def _fastest_first(view: View, planar: bool) -> list[int]:

@@ -39,6 +39,7 @@ def weight_grad_gemm(
     inputs: "tl.tensor | tl.tensor_descriptor",
     gradients: "tl.tensor | tl.tensor_descriptor",
     result: tl.tensor,
+    bias_partials: tl.tensor,  # of (split, group, row)
     input_source: Source,
     gradient_source: Source,
     partials: Partials,
@@ -86,6 +87,7 @@ def weight_grad_gemm(
         channels += (channel,)
         shifts += (shift,)
         sums += (tl.zeros((ROWS, COLUMNS), sum_type(result.dtype.element_ty)),)
+    totals = tl.zeros((ROWS, 16), sums[0].dtype)
 
     first_box = split * shares.boxes_per_split
     for box in range(first_box, tl.minimum(first_box + shares.boxes_per_split, shares.boxes)):
@@ -109,6 +111,9 @@ def weight_grad_gemm(
             )
             updated += (tl.dot(left, right.T, sums[panel], PRECISION, out_dtype=sums[panel].dtype),)
         sums = updated
+        if bias_partials is not None:
+            ones = tl.full((PIXELS, 16), 1, left.dtype)
+            totals = tl.dot(left, ones, totals, PRECISION, out_dtype=totals.dtype)
 
     rows = (row + tl.arange(0, ROWS))[:, None]
     start = split * partials.pitches[0] + group * partials.pitches[1] + rows * partials.pitches[3]
@@ -122,3 +127,8 @@ def weight_grad_gemm(
         offsets += start + columns * partials.pitches[4]
         inside = (rows < partials.rows) & (columns < partials.channels)
         tl.store(result + offsets, sums[panel], inside)
+    if bias_partials is not None:
+        bias_partials += (split * shares.group.radix.value + group) * partials.rows + rows
+        copies = tl.arange(0, 16)[None, :]
+        is_first = (first_panel == 0) & (copies == 0)
+        tl.store(bias_partials + copies, totals, is_first & (rows < partials.rows))

@@ -1,78 +1,16 @@
 """Depthwise convolution in registers, one strip of the last axis for each lane.
 
 A lane holds a vector of channels if they are contiguous, and else one channel, whose cells it loads
-as vectors. Either way a strip is a tuple with a [LANES, VECTOR] tensor for each cell, and the last
-axis's geometry is a table that the host has worked out:
-
-    CHUNKS  (first cell, cells) of each load, counted from the strip's origin
-    TERMS   for each result, its pairs of factors, as places in the two tuples
-
-The batch and the other axes follow `walks`.
+as vectors. Either way a strip has a [LANES, VECTOR] tensor for each cell.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
-from convolt.kernels.gpu.interleave import columns_of, tile_of
+from convolt.kernels.gpu.strips import Field, load_strip, place_of, shifted, store_strip
 from convolt.kernels.gpu.walks import WalkAxis, locate_tap, nth_tap, tap_ranges
-from convolt.runtime.arguments import Const, Scalar
-
-
-class Field(NamedTuple):
-    """An activation, as (channel, *outer axes, last axis)."""
-
-    fanout: Const  # lanes' channels that share one of its own
-    step: Const  # cells from one strip to the next
-    channel_pitch: Scalar
-    sizes: tuple[Scalar, ...]
-    pitches: tuple[Scalar, ...]
-
-
-@triton.jit
-def _locate(
-    field: Field, channel: tl.tensor, cells: tl.tuple, strip: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offset of a strip's origin, and whether its row exists."""
-    offsets = channel // field.fanout * field.channel_pitch
-    for i in tl.static_range(len(cells)):
-        offsets += cells[i] * field.pitches[i]
-        live &= cells[i].to(tl.uint32) < field.sizes[i].to(tl.uint32)
-    return offsets + strip * field.step * field.pitches[len(cells)], live
-
-
-@triton.jit
-def _load_strip(
-    data: tl.tensor,
-    field: Field,
-    channel: tl.tensor,
-    cells: tl.tuple,
-    strip: tl.tensor,
-    live: tl.tensor,
-    CHUNKS: tl.constexpr,
-) -> tl.tuple:
-    offsets, live = _locate(field, channel, cells, strip, live)
-    size = field.sizes[len(cells)].to(tl.uint32)
-    values = ()
-    for i in tl.static_range(len(CHUNKS)):
-        pointers = data + offsets + CHUNKS[i][0] * field.pitches[len(cells)]
-        inside = live & ((strip * field.step + CHUNKS[i][0]).to(tl.uint32) < size)
-        if CHUNKS[i][1] > 1:
-            pointers += tl.arange(0, CHUNKS[i][1])[None, :]
-        chunk = tl.load(pointers, inside, 0.0).to(sum_type(data.dtype.element_ty))
-        values += columns_of(chunk) if CHUNKS[i][1] > 1 else (chunk,)
-    return values
-
-
-@triton.jit
-def _shifted(pixels: tl.tuple, shifts: tl.tuple, walk: "tuple[WalkAxis, ...]") -> tl.tuple:
-    cells = ()
-    for i in tl.static_range(len(walk)):
-        cells += ((pixels[i] + walk[i].base) * walk[i].stride + shifts[i],)
-    return cells
 
 
 @triton.jit
@@ -150,27 +88,15 @@ def conv_strips(
             if not walk[i].is_even:
                 wanted &= counters[0] < ranges[i][1]
         taps, shifts = locate_tap(counters, ranges, phase, walk)
-        cells = _shifted(pixels, shifts, walk)
-        values = _load_strip(activations, source, channel, cells, strip, wanted, CHUNKS)
+        cells = shifted(pixels, shifts, walk)
+        values = load_strip(activations, source, channel, cells, strip, wanted, CHUNKS, start.dtype)
         pointers = filters + (channel * weight_pitches[0] + taps * weight_pitches[1])
         weights = ()
         for tap in tl.static_range(TAPS):
             weights += (tl.load(pointers + tap * weight_pitches[2], wanted, 0.0).to(start.dtype),)
         sums = _accumulate(sums, weights, values, TERMS)
 
-    offsets, live = _locate(target, channel, own, strip, live)
-    room = target.sizes[len(walk)] - strip * target.step
-    if PLANAR:
-        width: tl.constexpr = triton.next_power_of_2(len(TERMS))
-        rounded = ()
-        for i in tl.static_range(width):
-            rounded += (sums[i % len(TERMS)].to(result.dtype.element_ty),)
-        cell = tl.arange(0, width)[None, :]
-        live &= (cell < room) & (cell < len(TERMS))
-        tl.store(result + offsets + cell * target.pitches[len(walk)], tile_of(rounded), live)
-    else:
-        for i in tl.static_range(len(TERMS)):
-            tl.store(result + offsets + i * target.pitches[len(walk)], sums[i], live & (i < room))
+    store_strip(result, target, channel, own, strip, live, sums, PLANAR)
 
 
 @triton.jit
@@ -178,9 +104,11 @@ def weight_grad_strips(
     inputs: tl.tensor,
     gradients: tl.tensor,
     partials: tl.tensor,
+    bias_partials: tl.tensor,
     source: Field,
     gradient: Field,
     partial_pitches: tl.tuple,  # of splits, channels, rows of taps, and taps
+    bias_pitches: tl.tuple,  # of splits and channels
     walk: "tuple[WalkAxis, ...]",
     shares: "tuple[Digit, ...]",  # of a lane: its split, its channels, and its rows of taps
     places: "tuple[Digit, ...]",  # of a strip's index: each outer axis, and the last
@@ -210,9 +138,11 @@ def weight_grad_strips(
         zeros += (tl.zeros((), tl.int32),)
     ranges = tap_ranges(zeros, zeros, walk, ())[0]
 
+    wide: tl.constexpr = partials.dtype.element_ty
+    total = tl.zeros((LANES, VECTOR), wide)
     row_sums = ()
     for _ in tl.static_range(len(TERMS)):
-        row_sums += (tl.zeros((LANES, VECTOR), partials.dtype.element_ty),)
+        row_sums += (total,)
     sums = ()
     shifts = ()
     for row in tl.static_range(ROWS):
@@ -222,15 +152,15 @@ def weight_grad_strips(
     for first in range(0, strips, splits):
         index = first + split
         live = (lane < lanes) & (index < strips)
-        strip = digit(index, places[len(walk)])
-        pixels = ()
-        for i in tl.static_range(len(walk)):
-            pixels += (digit(index, places[i]),)
-        left = _load_strip(gradients, gradient, channel, pixels, strip, live, GRADIENT_CHUNKS)
+        pixels, strip = place_of(index, places)
+        left = load_strip(gradients, gradient, channel, pixels, strip, live, GRADIENT_CHUNKS, wide)
+        if bias_partials is not None:
+            for cell in tl.static_range(len(left)):
+                total += left[cell]
         updated = ()
         for row in tl.static_range(ROWS):
-            cells = _shifted(pixels, shifts[row], walk)
-            right = _load_strip(inputs, source, channel, cells, strip, live, CHUNKS)
+            cells = shifted(pixels, shifts[row], walk)
+            right = load_strip(inputs, source, channel, cells, strip, live, CHUNKS, wide)
             updated += (_accumulate(sums[row], left, right, TERMS),)
         sums = updated
 
@@ -239,3 +169,6 @@ def weight_grad_strips(
         for tap in tl.static_range(len(TERMS)):
             offset = (first_row + row) * partial_pitches[2] + tap * partial_pitches[3]
             tl.store(partials + offset, sums[row][tap], lane < lanes)
+    if bias_partials is not None:
+        bias_partials += split * bias_pitches[0] + channel * bias_pitches[1]
+        tl.store(bias_partials, total, (lane < lanes) & (first_row == 0))

@@ -67,6 +67,22 @@ class Walk:
         """Whether every phase has the same number of taps."""
         return self.fills_phases and self.taps % self.phases == 0
 
+    def cells_read(self, pixel: int) -> range:
+        """By each tap of a walk with one phase."""
+        first = pixel * self.stride + self.offset
+        return range(first, first + self.taps * self.dilation, self.dilation)
+
+    def in_blocks(self, cells: int, size: int) -> "Walk":
+        """From blocks of a result of `size` cells to the source cells that a block reads."""
+        return self if cells == 1 else self.spanned(cells, size)
+
+    def spanned(self, cells: int, size: int) -> "Walk":
+        """The same, with a tap for every cell from the first that a block reads to the last."""
+        first = ceil_div(self.offset, self.phases)
+        last = ((cells - 1) * self.stride + self.last_shift) // self.phases
+        step = cells * self.stride // self.phases
+        return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
+
     def stays_inside(self, size: int) -> bool:
         """Whether the walk starts within the first stride of `size` cells, and never leaves."""
         end = (self.pixels - 1) * self.stride + self.last_shift
@@ -228,3 +244,14 @@ def nth_tap(
         index //= count
     flat, shifts = locate_tap(counters, ranges, phase, walk)
     return flat, shifts, index
+
+
+@triton.jit
+def every_tap(index: tl.tensor, walk: "tuple[WalkAxis, ...]") -> tuple[tl.tuple, tl.tensor]:
+    """On a walk with one phase, the shifts of the tap at `index`, and how often that wraps."""
+    shifts = ()
+    rest = index.to(tl.uint32)
+    for i in tl.static_range(len(walk) - 1, -1, -1):
+        shifts = (walk[i].lead + (rest % walk[i].taps).to(tl.int32) * walk[i].dilation,) + shifts
+        rest //= walk[i].taps
+    return shifts, rest.to(tl.int32)

@@ -1,0 +1,140 @@
+"""Strips: runs of cells along the last axis, which one lane holds in its registers.
+
+A strip is a tuple with a tensor for each cell, so a tap's shift is only a choice of register. The
+last axis's geometry is a table that the host has worked out:
+
+    CHUNKS  (first cell, cells) of each load, counted from the strip's origin
+    TERMS   for each result, its pairs of factors, as places in two tuples
+
+The batch and the other axes follow `walks`.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.digits import Digit, digit
+from convolt.kernels.gpu.interleave import columns_of, tile_of
+from convolt.kernels.gpu.walks import WalkAxis
+from convolt.runtime.arguments import Const, Int, Scalar, Table, pitches
+from convolt.runtime.view import View
+
+
+class Field(NamedTuple):
+    """An activation, as (channel, *outer axes, last axis)."""
+
+    fanout: Const  # lanes' channels that share one of its own
+    step: Const  # cells from one strip to the next
+    channel_pitch: Scalar
+    sizes: tuple[Scalar, ...]
+    pitches: tuple[Scalar, ...]
+
+    @classmethod
+    def of(cls, view: View, step: int, vector: int = 0, fanout: int = 1) -> "Field":
+        """Lanes load a `vector` of channels, or without one a vector of cells."""
+        run = 1 if vector else view.vector(-1)
+        channel_pitch, *cell_pitches = pitches(view, 0 if vector else -1, vector or run)
+        sizes: tuple[Scalar, ...] = (*view.shape[1:-1], Int(view.shape[-1], run))
+        return cls(Const(fanout), Const(step), channel_pitch, sizes, tuple(cell_pitches))
+
+
+def chunks_of(cells: Iterable[int], widest: int) -> tuple[Table, dict[int, int]]:
+    """The narrowest aligned loads that fetch the cells, and each cell's place in their values."""
+    blocks: dict[int, list[int]] = {}
+    for cell in sorted(cells):
+        blocks.setdefault(cell // widest, []).append(cell)
+    chunks = []
+    for block in blocks.values():
+        width = 1 << (block[0] ^ block[-1]).bit_length()
+        chunks.append((block[0] // width * width, width))
+    loaded = (cell for first, width in chunks for cell in range(first, first + width))
+    return Table(tuple(chunks)), {cell: place for place, cell in enumerate(loaded)}
+
+
+def tables(reads: list[list[tuple[int, int]]], widest: int) -> tuple[Table, Table]:
+    """CHUNKS and TERMS, from each result's pairs of (the other factor's place, cell)."""
+    chunks, place = chunks_of({cell for pairs in reads for _, cell in pairs}, widest)
+    terms = tuple(tuple((other, place[cell]) for other, cell in pairs) for pairs in reads)
+    return chunks, Table(terms)
+
+
+@triton.jit
+def place_of(index: tl.tensor, places: "tuple[Digit, ...]") -> tuple[tl.tuple, tl.tensor]:
+    """From a strip's index to its pixel on each outer axis, and its place in the row."""
+    pixels = ()
+    for i in tl.static_range(len(places) - 1):
+        pixels += (digit(index, places[i]),)
+    return pixels, digit(index, places[len(pixels)])
+
+
+@triton.jit
+def _locate(
+    field: Field, channel: tl.tensor, cells: tl.tuple, strip: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offset of a strip's origin, and whether its row exists."""
+    offsets = channel // field.fanout * field.channel_pitch
+    for i in tl.static_range(len(cells)):
+        offsets += cells[i] * field.pitches[i]
+        live &= cells[i].to(tl.uint32) < field.sizes[i].to(tl.uint32)
+    return offsets + strip * field.step * field.pitches[len(cells)], live
+
+
+@triton.jit
+def load_strip(
+    data: tl.tensor,
+    field: Field,
+    channel: tl.tensor,
+    cells: tl.tuple,
+    strip: tl.tensor,
+    live: tl.tensor,
+    CHUNKS: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    offsets, live = _locate(field, channel, cells, strip, live)
+    size = field.sizes[len(cells)].to(tl.uint32)
+    values = ()
+    for i in tl.static_range(len(CHUNKS)):
+        pointers = data + offsets + CHUNKS[i][0] * field.pitches[len(cells)]
+        inside = live & ((strip * field.step + CHUNKS[i][0]).to(tl.uint32) < size)
+        if CHUNKS[i][1] > 1:
+            pointers += tl.arange(0, CHUNKS[i][1])[None, :]
+        chunk = tl.load(pointers, inside, 0.0).to(DTYPE)
+        values += columns_of(chunk) if CHUNKS[i][1] > 1 else (chunk,)
+    return values
+
+
+@triton.jit
+def store_strip(
+    data: tl.tensor,
+    field: Field,
+    channel: tl.tensor,
+    cells: tl.tuple,
+    strip: tl.tensor,
+    live: tl.tensor,
+    values: tl.tuple,
+    PLANAR: tl.constexpr,
+) -> None:
+    offsets, live = _locate(field, channel, cells, strip, live)
+    room = field.sizes[len(cells)] - strip * field.step
+    if PLANAR:
+        width: tl.constexpr = triton.next_power_of_2(len(values))
+        rounded = ()
+        for i in tl.static_range(width):
+            rounded += (values[i % len(values)].to(data.dtype.element_ty),)
+        cell = tl.arange(0, width)[None, :]
+        live &= (cell < room) & (cell < len(values))
+        tl.store(data + offsets + cell * field.pitches[len(cells)], tile_of(rounded), live)
+    else:
+        for i in tl.static_range(len(values)):
+            tl.store(data + offsets + i * field.pitches[len(cells)], values[i], live & (i < room))
+
+
+@triton.jit
+def shifted(pixels: tl.tuple, shifts: tl.tuple, walk: "tuple[WalkAxis, ...]") -> tl.tuple:
+    """The row that some pixels read at a row of taps."""
+    cells = ()
+    for i in tl.static_range(len(walk)):
+        cells += ((pixels[i] + walk[i].base) * walk[i].stride + shifts[i],)
+    return cells
