@@ -26,7 +26,6 @@ KINDS = {
     "TF32 stem": (replace(STEM, dtype=torch.float32, tf32=True), "strip_gemm"),
     "float32 stem": (replace(STEM, dtype=torch.float32), "vendor"),
     "depthwise": (DEPTHWISE, "depthwise"),
-    "float32 depthwise": (replace(DEPTHWISE, kernel=11, dtype=torch.float32), "depthwise"),
     "5x5 depthwise": (replace(DEPTHWISE, kernel=5), "strip_gemm"),
     "channels-last 5x5": (replace(DEPTHWISE, kernel=5, order="last"), "depthwise"),
     "dilated depthwise": (replace(DEPTHWISE, kernel=5, dilation=2), "depthwise"),
@@ -68,6 +67,27 @@ def test_an_unmeasured_gpu_keeps_the_vendor(kind):
 def test_a_bare_channels_last_layer_stays_with_cudnn():
     assert chosen(replace(DENSE, order="last", bias=False)) == "vendor"
     assert chosen(replace(DENSE, order="last")) == "implicit_gemm"
+
+
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize("kernel", [11, 31])
+def test_a_float32_blur_is_as_exact_as_in_torch_where_tf32_is_allowed(kernel, computes):
+    blur = replace(DEPTHWISE, kernel=kernel, dtype=torch.float32, tf32=True)
+    assert chosen(blur, computes) == "depthwise"
+
+
+def test_a_deep_sum_over_few_pixels_is_not_left_to_a_few_warps():
+    head = Case((32, 32), (2048, 21), before=1, batch=1, order="first")
+    assert chosen(head) == "banded"
+    assert chosen(replace(head, batch=256)) == "strip_gemm"
+
+
+@pytest.mark.parametrize("kind", ["1x1", "stem", "thin on both sides", "depthwise"])
+def test_a_bias_needs_no_more_workspace_than_the_plan_of_the_weight_gradient(kind):
+    case, algorithm = KINDS[kind]
+    bare = replace(case, bias=False).problem(Pass.WEIGHT_GRAD, GPUS["sm_90"])
+    limit = choose(bare, Options(algorithm=algorithm)).prepared.workspace_bytes
+    assert chosen(case, Pass.WEIGHT_GRAD, workspace_limit=limit) == algorithm
 
 
 def test_exact_nonfinite_keeps_a_depthwise_layer_on_its_own_kernel():

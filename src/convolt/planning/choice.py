@@ -77,8 +77,8 @@ def judge(name: str, problem: ConvProblem, options: Options) -> Verdict:
         return Verdict(name, None, objection)
     if options.exact_nonfinite and ALGORITHMS[name].widens_nonfinite(problem):
         return Verdict(name, None, "may spread NaN or Inf, which exact_nonfinite=True rules out")
-    prepared = _prepare(name, problem)
     limit = options.workspace_limit
+    prepared = _prepare(name, problem, limit)
     if limit is not None and prepared.workspace_bytes > limit:
         objection = f"needs {prepared.workspace_bytes} bytes, over workspace_limit={limit}"
     return Verdict(name, prepared, objection)
@@ -89,9 +89,13 @@ def has_nothing_to_sum(problem: ConvProblem) -> bool:
     return problem.device.torch_device.type == "meta" or any(t.numel == 0 for t in tensors)
 
 
-def _prepare(name: str, problem: ConvProblem) -> Prepared:
+def _prepare(name: str, problem: ConvProblem, limit: int | None = None) -> Prepared:
     algorithm = ALGORITHMS[name]
-    return _with_bias_grad(problem, algorithm.prepare(problem, algorithm.configs(problem)[0]))
+    config = algorithm.configs(problem)[0]
+    prepared = algorithm.prepare(problem, config)
+    if prepared.sums_bias and limit is not None and prepared.workspace_bytes > limit:
+        prepared = algorithm.prepare(replace(problem, bias=None), config)
+    return _with_bias_grad(problem, prepared)
 
 
 def _with_bias_grad(problem: ConvProblem, prepared: Prepared) -> Prepared:

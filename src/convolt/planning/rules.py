@@ -19,6 +19,9 @@ _FREE_TAPS = 9  # whose arithmetic hides behind a depthwise layer's loads
 _MOST_REGISTER_TAPS = 64  # larger depthwise kernels repay even a transpose to reach tensor cores
 _LONG_ROW = 9  # taps, from which a band is mostly weights and not zeros
 _LONGEST_STRIP_ROW = 20  # taps; with more, strips are no faster than bands, and compile slowly
+_LONGEST_STRIP_STRIDE = 4
+_MOST_SHALLOW_LINES = 384
+_FEWEST_DEEP_PIXELS = 2**17  # that give every processor its fill of warps
 _SHORT_ROW = 32  # cells, below which the lanes of `depthwise` load mostly their neighbours' cells
 
 # Below these, launches outweigh the work, or some processors get no tile.
@@ -41,6 +44,8 @@ def preference(problem: ConvProblem) -> tuple[str, ...]:
 def _suited(problem: ConvProblem) -> tuple[str, ...]:
     """The algorithms made for this kind of layer; none where a plain GEMM is best."""
     if _is_depthwise(problem):
+        if problem.dtype.itemsize > 2:
+            return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
     elif _fewest_channels(problem) >= _TILE_CHANNELS:
         return ()
@@ -48,9 +53,19 @@ def _suited(problem: ConvProblem) -> tuple[str, ...]:
         wants_strips, others = _groups_want_strips(problem), _for_narrow_groups(problem)
     else:
         wants_strips, others = _thin_wants_strips(problem), _for_thin(problem)
-    if wants_strips and ALGORITHMS["strip_gemm"].why_not(problem) is None:
-        return ("strip_gemm", *others)
-    return others
+    return ("strip_gemm", *others) if wants_strips and _fits_strips(problem) else others
+
+
+def _fits_strips(problem: ConvProblem) -> bool:
+    """A warp takes its lines one step after another, so a deep sum needs many other warps."""
+    window = problem.window
+    if ALGORITHMS["strip_gemm"].why_not(problem) or window.stride[-1] > _LONGEST_STRIP_STRIDE:
+        return False
+    if problem.computes is Pass.WEIGHT_GRAD:
+        return True
+    lines = problem.operands[0].shape[1] // problem.groups * math.prod(window.kernel[:-1])
+    pixels = problem.groups * problem.output.numel // problem.output.shape[1]
+    return lines <= _MOST_SHALLOW_LINES or pixels >= _FEWEST_DEEP_PIXELS
 
 
 def _depthwise_wants_strips(problem: ConvProblem) -> bool:
@@ -61,7 +76,7 @@ def _depthwise_wants_strips(problem: ConvProblem) -> bool:
     if window.kernel[-1] > _LONGEST_STRIP_ROW and problem.computes is not Pass.WEIGHT_GRAD:
         return False
     taps, stride = math.prod(window.kernel), math.prod(window.stride)
-    if not (_is_channels_first(problem) and problem.dtype.itemsize == 2):
+    if not _is_channels_first(problem):
         return taps > _MOST_REGISTER_TAPS * stride
     has_short_rows = stride == 1 and window.kernel[-1] > 1 and problem.input.shape[-1] < _SHORT_ROW
     return taps * problem.group_out_channels > _FREE_TAPS or has_short_rows
@@ -70,8 +85,7 @@ def _depthwise_wants_strips(problem: ConvProblem) -> bool:
 def _for_depthwise(problem: ConvProblem) -> tuple[str, ...]:
     kernel = problem.window.kernel
     long_row = 2 * _LONG_ROW if problem.computes is Pass.WEIGHT_GRAD else _LONG_ROW
-    is_large = kernel[-1] >= long_row and math.prod(kernel[-2:]) > _MOST_REGISTER_TAPS
-    if is_large and (problem.dtype.itemsize == 2 or problem.tf32):
+    if kernel[-1] >= long_row and math.prod(kernel[-2:]) > _MOST_REGISTER_TAPS:
         return "banded", "depthwise"
     return ("depthwise",)
 
@@ -156,8 +170,10 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     """In float32, only the layers that memory and not arithmetic limits."""
     if problem.dtype is not torch.float32:
         return problem.dtype in (torch.float16, torch.bfloat16)
+    if _is_depthwise(problem):
+        return problem.group_out_channels == 1
     is_narrow = _fewest_channels(problem) < _STEP_CHANNELS and _is_channels_first(problem)
-    return _is_depthwise(problem) or (is_narrow and "strip_gemm" in suited)
+    return is_narrow and "strip_gemm" in suited
 
 
 def _is_depthwise(problem: ConvProblem) -> bool:

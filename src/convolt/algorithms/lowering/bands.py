@@ -63,7 +63,7 @@ def lower(program: Program, layer: Layer, bands: Bands) -> None:
         banded, diagonals, bias_by_cell = _banded_layer(program, layer, bands.cells)
         has_bias = gemm_weight_grad.lower(program, banded, bands.tiling)
         sum_axes(program, diagonals, layer.weight)
-        if has_bias and layer.bias:
+        if has_bias and layer.bias and bias_by_cell:
             sum_axes(program, bias_by_cell, layer.bias.split(0, layer.out_channels))
         return
     product, bias, result = _banded_product(program, layer, bands.cells)
@@ -199,7 +199,7 @@ def _windows(program: Program, view: View, blocks: Walk) -> tuple[View, int]:
     return windows.move(-1, CHANNEL), pitch
 
 
-def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, View, View]:
+def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, View, View | None]:
     """A layer whose weight is the whole band, and each cell's part of that and of its bias."""
     slide = layer.slides[-1]
     blocks = Walk.forward(slide).spanned(cells, slide.output_size)
@@ -221,8 +221,10 @@ def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, Vi
     cell_pitch = out_pitch * row_pitch + slide.stride * in_pitch
     strides = (cell_pitch, group_pitch, row_pitch, 1, *tap_pitches, slide.dilation * in_pitch)
     diagonals = replace(band, shape=(cells, *layer.weight.shape), strides=strides)
-    totals = program.scratch(shape[:2], band.dtype)
-    by_cell = totals.unfold(1, 0, (cells, out_pitch), (layer.out_channels, 1)).move(1, 0)
-    bias = layer.bias and totals.flatten(0, 2)
+    bias = by_cell = None
+    if layer.bias:
+        totals = program.scratch(shape[:2], band.dtype)
+        bias = totals.flatten(0, 2)
+        by_cell = totals.unfold(1, 0, (cells, out_pitch), (layer.out_channels, 1)).move(1, 0)
     banded = replace(layer, input=input, weight=band.move(-1, 2), output=output, bias=bias)
     return banded.with_slides(len(layer.slides) - 1, 1, wide_slide), diagonals, by_cell
