@@ -12,6 +12,8 @@ from convolt.reference import conv as reference
 
 LAYERS = {
     "1d": Layer((2, 3, 11), (4, 3, 3), padding=1),
+    "from one channel": Layer((2, 1, 20), (4, 1, 3), stride=2),
+    "to one channel": Layer((2, 4, 9), (1, 4, 3)),
     "2d": Layer((2, 8, 6, 7), (16, 8, 3, 3), padding=1),
     "3d": Layer((1, 2, 4, 5, 6), (3, 2, 2, 3, 2), (1, 2, 1), ((1, 0), (1, 1), (0, 0))),
     "strided": Layer((2, 8, 8, 7), (8, 8, 3, 3), stride=2, padding=1),

@@ -61,7 +61,10 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
     axes = zip(written.shape[2:], padding, window.span, stride, strict=True)
     unread = tuple([(n + 2 * pad - span) % step for n, pad, span, step in axes])
     shape = problem.weight.shape if problem.computes is Pass.WEIGHT_GRAD else written.shape
-    channels_last = problem.result.strides[1] < problem.result.strides[-1]
+    leader = problem.result
+    if leader.shape[1] == 1 and problem.computes is not Pass.WEIGHT_GRAD:
+        leader = problem.operands[0]  # one channel suits either order, so the operand needs no copy
+    channels_last = leader.strides[1] < leader.strides[-1]
 
     # Torch makes 1-D tensors contiguous, but keeps 2-D ones channels-last.
     lifted = window.rank == 1 and channels_last
