@@ -107,6 +107,17 @@ def test_new_sizes_stop_compiling(order, computes):
     assert len(set().union(*variants)) <= (25 if order == "first" else 6)
 
 
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize(("name", "most"), [("depthwise", 6), ("strip_gemm", 13)])
+def test_new_sizes_of_a_depthwise_layer_stop_compiling(name, most, computes):
+    pick = random.Random(0).randint
+    layer = Case((), (1, 1), kernel=7, before=3, groups=96, order="first", bias=False)
+    sizes = [((pick(64, 512), pick(64, 512)), pick(1, 16)) for _ in range(150)]
+    cases = [replace(layer, size=size, batch=batch) for size, batch in sizes]
+    variants = [set(builds(name, case, computes, GPUS["sm_90"])) for case in cases]
+    assert len(set().union(*variants)) <= most
+
+
 @pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.WEIGHT_GRAD], ids=lambda c: c.value)
 def test_strides_too_long_for_tma_go_by_pointers(computes, compiled):
     case = Case((5, 2160, 3840), (256, 256), before=(0, 1, 1), stride=(2, 1, 1), batch=1)

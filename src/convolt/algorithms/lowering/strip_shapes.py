@@ -1,6 +1,7 @@
 """Tile shapes for the strip GEMMs, ranked by a model of their time.
 
-The model's figures are fitted to `benchmarks/sweep.py` on Hopper.
+The counts of instructions and registers are estimates of what the compiled kernels hold. Their
+weights are fitted to `benchmarks/sweep.py` on an H100 and an H200.
 """
 
 import itertools
@@ -29,6 +30,8 @@ _MOST_SUMS = 128  # of a lane
 _MOST_UPDATES = 1024  # of them in a step; with more, the weights crowd them out of registers
 _MOST_PRODUCTS = 128  # that a step unrolls; more compile slowly
 _MOST_REGISTERS = 255
+_MOST_RESIDENT = 5
+_STRIP_BYTES = 32  # at most
 
 
 class _Weights(NamedTuple):
@@ -57,11 +60,6 @@ class _Work(NamedTuple):
     end_instructions: float
     registers: float
     scratch_bytes: int  # of all warps
-
-    @property
-    def resources(self) -> Resources:
-        fitting = 2**16 // (32 * _WARPS * min(self.registers, _MOST_REGISTERS))
-        return Resources(_WARPS, 1, min(int(fitting), 5))
 
 
 class _Loads(NamedTuple):
@@ -94,7 +92,7 @@ def _clocks(work: _Work, moved_bytes: int, weights: _Weights, device: Device) ->
     """The limits partly overlap, so they add as squares."""
     warps = work.warps / device.processors
     instructions = work.steps * work.instructions + work.end_instructions
-    waves = math.ceil(warps / (_WARPS * work.resources.resident))
+    waves = math.ceil(warps / (_WARPS * _resources(work.registers).resident))
     limits = (
         moved_bytes / device.processors / _MEMORY_BYTES,
         warps * work.steps * work.products * weights.product,
@@ -104,6 +102,11 @@ def _clocks(work: _Work, moved_bytes: int, weights: _Weights, device: Device) ->
     )
     spilling = max(work.registers / _MOST_REGISTERS, 1) ** 2
     return math.hypot(*limits) * spilling + work.scratch_bytes * weights.scratch_byte
+
+
+def _resources(registers: float) -> Resources:
+    fitting = int(2**16 // (32 * _WARPS * min(registers, _MOST_REGISTERS)))
+    return Resources(_WARPS, resident=min(fitting, _MOST_RESIDENT))
 
 
 def _blocks(walks: Sequence[Walk], channels: int) -> list[tuple[int, ...]]:
@@ -127,94 +130,117 @@ def _widths(needed: int, least: int) -> list[int]:
     return [width for width in (8, 16, 32, 64) if least <= width <= widest]
 
 
+def _strip_lengths(cell_bytes: int, least: int) -> list[int]:
+    return [n for n in (1, 2, 4, 8, 16) if n == least or least < n <= _STRIP_BYTES // cell_bytes]
+
+
 def _tiles(layer: Layer) -> Iterator[tuple[StripTiles, _Work]]:
-    product, itemsize = Product.unstaged(layer), layer.input.dtype.itemsize
+    product = Product.unstaged(layer)
     phases = product.walks[-1].phases
-    walk = product.walks[-1].in_blocks(phases, product.target.shape[-1])
-    loaded = min(channel_vector(product.source), 4)
-    strips = {
-        cells: _Loads.of(product.source, walk, cells, loaded)
-        for cells in (1, 2, 4, 8, 16)
-        if cells == 1 or (cells * phases * itemsize <= 32 and cells * walk.taps <= _MOST_PRODUCTS)
-    }
-    vector = planar_vector(product.target)
-    for block in _blocks(product.walks[:-1], product.rows * phases):
-        outer = strip_gemm.block_walks(product, (*block, phases))[:-1]
-        steps = strip_gemm.count_steps(product.depth, math.prod(each.taps for each in outer))
-        needed = product.rows * math.prod(block) * phases
-        for cells, columns in itertools.product(strips, _widths(needed, max(8, 4 * phases))):
-            loads, sums, stored = strips[cells], cells * columns // 2, cells * phases
-            if sums > _MOST_SUMS or sums * walk.taps > _MOST_UPDATES:
-                continue
-            matrices = product.groups * ceil_div(needed, columns)
-            count = math.prod(each.pixels for each in outer) * ceil_div(walk.pixels, cells)
-            products = cells * walk.taps * columns * itemsize / 16
-            spread = 2 if loaded else max(8 * cells * walk.stride * itemsize / LINE_BYTES, 1)
-            stores = columns // 2 // phases * ceil_div(stored, vector)
-            # Where a strip takes several stores, Triton deals its cells out to lanes anew.
-            dealt = stores if stored > vector else 0
-            stored_lines, staged = 4 * stores, _staged_bytes(product.target)
-            if channels := strip_gemm.stored_channels(product, (*block, phases), columns):
-                stores = sums // channels
-                stored_lines, dealt, staged = 8 * stores, 0, 0
-            summing = sums * (1.05 if steps > 1 else 0.4) + 5.5 * loads.registers + columns / 3 + 58
-            work = _Work(
-                warps=matrices * ceil_div(count, strip_gemm.WARP_STRIPS),
-                steps=steps,
-                products=products,
-                lines=32 * loads.total * spread + walk.taps * columns * itemsize / 8,
-                instructions=products + 32 * loads.total + loads.cells * itemsize**2 + 60,
-                stored_lines=stored_lines,
-                end_instructions=250 + 2 * sums + 12 * stores + 15 * dealt,
-                registers=max(summing, 0.6 * sums + 2 * dealt + 40),
-                scratch_bytes=matrices * steps * walk.taps * 16 * columns * itemsize + staged,
+    for outer_block in _blocks(product.walks[:-1], product.rows * phases):
+        block = (*outer_block, phases)
+        walks = strip_gemm.block_walks(product, block)
+        widths = _widths(product.rows * math.prod(block), max(8, 4 * phases))
+        for cells in _strip_lengths(phases * layer.input.dtype.itemsize, 1):
+            products = cells * walks[-1].taps
+            loads = _Loads.of(
+                product.source, walks[-1], cells, min(channel_vector(product.source), 4)
             )
-            yield StripTiles(cells, columns, (*block, phases), work.resources), work
+            for columns in widths if products <= _MOST_PRODUCTS else ():
+                if cells * columns <= 2 * _MOST_SUMS and products * columns <= 2 * _MOST_UPDATES:
+                    work = _tile_work(product, walks, loads, cells, columns, block)
+                    yield StripTiles(cells, columns, block, _resources(work.registers)), work
+
+
+def _tile_work(
+    product: Product,
+    walks: Sequence[Walk],
+    loads: _Loads,
+    cells: int,
+    columns: int,
+    block: tuple[int, ...],
+) -> _Work:
+    *outer, walk = walks
+    itemsize, sums = product.source.dtype.itemsize, cells * columns // 2
+    steps = strip_gemm.count_steps(product.depth, math.prod(each.taps for each in outer))
+    matrices = product.groups * ceil_div(product.rows * math.prod(block), columns)
+    strips = math.prod(each.pixels for each in outer) * ceil_div(walk.pixels, cells)
+    products = cells * walk.taps * columns * itemsize / 16
+    spread = max(8 * cells * walk.stride * itemsize / LINE_BYTES, 1)
+    spread = 2 if channel_vector(product.source) else spread
+
+    if channels := strip_gemm.stored_channels(product, block, columns):
+        stores = sums // channels
+        stored_lines, dealt, staged = 8 * stores, 0, 0
+    else:
+        pieces = ceil_div(cells * block[-1], planar_vector(product.target))
+        stores = columns // 2 // block[-1] * pieces
+        stored_lines, staged = 4 * stores, _staged_bytes(product.target)
+        dealt = stores if pieces > 1 else 0  # Triton deals such a strip's cells out to lanes anew
+    summing = sums * (1.05 if steps > 1 else 0.4) + 5.5 * loads.registers + columns / 3 + 58
+    return _Work(
+        warps=matrices * ceil_div(strips, strip_gemm.WARP_STRIPS),
+        steps=steps,
+        products=products,
+        lines=32 * loads.total * spread + walk.taps * columns * itemsize / 8,
+        instructions=products + 32 * loads.total + loads.cells * itemsize**2 + 60,
+        stored_lines=stored_lines,
+        end_instructions=250 + 2 * sums + 12 * stores + 15 * dealt,
+        registers=max(summing, 0.6 * sums + 2 * dealt + 40),
+        scratch_bytes=matrices * steps * walk.taps * 16 * columns * itemsize + staged,
+    )
 
 
 def _panels(layer: Layer, device: Device) -> Iterator[tuple[StripPanels, _Work]]:
-    itemsize = layer.input.dtype.itemsize
     can_swap = all(slide.stride == 1 for slide in layer.slides)
     for swaps in (False, True) if can_swap and layer.out_channels < layer.in_channels else (False,):
         turned = strip_weight_grad.swapped(layer) if swaps else layer
         *outer, walk = map(Walk.forward, turned.slides)
-        strips = {
-            cells: _Loads.of(turned.input, walk, cells)
-            for cells in (4, 8, 16)
-            if cells * itemsize <= 32
-        }
         for block in _blocks(outer, turned.out_channels):
-            windows = strip_weight_grad.block_walks(outer, block)
-            outputs = turned.out_channels * math.prod(block)
-            inputs = turned.in_channels * math.prod(each.taps for each in windows)
-            shapes = itertools.product(strips, _widths(outputs, 16), _widths(inputs, 8))
-            for cells, rows, columns in shapes:
-                right, sums = strips[cells], rows * columns * walk.taps // 32
-                if sums > _MOST_SUMS:
-                    continue
-                loaded = strip_weight_grad.loaded_channels(turned, block, rows)
-                left = _Loads.of(turned.output, Walk(1), cells, loaded)
-                staged = _staged_bytes(turned.input) + _staged_bytes(turned.output) * (not loaded)
-                tiles = layer.groups * ceil_div(outputs, rows) * ceil_div(inputs, columns)
-                count = math.prod(each.pixels for each in windows) * ceil_div(walk.pixels, cells)
-                products = sums * cells * itemsize / 32
-                loads = (rows * left.total + columns * right.total) / 8
-                held = (rows * left.registers + columns * right.registers) / 8
-                work = _Work(
-                    warps=0,
-                    steps=0,
-                    products=products,
-                    lines=8 * loads - 4 * cells * bool(loaded),
-                    instructions=products * 3 + 4 * loads + rows + columns + 50,
-                    stored_lines=8 * sums,
-                    end_instructions=200 + 6 * sums,
-                    registers=1.15 * sums + 0.7 * held + (rows + columns) / 2 + 27,
-                    scratch_bytes=0,
-                )
-                splits = strip_weight_grad.count_splits(tiles, count, work.resources, device)
-                work = work._replace(
-                    warps=tiles * splits,
-                    steps=ceil_div(count, splits * strip_weight_grad.WARP_STRIPS),
-                    scratch_bytes=splits * layer.groups * outputs * inputs * walk.taps * 4 + staged,
-                )
-                yield StripPanels(cells, rows, columns, block, swaps, work.resources), work
+            walks = [*strip_weight_grad.block_walks(outer, block), walk]
+            outputs, inputs = strip_weight_grad.count_lines(turned, walks[:-1], block)
+            for cells in _strip_lengths(layer.input.dtype.itemsize, 4):
+                loads = _Loads.of(turned.input, walk, cells)
+                for tile in itertools.product(_widths(outputs, 16), _widths(inputs, 8)):
+                    if math.prod(tile) * walk.taps <= 32 * _MOST_SUMS:
+                        work = _panel_work(turned, walks, loads, cells, tile, block, device)
+                        yield (
+                            StripPanels(cells, *tile, block, swaps, _resources(work.registers)),
+                            work,
+                        )
+
+
+def _panel_work(
+    layer: Layer,
+    walks: Sequence[Walk],
+    right: _Loads,
+    cells: int,
+    tile: tuple[int, int],
+    block: tuple[int, ...],
+    device: Device,
+) -> _Work:
+    (*windows, walk), (rows, columns) = walks, tile
+    loaded = strip_weight_grad.loaded_channels(layer, block, rows)
+    left = _Loads.of(layer.output, Walk(1), cells, loaded)
+    sums = rows * columns * walk.taps // 32
+    products = sums * cells * layer.input.dtype.itemsize / 32
+    loads = (rows * left.total + columns * right.total) / 8
+    held = (rows * left.registers + columns * right.registers) / 8
+    registers = 1.15 * sums + 0.7 * held + (rows + columns) / 2 + 27
+
+    outputs, inputs = strip_weight_grad.count_lines(layer, windows, block)
+    tiles = layer.groups * ceil_div(outputs, rows) * ceil_div(inputs, columns)
+    strips = math.prod(each.pixels for each in windows) * ceil_div(walk.pixels, cells)
+    splits = strip_weight_grad.count_splits(tiles, strips, _resources(registers), device)
+    staged = _staged_bytes(layer.input) + (0 if loaded else _staged_bytes(layer.output))
+    return _Work(
+        warps=tiles * splits,
+        steps=ceil_div(strips, splits * strip_weight_grad.WARP_STRIPS),
+        products=products,
+        lines=8 * loads - (4 * cells if loaded else 0),
+        instructions=products * 3 + 4 * loads + rows + columns + 50,
+        stored_lines=8 * sums,
+        end_instructions=200 + 6 * sums,
+        registers=registers,
+        scratch_bytes=splits * layer.groups * outputs * inputs * walk.taps * 4 + staged,
+    )

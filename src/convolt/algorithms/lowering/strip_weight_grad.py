@@ -51,6 +51,12 @@ def loaded_channels(layer: Layer, block: tuple[int, ...], rows: int) -> int:
     return rows // 8 if math.prod(block) == 1 and channel_vector(layer.output) >= rows // 8 else 0
 
 
+def count_lines(layer: Layer, windows: list[Walk], block: tuple[int, ...]) -> tuple[int, int]:
+    """Of one group's gradient, and of its input."""
+    rows = math.prod(each.taps for each in windows)
+    return layer.out_channels * math.prod(block), layer.in_channels * rows
+
+
 def count_splits(tiles: int, strips: int, resources: Resources, device: Device) -> int:
     """As many as give every warp that the GPU can hold one tile."""
     warps = resources.warps * resources.resident * device.processors
@@ -71,8 +77,7 @@ def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
     counts = (*(each.pixels for each in windows), ceil_div(walk.pixels, cells))
 
     window = [each.taps for each in windows]
-    rows = layer.out_channels * math.prod(panels.block)
-    columns = layer.in_channels * math.prod(window)
+    rows, columns = count_lines(layer, windows, panels.block)
     groups = layer.groups
     blocks = (ceil_div(rows, panels.rows), ceil_div(columns, panels.columns))
     warps = panels.resources.warps
