@@ -1,6 +1,7 @@
 """Launching the forward pass or the input gradient of a narrow layer, strip by strip."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from convolt.algorithms.layer import Layer
@@ -42,8 +43,16 @@ def block_walks(product: Product, block: tuple[int, ...]) -> list[Walk]:
     return walks
 
 
-def count_steps(channels: int, rows: int, run: int = 1) -> int:
-    return ceil_div(round_up(channels, run) * rows, STEP_LINES)
+def run_and_steps(product: Product, outer: Sequence[Walk]) -> tuple[int, int]:
+    """The neighbouring lines that share a row of taps, and the steps that then cover all lines.
+
+    A run shares its checks of the edges, so it is as long as adds no step. Channels-last, it fills
+    a step at least: each further row in a step would double the cache lines that a load touches.
+    """
+    rows = math.prod(walk.taps for walk in outer)
+    runs = (64, 32, 16) if channel_vector(product.source) else (16, 8, 4, 2, 1)
+    steps = {run: ceil_div(round_up(product.depth, run) * rows, STEP_LINES) for run in runs}
+    return min(steps.items(), key=lambda option: option[1])
 
 
 def stored_channels(product: Product, block: tuple[int, ...], columns: int) -> int:
@@ -62,11 +71,7 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
         target = program.scratch(result.shape, result.dtype)
     *outer, walk = walks = block_walks(product, tiles.block)
 
-    # The lines of a run share their checks of the edges, and channels-last their cache lines.
-    rows = math.prod(each.taps for each in outer)
-    runs = (64, 32, 16, 8, 4) if loaded else (16, 8, 4, 2, 1)
-    run = min(runs, key=lambda run: count_steps(product.depth, rows, run))
-    steps = count_steps(product.depth, rows, run)
+    run, steps = run_and_steps(product, outer)
     unrolls = steps <= _MOST_UNROLLED_STEPS
     column_blocks = ceil_div(product.rows * math.prod(tiles.block), tiles.columns)
     filters = _packed(program, product, walks, tiles, (column_blocks, steps), run)

@@ -162,7 +162,7 @@ def _tile_work(
 ) -> _Work:
     *outer, walk = walks
     itemsize, sums = product.source.dtype.itemsize, cells * columns // 2
-    steps = strip_gemm.count_steps(product.depth, math.prod(each.taps for each in outer))
+    steps = strip_gemm.run_and_steps(product, outer)[1]
     matrices = product.groups * ceil_div(product.rows * math.prod(block), columns)
     strips = math.prod(each.pixels for each in outer) * ceil_div(walk.pixels, cells)
     products = cells * walk.taps * columns * itemsize / 16
