@@ -82,13 +82,13 @@ def _taps(
         for axis, length in enumerate(size):
             position = torch.arange(output_size[axis], device=device) * window.stride[axis]
             position += tap[axis] * window.dilation[axis] - window.before[axis]
-            position = _fold_inside(position, length, window.mode[axis])
+            position = fold_inside(position, length, window.mode[axis])
             flat = flat[..., None] * length + position
             inside = inside[..., None] & (position >= 0) & (position < length)
         yield index, torch.where(inside, flat, zero_cell).flatten()
 
 
-def _fold_inside(position: Tensor, length: int, mode: str) -> Tensor:
+def fold_inside(position: Tensor, length: int, mode: str) -> Tensor:
     """The cell whose value a position takes; with zero padding, positions stay outside."""
     if mode == "zeros" or length == 0:
         return position
