@@ -1,0 +1,1 @@
+"""Numba kernels. Importing any of these modules but `tiling` imports Numba."""

@@ -1,0 +1,92 @@
+"""Weighted sums of rows: the arithmetic of a filter along any axis.
+
+Row `r` of the target is the sum over `t` of `taps[t]` times the row at `rows + offsets[r + t]`.
+Every path adds the taps in order, so a cell's bits do not depend on how the work was cut. In each,
+the last vector overlaps the one before it rather than run past the end.
+"""
+
+from convolt.kernels.cpu.compiler import REGISTERS, subroutine
+from convolt.kernels.cpu.pointers import Pointer
+from convolt.kernels.cpu.tiling import ROWS_AT_ONCE
+from convolt.kernels.cpu.vectors import Vector, lanes, load, multiply_add, store, zeros
+
+# Eight independent sums hide the latency of two multiply-add units.
+_ONE_ROW_REGISTERS = 8
+# Four sums and three rows are live at a time.
+_FOUR_ROW_REGISTERS = REGISTERS // 8
+
+
+@subroutine
+def sum_rows(
+    target: Pointer,
+    pitch: int,
+    count: int,
+    cells: int,
+    rows: Pointer,
+    offsets: Pointer,
+    taps: Pointer,
+    length: int,
+) -> None:
+    """Fill `count` rows of `cells` cells, which start `pitch` apart."""
+    block = zeros(taps, _FOUR_ROW_REGISTERS)
+    if count == ROWS_AT_ONCE and cells >= lanes(block):
+        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, block)
+        return
+    wide, narrow, scalar = zeros(taps, _ONE_ROW_REGISTERS), zeros(taps, 1), zeros(taps, 0)
+    for row in range(count):
+        if cells >= lanes(wide):
+            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, wide)
+        elif cells >= lanes(narrow):
+            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, narrow)
+        else:
+            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, scalar)
+
+
+@subroutine
+def _sum_row(
+    target: Pointer,
+    cells: int,
+    rows: Pointer,
+    offsets: Pointer,
+    taps: Pointer,
+    length: int,
+    zero: Vector,
+) -> None:
+    for cell in range(0, cells, lanes(zero)):
+        cell = min(cell, cells - lanes(zero))
+        total = zero
+        for tap in range(length):
+            total = multiply_add(load(rows + cell + offsets[tap], zero), taps[tap], total)
+        store(target + cell, total)
+
+
+@subroutine
+def _sum_four_rows(
+    target: Pointer,
+    pitch: int,
+    cells: int,
+    rows: Pointer,
+    offsets: Pointer,
+    taps: Pointer,
+    length: int,
+    zero: Vector,
+) -> None:
+    """Each row is loaded once for four sums, which lets the rows lie in the second-level cache."""
+    for cell in range(0, cells, lanes(zero)):
+        cell = min(cell, cells - lanes(zero))
+        column = rows + cell
+        total0 = total1 = total2 = total3 = zero
+        row0 = load(column + offsets[0], zero)
+        row1 = load(column + offsets[1], zero)
+        row2 = load(column + offsets[2], zero)
+        for tap in range(length):
+            weight = taps[tap]
+            total0 = multiply_add(row0, weight, total0)
+            total1 = multiply_add(row1, weight, total1)
+            total2 = multiply_add(row2, weight, total2)
+            row0, row1, row2 = row1, row2, load(column + offsets[tap + 3], zero)
+            total3 = multiply_add(row2, weight, total3)
+        store(target + cell, total0)
+        store(target + cell + pitch, total1)
+        store(target + cell + 2 * pitch, total2)
+        store(target + cell + 3 * pitch, total3)

@@ -1,0 +1,84 @@
+"""Vectors of sums, each a few registers wide.
+
+LLVM's vectoriser does not keep sums in registers across a loop over taps, so kernels spell their
+vectors out. LLVM splits a wide one into whatever registers the processor has.
+"""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+from convolt.kernels.cpu.casts import call_llvm, cast, cell_type
+from convolt.kernels.cpu.compiler import REGISTER_BYTES
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: torch.dtype, lanes: int) -> None:
+        self.cell_dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, _llvm_type(vector.cell_dtype, vector.lanes))
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, sums: Any, registers: Any) -> Any:
+    """Empty sums of the pointer's dtype, that fill a constant number of registers; 0 for one lane.
+
+    They are negative zeros, the only number that adding to changes no bit of.
+    """
+    dtype = sums.cell_dtype
+    vector = Vector(dtype, registers.literal_value * REGISTER_BYTES // dtype.itemsize or 1)
+    value = ir.Constant(_llvm_type(dtype, vector.lanes), [-0.0] * vector.lanes)
+    return vector(sums, registers), lambda *_: value
+
+
+@intrinsic
+def lanes(_: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda *_: ir.IntType(64)(vector.lanes)
+
+
+@intrinsic
+def load(_: Any, pointer: Any, like: Any) -> Any:
+    """Neighbouring cells, converted to a vector like the one given."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        stored = _llvm_type(pointer.cell_dtype, like.lanes)
+        cells = builder.load(builder.bitcast(values[0], stored.as_pointer()), align=1)
+        return cast(builder, cells, pointer.cell_dtype, like.cell_dtype)
+
+    return like(pointer, like), emit
+
+
+@intrinsic
+def store(_: Any, pointer: Any, vector: Any) -> Any:
+    """Round to the pointer's dtype, and write."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        cells = cast(builder, values[1], vector.cell_dtype, pointer.cell_dtype)
+        builder.store(cells, builder.bitcast(values[0], cells.type.as_pointer()), align=1)
+
+    return types.void(pointer, vector), emit
+
+
+@intrinsic
+def multiply_add(_: Any, vector: Any, factor: Any, total: Any) -> Any:
+    """`vector * factor + total` for a scalar factor; fused, where the processor can."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        blank = ir.Constant(values[0].type, None)
+        first = builder.insert_element(blank, values[1], ir.IntType(32)(0))
+        factors = builder.shuffle_vector(first, blank, _llvm_type(torch.int32, vector.lanes)(None))
+        return call_llvm(builder, "fmuladd", values[0], factors, values[2])
+
+    return total(vector, factor, total), emit
+
+
+def _llvm_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
+    return ir.VectorType(cell_type(dtype), lanes)
