@@ -108,7 +108,7 @@ def test_new_sizes_stop_compiling(order, computes):
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
-@pytest.mark.parametrize(("name", "most"), [("depthwise", 6), ("strip_gemm", 13)])
+@pytest.mark.parametrize(("name", "most"), [("depthwise", 6), ("strip_gemm", 9)])
 def test_new_sizes_of_a_depthwise_layer_stop_compiling(name, most, computes):
     pick = random.Random(0).randint
     layer = Case((), (1, 1), kernel=7, before=3, groups=96, order="first", bias=False)
@@ -136,3 +136,19 @@ def test_workspace_is_within_one_copy_of_the_layers_tensors(mode, computes, orde
     workspace = algorithm.prepare(problem, algorithm.configs(problem)[0]).workspace_bytes
     tensors = (problem.input, problem.weight, problem.output)
     assert workspace <= sum(tensor.numel for tensor in tensors) * case.dtype.itemsize
+
+
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+@pytest.mark.parametrize(
+    "layer",
+    [STEM, Case((), (1, 1), 7, before=3, groups=96), Case((), (4, 4), before=1, groups=32)],
+    ids=["stem", "depthwise", "grouped"],
+)
+def test_sizes_of_one_alignment_share_their_strip_kernel(layer, computes):
+    pick = random.Random(0).randint
+    for remainder in (0, 2, 7):
+        sizes = [((pick(200, 900), 16 * pick(12, 60) + remainder), pick(32, 64)) for _ in range(12)]
+        cases = [replace(layer, size=size, batch=batch, order="first") for size, batch in sizes]
+        found = {b for case in cases for b in builds("strip_gemm", case, computes, GPUS["sm_90"])}
+        narrow = [b for b in found if "strip_gemm" in b.name and "i64" not in repr(b.signature)]
+        assert len(narrow) == 1

@@ -58,3 +58,25 @@ def test_operands_in_different_orders(order, computes, device):
 def test_each_configuration(order, computes, device):
     problem = problem_on(replace(CASES["3x3"], order=order), computes, device)
     check("depthwise", problem, ALGORITHMS["depthwise"].configs(problem))
+
+
+@passes
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("banded", (51, 51)),
+        ("banded", (5, 51)),
+        ("strip_gemm", (51, 5)),
+        ("strip_gemm", (33, 3)),
+        ("depthwise", (51, 2)),
+        ("depthwise", (2, 51)),
+        ("depthwise", (1, 11)),
+    ],
+    ids=str,
+)
+def test_large_kernels_and_strips(name, kernel, order, computes, device):
+    size = (56, 70) if device.type == "cuda" else (3, 6)
+    before = tuple(taps // 2 for taps in kernel)
+    case = depthwise(size, 2, kernel=kernel, before=before, batch=1, order=order)
+    check(name, problem_on(case, computes, device))

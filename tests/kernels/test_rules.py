@@ -31,6 +31,7 @@ KINDS = {
     "channels-last 5x5": (replace(DEPTHWISE, kernel=5, order="last"), "depthwise"),
     "dilated depthwise": (replace(DEPTHWISE, kernel=5, dilation=2), "depthwise"),
     "huge depthwise": (replace(DEPTHWISE, kernel=41, before=20), "banded"),
+    "tall depthwise": (replace(DEPTHWISE, kernel=(51, 5), before=(25, 2)), "strip_gemm"),
     "narrow groups": (GROUPED, "strip_gemm"),
     "channels-last groups": (replace(GROUPED, order="last"), "block_diagonal"),
     "groups that cannot merge": (

@@ -20,8 +20,7 @@ class Banded(ImplicitGemm):
     name = "banded"
 
     def why_not(self, problem: ConvProblem) -> str | None:
-        window = problem.window
-        channels = min(problem.group_in_channels, problem.group_out_channels)
+        window, channels = problem.window, problem.fewest_channels
         if channels > _MOST_CHANNELS:
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
         if not window.pads_with_zeros:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared
 from convolt.problems.conv import ConvProblem, Pass
-from convolt.problems.integers import round_up
+from convolt.problems.integers import ceil_div, next_power_of_2, round_up
 from convolt.problems.operand import Operand
 from convolt.problems.slide import Slide
 from convolt.runtime.program import Program
@@ -20,6 +20,8 @@ KERNEL = 3  # a weight's first axis of taps
 LONGEST_AXIS = 2**30  # cells, padding included, that 32-bit coordinates are sure to cover
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NOMINAL_AXIS = 64  # cells, from which an axis is long enough for any strip or block
+_SMALL_LAYER, _LARGE_LAYER = 2**24, 2**27  # elements of both activations
 _BIAS_SLOT = 2
 # The slots of (input, weight, output), in the order of a `Runner`'s arguments.
 _SLOTS = {Pass.FORWARD: (0, 1, 3), Pass.INPUT_GRAD: (3, 1, 0), Pass.WEIGHT_GRAD: (0, 3, 1)}
@@ -110,6 +112,21 @@ class Layer:
             layer = layer._merged(index) or layer
         return layer
 
+    def nominal(self) -> "Layer":
+        """With round sizes of the same alignment, for a choice that many sizes should share."""
+        *outer, last = self.slides[1:]
+        slides = [*(_nominal_slide(slide, 1) for slide in outer), _nominal_slide(last, 8)]
+        sizes = [slide.size for slide in slides], [slide.output_size for slide in slides]
+        views = self.input, self.output
+        sample = sum(math.prod((*v.shape[:BATCH], *n)) for v, n in zip(views, sizes, strict=True))
+        is_small = self.input.numel + self.output.numel < 2 * _SMALL_LAYER
+        batch = ceil_div(_SMALL_LAYER if is_small else _LARGE_LAYER, sample)
+        input, output = (
+            replace(view, shape=(*view.shape[:BATCH], batch, *size))
+            for view, size in zip(views, sizes, strict=True)
+        )
+        return replace(self, input=input, output=output, slides=(Slide(batch, batch), *slides))
+
     def with_slides(self, start: int, count: int, slide: Slide) -> "Layer":
         """Put one slide in the place of `count`."""
         return replace(self, slides=(*self.slides[:start], slide, *self.slides[start + count :]))
@@ -126,6 +143,16 @@ class Layer:
         weight = self.weight.flatten(KERNEL + index, KERNEL + index + 2)
         layer = replace(self, input=input, weight=weight, output=output)
         return layer.with_slides(index, 2, Slide(size, size))
+
+
+def _nominal_slide(slide: Slide, vector: int) -> Slide:
+    """Each size keeps its common factor with `vector`."""
+    cells = min(next_power_of_2(slide.output_size), _NOMINAL_AXIS)
+    if cells <= vector:
+        return slide
+    size = cells * slide.stride - math.gcd(slide.size, vector) % vector
+    output_size = cells - math.gcd(slide.output_size, vector) % vector
+    return replace(slide, size=size, output_size=output_size)
 
 
 def channels_last_scratch(

@@ -1,38 +1,41 @@
 """Narrow layers on tensor cores that are fed from registers."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from convolt.algorithms.base import Prepared
-from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels
+from convolt.algorithms.implicit_gemm import ImplicitGemm
+from convolt.algorithms.layer import LONGEST_AXIS, Layer
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.runtime.program import Program
 
 _MOST_CHANNELS = 64  # on the narrower side; wider layers need shared memory to reuse their loads
-_LONGEST_SPAN = 32  # since a row's taps are unrolled
+_LONGEST_ROW = 32  # cells of a window, since a row's taps are unrolled
+_LONGEST_SPAN = 64  # on the other axes
 _LONGEST_STRIDE = 8
 _MOST_WEIGHTS = 2**22  # with the gaps of a dilation, since packing adds zeros to each
 _MOST_ELEMENTS = 2**33  # keeps the number of programs within 31 bits
 
 
-class StripGemm:
+class StripGemm(ImplicitGemm):
     """Its workspace holds weights or partial sums, and any activation that needs transposing."""
 
     name = "strip_gemm"
 
     def why_not(self, problem: ConvProblem) -> str | None:
-        window = problem.window
-        channels = min(problem.group_in_channels, problem.group_out_channels)
+        window, channels = problem.window, problem.fewest_channels
         if channels > _MOST_CHANNELS:
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
         if problem.dtype not in (torch.float16, torch.bfloat16) and not problem.tf32:
             return f"needs float16, bfloat16 or TF32, got {problem.dtype}"
         if not window.pads_with_zeros:
             return f"needs zero padding, got {window.mode}"
-        if max(window.span) > _LONGEST_SPAN or max(window.stride) > _LONGEST_STRIDE:
-            return f"needs windows of up to {_LONGEST_SPAN} and strides of up to {_LONGEST_STRIDE}"
+        if window.span[-1] > _LONGEST_ROW or max(window.span) > _LONGEST_SPAN:
+            return f"needs windows of up to {_LONGEST_SPAN} cells, {_LONGEST_ROW} on the last axis"
+        if max(window.stride) > _LONGEST_STRIDE:
+            return f"needs strides of up to {_LONGEST_STRIDE}"
         if problem.computes is Pass.INPUT_GRAD and window.stride[-1].bit_count() > 1:
             return "needs a power of two as the last stride of an input gradient"
         if math.prod((*problem.weight.shape[:2], *window.span)) > _MOST_WEIGHTS:
@@ -41,22 +44,18 @@ class StripGemm:
             longest = max(operand.numel // operand.shape[1], *window.before)
             if operand.numel >= _MOST_ELEMENTS or longest >= LONGEST_AXIS // 2:
                 return f"cannot index a tensor of shape {operand.shape}"
-        return why_no_kernels(problem)
+        return super().why_not(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
         return True  # to the other cells of a block
 
-    def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
+    def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering.strip_shapes import timed_shapes
 
-        clocks = dict(timed_shapes(Layer.of(problem).simplified(keep_batch=True), problem.device))
-        return sorted(clocks, key=clocks.__getitem__)
+        return dict(timed_shapes(layer.simplified(keep_batch=True).nominal(), program.device))
 
-    def prepare(self, problem: ConvProblem, config: Any) -> Prepared:
+    def lower(self, program: Program, layer: Layer, config: Any) -> None:
         from convolt.algorithms.lowering import strip_gemm, strip_weight_grad
 
-        lower = (strip_weight_grad if problem.computes is Pass.WEIGHT_GRAD else strip_gemm).lower
-        return record(
-            problem,
-            lambda program, layer: lower(program, layer.simplified(keep_batch=True), config),
-        )
+        lowering = strip_weight_grad if layer.computes is Pass.WEIGHT_GRAD else strip_gemm
+        lowering.lower(program, layer.simplified(keep_batch=True), config)

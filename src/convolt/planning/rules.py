@@ -7,7 +7,6 @@ import torch
 from convolt.planning.suited import PLAIN, suited_algorithms
 from convolt.planning.traits import (
     STEP_CHANNELS,
-    fewest_channels,
     is_channels_first,
     is_channels_last,
     is_depthwise,
@@ -44,8 +43,8 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
         return False
     products = problem.output.numel * math.prod(problem.weight.shape[1:])
     if "depthwise" in suited:
-        return products >= _FEWEST_DEPTHWISE_PRODUCTS and not _is_cudnns_depthwise(problem)
-    is_tied = problem.computes is not Pass.WEIGHT_GRAD and _is_bare_cudnn(problem)
+        return products >= _FEWEST_DEPTHWISE_PRODUCTS and not _cudnn_ties_depthwise(problem)
+    is_tied = problem.computes is not Pass.WEIGHT_GRAD and _cudnn_ties_gemm(problem)
     if suited:
         return products >= _FEWEST_NARROW_PRODUCTS and not (
             suited[0] == "block_diagonal" and is_tied
@@ -64,11 +63,11 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
         return problem.dtype in (torch.float16, torch.bfloat16)
     if is_depthwise(problem):
         return problem.group_out_channels == 1
-    is_narrow = fewest_channels(problem) < STEP_CHANNELS and is_channels_first(problem)
+    is_narrow = problem.fewest_channels < STEP_CHANNELS and is_channels_first(problem)
     return is_narrow and "strip_gemm" in suited
 
 
-def _is_bare(problem: ConvProblem) -> bool:
+def _runs_cudnn_alone(problem: ConvProblem) -> bool:
     """Whether torch would launch one of cuDNN's kernels and nothing else."""
     window = problem.window
     if window.rank == 1 or not is_channels_last(problem) or problem.bias or window.flip:
@@ -76,10 +75,10 @@ def _is_bare(problem: ConvProblem) -> bool:
     return window.pads_with_zeros and window.before == window.after and max(window.dilation) == 1
 
 
-def _is_bare_cudnn(problem: ConvProblem) -> bool:
-    """Whether that is one of its best forward passes or input gradients, which tie ours."""
+def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
+    """Whether it is one of cuDNN's best forward passes or input gradients, which tie ours."""
     window, channels = problem.window, problem.group_in_channels
-    if not _is_bare(problem) or problem.weight.strides[1] != 1:
+    if not _runs_cudnn_alone(problem) or problem.weight.strides[1] != 1:
         return False
     if is_one_window(problem):
         return problem.computes is Pass.INPUT_GRAD  # a plain product
@@ -90,9 +89,9 @@ def _is_bare_cudnn(problem: ConvProblem) -> bool:
     return problem.computes is Pass.FORWARD or not (max(window.stride) > 1 or is_short)
 
 
-def _is_cudnns_depthwise(problem: ConvProblem) -> bool:
+def _cudnn_ties_depthwise(problem: ConvProblem) -> bool:
     """Whether it is one of the two weight gradients at which cuDNN is as fast as ours."""
     window = problem.window
     kernel = (3, 3) if problem.dtype is torch.float32 else (7, 7)
-    is_plain = max(window.stride) == problem.group_out_channels == 1 and _is_bare(problem)
+    is_plain = max(window.stride) == problem.group_out_channels == 1 and _runs_cudnn_alone(problem)
     return problem.computes is Pass.WEIGHT_GRAD and window.kernel == kernel and is_plain

@@ -5,7 +5,6 @@ import math
 from convolt.algorithms import ALGORITHMS
 from convolt.planning.traits import (
     STEP_CHANNELS,
-    fewest_channels,
     is_channels_first,
     is_channels_last,
     is_depthwise,
@@ -33,7 +32,7 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
         if problem.dtype.itemsize > 2:
             return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
-    elif fewest_channels(problem) >= _TILE_CHANNELS:
+    elif problem.fewest_channels >= _TILE_CHANNELS:
         return ()
     elif problem.groups > 1:
         wants_strips, others = _groups_want_strips(problem), _for_narrow_groups(problem)
@@ -99,7 +98,7 @@ def _thin_wants_strips(problem: ConvProblem) -> bool:
     if is_one_window(problem) or window.kernel[-1] > _LONGEST_STRIP_ROW:
         return False
     is_1x1 = math.prod(window.kernel) == 1
-    if fewest_channels(problem) < STEP_CHANNELS:
+    if problem.fewest_channels < STEP_CHANNELS:
         # Only rows of taps can make up for few channels, and one axis has none.
         most = max(problem.group_in_channels, problem.group_out_channels)
         has_a_wide_side = most >= STEP_CHANNELS and not is_1x1

@@ -12,10 +12,6 @@ def is_depthwise(problem: ConvProblem) -> bool:
     return problem.group_in_channels == 1 and not is_thin
 
 
-def fewest_channels(problem: ConvProblem) -> int:
-    return min(problem.group_in_channels, problem.group_out_channels)
-
-
 def is_one_window(problem: ConvProblem) -> bool:
     return math.prod(problem.output.shape[2:]) == 1
 

@@ -64,3 +64,8 @@ class ConvProblem:
     @property
     def group_out_channels(self) -> int:
         return self.weight.shape[0] // self.groups
+
+    @property
+    def fewest_channels(self) -> int:
+        """Of a group, on its narrower side."""
+        return min(self.group_in_channels, self.group_out_channels)

@@ -89,11 +89,7 @@ def _banded_product(
     """The product of blocks, its bias, and its result in the shape of the layer's."""
     plain = Product.unstaged(layer)
     source, target, walk = plain.source, plain.target, plain.walks[-1]
-    blocks = walk.spanned(cells, target.shape[-1])
-    if blocks.pixels == 1:  # which needs no columns for the padding
-        first = max(blocks.offset, 0)
-        taps = min(blocks.last_shift + 1, source.shape[-1]) - first
-        blocks = replace(blocks, offset=first, taps=max(taps, 1))
+    blocks = walk.spanned(cells, target.shape[-1]).trimmed(source.shape[-1])
 
     weight = plain.weight.flatten(1, 3).move(2, -1)  # (group, row, *taps, depth)
     walks = (*plain.walks[:-1], blocks)

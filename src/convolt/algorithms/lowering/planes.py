@@ -23,6 +23,11 @@ def planar_vector(view: View) -> int:
     return math.gcd(view.shape[-1], ALIGNMENT // view.dtype.itemsize)
 
 
+def widest_load(view: View, step: int, *, planar: bool = True) -> int:
+    """Cells that one load can bring, to strips that start `step` apart."""
+    return math.gcd(view.vector(-1), step) if planar else 1
+
+
 def channel_vector(view: View) -> int:
     """Channels in the widest access to such an activation, or 0 if it is better off with planes."""
     is_wide = view.shape[CHANNEL] >= _FEWEST_CHANNELS and not has_planes(view.flatten(0, BATCH))

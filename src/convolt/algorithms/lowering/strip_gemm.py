@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import copy
-from convolt.algorithms.lowering.planes import channel_vector, has_planes, in_planes
+from convolt.algorithms.lowering.planes import channel_vector, has_planes, in_planes, widest_load
 from convolt.algorithms.lowering.product import Product
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.strip_gemm import BlockAxis, Spread, conv_strip_gemm, pack_fragments
@@ -37,9 +37,8 @@ def block_walks(product: Product, block: tuple[int, ...]) -> list[Walk]:
     """From blocks to the source. One that covers an outer axis needs no lines for the padding."""
     walks = list(map(Walk.in_blocks, product.walks, block, product.target.shape[BATCH:]))
     for axis, size in enumerate(product.source.shape[BATCH:-1]):
-        rows = round_up(size, 8)  # so that few sizes compile a kernel of their own
-        if block[axis] > 1 and walks[axis].pixels == 1 and rows < walks[axis].taps:
-            walks[axis] = replace(walks[axis], taps=rows, offset=0)
+        if block[axis] > 1:  # rounded, so that few sizes compile a kernel of their own
+            walks[axis] = walks[axis].trimmed(round_up(size, 8))
     return walks
 
 
@@ -82,7 +81,7 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
     group, tile, column_block = digits(shares)
     step = tiles.cells * walk.stride
     reads = [list(enumerate(walk.cells_read(cell))) for cell in range(tiles.cells)]
-    chunks, terms = tables(reads, 1 if loaded else math.gcd(source.vector(-1), step))
+    chunks, terms = tables(reads, widest_load(source, step, planar=not loaded))
     program.launch(
         conv_strip_gemm,
         math.prod(shares),

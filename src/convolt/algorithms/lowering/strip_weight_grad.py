@@ -7,7 +7,7 @@ import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.copies import sum_axes
-from convolt.algorithms.lowering.planes import channel_vector, in_planes
+from convolt.algorithms.lowering.planes import channel_vector, in_planes, widest_load
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.strip_weight_grad import Shares, Sums, weight_grad_strip_gemm
 from convolt.kernels.gpu.strips import Field, chunks_of, tables
@@ -91,8 +91,8 @@ def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
     bias = None if layer.tf32 else layer.bias  # TF32 would round the terms
     bias_partials = bias and program.scratch((splits, groups, *by_row), torch.float32)
     reads = zip(*map(walk.cells_read, range(cells)), strict=True)
-    chunks, terms = tables([list(enumerate(r)) for r in reads], math.gcd(source.vector(-1), step))
-    widest = 1 if loaded else math.gcd(gradient.vector(-1), cells)
+    chunks, terms = tables([list(enumerate(r)) for r in reads], widest_load(source, step))
+    widest = widest_load(gradient, cells, planar=not loaded)
     group, split, row_block, column_block = digits(shares)
     program.launch(
         weight_grad_strip_gemm,

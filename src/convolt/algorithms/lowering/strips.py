@@ -8,7 +8,7 @@ import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.copies import sum_axes
-from convolt.algorithms.lowering.planes import dense_copy, has_planes, in_planes
+from convolt.algorithms.lowering.planes import dense_copy, has_planes, in_planes, widest_load
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.stencil import conv_strips, weight_grad_strips
 from convolt.kernels.gpu.strips import Field, chunks_of, tables
@@ -110,7 +110,7 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         ]
         for cell in range(cells)
     ]
-    chunks, terms = tables(reads, _widest(source, step, planar))
+    chunks, terms = tables(reads, widest_load(source, step, planar=planar))
     vector = _vector(strips, (source, target), planar or multiplier > 1)
     lanes, row = strips.warps * _WARP, ceil_div(target.shape[-1], cells)
     one_row = planar and round_up(row, lanes) <= _MOST_IDLE * row
@@ -161,7 +161,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         [(cell, cell * walk.stride + walk.offset + tap * walk.dilation) for cell in range(cells)]
         for tap in range(walk.taps)
     ]
-    chunks, terms = tables(reads, _widest(source, step, planar))
+    chunks, terms = tables(reads, widest_load(source, step, planar=planar))
     vector = _vector(strips, (source, gradient), planar or layer.out_channels > 1)
     channels, rows = gradient.shape[0], layer.taps // walk.taps
     counts = (*gradient.shape[1:-1], ceil_div(gradient.shape[-1], cells))
@@ -199,7 +199,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         VECTOR=vector,
         ROWS=strips.rows,
         CHUNKS=chunks,
-        GRADIENT_CHUNKS=chunks_of(range(cells), _widest(gradient, cells, planar))[0],
+        GRADIENT_CHUNKS=chunks_of(range(cells), widest_load(gradient, cells, planar=planar))[0],
         TERMS=terms,
     )
     sum_axes(program, partials, weight)
@@ -230,11 +230,6 @@ def _packed(program: Program, weight: View, *, planar: bool) -> View:
 
 def _vector(strips: Strips, views: Sequence[View], single: bool) -> int:
     return 1 if single else math.gcd(strips.vector, *(view.vector(0) for view in views))
-
-
-def _widest(view: View, step: int, planar: bool) -> int:
-    """The cells of one load."""
-    return math.gcd(view.vector(-1), step) if planar else 1
 
 
 def _fastest_first(view: View, planar: bool) -> list[int]:

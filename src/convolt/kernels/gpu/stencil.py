@@ -10,7 +10,7 @@ import triton.language as tl
 from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
 from convolt.kernels.gpu.strips import Field, load_strip, place_of, shifted, store_strip
-from convolt.kernels.gpu.walks import WalkAxis, locate_tap, nth_tap, tap_ranges
+from convolt.kernels.gpu.walks import WalkAxis, every_tap, locate_tap, tap_ranges
 
 
 @triton.jit
@@ -133,10 +133,6 @@ def weight_grad_strips(
     split = digit(lane, shares[0])
     channel = digit(lane, shares[1]) * VECTOR + tl.arange(0, VECTOR)[None, :]
     first_row = digit(lane, shares[2]) * ROWS
-    zeros = ()
-    for _ in tl.static_range(len(walk)):
-        zeros += (tl.zeros((), tl.int32),)
-    ranges = tap_ranges(zeros, zeros, walk, ())[0]
 
     wide: tl.constexpr = partials.dtype.element_ty
     total = tl.zeros((LANES, VECTOR), wide)
@@ -147,7 +143,7 @@ def weight_grad_strips(
     shifts = ()
     for row in tl.static_range(ROWS):
         sums += (row_sums,)
-        shifts += (nth_tap(first_row + row, ranges, zeros, walk)[1],)
+        shifts += (every_tap(first_row + row, walk)[1],)
 
     for first in range(0, strips, splits):
         index = first + split

@@ -101,7 +101,7 @@ def conv_strip_gemm(
     await_previous(CHAINED)
     tl.assume(spread.steps > 0)
     for step in tl.range(spread.steps, loop_unroll_factor=UNROLL):
-        shifts, runs = every_tap(step * 16 // RUN + line // RUN, walk)
+        shifts, runs = every_tap(step * 16 // RUN + line // RUN, walk)[1:]
         channel = runs * RUN + step * 16 % RUN + line % RUN
         live = (index < strips) & (channel < summed)
         channel += group * summed

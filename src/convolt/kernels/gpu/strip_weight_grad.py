@@ -64,7 +64,7 @@ def _load_lines(
     value, warp, quad, member = roles(LINES // 8 if PLANAR else 1, WARPS)
     line = _line_of(value * 8 + quad, LINES, PLANAR)
     group, split, blocks, has_share = _share(warp, shares, WARPS)
-    shifts, channel = every_tap(blocks[SIDE] * LINES + line, walk)
+    _, shifts, channel = every_tap(blocks[SIDE] * LINES + line, walk)
     index = first + (split * 4 + member)
     pixels, strip = place_of(index, places)
     row = shifted(pixels, shifts, walk)

@@ -10,7 +10,7 @@ the layer's stride, so it never multiplies by the zeros that a stride would inse
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
@@ -82,6 +82,13 @@ class Walk:
         last = ((cells - 1) * self.stride + self.last_shift) // self.phases
         step = cells * self.stride // self.phases
         return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
+
+    def trimmed(self, size: int) -> "Walk":
+        """A `spanned` walk; if it has one block, without the taps outside `size` cells."""
+        if self.pixels > 1:
+            return self
+        first = max(self.offset, 0)
+        return replace(self, offset=first, taps=max(min(self.last_shift + 1, size) - first, 1))
 
     def stays_inside(self, size: int) -> bool:
         """Whether the walk starts within the first stride of `size` cells, and never leaves."""
@@ -238,20 +245,25 @@ def nth_tap(
 ) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
     """`locate_tap` for the tap, or vector of taps, at `index`; and how often that wraps."""
     counters = ()
+    rest = tl.cast(index, tl.uint32)
     for i in tl.static_range(len(walk) - 1, -1, -1):
-        count = tl.maximum(ranges[i][1], 1)  # a pipelined loop works out steps that it never takes
-        counters = (index % count,) + counters
-        index //= count
+        # A pipelined loop works out steps that it never takes.
+        count = tl.maximum(ranges[i][1], 1).to(tl.uint32)
+        counters = ((rest % count).to(tl.int32),) + counters
+        rest //= count
     flat, shifts = locate_tap(counters, ranges, phase, walk)
-    return flat, shifts, index
+    return flat, shifts, rest.to(tl.int32)
 
 
 @triton.jit
-def every_tap(index: tl.tensor, walk: "tuple[WalkAxis, ...]") -> tuple[tl.tuple, tl.tensor]:
-    """On a walk with one phase, the shifts of the tap at `index`, and how often that wraps."""
-    shifts = ()
-    rest = index.to(tl.uint32)
-    for i in tl.static_range(len(walk) - 1, -1, -1):
-        shifts = (walk[i].lead + (rest % walk[i].taps).to(tl.int32) * walk[i].dilation,) + shifts
-        rest //= walk[i].taps
-    return shifts, rest.to(tl.int32)
+def every_tap(
+    index: tl.tensor, walk: "tuple[WalkAxis, ...]"
+) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
+    """`nth_tap` on a walk with one phase, none of whose taps are skipped."""
+    ranges = ()
+    phase = ()
+    for i in tl.static_range(len(walk)):
+        zero = tl.zeros((), tl.int32)
+        ranges += ((zero, zero + walk[i].taps),)
+        phase += (zero,)
+    return nth_tap(index, ranges, phase, walk)
