@@ -10,6 +10,7 @@ from convolt.functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from convolt.functional.filters import gaussian_blur, laplacian, separable_filter
 from convolt.functional.memory_order import to_channels_first, to_channels_last
 
 __all__ = [
@@ -21,6 +22,9 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "gaussian_blur",
+    "laplacian",
+    "separable_filter",
     "to_channels_first",
     "to_channels_last",
 ]

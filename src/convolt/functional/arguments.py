@@ -2,13 +2,21 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from convolt.problems.window import PADDING_MODES
 
+
+class Array(Protocol):
+    """A tensor, or a NumPy, CuPy or JAX array."""
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 PaddingMode = str | Sequence[str]
@@ -20,7 +28,7 @@ _PADDING_FORMS = "an int, one int or one (before, after) pair per axis, 'valid',
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor or an array.")
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{name} is a sparse, nested or quantized tensor; pass a dense one.")
 

@@ -24,7 +24,8 @@ class Layout:
         return cls(letters, tuple(batch + channels + spatial), len(batch))
 
     @classmethod
-    def parse(cls, layout: object, rank: int) -> "Layout":
+    def parse(cls, layout: object, rank: int | None = None) -> "Layout":
+        """`rank` is the number of spatial axes that a weight asks for."""
         if not isinstance(layout, str):
             raise TypeError(f"layout={layout!r} is not a string; pass one such as 'NHWC', or None.")
         for letter in layout:
@@ -34,7 +35,7 @@ class Layout:
                     "name each axis once, from N, F, C, D, H and W."
                 )
         spatial = len([letter for letter in layout if letter in _SPATIAL])
-        if spatial != rank:
+        if rank is not None and spatial != rank:
             raise ValueError(
                 f"layout={layout!r} names {spatial} spatial axes but the weight has {rank}; "
                 f"pass one such as 'N{_SPATIAL[-rank:]}C'."

@@ -1,6 +1,7 @@
-"""Convolution layers, and the means to put them into a model that already exists."""
+"""Layers, and the means to put them into a model that already exists."""
 
 from convolt.nn.acceleration import accelerate, restore
+from convolt.nn.blur import GaussianBlur
 from convolt.nn.classes import _new_accelerated
 from convolt.nn.conv import (
     Conv1d,
@@ -18,6 +19,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "GaussianBlur",
     "accelerate",
     "restore",
 ]
@@ -30,6 +32,7 @@ for _pickled in (
     ConvTranspose1d,
     ConvTranspose2d,
     ConvTranspose3d,
+    GaussianBlur,
     _new_accelerated,
 ):
     _pickled.__module__ = __name__

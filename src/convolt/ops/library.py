@@ -7,7 +7,7 @@ both rules, on the level of the current transform, as the kernels of torch's own
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from convolt.ops.routing import has_tangent, records_derivatives, runs_directly
+from convolt.ops.routing import all_run_directly, any_records_derivatives, has_tangent
 
 LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
+
+Result = TypeVar("Result", Tensor, list[Tensor])
 
 
 class Derivatives(_SingleLevelFunction):
@@ -35,21 +37,24 @@ def define(schema: str) -> Any:
 def register(
     operator: Any,
     *,
-    kernel: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    differentiate: Callable[..., Tensor],
-    vmap: Callable[..., tuple[Tensor, int]],
+    kernel: Callable[..., Result],
+    fake: Callable[..., Result],
+    differentiate: Callable[..., Result],
+    vmap: Callable[..., tuple[Result, Any]],
 ) -> None:
-    """Give an operator its kernels; each takes the schema's arguments.
+    """Give an operator its kernels; each takes the schema's arguments. Only the first of those
+    may be a list of tensors.
 
     `differentiate(compute, *args)` applies a `Derivatives` whose forward returns the result of
     `compute`, which holds the arguments already and ignores any that it is given.
     """
 
-    def autograd_kernel(keys: Any, *args: Any) -> Tensor:
+    def autograd_kernel(keys: Any, *args: Any) -> Result:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if runs_directly(*tensors) and not (
-            records_derivatives(*tensors) or any(map(has_tangent, tensors))
+        if type(args[0]) is list:
+            tensors += args[0]
+        if all_run_directly(tensors) and not (
+            any_records_derivatives(tensors) or any(map(has_tangent, tensors))
         ):
             return kernel(*args)  # as in a compiled program, which has its own backward
         backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()

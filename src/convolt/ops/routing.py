@@ -3,6 +3,9 @@
 Torch has no public way to ask most of this, so its private names are gathered here.
 """
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -39,6 +42,26 @@ def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | N
     return True
 
 
+def all_run_directly(tensors: Sequence[Tensor]) -> bool:
+    """`runs_directly` for any number of tensors, with no Python loop over hundreds."""
+    if len(tensors) <= 3:
+        return runs_directly(*tensors)
+    return (
+        runs_directly(tensors[0])
+        and set(map(type, tensors)).issubset(_PLAIN_TYPES)
+        and all(map(_has_storage, tensors))
+        and not any(map(attrgetter("is_nested"), tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and not any(map(Tensor._is_zerotensor, tensors))
+    )
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the values are at hand: on the CPU, and hidden by no tracer or transform."""
+    is_traced = is_dynamo_compiling() or _dispatch_modes() or _transforms()
+    return not is_traced and tensor.is_cpu and type(tensor) in _PLAIN_TYPES
+
+
 def records_derivatives(
     first: Tensor, second: Tensor | None = None, third: Tensor | None = None
 ) -> bool:
@@ -50,6 +73,10 @@ def records_derivatives(
     ):
         return True
     return in_forward_mode()
+
+
+def any_records_derivatives(tensors: Sequence[Tensor]) -> bool:
+    return (_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))) or in_forward_mode()
 
 
 def in_forward_mode() -> bool:

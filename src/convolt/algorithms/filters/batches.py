@@ -21,7 +21,8 @@ AXES = 6
 class Batch(NamedTuple):
     """One tensor, whose SAMPLE axis counts the samples, or a tensor for each sample.
 
-    The tensors are plain, of one dtype and on one device. Absent axes have size 1.
+    The tensors are plain, of one dtype and on one device. Absent axes have size 1. Batches may
+    share their tables, so nothing writes to those.
     """
 
     tensors: Sequence[Tensor]
@@ -34,6 +35,10 @@ class Batch(NamedTuple):
     def of(cls, tensors: Sequence[Tensor], places: tuple[int, ...]) -> "Batch":
         """The tensors must have an axis for each place."""
         count = len(tensors)
+        if count == 1:
+            first = tensors[0]
+            shapes, strides = _row(first.shape, places), _row(first.stride(), places)
+            return cls(tensors, places, shapes, strides, np.array([first.data_ptr()]))
         shapes = _table(map(Tensor.size, tensors), count, places)
         strides = _table(map(Tensor.stride, tensors), count, places)
         addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, count)
@@ -47,27 +52,54 @@ class Batch(NamedTuple):
     def device(self) -> torch.device:
         return self.tensors[0].device
 
-    def empty_like(self, dtype: torch.dtype) -> "Batch":
-        """Dense tensors in the first one's memory order. Several are views of one buffer."""
-        if len(self.tensors) == 1:
-            return Batch.of([torch.empty_like(self.tensors[0], dtype=dtype)], self.places)
-        strides, starts, total = self.packing()
-        buffer = torch.empty(total, dtype=dtype, device=self.device)
-        columns = list(self.places)
-        views = self.shapes[:, columns].tolist(), strides[:, columns].tolist(), starts.tolist()
-        tensors = list(map(buffer.as_strided, *views))
-        addresses = buffer.data_ptr() + starts * dtype.itemsize
-        return Batch(tensors, self.places, self.shapes, strides, addresses)
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The places as they lie in the first tensor's memory, outermost first."""
+        return _memory_order(self.places, tuple(self.strides[0].tolist()))
 
-    def packing(self, shapes: Table | None = None) -> tuple[Table, Table, int]:
-        """(strides, starts, total) that lay these or other `shapes` end to end, in this order."""
+    def empty_like(
+        self, dtype: torch.dtype, order: tuple[int, ...] | None = None, shapes: Table | None = None
+    ) -> "Batch":
+        """Dense tensors that lie end to end in one buffer, by default in this order and shape."""
+        order = order or self.order
+        columns = list(self.places)
+        if len(self.tensors) == 1:
+            shape = self.tensors[0].shape if shapes is None else shapes[0, columns].tolist()
+            axes = list(map(columns.index, order))
+            tensor = torch.empty_permuted(shape, axes, dtype=dtype, device=self.device)
+            return Batch.of([tensor], self.places)
+
+        like_sources = shapes is None and order == self.places and self.shapes.all()
         shapes = self.shapes if shapes is None else shapes
-        innermost_first = _memory_order(self.places, tuple(self.strides[0].tolist()))
+        strides, starts, total = self.packing(shapes, order)
+        buffer = torch.empty(total, dtype=dtype, device=self.device)
+        # Hidden from autograd, views cost less, and each may be changed in place on its own.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            if like_sources:  # in half the time of the general way
+                tensors = torch._C._nn.unflatten_dense_tensors(buffer, list(self.tensors))
+            else:
+                views = shapes[:, columns].tolist(), strides[:, columns].tolist(), starts.tolist()
+                tensors = list(map(buffer.as_strided, *views))
+        addresses = buffer.data_ptr() + starts * dtype.itemsize
+        return Batch(tensors, self.places, shapes, strides, addresses)
+
+    def packing(
+        self, shapes: Table | None = None, order: tuple[int, ...] | None = None
+    ) -> tuple[Table, Table, int]:
+        """(strides, starts, total) that lay these or other `shapes` end to end."""
+        shapes = self.shapes if shapes is None else shapes
+        absent = [place for place in range(AXES) if place not in self.places]
+        innermost_first = [*reversed(order or self.order), *absent]
         extents = np.maximum(shapes[:, innermost_first], 1).cumprod(1)
         strides = np.ones_like(shapes)
         strides[:, innermost_first[1:]] = extents[:, :-1]
         ends = extents[:, -1].cumsum()
         return strides, ends - extents[:, -1], int(ends[-1])
+
+    def view(self, index: int) -> Tensor:
+        """One of the tensors, with all six axes."""
+        shape, strides = self.shapes[index].tolist(), self.strides[index].tolist()
+        return self.tensors[index].as_strided(shape, strides)
 
 
 def _table(rows: Iterable[Sequence[int]], count: int, places: tuple[int, ...]) -> Table:
@@ -77,8 +109,12 @@ def _table(rows: Iterable[Sequence[int]], count: int, places: tuple[int, ...]) -
     return table
 
 
+@functools.lru_cache(maxsize=1024)
+def _row(numbers: tuple[int, ...], places: tuple[int, ...]) -> Table:
+    return _table([numbers], 1, places)
+
+
 @functools.lru_cache(maxsize=256)
-def _memory_order(places: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
-    """Innermost first. Ties keep the caller's order; expanded and absent axes go outermost."""
-    present = sorted(reversed(places), key=lambda place: strides[place] or np.inf)
-    return present + [place for place in range(AXES) if place not in places]
+def _memory_order(places: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Ties keep the caller's order, and expanded axes go outermost."""
+    return tuple(sorted(places, key=lambda place: -(strides[place] or np.inf)))

@@ -1,0 +1,120 @@
+"""Separable filters from plain torch operations, on any device.
+
+A block of the target is summed one axis and one tap at a time. No convolution or matrix product is
+called, so there is no TF32, and no zero that could carry a NaN out of its footprint.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from convolt.algorithms.filters.base import Filtering
+from convolt.algorithms.filters.batches import AXES, FRAME, SAMPLE
+from convolt.problems.device import Device
+from convolt.reference.conv import fold_inside
+from convolt.reference.filters import rounded
+from convolt.runtime.compiler import KernelBuild
+
+# On a CPU a block should stay in cache between taps; elsewhere it should outlast a launch.
+_CPU_BLOCK_CELLS, _DEVICE_BLOCK_CELLS = 2**18, 2**24
+# An axis's input, its sums, and up to twice their cells both before and after a cast.
+_LIVE_BLOCKS = 6
+
+
+class TorchRoute:
+    name = "torch"
+
+    def why_not(self, device: Device) -> str | None:
+        return None
+
+    def workspace_bytes(self, filtering: Filtering) -> int:
+        cells = 0
+        for index in range(len(filtering.targets.tensors)):
+            cells = max(cells, math.prod(_block_shape(filtering, index)))
+        return _LIVE_BLOCKS * cells * filtering.sum_dtype.itemsize
+
+    def builds(self, filtering: Filtering) -> tuple[KernelBuild, ...]:
+        return ()
+
+    def run(self, filtering: Filtering) -> None:
+        sources, targets, windows, modes = filtering
+        outer = AXES - len(modes)
+        for index in range(len(targets.tensors)):
+            source, target = sources.view(index), targets.view(index)
+            for block in _blocks(target, _block_shape(filtering, index)):
+                row = index + block[SAMPLE].start if len(windows.taps) > 1 else 0
+                cells = source[block[:outer]]
+                for axis, mode in enumerate(modes):
+                    window = windows.taps[row, axis, : windows.longest[axis]]
+                    span, place = windows.spans[row, axis], outer + axis
+                    cells = _filter(cells, place, block[place], window, span, mode, filtering)
+                target[block] = rounded(cells, target.dtype)
+
+
+def _block_shape(filtering: Filtering, index: int) -> list[int]:
+    """Only samples, frames and the outermost filtered axis are cut, so nothing is summed twice."""
+    outer = AXES - len(filtering.modes)
+    shape: list[int] = filtering.targets.shapes[index].tolist()
+    inner = zip(shape[outer + 1 :], filtering.sources.shapes[index, outer + 1 :], strict=True)
+    shape[outer + 1 :] = [int(max(sizes)) for sizes in inner]
+    if len(filtering.windows.taps) > 1:
+        shape[SAMPLE] = min(shape[SAMPLE], 1)
+    budget = _CPU_BLOCK_CELLS if filtering.targets.tensors[0].is_cpu else _DEVICE_BLOCK_CELLS
+    for place in (SAMPLE, FRAME, outer):
+        if (cells := math.prod(shape)) > budget:
+            shape[place] = max(shape[place] * budget // cells, 1)
+    return shape
+
+
+def _blocks(target: Tensor, shape: list[int]) -> Iterator[tuple[slice, ...]]:
+    if target.numel():
+        cuts = [
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(target.shape, shape, strict=True)
+        ]
+        yield from itertools.product(*cuts)
+
+
+def _filter(
+    cells: Tensor,
+    axis: int,
+    results: slice,
+    taps: Tensor,
+    span: Tensor,
+    mode: str,
+    filtering: Filtering,
+) -> Tensor:
+    """Those `results` of filtering one axis. A window on a device is used without being read."""
+    count, dtype = results.stop - results.start, filtering.sum_dtype
+    length, before = span.tolist() if span.is_cpu else span
+    weights = taps[:length].tolist() if span.is_cpu else taps.to(dtype)
+    positions = torch.arange(results.start, results.stop + len(weights) - 1, device=cells.device)
+    positions -= before
+    sums = None
+    for tap, weight in enumerate(weights):
+        if tap % count == 0:  # in steps, or a long window would dwarf the block
+            reach = _gather(cells, axis, positions[tap : tap + 2 * count - 1], mode).to(dtype)
+        shifted = reach.narrow(axis, tap % count, count)
+        if sums is None:
+            sums = shifted * weight
+        elif span.is_cpu:
+            sums.add_(shifted, alpha=weight)
+        else:
+            sums += torch.where(tap < length, shifted * weight, 0)
+    assert sums is not None
+    return sums
+
+
+def _gather(cells: Tensor, axis: int, positions: Tensor, mode: str) -> Tensor:
+    size, dtype = cells.shape[axis], cells.dtype
+    if dtype is torch.uint16:  # torch cannot index it on every device
+        cells = cells.view(torch.int16)
+    leading = (slice(None),) * axis
+    inside = fold_inside(positions, size, mode).clamp(0, size - 1)
+    gathered = cells[(*leading, inside)]
+    if mode == "zeros":
+        gathered.masked_fill_((inside != positions).view(-1, *[1] * (AXES - 1 - axis)), 0)
+    return gathered.view(dtype)

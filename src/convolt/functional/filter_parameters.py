@@ -1,0 +1,154 @@
+"""Reading a filter's parameters, which broadcast against (samples, axes).
+
+Numbers stay in Python lists: `torch.compile` can trace those, and built-ins such as `zip` and `max`
+pass over hundreds in microseconds. Tensors stay tensors, for their gradients and their device.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convolt.ops.routing import can_read
+from convolt.runtime.foreign import is_foreign, to_tensors
+
+# A column for each axis or one for all. Each has an entry for each sample or one for all.
+Columns = list[Sequence[Any]]
+
+CPU = torch.device("cpu")
+SEQUENCES = (list, tuple)
+
+
+class Extent(NamedTuple):
+    """What the parameters must suit."""
+
+    samples: int
+    axes: int
+    dtype: torch.dtype  # of the sums, and so of the taps
+    device: torch.device  # of the samples
+
+
+def read(name: str, value: Any, extent: Extent) -> Columns | Tensor:
+    """A table of numbers and `None`s, or a 2-D tensor if `value` holds any tensor or array."""
+    if isinstance(value, Tensor) or is_foreign(value):
+        table = to_tensor(name, value, extent)
+        if table.dim() > 2:
+            raise _shape_error(name, tuple(table.shape), extent)
+        table = table if table.dim() == 2 else table.reshape(1, table.numel())
+        check_shape(name, table.shape[0], table.shape[1], extent)
+        return table
+
+    entries = value if isinstance(value, SEQUENCES) else [value]
+    kinds = {type(entry) for entry in entries}
+    columns: Columns = [[entry] for entry in entries] if not _all_are(SEQUENCES, kinds) else []
+    if entries and not columns:
+        if len(set(map(len, entries))) > 1:
+            raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
+        columns = list(zip(*entries, strict=True))
+        kinds = {type(entry) for column in columns for entry in column}
+    if not _all_are((numbers.Real, type(None)), kinds):
+        return read(name, stacked(name, value, extent), extent)
+    check_shape(name, len(columns[0]) if columns else 1, len(columns), extent)
+    return columns
+
+
+def on_host(table: Columns | Tensor) -> Columns | None:
+    """The numbers, unless reading them would wait for a GPU or break a trace."""
+    if not isinstance(table, Tensor):
+        return table
+    return table.T.tolist() if can_read(table) else None
+
+
+def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: float = math.inf) -> Columns:
+    columns = on_host(read(name, value, extent))
+    if columns is None:
+        raise ValueError(f"{name} is on a GPU or being traced; pass Python ints.")
+    for size in {size for column in columns for size in column}:
+        if size is not None and not isinstance(size, numbers.Integral):
+            raise TypeError(f"{name} holds {size!r}; pass whole numbers.")
+        if size is not None and (size % 2 == 0 or not least <= size <= most):
+            bound = "up" if most == math.inf else f"to {most}"
+            raise ValueError(f"{name} holds {size}; pass odd sizes from {least} {bound}.")
+    return columns
+
+
+def broadcast(*tables: Columns) -> list[Columns]:
+    axes = max([len(table) for table in tables])
+    counts = [len(table[0]) for table in tables if len(table[0]) != 1]
+    rows = counts[0] if counts else 1
+    return [
+        [column if len(column) == rows else column * rows for column in table]  # type: ignore[operator]
+        * (axes // len(table))
+        for table in tables
+    ]
+
+
+def as_tensor(table: Columns | Tensor, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """(rows, columns), on `device` unless it is on a GPU already. The host never waits."""
+    if isinstance(table, Tensor):
+        return table.to(device if table.is_cpu else table.device, dtype, non_blocking=True)
+    if device.type != "cpu" and len(table[0]) == 1:  # a CUDA graph could not capture a copy
+        entries = [torch.full((1,), column[0], dtype=dtype, device=device) for column in table]
+        return torch.stack(entries, 1)
+    return torch.tensor(table, dtype=dtype, device=CPU).T.to(device, non_blocking=True)
+
+
+def to_tensor(name: str, value: Any, extent: Extent) -> Tensor:
+    """A real tensor from a tensor or an array, which is on the CPU or with the samples."""
+    tensor: Tensor = value if isinstance(value, Tensor) else to_tensors(name, value)
+    if tensor.is_complex():
+        raise TypeError(f"{name} is {tensor.dtype}; pass real numbers.")
+    if not tensor.is_cpu and tensor.device != extent.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but input is on {extent.device}; "
+            f"move it there, as in {name}.to('{extent.device}')."
+        )
+    return tensor
+
+
+def together(tensors: Sequence[Tensor], extent: Extent) -> Sequence[Tensor]:
+    """On one device: the samples' if any of them is."""
+    if len({tensor.is_cpu for tensor in tensors}) == 1:
+        return tensors
+    return [tensor.to(extent.device, non_blocking=True) for tensor in tensors]
+
+
+def stacked(name: str, value: Any, extent: Extent) -> Tensor:
+    """One tensor from nested lists of tensors, arrays and numbers."""
+    if isinstance(value, Tensor) or is_foreign(value):
+        return to_tensor(name, value, extent)
+    if isinstance(value, numbers.Real):
+        dtype = torch.int64 if isinstance(value, numbers.Integral) else extent.dtype
+        return torch.tensor(value, dtype=dtype, device=CPU)
+    if not isinstance(value, SEQUENCES) or not value:
+        raise TypeError(f"{name} holds {value!r}; pass numbers, tensors, or lists of them.")
+    parts = [stacked(name, entry, extent) for entry in value]
+    if any(part.shape != parts[0].shape for part in parts):
+        raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
+    return torch.stack(list(together(parts, extent)))
+
+
+def check_shape(name: str, rows: int, columns: int, extent: Extent) -> None:
+    if (rows != 1 and rows != extent.samples) or columns not in (1, extent.axes):
+        raise _shape_error(name, (columns,) if rows == 1 else (rows, columns), extent)
+
+
+def _all_are(bases: tuple[type, ...], kinds: set[type]) -> bool:
+    return all(issubclass(kind, bases) for kind in kinds)
+
+
+def _shape_error(name: str, shape: tuple[int, ...], extent: Extent) -> ValueError:
+    return ValueError(f"{name} has entries of shape {shape}; {_forms(extent)}.")
+
+
+def _forms(extent: Extent) -> str:
+    samples, axes = extent.samples, extent.axes
+    if axes == 1:
+        return f"pass one entry, or shape ({samples}, 1) for one per sample"
+    return (
+        f"pass one entry, {axes} for one per axis, "
+        f"or shape ({samples}, 1) or ({samples}, {axes}) for one per sample"
+    )

@@ -1,0 +1,78 @@
+"""From a filter and its samples to the route that runs it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from convolt.algorithms.filters import ROUTES, passes
+from convolt.algorithms.filters.base import Route
+from convolt.algorithms.filters.batches import CHANNEL, Batch
+from convolt.algorithms.filters.terms import Terms
+from convolt.planning.options import Options
+from convolt.runtime.devices import describe
+
+
+class FilterTask(NamedTuple):
+    """What a filter does to its samples, apart from its taps."""
+
+    places: tuple[int, ...]  # of each axis of the samples
+    modes: tuple[str, ...]
+    dtype: torch.dtype  # of the results
+    channels_last: bool  # whether their channels lie innermost in memory, wherever they are named
+    # Derivatives alone use the rest.
+    growth: tuple[int, ...]  # results have this many more cells on each side of a filtered axis
+    adjoint: bool = False
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The places as they lie in a result's memory, outermost first."""
+        if not self.channels_last:
+            return self.places
+        return (*[place for place in self.places if place != CHANNEL], CHANNEL)
+
+
+def choose_route(device: torch.device) -> Route:
+    facts = describe(device)
+    return next(route for route in ROUTES if route.why_not(facts) is None)
+
+
+def execute(
+    task: FilterTask,
+    terms: Terms,
+    options: str,
+    sources: Batch,
+    targets: Batch,
+    overlapping: bool = False,
+) -> None:
+    """Fill the targets; `overlapping` says that they may overlap the sources, or each other."""
+    chosen = choose(task, terms, options, sources, targets, overlapping)
+    if chosen is not None:
+        route, work = chosen
+        work.run(route)
+
+
+def choose(
+    task: FilterTask, terms: Terms, options: str, sources: Batch, targets: Batch, overlapping: bool
+) -> tuple[Route, passes.Passes] | None:
+    """None if there is nothing to compute."""
+    first = targets.tensors[0]
+    if first.is_meta or not (first.numel() or targets.shapes.all(1).any()):
+        return None
+    if task.adjoint:
+        work = passes.adjoint(sources, targets, terms, task.modes, task.growth)
+    else:
+        windows = terms.shifted(task.growth) if any(task.growth) else terms.windows
+        work = passes.forward(sources, targets, windows, task.modes, overlapping)
+    route, limit = choose_route(first.device), _workspace_limit(options)
+    if limit is not None and (needed := work.workspace_bytes(route)) > limit:
+        raise ValueError(
+            f"workspace_limit={limit} is too small for this filter; it needs {needed} bytes. "
+            "Raise the limit, or filter fewer samples at a time."
+        )
+    return route, work
+
+
+@functools.lru_cache(maxsize=256)
+def _workspace_limit(options: str) -> int | None:
+    return Options.parse(options).workspace_limit
