@@ -19,6 +19,8 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
     torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",

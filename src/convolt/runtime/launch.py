@@ -38,13 +38,13 @@ class LoadedLaunch:
             (i, a.view) for i, a in enumerate(launch.arguments) if isinstance(a, Descriptor)
         ]
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def __call__(self, addresses: Sequence[int], stream: int, programs: int | None) -> None:
         arguments = self._arguments.copy()
         for index, view in self._pointers:
             arguments[index] = addresses[view.slot] + view.offset
         for index, view in self._descriptors:
             arguments[index] = _DescriptorArgument(addresses[view.slot] + view.offset, view)
-        self._launcher(self._programs, 1, 1, stream, *self._handles, *arguments)
+        self._launcher(programs or self._programs, 1, 1, stream, *self._handles, *arguments)
 
 
 class _DescriptorArgument:
@@ -96,7 +96,7 @@ def _launcher(
     return CudaLauncher(compiled.src, metadata)
 
 
-def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None]) -> None:
+def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: int | None) -> None:
     """Run a launch on CPU tensors."""
     import triton.language as tl
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -121,4 +121,4 @@ def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None]) -> None:
             return argument.value
         return argument
 
-    launch.build.kernel[(launch.programs,)](*map_leaves(convert, launch.arguments))
+    launch.build.kernel[(programs or launch.programs,)](*map_leaves(convert, launch.arguments))

@@ -72,22 +72,27 @@ class Program:
         starts_early = early and chained and bool(self.launches)
         self.launches.append(Launch(build, programs, arguments, starts_early))
 
-    def run(self, *tensors: torch.Tensor | None) -> None:
-        """Queue the launches on the device's current stream; tensor `i` fills slot `i`."""
+    def run(self, *tensors: torch.Tensor | None, programs: int | None = None) -> None:
+        """Queue the launches on the device's current stream; tensor `i` fills slot `i`.
+
+        `programs` replaces the recorded grid, for a kernel that reads its sizes from memory.
+        """
         device = self.device.torch_device
         scratch = None
         if self.scratch_bytes:
             scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
         if self.device.interpreted:
             for launch in self.launches:
-                interpret(launch, (*tensors, scratch))
+                interpret(launch, (*tensors, scratch), programs)
         elif torch._C._cuda_getDevice() == device.index:
-            self._queue((*tensors, scratch), device.index)
+            self._queue((*tensors, scratch), device.index, programs)
         else:
             with torch.cuda.device(device):
-                self._queue((*tensors, scratch), device.index)
+                self._queue((*tensors, scratch), device.index, programs)
 
-    def _queue(self, tensors: Sequence[torch.Tensor | None], device_index: int) -> None:
+    def _queue(
+        self, tensors: Sequence[torch.Tensor | None], device_index: int, programs: int | None
+    ) -> None:
         if not hasattr(_thread, "has_context"):
             # A new thread, such as autograd's, has no CUDA context; encoding descriptors needs one.
             torch.cuda.set_device(device_index)
@@ -97,4 +102,4 @@ class Program:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = torch._C._cuda_getCurrentRawStream(device_index)
         for launch in self._loaded:
-            launch(addresses, stream)
+            launch(addresses, stream, programs)

@@ -10,6 +10,7 @@ from convolt.runtime.arguments import Const, Scalar
 
 # Kernels know the modes by number, since Triton cannot take the length of a tuple that holds text.
 UNPADDED = tl.constexpr(-1)
+ZEROS = tl.constexpr(PADDING_MODES.index("zeros"))
 REFLECT = tl.constexpr(PADDING_MODES.index("reflect"))
 SYMMETRIC = tl.constexpr(PADDING_MODES.index("symmetric"))
 REPLICATE = tl.constexpr(PADDING_MODES.index("replicate"))

@@ -1,0 +1,30 @@
+"""From float sums to a result's dtype."""
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.hardware import INTERPRETED
+
+
+@triton.constexpr_function
+def _conversion(source: tl.dtype, target: tl.dtype) -> tuple[str, str]:
+    """The instruction, and its registers."""
+    kind = f"{'s' if target.is_int_signed() else 'u'}{target.primitive_bitwidth}"
+    bits = source.primitive_bitwidth
+    return f"cvt.rni.{kind}.f{bits} $0, $1;", "=r,d" if bits == 64 else "=r,f"
+
+
+@triton.jit
+def rounded(sums: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Integers round to nearest, with ties to even; they saturate, and NaN becomes 0."""
+    if ELEMENT.is_int():
+        if INTERPRETED or sums.dtype == tl.float64:  # the instruction does it for float32 only
+            sums = tl.where(sums == sums, sums, 0)
+        if INTERPRETED:
+            lowest, highest = ELEMENT.get_int_min_value(), ELEMENT.get_int_max_value()
+            sums = tl.clamp(sums.to(tl.float64), lowest, highest) + 1.5 * 2**52
+            sums = sums.to(tl.int64, bitcast=True)  # whose lowest bits now hold the integer
+        else:
+            text: tl.constexpr = _conversion(sums.dtype, ELEMENT)
+            sums = tl.inline_asm_elementwise(text[0], text[1], [sums], tl.int32, True, 1)
+    return sums.to(ELEMENT)
