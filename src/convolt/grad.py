@@ -1,10 +1,11 @@
 """A convolution's gradients as functions of their own, as in `torch.nn.grad`."""
 
+# The kind of array that comes back is settled at run time.
+# mypy: warn-return-any=False
+
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from convolt.functional.arguments import Padding, PaddingMode, PerAxis
+from convolt.functional.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
 from convolt.functional.calls import call
 
 __all__ = ["conv_input", "conv_weight"]
@@ -12,8 +13,8 @@ __all__ = ["conv_input", "conv_weight"]
 
 def conv_input(
     input_size: Sequence[int],
-    weight: Tensor,
-    grad_output: Tensor,
+    weight: Array,
+    grad_output: ArrayT,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -22,8 +23,8 @@ def conv_input(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """The gradient of `conv` for an input of shape `input_size`; pass that call's settings.
 
     The result is channels-last if `grad_output` or the weight is, and contiguous otherwise.
@@ -33,9 +34,9 @@ def conv_input(
 
 
 def conv_weight(
-    input: Tensor,
+    input: ArrayT,
     weight_size: Sequence[int],
-    grad_output: Tensor,
+    grad_output: Array,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -44,8 +45,8 @@ def conv_weight(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """The gradient of `conv` for a weight of shape `weight_size`; pass that call's settings.
 
     The result is channels-last if the input or `grad_output` is, and contiguous otherwise.

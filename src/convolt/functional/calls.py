@@ -18,6 +18,7 @@ from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
 from convolt.planning.tasks import Shape, Task, check_alike, is_channels_last
 from convolt.problems.conv import Pass
+from convolt.runtime.foreign import call_with_tensors, holds_foreign
 
 FORMS = {
     form.name: form
@@ -41,18 +42,26 @@ _autocast_enabled = torch._C._is_any_autocast_enabled
 
 def call(
     name: str,
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
+    first: Any,
+    second: Any,
+    bias: Any,
     settings: tuple[Any, ...],
-    out: Tensor | None,
+    out: Any,
     options: str | None = None,
-) -> Tensor:
+) -> Any:
     """Run the public function of this name. `settings` holds the fields of `Settings`."""
     direct = runs_directly(first, second, bias)
     if not direct and any(isinstance(tensor, Proxy) for tensor in (first, second, bias)):
         tensors = (first, second, bias)  # `torch.fx.symbolic_trace` records the call as one node
         return handle_torch_function(call, tensors, name, *tensors, settings, out)
+    may_be_foreign = not direct or (out is not None and not isinstance(out, Tensor))
+    if may_be_foreign and holds_foreign(first, second, bias, out):
+
+        def on_tensors(first: Tensor, second: Tensor, bias: Tensor | None, out: Any) -> Any:
+            return call(name, first, second, bias, settings, out, options)
+
+        names = (*FORMS[name].operands, "bias")
+        return call_with_tensors(on_tensors, names, (first, second, bias), out)
     request, task, first, second, bias = stage(name, first, second, bias, settings, out, direct)
     if options is None:
         options = current_options()

@@ -1,15 +1,16 @@
 """Convolution and transposed convolution."""
 
-from torch import Tensor
+# The kind of array that comes back is settled at run time.
+# mypy: warn-return-any=False
 
-from convolt.functional.arguments import Padding, PaddingMode, PerAxis
+from convolt.functional.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
 from convolt.functional.calls import call
 
 
 def conv(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -18,8 +19,8 @@ def conv(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """Convolve in 1 to 3 dimensions; the weight gives the rank.
 
     The result is channels-last if the input or the weight is, and contiguous otherwise.
@@ -45,9 +46,9 @@ def conv(
 
 
 def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -56,17 +57,17 @@ def conv1d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv1d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv1d", input, weight, bias, settings, out)
 
 
 def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -75,17 +76,17 @@ def conv2d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv2d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv2d", input, weight, bias, settings, out)
 
 
 def conv3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -94,17 +95,17 @@ def conv3d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv3d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
     return call("conv3d", input, weight, bias, settings, out)
 
 
 def conv_transpose(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     output_padding: PerAxis = 0,
@@ -114,8 +115,8 @@ def conv_transpose(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """The adjoint of `conv` with the same weight and settings, plus a bias.
 
     The weight is `(in, out / groups, *kernel)`, or `(in, *kernel, out / groups)` for a layout with
@@ -127,9 +128,9 @@ def conv_transpose(
 
 
 def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     output_padding: PerAxis = 0,
@@ -139,17 +140,17 @@ def conv_transpose1d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv_transpose1d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose1d", input, weight, bias, settings, out)
 
 
 def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     output_padding: PerAxis = 0,
@@ -159,17 +160,17 @@ def conv_transpose2d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv_transpose2d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose2d", input, weight, bias, settings, out)
 
 
 def conv_transpose3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: ArrayT,
+    weight: Array,
+    bias: Array | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     output_padding: PerAxis = 0,
@@ -179,8 +180,8 @@ def conv_transpose3d(
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    out: ArrayT | None = None,
+) -> ArrayT:
     """`torch.nn.functional.conv_transpose3d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     return call("conv_transpose3d", input, weight, bias, settings, out)

@@ -53,12 +53,10 @@ class FilterCall(NamedTuple):
 
 
 def call_filter(call: FilterCall, input: Any, out: Any, options: str | None = None) -> Any:
-    is_list = isinstance(input, SEQUENCES)
-    samples = input if is_list else [input]
-    outs = None if out is None else _outs(input, out)
+    samples, outs, is_list = listed(input, out)
     if not samples:
         return [] if out is None else out
-    direct = runs_on(samples, outs)
+    direct = are_plain(samples, outs)
     if not direct and holds_foreign(input, out):
 
         def on_tensors(input: Any, out: Any) -> Any:
@@ -85,7 +83,18 @@ def call_filter(call: FilterCall, input: Any, out: Any, options: str | None = No
     return out
 
 
-def runs_on(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
+def listed(input: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any] | None, bool]:
+    """(samples, outs, whether the caller gave lists)"""
+    if not isinstance(input, SEQUENCES):
+        return [input], None if out is None else [out], False
+    if out is not None and not isinstance(out, SEQUENCES):
+        raise TypeError(f"out is a {type(out).__name__} but input is a list; pass a list.")
+    if out is not None and len(out) != len(input):
+        raise ValueError(f"out has {len(out)} items; pass one for each sample, {len(input)}.")
+    return input, out, True
+
+
+def are_plain(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
     """Whether these are all plain tensors, in a plain eager call."""
     tensors = samples if outs is None else [*samples, *outs]
     return all_run_directly(tensors) and type(None) not in map(type, tensors)
@@ -147,16 +156,6 @@ def batches(
 def _spanned_bytes(batch: Batch) -> Any:
     cells = ((batch.shapes - 1) * batch.strides).sum(1) + 1
     return cells * batch.shapes.all(1) * batch.dtype.itemsize
-
-
-def _outs(input: Any, out: Any) -> Sequence[Any]:
-    if not isinstance(input, SEQUENCES):
-        return [out]
-    if not isinstance(out, SEQUENCES):
-        raise TypeError(f"out is a {type(out).__name__} but input is a list; pass a list.")
-    if len(out) != len(input):
-        raise ValueError(f"out has {len(out)} items; pass one for each sample, {len(input)}.")
-    return out
 
 
 def _all_alike(tensors: Sequence[Tensor], *attributes: str) -> bool:

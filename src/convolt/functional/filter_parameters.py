@@ -42,14 +42,14 @@ def read(name: str, value: Any, extent: Extent) -> Columns | Tensor:
         return table
 
     entries = value if isinstance(value, SEQUENCES) else [value]
-    kinds = {type(entry) for entry in entries}
-    columns: Columns = [[entry] for entry in entries] if not _all_are(SEQUENCES, kinds) else []
-    if entries and not columns:
-        if len(set(map(len, entries))) > 1:
-            raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
+    columns: Columns
+    if not all_are(SEQUENCES, entries):
+        columns = [[entry] for entry in entries]
+    elif len(set(map(len, entries))) > 1:
+        raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
+    else:
         columns = list(zip(*entries, strict=True))
-        kinds = {type(entry) for column in columns for entry in column}
-    if not _all_are((numbers.Real, type(None)), kinds):
+    if not all(all_are((numbers.Real, type(None)), column) for column in columns):
         return read(name, stacked(name, value, extent), extent)
     check_shape(name, len(columns[0]) if columns else 1, len(columns), extent)
     return columns
@@ -69,7 +69,7 @@ def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: float = m
     for size in {size for column in columns for size in column}:
         if size is not None and not isinstance(size, numbers.Integral):
             raise TypeError(f"{name} holds {size!r}; pass whole numbers.")
-        if size is not None and (size % 2 == 0 or not least <= size <= most):
+        if size is not None and (size % 2 == 0 or not least <= int(size) <= most):
             bound = "up" if most == math.inf else f"to {most}"
             raise ValueError(f"{name} holds {size}; pass odd sizes from {least} {bound}.")
     return columns
@@ -79,11 +79,8 @@ def broadcast(*tables: Columns) -> list[Columns]:
     axes = max([len(table) for table in tables])
     counts = [len(table[0]) for table in tables if len(table[0]) != 1]
     rows = counts[0] if counts else 1
-    return [
-        [column if len(column) == rows else column * rows for column in table]  # type: ignore[operator]
-        * (axes // len(table))
-        for table in tables
-    ]
+    tall = [[list(c) if len(c) == rows else [c[0]] * rows for c in table] for table in tables]
+    return [[*table] * (axes // len(table)) for table in tall]
 
 
 def as_tensor(table: Columns | Tensor, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
@@ -109,11 +106,13 @@ def to_tensor(name: str, value: Any, extent: Extent) -> Tensor:
     return tensor
 
 
-def together(tensors: Sequence[Tensor], extent: Extent) -> Sequence[Tensor]:
-    """On one device: the samples' if any of them is."""
-    if len({tensor.is_cpu for tensor in tensors}) == 1:
+def together(tensors: list[Tensor]) -> list[Tensor]:
+    """On one device: a GPU if any of them is."""
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) == 1:
         return tensors
-    return [tensor.to(extent.device, non_blocking=True) for tensor in tensors]
+    device = next(device for device in devices if device.type != "cpu")
+    return [tensor.to(device, non_blocking=True) for tensor in tensors]
 
 
 def stacked(name: str, value: Any, extent: Extent) -> Tensor:
@@ -128,7 +127,7 @@ def stacked(name: str, value: Any, extent: Extent) -> Tensor:
     parts = [stacked(name, entry, extent) for entry in value]
     if any(part.shape != parts[0].shape for part in parts):
         raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
-    return torch.stack(list(together(parts, extent)))
+    return torch.stack(together(parts))
 
 
 def check_shape(name: str, rows: int, columns: int, extent: Extent) -> None:
@@ -136,8 +135,8 @@ def check_shape(name: str, rows: int, columns: int, extent: Extent) -> None:
         raise _shape_error(name, (columns,) if rows == 1 else (rows, columns), extent)
 
 
-def _all_are(bases: tuple[type, ...], kinds: set[type]) -> bool:
-    return all(issubclass(kind, bases) for kind in kinds)
+def all_are(bases: tuple[type, ...], values: Sequence[Any]) -> bool:
+    return all(issubclass(kind, bases) for kind in set(map(type, values)))
 
 
 def _shape_error(name: str, shape: tuple[int, ...], extent: Extent) -> ValueError:

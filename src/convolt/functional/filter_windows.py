@@ -4,7 +4,6 @@ Taps are made by torch operations on whole tables, so the work does not grow wit
 gradients reach the parameters, and a parameter on a GPU is never read.
 """
 
-import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from convolt.algorithms.filters.terms import Terms
 from convolt.functional import filter_parameters as parameters
@@ -24,16 +24,11 @@ _LEAST_SIGMA = 0.01
 _MOST_SIGMAS = 10
 
 _LONGEST_STENCIL = 23
+_WINDOW_FORMS = "one 1-D window per axis, or one such sequence per sample"
 
 
 def separable(extent: Extent, windows: Any, scale: Any) -> Terms:
-    rows = _window_rows(windows, extent)
-    if isinstance(rows, Tensor):
-        table: Columns = [[rows.shape[2]]]
-        taps = rows
-    else:
-        table = list(zip(*[list(map(len, row)) for row in rows], strict=True))
-        taps = _side_by_side(rows, table, extent)
+    taps, table = _read_windows(windows, extent)
     if any(0 in column for column in table):
         raise ValueError("windows holds an empty window; pass at least one tap for each axis.")
 
@@ -46,26 +41,33 @@ def separable(extent: Extent, windows: Any, scale: Any) -> Terms:
 def gaussian(extent: Extent, kernel_size: Any, sigma: Any) -> Terms:
     sizes = parameters.odd_sizes("kernel_size", kernel_size, extent, 1)
     given = parameters.read("sigma", sigma, extent)
-    sigmas = parameters.on_host(given)
+    sigmas, has_sizes = parameters.on_host(given), all(None not in column for column in sizes)
     if sigmas is not None:
-        sizes, sigmas = _completed(*parameters.broadcast(sizes, sigmas))
-    elif any(None in column for column in sizes):
+        sigmas, bounds = _checked_sigmas(*parameters.broadcast(sizes, sigmas))
+    elif has_sizes:
+        bounds = sizes
+    else:
         raise ValueError(
             "sigma is a tensor on a GPU or being traced, so its values cannot set the window's "
             "length; pass kernel_size too."
         )
-    deviations = as_tensor(given if isinstance(given, Tensor) else sigmas or [], extent.dtype)
-    lengths = as_tensor(sizes, torch.int32, deviations.device)
-    if sigmas is None:
-        lengths = torch.where(deviations > 0, lengths, 1)
+    # Float64 rounds `3 * sigma` as Python did for the bounds.
+    dtype = extent.dtype if has_sizes else torch.float64
+    deviations = as_tensor(given if isinstance(given, Tensor) else sigmas or [], dtype)
+    radius = as_tensor(_or(sizes, -1), torch.int32, deviations.device) >> 1
+    if not has_sizes:
+        radius = torch.where(radius < 0, (deviations.detach() * 3).ceil().int(), radius)
+    radius = radius * (deviations > 0)
+    lengths, radius = radius * 2 + 1, radius[..., None]
 
-    count = max(_longest(sizes, extent))
-    radius = (lengths >> 1)[..., None]
+    count = max(_longest(bounds, extent))
     distance = (torch.arange(count, dtype=extent.dtype, device=radius.device) - radius).abs()
-    spread = distance / deviations.clamp(min=_LEAST_SIGMA)[..., None]
+    spread = distance / deviations.to(extent.dtype).clamp(min=_LEAST_SIGMA)[..., None]
     outside = (distance > radius) | (spread > _MOST_SIGMAS)
-    taps = (spread * spread * -0.5).masked_fill(outside, -math.inf).softmax(-1)
-    return _terms(taps[None], lengths, sizes, extent)
+    # On the CPU, `exp` and `softmax` would wake torch's threads for a few thousand numbers.
+    bell = (spread.square() * (-0.5 / math.log(2))).exp2().masked_fill(outside, 0)
+    taps = bell / bell.sum(-1, keepdim=True)
+    return _terms(taps[None], lengths, bounds, extent)
 
 
 def laplacian(
@@ -106,7 +108,7 @@ def _longest(sizes: Columns, extent: Extent) -> tuple[int, ...]:
 
 
 def _or(table: Columns, default: float) -> Columns:
-    return [[default if entry is None else entry for entry in column] for column in table]
+    return [[default if e is None else e for e in column] for column in table]
 
 
 def _factors(scale: Any, extent: Extent) -> Tensor:
@@ -117,51 +119,54 @@ def _factors(scale: Any, extent: Extent) -> Tensor:
 
 def _scaled(taps: Tensor, factors: Tensor, extent: Extent) -> Tensor:
     """A term's factor goes into the taps of its outermost axis."""
-    taps, factors = parameters.together([taps, factors], extent)
-    by_axis = torch.nn.functional.pad(factors[..., None], (0, extent.axes - 1), value=1.0)
+    taps, factors = parameters.together([taps, factors])
+    by_axis = pad(factors[..., None], (0, extent.axes - 1), value=1.0)
     return taps * by_axis[..., None]
 
 
-def _completed(sizes: Columns, sigmas: Columns) -> tuple[Columns, Columns]:
-    """Each of a Gaussian's two parameters has a default that follows from the other."""
-    all_sizes: Columns = []
-    all_sigmas: Columns = []
-    for given, deviations in zip(sizes, sigmas, strict=True):
-        if None in deviations:
-            pairs = list(zip(given, deviations, strict=True))
+def _checked_sigmas(sizes: Columns, sigmas: Columns) -> tuple[Columns, Columns]:
+    """The sigmas with their defaults filled in, and a bound on the lengths in each column."""
+    filled: Columns = []
+    bounds: Columns = []
+    for given, column in zip(sizes, sigmas, strict=True):
+        if None in column:
+            pairs = list(zip(given, column, strict=True))
             if any(k is None and s is None for k, s in pairs):
                 raise ValueError("kernel_size and sigma are both None; pass one or both per axis.")
-            deviations = [0.3 * (k // 2 - 1) + 0.8 if s is None else s for k, s in pairs]
-        if wrong := [s for s in deviations if not 0 <= s < math.inf]:
-            raise ValueError(f"sigma holds {wrong[0]}; pass finite values of 0 or more.")
-        pairs = list(zip(given, deviations, strict=True))
-        all_sizes.append([1 if s == 0 else k or 2 * math.ceil(3 * s) + 1 for k, s in pairs])
-        all_sigmas.append(deviations)
-    return all_sizes, all_sigmas
+            column = [0.3 * (k // 2 - 1) + 0.8 if s is None else s for k, s in pairs]
+        if not (min([0, *column]) == 0 and sum(column) < math.inf):
+            wrong = next(s for s in column if not 0 <= s < math.inf)
+            raise ValueError(f"sigma holds {wrong}; pass finite values of 0 or more.")
+        widest = max([0, *column])
+        filled.append(column)
+        bounds.append([k or 2 * math.ceil(3 * float(widest)) + 1 for k in set(given) if widest > 0])
+    return filled, bounds
 
 
-def _window_rows(windows: Any, extent: Extent) -> Tensor | Sequence[Sequence[Any]]:
-    """The windows of each sample or of all, or a tensor (rows, axes, taps) if they came as one."""
+def _read_windows(windows: Any, extent: Extent) -> tuple[Tensor, Columns]:
+    """The taps as (rows, axes, taps), and the windows' lengths."""
     depth = _depth(windows)
     if not 1 <= depth <= 3:
-        raise ValueError(
-            f"windows has {depth} levels; pass one 1-D window per axis, "
-            "or one such sequence per sample."
-        )
+        raise ValueError(f"windows has {depth} levels; pass {_WINDOW_FORMS}.")
     if not isinstance(windows, SEQUENCES):
-        table = parameters.to_tensor("windows", windows, extent)[(None,) * (3 - depth)]
-        parameters.check_shape("windows", table.shape[0], table.shape[1], extent)
-        return table
+        taps = parameters.to_tensor("windows", windows, extent)[(None,) * (3 - depth)]
+        parameters.check_shape("windows", taps.shape[0], taps.shape[1], extent)
+        return taps, [[taps.shape[2]]]
     rows = windows if depth == 3 else [windows] if depth == 2 else [[windows]]
     try:
-        counts = set(map(len, rows))
-        all(map(len, itertools.chain.from_iterable(rows)))
-    except TypeError:
-        raise TypeError("windows mixes numbers and windows; pass a 1-D window per axis.") from None
-    if len(counts) > 1:
-        raise ValueError("windows has rows of different lengths; pass one window per axis in each.")
-    parameters.check_shape("windows", len(rows), len(rows[0]), extent)
-    return rows
+        table: Columns = list(zip(*[list(map(len, row)) for row in rows], strict=True))
+    except (TypeError, ValueError):
+        raise ValueError(f"windows has entries of unlike forms; pass {_WINDOW_FORMS}.") from None
+    parameters.check_shape("windows", len(rows), len(table), extent)
+    flat, count = _end_to_end(rows, extent), max(_longest(table, extent))
+    shape = (len(rows), len(table), count)
+    if flat.shape[0] == math.prod(shape):
+        return flat.view(shape), table
+    lengths = as_tensor(table, torch.int64, flat.device).reshape(-1, 1)
+    index = torch.arange(count, device=flat.device)
+    is_tap = index < lengths
+    cells = (lengths.cumsum(0) - lengths + index + 1) * is_tap  # cell 0 holds a zero
+    return pad(flat, (1, 0)).gather(0, cells.flatten()).view(shape), table
 
 
 def _depth(value: Any) -> int:
@@ -172,24 +177,17 @@ def _depth(value: Any) -> int:
     raise TypeError(f"windows holds {value!r}; pass tensors, arrays, or lists of numbers.")
 
 
-def _side_by_side(rows: Sequence[Sequence[Any]], table: Columns, extent: Extent) -> Tensor:
-    """(rows, axes, taps), with zeros after the shorter windows."""
+def _end_to_end(rows: Sequence[Sequence[Any]], extent: Extent) -> Tensor:
     windows = [window for row in rows for window in row]
-    if all(isinstance(window, SEQUENCES) for window in windows):
-        entries = [tap for window in windows for tap in window]
-        if {type(tap) for tap in entries} <= {int, float}:
-            windows = [torch.tensor(entries, dtype=extent.dtype, device=CPU)]
-    parts = [parameters.stacked("windows", window, extent) for window in windows]
-    if any(part.dim() != 1 for part in parts):
-        raise ValueError("windows holds a window that is not 1-D; pass a 1-D window per axis.")
-    flat = torch.cat(list(parameters.together(parts, extent)))
-    count = max(_longest(table, extent))
-    if len(flat) == len(rows) * len(table) * count:
-        return flat.view(len(rows), len(table), count)
-    lengths = as_tensor(table, torch.int64, flat.device).reshape(-1, 1)
-    index = torch.arange(count, device=flat.device)
-    cells = (lengths.cumsum(0) - lengths + index).clamp(max=len(flat) - 1)
-    return torch.where(index < lengths, flat[cells], 0).view(len(rows), len(table), count)
+    if parameters.all_are(SEQUENCES, windows):
+        taps = [tap for window in windows for tap in window]
+        if parameters.all_are((numbers.Real,), taps):
+            return torch.tensor(taps, dtype=extent.dtype, device=CPU)
+    if not parameters.all_are((Tensor,), windows):
+        windows = [parameters.stacked("windows", window, extent) for window in windows]
+    if {window.ndim for window in windows} != {1}:
+        raise ValueError(f"windows holds a window that is not 1-D; pass {_WINDOW_FORMS}.")
+    return parameters.to_tensor("windows", torch.cat(parameters.together(windows)), extent)
 
 
 def _binomial(size: int) -> list[int]:

@@ -1,5 +1,8 @@
 """Separable filters: any windows, a Gaussian blur, and a Laplacian."""
 
+# The kind of array that comes back is settled at run time.
+# mypy: warn-return-any=False
+
 from collections.abc import Sequence
 from typing import Any, TypeVar
 

@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from convolt.algorithms import ALGORITHMS
+from convolt.functional.arguments import Array
 from convolt.functional.calls import FORMS, call, direct_target, stage
+from convolt.functional.filter_calls import FILTERS
+from convolt.functional.filter_plans import FilterPlan
+from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
 from convolt.functional.requests import Form, Settings
 from convolt.ops.routing import runs_directly
 from convolt.planning.cache import find
@@ -15,6 +17,7 @@ from convolt.planning.choice import NO_ALGORITHM, verdicts
 from convolt.planning.options import Options, current_options
 from convolt.problems.conv import ConvProblem
 from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.foreign import to_tensors
 
 
 class Plan:
@@ -23,21 +26,23 @@ class Plan:
     def __init__(self, form: Form, arguments: dict[str, Any]) -> None:
         self._form = form
         self._options = current_options()
-        self._bias: Tensor | None = arguments.get("bias")
-        self._out: Tensor | None = arguments["out"]
+        self._bias: Array | None = arguments.get("bias")
+        self._out: Array | None = arguments["out"]
         # The names of the two tensors, in the order in which the function takes them.
         self._names = [name for name in arguments if name in form.operands]
         given = {name: arguments[name] for name in Settings._fields if name in arguments}
         self._settings = tuple(Settings(**given, size=form.size and arguments[form.size]))
 
-        first, second = (arguments[name] for name in form.operands)
-        direct, out = runs_directly(first, second, self._bias), self._out
+        names = (*form.operands, "bias", "out")
+        tensors = {name: to_tensors(name, arguments.get(name)) for name in names}
+        first, second, bias, out = tensors.values()
+        direct = runs_directly(first, second, bias)
         request, task, first, second, bias = stage(
-            form.name, first, second, self._bias, self._settings, out, direct
+            form.name, first, second, bias, self._settings, out, direct
         )
         if not direct:
-            raise TypeError("plan needs plain tensors; call it outside tracing and transforms.")
-        self._kinds = [_kind(arguments[name]) for name in self._names]
+            raise TypeError(NOT_PLAIN)
+        self._kinds = [kind_of(tensors[name]) for name in self._names]
         target = None if out is None else direct_target(request, first, second, bias, out)
         self._choice = find(task, self._options, first, second, bias, target)
         self._shape = request.shape
@@ -67,15 +72,11 @@ class Plan:
         return self._choice.prepared.builds
 
     def __call__(
-        self, one: Tensor, two: Tensor, /, bias: Tensor | None = None, *, out: Tensor | None = None
-    ) -> Tensor:
+        self, one: Array, two: Array, /, bias: Array | None = None, *, out: Array | None = None
+    ) -> Any:
         """Run on new tensors, in the function's order. `bias` and `out` default to the plan's."""
         for name, tensor, kind in zip(self._names, (one, two), self._kinds, strict=True):
-            if isinstance(tensor, Tensor) and _kind(tensor) != kind:
-                raise ValueError(
-                    f"{name} is {_kind_text(_kind(tensor))} but the plan was made for "
-                    f"{_kind_text(kind)}; make another plan, or call the function itself."
-                )
+            check_kind(name, tensor, kind)
         if bias is not None and self._form.size is not None:
             raise TypeError(f"{self._form.name} takes no bias; pass {' and '.join(self._names)}.")
         first, second = (one, two) if self._names[0] == self._form.operands[0] else (two, one)
@@ -86,7 +87,7 @@ class Plan:
     def __repr__(self) -> str:
         problem = self.problem
         operands = zip(self._names, self._kinds, strict=True)
-        shapes = ", ".join(f"{name} {tuple(kind[0])}" for name, kind in operands)
+        shapes = ", ".join(f"{name} {tuple(kind.shape)}" for name, kind in operands)
         title = f"{self._form.name}: {shapes} -> {self._shape}"
         lines = [f"{title}, {problem.dtype} on {problem.device.name}"]
         if self.algorithm == NO_ALGORITHM:
@@ -107,26 +108,20 @@ class Plan:
         return "\n".join(lines + [f"  {name:<{width}}  {text}" for name, text in rows.items()])
 
 
-def plan(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Plan:
+def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan | FilterPlan:
     """Choose how `function(*args, **kwargs)` would run; nothing is compiled or launched.
 
-    `function` is `conv`, `conv_transpose`, a drop-in, `grad.conv_input` or `grad.conv_weight`.
+    `function` is a convolution, one of its two gradients, or a filter.
     Printing the plan lists every algorithm, with the reason if it does not apply.
     """
-    form = FORMS.get(getattr(function, "__name__", ""))
-    if form is None or not (function.__module__ or "").startswith("convolt."):
+    name = getattr(function, "__name__", "")
+    if name not in FORMS | FILTERS or not (function.__module__ or "").startswith("convolt."):
         raise TypeError(
-            f"function={function!r} has no plan; pass one of convolt's convolutions, "
-            "such as convolt.conv or convolt.grad.conv_weight."
+            f"function={function!r} has no plan; pass one of convolt's convolutions or filters, "
+            "such as convolt.conv, convolt.grad.conv_weight or convolt.gaussian_blur."
         )
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    return Plan(form, bound.arguments)
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
-
-
-def _kind_text(kind: tuple[Any, ...]) -> str:
-    return f"{tuple(kind[0])}, {kind[1]} on {kind[2]}"
+    if name in FILTERS:
+        return FilterPlan(function, bound.arguments)
+    return Plan(FORMS[name], bound.arguments)

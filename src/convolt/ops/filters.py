@@ -62,7 +62,7 @@ def filter_directly(
     task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     if task.dtype.is_floating_point and any_records_derivatives([terms.taps, *samples]):
-        return _Filter.apply(task, terms, options, _compute, terms.taps, *samples)
+        return list(_Filter.apply(task, terms, options, _compute, terms.taps, *samples))
     return _compute(task, terms, options, samples)
 
 
@@ -193,7 +193,7 @@ def _taps_grad(
         growth = tuple([cells + reach * (a == axis) for a, cells in enumerate(task.growth)])
         padding = task._replace(dtype=taps.dtype, growth=growth)
         by_term = []
-        for term in zip(other_taps.split(1), other_lengths.split(1), strict=True):
+        for term in zip(other_taps[:, None], other_lengths[:, None], strict=True):
             padded = filter_samples(padding, Terms(*term, others), options, samples)
             pairs = zip(padded, grads, strict=True)
             products = [_lags(task.places, AXES - rank + axis, reach, *pair) for pair in pairs]

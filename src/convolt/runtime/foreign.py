@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 
 def is_foreign(value: object) -> bool:
@@ -31,7 +32,7 @@ def to_tensors(name: str, value: Any) -> Any:
     if not _can_share(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
-        return torch.from_dlpack(value)
+        return from_dlpack(value)
     except BufferError as error:
         raise TypeError(
             f"{name} is an array of {value.dtype} that DLPack cannot pass to torch ({error}); "

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -104,8 +105,8 @@ class Batch(NamedTuple):
 
 def _table(rows: Iterable[Sequence[int]], count: int, places: tuple[int, ...]) -> Table:
     table = np.ones((count, AXES), np.int64)
-    numbers = np.fromiter(itertools.chain.from_iterable(rows), np.int64, count * len(places))
-    table[:, places] = numbers.reshape(count, len(places))
+    packed = struct.pack(f"{count * len(places)}q", *itertools.chain.from_iterable(rows))
+    table[:, places] = np.frombuffer(packed, np.int64).reshape(count, len(places))
     return table
 
 

@@ -93,7 +93,7 @@ def _filter(
     weights = taps[:length].tolist() if span.is_cpu else taps.to(dtype)
     positions = torch.arange(results.start, results.stop + len(weights) - 1, device=cells.device)
     positions -= before
-    sums = None
+    sums: Tensor | None = None
     for tap, weight in enumerate(weights):
         if tap % count == 0:  # in steps, or a long window would dwarf the block
             reach = _gather(cells, axis, positions[tap : tap + 2 * count - 1], mode).to(dtype)
@@ -112,9 +112,10 @@ def _gather(cells: Tensor, axis: int, positions: Tensor, mode: str) -> Tensor:
     size, dtype = cells.shape[axis], cells.dtype
     if dtype is torch.uint16:  # torch cannot index it on every device
         cells = cells.view(torch.int16)
-    leading = (slice(None),) * axis
     inside = fold_inside(positions, size, mode).clamp(0, size - 1)
-    gathered = cells[(*leading, inside)]
+    index: list[slice | Tensor] = [slice(None)] * AXES
+    index[axis] = inside
+    gathered = cells[tuple(index)]
     if mode == "zeros":
         gathered.masked_fill_((inside != positions).view(-1, *[1] * (AXES - 1 - axis)), 0)
     return gathered.view(dtype)
