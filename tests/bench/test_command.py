@@ -8,11 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import convolt
 from convolt.bench import cases
-from convolt.cli.app import app
 from convolt.problems.device import Device
 
 LAYERS = """\
@@ -29,18 +27,6 @@ bytes = { op = "layout", input = [2, 3, 5, 7], dtype = "uint8" }
 def _in_a_folder_with_layers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("layers.toml").write_text(LAYERS)
-
-
-@pytest.fixture
-def bench(monkeypatch):
-    # Starting compiler processes for each run would take most of these tests' time on a GPU.
-    monkeypatch.setattr("convolt.bench.runner.compile_in_parallel", lambda *_: None)
-
-    def bench(*arguments):
-        common = ["bench", "--budget-ms", "0"]
-        return CliRunner().invoke(app, [*common, *arguments], catch_exceptions=False)
-
-    return bench
 
 
 def measurements(path="out.json"):
@@ -161,7 +147,8 @@ def test_names_stay_text(bench):
         (["layers.toml", "--plot", "out.txt"], "must end in"),
         (["layers.toml", "--json", "absent/out.json"], "Cannot write"),
         (["layers.toml", "--json", "."], "not a regular file"),
-        (["layers.toml", "--json", "layers.toml"], "named twice"),
+        (["layers.toml", "--json", "layers.toml"], "would replace the input"),
+        (["layers.toml", "--json", "out.svg", "--plot", "out.svg"], "named twice"),
         (["--load", "layers.toml"], "not JSON"),
         (["--load", "layers.toml", "--quick"], "--load takes only"),
     ],

@@ -58,6 +58,14 @@ def test_layout_changes_have_means_of_their_own():
     assert (summary.copy_share, summary.worst_copy_share) == pytest.approx((0.6, 0.4))
 
 
+def test_blurs_are_set_against_a_copy_and_the_fastest_peer():
+    random = Measurement("random", "last", floor_us=5, convolt_us=10, peer_us={"a": 90, "b": 30})
+    photos = Measurement("photos", "last", floor_us=5, convolt_us=40, peer_failures={"a": "no"})
+    summary = summarize([layer("a", random, photos, op="blur")])
+    assert (summary.times_copy, summary.peer_speedup) == pytest.approx((4, 3))
+    assert summary.default_speedup is summary.copy_share is None
+
+
 def test_json_keeps_everything(tmp_path):
     report = Report({"device": "cpu"}, {}, [layer("größe", timed("forward", "first", 1.5, 2))])
     path = tmp_path / "results.json"
@@ -69,7 +77,8 @@ def test_results_of_version_1_still_open():
     report = load_report(STORED)
     assert [each.op for each in report.layers] == ["conv", "layout"]
     stored_total = json.loads(STORED.read_text())["summary"][-1]
-    assert vars(summarize(report.layers)) == pytest.approx(stored_total)
+    total = vars(summarize(report.layers))
+    assert {key: total[key] for key in stored_total} == pytest.approx(stored_total)
 
 
 def test_added_fields_and_a_byte_order_mark_do_no_harm(tmp_path):

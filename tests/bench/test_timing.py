@@ -8,15 +8,19 @@ import torch
 from convolt.bench import timing
 
 
-def test_the_host_timer_takes_the_median_after_a_warm_up(monkeypatch):
+@pytest.mark.parametrize(
+    ("seconds", "patience_ms"), [((60.0, 0.010, 0.500, 0.012), 11), ((60.0, 0.012), 11)]
+)
+def test_the_host_timer_takes_the_median_after_a_warm_up(monkeypatch, seconds, patience_ms):
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
-    seconds = [60.0, 0.010, 0.500, 0.012]
+    seconds = list(seconds)
 
     def call():
         clock.now += seconds.pop(0)
 
-    assert timing.Timer(torch.device("cpu"), budget_ms=25)(call) == pytest.approx(12_000)
+    timer = timing.Timer(torch.device("cpu"), budget_ms=25)
+    assert timer(call, patience_ms) == pytest.approx(12_000)
     assert not seconds
 
 

@@ -1,20 +1,24 @@
-"""For each operator: the two calls to compare, and how to judge the result."""
+"""For each operator: the calls to compare, and how to judge the result."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 import convolt
-from convolt.bench import oracle
+from convolt.bench import blur_oracle, oracle
+from convolt.bench.blur_inputs import BlurInput, noise, read_photos, tilings
+from convolt.bench.blur_peers import PEERS
 from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.ceilings import Ceilings
-from convolt.bench.layers import ConvLayer, Layer
+from convolt.bench.layers import BlurLayer, ConvLayer, Layer
 from convolt.bench.operands import ConvOperands, empty, randomize
 from convolt.bench.timing import Timer
+from convolt.functional.filter_plans import FilterPlan
+from convolt.functional.plans import Plan
 from convolt.planning.copies import copy_builds
 from convolt.runtime.compiler import KernelBuild
 
@@ -24,12 +28,16 @@ class Case:
     """One pass in one memory order, with its operands in place."""
 
     algorithm: str
-    convolt: Callable[[], Tensor]
-    torch: Callable[[], Tensor]
-    error: Callable[[Tensor], float]
+    dtype: torch.dtype  # of the result
+    convolt: Callable[[], Tensor | list[Tensor]]
+    torch: Callable[[], Tensor] | None  # None where PyTorch lacks the operator
+    error: Callable[[Any], float]  # of what `convolt` returns
     tolerance: float
     operand_bytes: int
     floor_us: Callable[[Timer, Ceilings], float]
+    # Each sets up another library's call, or raises the reason that it cannot.
+    peers: Mapping[str, Callable[[], Callable[[], object]]] = field(default_factory=dict)
+    uniform: Callable[[], object] | None = None  # a ragged batch's pixels as one tensor
 
 
 class Cases(Protocol):
@@ -41,10 +49,18 @@ class Cases(Protocol):
     def case(self, pass_name: str, order: str) -> Case: ...
 
 
-def cases_of(layer: Layer, dtype: torch.dtype, device: torch.device) -> Cases:
+def cases_of(
+    layer: Layer, dtype: torch.dtype, device: torch.device, photos: Sequence[str] = ()
+) -> Cases:
+    if isinstance(layer, BlurLayer):
+        return _BlurCases(layer, dtype, device, photos)
     if isinstance(layer, ConvLayer):
         return _ConvCases(layer, dtype, device)
     return _LayoutCases(layer, dtype, device)
+
+
+def _plan(call: functools.partial[Any]) -> Plan | FilterPlan:
+    return convolt.plan(call.func, *call.args, **call.keywords)
 
 
 class _ConvCases:
@@ -60,20 +76,20 @@ class _ConvCases:
 
     def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
         operands = ConvOperands.empty(self._layer, self._dtype, self._device, order)
-        call = convolt_call(self._layer, pass_name, operands)
-        return convolt.plan(call.func, *call.args, **call.keywords).builds
+        return _plan(convolt_call(self._layer, pass_name, operands)).builds
 
     def case(self, pass_name: str, order: str) -> Case:
         layer, dtype = self._layer, self._dtype
         operands = self._operands if order == "first" else self._operands.reordered(order)
         call = convolt_call(layer, pass_name, operands)
-        algorithm = convolt.plan(call.func, *call.args, **call.keywords).algorithm
+        algorithm = _plan(call).algorithm
         tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
         moved_bytes = layer.elements * dtype.itemsize
         return Case(
             algorithm=algorithm,
             convolt=call,
             torch=torch_call(layer, pass_name, operands),
+            dtype=dtype,
             error=functools.partial(self._error, pass_name),
             tolerance=oracle.tolerance(dtype, tf32=tf32, vendor=algorithm == "vendor"),
             operand_bytes=sum(each.nbytes for each in call.args if isinstance(each, Tensor)),
@@ -111,8 +127,46 @@ class _LayoutCases:
             algorithm="transpose" if self.builds(pass_name, order) else "vendor",
             convolt=functools.partial(change, source),
             torch=by_torch,
+            dtype=source.dtype,
             error=error,
             tolerance=0.0,
             operand_bytes=source.nbytes,
             floor_us=lambda timer, _: timer(source.clone),
+        )
+
+
+class _BlurCases:
+    def __init__(
+        self, layer: BlurLayer, dtype: torch.dtype, device: torch.device, photos: Sequence[str]
+    ) -> None:
+        self._layers = [layer, layer.uniform()] if layer.min_size else [layer]
+        self._dtype = dtype
+        self._device = device
+        self._photos = photos
+
+    def _inputs(self) -> list[BlurInput]:
+        return [BlurInput.empty(layer, self._dtype, self._device) for layer in self._layers]
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        plans = [_plan(source.convolt_call()) for source in self._inputs()]
+        return tuple(build for plan in plans for build in plan.builds)
+
+    def case(self, pass_name: str, order: str) -> Case:
+        device = self._device
+        is_noise = pass_name == "random"
+        content = noise(device) if is_noise else tilings(read_photos(self._photos), device)
+        source, *uniform = (each.fill(content) for each in self._inputs())
+        call = source.convolt_call()
+        peers = PEERS[device.type]
+        return Case(
+            algorithm=_plan(call).algorithm,
+            convolt=call,
+            torch=None,
+            dtype=self._dtype,
+            error=functools.partial(blur_oracle.error, source),
+            tolerance=blur_oracle.tolerance(self._dtype),
+            operand_bytes=source.nbytes,
+            floor_us=lambda _, ceilings: ceilings.copy_us(source.nbytes),
+            peers={name: functools.partial(peer, source) for name, peer in peers.items()},
+            uniform=uniform[0].convolt_call() if uniform else None,
         )

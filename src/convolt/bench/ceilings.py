@@ -1,5 +1,7 @@
 """The device's measured limits, and the floor that they put under a layer's time."""
 
+import math
+
 import torch
 
 from convolt.bench.operands import randomize
@@ -23,11 +25,15 @@ class Ceilings:
             self.flops_per_us[dtype] = self._product_speed(dtype)
         return max(moved_bytes / self.copy_bytes_per_us, flops / self.flops_per_us[dtype])
 
-    def _copy_speed(self) -> float:
-        elements = 2**28 if self._device.type == "cuda" else 2**24  # far more than any cache
-        source = randomize(torch.empty(elements, device=self._device))
+    def copy_us(self, size: int) -> float:
+        """The time to copy this many bytes, into memory that is already mapped."""
+        source = randomize(torch.empty(math.ceil(size / 4), device=self._device))
         target = torch.empty_like(source)
-        return 2 * source.nbytes / self._timer(lambda: target.copy_(source))
+        return self._timer(lambda: target.copy_(source))
+
+    def _copy_speed(self) -> float:
+        size = 2**30 if self._device.type == "cuda" else 2**26  # far more than any cache
+        return 2 * size / self.copy_us(size)
 
     def _product_speed(self, dtype: torch.dtype) -> float:
         size = 16384 // max(dtype.itemsize, 2) if self._device.type == "cuda" else 512

@@ -1,12 +1,22 @@
 """Reading layers from TOML: a table for each family, and in it an entry for each layer."""
 
 import collections
+import math
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from convolt.bench.layers import CONV_DTYPES, DTYPES, ConvLayer, Layer, LayoutLayer
+from convolt.bench.layers import (
+    BLUR_DTYPES,
+    CONV_DTYPES,
+    LAYOUT_DTYPES,
+    ORDERS,
+    BlurLayer,
+    ConvLayer,
+    Layer,
+    LayoutLayer,
+)
 
 SUITES = {path.stem: path for path in sorted(Path(__file__).with_name("suites").glob("*.toml"))}
 
@@ -16,7 +26,9 @@ _KEYS = {
     "conv": _CONV_KEYS,
     "conv_transpose": (*_CONV_KEYS, "output_padding"),
     "layout": _COMMON_KEYS,
+    "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
 }
+_DTYPES = {"layout": LAYOUT_DTYPES, "blur": BLUR_DTYPES}
 _EXAMPLE = "my-layer = { input = [8, 64, 56, 56], weight = [64, 64, 3, 3], padding = 1 }"
 
 
@@ -63,11 +75,32 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> Layer:
     for key in entry:
         _choice("key", key, _KEYS[op])
     if "dtype" in entry:
-        _choice("dtype", entry["dtype"], DTYPES if op == "layout" else CONV_DTYPES)
+        _choice("dtype", entry["dtype"], _DTYPES.get(op, CONV_DTYPES))
     if not isinstance(entry.get("model", ""), str):
         raise ValueError(f"model={entry['model']!r} must be text in quotes.")
     common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
+    if op == "blur":
+        return _blur_layer(common)
     return _layout_layer(common) if op == "layout" else _conv_layer(common)
+
+
+def _blur_layer(entry: dict[str, Any]) -> BlurLayer:
+    if "sigma" not in entry:
+        raise ValueError("sigma is missing; add one such as: sigma = 1.5")
+    for key in entry.keys() & {"sigma", "min_sigma"}:
+        if type(entry[key]) not in (int, float) or not 0 < entry[key] < math.inf:
+            raise ValueError(f"{key} takes one number above 0, not {entry[key]!r}.")
+    for key in entry.keys() & {"kernel_size", "min_size"}:
+        _integer(key, entry[key], 1)
+    layer = BlurLayer(**entry)
+    _choice("order", layer.order, ORDERS)
+    if layer.kernel_size and layer.kernel_size % 2 == 0:
+        raise ValueError(f"kernel_size={layer.kernel_size} must be odd.")
+    if layer.min_sigma and layer.min_sigma > layer.sigma:
+        raise ValueError(f"min_sigma={layer.min_sigma} must be at most sigma={layer.sigma}.")
+    if layer.min_size and layer.min_size > max(layer.input[2:]):
+        raise ValueError(f"min_size={layer.min_size} exceeds the sizes in {list(layer.input)}.")
+    return layer
 
 
 def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:

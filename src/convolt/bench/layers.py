@@ -1,19 +1,30 @@
 """What a benchmark runs: layers, described by their shapes."""
 
 import math
+import random
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 
+from convolt.algorithms.filters import base as filters
 from convolt.problems.window import Window
 
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 CONV_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
-DTYPES = CONV_DTYPES | {
+LAYOUT_DTYPES = CONV_DTYPES | {
     name: getattr(torch, name) for name in ("uint8", "int8", "int16", "int32", "int64")
 }
+BLUR_DTYPES = {dtype_name(dtype): dtype for dtype in filters.DTYPES}
+DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
+BLUR_PASSES = ("random", "photos")  # named for what the images hold
 ORDERS = ("first", "last")  # where the channels lie in memory
 
 # A layer of this size takes a laptop's CPU some milliseconds.
@@ -21,16 +32,9 @@ _SMALL_FLOPS = 5e8
 _SMALL_ELEMENTS = 2**20
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass(frozen=True, kw_only=True)
-class Layer:
+class Layer(ABC):
     """What the layers of all operators share. Shapes have torch's axes."""
-
-    # Each (pass, memory order of the operands) that is measured.
-    cases: ClassVar[tuple[tuple[str, str], ...]]
 
     name: str
     family: str
@@ -38,6 +42,11 @@ class Layer:
     input: tuple[int, ...]
     dtype: str | None = None  # None leaves it to the run
     model: str = ""
+
+    @property
+    @abstractmethod
+    def cases(self) -> list[tuple[str, str]]:
+        """Each (pass, memory order of the operands) that is measured."""
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -69,14 +78,55 @@ class Layer:
 class LayoutLayer(Layer):
     """A tensor that is copied from each memory order to the other."""
 
-    cases = (("to_channels_last", "first"), ("to_channels_first", "last"))
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [("to_channels_last", "first"), ("to_channels_first", "last")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlurLayer(Layer):
+    """A Gaussian blur of every spatial axis, with reflected borders."""
+
+    sigma: float
+    order: str = "last"
+    kernel_size: int | None = None
+    # Where these are set, each sample draws its own value, up to `sigma` or to `input`'s size.
+    min_sigma: float | None = None
+    min_size: int | None = None
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [(name, self.order) for name in BLUR_PASSES]
+
+    @property
+    def rank(self) -> int:
+        return len(self.input) - 2
+
+    @property
+    def sigmas(self) -> list[float]:
+        draw = random.Random(0)
+        return [
+            draw.uniform(self.min_sigma or self.sigma, self.sigma) for _ in range(self.input[0])
+        ]
+
+    @property
+    def sizes(self) -> list[tuple[int, ...]]:
+        draw = random.Random(1)
+        ranges = [(min(self.min_size or most, most), most) for most in self.input[2:]]
+        return [tuple(draw.randint(*each) for each in ranges) for _ in range(self.input[0])]
+
+    def uniform(self) -> Self:
+        """As many samples and pixels in one tensor, whose rows are aligned as a usual batch's."""
+        pixels = sum(map(math.prod, self.sizes)) / self.input[0]
+        shrinkage = (pixels / math.prod(self.input[2:])) ** (1 / self.rank)
+        inner = [max(16, 16 * round(side * shrinkage / 16)) for side in self.input[3:]]
+        outer = max(1, round(pixels / math.prod(inner)))
+        return replace(self, input=(*self.input[:2], outer, *inner), min_size=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvLayer(Layer):
     """A convolution or a transposed one. Its passes are named as its user would name them."""
-
-    cases = tuple((name, order) for name in CONV_PASSES for order in ORDERS)
 
     weight: tuple[int, ...]
     stride: tuple[int, ...]
@@ -85,6 +135,10 @@ class ConvLayer(Layer):
     output_padding: tuple[int, ...]
     groups: int
     bias: bool
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [(name, order) for name in CONV_PASSES for order in ORDERS]
 
     @property
     def transposed(self) -> bool:

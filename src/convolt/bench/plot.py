@@ -1,6 +1,7 @@
 """A bar chart of a report."""
 
 import io
+from collections.abc import Callable, Sequence
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -8,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from convolt.bench.results import LayerResult, Report
+from convolt.bench.layers import BLUR_PASSES
+from convolt.bench.results import LayerResult, Measurement, Report
 from convolt.bench.summary import summarize
 
 _COLORS = ("#0072b2", "#e69f00")  # distinct with any kind of colour blindness
@@ -20,18 +22,18 @@ Bars = dict[str, list[float | None]]
 
 
 def render(report: Report, file_format: str) -> bytes:
-    """A row for each layer: speed-ups for convolutions, shares of a copy's speed for layouts."""
-    convolutions = [layer for layer in report.layers if layer.op != "layout"]
-    changes = [layer for layer in report.layers if layer.op == "layout"]
-    panels = [(_speedups, convolutions), (_copy_shares, changes)]
-    panels = [(draw, layers) for draw, layers in panels if layers]
-    heights = [_ROW_INCHES * len(layers) + 1.4 for _, layers in panels]
+    """A row for each layer: convolutions beside PyTorch, layouts and blurs beside a copy."""
+    drawers = {"layout": _copy_shares, "blur": _times_copy}
+    panels: dict[Callable[[Axes, list[LayerResult]], None], list[LayerResult]] = {}
+    for layer in report.layers:
+        panels.setdefault(drawers.get(layer.op, _speedups), []).append(layer)
+    heights = [_ROW_INCHES * len(layers) + 1.4 for layers in panels.values()]
 
     # Layer names are the user's text, in which "$" starts no formula.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(9, sum(heights)), layout="constrained")
         grid = figure.add_gridspec(len(panels), 1, height_ratios=heights)
-        for row, (draw, layers) in enumerate(panels):
+        for row, (draw, layers) in enumerate(panels.items()):
             draw(figure.add_subplot(grid[row]), layers)
         environment = report.environment
         figure.suptitle(f"convolt on {environment.get('device')}, torch {environment.get('torch')}")
@@ -56,14 +58,22 @@ def _speedups(axes: Axes, layers: list[LayerResult]) -> None:
 
 
 def _copy_shares(axes: Axes, layers: list[LayerResult]) -> None:
-    def share(layer: LayerResult, pass_name: str) -> float | None:
-        shares = (m.share_of_floor for m in layer.measurements if m.pass_name == pass_name)
-        return next(shares, None)
-
     names = ("to_channels_last", "to_channels_first")
-    _draw(axes, layers, {name: [share(each, name) for each in layers] for name in names}, 0.0)
+    _draw(axes, layers, _by_pass(layers, names, lambda found: found.share_of_floor), 0.0)
     axes.set_xlim(0, max(axes.get_xlim()[1], 1.1))
     axes.set_xlabel("Share of the speed of a plain copy")
+
+
+def _times_copy(axes: Axes, layers: list[LayerResult]) -> None:
+    _draw(axes, layers, _by_pass(layers, BLUR_PASSES, lambda found: found.times_floor), 0.0)
+    axes.set_xlabel("Blur's time over that of a plain copy; lower is better")
+
+
+def _by_pass(
+    layers: list[LayerResult], names: Sequence[str], length: Callable[[Measurement], float | None]
+) -> Bars:
+    lengths = [{each.pass_name: length(each) for each in layer.measurements} for layer in layers]
+    return {name: [each.get(name) for each in lengths] for name in names}
 
 
 def _draw(axes: Axes, layers: list[LayerResult], bars: Bars, origin: float) -> None:

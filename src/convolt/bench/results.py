@@ -1,7 +1,7 @@
 """What a run found, and its JSON form. Fields may be added, with defaults, but never changed."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,34 @@ class Measurement:
     result_bytes: int | None = None
     convolt_peak_bytes: int | None = None
     torch_peak_bytes: int | None = None
+    host_us: float | None = None
+    uniform_us: float | None = None  # convolt's time for a ragged batch's pixels as one tensor
+    peer_us: dict[str, float] = field(default_factory=dict)
+    peer_failures: dict[str, str] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float | None:
-        return self.torch_us / self.convolt_us if self.torch_us and self.convolt_us else None
+        return _ratio(self.torch_us, self.convolt_us)
+
+    def speedup_over(self, peer: str) -> float | None:
+        return _ratio(self.peer_us.get(peer), self.convolt_us)
 
     @property
     def share_of_floor(self) -> float | None:
         """Our speed over the floor's; for a layout change, over a plain copy's."""
-        return self.floor_us / self.convolt_us if self.floor_us and self.convolt_us else None
+        return _ratio(self.floor_us, self.convolt_us)
+
+    @property
+    def times_floor(self) -> float | None:
+        return _ratio(self.convolt_us, self.floor_us)
+
+    @property
+    def times_uniform(self) -> float | None:
+        return _ratio(self.convolt_us, self.uniform_us)
+
+
+def _ratio(one: float | None, other: float | None) -> float | None:
+    return one / other if one and other else None
 
 
 @dataclass(frozen=True)
@@ -91,4 +110,4 @@ def _layer_result(stored: dict[str, Any]) -> LayerResult:
 
 def _known(kind: type[Any], stored: dict[str, Any]) -> dict[str, Any]:
     """Leave out the fields that a later release has added."""
-    return {field.name: stored[field.name] for field in fields(kind) if field.name in stored}
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}

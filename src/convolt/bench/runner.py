@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import convolt
 from convolt.bench.cases import Case, Cases, cases_of
@@ -17,9 +18,12 @@ from convolt.bench.ceilings import Ceilings
 from convolt.bench.layers import CONV_PASSES, DTYPES, ORDERS, Layer, dtype_name
 from convolt.bench.results import LayerResult, Measurement, Report
 from convolt.bench.switches import switched
-from convolt.bench.timing import Timer, peak_bytes
+from convolt.bench.timing import Timer, launch_time, peak_bytes
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
 from convolt.runtime.devices import describe
+
+# Some other libraries take seconds, and one such run says enough.
+_PEER_PATIENCE_MS = 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Settings:
     orders: tuple[str, ...] = ORDERS
     budget_ms: float = 25.0
     shrink: bool = False  # run each layer at a size that suits a CPU
+    photos: tuple[str, ...] = ()  # files to blur in place of the usual photo
 
 
 class Runner:
@@ -89,7 +94,8 @@ class Runner:
         return layer.shrunk() if self._settings.shrink else layer
 
     def _cases(self, layer: Layer) -> Cases:
-        return cases_of(layer, DTYPES[str(layer.dtype)], self._settings.device)
+        settings = self._settings
+        return cases_of(layer, DTYPES[str(layer.dtype)], settings.device, settings.photos)
 
     def _wanted(self, layer: Layer) -> list[tuple[str, str]]:
         passes, orders = self._settings.passes, self._settings.orders
@@ -107,29 +113,55 @@ class Runner:
             found = _checked(found, case)
             return found if found.failure else self._timed(found, case)
         except Exception as fault:
-            return replace(found, failure=f"{type(fault).__name__}: {fault}")
+            return replace(found, failure=_reason(fault))
 
     def _timed(self, found: Measurement, case: Case) -> Measurement:
-        return replace(
+        device = self._settings.device
+        found = replace(
             found,
             floor_us=case.floor_us(self._timer, self._ceilings),
             convolt_us=self._timer(case.convolt),
-            torch_us=self._timer(case.torch),
-            convolt_peak_bytes=peak_bytes(case.convolt, self._settings.device),
-            torch_peak_bytes=peak_bytes(case.torch, self._settings.device),
+            torch_us=self._timer(case.torch) if case.torch else None,
+            uniform_us=self._timer(case.uniform) if case.uniform else None,
+            host_us=launch_time(case.convolt, device),
+            convolt_peak_bytes=peak_bytes(case.convolt, device),
+            torch_peak_bytes=peak_bytes(case.torch, device) if case.torch else None,
         )
+        for name, set_up in case.peers.items():
+            try:
+                found.peer_us[name] = self._timer(set_up(), _PEER_PATIENCE_MS)
+            except ModuleNotFoundError as fault:
+                found.peer_failures[name] = f"{fault.name} is not installed"
+            except Exception as fault:
+                found.peer_failures[name] = _reason(fault)
+        return found
+
+
+def _reason(fault: Exception) -> str:
+    return f"{type(fault).__name__}: {fault}"
+
+
+def _tensors(result: Tensor | list[Tensor]) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _poison(result: Tensor | list[Tensor]) -> None:
+    for tensor in _tensors(result):
+        tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
 
 def _checked(found: Measurement, case: Case) -> Measurement:
     # PyTorch goes first because it keeps the first cuDNN plan that it makes for a shape, and the
     # oracle's is made without a search. Its result stays alive so that ours cannot inherit it.
-    theirs = case.torch()
+    _theirs = case.torch and case.torch()
     # Poison the memory that the next result will get, so that a tile left unwritten shows.
-    case.convolt().fill_(math.nan if theirs.is_floating_point() else 0)
+    _poison(case.convolt())
     result = case.convolt()
-    found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result.nbytes)
-    if result.dtype != theirs.dtype:
-        return replace(found, failure=f"Wrong result: {result.dtype} for {theirs.dtype}.")
+    tensors = _tensors(result)
+    result_bytes = sum(tensor.nbytes for tensor in tensors)
+    found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result_bytes)
+    if tensors[0].dtype != case.dtype:
+        return replace(found, failure=f"Wrong result: {tensors[0].dtype} for {case.dtype}.")
     error = case.error(result)
     failure = f"Wrong result: error {error:.2g}, tolerance {case.tolerance:.2g}."
     return replace(

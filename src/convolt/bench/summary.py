@@ -1,4 +1,4 @@
-"""Speed-ups over PyTorch, by layer and by family."""
+"""Speed-ups over PyTorch and other libraries, by layer and by family."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,8 @@ class Summary:
     layout_speedup: float | None
     copy_share: float | None
     worst_copy_share: float | None
+    times_copy: float | None  # of blurs, as is the next
+    peer_speedup: float | None  # over the fastest other library in each case
 
 
 def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summary:
@@ -29,6 +31,7 @@ def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summa
     passes = [_by_order(layer, name) for layer in layers for name in CONV_PASSES]
     changes = [each for layer in layers if layer.op == "layout" for each in layer.measurements]
     shares = [each.share_of_floor for each in changes if each.share_of_floor]
+    blurs = [each for layer in layers if layer.op == "blur" for each in layer.measurements]
     return Summary(
         family=family,
         layers=len(layers),
@@ -40,6 +43,8 @@ def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summa
         layout_speedup=_mean(each.speedup for each in changes),
         copy_share=_mean(shares),
         worst_copy_share=min(shares, default=None),
+        times_copy=_mean(each.times_floor for each in blurs),
+        peer_speedup=_mean(map(_peer_speedup, blurs)),
     )
 
 
@@ -60,6 +65,10 @@ def _best_speedup(orders: dict[str, Measurement]) -> float | None:
     ours = [each.convolt_us for each in orders.values() if each.convolt_us]
     theirs = [each.torch_us for each in orders.values() if each.torch_us]
     return min(theirs) / min(ours) if len(ours) == len(theirs) == len(ORDERS) else None
+
+
+def _peer_speedup(found: Measurement) -> float | None:
+    return min(filter(None, map(found.speedup_over, found.peer_us)), default=None)
 
 
 def _mean(ratios: Iterable[float | None]) -> float | None:

@@ -11,6 +11,7 @@ import torch
 _FEWEST_RUNS = 3
 _MOST_RUNS = 200
 _MOST_FLUSHES = 32
+_HOST_RUNS = 15
 
 
 class Timer:
@@ -27,14 +28,16 @@ class Timer:
             # Four times the cache's size, since it does not simply evict its oldest lines.
             self._flush = torch.empty(cache_bytes, dtype=torch.int32, device=device)
 
-    def __call__(self, call: Callable[[], object]) -> float:
+    def __call__(self, call: Callable[[], object], patience_ms: float = math.inf) -> float:
+        """A call that takes longer than `patience_ms` is timed only once."""
         call()  # compiles, searches and allocates
         if self._flush is not None:
             torch.cuda.synchronize()
         began = time.perf_counter()
         times = self._times(call, 1)
         runs = math.ceil(self._budget_seconds / (time.perf_counter() - began))
-        times += self._times(call, min(max(runs, _FEWEST_RUNS), _MOST_RUNS) - 1)
+        if times[0] <= patience_ms * 1e3:
+            times += self._times(call, min(max(runs, _FEWEST_RUNS), _MOST_RUNS) - 1)
         return statistics.median(times)
 
     def _times(self, call: Callable[[], object], runs: int) -> list[float]:
@@ -75,6 +78,17 @@ def _device_times(call: Callable[[], object], runs: int, flush: torch.Tensor) ->
             spans.append((start, end))
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in spans]
+
+
+def launch_time(call: Callable[[], object], device: torch.device) -> float | None:
+    """The median microseconds that the host takes to queue a call on a GPU."""
+    if device.type != "cuda":
+        return None
+    times = []
+    for _ in range(_HOST_RUNS):
+        torch.cuda.synchronize()  # a full queue would make the host wait
+        times.append(_host_time(call))
+    return statistics.median(times)
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:

@@ -6,19 +6,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
 import convolt
 from convolt.bench import results
+from convolt.bench.blur_inputs import read_photos
 from convolt.bench.layer_files import SUITES, load_layers
 from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, Layer
 from convolt.bench.runner import Runner, Settings
 from convolt.bench.selection import first_of_each_family, select
 from convolt.bench.summary import summarize_families
+from convolt.cli.console import FAILED, INTERRUPTED, plain_console, progress_bar, refusing_bad_usage
+from convolt.cli.devices import DeviceName, find_device
 from convolt.cli.outputs import check_outputs, write_atomically
 from convolt.cli.tables import print_report
 from convolt.runtime.devices import describe
@@ -36,7 +37,6 @@ else:
     Order = enum.StrEnum("Order", ORDERS)
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
 def bench(
@@ -52,9 +52,7 @@ def bench(
     quick: Annotated[
         bool, Option("--quick", help="One layer of each family; shrunk on a CPU.")
     ] = False,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N; the GPU if there is one.")
-    ] = None,
+    device: DeviceName = None,
     dtype: Annotated[
         DType | None, Option(help="By default the layer's, or bfloat16 (float32 on a CPU).")
     ] = None,
@@ -62,6 +60,9 @@ def bench(
     no_vendor: Annotated[
         bool, Option("--no-vendor", help="Let convolt use only its own kernels.")
     ] = False,
+    photo: Annotated[
+        list[Path] | None, Option(help="A photo for the blurs; Matplotlib's sample by default.")
+    ] = None,
     budget_ms: Annotated[int, Option(min=0, help="Time spent on each timing.")] = 25,
     json_path: Annotated[Path | None, Option("--json", help="Save the results here.")] = None,
     plot: Annotated[Path | None, Option(help="Save a chart: .png, .svg or .pdf.")] = None,
@@ -69,19 +70,18 @@ def bench(
         Path | None, Option(help="Show the results that --json saved, and run nothing.")
     ] = None,
 ) -> None:
-    """Check and time convolt beside PyTorch.
+    """Check and time convolt beside PyTorch and other libraries.
 
-    --suite, --family, --name, --exclude, --pass and --order may be repeated.
+    --suite, --family, --name, --exclude, --pass, --order and --photo may be repeated.
     """
-    # Names and messages are the user's text, not Rich's markup.
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = plain_console()
     filters = (family or (), name or (), exclude or ())
-    try:
+    with refusing_bad_usage():
         if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise ValueError(f"--plot {plot} must end in one of: {', '.join(_PLOT_SUFFIXES)}.")
-        check_outputs([json_path, plot], inputs=[file, load])
+        check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
         if load:
-            if any((file, suite, passes, order, quick, device, dtype, algorithm, no_vendor)):
+            if any((file, suite, passes, order, quick, device, dtype, algorithm, no_vendor, photo)):
                 raise ValueError(
                     "--load takes only --family, --name, --exclude, --json and --plot."
                 )
@@ -91,7 +91,7 @@ def bench(
             layers = select(_layers(file, suite or ()), *filters)
             if quick and not name:
                 layers = first_of_each_family(layers)
-            target = _device(device)
+            target = find_device(device)
             settings = Settings(
                 device=target,
                 dtype=dtype and str(dtype),
@@ -101,11 +101,11 @@ def bench(
                 orders=tuple(map(str, order or ORDERS)),
                 budget_ms=budget_ms,
                 shrink=quick and target.type == "cpu",
+                photos=tuple(map(str, photo or ())),
             )
+            if photo:
+                read_photos(photo)  # refuses a file that is no image
             _check_algorithm(settings)
-    except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(_BAD_USAGE) from error
 
     if not load:
         report = _run(layers, settings, console)
@@ -113,23 +113,12 @@ def bench(
     saved = _save(report, json_path, plot)
     print_report(console, report)
     if report.failures or not saved:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
 
 
 def _layers(file: Path | None, suites: Sequence[str]) -> list[Layer]:
     paths = [SUITES[suite] for suite in dict.fromkeys(suites)] + ([file] if file else [])
     return [layer for path in paths or [SUITES["models"]] for layer in load_layers(path)]
-
-
-def _device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if gpus and name in (None, "cuda"):
-        name = gpus[0]
-    if name not in (None, "cpu", *gpus):
-        raise ValueError(
-            f"--device {name} is not one of this machine's: {', '.join(['cpu', *gpus])}."
-        )
-    return torch.device(name or "cpu")
 
 
 def _check_algorithm(settings: Settings) -> None:
@@ -149,18 +138,9 @@ def _check_algorithm(settings: Settings) -> None:
 def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> results.Report:
     runner = Runner(settings)
     finished: list[results.LayerResult] = []
-    status = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    status = plain_console(stderr=True)
     # No refreshing thread: it would take the interpreter's lock in the middle of a timing.
-    progress = Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=status,
-        auto_refresh=False,
-        transient=True,
-        disable=not status.is_terminal,
-    )
+    progress = progress_bar(status, auto_refresh=False)
     task = progress.add_task("planning", total=None)
 
     def show(activity: str, done: int, total: int) -> None:
@@ -181,7 +161,7 @@ def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> resul
         if finished:
             print_report(console, runner.report(finished))
         status.print(f"Interrupted after {len(finished)} of {len(layers)} layers; saved nothing.")
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
     return runner.report(finished)
 
 

@@ -15,7 +15,7 @@ Row = TypeVar("Row")
 Case = tuple[LayerResult, Measurement]
 Columns = dict[str, Callable[[Row], str | Text]]
 
-_TEXT_COLUMNS = ("layer", "pass", "order", "algorithm", "family")
+_TEXT_COLUMNS = ("layer", "pass", "data", "order", "algorithm", "family")
 
 
 def _number(value: float | None, spec: str) -> str:
@@ -39,20 +39,32 @@ def _extra_megabytes(peak: int | None, result: int | None) -> str:
     return "" if peak is None or result is None else _megabytes(max(peak - result, 0))
 
 
+def _convolt_time(case: Case) -> str | Text:
+    return Text("FAILED", "bold red") if case[1].failure else _microseconds(case[1].convolt_us)
+
+
 _TIME_COLUMNS: Columns[Case] = {
     "layer": lambda case: case[0].name,
     "pass": lambda case: case[1].pass_name,
     "order": lambda case: "" if case[0].op == "layout" else case[1].order,
     "algorithm": lambda case: case[1].algorithm or "",
     "floor\nµs": lambda case: _microseconds(case[1].floor_us),
-    "convolt\nµs": lambda case: (
-        Text("FAILED", "bold red") if case[1].failure else _microseconds(case[1].convolt_us)
-    ),
+    "convolt\nµs": _convolt_time,
     "torch\nµs": lambda case: _microseconds(case[1].torch_us),
     "speed\n-up": lambda case: _speedup(case[1].speedup),
     "share\nof copy": lambda case: (
         _number(case[1].share_of_floor, ".0%") if case[0].op == "layout" else ""
     ),
+}
+_BLUR_COLUMNS: Columns[Case] = {
+    "layer": lambda case: case[0].name,
+    "data": lambda case: case[1].pass_name,
+    "algorithm": lambda case: case[1].algorithm or "",
+    "copy\nµs": lambda case: _microseconds(case[1].floor_us),
+    "convolt\nµs": _convolt_time,
+    "times\ncopy": lambda case: _number(case[1].times_floor, ".2f"),
+    "times\nuniform": lambda case: _number(case[1].times_uniform, ".2f"),
+    "host\nµs": lambda case: _microseconds(case[1].host_us),
 }
 _MEMORY_COLUMNS: Columns[Case] = {
     "operands\nMB": lambda case: _megabytes(case[1].operand_bytes),
@@ -70,6 +82,8 @@ _SUMMARY_COLUMNS: Columns[Summary] = {
     "speed-up\nlayout": lambda row: _speedup(row.layout_speedup),
     "share\nof copy": lambda row: _number(row.copy_share, ".0%"),
     "worst\nshare": lambda row: _number(row.worst_copy_share, ".0%"),
+    "times\ncopy": lambda row: _number(row.times_copy, ".2f"),
+    "speed-up over\nfastest peer": lambda row: _speedup(row.peer_speedup),
     "cases by\nvendor": lambda row: f"{row.by_vendor}/{row.cases}",
     "failed": lambda row: Text(str(row.failed), "bold red") if row.failed else "",
 }
@@ -79,7 +93,14 @@ def print_report(console: Console, report: Report) -> None:
     """The summary comes last, where it stays on the screen."""
     cases = [(layer, each) for layer in report.layers for each in layer.measurements]
     has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
-    _print_table(console, cases, _TIME_COLUMNS | (_MEMORY_COLUMNS if has_memory else {}))
+    memory = _MEMORY_COLUMNS if has_memory else {}
+    blurs = [case for case in cases if case[0].op == "blur"]
+    _print_table(console, [case for case in cases if case[0].op != "blur"], _TIME_COLUMNS | memory)
+    peers = {peer for _, each in blurs for peer in (*each.peer_us, *each.peer_failures)}
+    columns = dict(_BLUR_COLUMNS)
+    for peer in sorted(peers):
+        columns |= _peer_columns(peer)
+    _print_table(console, blurs, columns | memory)
     for layer, each in report.failures:
         console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
     summaries = summarize_families(report.layers)
@@ -88,12 +109,23 @@ def print_report(console: Console, report: Report) -> None:
         console.print(note)
 
 
+def _peer_columns(peer: str) -> Columns[Case]:
+    return {
+        f"{peer}\nµs": lambda case: (
+            "n/a" if peer in case[1].peer_failures else _microseconds(case[1].peer_us.get(peer))
+        ),
+        f"speed-up\n{peer}": lambda case: _speedup(case[1].speedup_over(peer)),
+    }
+
+
 def _print_table(console: Console, rows: Sequence[Row], columns: Columns[Row]) -> None:
+    if not rows:
+        return
     cells = {title: [cell(row) for row in rows] for title, cell in columns.items()}
     filled = {title: column for title, column in cells.items() if any(column)}
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in filled:
-        table.add_column(title, justify="left" if title in _TEXT_COLUMNS else "right")
+        table.add_column(Text(title), justify="left" if title in _TEXT_COLUMNS else "right")
     for row in zip(*filled.values(), strict=True):
         table.add_row(*row)
     # At its natural width: on a narrow terminal, long lines are better than cut figures.
@@ -111,6 +143,9 @@ def _notes(report: Report, total: Summary) -> list[str]:
         notes.append("The layers were shrunk to suit a CPU.")
     if total.by_vendor:
         notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
+    measurements = [each for layer in report.layers for each in layer.measurements]
+    reasons = dict.fromkeys(pair for each in measurements for pair in each.peer_failures.items())
+    notes += [f"n/a for {peer}: {reason}" for peer, reason in reasons]
     if total.failed:
         notes.append(f"{total.failed} of {total.cases} cases failed, and count towards no mean.")
     return notes

@@ -1,0 +1,16 @@
+import pytest
+from typer.testing import CliRunner
+
+from convolt.cli.app import app
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    # Starting compiler processes for each run would take most of these tests' time on a GPU.
+    monkeypatch.setattr("convolt.bench.runner.compile_in_parallel", lambda *_: None)
+
+    def bench(*arguments):
+        common = ["bench", "--budget-ms", "0"]
+        return CliRunner().invoke(app, [*common, *arguments], catch_exceptions=False)
+
+    return bench
