@@ -3,11 +3,19 @@
 import importlib.util
 import sys
 
-_NEEDED = ("matplotlib", "rich", "typer")
+# The package that provides each module.
+_NEEDED = {
+    "cv2": "opencv-python-headless",
+    "matplotlib": "matplotlib",
+    "PIL": "pillow",
+    "rich": "rich",
+    "tifffile": "tifffile",
+    "typer": "typer",
+}
 
 
 def main() -> None:
-    missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
+    missing = [name for module, name in _NEEDED.items() if not importlib.util.find_spec(module)]
     if missing:
         sys.exit(f"The convolt command needs its `cli` extra: pip install {' '.join(missing)}")
 

@@ -3,6 +3,7 @@
 import typer
 
 from convolt.cli.bench import bench
+from convolt.cli.blur import blur
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -11,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(bench)
+app.command()(blur)
 
 
 @app.callback()
