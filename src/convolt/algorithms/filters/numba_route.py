@@ -3,14 +3,16 @@
 import functools
 import importlib.util
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from convolt.algorithms.filters.base import Filtering
-from convolt.algorithms.filters.batches import AXES, CHANNEL, DEPTH, FRAME, SAMPLE
-from convolt.kernels.cpu.tiling import CACHE_LINE, Box, Tiling, most_cells_in_tile
+from convolt.algorithms.filters.batches import AXES, CHANNEL, DEPTH, FRAME, SAMPLE, Batch
+from convolt.kernels.cpu.tiling import CACHE_LINE, Box, Tiling
 from convolt.problems.device import Device
+from convolt.problems.integers import ceil_div, round_up
 from convolt.problems.window import PADDING_MODES
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.pages import prefer_huge_pages
@@ -28,7 +30,7 @@ class NumbaRoute:
         return None
 
     def workspace_bytes(self, filtering: Filtering) -> int:
-        schedule = _Schedule.of(filtering)
+        schedule = _schedule(filtering)
         return schedule.threads * schedule.scratch_bytes
 
     def builds(self, filtering: Filtering) -> tuple[KernelBuild, ...]:
@@ -38,32 +40,32 @@ class NumbaRoute:
         from convolt.kernels.cpu import pixels, separable
 
         sources, targets, windows, _ = filtering
-        sum_dtype, schedule = filtering.sum_dtype, _Schedule.of(filtering)
-        source, target = (
-            separable.Operand(
-                *map(np.ascontiguousarray, (batch.shapes, batch.strides, batch.addresses)),
-                pixels.compiled(copy, batch.dtype, sum_dtype).address,
+        sum_dtype, schedule = filtering.sum_dtype, _schedule(filtering)
+
+        def operand(batch: Batch, copy: Callable[..., None]) -> separable.Operand:
+            # Copies are dense and writable, so that Numba always sees the same types.
+            tables = batch.shapes.copy(), batch.strides.copy(), batch.addresses.copy()
+            address = pixels.compiled(copy, batch.dtype, sum_dtype).address
+            return separable.Operand(
+                *tables, batch.dtype.itemsize, batch.dtype == sum_dtype, address
             )
-            for batch, copy in ((sources, pixels.read_pixels), (targets, pixels.write_pixels))
-        )
+
         job = separable.Job(
-            source,
-            target,
-            is_target_sums=targets.dtype == sum_dtype,
-            samples=int(targets.shapes[:, SAMPLE].sum()),
+            source=operand(sources, pixels.read_pixels),
+            target=operand(targets, pixels.write_pixels),
+            samples=len(targets.shapes) * int(targets.shapes[0, SAMPLE]),
             places=schedule.places,
             modes=schedule.modes,
-            taps=windows.taps.detach().to(sum_dtype).numpy(),
+            taps=windows.taps.to(sum_dtype).numpy(force=True),
             spans=windows.spans.numpy(),
             tiling=schedule.tiling,
-            next_tile=np.zeros(1, np.int64),
+            unclaimed=np.zeros(1, np.int64),
         )
         kernel = separable.compiled(sum_dtype)
 
         def work() -> None:
             scratch = np.zeros(schedule.scratch_bytes, np.uint8)
-            address = scratch.ctypes.data
-            kernel(job, address + -address % CACHE_LINE)
+            kernel(job, round_up(scratch.ctypes.data, CACHE_LINE))
 
         prefer_huge_pages(targets.tensors[0], schedule.cells * targets.dtype.itemsize)
         share(work, schedule.threads)
@@ -83,38 +85,51 @@ class _Schedule(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        return self.tiling.scratch.end + CACHE_LINE
+        return self.tiling.scratch_bytes + CACHE_LINE
 
-    @classmethod
-    def of(cls, filtering: Filtering) -> "_Schedule":
-        sources, targets, windows, modes = filtering
-        rank = len(modes)
-        cells = int(targets.shapes.prod(1).sum())
-        threads = threads_for(cells * sum(windows.longest))
-        source, target = sources.shapes.max(0).tolist(), targets.shapes.max(0).tolist()
-        strides = targets.strides[0].tolist()
 
-        def spacing(place: int) -> float:
-            return strides[place] if target[place] > 1 else math.inf
+def _schedule(filtering: Filtering) -> _Schedule:
+    sources, targets, windows, modes = filtering
+    cells = int(targets.shapes.prod(1).sum())
+    rows = sources.shapes.max(0), targets.shapes.max(0), targets.strides[0]
+    return _schedule_for(
+        *[tuple(row.tolist()) for row in rows],
+        windows.longest,
+        modes,
+        filtering.sum_dtype.itemsize,
+        cells,
+        threads_for(cells * sum(windows.longest)),
+    )
 
-        filtered = sorted(range(AXES - rank, AXES), key=spacing, reverse=True)
-        frames, channels = sorted((FRAME, CHANNEL), key=spacing, reverse=True)
-        places = Box(frames, *range(DEPTH, AXES - rank), *filtered, channels)
-        if spacing(channels) > spacing(places.width):
-            target[channels] = 1  # planar: a tile holds one channel
 
-        def box(numbers: list[int]) -> Box:
-            return Box(*[numbers[place] for place in places])
+@functools.lru_cache(maxsize=256)
+def _schedule_for(
+    source: tuple[int, ...],
+    target: tuple[int, ...],
+    strides: tuple[int, ...],
+    longest: tuple[int, ...],
+    modes: tuple[str, ...],
+    itemsize: int,
+    cells: int,
+    threads: int,
+) -> _Schedule:
+    """The kernel's axes follow the target's memory order, so a transposed image is as fast."""
 
-        unfiltered = [1] * (AXES - rank)
-        tiling = Tiling.of(
-            box(source),
-            box(target),
-            box([*unfiltered, *windows.longest]),
-            rank,
-            filtering.sum_dtype.itemsize,
-            most_cells_in_tile(cells, threads),
-        )
-        return cls(
-            places, box([*unfiltered, *map(PADDING_MODES.index, modes)]), tiling, cells, threads
-        )
+    def spacing(place: int) -> float:
+        return strides[place] if target[place] > 1 else math.inf
+
+    def box(numbers: Sequence[int]) -> Box:
+        """From numbers for the last places."""
+        padded = [0] * (AXES - len(numbers)) + list(numbers)
+        return Box(*[padded[place] for place in places])
+
+    first_filtered = AXES - len(modes)
+    filtered = sorted(range(first_filtered, AXES), key=spacing, reverse=True)
+    frames, channels = sorted((FRAME, CHANNEL), key=spacing, reverse=True)
+    places = Box(frames, *range(DEPTH, first_filtered), *filtered, channels)
+    largest = box(target)
+    if spacing(channels) > spacing(places.width):
+        largest = largest._replace(channels=1)  # planar, so a tile holds one channel
+    tiling = Tiling.of(box(source), largest, box(longest), itemsize, cells, threads)
+    threads = min(threads, ceil_div(cells, math.prod(tiling.tile)))
+    return _Schedule(places, box([*map(PADDING_MODES.index, modes)]), tiling, cells, threads)

@@ -9,49 +9,49 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.registry import cpu_target
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PROCESSOR = cpu_target.target_context.codegen().magic_tuple()  # triple, name, features
-_FEATURES = _PROCESSOR[2].split(",")
-REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
-REGISTERS = 32 if "+avx512f" in _FEATURES or _PROCESSOR[0].startswith(("aarch64", "arm64")) else 16
+_TRIPLE, _MODEL, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_HAS_AVX512, _HAS_AVX = (feature in _FEATURES.split(",") for feature in ("+avx512f", "+avx"))
+REGISTER_BYTES = 64 if _HAS_AVX512 else 32 if _HAS_AVX else 16
+REGISTERS = 32 if _HAS_AVX512 or _TRIPLE.startswith(("aarch64", "arm64")) else 16
 
 # Kernels allocate nothing and raise nothing, so they count no references and check no divisors.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
 def subroutine(function: Function) -> Function:
-    """A function that only kernels call."""
-    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    return cast(Function, jit(function))
+    """Let kernels call a function. Unlike `njit`, this makes no copy for a constant argument."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
-def compile_kernel(function: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-    """A kernel for these Numba types, which Python calls and which releases the GIL."""
+def kernel(function: Function, variant: object) -> Function:
+    """Compiled at its first call; it releases the GIL. `variant` names its arguments' types."""
     jit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True)
-    return cast(Callable[..., None], _compile(jit, function, arguments))
+    return cast(Function, _cached_on_disk(jit, function, variant))
 
 
-def compile_callback(function: Callable[..., None], *arguments: Any) -> Any:
+def callback(function: Callable[..., None], *argument_types: Any) -> Any:
     """A function that kernels `call` by its `address`, and so need not be compiled for."""
-    return _compile(numba.cfunc, function, arguments)
+    jit = functools.partial(numba.cfunc, numba.void(*argument_types))
+    return _cached_on_disk(jit, function, argument_types)
 
 
-def _compile(jit: Any, function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
-    """Numba names its cache files after the function, so each variant gets a name of its own.
+def _cached_on_disk(jit: Any, function: Callable[..., Any], variant: object) -> Any:
+    """Numba names its cache files after the function, so each build gets a name of its own.
 
     Otherwise a change to a subroutine in another file would go unseen, and two processes that
     save different variants at once could leave one's code under the other's key.
     """
-    variant = hashlib.sha256(_sources() + repr((arguments, _PROCESSOR)).encode()).hexdigest()
+    build = repr((variant, _TRIPLE, _MODEL, _FEATURES)).encode() + _sources()
     renamed = FunctionType(function.__code__, function.__globals__)
-    renamed.__qualname__ = f"{function.__name__}_{variant[:16]}"
-    signature = numba.void(*arguments)
-    return jit(signature, cache=_can_cache(renamed), **_OPTIONS)(renamed)
+    renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
+    return jit(cache=_can_cache(renamed), **_OPTIONS)(renamed)
 
 
-def _can_cache(function: Callable[..., None]) -> bool:
+def _can_cache(function: Callable[..., Any]) -> bool:
     try:
         numba.njit(cache=True)(function)
     except RuntimeError:  # no folder is writable

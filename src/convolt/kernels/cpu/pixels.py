@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from numba import int64
 
-from convolt.kernels.cpu.compiler import compile_callback, subroutine
+from convolt.kernels.cpu.compiler import callback, subroutine
 from convolt.kernels.cpu.pointers import Pointer
 from convolt.kernels.cpu.vectors import lanes, load, store, zeros
 
@@ -18,7 +18,7 @@ from convolt.kernels.cpu.vectors import lanes, load, store, zeros
 @functools.cache
 def compiled(copy: Callable[..., None], dtype: torch.dtype, sum_dtype: torch.dtype) -> Any:
     """`read_pixels` or `write_pixels`, for a tensor of this dtype."""
-    return compile_callback(copy, Pointer(sum_dtype), Pointer(dtype), *[int64] * 5)
+    return callback(copy, Pointer(sum_dtype), Pointer(dtype), *[int64] * 5)
 
 
 def read_pixels(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from convolt.kernels.cpu.casts import cell_type
@@ -26,10 +27,6 @@ class Pointer(types.Type):  # type: ignore[misc]
         def __setitem__(self, cell: int, value: int) -> None: ...
 
 
-def scalar_type(dtype: torch.dtype) -> Any:
-    return getattr(types, str(dtype).removeprefix("torch."))
-
-
 @register_model(Pointer)
 class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, pointer: Pointer) -> None:
@@ -37,14 +34,28 @@ class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 @intrinsic
-def pointer_to(_: Any, address: Any, array: Any) -> Any:
-    """A pointer to cells of the array's dtype."""
-    pointer = Pointer(getattr(torch, array.dtype.name))
+def pointer_to(_: Any, address: Any, numpy_dtype: Any) -> Any:
+    pointer = Pointer(getattr(torch, numpy_dtype.dtype.name))
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
         return builder.inttoptr(values[0], context.get_value_type(pointer))
 
-    return pointer(types.int64, array), emit
+    return pointer(types.int64, numpy_dtype), emit
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, offset_bytes: Any) -> Any:
+    """Start to load a cache line. It need not be mapped."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        line = builder.gep(builder.bitcast(values[0], cgutils.voidptr_t), [values[1]])
+        for_reading, in_every_level, as_data = map(cgutils.int32_t, (0, 3, 1))
+        arguments = line, for_reading, in_every_level, as_data
+        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, arguments)
+
+    return types.void(pointer, types.int64), emit
 
 
 @intrinsic
@@ -76,9 +87,7 @@ def _type_of_sum(_: Any) -> Any:
 
 @type_callable(operator.getitem)
 def _type_of_item(_: Any) -> Any:
-    return lambda pointer, cell: (
-        scalar_type(pointer.cell_dtype) if isinstance(pointer, Pointer) else None
-    )
+    return lambda pointer, cell: _item_type(pointer) if isinstance(pointer, Pointer) else None
 
 
 @type_callable(operator.setitem)
@@ -97,5 +106,11 @@ def _get(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
 
 
 @lower_builtin(operator.setitem, Pointer, types.Integer, types.Integer)
-def _set(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-    builder.store(values[2], builder.gep(values[0], [values[1]]))
+def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    pointer, _, integer = signature.args
+    item = context.cast(builder, values[2], integer, _item_type(pointer))
+    builder.store(item, builder.gep(values[0], [values[1]]))
+
+
+def _item_type(pointer: Pointer) -> Any:
+    return getattr(types, str(pointer.cell_dtype).removeprefix("torch."))

@@ -4,164 +4,155 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convolt.kernels.cpu.compiler import compile_kernel, subroutine
-from convolt.kernels.cpu.pointers import claim, pointer_to, scalar_type
-from convolt.kernels.cpu.tiles import IN_PLACE, Axis, Cells, Ring, Tile, filter_tile
-from convolt.kernels.cpu.tiling import Box, Scratch, Tiling
+from convolt.kernels.cpu.compiler import kernel, subroutine
+from convolt.kernels.cpu.pointers import claim, pointer_to
+from convolt.kernels.cpu.references import by_reference
+from convolt.kernels.cpu.tiles import Axis, Memory, Ring, Tile, filter_tile
+from convolt.kernels.cpu.tiling import Box, RingLayout, Tiling
+from convolt.problems.integers import ceil_div
 
-Table = NDArray[np.int64]
-_SAMPLE = 0
+_FRAMES, _DEPTH, _HEIGHT, _WIDTH, _CHANNELS = range(len(Box._fields))
 
 
 class Operand(NamedTuple):
-    """A row for each sample, or one whose first axis counts the samples."""
+    """The tables have a row for each sample, or one row whose first axis counts the samples."""
 
-    shapes: Table
-    strides: Table
-    addresses: Table
-    copy: int  # the address of the callback that reads or writes its pixels
+    shapes: NDArray[np.int64]
+    strides: NDArray[np.int64]
+    addresses: NDArray[np.int64]
+    itemsize: int
+    has_sum_dtype: bool
+    copy: int  # the address of a callback from `pixels`
 
 
 class Job(NamedTuple):
     source: Operand
     target: Operand
-    is_target_sums: bool  # whether it has their dtype
     samples: int
-    places: Box  # of the axes in the operands' tables; the filtered ones are last there
+    places: Box  # of the axes in the operands' tables, where the filtered ones come last
     modes: Box
-    taps: NDArray[Any]  # (1 or samples, rank, longest)
+    taps: NDArray[Any]  # (1 or samples, rank, longest), in the dtype of the sums
     spans: NDArray[np.int32]  # (1 or samples, rank, 2): length and `before`
     tiling: Tiling
-    next_tile: Table  # (1,), shared by the threads
+    unclaimed: NDArray[np.int64]  # (1,): the first tile that no thread has claimed
 
 
 @functools.cache
 def compiled(sum_dtype: torch.dtype) -> Callable[[Job, int], None]:
-    def array(dtype: Any, axes: int) -> Any:
-        return numba.types.Array(dtype, axes, "C")
-
-    def record(kind: Any, *fields: Any) -> Any:
-        return numba.types.BaseTuple.from_types(fields, kind)
-
-    number = numba.int64
-    box, scratch = (record(kind, *[number] * len(kind._fields)) for kind in (Box, Scratch))
-    operand = record(Operand, array(number, 2), array(number, 2), array(number, 1), number)
-    tiling = record(Tiling, box, number, number, number, number, scratch)
-    windows = array(scalar_type(sum_dtype), 3), array(numba.int32, 3)
-    fields = operand, operand, numba.boolean, number, box, box, *windows, tiling, array(number, 1)
-    return compile_kernel(filter_batch, record(Job, *fields), number)
+    return kernel(filter_batch, sum_dtype)
 
 
 def filter_batch(job: Job, scratch: int) -> None:
     """`scratch` is the address of this thread's memory, which is zeroed and starts a cache line."""
-    counter = pointer_to(job.next_tile.ctypes.data, job.next_tile)
-    tile = claimed = first = 0
+    tiling, shared = job.tiling, by_reference(job)
+    unclaimed = pointer_to(job.unclaimed.ctypes.data, np.int64)
+    tile = claimed = first = 0  # tiles are numbered through the batch
     for sample in range(job.samples):
-        row = min(sample, len(job.target.shapes) - 1)
         tiles = 1
         for axis in range(len(job.places)):
-            tiles *= -(-job.target.shapes[row, job.places[axis]] // job.tiling.tile[axis])
+            tiles *= _cut(shared, sample, axis)[0]
         while True:
             if tile == claimed:
-                tile = claim(counter, job.tiling.tiles_per_claim)
-                claimed = tile + job.tiling.tiles_per_claim
+                tile = claim(unclaimed, tiling.tiles_per_claim)
+                claimed = tile + tiling.tiles_per_claim
             if tile >= first + tiles:
                 break
-            _filter_numbered_tile(job, scratch, sample, tile - first)
+            _filter_numbered_tile(shared, scratch, sample, tile - first)
             tile += 1
         first += tiles
 
 
 @subroutine
 def _filter_numbered_tile(job: Job, scratch: int, sample: int, number: int) -> None:
-    source, target, tiling, parts = job.source, job.target, job.tiling, job.tiling.scratch
-    source_row, target_row = (
-        min(sample, len(source.shapes) - 1),
-        min(sample, len(target.shapes) - 1),
-    )
-    origin = (sample - source_row) * source.strides[source_row, _SAMPLE]
-    start = (sample - target_row) * target.strides[target_row, _SAMPLE]
-    place = number, origin, start
-    channels, place = _axis(job, sample, 4, place)
-    width, place = _axis(job, sample, 3, place)
-    height, place = _axis(job, sample, 2, place)
-    depth, place = _axis(job, sample, 1, place)
-    _, (_, origin, start) = _axis(job, sample, 0, place)
+    height, number = _axis(job, sample, _HEIGHT, number)
+    depth, number = _axis(job, sample, _DEPTH, number)
+    channels, number = _axis(job, sample, _CHANNELS, number)
+    frames, number = _axis(job, sample, _FRAMES, number)
+    width, number = _axis(job, sample, _WIDTH, number)
+    origin = frames.first * frames.source_stride + channels.first * channels.source_stride
+    start = 0
+    for axis in (frames, depth, height, width, channels):
+        start += axis.first * axis.target_stride
 
-    is_dense = width.target_stride == channels.extent and (
-        channels.extent == 1 or channels.target_stride == 1
-    )
-    write = IN_PLACE if job.is_target_sums and is_dense else target.copy
-    sums, table = job.taps, job.next_tile
+    layout, sums = job.tiling, job.taps.dtype
+    source_strides = width.source_stride, channels.source_stride
+    target_strides = width.target_stride, channels.target_stride
     tile = Tile(
-        Cells(pointer_to(source.addresses[source_row], sums), source.copy),
+        _memory(job.source, sample, channels.extent, source_strides, sums),
+        _memory(job.target, sample, channels.extent, target_strides, sums),
         depth,
         height,
         width,
         channels,
-        pointer_to(scratch + parts.line, sums),
-        pointer_to(scratch + parts.shifts, table),
-        pointer_to(scratch + parts.results, sums),
-        Ring(
-            pointer_to(scratch + parts.rows, sums),
-            tiling.row_slots,
-            tiling.pitch,
-            pointer_to(scratch + parts.row_offsets, table),
-            pointer_to(scratch + parts.row_cells, table),
-        ),
-        Ring(
-            pointer_to(scratch + parts.planes, sums),
-            tiling.plane_slots,
-            tiling.pitch * (tiling.tile.height | 1),
-            pointer_to(scratch + parts.plane_offsets, table),
-            pointer_to(scratch + parts.plane_cells, table),
-        ),
+        pointer_to(scratch + layout.line, sums),
+        pointer_to(scratch + layout.shifts, np.int64),
+        pointer_to(scratch + layout.results, sums),
+        _ring(scratch, layout.rows, sums),
+        _ring(scratch, layout.planes, sums),
     )
-    cells = Cells(pointer_to(target.addresses[target_row], sums), write)
-    filter_tile(tile, job.taps.shape[1], origin, cells, start)
+    filter_tile(by_reference(tile), job.taps.shape[1], origin, start)
 
 
 @subroutine
-def _axis(job: Job, sample: int, axis: int, at: tuple[int, int, int]) -> Any:
-    source, target, place = job.source, job.target, job.places[axis]
-    source_row, target_row = (
-        min(sample, len(source.shapes) - 1),
-        min(sample, len(target.shapes) - 1),
-    )
-    number, origin, start = at
-    size = target.shapes[target_row, place]
-    pieces = -(-size // job.tiling.tile[axis])
+def _cut(job: Job, sample: int, axis: int) -> tuple[int, int]:
+    """(pieces, size) of the target's axis."""
+    size = job.target.shapes[_row(job.target, sample), job.places[axis]]
+    return _ceil_div(size, job.tiling.tile[axis]), size
+
+
+@subroutine
+def _axis(job: Job, sample: int, axis: int, number: int) -> tuple[Axis, int]:
+    """The piece that the last digit of a tile's number names, and the digits before that."""
+    pieces, size = _cut(job, sample, axis)
     number, piece = divmod(number, pieces)
-    step = -(-size // pieces)
-    first = piece * step
-    extent = min(step, size - first)
-    source_stride, target_stride = (
-        source.strides[source_row, place],
-        target.strides[target_row, place],
-    )
-    start += first * target_stride
+    extent = _ceil_div(size, pieces)
+
+    source, target, place = job.source, job.target, job.places[axis]
     rows, rank, longest = job.taps.shape
-    row, window = min(sample, rows - 1), place + rank - source.shapes.shape[1]
-    taps, length = pointer_to(job.taps.ctypes.data, job.taps), 1
-    if window < 0:
-        origin += first * source_stride
-    else:
-        taps = taps + (row * rank + window) * longest
-        length = job.spans[row, window, 0]
-        first -= job.spans[row, window, 1]
-    cut = Axis(
-        extent,
-        first,
-        source.shapes[source_row, place],
-        source_stride,
-        target_stride,
+    # An axis that is not filtered gets the first window, which nothing reads.
+    row, window = min(sample, rows - 1), max(place + rank - source.shapes.shape[1], 0)
+    return Axis(
+        piece * extent,
+        min(extent, size - piece * extent),
+        target.strides[_row(target, sample), place],
+        source.shapes[_row(source, sample), place],
+        source.strides[_row(source, sample), place],
+        pointer_to(job.taps.ctypes.data, job.taps.dtype) + (row * rank + window) * longest,
+        int(job.spans[row, window, 0]),
+        int(job.spans[row, window, 1]),
         job.modes[axis],
-        taps,
-        length,
+    ), number
+
+
+@subroutine
+def _memory(
+    operand: Operand, sample: int, channels: int, strides: tuple[int, int], sums: Any
+) -> Memory:
+    row = _row(operand, sample)
+    address = operand.addresses[row] + (sample - row) * operand.strides[row, 0] * operand.itemsize
+    is_dense = strides[0] == channels and (strides[1] == 1 or channels == 1)
+    holds_sums, cell_bytes = is_dense and operand.has_sum_dtype, is_dense * operand.itemsize
+    return Memory(pointer_to(address, sums), operand.copy, holds_sums, cell_bytes)
+
+
+@subroutine
+def _ring(scratch: int, layout: RingLayout, sums: Any) -> Ring:
+    return Ring(
+        Memory(pointer_to(scratch + layout.slots, sums), 0, True, 0),
+        layout.capacity,
+        layout.pitch,
+        pointer_to(scratch + layout.offsets, np.int64),
+        pointer_to(scratch + layout.cells, np.int64),
     )
-    return cut, (number, origin, start)
+
+
+@subroutine
+def _row(operand: Operand, sample: int) -> int:
+    return min(sample, len(operand.addresses) - 1)
+
+
+_ceil_div = subroutine(ceil_div)

@@ -5,15 +5,29 @@ Every path adds the taps in order, so a cell's bits do not depend on how the wor
 the last vector overlaps the one before it rather than run past the end.
 """
 
+from typing import NamedTuple
+
 from convolt.kernels.cpu.compiler import REGISTERS, subroutine
-from convolt.kernels.cpu.pointers import Pointer
-from convolt.kernels.cpu.tiling import ROWS_AT_ONCE
+from convolt.kernels.cpu.pointers import Pointer, prefetch
+from convolt.kernels.cpu.tiling import CACHE_LINE, ROWS_AT_ONCE
 from convolt.kernels.cpu.vectors import Vector, lanes, load, multiply_add, store, zeros
 
 # Eight independent sums hide the latency of two multiply-add units.
 _ONE_ROW_REGISTERS = 8
 # Four sums and three rows are live at a time.
 _FOUR_ROW_REGISTERS = REGISTERS // 8
+
+
+class Ahead(NamedTuple):
+    """Rows of a tensor that are needed next: four if four are summed at once, or else one.
+
+    They are fetched a little at each vector, so that waiting for memory overlaps the arithmetic.
+    """
+
+    base: Pointer
+    start: int
+    pitch: int
+    cell_bytes: int  # 0 fetches nothing
 
 
 @subroutine
@@ -26,20 +40,22 @@ def sum_rows(
     offsets: Pointer,
     taps: Pointer,
     length: int,
+    ahead: Ahead,
 ) -> None:
     """Fill `count` rows of `cells` cells, which start `pitch` apart."""
     block = zeros(taps, _FOUR_ROW_REGISTERS)
     if count == ROWS_AT_ONCE and cells >= lanes(block):
-        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, block)
+        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, ahead, block)
         return
     wide, narrow, scalar = zeros(taps, _ONE_ROW_REGISTERS), zeros(taps, 1), zeros(taps, 0)
     for row in range(count):
+        sums = target + row * pitch
         if cells >= lanes(wide):
-            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, wide)
+            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, wide)
         elif cells >= lanes(narrow):
-            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, narrow)
+            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, narrow)
         else:
-            _sum_row(target + row * pitch, cells, rows, offsets + row, taps, length, scalar)
+            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, scalar)
 
 
 @subroutine
@@ -50,10 +66,12 @@ def _sum_row(
     offsets: Pointer,
     taps: Pointer,
     length: int,
+    ahead: Ahead,
     zero: Vector,
 ) -> None:
     for cell in range(0, cells, lanes(zero)):
         cell = min(cell, cells - lanes(zero))
+        _fetch(ahead, cell, lanes(zero))
         total = zero
         for tap in range(length):
             total = multiply_add(load(rows + cell + offsets[tap], zero), taps[tap], total)
@@ -69,11 +87,14 @@ def _sum_four_rows(
     offsets: Pointer,
     taps: Pointer,
     length: int,
+    ahead: Ahead,
     zero: Vector,
 ) -> None:
     """Each row is loaded once for four sums, which lets the rows lie in the second-level cache."""
     for cell in range(0, cells, lanes(zero)):
         cell = min(cell, cells - lanes(zero))
+        for row in range(ROWS_AT_ONCE):
+            _fetch(ahead, row * ahead.pitch + cell, lanes(zero))
         column = rows + cell
         total0 = total1 = total2 = total3 = zero
         row0 = load(column + offsets[0], zero)
@@ -90,3 +111,12 @@ def _sum_four_rows(
         store(target + cell + pitch, total1)
         store(target + cell + 2 * pitch, total2)
         store(target + cell + 3 * pitch, total3)
+
+
+@subroutine
+def _fetch(ahead: Ahead, cell: int, cells: int) -> None:
+    byte = (ahead.start + cell) * ahead.cell_bytes
+    end = byte + cells * ahead.cell_bytes
+    while byte < end:
+        prefetch(ahead.base, byte)
+        byte += CACHE_LINE
