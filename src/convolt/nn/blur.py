@@ -1,13 +1,12 @@
 """A Gaussian blur as a layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from convolt.functional.arguments import PaddingMode
 from convolt.functional.filters import Samples, Values, gaussian_blur
-
-_TORCH_LAYOUTS = {3: "CHW", 4: "NCHW", 5: "NCDHW"}
-_SAMPLE_LAYOUTS = {3: "CHW", 4: "CDHW"}
 
 
 class GaussianBlur(torch.nn.Module):
@@ -39,16 +38,11 @@ class GaussianBlur(torch.nn.Module):
         self.out_dtype = out_dtype
 
     def forward(self, input: Samples) -> Samples:
-        layout = self.layout
-        if layout is None and not isinstance(input, (list, tuple)):
-            layout = _TORCH_LAYOUTS.get(getattr(input, "ndim", 0))
-        elif layout is None and isinstance(input, (list, tuple)) and input:
-            layout = _SAMPLE_LAYOUTS.get(getattr(input[0], "ndim", 0))
         return gaussian_blur(
             input,
             self.kernel_size,
             self.sigma,
-            layout=layout,
+            layout=_torch_layout(input) if self.layout is None else self.layout,
             padding_mode=self.padding_mode,
             out_dtype=self.out_dtype,
         )
@@ -57,3 +51,12 @@ class GaussianBlur(torch.nn.Module):
         sigma = self.sigma
         shown = f"<tensor of shape {tuple(sigma.shape)}>" if isinstance(sigma, Tensor) else sigma
         return f"kernel_size={self.kernel_size}, sigma={shown}, padding_mode={self.padding_mode!r}"
+
+
+def _torch_layout(input: Any) -> str | None:
+    if isinstance(input, (list, tuple)):
+        return {3: "CHW", 4: "CDHW"}.get(getattr(input[0], "ndim", 0)) if input else None
+    return {3: "CHW", 4: "NCHW", 5: "NCDHW"}.get(getattr(input, "ndim", 0))
+
+
+torch.fx.wrap("_torch_layout")  # `symbolic_trace` does not know the number of axes
