@@ -1,10 +1,14 @@
 """The CPU kernels for separable filters, called without the public functions."""
 
+import functools
 import mmap
 import os
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +20,12 @@ from convolt.algorithms.filters.numba_route import NumbaRoute
 from convolt.problems.device import Device
 from convolt.problems.window import PADDING_MODES
 from convolt.reference.filters import gaussian_window, rounded, separable_filter
+from convolt.runtime.pages import prefer_huge_pages
 from convolt.runtime.threads import share
 
-pytest.importorskip("numba")
+numba = pytest.importorskip("numba")
+
+from convolt.kernels.cpu import compiler, pixels, separable  # noqa: E402
 
 ROUTE = NumbaRoute()
 IDENTITY = torch.ones(1)
@@ -205,15 +212,15 @@ def test_a_window_may_be_far_longer_than_the_image(mode):
 
 
 @pytest.mark.parametrize(
-    ("shape", "sigma", "share"), [((16860, 10750), 21.5, 0.01), ((500, 600), 250, 1)]
+    ("shape", "sigma", "fraction"), [((16860, 10750), 21.5, 0.01), ((500, 600), 250, 1)]
 )
-def test_scratch_is_smaller_than_the_image(shape, sigma, share, set_threads):
+def test_scratch_is_smaller_than_the_image(shape, sigma, fraction, set_threads):
     set_threads(2)
     image = torch.empty(shape, device="meta")
     filtering = filtering_of(
         [image], [image], "HW", [[gaussian_window(sigma)] * 2], ["reflect"] * 2
     )
-    assert 0 < ROUTE.workspace_bytes(filtering) <= share * image.nbytes
+    assert 0 < ROUTE.workspace_bytes(filtering) <= fraction * image.nbytes
 
 
 def test_offsets_may_pass_32_bits():
@@ -269,6 +276,62 @@ def test_forked_loader_workers_get_threads_of_their_own(set_threads):
         range(4), collate_fn=load, num_workers=2, multiprocessing_context="fork", timeout=120
     )
     assert [torch.equal(photo, expected) for photo in loader] == [True] * 4
+
+
+def test_new_sizes_windows_and_layouts_compile_nothing():
+    blurred_photo()
+    with numba.core.event.install_recorder("numba:compile") as compiles:
+        filtered(torch.rand(2, 5, 6, 7), "CDHW", [gaussian_window(0.7)] * 3, "zeros")
+        filtered(torch.rand(90)[::2], "W", [torch.rand(4)], "circular")
+    assert not compiles.buffer
+
+
+def test_a_new_process_imports_numba_late_and_compiles_nothing():
+    blurred_photo()
+    script = f"""
+import runpy, sys
+sys.path[:] = {sys.path!r}
+import convolt.algorithms.filters.numba_route
+assert "numba" not in sys.modules
+tests = runpy.run_path({__file__!r})
+with tests["numba"].core.event.install_recorder("numba:run_pass") as passes:
+    tests["blurred_photo"]()
+assert not passes.buffer
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_cache_misses_once_any_source_changes(monkeypatch, tmp_path):
+    def hits():
+        compiled = pixels.compiled.__wrapped__(pixels.read_pixels, torch.float32, torch.float32)
+        return compiled.cache_hits
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [hits(), hits()] == [0, 1]
+    sources = compiler._sources()
+    assert Path(separable.__file__).read_bytes() in sources
+    monkeypatch.setattr(compiler, "_sources", lambda: sources + b"# changed")
+    assert hits() == 0
+
+
+def test_kernels_compile_where_no_folder_is_writable(monkeypatch):
+    def refuse(locator):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+    monkeypatch.setattr(pixels, "compiled", functools.cache(pixels.compiled.__wrapped__))
+    values = torch.rand(9)
+    assert torch.equal(filtered(values, "W", [IDENTITY]), values)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
+@pytest.mark.parametrize(("written_bytes", "is_advised"), [(8 << 20, True), (4 << 20, False)])
+def test_huge_pages_are_asked_for_only_where_most_is_written(written_bytes, is_advised):
+    tensor = torch.frombuffer(mmap.mmap(-1, 8 << 20), dtype=torch.uint8)
+    prefer_huge_pages(tensor, written_bytes)
+    mapping = Path("/proc/self/smaps").read_text().partition(f"\n{tensor.data_ptr():x}-")[2]
+    flags = mapping.partition("VmFlags:")[2].splitlines()[0].split()
+    assert ("hg" in flags) == is_advised
 
 
 def test_refusals_give_the_way_out(monkeypatch):

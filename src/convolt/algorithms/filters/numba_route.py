@@ -63,7 +63,7 @@ class NumbaRoute:
         )
         kernel = separable.compiled(sum_dtype)
 
-        def work() -> None:
+        def work(_alive: Filtering = filtering) -> None:  # it may outlast an interrupted caller
             scratch = np.zeros(schedule.scratch_bytes, np.uint8)
             kernel(job, round_up(scratch.ctypes.data, CACHE_LINE))
 
@@ -126,7 +126,7 @@ def _schedule_for(
     first_filtered = AXES - len(modes)
     filtered = sorted(range(first_filtered, AXES), key=spacing, reverse=True)
     frames, channels = sorted((FRAME, CHANNEL), key=spacing, reverse=True)
-    places = Box(frames, *range(DEPTH, first_filtered), *filtered, channels)
+    places = Box._make([frames, *range(DEPTH, first_filtered), *filtered, channels])
     largest = box(target)
     if spacing(channels) > spacing(places.width):
         largest = largest._replace(channels=1)  # planar, so a tile holds one channel

@@ -18,7 +18,7 @@ def repeated_run(position: int, size: int, mode: int) -> tuple[int, int, int]:
     """
     if 0 <= position < size:
         return position, 1, size - position
-    if mode == _ZEROS or mode == _REPLICATE or size == 1:
+    if mode in (_ZEROS, _REPLICATE) or size == 1:
         cell, count = (0, -position) if position < 0 else (size - 1, _ENDLESS)
         return NO_CELL if mode == _ZEROS else cell, 0, count
     period = size if mode == _CIRCULAR else 2 * size - 2 if mode == _REFLECT else 2 * size

@@ -114,7 +114,8 @@ def _narrow(
 
 def _overflow(dtype: torch.dtype) -> float:
     """The least number that rounds to infinity."""
-    return torch.finfo(dtype).max / (2 - torch.finfo(dtype).eps) * (2 - torch.finfo(dtype).eps / 2)
+    limits = torch.finfo(dtype)
+    return limits.max / (2 - limits.eps) * (2 - limits.eps / 2)
 
 
 def _field_changes(wide: torch.dtype, narrow: torch.dtype) -> tuple[int, int]:

@@ -61,5 +61,7 @@ def _can_cache(function: Callable[..., Any]) -> bool:
 
 @functools.cache
 def _sources() -> bytes:
-    files = resources.files(__package__).iterdir()
+    """All the code that a kernel may call."""
+    packages = map(resources.files, ("convolt.kernels.cpu", "convolt.problems"))
+    files = [file for package in packages for file in package.iterdir()]
     return b"".join(sorted(file.read_bytes() for file in files if file.name.endswith(".py")))

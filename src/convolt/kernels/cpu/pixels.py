@@ -57,15 +57,17 @@ def _copy(
     channels: int,
     sums: Pointer,
 ) -> None:
+    """Strides are (pixel, channel). One side is `sums`, which is dense."""
     vector, scalar = zeros(sums, 2), zeros(sums, 0)
     is_packed = target_strides[1] == source_strides[1] or channels == 1
     if is_packed and target_strides[0] == source_strides[0]:
-        pixels, channels, target_strides, source_strides = 1, pixels * channels, (0, 1), (0, 1)
+        pixels, channels = 1, pixels * channels
+        target_strides = source_strides = 0, 1
     for pixel in range(pixels):
         into, out_of = target + pixel * target_strides[0], source + pixel * source_strides[0]
         if is_packed and channels >= lanes(vector):
             for cell in range(0, channels, lanes(vector)):
-                cell = min(cell, channels - lanes(vector))
+                cell = min(cell, channels - lanes(vector))  # the last overlaps the one before
                 store(into + cell, load(out_of + cell, vector))
         else:
             for cell in range(channels):

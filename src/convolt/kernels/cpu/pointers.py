@@ -44,18 +44,18 @@ def pointer_to(_: Any, address: Any, numpy_dtype: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, offset_bytes: Any) -> Any:
+def prefetch(_: Any, address: Any) -> Any:
     """Start to load a cache line. It need not be mapped."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        line = builder.gep(builder.bitcast(values[0], cgutils.voidptr_t), [values[1]])
+        line = builder.inttoptr(values[0], cgutils.voidptr_t)
         for_reading, in_every_level, as_data = map(cgutils.int32_t, (0, 3, 1))
         arguments = line, for_reading, in_every_level, as_data
         signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(function, arguments)
 
-    return types.void(pointer, types.int64), emit
+    return types.void(types.int64), emit
 
 
 @intrinsic

@@ -16,6 +16,7 @@ from convolt.kernels.cpu.tiling import Box, RingLayout, Tiling
 from convolt.problems.integers import ceil_div
 
 _FRAMES, _DEPTH, _HEIGHT, _WIDTH, _CHANNELS = range(len(Box._fields))
+_ceil_div = subroutine(ceil_div)
 
 
 class Operand(NamedTuple):
@@ -68,6 +69,7 @@ def filter_batch(job: Job, scratch: int) -> None:
 
 @subroutine
 def _filter_numbered_tile(job: Job, scratch: int, sample: int, number: int) -> None:
+    # Strips of the same rows get distant numbers, so threads do not fault the same pages at once.
     height, number = _axis(job, sample, _HEIGHT, number)
     depth, number = _axis(job, sample, _DEPTH, number)
     channels, number = _axis(job, sample, _CHANNELS, number)
@@ -78,7 +80,7 @@ def _filter_numbered_tile(job: Job, scratch: int, sample: int, number: int) -> N
     for axis in (frames, depth, height, width, channels):
         start += axis.first * axis.target_stride
 
-    layout, sums = job.tiling, job.taps.dtype
+    tiling, sums = job.tiling, job.taps.dtype
     source_strides = width.source_stride, channels.source_stride
     target_strides = width.target_stride, channels.target_stride
     tile = Tile(
@@ -88,18 +90,18 @@ def _filter_numbered_tile(job: Job, scratch: int, sample: int, number: int) -> N
         height,
         width,
         channels,
-        pointer_to(scratch + layout.line, sums),
-        pointer_to(scratch + layout.shifts, np.int64),
-        pointer_to(scratch + layout.results, sums),
-        _ring(scratch, layout.rows, sums),
-        _ring(scratch, layout.planes, sums),
+        pointer_to(scratch + tiling.line, sums),
+        pointer_to(scratch + tiling.shifts, np.int64),
+        pointer_to(scratch + tiling.results, sums),
+        _ring(scratch, tiling.rows, sums),
+        _ring(scratch, tiling.planes, sums),
     )
     filter_tile(by_reference(tile), job.taps.shape[1], origin, start)
 
 
 @subroutine
 def _cut(job: Job, sample: int, axis: int) -> tuple[int, int]:
-    """(pieces, size) of the target's axis."""
+    """Into how many pieces the target's axis is cut, and its size."""
     size = job.target.shapes[_row(job.target, sample), job.places[axis]]
     return _ceil_div(size, job.tiling.tile[axis]), size
 
@@ -136,13 +138,14 @@ def _memory(
     address = operand.addresses[row] + (sample - row) * operand.strides[row, 0] * operand.itemsize
     is_dense = strides[0] == channels and (strides[1] == 1 or channels == 1)
     holds_sums, cell_bytes = is_dense and operand.has_sum_dtype, is_dense * operand.itemsize
-    return Memory(pointer_to(address, sums), operand.copy, holds_sums, cell_bytes)
+    return Memory(address, pointer_to(address, sums), operand.copy, holds_sums, cell_bytes)
 
 
 @subroutine
 def _ring(scratch: int, layout: RingLayout, sums: Any) -> Ring:
+    address = scratch + layout.slots
     return Ring(
-        Memory(pointer_to(scratch + layout.slots, sums), 0, True, 0),
+        Memory(address, pointer_to(address, sums), copy=0, holds_sums=True, cell_bytes=0),
         layout.capacity,
         layout.pitch,
         pointer_to(scratch + layout.offsets, np.int64),
@@ -153,6 +156,3 @@ def _ring(scratch: int, layout: RingLayout, sums: Any) -> Ring:
 @subroutine
 def _row(operand: Operand, sample: int) -> int:
     return min(sample, len(operand.addresses) - 1)
-
-
-_ceil_div = subroutine(ceil_div)

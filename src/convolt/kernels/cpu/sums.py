@@ -18,16 +18,18 @@ _ONE_ROW_REGISTERS = 8
 _FOUR_ROW_REGISTERS = REGISTERS // 8
 
 
-class Ahead(NamedTuple):
-    """Rows of a tensor that are needed next: four if four are summed at once, or else one.
+class Upcoming(NamedTuple):
+    """A dense row of a tensor that is needed soon.
 
-    They are fetched a little at each vector, so that waiting for memory overlaps the arithmetic.
+    It is fetched a little at each vector of sums, so that waiting for memory overlaps arithmetic.
     """
 
-    base: Pointer
-    start: int
-    pitch: int
+    address: int
     cell_bytes: int  # 0 fetches nothing
+
+
+Ahead = tuple[Upcoming, Upcoming]  # a row to read, and one to write
+NOTHING_AHEAD = Upcoming(0, 0), Upcoming(0, 0)
 
 
 @subroutine
@@ -43,19 +45,21 @@ def sum_rows(
     ahead: Ahead,
 ) -> None:
     """Fill `count` rows of `cells` cells, which start `pitch` apart."""
-    block = zeros(taps, _FOUR_ROW_REGISTERS)
+    block, wide = zeros(taps, _FOUR_ROW_REGISTERS), zeros(taps, _ONE_ROW_REGISTERS)
+    narrow, scalar = zeros(taps, 1), zeros(taps, 0)
     if count == ROWS_AT_ONCE and cells >= lanes(block):
-        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, ahead, block)
-        return
-    wide, narrow, scalar = zeros(taps, _ONE_ROW_REGISTERS), zeros(taps, 1), zeros(taps, 0)
-    for row in range(count):
-        sums = target + row * pitch
-        if cells >= lanes(wide):
-            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, wide)
-        elif cells >= lanes(narrow):
-            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, narrow)
-        else:
-            _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, scalar)
+        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, block)
+    elif count == ROWS_AT_ONCE and cells >= lanes(narrow):
+        _sum_four_rows(target, pitch, cells, rows, offsets, taps, length, narrow)
+    else:
+        for row in range(count):
+            sums = target + row * pitch
+            if cells >= lanes(wide):
+                _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, wide)
+            elif cells >= lanes(narrow):
+                _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, narrow)
+            else:
+                _sum_row(sums, cells, rows, offsets + row, taps, length, ahead, scalar)
 
 
 @subroutine
@@ -71,7 +75,8 @@ def _sum_row(
 ) -> None:
     for cell in range(0, cells, lanes(zero)):
         cell = min(cell, cells - lanes(zero))
-        _fetch(ahead, cell, lanes(zero))
+        _fetch(ahead[0], cell, lanes(zero))
+        _fetch(ahead[1], cell, lanes(zero))
         total = zero
         for tap in range(length):
             total = multiply_add(load(rows + cell + offsets[tap], zero), taps[tap], total)
@@ -87,14 +92,11 @@ def _sum_four_rows(
     offsets: Pointer,
     taps: Pointer,
     length: int,
-    ahead: Ahead,
     zero: Vector,
 ) -> None:
     """Each row is loaded once for four sums, which lets the rows lie in the second-level cache."""
     for cell in range(0, cells, lanes(zero)):
         cell = min(cell, cells - lanes(zero))
-        for row in range(ROWS_AT_ONCE):
-            _fetch(ahead, row * ahead.pitch + cell, lanes(zero))
         column = rows + cell
         total0 = total1 = total2 = total3 = zero
         row0 = load(column + offsets[0], zero)
@@ -114,9 +116,9 @@ def _sum_four_rows(
 
 
 @subroutine
-def _fetch(ahead: Ahead, cell: int, cells: int) -> None:
-    byte = (ahead.start + cell) * ahead.cell_bytes
-    end = byte + cells * ahead.cell_bytes
-    while byte < end:
-        prefetch(ahead.base, byte)
-        byte += CACHE_LINE
+def _fetch(row: Upcoming, cell: int, cells: int) -> None:
+    address = row.address + cell * row.cell_bytes
+    end = address + cells * row.cell_bytes
+    while address < end:
+        prefetch(address)
+        address += CACHE_LINE

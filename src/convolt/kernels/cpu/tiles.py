@@ -7,7 +7,7 @@ Fast because: all that lies between source and target stays in cache, and every 
 sum of shifted rows, whatever the number of channels.
 
 An `origin` is the offset of a source row, plane or volume, and a `start` that of the tile's part
-of it in a target.
+of it in a target. `upcoming` is the start of the next part of the tensor to be written.
 """
 
 from typing import NamedTuple
@@ -15,12 +15,13 @@ from typing import NamedTuple
 from convolt.kernels.cpu.borders import NO_CELL, repeated_run
 from convolt.kernels.cpu.compiler import subroutine
 from convolt.kernels.cpu.pointers import Pointer, call
-from convolt.kernels.cpu.sums import Ahead, sum_rows
+from convolt.kernels.cpu.sums import NOTHING_AHEAD, Ahead, Upcoming, sum_rows
 from convolt.kernels.cpu.tiling import ROWS_AT_ONCE
 
 
 class Memory(NamedTuple):
-    base: Pointer
+    address: int
+    base: Pointer  # the same, as a pointer to sums
     copy: int  # the address of a callback from `pixels`
     holds_sums: bool  # in dense rows, so that they need no copy
     cell_bytes: int  # 0 unless its rows are dense, and worth fetching ahead
@@ -69,35 +70,36 @@ def filter_tile(tile: Tile, rank: int, origin: int, start: int) -> None:
     for tap in range(tile.width.length):
         tile.shifts[tap] = tap * tile.channels.extent
     if rank == 1:
-        _filter_row(tile, origin, tile.target, start)
+        _filter_row(tile, origin, tile.target, start, start)
     elif rank == 2:
-        _filter_plane(tile, origin, tile.target, start, tile.height.target_stride)
+        _filter_plane(tile, origin, tile.target, start, tile.height.target_stride, start)
     else:
         _filter_volume(tile, origin, start)
 
 
 @subroutine
 def _filter_volume(tile: Tile, origin: int, start: int) -> None:
-    axis, ring, target = tile.depth, tile.planes, tile.target
-    plane_pitch, row_pitch = axis.target_stride, tile.height.target_stride
+    axis, ring, pitch = tile.depth, tile.planes, tile.depth.target_stride
     admitted = 0
     for plane in range(0, axis.extent, ROWS_AT_ONCE):
         count = min(axis.extent - plane, ROWS_AT_ONCE)
         while admitted < plane + count + axis.length - 1:
             cell = _admit(ring, axis, admitted)
             if cell != NO_CELL:
-                source = origin + cell * axis.source_stride
-                _filter_plane(tile, source, ring.slots, ring.offsets[admitted], tile.rows.pitch)
+                source, slot = origin + cell * axis.source_stride, ring.offsets[admitted]
+                upcoming = start + _completed(axis, admitted) * pitch
+                _filter_plane(tile, source, ring.slots, slot, tile.rows.pitch, upcoming)
             admitted += 1
         for row in range(tile.height.extent):
-            first = start + plane * plane_pitch + row * row_pitch
-            rows = ring.slots.base + row * tile.rows.pitch
-            ahead = Ahead(target.base, first + row_pitch, plane_pitch, target.cell_bytes)
-            _slide(tile, axis, rows, ring.offsets + plane, target, first, plane_pitch, count, ahead)
+            rows, offsets = ring.slots.base + row * tile.rows.pitch, ring.offsets + plane
+            first = start + plane * pitch + row * tile.height.target_stride
+            _slide(tile, axis, rows, offsets, tile.target, first, pitch, count, NOTHING_AHEAD)
 
 
 @subroutine
-def _filter_plane(tile: Tile, origin: int, target: Memory, start: int, pitch: int) -> None:
+def _filter_plane(
+    tile: Tile, origin: int, target: Memory, start: int, pitch: int, upcoming: int
+) -> None:
     axis, ring = tile.height, tile.rows
     admitted = 0
     for row in range(0, axis.extent, ROWS_AT_ONCE):
@@ -105,20 +107,27 @@ def _filter_plane(tile: Tile, origin: int, target: Memory, start: int, pitch: in
         while admitted < row + count + axis.length - 1:
             cell = _admit(ring, axis, admitted)
             if cell != NO_CELL:
-                source = origin + cell * axis.source_stride
-                _filter_row(tile, source, ring.slots, ring.offsets[admitted])
+                source, slot = origin + cell * axis.source_stride, ring.offsets[admitted]
+                upcoming_row = upcoming + _completed(axis, admitted) * axis.target_stride
+                _filter_row(tile, source, ring.slots, slot, upcoming_row)
             admitted += 1
-        first = start + row * pitch
-        ahead = Ahead(target.base, first + count * pitch, pitch, target.cell_bytes)
-        _slide(tile, axis, ring.slots.base, ring.offsets + row, target, first, pitch, count, ahead)
+        offsets, first = ring.offsets + row, start + row * pitch
+        _slide(tile, axis, ring.slots.base, offsets, target, first, pitch, count, NOTHING_AHEAD)
 
 
 @subroutine
-def _filter_row(tile: Tile, origin: int, target: Memory, start: int) -> None:
-    axis, channels, source = tile.width, tile.channels, tile.source
-    line, position = tile.line, axis.first - axis.before
+def _filter_row(tile: Tile, origin: int, target: Memory, start: int, upcoming: int) -> None:
+    axis = tile.width
+    position = axis.first - axis.before
+    _read_line(tile, origin, position, position + axis.extent + axis.length - 1)
     next_row = origin + tile.height.source_stride + position * axis.source_stride
-    end = position + axis.extent + axis.length - 1
+    ahead = _row_at(tile.source, next_row), _row_at(tile.target, upcoming)
+    _slide(tile, axis, tile.line, tile.shifts, target, start, 0, 1, ahead)
+
+
+@subroutine
+def _read_line(tile: Tile, origin: int, position: int, end: int) -> None:
+    axis, channels, source, line = tile.width, tile.channels, tile.source, tile.line
     while position < end:
         cell, step, pixels = repeated_run(position, axis.source_size, axis.mode)
         pixels = min(pixels, end - position)
@@ -130,8 +139,6 @@ def _filter_row(tile: Tile, origin: int, target: Memory, start: int) -> None:
             call(source.copy, (line, source.base, origin + cell * axis.source_stride, *run))
         position += pixels
         line = line + pixels * channels.extent
-    ahead = Ahead(source.base, next_row, 0, source.cell_bytes)
-    _slide(tile, axis, tile.line, tile.shifts, target, start, 0, 1, ahead)
 
 
 @subroutine
@@ -173,3 +180,14 @@ def _admit(ring: Ring, axis: Axis, position: int) -> int:
     is_held = ring.cells[slot] == cell
     ring.cells[slot] = cell
     return NO_CELL if is_held else cell
+
+
+@subroutine
+def _completed(axis: Axis, position: int) -> int:
+    """The target cell whose window ends at this position, or else the first."""
+    return max(position - axis.length + 1, 0)
+
+
+@subroutine
+def _row_at(memory: Memory, offset: int) -> Upcoming:
+    return Upcoming(memory.address + offset * memory.cell_bytes, memory.cell_bytes)

@@ -31,7 +31,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 def zeros(_: Any, sums: Any, registers: Any) -> Any:
     """Empty sums of the pointer's dtype, that fill a constant number of registers; 0 for one lane.
 
-    They are negative zeros, the only number that adding to changes no bit of.
+    They are negative zeros, so that even a sum of one negative zero keeps its sign.
     """
     dtype = sums.cell_dtype
     vector = Vector(dtype, registers.literal_value * REGISTER_BYTES // dtype.itemsize or 1)
