@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from convolt.ops.routing import can_read
 from convolt.runtime.foreign import is_foreign, to_tensors
@@ -29,6 +30,12 @@ class Extent(NamedTuple):
     axes: int
     dtype: torch.dtype  # of the sums, and so of the taps
     device: torch.device  # of the samples
+
+    @property
+    def home(self) -> torch.device:
+        """Where numbers become taps. The CPU saves launches, but a compiler fuses those, and work
+        on the CPU would keep its program out of a CUDA graph."""
+        return self.device if is_compiling() and self.device.type == "cuda" else CPU
 
 
 def read(name: str, value: Any, extent: Extent) -> Columns | Tensor:
@@ -83,14 +90,15 @@ def broadcast(*tables: Columns) -> list[Columns]:
     return [[*table] * (axes // len(table)) for table in tall]
 
 
-def as_tensor(table: Columns | Tensor, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+def as_tensor(table: Columns | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(rows, columns), on `device` unless it is on a GPU already. The host never waits."""
     if isinstance(table, Tensor):
         return table.to(device if table.is_cpu else table.device, dtype, non_blocking=True)
     if device.type != "cpu" and len(table[0]) == 1:  # a CUDA graph could not capture a copy
         entries = [torch.full((1,), column[0], dtype=dtype, device=device) for column in table]
         return torch.stack(entries, 1)
-    return torch.tensor(table, dtype=dtype, device=CPU).T.to(device, non_blocking=True)
+    made = torch.tensor(table, dtype=dtype, device=device if is_compiling() else CPU)
+    return made.T.to(device, non_blocking=True)
 
 
 def to_tensor(name: str, value: Any, extent: Extent) -> Tensor:
@@ -119,10 +127,11 @@ def stacked(name: str, value: Any, extent: Extent) -> Tensor:
     """One tensor from nested lists of tensors, arrays and numbers."""
     if isinstance(value, Tensor) or is_foreign(value):
         return to_tensor(name, value, extent)
-    if isinstance(value, numbers.Real):
-        dtype = torch.int64 if isinstance(value, numbers.Integral) else extent.dtype
-        return torch.tensor(value, dtype=dtype, device=CPU)
-    if not isinstance(value, SEQUENCES) or not value:
+    entries = value if isinstance(value, SEQUENCES) else [value]
+    if all_are((numbers.Real,), entries):
+        dtype = torch.int64 if all_are((numbers.Integral,), entries) else extent.dtype
+        return torch.tensor(value, dtype=dtype, device=extent.home)
+    if not isinstance(value, SEQUENCES):
         raise TypeError(f"{name} holds {value!r}; pass numbers, tensors, or lists of them.")
     parts = [stacked(name, entry, extent) for entry in value]
     if any(part.shape != parts[0].shape for part in parts):

@@ -5,15 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from convolt.algorithms.filters import ROUTES
-from convolt.functional.filter_calls import (
-    FILTERS,
-    FilterCall,
-    are_plain,
-    batches,
-    call_filter,
-    listed,
-    stage_filter,
-)
+from convolt.functional.filter_calls import FILTERS, FilterCall, call_filter, stage_filter
+from convolt.functional.filter_samples import are_plain, batches, listed
 from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
 from convolt.planning.choice import NO_ALGORITHM
 from convolt.planning.filters import choose

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from convolt.algorithms.filters.terms import Terms
 from convolt.functional import filter_parameters as parameters
-from convolt.functional.filter_parameters import CPU, SEQUENCES, Columns, Extent, as_tensor
+from convolt.functional.filter_parameters import SEQUENCES, Columns, Extent, as_tensor
 from convolt.runtime.foreign import is_foreign
 
 # Below this sigma, every tap but the middle one is 0 even in float64.
@@ -43,7 +43,8 @@ def gaussian(extent: Extent, kernel_size: Any, sigma: Any) -> Terms:
     given = parameters.read("sigma", sigma, extent)
     sigmas, has_sizes = parameters.on_host(given), all(None not in column for column in sizes)
     if sigmas is not None:
-        sigmas, bounds = _checked_sigmas(*parameters.broadcast(sizes, sigmas))
+        filled, bounds = _checked_sigmas(*parameters.broadcast(sizes, sigmas))
+        given = given if isinstance(given, Tensor) else filled
     elif has_sizes:
         bounds = sizes
     else:
@@ -53,7 +54,7 @@ def gaussian(extent: Extent, kernel_size: Any, sigma: Any) -> Terms:
         )
     # Float64 rounds `3 * sigma` as Python did for the bounds.
     dtype = extent.dtype if has_sizes else torch.float64
-    deviations = as_tensor(given if isinstance(given, Tensor) else sigmas or [], dtype)
+    deviations = as_tensor(given, dtype, extent.home)
     radius = as_tensor(_or(sizes, -1), torch.int32, deviations.device) >> 1
     if not has_sizes:
         radius = torch.where(radius < 0, (deviations.detach() * 3).ceil().int(), radius)
@@ -82,13 +83,13 @@ def laplacian(
     own, others = parameters.broadcast(_or(own, 3), _or(others, 0))
 
     # Term `a` differentiates axis `a`, and smooths the others: by default, with its own size.
-    derivative = as_tensor(own, torch.int32).expand(-1, extent.axes).T[..., None]
-    smoothing = as_tensor(others, torch.int32)
-    differentiated = torch.eye(extent.axes, dtype=torch.bool, device=CPU)[:, None]
+    derivative = as_tensor(own, torch.int32, extent.home).expand(-1, extent.axes).T[..., None]
+    smoothing = as_tensor(others, torch.int32, extent.home)
+    differentiated = torch.eye(extent.axes, dtype=torch.bool, device=extent.home)[:, None]
     lengths = torch.where(differentiated | (smoothing == 0), derivative, smoothing)
     count = max(_longest(own, extent) + _longest(others, extent))
     stencils = [[taps[:count] for taps in kind[: count // 2 + 1]] for kind in _STENCILS]
-    bank = torch.tensor(stencils, dtype=extent.dtype, device=CPU)
+    bank = torch.tensor(stencils, dtype=extent.dtype, device=extent.home)
     taps = bank[differentiated.long(), lengths >> 1]
 
     if normalized:
@@ -114,7 +115,8 @@ def _or(table: Columns, default: float) -> Columns:
 def _factors(scale: Any, extent: Extent) -> Tensor:
     """(terms, rows), where each axis has its term."""
     table = parameters.read("scale", scale, extent)
-    return as_tensor(table if isinstance(table, Tensor) else _or(table, 1), extent.dtype).T
+    table = table if isinstance(table, Tensor) else _or(table, 1)
+    return as_tensor(table, extent.dtype, extent.home).T
 
 
 def _scaled(taps: Tensor, factors: Tensor, extent: Extent) -> Tensor:
@@ -180,9 +182,7 @@ def _depth(value: Any) -> int:
 def _end_to_end(rows: Sequence[Sequence[Any]], extent: Extent) -> Tensor:
     windows = [window for row in rows for window in row]
     if parameters.all_are(SEQUENCES, windows):
-        taps = [tap for window in windows for tap in window]
-        if parameters.all_are((numbers.Real,), taps):
-            return torch.tensor(taps, dtype=extent.dtype, device=CPU)
+        windows = [[tap for window in windows for tap in window]]
     if not parameters.all_are((Tensor,), windows):
         windows = [parameters.stacked("windows", window, extent) for window in windows]
     if {window.ndim for window in windows} != {1}:

@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+# Named, because `torch.compile` in torch 2.11 cannot look for an attribute of a built-in type.
+_NATIVE = (Tensor, type(None), int, float, str, list, tuple)
+
 
 def is_foreign(value: object) -> bool:
-    return not isinstance(value, Tensor) and hasattr(type(value), "__dlpack__")
+    return not isinstance(value, _NATIVE) and hasattr(type(value), "__dlpack__")
 
 
 def holds_foreign(*values: object) -> bool:
