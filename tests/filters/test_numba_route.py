@@ -223,6 +223,14 @@ def test_scratch_is_smaller_than_the_image(shape, sigma, fraction, set_threads):
     assert 0 < ROUTE.workspace_bytes(filtering) <= fraction * image.nbytes
 
 
+@pytest.mark.parametrize("length", [3, 96, 97, 3001])
+def test_a_constant_image_stays_constant_under_any_box(length):
+    levels = torch.arange(65535, 0, -1009).to(torch.uint16)
+    images = levels.view(-1, 1, 1).expand(-1, 5, 70).contiguous()
+    box = torch.full((length,), 1 / length)
+    assert torch.equal(filtered(images, "CHW", [box, box]), images)
+
+
 def test_offsets_may_pass_32_bits():
     """Only the pages that are touched take memory."""
     memory = torch.frombuffer(mmap.mmap(-1, 2**32 + 400), dtype=torch.uint8)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from convolt.kernels.cpu.compiler import REGISTERS, subroutine
 from convolt.kernels.cpu.pointers import Pointer, prefetch
 from convolt.kernels.cpu.tiling import CACHE_LINE, ROWS_AT_ONCE
-from convolt.kernels.cpu.vectors import Vector, lanes, load, multiply_add, store, zeros
+from convolt.kernels.cpu.vectors import Vector, add, lanes, load, multiply_add, store, zeros
 
 # Eight independent sums hide the latency of two multiply-add units.
 _ONE_ROW_REGISTERS = 8
 # Four sums and three rows are live at a time.
 _FOUR_ROW_REGISTERS = REGISTERS // 8
+# A long window is summed in parts: over 300 equal taps, one float32 sum drifts by a 16-bit level.
+_TAPS_AT_ONCE = 96
 
 
 class Upcoming(NamedTuple):
@@ -77,10 +79,11 @@ def _sum_row(
         cell = min(cell, cells - lanes(zero))
         _fetch(ahead[0], cell, lanes(zero))
         _fetch(ahead[1], cell, lanes(zero))
-        total = zero
-        for tap in range(length):
-            total = multiply_add(load(rows + cell + offsets[tap], zero), taps[tap], total)
-        store(target + cell, total)
+        for first in range(0, length, _TAPS_AT_ONCE):
+            total = zero
+            for tap in range(first, min(first + _TAPS_AT_ONCE, length)):
+                total = multiply_add(load(rows + cell + offsets[tap], zero), taps[tap], total)
+            _store_part(target + cell, total, first)
 
 
 @subroutine
@@ -98,21 +101,27 @@ def _sum_four_rows(
     for cell in range(0, cells, lanes(zero)):
         cell = min(cell, cells - lanes(zero))
         column = rows + cell
-        total0 = total1 = total2 = total3 = zero
         row0 = load(column + offsets[0], zero)
         row1 = load(column + offsets[1], zero)
         row2 = load(column + offsets[2], zero)
-        for tap in range(length):
-            weight = taps[tap]
-            total0 = multiply_add(row0, weight, total0)
-            total1 = multiply_add(row1, weight, total1)
-            total2 = multiply_add(row2, weight, total2)
-            row0, row1, row2 = row1, row2, load(column + offsets[tap + 3], zero)
-            total3 = multiply_add(row2, weight, total3)
-        store(target + cell, total0)
-        store(target + cell + pitch, total1)
-        store(target + cell + 2 * pitch, total2)
-        store(target + cell + 3 * pitch, total3)
+        for first in range(0, length, _TAPS_AT_ONCE):
+            total0 = total1 = total2 = total3 = zero
+            for tap in range(first, min(first + _TAPS_AT_ONCE, length)):
+                weight = taps[tap]
+                total0 = multiply_add(row0, weight, total0)
+                total1 = multiply_add(row1, weight, total1)
+                total2 = multiply_add(row2, weight, total2)
+                row0, row1, row2 = row1, row2, load(column + offsets[tap + 3], zero)
+                total3 = multiply_add(row2, weight, total3)
+            _store_part(target + cell, total0, first)
+            _store_part(target + cell + pitch, total1, first)
+            _store_part(target + cell + 2 * pitch, total2, first)
+            _store_part(target + cell + 3 * pitch, total3, first)
+
+
+@subroutine
+def _store_part(target: Pointer, part: Vector, first_tap: int) -> None:
+    store(target, add(load(target, part), part) if first_tap else part)
 
 
 @subroutine

@@ -68,6 +68,11 @@ def store(_: Any, pointer: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    return left(left, right), lambda _, builder, __, values: builder.fadd(*values)
+
+
+@intrinsic
 def multiply_add(_: Any, vector: Any, factor: Any, total: Any) -> Any:
     """`vector * factor + total` for a scalar factor; fused, where the processor can."""
 
