@@ -30,6 +30,15 @@ def assert_matches(result, expected, label="", typical=0.0):
     assert error <= limit, f"{label}: error {error:.3g} is over {limit:.3g}"
 
 
+def assert_same_step(traced, network, x):
+    results = []
+    for function in (traced, network):
+        y = function(x.requires_grad_())
+        results.append((y, torch.autograd.grad(y.square().mean(), (x, *network.parameters()))))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert results[0][0].stride() == results[1][0].stride()
+
+
 def applies(algorithm, function, *args, **kwargs):
     with convolt.options(algorithm=None, vendor=True):
         problem = convolt.plan(function, *args, **kwargs).problem

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import convolt
-from api.checks import channels_last, raises
+from api.checks import assert_same_step, channels_last, raises
 
 CONVOLUTION, REORDER = torch.ops.convolt.convolution.default, torch.ops.convolt.reorder.default
 
@@ -32,15 +32,6 @@ class Network(torch.nn.Module):
         x = convolt.conv(x, self.down, self.bias, 2, "same", padding_mode=("reflect", "zeros"))
         x = convolt.conv_transpose2d(x.tanh(), self.up, stride=2)
         return convolt.to_channels_first(x)
-
-
-def assert_same_step(traced, network, x):
-    results = []
-    for function in (traced, network):
-        y = function(x.requires_grad_())
-        results.append((y, torch.autograd.grad(y.square().mean(), (x, *network.parameters()))))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert results[0][0].stride() == results[1][0].stride()
 
 
 def test_the_stored_schemas_do_not_change():

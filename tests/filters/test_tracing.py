@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import convolt
-from api.checks import raises
+from api.checks import assert_same_step, raises
 from filters.filter_checks import random
 
 pytestmark = pytest.mark.usefixtures("on_a_quick_route")
@@ -31,15 +31,6 @@ class Network(torch.nn.Module):
         x = convolt.separable_filter(self.blur(x), [self.window, [1, 2, 3]], layout="NCHW", scale=2)
         x = convolt.gaussian_blur(x, sigma=(0.6, 0), layout="NCHW", padding_mode="circular")
         return convolt.laplacian(x, (3, 5), normalized=True, layout="NCHW")
-
-
-def assert_same_step(traced, network, x):
-    results = []
-    for function in (traced, network):
-        y = function(x.requires_grad_())
-        results.append((y, torch.autograd.grad(y.square().mean(), (x, *network.parameters()))))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert results[0][0].stride() == results[1][0].stride()
 
 
 def test_the_stored_schema_does_not_change():

@@ -55,10 +55,13 @@ def gaussian(extent: Extent, kernel_size: Any, sigma: Any) -> Terms:
     # Float64 rounds `3 * sigma` as Python did for the bounds.
     dtype = extent.dtype if has_sizes else torch.float64
     deviations = as_tensor(given, dtype, extent.home)
-    radius = as_tensor(_or(sizes, -1), torch.int32, deviations.device) >> 1
-    if not has_sizes:
-        radius = torch.where(radius < 0, (deviations.detach() * 3).ceil().int(), radius)
-    radius = radius * (deviations > 0)
+    if kernel_size is None:
+        radius = _three_sigmas(deviations)
+    else:
+        radius = as_tensor(_or(sizes, -1), torch.int32, deviations.device) >> 1
+        if not has_sizes:
+            radius = torch.where(radius < 0, _three_sigmas(deviations), radius)
+        radius = radius * (deviations > 0)
     lengths, radius = radius * 2 + 1, radius[..., None]
 
     count = max(_longest(bounds, extent))
@@ -124,6 +127,10 @@ def _scaled(taps: Tensor, factors: Tensor, extent: Extent) -> Tensor:
     taps, factors = parameters.together([taps, factors])
     by_axis = pad(factors[..., None], (0, extent.axes - 1), value=1.0)
     return taps * by_axis[..., None]
+
+
+def _three_sigmas(deviations: Tensor) -> Tensor:
+    return (deviations.detach() * 3).ceil().int()
 
 
 def _checked_sigmas(sizes: Columns, sigmas: Columns) -> tuple[Columns, Columns]:
