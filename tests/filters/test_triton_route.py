@@ -90,6 +90,7 @@ def check(case, device, windows_on="cpu"):
         else:
             limits = torch.iinfo(result.dtype)
             exact, tolerance = exact.clamp(limits.min, limits.max), 0.52
+            tolerance += 0.25 * (result.dtype is source.dtype is torch.uint8)  # float16 between
         torch.testing.assert_close(result.double(), exact, rtol=0, atol=tolerance)
     for buffer, target in zip(buffers, targets, strict=True):
         target.copy_(torch.full(target.shape, GUARD).to(target.dtype))
@@ -99,6 +100,10 @@ def check(case, device, windows_on="cpu"):
 IMAGE = Case("HWC", ((19, 23, 3),), ((5, 4),))
 CASES = {
     "several tiles": Case("HWC", ((50, 200, 3),), ((7, 7),), dtype=torch.uint8),
+    "bytes, long windows": Case("HWC", ((40, 70, 3),), ((65, 50),), "zeros", torch.uint8),
+    "bytes, too long for bands": Case("HWC", ((5, 9, 3),), ((66, 3),), dtype=torch.uint8),
+    "bytes, widest band": Case("HW", ((3, 80),), ((1, 192),), "circular", torch.uint8),
+    "bytes in planes": Case("NCHW", ((2, 5, 18, 40),), ((17, 9), (18, 1)), dtype=torch.uint8),
     "long windows": Case("NHWC", ((1, 20, 150, 3),), ((19, 61),)),
     "windows longer than the image": Case("HW", ((3, 5),), ((17, 24),), "symmetric"),
     "too long to go across": Case("HW", ((5, 40),), ((3, 401),), "circular"),
@@ -149,6 +154,33 @@ def test_integers_round_to_even_and_saturate(dtype, source, device):
     assert y.cpu().tolist() == reference.rounded(x.cpu().double(), dtype).tolist()
 
 
+@pytest.mark.parametrize("gain", [1, 3])
+@pytest.mark.parametrize("taps", [3, 7, 61])
+def test_bytes_gain_no_bias(taps, gain, device):
+    """Rounded to float16, three thirds fall short by 0.06 of a level at 255."""
+    x = torch.randint(200, 256, (96, 160), dtype=torch.uint8, device=device) // gain
+    y = torch.empty_like(x)
+    window = torch.full((taps,), 1 / taps, dtype=torch.float64)
+    window = torch.stack([window, window * gain])
+    spans = torch.tensor([[[taps, taps // 2]] * 2], dtype=torch.int32)
+    filtering = Case("HW", (), ()).filtering([x], [y], Windows(window[None], spans, (taps, taps)))
+    TritonRoute().run(filtering)
+    exact = reference.separable_filter(x.cpu(), window, filtering.modes)
+    assert (y.cpu() - exact).abs().max() < 0.65
+    assert (y.cpu() - exact.round()).mean().abs() < 0.015
+
+
+@pytest.mark.parametrize("taps", [301, pytest.param(1777, marks=pytest.mark.gpu)])
+def test_a_long_box_leaves_constant_images_constant(taps, device):
+    levels = torch.arange(65535, 30000, -1111).view(-1, 1, 1).expand(-1, 2, 3)
+    x = levels.to(torch.uint16).to(device)
+    y = torch.empty_like(x)
+    spans = torch.tensor([[[taps, taps // 2]] * 2], dtype=torch.int32)
+    windows = Windows(torch.full((1, 2, taps), 1 / taps), spans, (taps, taps))
+    TritonRoute().run(Case("CHW", (), ()).filtering([x], [y], windows))
+    assert torch.equal(y.cpu().long(), levels)
+
+
 def test_a_nan_reaches_only_its_footprint(device):
     case = Case("HWC", (), ((3, 11),), "zeros")
     x = torch.rand(20, 30, 3, device=device)
@@ -160,7 +192,7 @@ def test_a_nan_reaches_only_its_footprint(device):
     assert torch.equal(y.isnan().cpu(), footprint)
 
 
-@pytest.mark.parametrize("seed", range(60 if torch.cuda.is_available() else 4))
+@pytest.mark.parametrize("seed", range(100 if torch.cuda.is_available() else 4))
 def test_random_batches(seed, device):
     pick = random.Random(seed)
     layout = pick.choice(["W", "CW", "WC", "HW", "HWC", "CHW", "FHWC", "DHW", "CDHW", "DHWC"])
@@ -171,7 +203,8 @@ def test_random_batches(seed, device):
         for _ in range(pick.randint(1, 4))
     )
     lengths = tuple(tuple(pick.randint(1, 40) for _ in range(rank)) for _ in shapes)
-    check(Case(layout, shapes, lengths, pick.choice(["zeros", "reflect"])), device)
+    mode, dtype = pick.choice(["zeros", "reflect"]), pick.choice([torch.uint8, torch.float32])
+    check(Case(layout, shapes, lengths, mode, dtype), device)
 
 
 def test_a_volume_takes_one_float32_copy_and_an_image_nothing(device):
@@ -203,4 +236,24 @@ def test_more_than_2_to_the_31_elements(shape, device):
     TritonRoute().run(case.filtering([x], [y], windows))
     taps = [windows.taps[0, 0, :3], windows.taps[0, 1]]
     exact = reference.separable_filter(x[-40:, -40:].cpu(), taps, ["reflect"] * 2).clamp(0, 255)
-    assert (y[-30:, -30:].cpu() - exact[-30:, -30:]).abs().max() <= 0.52
+    assert (y[-30:, -30:].cpu() - exact[-30:, -30:]).abs().max() <= 0.77
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("windows_on", ["cpu", "cuda"])
+def test_a_cuda_graph_replays_a_ragged_batch(windows_on, device):
+    case = CASES["ragged volumes"]
+    sources = [case.source(shape, device) for shape in case.shapes]
+    targets = [torch.empty_like(each) for each in sources]
+    filtering = case.filtering(sources, targets, case.windows(windows_on))
+    TritonRoute().run(filtering)
+    expected = [2 * each for each in targets]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        TritonRoute().run(filtering)
+    for name in ("volume", "frames", "ragged volumes"):  # other calls, whose tables must not stay
+        check(CASES[name], device)
+    for each in sources:
+        each *= 2
+    graph.replay()
+    assert all(map(torch.equal, targets, expected))

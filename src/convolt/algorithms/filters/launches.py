@@ -13,9 +13,11 @@ from convolt.algorithms.filters.base import Filtering, Windows
 from convolt.algorithms.filters.batches import AXES, Batch, Table
 from convolt.algorithms.filters.tiling import Sweep
 from convolt.kernels.gpu.borders import mode_argument
-from convolt.kernels.gpu.separable import SPARE_SLOTS, filter_tiles
+from convolt.kernels.gpu.filter_bands import band_bytes
+from convolt.kernels.gpu.filter_strips import stage_bytes
+from convolt.kernels.gpu.separable import filter_tiles
 from convolt.problems.device import Device
-from convolt.runtime.compiler import KernelBuild, Resources
+from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
@@ -30,7 +32,7 @@ class _Pass(NamedTuple):
 
 
 def workspace_bytes(filtering: Filtering) -> int:
-    shapes = _shapes_between(filtering, _sweeps(filtering))
+    shapes = _shapes_between(filtering, tiling.sweeps(filtering))
     return sum(filtering.targets.packing(each)[2] for each in shapes) * filtering.sum_dtype.itemsize
 
 
@@ -47,11 +49,6 @@ def run(filtering: Filtering) -> None:
     )
     for each, table in zip(passes, tables, strict=True):
         each.program.run(each.source, each.target, table, spans, taps, programs=each.programs)
-
-
-def _sweeps(filtering: Filtering) -> tuple[Sweep, ...]:
-    windows = filtering.windows
-    return tiling.sweeps(filtering.sources, windows.longest, shares_windows=len(windows.taps) == 1)
 
 
 def _shapes_between(filtering: Filtering, sweeps: tuple[Sweep, ...]) -> list[Table]:
@@ -78,20 +75,23 @@ def _between(filtering: Filtering, shapes: list[Table], device: torch.device) ->
 
 
 def _passes(filtering: Filtering, scratch_device: torch.device) -> list[_Pass]:
-    sweeps, windows, sum_dtype = _sweeps(filtering), filtering.windows, filtering.sum_dtype
+    sweeps, windows, sum_dtype = tiling.sweeps(filtering), filtering.windows, filtering.sum_dtype
     device = describe(filtering.sources.device)
     between = _between(filtering, _shapes_between(filtering, sweeps), scratch_device)
     pairs = itertools.pairwise((filtering.sources, *between, filtering.targets))
     passes = []
     for sweep, (sources, targets) in zip(sweeps, pairs, strict=True):
+        bands = tiling.allows_bands(sources.dtype, targets.dtype, len(sweep.filtered))
         table, programs, is_wide = tiling.tiling(
-            sweep, sources, targets, windows, sum_dtype, device.processors
+            sweep, sources, targets, windows, sum_dtype, tiling.PROGRAMS[bands], device.processors
         )
         down, across = (
             filtering.modes[axis - AXES] if axis in sweep.filtered else None
             for axis in sweep.roles[:2]
         )
-        program = _program(device, sources.dtype, targets.dtype, sum_dtype, down, across, is_wide)
+        program = _program(
+            device, sources.dtype, targets.dtype, sum_dtype, down, across, bands, is_wide
+        )
         passes.append(_Pass(program, programs, sources.tensors[0], targets.tensors[0], table))
     return passes
 
@@ -104,25 +104,29 @@ def _program(
     sums: torch.dtype,
     down: str | None,
     across: str | None,
+    bands: bool,
     is_wide: bool,
 ) -> Program:
     """One launch, whose grid and sizes each run brings."""
-    program, cells = Program(device), tiling.strip_cells(sums)
-    stage = (cells, tiling.LANES + SPARE_SLOTS.value)
+    program, resources = Program(device), tiling.PROGRAMS[bands]
+    lanes = 32 * resources.warps
+    shared_bytes = max(stage_bytes(lanes), band_bytes(lanes) if bands else 0)
     program.launch(
         filter_tiles,
         0,
-        Resources(warps=tiling.LANES // 32, resident=tiling.RESIDENT),
+        resources,
         sources=View(0, source, (), (), aligned=False),
         targets=View(1, target, (), (), aligned=False),
         table=View(2, torch.int64, (), (), aligned=False),
         spans=View(3, torch.int32, (), (), aligned=False),
         taps=View(4, sums, (), ()),
-        stand_in=program.scratch(stage, sums) if device.interpreted else None,
-        LANES=tiling.LANES,
-        CELLS=cells,
+        stand_in=program.scratch((shared_bytes,), torch.uint8) if device.interpreted else None,
+        LANES=lanes,
+        SHARED_BYTES=shared_bytes,
         DOWN=down and mode_argument(down).value,
         ACROSS=across and mode_argument(across).value,
+        BANDS=bands,
+        AHEAD=tiling.AHEAD,
         WIDE=is_wide,
     )
     return program
@@ -132,15 +136,13 @@ def _uploaded(
     windows: Windows, tables: list[Table], dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
     """Taps, spans and tables on the device. What the host holds goes in one copy, with no wait."""
-    rows, axes, longest = windows.taps.shape
-    padded = windows.taps.new_zeros((rows, axes, tiling.window_taps(windows)), dtype=dtype)
-    padded[..., :longest] = windows.taps
-    placed = [padded, windows.spans]
-    arrays = [table.view(np.uint8) for table in tables]
-    if padded.device != device:
-        arrays[:0] = (each.numpy().reshape(-1).view(np.uint8) for each in placed)
-        placed = []
+    taps, spans, width = windows.taps, windows.spans, tiling.window_taps(windows)
+    if taps.dtype != dtype or taps.shape[-1] != width:
+        taps = torch.constant_pad_nd(taps.to(dtype), (0, width - taps.shape[-1]))
+    placed, arrays = [taps, spans], tables
+    if taps.device != device:
+        placed, arrays = [], [each.numpy().ravel().view(np.int64) for each in placed] + tables
     sizes = [array.size for array in arrays]
-    staged = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    staged = torch.empty(sum(sizes), dtype=torch.int64, pin_memory=device.type == "cuda")
     np.concatenate(arrays, out=staged.numpy())
     return [*placed, *staged.to(device, non_blocking=True).split_with_sizes(sizes)]

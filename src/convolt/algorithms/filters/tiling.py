@@ -8,24 +8,25 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from convolt.algorithms.filters.base import Windows
+from convolt.algorithms.filters.base import Filtering, Windows
 from convolt.algorithms.filters.batches import AXES, SAMPLE, Batch, Table
-from convolt.kernels.gpu import separable
+from convolt.kernels.gpu import filter_table as fields
+from convolt.kernels.gpu.filter_strips import SPARE_SLOTS, STEP_TAPS, STRIP_BYTES
 from convolt.problems.integers import ceil_div, round_up
+from convolt.runtime.compiler import Resources
 
-LANES = 512
-RESIDENT = 2
-_STRIP_BYTES = 64
-_LONGEST_ACROSS = LANES * 3 // 4  # taps; with more, a tile is nearly all halo
+# By whether the kernel has bands, which need more shared memory for each lane.
+PROGRAMS = {False: Resources(warps=16, resident=2), True: Resources(warps=8, resident=4)}
+
 _WARP = 32  # lanes, and banks of shared memory
 _SECTOR_CELLS = 16  # that make a sector of 16-bit cells
-_MOST_TILES = 16  # of a run, which share a program's set-up and their halos in the L1 cache
-_FEWEST_WAVES = 6
+_SET_UP_ROWS = 32  # that take a program as long as its set-up
+AHEAD = False
 _NARROW_LIMIT = 2**30
 
 
 class Sweep(NamedTuple):
-    """One pass: the axes of a batch in the kernel's roles, and which of the first two it filters."""
+    """One pass: a batch's axes in the kernel's roles, and which of the first two it filters."""
 
     roles: tuple[int, ...]
     down: bool
@@ -38,18 +39,21 @@ class Sweep(NamedTuple):
         ]
 
 
-def strip_cells(sum_dtype: torch.dtype) -> int:
-    return _STRIP_BYTES // sum_dtype.itemsize
+def allows_bands(source: torch.dtype, target: torch.dtype, axes: int) -> bool:
+    return source == target == torch.uint8 and axes == 2
 
 
-def sweeps(sources: Batch, longest: Sequence[int], *, shares_windows: bool) -> tuple[Sweep, ...]:
+def sweeps(filtering: Filtering) -> tuple[Sweep, ...]:
+    sources, windows = filtering.sources, filtering.windows
     strides = sources.strides[0].tolist()
-    sizes = sources.shapes.max(0).tolist()
+    sizes = sources.shapes.T.copy().max(1).tolist()  # much quicker than down the columns
     order = sorted(range(AXES), key=lambda axis: (sizes[axis] == 1, strides[axis], -axis))
     # Only these thresholds matter, so that batches of many sizes share an answer.
     rough = tuple(min(size, _WARP) for size in sizes)
-    fits = tuple(taps <= _LONGEST_ACROSS for taps in longest)
-    return _sweeps(tuple(order), rough, fits, shares_windows)
+    bands = allows_bands(sources.dtype, filtering.targets.dtype, len(windows.longest))
+    most = PROGRAMS[bands].warps * _WARP * 3 // 4  # with more taps, a tile is nearly all halo
+    fits = tuple(taps <= most for taps in windows.longest)
+    return _sweeps(tuple(order), rough, fits, windows.taps.shape[0] == 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,68 +92,70 @@ def tiling(
     targets: Batch,
     windows: Windows,
     sum_dtype: torch.dtype,
+    resources: Resources,
     processors: int,
 ) -> Tiling:
-    """The kernel's table, as `kernels.gpu.separable` lays it out."""
-    longest = windows.longest
-    count, first = len(sources.shapes), AXES - len(longest)
-    rows, pixels, channels = sweep.roles[:3]
-    table = np.empty(separable.COMMON_FIELDS.value + count * separable.ENTRY_FIELDS.value, np.int64)
-    entries = table[separable.COMMON_FIELDS.value :].reshape(count, -1)
-    geometry = np.stack((sources.shapes, targets.shapes, sources.strides, targets.strides), 1)
-    geometry = geometry[:, :, sweep.roles]
-    entries[:, separable.SOURCE_SIZES.value :] = geometry.reshape(count, -1)
-    for field, batch in ((separable.SOURCE_START, sources), (separable.TARGET_START, targets)):
-        offsets = batch.addresses - batch.tensors[0].data_ptr()
-        entries[:, field.value] = offsets // batch.dtype.itemsize
+    """The kernel's table, as `kernels.gpu.filter_table` lays it out."""
+    longest, count = windows.longest, len(sources.shapes)
+    down, across = (axis - (AXES - len(longest)) for axis in sweep.roles[:2])
+    table = np.empty(fields.COMMON_FIELDS.value + fields.ENTRY_FIELDS.value * count, np.int64)
+    by_field = table[fields.COMMON_FIELDS.value :].reshape(-1, count)
+    geometry = by_field[fields.SOURCE_SIZES.value :].reshape(4, AXES, count)
+    tables = (sources.shapes, targets.shapes, sources.strides, targets.strides)
+    for rows, given in zip(geometry, tables, strict=True):
+        given.T.take(sweep.roles, 0, rows, "clip")
+    for field, batch in ((fields.SOURCE_START, sources), (fields.TARGET_START, targets)):
+        np.subtract(batch.addresses, batch.tensors[0].data_ptr(), by_field[field.value])
 
-    largest = geometry.max(0).tolist()
-    cells, halo = strip_cells(sum_dtype), longest[pixels - first] - 1 if sweep.across else 0
-    interleaved = bool(sources.strides[0, channels] < sources.strides[0, pixels])
-    tile_channels, tile_pixels, slots = _tile(*largest[1][1:3], halo, cells, interleaved)
-    sizes = geometry[:, 1]
-    columns = ceil_div(sizes[:, 1], tile_pixels) * ceil_div(sizes[:, 2], tile_channels)
-    columns *= sizes[:, 3:].prod(1)
-    tiles = int(columns @ sizes[:, 0]) // cells
-    run = min(max(tiles // (_FEWEST_WAVES * RESIDENT * processors), 1), _MOST_TILES) * cells
-    run = round_up(ceil_div(largest[1][0], ceil_div(largest[1][0], run)), cells)
-    programs = columns * ceil_div(sizes[:, 0], run)
-    ends = programs.cumsum()
-    entries[:, separable.FIRST_PROGRAM.value] = ends - programs
-    table[: separable.COMMON_FIELDS.value] = (
-        count,
-        tile_channels,
-        tile_pixels,
-        run,
-        interleaved,
-        slots,
-        rows - first,
-        pixels - first,
-        len(longest) if len(windows.taps) > 1 else 0,
-        window_taps(windows),
-    )
-    return Tiling(table, int(ends[-1]), max(*largest[0], *largest[1]) >= _NARROW_LIMIT)
+    read, written = geometry[:2].max(2).tolist()
+    height, width, depth = written[:3]
+    cells, lanes = STRIP_BYTES.value // sum_dtype.itemsize, resources.warps * _WARP
+    pixel_pitch, channel_pitch = geometry[2, 1:3, 0].tolist()
+    interleaved = channel_pitch < pixel_pitch
+    halo = longest[across] - 1 if sweep.across else 0
+    channels, pixels, slots = _tile(width, depth, halo, cells, lanes, interleaved)
+    heights, widths, depths, *outer = geometry[1]
+    columns = math.prod(outer, start=_count(widths, pixels) * _count(depths, channels))
+
+    # Long runs share their set-up and their first halo, but leave processors idle at the end.
+    share = int(columns @ heights) // (resources.resident * processors)
+    lead = _SET_UP_ROWS + (longest[down] if sweep.down else 0)
+    run = max(math.isqrt(min(2 * lead, share) * share), 1)
+    run = round_up(ceil_div(height, ceil_div(height, run)), cells)
+    ends = (columns * _count(heights, run)).cumsum(out=by_field[fields.PROGRAMS_END.value])
+    own_windows = len(longest) if windows.taps.shape[0] > 1 else 0
+    common = (count, channels, pixels, run, interleaved, slots, down, across, own_windows)
+    table[: fields.COMMON_FIELDS.value] = (*common, window_taps(windows))
+    return Tiling(table, int(ends[-1]), max(read + written) >= _NARROW_LIMIT)
+
+
+def _count(sizes: Table, length: int) -> Table:
+    return (sizes + (length - 1)) // length
 
 
 def window_taps(windows: Windows) -> int:
-    return round_up(windows.taps.shape[-1], separable.STEP_TAPS.value)
+    return round_up(windows.taps.shape[-1], STEP_TAPS.value)
 
 
 @functools.lru_cache(maxsize=4096)
-def _tile(width: int, depth: int, halo: int, cells: int, interleaved: bool) -> tuple[int, int, int]:
+def _tile(
+    width: int, depth: int, halo: int, cells: int, lanes: int, interleaved: bool
+) -> tuple[int, int, int]:
     """A tile's channels and pixels, and the slots that a channel takes in a row of the stage.
 
     The fewest tiles win. Interleaved channels stay together until half of a tile is halo.
     """
 
     def most_pixels(channels: int) -> int:
-        share = LANES // channels
-        return min(share - halo, share // cells * cells)
+        share = lanes // channels
+        most = min(share - halo, share // cells * cells)
+        # Tiles of a plane end where sectors do, or two programs would each write half of one.
+        return most if interleaved or most >= width else most - most % min(most, _SECTOR_CELLS)
 
     def count(channels: int) -> int:
         return ceil_div(depth, channels) * ceil_div(width, most_pixels(channels))
 
-    most = min(depth, max(LANES // max(min(2 * halo, width + halo), cells), 1))
+    most = min(depth, max(lanes // max(min(2 * halo, width + halo), cells), 1))
     fewest = min(most, _SECTOR_CELLS) if interleaved else 1
     channels = min(range(fewest, most + 1), key=count)
     even = ceil_div(width, ceil_div(width, most_pixels(channels)))
@@ -157,6 +163,6 @@ def _tile(width: int, depth: int, halo: int, cells: int, interleaved: bool) -> t
     slots = max(pixels + halo, round_up(pixels, cells))
     # Channels that start this many banks apart give each lane of a warp a bank of its own.
     spread = slots + (ceil_div(_WARP, channels) - slots) % _WARP
-    overhang = cells + separable.STEP_TAPS.value  # that a strip reads, and never uses
-    has_room = (channels - 1) * spread + slots + overhang <= LANES + separable.SPARE_SLOTS.value
+    overhang = cells + STEP_TAPS.value  # that a strip reads, and never uses
+    has_room = (channels - 1) * spread + slots + overhang <= lanes + SPARE_SLOTS.value
     return channels, pixels, spread if interleaved and has_room else slots

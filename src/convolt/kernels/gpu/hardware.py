@@ -37,11 +37,3 @@ def admit_next(CHAINED: tl.constexpr) -> None:
     """Let the next kernel take processors as they come free, which hides its launch."""
     if CHAINED:
         gdc_launch_dependents()
-
-
-@triton.jit
-def opaque(value: tl.tensor) -> tl.tensor:
-    """The same value, which LLVM cannot see through. It would pack bytes that cross a branch."""
-    if not INTERPRETED and value.dtype == tl.float32:
-        value = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [value], tl.float32, False, 1)
-    return value

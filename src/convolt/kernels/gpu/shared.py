@@ -1,74 +1,82 @@
-"""Shared memory that a kernel addresses itself, which Triton has no words for.
+"""Shared memory that a kernel addresses itself, by the byte. Triton has no words for that.
 
-Every tensor that passes through here must have one element for each lane of the program. Triton's
+Every tensor that passes through here has one element for each lane of the program. Triton's
 interpreter runs one program at a time, so there a scratch tensor, the `stand_in`, does the same.
 """
 
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.hardware import INTERPRETED
+
 
 @triton.constexpr_function
 def _declaration(size: int) -> str:
-    return f"{{ .shared .align 16 .b8 cells[{size}]; mov.u32 $0, cells; }}"
+    return f"{{ .shared .align 16 .b8 bytes[{size}]; mov.u32 $0, bytes; }}"
 
 
 @triton.constexpr_function
-def _bytes(element: tl.dtype) -> int:
-    return int(element.primitive_bitwidth) // 8
+def _store(bits: int) -> str:
+    return f"st.shared.b{bits} [$1], $2;"
 
 
 @triton.jit
-def reserve(stand_in: tl.tensor, CELLS: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
-    """The place of the first of CELLS, of 4 or 8 bytes each and 48 KiB in all. Call it once."""
-    if stand_in is None:
-        text: tl.constexpr = _declaration(CELLS * _bytes(ELEMENT))
-        start = tl.inline_asm_elementwise(text, "=r", [], tl.int32, False, 1)
-    else:
+def reserve(stand_in: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """The address of up to 48 KiB. Call it once."""
+    if INTERPRETED:
         start = stand_in
+    else:
+        start = tl.inline_asm_elementwise(_declaration(BYTES), "=r", [], tl.int32, False, 1)
     return start
 
 
 @triton.jit
-def advanced(place: tl.tensor, cells: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    return place + (cells if place.dtype.is_ptr() else cells * _bytes(ELEMENT))
+def read(address: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """An element of 4 or 8 bytes."""
+    if INTERPRETED:
+        value = tl.load(address.to(tl.pointer_type(ELEMENT)))
+    elif ELEMENT.primitive_bitwidth == 64:
+        text: tl.constexpr = "ld.shared.b64 $0, [$1];"
+        value = tl.inline_asm_elementwise(text, "=l,r", [address], tl.int64, False, 1)
+    else:
+        text: tl.constexpr = "ld.shared.b32 $0, [$1];"
+        value = tl.inline_asm_elementwise(text, "=r,r", [address], tl.int32, False, 1)
+    return value.to(ELEMENT, bitcast=True)
 
 
 @triton.jit
-def read(place: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    if place.dtype.is_ptr():
-        value = tl.load(place)
-    elif _bytes(ELEMENT) == 8:
-        value = tl.inline_asm_elementwise(
-            "ld.shared.f64 $0, [$1];", "=d,r", [place], tl.float64, False, 1
-        )
+def read_words(address: tl.tensor) -> tl.tuple:
+    """Four int32, from a multiple of 16."""
+    if INTERPRETED:
+        words = ()
+        for i in tl.static_range(4):
+            words += (read(address + 4 * i, tl.int32),)
     else:
-        value = tl.inline_asm_elementwise(
-            "ld.shared.f32 $0, [$1];", "=f,r", [place], tl.float32, False, 1
-        )
-    return value
+        text: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+        kinds: tl.constexpr = (tl.int32, tl.int32, tl.int32, tl.int32)
+        words = tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [address], kinds, False, 1)
+    return words
 
 
 @triton.jit
-def write(place: tl.tensor, value: tl.tensor) -> None:
-    if place.dtype.is_ptr():
-        tl.store(place, value)
-    elif value.dtype == tl.float64:
-        tl.inline_asm_elementwise(
-            "st.shared.f64 [$1], $2;", "=r,r,d", [place, value], tl.int32, False, 1
-        )
+def write(address: tl.tensor, value: tl.tensor, ELEMENT: tl.constexpr) -> None:
+    """An ELEMENT narrower than 32 bits takes the lowest of an int32."""
+    text: tl.constexpr = _store(ELEMENT.primitive_bitwidth)
+    if INTERPRETED:
+        tl.store(address.to(tl.pointer_type(ELEMENT)), value.to(ELEMENT))
+    elif ELEMENT.primitive_bitwidth == 64:
+        bits = value.to(tl.int64, bitcast=True)
+        tl.inline_asm_elementwise(text, "=r,r,l", [address, bits], tl.int32, False, 1)
     else:
-        tl.inline_asm_elementwise(
-            "st.shared.f32 [$1], $2;", "=r,r,f", [place, value], tl.int32, False, 1
-        )
+        bits = value.to(tl.int32, bitcast=True)
+        tl.inline_asm_elementwise(text, "=r,r,r", [address, bits], tl.int32, False, 1)
 
 
 @triton.jit
-def first_lane(stand_in: tl.tensor) -> tl.tensor:
-    """Of this warp, as a scalar: a branch on it lets a warp skip work, but never a barrier."""
-    if stand_in is None:
-        text: tl.constexpr = "mov.u32 $0, %tid.x; and.b32 $0, $0, -32;"
-        lane = tl.inline_asm_elementwise(text, "=r", [], tl.int32, True, 1)
+def write_words(address: tl.tensor, words: tl.tuple) -> None:
+    if INTERPRETED:
+        for i in tl.static_range(4):
+            write(address + 4 * i, words[i], tl.int32)
     else:
-        lane = tl.zeros((), tl.int32)
-    return lane
+        text: tl.constexpr = "st.shared.v4.b32 [$1], {$2, $3, $4, $5};"
+        tl.inline_asm_elementwise(text, "=r,r,r,r,r,r", (address,) + words, tl.int32, False, 1)
