@@ -67,7 +67,7 @@ def _between(filtering: Filtering, shapes: list[Table], device: torch.device) ->
     like, dtype = filtering.targets, filtering.sum_dtype
     packings = [like.packing(each) for each in shapes]
     sizes = [total for _, _, total in packings]
-    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes)
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
     return [
         Batch([part], like.places, shape, strides, part.data_ptr() + starts * dtype.itemsize)
         for part, shape, (strides, starts, _) in zip(parts, shapes, packings, strict=True)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +65,7 @@ def _sweeps(
     across = next((axis for axis in filtered if fits[axis - first]), None)
     if len(fits) == 1 and math.prod(sizes[a] for a in order[: order.index(first)]) >= _WARP:
         across = None  # the axes inside it can fill the lanes
-    downs = [axis for axis in filtered if axis != across] or [None]
+    downs: list[int | None] = [axis for axis in filtered if axis != across] or [None]
 
     def sweep(down: int | None, across: int | None) -> Sweep:
         outer = [] if shares_windows else [SAMPLE]

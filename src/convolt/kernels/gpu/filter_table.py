@@ -24,7 +24,7 @@ import triton.language as tl
     COMMON_FIELDS,
 ) = map(tl.constexpr, range(11))
 
-# Each further field has an entry for each tensor. Sizes and pitches are in the order of these roles.
+# Each further field has an entry for each tensor. Sizes and pitches follow these roles.
 ROW, PIXEL, CHANNEL, OUTER, ROLES = map(tl.constexpr, (0, 1, 2, 3, 6))
 # The starts are in bytes from the first tensor.
 PROGRAMS_END, SOURCE_START, TARGET_START, SOURCE_SIZES = map(tl.constexpr, range(4))

@@ -26,9 +26,7 @@ def rounded(sums: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
         if INTERPRETED:
             lowest, highest = ELEMENT.get_int_min_value(), ELEMENT.get_int_max_value()
             sums = tl.clamp(sums.to(tl.float64), lowest, highest) + 1.5 * 2**52
-            sums = sums.to(tl.int64, bitcast=True).to(
-                tl.int32
-            )  # the lowest bits now hold the integer
+            sums = sums.to(tl.int64, bitcast=True).to(tl.int32)  # its lowest bits
         else:
             text: tl.constexpr = _conversion(sums.dtype, ELEMENT)
             sums = tl.inline_asm_elementwise(text[0], text[1], [sums], tl.int32, True, 1)

@@ -36,8 +36,8 @@ def read(address: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         value = tl.load(address.to(tl.pointer_type(ELEMENT)))
     elif ELEMENT.primitive_bitwidth == 64:
-        text: tl.constexpr = "ld.shared.b64 $0, [$1];"
-        value = tl.inline_asm_elementwise(text, "=l,r", [address], tl.int64, False, 1)
+        wide: tl.constexpr = "ld.shared.b64 $0, [$1];"
+        value = tl.inline_asm_elementwise(wide, "=l,r", [address], tl.int64, False, 1)
     else:
         text: tl.constexpr = "ld.shared.b32 $0, [$1];"
         value = tl.inline_asm_elementwise(text, "=r,r", [address], tl.int32, False, 1)

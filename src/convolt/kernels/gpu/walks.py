@@ -266,4 +266,5 @@ def every_tap(
         zero = tl.zeros((), tl.int32)
         ranges += ((zero, zero + walk[i].taps),)
         phase += (zero,)
-    return nth_tap(index, ranges, phase, walk)
+    flat, shifts, wraps = nth_tap(index, ranges, phase, walk)
+    return flat, shifts, wraps
