@@ -48,6 +48,13 @@ def test_size_and_sigma_complete_each_other(device):
     assert_matches(y[1], blurred(x[1], "HW", [1.1, 1.1], [5, 5]))
 
 
+@pytest.mark.parametrize("sizes", [None, 5, [[3, None], [None, 31], [1, 7]]])
+def test_a_learned_sigma_blurs_as_a_fixed_one(sizes):
+    x, sigma = random((3, 6, 7), "cpu"), torch.tensor([[0, 1 / 3], [1e-9, 0.7], [2, 900]])
+    fixed = convolt.gaussian_blur(x, sizes, sigma, layout="NHW")
+    assert_matches(convolt.gaussian_blur(x, sizes, sigma.requires_grad_(), layout="NHW"), fixed)
+
+
 @pytest.mark.parametrize("sigma", [0, 1e-30])
 def test_no_blur_changes_no_bit(sigma, device):
     x = random((5, 6), device)
@@ -189,6 +196,11 @@ BLUR, SEPARABLE, LAPLACIAN = convolt.gaussian_blur, convolt.separable_filter, co
         (lambda: BLUR(IMAGE, sigma=-1), ValueError, "sigma holds -1"),
         (lambda: BLUR(IMAGE, sigma=(1, torch.nan)), ValueError, "sigma holds nan"),
         (lambda: BLUR(IMAGE, 3, torch.tensor(torch.inf)), ValueError, "sigma holds inf"),
+        (lambda: BLUR(IMAGE, sigma=[1e308, 1e308]), ValueError, "sigma holds 1e+308"),
+        (lambda: BLUR(IMAGE, 3, 10**400), ValueError, "sigma holds 1000"),
+        (lambda: BLUR(IMAGE, sigma=1e9), ValueError, "6,000,000,001 taps"),
+        (lambda: BLUR(BATCH, sigma=[[1], [1e6], [1]], layout="NHW"), ValueError, "3 windows"),
+        (lambda: BLUR(IMAGE, 10**400 + 1), ValueError, "kernel_size holds 1000"),
         (lambda: BLUR(IMAGE, sigma="1"), TypeError, "sigma holds '1'"),
         (lambda: BLUR(IMAGE, sigma=[]), ValueError, "sigma has entries of shape (0,)"),
         (lambda: BLUR(BATCH, sigma=[1, 2, 3], layout="NHW"), ValueError, "(3, 1) or (3, 2)"),

@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function
 from convolt.algorithms.filters.base import sum_dtype
 from convolt.algorithms.filters.batches import SAMPLE
 from convolt.algorithms.filters.terms import Terms
-from convolt.functional import filter_windows
+from convolt.functional import filter_gaussians, filter_windows
 from convolt.functional.filter_parameters import Extent
 from convolt.functional.filter_samples import are_plain, batches, check_outs, check_samples, listed
 from convolt.functional.filter_tasks import in_order_of, read_task
@@ -26,7 +26,7 @@ from convolt.runtime.foreign import call_with_tensors, holds_foreign
 # Each takes an `Extent`, and then the public function's parameters of the same names.
 FILTERS: dict[str, Callable[..., Terms]] = {
     "separable_filter": filter_windows.separable,
-    "gaussian_blur": filter_windows.gaussian,
+    "gaussian_blur": filter_gaussians.gaussian,
     "laplacian": filter_windows.laplacian,
 }
 
@@ -90,7 +90,8 @@ def stage_filter(
     task = in_order_of(first, (_cached_task if is_hashable else read_task)(*settings))
 
     count = first.shape[task.places.index(SAMPLE)] if SAMPLE in task.places else len(samples)
-    extent = Extent(count, len(task.modes), sum_dtype(first.dtype, task.dtype), first.device)
+    sums = sum_dtype(first.dtype, task.dtype)
+    extent = Extent(count, len(task.modes), sums, first.device, direct)
     if direct and _is_constant(call.parameters):
         terms = _cached_terms(call.name, extent, *call.parameters)
     else:

@@ -4,7 +4,6 @@ Numbers stay in Python lists: `torch.compile` can trace those, and built-ins suc
 pass over hundreds in microseconds. Tensors stay tensors, for their gradients and their device.
 """
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ class Extent(NamedTuple):
     axes: int
     dtype: torch.dtype  # of the sums, and so of the taps
     device: torch.device  # of the samples
+    direct: bool  # whether they are plain tensors, in a plain eager call
 
     @property
     def home(self) -> torch.device:
@@ -69,7 +69,7 @@ def on_host(table: Columns | Tensor) -> Columns | None:
     return table.T.tolist() if can_read(table) else None
 
 
-def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: float = math.inf) -> Columns:
+def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: int) -> Columns:
     columns = on_host(read(name, value, extent))
     if columns is None:
         raise ValueError(f"{name} is on a GPU or being traced; pass Python ints.")
@@ -77,8 +77,7 @@ def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: float = m
         if size is not None and not isinstance(size, numbers.Integral):
             raise TypeError(f"{name} holds {size!r}; pass whole numbers.")
         if size is not None and (size % 2 == 0 or not least <= int(size) <= most):
-            bound = "up" if most == math.inf else f"to {most}"
-            raise ValueError(f"{name} holds {size}; pass odd sizes from {least} {bound}.")
+            raise ValueError(f"{name} holds {size}; pass odd sizes from {least} to {most:,}.")
     return columns
 
 
@@ -88,6 +87,15 @@ def broadcast(*tables: Columns) -> list[Columns]:
     rows = counts[0] if counts else 1
     tall = [[list(c) if len(c) == rows else [c[0]] * rows for c in table] for table in tables]
     return [[*table] * (axes // len(table)) for table in tall]
+
+
+def or_default(table: Columns, default: float) -> Columns:
+    return [[default if entry is None else entry for entry in column] for column in table]
+
+
+def longest(sizes: Columns, extent: Extent) -> tuple[int, ...]:
+    """On each axis."""
+    return tuple([int(max([1, *column])) for column in sizes]) * (extent.axes // len(sizes))
 
 
 def as_tensor(table: Columns | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """A filter's `input` and `out`, each one tensor or a list of hundreds."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def listed(input: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any] | None, b
 def are_plain(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
     """Whether these are all plain tensors, in a plain eager call."""
     tensors = samples if outs is None else [*samples, *outs]
-    return all_run_directly(tensors) and type(None) not in map(type, tensors)
+    return all_run_directly(tensors) and type(None) not in set(map(type, tensors))
 
 
 def check_samples(samples: Sequence[Tensor], is_list: bool, direct: bool) -> None:
@@ -108,4 +108,5 @@ def _spanned_bytes(batch: Batch) -> Table:
 
 
 def _all_alike(tensors: Sequence[Tensor], *attributes: str) -> bool:
-    return all(len(set(map(attrgetter(name), tensors))) == 1 for name in attributes)
+    getters = map(attrgetter, attributes)
+    return all(countOf(map(get, tensors), get(tensors[0])) == len(tensors) for get in getters)

@@ -1,4 +1,4 @@
-"""From each public filter's parameters to its terms.
+"""From the parameters of `separable_filter` and `laplacian` to their terms.
 
 Taps are made by torch operations on whole tables, so the work does not grow with the samples,
 gradients reach the parameters, and a parameter on a GPU is never read.
@@ -15,13 +15,15 @@ from torch.nn.functional import pad
 
 from convolt.algorithms.filters.terms import Terms
 from convolt.functional import filter_parameters as parameters
-from convolt.functional.filter_parameters import SEQUENCES, Columns, Extent, as_tensor
+from convolt.functional.filter_parameters import (
+    SEQUENCES,
+    Columns,
+    Extent,
+    as_tensor,
+    longest,
+    or_default,
+)
 from convolt.runtime.foreign import is_foreign
-
-# Below this sigma, every tap but the middle one is 0 even in float64.
-_LEAST_SIGMA = 0.01
-# Taps further out are under 1e-21 and become 0, as CPUs are slow to multiply denormal numbers.
-_MOST_SIGMAS = 10
 
 _LONGEST_STENCIL = 23
 _WINDOW_FORMS = "one 1-D window per axis, or one such sequence per sample"
@@ -38,42 +40,6 @@ def separable(extent: Extent, windows: Any, scale: Any) -> Terms:
     return _terms(taps, as_tensor(table, torch.int32, taps.device), table, extent)
 
 
-def gaussian(extent: Extent, kernel_size: Any, sigma: Any) -> Terms:
-    sizes = parameters.odd_sizes("kernel_size", kernel_size, extent, 1)
-    given = parameters.read("sigma", sigma, extent)
-    sigmas, has_sizes = parameters.on_host(given), all(None not in column for column in sizes)
-    if sigmas is not None:
-        filled, bounds = _checked_sigmas(*parameters.broadcast(sizes, sigmas))
-        given = given if isinstance(given, Tensor) else filled
-    elif has_sizes:
-        bounds = sizes
-    else:
-        raise ValueError(
-            "sigma is a tensor on a GPU or being traced, so its values cannot set the window's "
-            "length; pass kernel_size too."
-        )
-    # Float64 rounds `3 * sigma` as Python did for the bounds.
-    dtype = extent.dtype if has_sizes else torch.float64
-    deviations = as_tensor(given, dtype, extent.home)
-    if kernel_size is None:
-        radius = _three_sigmas(deviations)
-    else:
-        radius = as_tensor(_or(sizes, -1), torch.int32, deviations.device) >> 1
-        if not has_sizes:
-            radius = torch.where(radius < 0, _three_sigmas(deviations), radius)
-        radius = radius * (deviations > 0)
-    lengths, radius = radius * 2 + 1, radius[..., None]
-
-    count = max(_longest(bounds, extent))
-    distance = (torch.arange(count, dtype=extent.dtype, device=radius.device) - radius).abs()
-    spread = distance / deviations.to(extent.dtype).clamp(min=_LEAST_SIGMA)[..., None]
-    outside = (distance > radius) | (spread > _MOST_SIGMAS)
-    # On the CPU, `exp` and `softmax` would wake torch's threads for a few thousand numbers.
-    bell = (spread.square() * (-0.5 / math.log(2))).exp2().masked_fill(outside, 0)
-    taps = bell / bell.sum(-1, keepdim=True)
-    return _terms(taps[None], lengths, bounds, extent)
-
-
 def laplacian(
     extent: Extent, window_size: Any, smoothing_size: Any, normalized: Any, scale: Any
 ) -> Terms:
@@ -83,14 +49,14 @@ def laplacian(
         raise ValueError(f"scale={scale!r} conflicts with normalized=True; pass only one of them.")
     own = parameters.odd_sizes("window_size", window_size, extent, 3, _LONGEST_STENCIL)
     others = parameters.odd_sizes("smoothing_size", smoothing_size, extent, 1, _LONGEST_STENCIL)
-    own, others = parameters.broadcast(_or(own, 3), _or(others, 0))
+    own, others = parameters.broadcast(or_default(own, 3), or_default(others, 0))
 
     # Term `a` differentiates axis `a`, and smooths the others: by default, with its own size.
     derivative = as_tensor(own, torch.int32, extent.home).expand(-1, extent.axes).T[..., None]
     smoothing = as_tensor(others, torch.int32, extent.home)
     differentiated = torch.eye(extent.axes, dtype=torch.bool, device=extent.home)[:, None]
     lengths = torch.where(differentiated | (smoothing == 0), derivative, smoothing)
-    count = max(_longest(own, extent) + _longest(others, extent))
+    count = max(longest(own, extent) + longest(others, extent))
     stencils = [[taps[:count] for taps in kind[: count // 2 + 1]] for kind in _STENCILS]
     bank = torch.tensor(stencils, dtype=extent.dtype, device=extent.home)
     taps = bank[differentiated.long(), lengths >> 1]
@@ -104,21 +70,13 @@ def laplacian(
 
 def _terms(taps: Tensor, lengths: Tensor, sizes: Columns, extent: Extent) -> Terms:
     shape = (*taps.shape[:2], extent.axes)
-    return Terms(taps.expand(*shape, -1), lengths.expand(shape), _longest(sizes, extent))
-
-
-def _longest(sizes: Columns, extent: Extent) -> tuple[int, ...]:
-    return tuple([int(max([1, *column])) for column in sizes]) * (extent.axes // len(sizes))
-
-
-def _or(table: Columns, default: float) -> Columns:
-    return [[default if e is None else e for e in column] for column in table]
+    return Terms(taps.expand(*shape, -1), lengths.expand(shape), longest(sizes, extent))
 
 
 def _factors(scale: Any, extent: Extent) -> Tensor:
     """(terms, rows), where each axis has its term."""
     table = parameters.read("scale", scale, extent)
-    table = table if isinstance(table, Tensor) else _or(table, 1)
+    table = table if isinstance(table, Tensor) else or_default(table, 1)
     return as_tensor(table, extent.dtype, extent.home).T
 
 
@@ -127,29 +85,6 @@ def _scaled(taps: Tensor, factors: Tensor, extent: Extent) -> Tensor:
     taps, factors = parameters.together([taps, factors])
     by_axis = pad(factors[..., None], (0, extent.axes - 1), value=1.0)
     return taps * by_axis[..., None]
-
-
-def _three_sigmas(deviations: Tensor) -> Tensor:
-    return (deviations.detach() * 3).ceil().int()
-
-
-def _checked_sigmas(sizes: Columns, sigmas: Columns) -> tuple[Columns, Columns]:
-    """The sigmas with their defaults filled in, and a bound on the lengths in each column."""
-    filled: Columns = []
-    bounds: Columns = []
-    for given, column in zip(sizes, sigmas, strict=True):
-        if None in column:
-            pairs = list(zip(given, column, strict=True))
-            if any(k is None and s is None for k, s in pairs):
-                raise ValueError("kernel_size and sigma are both None; pass one or both per axis.")
-            column = [0.3 * (k // 2 - 1) + 0.8 if s is None else s for k, s in pairs]
-        if not (min([0, *column]) == 0 and sum(column) < math.inf):
-            wrong = next(s for s in column if not 0 <= s < math.inf)
-            raise ValueError(f"sigma holds {wrong}; pass finite values of 0 or more.")
-        widest = max([0, *column])
-        filled.append(column)
-        bounds.append([k or 2 * math.ceil(3 * float(widest)) + 1 for k in set(given) if widest > 0])
-    return filled, bounds
 
 
 def _read_windows(windows: Any, extent: Extent) -> tuple[Tensor, Columns]:
@@ -167,7 +102,7 @@ def _read_windows(windows: Any, extent: Extent) -> tuple[Tensor, Columns]:
     except (TypeError, ValueError):
         raise ValueError(f"windows has entries of unlike forms; pass {_WINDOW_FORMS}.") from None
     parameters.check_shape("windows", len(rows), len(table), extent)
-    flat, count = _end_to_end(rows, extent), max(_longest(table, extent))
+    flat, count = _end_to_end(rows, extent), max(longest(table, extent))
     shape = (len(rows), len(table), count)
     if flat.shape[0] == math.prod(shape):
         return flat.view(shape), table

@@ -3,7 +3,9 @@
 import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from convolt.algorithms.filters.base import Windows
@@ -19,6 +21,18 @@ class Terms:
     taps: Tensor  # (terms, rows, axes, at least max(longest)); one row for all, or one a sample
     lengths: Tensor  # (terms, rows, axes), int32
     longest: tuple[int, ...]  # on each axis, no less than any length
+
+    @classmethod
+    def of_arrays(
+        cls, taps: NDArray[np.floating], lengths: NDArray[np.int32], longest: tuple[int, ...]
+    ) -> "Terms":
+        """One term, from contiguous arrays. NumPy makes its windows in less time than torch."""
+        spans = np.empty((*lengths.shape, 2), np.int32)
+        spans[..., 0], spans[..., 1] = lengths, lengths >> 1
+        terms = cls(torch.from_numpy(taps[None]), torch.from_numpy(lengths[None]), longest)
+        windows = Windows(torch.from_numpy(taps), torch.from_numpy(spans), longest)
+        vars(terms)["windows"] = (windows,)
+        return terms
 
     @functools.cached_property
     def windows(self) -> tuple[Windows, ...]:
