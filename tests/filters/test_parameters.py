@@ -55,6 +55,16 @@ def test_a_learned_sigma_blurs_as_a_fixed_one(sizes):
     assert_matches(convolt.gaussian_blur(x, sizes, sigma.requires_grad_(), layout="NHW"), fixed)
 
 
+@pytest.mark.filterwarnings("error")
+def test_narrow_parameters_neither_overflow_nor_round_their_neighbours():
+    x = random((5, 6), "cpu")
+    assert torch.equal(convolt.gaussian_blur(x, np.uint8(1)), x)
+    assert_matches(
+        convolt.gaussian_blur(x, 3, np.float16(4e4)), blurred(x, "HW", [4e4] * 2, [3, 3])
+    )
+    assert torch.equal(convolt.separable_filter(x, [[4097], torch.ones(1).half()]), 4097 * x)
+
+
 @pytest.mark.parametrize("sigma", [0, 1e-30])
 def test_no_blur_changes_no_bit(sigma, device):
     x = random((5, 6), device)

@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -56,8 +57,11 @@ def read(name: str, value: Any, extent: Extent) -> Columns | Tensor:
         raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
     else:
         columns = list(zip(*entries, strict=True))
-    if not all(all_are((numbers.Real, type(None)), column) for column in columns):
-        return read(name, stacked(name, value, extent), extent)
+    if not all(all_are((int, float, type(None)), column) for column in columns):
+        if not all(all_are((numbers.Real, type(None)), column) for column in columns):
+            return read(name, stacked(name, value, extent), extent)
+        # NumPy's scalars would overflow in their own narrow types.
+        columns = [[e.item() if isinstance(e, np.generic) else e for e in c] for c in columns]
     check_shape(name, len(columns[0]) if columns else 1, len(columns), extent)
     return columns
 
@@ -122,13 +126,13 @@ def to_tensor(name: str, value: Any, extent: Extent) -> Tensor:
     return tensor
 
 
-def together(tensors: list[Tensor]) -> list[Tensor]:
-    """On one device: a GPU if any of them is."""
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) == 1:
+def together(tensors: list[Tensor], extent: Extent) -> list[Tensor]:
+    """On one device, a GPU if any of them is, and in a dtype that is no coarser than the sums'."""
+    if len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1:
         return tensors
-    device = next(device for device in devices if device.type != "cpu")
-    return [tensor.to(device, non_blocking=True) for tensor in tensors]
+    device = CPU if all(tensor.is_cpu for tensor in tensors) else extent.device
+    dtype = extent.dtype if any(tensor.is_floating_point() for tensor in tensors) else torch.int64
+    return [tensor.to(device, dtype, non_blocking=True) for tensor in tensors]
 
 
 def stacked(name: str, value: Any, extent: Extent) -> Tensor:
@@ -144,7 +148,7 @@ def stacked(name: str, value: Any, extent: Extent) -> Tensor:
     parts = [stacked(name, entry, extent) for entry in value]
     if any(part.shape != parts[0].shape for part in parts):
         raise ValueError(f"{name} has rows of different lengths; {_forms(extent)}.")
-    return torch.stack(together(parts))
+    return torch.stack(together(parts, extent))
 
 
 def check_shape(name: str, rows: int, columns: int, extent: Extent) -> None:

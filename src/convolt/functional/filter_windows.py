@@ -82,7 +82,7 @@ def _factors(scale: Any, extent: Extent) -> Tensor:
 
 def _scaled(taps: Tensor, factors: Tensor, extent: Extent) -> Tensor:
     """A term's factor goes into the taps of its outermost axis."""
-    taps, factors = parameters.together([taps, factors])
+    taps, factors = parameters.together([taps, factors], extent)
     by_axis = pad(factors[..., None], (0, extent.axes - 1), value=1.0)
     return taps * by_axis[..., None]
 
@@ -129,7 +129,10 @@ def _end_to_end(rows: Sequence[Sequence[Any]], extent: Extent) -> Tensor:
         windows = [parameters.stacked("windows", window, extent) for window in windows]
     if {window.ndim for window in windows} != {1}:
         raise ValueError(f"windows holds a window that is not 1-D; pass {_WINDOW_FORMS}.")
-    return parameters.to_tensor("windows", torch.cat(parameters.together(windows)), extent)
+    if len({(window.device, window.dtype) for window in windows}) > 1:
+        windows = [parameters.to_tensor("windows", window, extent) for window in windows]
+        windows = parameters.together(windows, extent)
+    return parameters.to_tensor("windows", torch.cat(windows), extent)
 
 
 def _binomial(size: int) -> list[int]:
