@@ -223,7 +223,7 @@ def test_scratch_is_smaller_than_the_image(shape, sigma, fraction, set_threads):
     assert 0 < ROUTE.workspace_bytes(filtering) <= fraction * image.nbytes
 
 
-@pytest.mark.parametrize("length", [3, 96, 97, 3001])
+@pytest.mark.parametrize("length", [3, 96, 97, 3001, 100_003])
 def test_a_constant_image_stays_constant_under_any_box(length):
     levels = torch.arange(65535, 0, -1009).to(torch.uint16)
     images = levels.view(-1, 1, 1).expand(-1, 5, 70).contiguous()

@@ -184,6 +184,27 @@ def test_the_input_gradient_is_the_adjoint(on_each_route):
         assert_matches(result, exact[0])
 
 
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_backward_pads_one_axis_at_a_time_under_a_wide_blur(mode, on_a_quick_route):
+    volumes = [random(shape, on_a_quick_route).requires_grad_() for shape in [(3, 4, 5), (2, 1, 6)]]
+    sigmas, grads = [9, 8, 7], [torch.randn_like(x) for x in volumes]
+    with convolt.options(workspace_limit=200_000):  # padded on all axes, they take a megabyte
+        results = convolt.gaussian_blur(volumes, sigma=sigmas, layout="DHW", padding_mode=mode)
+    found = torch.autograd.grad(results, volumes, grads)
+    for x, grad, result in zip(volumes, grads, found, strict=True):
+        wide = x.detach().cpu().double().requires_grad_()
+        exact = blurred(wide, "DHW", sigmas, modes=mode)
+        assert_matches(result, torch.autograd.grad(exact, wide, grad.cpu().double())[0])
+
+
+@pytest.mark.parametrize("length", [97, 3001])
+def test_a_long_box_does_not_drift_on_the_torch_route(length, force_route):
+    levels = torch.arange(65535, 0, -1009).to(torch.uint16)
+    images = levels.view(-1, 1, 1).expand(-1, 2, 40).to(force_route("torch"))
+    result = convolt.separable_filter(images, [1 / length] * length, layout="CHW")
+    assert torch.equal(result.cpu(), images.cpu())
+
+
 @pytest.mark.parametrize("layout", ["NFW", "NHWC", "NDHW"])
 def test_the_torch_route_works_in_blocks(layout, force_route, monkeypatch):
     for budget in ("_CPU_BLOCK_CELLS", "_DEVICE_BLOCK_CELLS"):

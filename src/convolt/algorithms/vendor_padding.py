@@ -60,8 +60,8 @@ class WrittenPadding:
             if mode == "zeros":
                 self._has_zeros = True
             else:
-                self._runs += _runs(axis, mode, length, before, -before, 0)
-                self._runs += _runs(axis, mode, length, before, length, length + after)
+                self._runs += border_runs(axis, mode, length, before, -before, 0)
+                self._runs += border_runs(axis, mode, length, before, length, length + after)
 
         self.left_to_torch = tuple(left_to_torch)
         self.shape = tuple(shape)  # of the tensor that torch sees
@@ -94,7 +94,9 @@ class WrittenPadding:
         return padded[self._interior].clone()
 
 
-def _runs(axis: int, mode: str, length: int, before: int, start: int, stop: int) -> Iterator[_Run]:
+def border_runs(
+    axis: int, mode: str, length: int, before: int, start: int, stop: int
+) -> Iterator[_Run]:
     """Cover the positions from `start` to `stop`, which all lie on one side of the input."""
     while start < stop:
         if mode == "replicate" or length == 1:

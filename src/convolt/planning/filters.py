@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from convolt.algorithms.filters import ROUTES, passes
-from convolt.algorithms.filters.base import Route
+from convolt.algorithms.filters.base import Route, sum_dtype
 from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
 from convolt.planning.options import Options
@@ -46,6 +46,15 @@ def execute(
     overlapping: bool = False,
 ) -> None:
     """Fill the targets; `overlapping` says that they may overlap the sources, or each other."""
+    is_plain_adjoint = task.adjoint and len(terms.taps) == 1 and not any(task.growth)
+    if is_plain_adjoint and passes.borders_dwarf(sources, terms, task.modes):
+        *earlier, last = map(terms.along, range(len(task.modes)))
+        dtype = sum_dtype(sources.dtype, targets.dtype)
+        for one_axis in earlier:
+            between = targets.empty_like(dtype)
+            execute(task, one_axis, options, sources, between)
+            sources = between
+        terms = last
     chosen = choose(task, terms, options, sources, targets, overlapping)
     if chosen is not None:
         route, work = chosen

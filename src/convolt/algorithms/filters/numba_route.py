@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from convolt.algorithms.filters.base import Filtering
 from convolt.algorithms.filters.batches import AXES, CHANNEL, DEPTH, FRAME, SAMPLE, Batch
@@ -17,6 +18,9 @@ from convolt.problems.window import PADDING_MODES
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.pages import prefer_huge_pages
 from convolt.runtime.threads import share, threads_for
+
+# Beyond this, even a sum in parts could drift by a 16-bit level.
+_MOST_FLOAT32_TAPS = 4096
 
 
 class NumbaRoute:
@@ -40,7 +44,7 @@ class NumbaRoute:
         from convolt.kernels.cpu import pixels, separable
 
         sources, targets, windows, _ = filtering
-        sum_dtype, schedule = filtering.sum_dtype, _schedule(filtering)
+        sum_dtype, schedule = _sum_dtype(filtering), _schedule(filtering)
 
         def operand(batch: Batch, copy: Callable[..., None]) -> separable.Operand:
             # Copies are dense and writable, so that Numba always sees the same types.
@@ -76,6 +80,11 @@ def _has_numba() -> bool:
     return importlib.util.find_spec("numba") is not None
 
 
+def _sum_dtype(filtering: Filtering) -> torch.dtype:
+    is_long = max(filtering.windows.longest) > _MOST_FLOAT32_TAPS
+    return torch.float64 if is_long else filtering.sum_dtype
+
+
 class _Schedule(NamedTuple):
     places: Box
     modes: Box
@@ -96,7 +105,7 @@ def _schedule(filtering: Filtering) -> _Schedule:
         *[tuple(row.tolist()) for row in rows],
         windows.longest,
         modes,
-        filtering.sum_dtype.itemsize,
+        _sum_dtype(filtering).itemsize,
         cells,
         threads_for(cells * sum(windows.longest)),
     )

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from convolt.algorithms.filters.base import Filtering, Route, Windows, sum_dtype
 from convolt.algorithms.filters.batches import AXES, Batch, Table
 from convolt.algorithms.filters.terms import Terms, identity
-from convolt.algorithms.vendor_padding import _runs
+from convolt.algorithms.vendor_padding import border_runs
 
 
 class Passes(NamedTuple):
@@ -68,7 +69,7 @@ def adjoint(
 
     It computes the gradient of the padded samples, and folds their borders.
     """
-    reach = [0 if mode == "zeros" else k // 2 for mode, k in zip(modes, terms.longest, strict=True)]
+    reach = _reach(terms, modes)
     windows, zeros = terms.flipped(tuple(reach)), ("zeros",) * len(modes)
     if not any(reach) and not any(growth):
         return forward(sources, targets, windows, zeros)
@@ -77,6 +78,18 @@ def adjoint(
     passes = forward(sources, padded, windows, zeros)
     finish = partial(_fold, padded, targets, modes)
     return passes._replace(scratch=[*passes.scratch, padded], finish=finish)
+
+
+def borders_dwarf(samples: Batch, terms: Terms, modes: tuple[str, ...]) -> bool:
+    """Whether the adjoint's padded gradient is far smaller when padded on one axis at a time."""
+    factors = 1 + 2 / np.maximum(samples.shapes[:, -len(modes) :], 1) * _reach(terms, modes)
+    cells = samples.shapes.prod(1)
+    return bool(cells @ factors.prod(1) > 2 * cells @ factors.sum(1))
+
+
+def _reach(terms: Terms, modes: tuple[str, ...]) -> list[int]:
+    """The cells on each side of an axis whose gradient goes to other cells."""
+    return [0 if mode == "zeros" else k // 2 for mode, k in zip(modes, terms.longest, strict=True)]
 
 
 def _fold(padded: Batch, targets: Batch, modes: tuple[str, ...]) -> None:
@@ -89,7 +102,7 @@ def _fold(padded: Batch, targets: Batch, modes: tuple[str, ...]) -> None:
             size = target.shape[axis]
             margin = (cells.shape[axis] - size) // 2
             for border in () if mode == "zeros" else ((-margin, 0), (size, size + margin)):
-                for run in _runs(axis, mode, size, margin, *border):
+                for run in border_runs(axis, mode, size, margin, *border):
                     images = run.border(cells)
                     run.sources(cells).add_(
                         run.oriented(images) if run.direction else images.sum(axis, keepdim=True)

@@ -38,6 +38,14 @@ class Terms:
     def windows(self) -> tuple[Windows, ...]:
         return self._windows(self.taps, self.lengths >> 1)
 
+    def along(self, kept: int) -> "Terms":
+        """The same on one axis, while the others are left as they are."""
+        taps, lengths, longest = self.taps.clone(), self.lengths.clone(), list(self.longest)
+        for axis in range(len(longest)):
+            if axis != kept:
+                taps[:, :, axis], lengths[:, :, axis], longest[axis] = 1, 1, 1
+        return Terms(taps, lengths, tuple(longest))
+
     def shifted(self, cells: tuple[int, ...]) -> tuple[Windows, ...]:
         """The windows for a target that starts this many cells before its source."""
         return self._windows(self.taps, _added(self.lengths >> 1, cells))

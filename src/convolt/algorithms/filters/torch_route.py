@@ -6,7 +6,8 @@ called, so there is no TF32, and no zero that could carry a NaN out of its footp
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from convolt.runtime.compiler import KernelBuild
 _CPU_BLOCK_CELLS, _DEVICE_BLOCK_CELLS = 2**18, 2**24
 # An axis's input, its sums, and up to twice their cells both before and after a cast.
 _LIVE_BLOCKS = 6
+# A longer window is summed in halves: over 300 equal taps, a float32 sum drifts by a 16-bit level.
+_TAPS_AT_ONCE = 96
 
 
 class TorchRoute:
@@ -34,7 +37,8 @@ class TorchRoute:
         cells = 0
         for index in range(len(filtering.targets.tensors)):
             cells = max(cells, math.prod(_block_shape(filtering, index)))
-        return _LIVE_BLOCKS * cells * filtering.sum_dtype.itemsize
+        halvings = ((max(filtering.windows.longest) - 1) // _TAPS_AT_ONCE).bit_length()
+        return (_LIVE_BLOCKS + halvings) * cells * filtering.sum_dtype.itemsize
 
     def builds(self, filtering: Filtering) -> tuple[KernelBuild, ...]:
         return ()
@@ -90,22 +94,33 @@ def _filter(
     """Those `results` of filtering one axis. A window on a device is used without being read."""
     count, dtype = results.stop - results.start, filtering.sum_dtype
     length, before = span.tolist() if span.is_cpu else span
-    weights = taps[:length].tolist() if span.is_cpu else taps.to(dtype)
+    weights: Any = taps[:length].tolist() if span.is_cpu else taps.to(dtype)
     positions = torch.arange(results.start, results.stop + len(weights) - 1, device=cells.device)
     positions -= before
-    sums: Tensor | None = None
-    for tap, weight in enumerate(weights):
-        if tap % count == 0:  # in steps, or a long window would dwarf the block
-            reach = _gather(cells, axis, positions[tap : tap + 2 * count - 1], mode).to(dtype)
-        shifted = reach.narrow(axis, tap % count, count)
-        if sums is None:
-            sums = shifted * weight
-        elif span.is_cpu:
-            sums.add_(shifted, alpha=weight)
-        else:
-            sums += torch.where(tap < length, shifted * weight, 0)
-    assert sums is not None
-    return sums
+
+    def sum_taps(first: int, end: int) -> Tensor:
+        sums: Tensor | None = None
+        for tap in range(first, end):
+            if (shift := (tap - first) % count) == 0:  # in steps, or the taps could dwarf the block
+                reached = positions[tap : min(tap + count, end) + count - 1]
+                reach = _gather(cells, axis, reached, mode).to(dtype)
+            shifted, weight = reach.narrow(axis, shift, count), weights[tap]
+            if not span.is_cpu:
+                product = torch.where(tap < length, shifted * weight, 0)
+                sums = product if sums is None else sums.add_(product)
+            else:
+                sums = shifted * weight if sums is None else sums.add_(shifted, alpha=weight)
+        assert sums is not None
+        return sums
+
+    return _in_halves(sum_taps, 0, len(weights))
+
+
+def _in_halves(sum_taps: Callable[[int, int], Tensor], first: int, end: int) -> Tensor:
+    if end - first <= _TAPS_AT_ONCE:
+        return sum_taps(first, end)
+    middle = (first + end) // 2
+    return _in_halves(sum_taps, first, middle).add_(_in_halves(sum_taps, middle, end))
 
 
 def _gather(cells: Tensor, axis: int, positions: Tensor, mode: str) -> Tensor:
