@@ -130,6 +130,21 @@ def test_a_rotated_jpeg_keeps_its_colours_profile_and_resolution(blur, mode):
     assert np.abs(np.atleast_3d(result) - exact).mean() < 3
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+@pytest.mark.parametrize("exif", [b"no TIFF header", b"II*\0", b"II*\0\xff\xff\xff\x7f"])
+def test_damaged_exif_is_passed_over(blur, name, exif, recwarn):
+    Image.fromarray(noise((7, 9))).save(name, exif=b"Exif\0\0" + exif)
+    blur(name)
+    assert Image.open(f"out/{name}").size == (9, 7)
+    assert not [warning for warning in recwarn if "EXIF" in str(warning.message)]
+
+
+def test_a_profile_of_megabytes_is_kept(blur):
+    Image.fromarray(noise((7, 9))).save("a.png", icc_profile=bytes(2_000_000))
+    blur("a.png")
+    assert Image.open("out/a.png").info["icc_profile"] == bytes(2_000_000)
+
+
 def test_a_misnamed_file_keeps_its_true_format(blur):
     content = io.BytesIO()
     Image.new("RGB", (8, 8)).save(content, "JPEG")

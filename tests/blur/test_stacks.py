@@ -1,5 +1,8 @@
 """TIFF files and NumPy arrays, whose axes have to be told apart."""
 
+from importlib.util import find_spec
+
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -76,6 +79,37 @@ def test_pages_of_different_sizes_keep_their_order(blur):
     blur("a.tiff")
     for index, page in enumerate(pages):
         assert_blurred(tifffile.imread("out/a.tiff", key=index), page, (1, 1, 0)[: page.ndim])
+
+
+def test_lzw_keeps_16_bits_of_colour_in_every_strip_and_page(blur):
+    pages = noise((2, 23, 9, 3), np.uint16)
+    options = [cv2.IMWRITE_TIFF_COMPRESSION, 5, cv2.IMWRITE_TIFF_ROWSPERSTRIP, 8]
+    cv2.imwritemulti("a.tif", list(pages), options)
+    blur("a.tif")
+    assert_blurred(tifffile.imread("out/a.tif"), pages[..., ::-1], (0, 1, 1, 0))
+
+
+@pytest.mark.parametrize(("mode", "shown"), [("1", "L"), ("P", "RGB"), ("CMYK", "CMYK")])
+def test_lzw_in_other_modes(blur, mode, shown):
+    image = Image.fromarray(noise((7, 9, 3))).convert(mode)
+    image.save("a.tif", compression="tiff_lzw")
+    blur("a.tif")
+    pixels = np.array(image.convert(shown))
+    assert_blurred(tifffile.imread("out/a.tif"), pixels, (1, 1, 0)[: pixels.ndim])
+
+
+def test_damaged_lzw_is_named(blur):
+    Image.fromarray(noise((70, 90))).save("a.tif", compression="tiff_lzw")
+    with open("a.tif", "r+b") as file:
+        file.seek(100)
+        file.write(b"\xff" * 100)
+    assert "a.tif: its pixels are damaged" in blur("a.tif", status=1).stderr
+
+
+@pytest.mark.skipif(find_spec("imagecodecs") is not None, reason="it reads them")
+def test_a_missing_codec_is_named(blur):
+    Image.fromarray(noise((8, 8))).save("a.tif", compression="jpeg")
+    assert "pip install imagecodecs" in blur("a.tif", status=1).stderr
 
 
 def test_pages_written_one_by_one_are_a_stack(blur):

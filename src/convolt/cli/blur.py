@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +51,9 @@ def blur(
     status = plain_console(stderr=True)
     written = 0
     try:
-        with progress_bar(status) as progress:
+        with progress_bar(status) as progress, warnings.catch_warnings():
+            # Pillow warns of damaged EXIF, which is dropped anyway, and names no file.
+            warnings.filterwarnings("ignore", module="PIL")
             for path, fault in progress.track(job.run(inputs), len(inputs), description="files"):
                 if fault is None:
                     written += 1

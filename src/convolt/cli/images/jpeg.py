@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from convolt.cli.images.pictures import Document, Header, Picture, Pixels, swaps_axes, upright
+from convolt.cli.images.pictures import (
+    Document,
+    Header,
+    Picture,
+    Pixels,
+    orientation_of,
+    swaps_axes,
+    upright,
+)
 
 # Not the input's own settings: coarse ones would show as bands in the smooth result.
 _QUALITY = {"quality": 95, "subsampling": "4:4:4"}
@@ -21,7 +29,7 @@ def headers(path: Path) -> list[Header]:
 
 def read(path: Path, layout: str | None) -> Document:
     with JpegImageFile(path) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = orientation_of(image)
         pixels = upright(np.atleast_3d(np.array(image)), "HWC", orientation)
         mode = image.mode
         kept = {key: image.info[key] for key in ("icc_profile", "dpi") if key in image.info}

@@ -1,11 +1,13 @@
 """What a file holds, whatever its format."""
 
+import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
 Pixels = NDArray[Any]
 
@@ -55,6 +57,15 @@ class Format(Protocol):
 
     def read(self, path: Path, layout: str | None) -> Document:
         """`layout` is the user's name for the axes of stacks and arrays."""
+
+
+def orientation_of(image: Image.Image) -> int:
+    """Like a viewer, pass over EXIF that is damaged."""
+    try:
+        orientation: int = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return orientation
 
 
 def swaps_axes(orientation: int) -> bool:

@@ -6,10 +6,18 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image, PngImagePlugin
 from PIL.PngImagePlugin import ChunkStream, PngImageFile, putchunk
 
-from convolt.cli.images.pictures import Document, Header, Picture, Pixels, swaps_axes, upright
+from convolt.cli.images.pictures import (
+    Document,
+    Header,
+    Picture,
+    Pixels,
+    orientation_of,
+    swaps_axes,
+    upright,
+)
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
@@ -19,6 +27,9 @@ _HAS_COLOUR = 2  # a bit of the colour type
 
 # The colour space and the resolution.
 _KEPT_CHUNKS = (b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"pHYs")
+
+# Printers' profiles and Photoshop's notes outgrow the megabyte that Pillow allows a chunk.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def headers(path: Path) -> list[Header]:
@@ -35,7 +46,7 @@ def read(path: Path, layout: str | None) -> Document:
         if image.is_animated:
             raise ValueError("animated PNGs are not supported; save the frames as a TIFF stack.")
         image.load()  # for 16 bits too: it explains damage, and finds EXIF after the pixels
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = orientation_of(image)
         mode = _mode(image)
         if _is_deep(chunks):
             pixels = _decode_deep(path, image.info.get("transparency"))

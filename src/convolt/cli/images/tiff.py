@@ -19,6 +19,7 @@ from tifffile import (
     TiffWriter,
 )
 
+from convolt.cli.images import lzw
 from convolt.cli.images.pictures import Document, Header, Picture, Pixels, swaps_axes, upright
 
 # Our names for tifffile's axes. The rest, such as time, channels and unnamed pages, are frames.
@@ -102,7 +103,7 @@ def _read_series(
     """The picture, and the arguments with which tifffile writes it back."""
     page, axes = series.keyframe, series.axes
     photometric, colormap = _colour_model(series), None
-    pixels = series.asarray()
+    pixels = _decode(series)
     if _has_palette(series):
         pixels, axes = _palette(page)[pixels], f"{axes}S"
     elif page.photometric == PHOTOMETRIC.PALETTE:
@@ -128,6 +129,19 @@ def _read_series(
         tags["resolution"] = resolution[::-1] if swaps_axes(orientation) else resolution
         tags["resolutionunit"] = page.resolutionunit
     return Picture(pixels, _chosen_layout(own_layout, layout), _alpha(page)), tags
+
+
+def _decode(series: TiffPageSeries) -> Pixels:
+    if series.keyframe.compression == COMPRESSION.LZW:
+        for page in series.pages:
+            if page is not None and page.keyframe is not None:
+                lzw.lend_decoder(page.keyframe)
+    try:
+        return series.asarray()
+    except (ImportError, NotImplementedError, ValueError) as fault:
+        if isinstance(fault, ImportError) or "imagecodecs" in str(fault):
+            raise ValueError("its encoding needs `pip install imagecodecs`.") from fault
+        raise
 
 
 def _colour_model(series: TiffPageSeries) -> int:
