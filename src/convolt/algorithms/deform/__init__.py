@@ -1,0 +1,1 @@
+"""Deformable convolution: as launches of our kernels, and from torch's operations."""

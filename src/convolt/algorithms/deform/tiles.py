@@ -1,0 +1,62 @@
+"""The tiles of the deformable kernels. They depend on no batch or image size."""
+
+import math
+from typing import NamedTuple
+
+from convolt.algorithms.deform.layer import DeformLayer
+from convolt.problems.integers import ceil_div
+from convolt.problems.operand import ALIGNMENT
+from convolt.runtime.compiler import Resources
+
+_SHORTEST_SIDE = 16  # of a `tl.dot`
+_LINE_BYTES = 128  # of the caches
+_SAMPLING_ROWS = 256  # making a sample takes about as long as multiplying it with this many rows
+_LOADS_IN_FLIGHT = 8  # vectors for each lane
+_WIDE = Resources(warps=8, resident=2)
+_NARROW = Resources(warps=4, resident=4)
+
+
+class Tile(NamedTuple):
+    rows: int
+    pixels: int
+    taps: int
+    width: int  # channels
+    resources: Resources
+
+
+def forward_tile(layer: DeformLayer) -> Tile:
+    return _tile(layer, _most_rows(layer))
+
+
+def weight_grad_tile(layer: DeformLayer) -> Tile:
+    return _tile(layer, _most_rows(layer))
+
+
+def data_grad_tile(layer: DeformLayer) -> Tile:
+    """Its rows are the steps of a loop, whose loads run ahead."""
+    tile = _tile(layer, _LINE_BYTES // layer.itemsize)
+    return tile._replace(resources=tile.resources._replace(stages=2))
+
+
+def _tile(layer: DeformLayer, most_rows: int) -> Tile:
+    width = math.gcd(layer.padded_channels, _LINE_BYTES // layer.itemsize)
+    if layer.is_depthwise:
+        rows, taps = 1, 1
+    else:
+        rows, taps = _rows(layer, most_rows), ceil_div(_SHORTEST_SIDE, width)
+    vectors = taps * ceil_div(width * layer.itemsize, ALIGNMENT)  # in one corner of a pixel
+    resources = _WIDE if rows > 64 or (rows == 64 and vectors == 8) else _NARROW
+    loads = 32 * resources.warps * _LOADS_IN_FLIGHT // 2**layer.window.rank
+    pixels = max(loads // vectors, _SHORTEST_SIDE)
+    return Tile(rows, pixels if layer.is_depthwise else min(pixels, 64), taps, width, resources)
+
+
+def _most_rows(layer: DeformLayer) -> int:
+    """Without tensor cores, the operands take registers too."""
+    return 256 if layer.tf32 or layer.itemsize == 2 else {4: 128, 8: 32}[layer.itemsize]
+
+
+def _rows(layer: DeformLayer, most: int) -> int:
+    """Each block of rows makes the samples again, so a half-empty tile may beat two full ones."""
+    sides = (1 << bits for bits in range(_SHORTEST_SIDE.bit_length() - 1, most.bit_length()))
+    return min(sides, key=lambda rows: ceil_div(layer.rows, rows) * (rows + _SAMPLING_ROWS))

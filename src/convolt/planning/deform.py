@@ -1,0 +1,131 @@
+"""From the tensors of a deformable convolution to the route that fills its results."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convolt.algorithms.deform import torch_route
+from convolt.algorithms.deform.layer import DeformLayer
+from convolt.algorithms.deform.operands import Gradients, Operands
+from convolt.algorithms.layer import LONGEST_AXIS
+from convolt.problems.operand import ALIGNMENT
+from convolt.problems.window import Window
+from convolt.runtime.devices import describe
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
+
+_CAPACITY = 1024
+_MOST_PIXELS = 2**31 - 2**16  # they are counted in 32 bits, with room for a tile's overhang
+
+# What a program depends on: (dtype, shape, strides, whether the address is aligned)
+_Placement = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
+
+
+def forward(
+    window: Window, operands: Operands[Tensor], bias: Tensor | None, output: Tensor
+) -> None:
+    """Fill a fresh output from plain tensors that have been checked."""
+    if program := forward_program(window, operands, bias, output):
+        program.run(*operands, bias, output)
+    elif not output.is_meta:
+        output.copy_(torch_route.forward(window, operands, bias))
+
+
+def backward(
+    window: Window, operands: Operands[Tensor], grad_output: Tensor, grads: Gradients[Tensor]
+) -> None:
+    """Fill the gradients, which are fresh."""
+    left = grads
+    by_kernels = repeatable_part(grads)
+    if program := backward_program(window, operands, grad_output, by_kernels):
+        program.run(*operands, grad_output, *by_kernels)
+        left = Gradients(grads.input if by_kernels.input is None else None)
+    wanted = [grad is not None for grad in left]
+    if any(wanted) and not grad_output.is_meta:
+        found = torch_route.backward(window, operands, grad_output, wanted)
+        for grad, values in zip(left, found, strict=True):
+            if grad is not None and values is not None:
+                grad.copy_(values)
+
+
+def repeatable_part(grads: Gradients[Tensor]) -> Gradients[Tensor]:
+    """Without the input's, whose kernel adds in any order, if torch's switch forbids that."""
+    return grads._replace(input=None) if torch.are_deterministic_algorithms_enabled() else grads
+
+
+def forward_program(
+    window: Window, operands: Operands[Tensor], bias: Tensor | None, output: Tensor
+) -> Program | None:
+    """None if the kernels do not apply."""
+    return _find(window, False, (*operands, bias, output))
+
+
+def backward_program(
+    window: Window, operands: Operands[Tensor], grad_output: Tensor, grads: Gradients[Tensor]
+) -> Program | None:
+    """None if the kernels do not apply, or nothing is wanted."""
+    if all(grad is None for grad in grads):
+        return None
+    return _find(window, True, (*operands, grad_output, *grads))
+
+
+def _find(window: Window, is_backward: bool, tensors: Sequence[Tensor | None]) -> Program | None:
+    input = tensors[0]
+    assert input is not None
+    if not describe(input.device).capability:
+        return None
+    placements = [
+        None if t is None else (t.dtype, t.shape, t.stride(), t.data_ptr() % ALIGNMENT == 0)
+        for t in tensors
+    ]
+    tf32 = (
+        input.dtype is torch.float32
+        and input.is_cuda
+        and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    )
+    return _record(window, is_backward, input.device, tf32, *placements)
+
+
+@functools.lru_cache(maxsize=_CAPACITY)
+def _record(
+    window: Window,
+    is_backward: bool,
+    device: torch.device,
+    tf32: bool,
+    *placements: _Placement | None,
+) -> Program | None:
+    from convolt.algorithms.deform.launches import record_backward, record_forward
+
+    input, offset, weight, mask, *others = views = [
+        placed and View(slot, placed[0], tuple(placed[1]), placed[2], 0, placed[3])
+        for slot, placed in enumerate(placements)
+    ]
+    assert input and offset and weight
+    program = Program(describe(device))
+    layer = DeformLayer(window, Operands(input, offset, weight, mask), tf32)
+    present = [view for view in views if view]
+    if not _fits_kernels(layer, present) or (
+        program.device.interpreted and any(view.dtype is torch.bfloat16 for view in present)
+    ):
+        return None
+    if is_backward:
+        grad_output, *grads = others
+        assert grad_output
+        record_backward(program, layer, grad_output, Gradients(*grads))
+    else:
+        bias, output = others
+        assert output
+        record_forward(program, layer, bias, output)
+    return program
+
+
+def _fits_kernels(layer: DeformLayer, views: Sequence[View]) -> bool:
+    window, size = layer.window, layer.operands.input.shape[2:]
+    padded = map(sum, zip(window.before, size, window.after, strict=True))
+    return (
+        all(view.numel for view in views)
+        and max(padded) < LONGEST_AXIS
+        and layer.pixels < _MOST_PIXELS
+    )
