@@ -120,6 +120,7 @@ CASES = {
     "ragged": Case(
         "HWC", ((17, 170, 3), (0, 4, 3), (1, 1, 3), (35, 9, 1)), ((3, 13), (1, 1), (5, 2), (9, 1))
     ),
+    "an empty sample first": Case("HW", ((0, 4), (5, 6)), ((3, 3),)),
     "ragged volumes": Case("DHW", ((2, 9, 4), (7, 3, 20)), ((3, 2, 5), (1, 4, 3)), "zeros"),
     "larger targets": Case("DHW", ((3, 14, 7), (2, 2, 2)), ((5, 5, 5),), "zeros", growth=4),
 }

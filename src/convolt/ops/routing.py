@@ -46,14 +46,12 @@ def all_run_directly(tensors: Sequence[Tensor]) -> bool:
     """`runs_directly` for any number of tensors, with no Python loop over hundreds."""
     if len(tensors) <= 3:
         return runs_directly(*tensors)
-    return (
-        runs_directly(tensors[0])
-        and set(map(type, tensors)).issubset(_PLAIN_TYPES)
-        and all(map(_has_storage, tensors))
-        and not any(map(attrgetter("is_nested"), tensors))
-        and not any(map(Tensor.is_neg, tensors))
-        and not any(map(Tensor._is_zerotensor, tensors))
-    )
+    if not (runs_directly(tensors[0]) and set(map(type, tensors)).issubset(_PLAIN_TYPES)):
+        return False
+    if not all(map(_has_storage, tensors)) or any(map(attrgetter("is_nested"), tensors)):
+        return False
+    floats = list(filter(Tensor.is_floating_point, tensors))  # no others are lazily negated or zero
+    return not any(map(Tensor.is_neg, floats)) and not any(map(Tensor._is_zerotensor, floats))
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -104,6 +104,8 @@ def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: 
     def pointer(view: View) -> torch.Tensor:
         tensor = tensors[view.slot]
         assert tensor is not None
+        if tensor.numel() == 0:  # its address is 0, as on a GPU, even if it is a view
+            return torch.empty(0, dtype=view.dtype)
         start = (tensor.storage_offset() * tensor.itemsize + view.offset) // view.dtype.itemsize
         return torch.empty(0, dtype=view.dtype).set_(tensor.untyped_storage(), start, (1,), (1,))
 

@@ -41,7 +41,10 @@ class Batch(NamedTuple):
             shapes, strides = _row(first.shape, places), _row(first.stride(), places)
             return cls(tensors, places, shapes, strides, np.array([first.data_ptr()]))
         shapes = _table(map(Tensor.size, tensors), count, places)
-        strides = _table(map(Tensor.stride, tensors), count, places)
+        if all(map(Tensor.is_contiguous, tensors)):  # quicker than asking each for its strides
+            strides = _dense(shapes, places)[0]
+        else:
+            strides = _table(map(Tensor.stride, tensors), count, places)
         addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, count)
         return cls(tensors, places, shapes, strides, addresses)
 
@@ -88,19 +91,23 @@ class Batch(NamedTuple):
         self, shapes: Table | None = None, order: tuple[int, ...] | None = None
     ) -> tuple[Table, Table, int]:
         """(strides, starts, total) that lay these or other `shapes` end to end."""
-        shapes = self.shapes if shapes is None else shapes
-        absent = [place for place in range(AXES) if place not in self.places]
-        innermost_first = [*reversed(order or self.order), *absent]
-        extents = np.maximum(shapes[:, innermost_first], 1).cumprod(1)
-        strides = np.ones_like(shapes)
-        strides[:, innermost_first[1:]] = extents[:, :-1]
-        ends = extents[:, -1].cumsum()
-        return strides, ends - extents[:, -1], int(ends[-1])
+        strides, cells = _dense(self.shapes if shapes is None else shapes, order or self.order)
+        ends = cells.cumsum()
+        return strides, ends - cells, int(ends[-1])
 
     def view(self, index: int) -> Tensor:
         """One of the tensors, with all six axes."""
         shape, strides = self.shapes[index].tolist(), self.strides[index].tolist()
         return self.tensors[index].as_strided(shape, strides)
+
+
+def _dense(shapes: Table, order: tuple[int, ...]) -> tuple[Table, Table]:
+    """The strides and the cells of dense tensors whose places lie in this order."""
+    strides, cells = np.ones_like(shapes), np.ones(len(shapes), np.int64)
+    for place in reversed(order):
+        strides[:, place] = cells
+        cells = cells * np.maximum(shapes[:, place], 1)
+    return strides, cells
 
 
 def _table(rows: Iterable[Sequence[int]], count: int, places: tuple[int, ...]) -> Table:

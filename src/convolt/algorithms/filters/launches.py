@@ -17,83 +17,103 @@ from convolt.kernels.gpu.filter_bands import band_bytes
 from convolt.kernels.gpu.filter_strips import stage_bytes
 from convolt.kernels.gpu.separable import filter_tiles
 from convolt.problems.device import Device
-from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.compiler import KernelBuild, Resources
 from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
 
+# A tensor's shape, strides and dtype.
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
 class _Pass(NamedTuple):
     program: Program
     programs: int
-    source: Tensor
-    target: Tensor
     table: Table
 
 
+class _Plan(NamedTuple):
+    passes: list[_Pass]
+    between: list[int]  # the cells of scratch that each pass but the last writes
+
+
 def workspace_bytes(filtering: Filtering) -> int:
-    shapes = _shapes_between(filtering, tiling.sweeps(filtering))
-    return sum(filtering.targets.packing(each)[2] for each in shapes) * filtering.sum_dtype.itemsize
+    return sum(_plan(filtering).between) * filtering.sum_dtype.itemsize
 
 
 def builds(filtering: Filtering) -> tuple[KernelBuild, ...]:
-    passes = _passes(filtering, torch.device("meta"))
-    return tuple(build for each in passes for build in each.program.builds)
+    return tuple(build for each in _plan(filtering).passes for build in each.program.builds)
 
 
 def run(filtering: Filtering) -> None:
-    device = filtering.sources.device
-    passes = _passes(filtering, device)
-    taps, spans, *tables = _uploaded(
-        filtering.windows, [each.table for each in passes], filtering.sum_dtype, device
+    passes, between = _plan(filtering)
+    device, dtype = filtering.sources.device, filtering.sum_dtype
+    stages = [filtering.sources.tensors[0], filtering.targets.tensors[0]]
+    if between:
+        scratch = torch.empty(sum(between), dtype=dtype, device=device)
+        stages[1:1] = scratch.split_with_sizes(between)
+    tables = [each.table for each in passes]
+    taps, spans, *uploaded = _uploaded(filtering.windows, tables, dtype, device)
+    for each, ends, table in zip(passes, itertools.pairwise(stages), uploaded, strict=True):
+        each.program.run(*ends, table, spans, taps, programs=each.programs)
+
+
+def _plan(filtering: Filtering) -> _Plan:
+    """A list's tables hold its addresses, so only a single tensor's plan can be kept."""
+    sources, targets, windows, modes = filtering
+    if len(sources.tensors) > 1:
+        return _new_plan(filtering, describe(sources.device))
+    source, target = sources.tensors[0], targets.tensors[0]
+    forms = (
+        (source.shape, source.stride(), source.dtype),
+        (target.shape, target.stride(), target.dtype),
     )
-    for each, table in zip(passes, tables, strict=True):
-        each.program.run(each.source, each.target, table, spans, taps, programs=each.programs)
+    device = describe(source.device)
+    return _kept_plan(device, sources.places, forms, windows.taps.shape, windows.longest, modes)
 
 
-def _shapes_between(filtering: Filtering, sweeps: tuple[Sweep, ...]) -> list[Table]:
-    """Of the result of each pass but the last."""
-    shapes = [filtering.sources.shapes]
+@functools.lru_cache(maxsize=1024)
+def _kept_plan(
+    device: Device,
+    places: tuple[int, ...],
+    forms: tuple[_Form, _Form],
+    taps_shape: tuple[int, ...],
+    longest: tuple[int, ...],
+    modes: tuple[str, ...],
+) -> _Plan:
+    sources, targets = (
+        Batch.of([torch.empty_strided(shape, strides, dtype=dtype, device="meta")], places)
+        for shape, strides, dtype in forms
+    )
+    unread = torch.empty(taps_shape, device="meta")
+    return _new_plan(Filtering(sources, targets, Windows(unread, unread, longest), modes), device)
+
+
+def _new_plan(filtering: Filtering, device: Device) -> _Plan:
+    sweeps, sums, last = tiling.sweeps(filtering), filtering.sum_dtype, filtering.targets
+    stages, between = [filtering.sources], []
     for sweep in sweeps[:-1]:
-        shapes.append(shapes[-1].copy())
-        shapes[-1][:, sweep.filtered] = filtering.targets.shapes[:, sweep.filtered]
-    return shapes[1:]
+        shapes = stages[-1].shapes.copy()
+        shapes[:, sweep.filtered] = last.shapes[:, sweep.filtered]
+        strides, starts, total = last.packing(shapes)
+        scratch = torch.empty(total, dtype=sums, device="meta")  # stands for all the tensors
+        stages.append(Batch([scratch], last.places, shapes, strides, starts * sums.itemsize))
+        between.append(total)
 
-
-def _between(filtering: Filtering, shapes: list[Table], device: torch.device) -> list[Batch]:
-    """Batches of these shapes in one scratch buffer, which stands for all their tensors."""
-    if not shapes:
-        return []
-    like, dtype = filtering.targets, filtering.sum_dtype
-    packings = [like.packing(each) for each in shapes]
-    sizes = [total for _, _, total in packings]
-    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
-    return [
-        Batch([part], like.places, shape, strides, part.data_ptr() + starts * dtype.itemsize)
-        for part, shape, (strides, starts, _) in zip(parts, shapes, packings, strict=True)
-    ]
-
-
-def _passes(filtering: Filtering, scratch_device: torch.device) -> list[_Pass]:
-    sweeps, windows, sum_dtype = tiling.sweeps(filtering), filtering.windows, filtering.sum_dtype
-    device = describe(filtering.sources.device)
-    between = _between(filtering, _shapes_between(filtering, sweeps), scratch_device)
-    pairs = itertools.pairwise((filtering.sources, *between, filtering.targets))
     passes = []
-    for sweep, (sources, targets) in zip(sweeps, pairs, strict=True):
-        bands = tiling.allows_bands(sources.dtype, targets.dtype, len(sweep.filtered))
+    for sweep, (sources, targets) in zip(sweeps, itertools.pairwise([*stages, last]), strict=True):
         table, programs, is_wide = tiling.tiling(
-            sweep, sources, targets, windows, sum_dtype, tiling.PROGRAMS[bands], device.processors
+            sweep, sources, targets, filtering.windows, sums, device.processors
         )
         down, across = (
             filtering.modes[axis - AXES] if axis in sweep.filtered else None
             for axis in sweep.roles[:2]
         )
-        program = _program(
-            device, sources.dtype, targets.dtype, sum_dtype, down, across, bands, is_wide
-        )
-        passes.append(_Pass(program, programs, sources.tensors[0], targets.tensors[0], table))
-    return passes
+        dtypes = sources.dtype, targets.dtype, sums
+        program = _program(device, *dtypes, down, across, sweep.resources, is_wide)
+        passes.append(_Pass(program, programs, table))
+    return _Plan(passes, between)
 
 
 @functools.cache
@@ -104,12 +124,12 @@ def _program(
     sums: torch.dtype,
     down: str | None,
     across: str | None,
-    bands: bool,
+    resources: Resources,
     is_wide: bool,
 ) -> Program:
     """One launch, whose grid and sizes each run brings."""
-    program, resources = Program(device), tiling.PROGRAMS[bands]
-    lanes = 32 * resources.warps
+    program, lanes = Program(device), 32 * resources.warps
+    bands = tiling.allows_bands(source, target, 2 - (down, across).count(None))
     shared_bytes = max(stage_bytes(lanes), band_bytes(lanes) if bands else 0)
     program.launch(
         filter_tiles,
@@ -126,7 +146,6 @@ def _program(
         DOWN=down and mode_argument(down).value,
         ACROSS=across and mode_argument(across).value,
         BANDS=bands,
-        AHEAD=tiling.AHEAD,
         WIDE=is_wide,
     )
     return program

@@ -14,13 +14,16 @@ from convolt.kernels.gpu.filter_strips import SPARE_SLOTS, STEP_TAPS, STRIP_BYTE
 from convolt.problems.integers import ceil_div, round_up
 from convolt.runtime.compiler import Resources
 
-# By whether the kernel has bands, which need more shared memory for each lane.
-PROGRAMS = {False: Resources(warps=16, resident=2), True: Resources(warps=8, resident=4)}
+# Small programs wait less at their barriers. But a window's halo takes lanes for every interleaved
+# channel, which calls for large ones unless bands need the shared memory.
+_SMALL = Resources(warps=8, resident=4)
+_LARGE = Resources(warps=16, resident=2)
+_PLANAR = _SMALL
+_ONE = _SMALL
 
 _WARP = 32  # lanes, and banks of shared memory
 _SECTOR_CELLS = 16  # that make a sector of 16-bit cells
 _SET_UP_ROWS = 32  # that take a program as long as its set-up
-AHEAD = False
 _NARROW_LIMIT = 2**30
 
 
@@ -30,6 +33,7 @@ class Sweep(NamedTuple):
     roles: tuple[int, ...]
     down: bool
     across: bool
+    resources: Resources
 
     @property
     def filtered(self) -> list[int]:
@@ -50,14 +54,20 @@ def sweeps(filtering: Filtering) -> tuple[Sweep, ...]:
     # Only these thresholds matter, so that batches of many sizes share an answer.
     rough = tuple(min(size, _WARP) for size in sizes)
     bands = allows_bands(sources.dtype, filtering.targets.dtype, len(windows.longest))
-    most = PROGRAMS[bands].warps * _WARP * 3 // 4  # with more taps, a tile is nearly all halo
+    is_planar = order[0] >= AXES - len(windows.longest)
+    resources = _SMALL if bands else _PLANAR if is_planar else _LARGE
+    most = resources.warps * _WARP * 3 // 4  # with more taps, a tile is nearly all halo
     fits = tuple(taps <= most for taps in windows.longest)
-    return _sweeps(tuple(order), rough, fits, windows.taps.shape[0] == 1)
+    return _sweeps(tuple(order), rough, fits, windows.taps.shape[0] == 1, resources)
 
 
 @functools.lru_cache(maxsize=256)
 def _sweeps(
-    order: tuple[int, ...], sizes: tuple[int, ...], fits: tuple[bool, ...], shares_windows: bool
+    order: tuple[int, ...],
+    sizes: tuple[int, ...],
+    fits: tuple[bool, ...],
+    shares_windows: bool,
+    resources: Resources,
 ) -> tuple[Sweep, ...]:
     """`order` has the innermost axis first. The innermost window that fits a tile goes across."""
     first = AXES - len(fits)
@@ -74,7 +84,8 @@ def _sweeps(
         free = [axis for axis in free if axis != rows]
         pixels = max(free, key=sizes.__getitem__) if across is None else across
         free = [axis for axis in free if axis != pixels]
-        return Sweep((rows, pixels, *free, *outer), down is not None, across is not None)
+        roles, has_halo = (rows, pixels, *free, *outer), across is not None
+        return Sweep(roles, down is not None, has_halo, resources if has_halo else _ONE)
 
     return (sweep(downs[0], across), *(sweep(down, None) for down in downs[1:]))
 
@@ -91,11 +102,10 @@ def tiling(
     targets: Batch,
     windows: Windows,
     sum_dtype: torch.dtype,
-    resources: Resources,
     processors: int,
 ) -> Tiling:
     """The kernel's table, as `kernels.gpu.filter_table` lays it out."""
-    longest, count = windows.longest, len(sources.shapes)
+    longest, count, resources = windows.longest, len(sources.shapes), sweep.resources
     down, across = (axis - (AXES - len(longest)) for axis in sweep.roles[:2])
     table = np.empty(fields.COMMON_FIELDS.value + fields.ENTRY_FIELDS.value * count, np.int64)
     by_field = table[fields.COMMON_FIELDS.value :].reshape(-1, count)

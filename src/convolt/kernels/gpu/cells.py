@@ -1,4 +1,4 @@
-"""Loads and stores of one cell for each lane, as plain instructions.
+"""Loads, stores and products of one cell for each lane, as plain instructions.
 
 There is nothing for Triton to vectorise in them, and the time that it spends on trying grows
 steeply with their number: 20 seconds for a filter's 200.
@@ -58,13 +58,6 @@ def load_cell(pointers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def prefetch_cell(pointers: tl.tensor) -> None:
-    if not INTERPRETED:
-        address = pointers.to(tl.int64, bitcast=True)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
-
-
-@triton.jit
 def store_cell(pointers: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
     """An integer cell takes the lowest bits of an int32."""
     element: tl.constexpr = pointers.dtype.element_ty
@@ -89,3 +82,30 @@ def advanced(pointers: tl.tensor, pitch: tl.tensor) -> tl.tensor:
         total = tl.inline_asm_elementwise("add.s64 $0, $1, $2;", "=l,l,l", terms, tl.int64, True, 1)
         pointers = total.to(pointers.dtype, bitcast=True)
     return pointers
+
+
+@triton.jit
+def multiply_add(weight: tl.tensor, value: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`tl.fma`. LLVM would pack a sliding strip into a vector for each tap, and spill those."""
+    if INTERPRETED or total.dtype == tl.float64:
+        total = tl.fma(weight, value, total)
+    else:
+        text: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        terms = [weight, value, total]
+        total = tl.inline_asm_elementwise(text, "=f,f,f,f", terms, tl.float32, True, 1)
+    return total
+
+
+@triton.jit
+def load_four(pointer: tl.tensor) -> tl.tuple:
+    """Neighbouring floats that all lanes share, from a multiple of 16 bytes."""
+    if INTERPRETED or pointer.dtype.element_ty == tl.float64:
+        values = ()
+        for i in tl.static_range(4):
+            values += (tl.load(pointer + i),)
+    else:
+        text: tl.constexpr = "ld.global.nc.L1::evict_last.v4.f32 {$0, $1, $2, $3}, [$4];"
+        kinds: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
+        address = pointer.to(tl.int64, bitcast=True)
+        values = tl.inline_asm_elementwise(text, "=f,=f,=f,=f,l", [address], kinds, False, 1)
+    return values

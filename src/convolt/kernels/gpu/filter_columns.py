@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.borders import ZEROS, repeated_cell
-from convolt.kernels.gpu.cells import advanced, load_cell, prefetch_cell, store_cell
+from convolt.kernels.gpu.cells import advanced, load_cell, store_cell
 from convolt.kernels.gpu.rounding import rounded
 from convolt.kernels.gpu.warps import of_lane
 
@@ -48,14 +48,6 @@ def load_rows(
             value = load_cell(source.columns + of_lane(rows, i) * source.pitch, DTYPE)
             values += (tl.where(readable_cell(top + i, source.height, MODE)[1], value, 0),)
     return values
-
-
-@triton.jit
-def prefetch_rows(source: Source, first: tl.tensor, COUNT: tl.constexpr) -> None:
-    """Start some rows on their way to the L2 cache. Eight neighbouring lanes share a sector."""
-    for eight in tl.static_range(0, COUNT, 8):
-        row = source.top + first + eight + tl.arange(0, source.columns.numel) % 8
-        prefetch_cell(source.columns + readable_cell(row, source.height, None)[0] * source.pitch)
 
 
 @triton.jit

@@ -12,18 +12,20 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu import shared
+from convolt.kernels.gpu.cells import load_four, multiply_add
 from convolt.kernels.gpu.filter_columns import (
     Source,
     Target,
     filled,
     load_rows,
-    prefetch_rows,
     small_divmod,
     store_rows,
 )
 from convolt.kernels.gpu.filter_table import Window
 from convolt.kernels.gpu.warps import first_lane
 
+import os
+FOUR = tl.constexpr(int(os.environ.get("FOUR", 0)))
 STEP_TAPS = tl.constexpr(8)  # that a loop unrolls; windows lie a multiple of this apart
 SPARE_SLOTS = tl.constexpr(97)  # of a row of the stage, which thus starts one bank after the last
 STRIP_BYTES = tl.constexpr(64)
@@ -55,15 +57,14 @@ def filter_by_strips(
     columns: tl.tensor,  # that lanes load
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Long windows get a copy of the code, as summing in parts leaves too few registers."""
     element: tl.constexpr = target.columns.dtype.element_ty
     is_fine: tl.constexpr = element == tl.float32 or element == tl.int16 or element == tl.uint16
     if is_fine and tl.maximum(down.length, across.length) > _PART_TAPS:
-        _filter(source, target, down, across, stage, columns, DOWN, ACROSS, AHEAD, _sum_in_parts)
+        _filter(source, target, down, across, stage, columns, DOWN, ACROSS, _sum_in_parts)
     else:
-        _filter(source, target, down, across, stage, columns, DOWN, ACROSS, AHEAD, _sum)
+        _filter(source, target, down, across, stage, columns, DOWN, ACROSS, _sum)
 
 
 @triton.jit
@@ -76,7 +77,6 @@ def _filter(
     columns: tl.tensor,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
-    AHEAD: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
     wide: tl.constexpr = down.taps.dtype.element_ty
@@ -96,8 +96,6 @@ def _filter(
     for row in range(0, target.rows, cells):
         sums = zeros
         if has_columns:
-            if AHEAD and row + cells < target.rows:
-                prefetch_rows(source, row + cells + down.length - 1, cells)
             if DOWN is None:
                 sums = load_rows(source, row, cells, wide, DOWN)
             else:
@@ -139,11 +137,11 @@ def _sum(
     values = LOAD(source, first, held, sums[0].dtype, MODE)
     done = 0
     while done + STEP_TAPS < window.length:
-        sums = _add_taps(sums, window.taps + done, values, STEP_TAPS, 0)
+        sums = _add_taps(sums, window.taps + done, values, STEP_TAPS, 0, ())
         fresh = LOAD(source, first + done + held, STEP_TAPS, sums[0].dtype, MODE)
         values = values[STEP_TAPS:] + fresh
         done += STEP_TAPS
-    return _add_taps(sums, window.taps + done, values, window.length - done, 0)
+    return _add_taps(sums, window.taps + done, values, window.length - done, 0, ())
 
 
 @triton.jit
@@ -168,16 +166,21 @@ def _sum_in_parts(
 
 @triton.jit
 def _add_taps(
-    sums: tl.tuple, taps: tl.tensor, values: tl.tuple, count: tl.tensor, TAP: tl.constexpr
+    sums: tl.tuple, taps: tl.tensor, values: tl.tuple, count: tl.tensor, TAP: tl.constexpr, weights
 ) -> tl.tuple:
     """Those from TAP up to `count`. Nested branches skip the rest, where predicates would not."""
-    weight = tl.load(taps + TAP)
+    if FOUR:
+        if TAP % 4 == 0:
+            weights = load_four(taps + TAP)
+        weight = weights[TAP % 4]
+    else:
+        weight = tl.load(taps + TAP)
     updated = ()
     for i in tl.static_range(len(sums)):
-        updated += (tl.fma(weight, values[TAP + i], sums[i]),)
+        updated += (multiply_add(weight, values[TAP + i], sums[i]),)
     if TAP + 1 < STEP_TAPS:
         if count > TAP + 1:
-            updated = _add_taps(updated, taps, values, count, TAP + 1)
+            updated = _add_taps(updated, taps, values, count, TAP + 1, weights)
     return updated
 
 

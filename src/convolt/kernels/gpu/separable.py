@@ -33,7 +33,6 @@ def filter_tiles(
     DOWN: tl.constexpr,  # the padding mode, or None if that axis has no window
     ACROSS: tl.constexpr,
     BANDS: tl.constexpr,  # whether the dtypes allow the tensor cores
-    AHEAD: tl.constexpr,
     WIDE: tl.constexpr,  # whether a size needs 64 bits
     CHAINED: tl.constexpr,
 ) -> None:
@@ -87,4 +86,4 @@ def filter_tiles(
     else:
         slots = common(table, fields.CHANNEL_SLOTS)
         stage = Stage(memory, channels.cells, pixels.cells, slots, channel * slots + pixel)
-        filter_by_strips(source, target, down, across, stage, columns, DOWN, ACROSS, AHEAD)
+        filter_by_strips(source, target, down, across, stage, columns, DOWN, ACROSS)
