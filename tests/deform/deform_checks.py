@@ -82,6 +82,9 @@ class Case:
         return result
 
 
+SMALL = Case((3, 4), kernel=2, padding=(1, 0))  # one step of one program
+
+
 def leaves(tensors, wanted=NAMES, dtype=None):
     return {
         name: t if t is None else t.detach().to(dtype or t.dtype).requires_grad_(name in wanted)

@@ -1,0 +1,86 @@
+"""The kernels as GPUs get them. None is needed: planning and compiling take a GPU's description."""
+
+import multiprocessing
+import random
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.functional.deform import builds
+from convolt.planning import deform as planning
+from deform.deform_checks import Case
+from kernels.kernel_cases import GPUS, shared_bytes_and_ptx
+
+DENSE = Case((64, 64), (256, 256), batch=16, dtype=torch.float16)
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+            pool.submit(int).result()  # starts the process
+        yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Gives the builds of a case's deformable kernels, by name."""
+
+    def find(case, gpu=GPUS["sm_90"]):
+        monkeypatch.setattr(planning, "describe", lambda _: gpu)
+        planning._record.cache_clear()
+        with torch.device("meta"):
+            forward, backward = builds(**case.tensors("meta"), **case.settings)
+        return {build.name: build for build in forward + backward if "deform" in build.name}
+
+    yield find
+    planning._record.cache_clear()
+
+
+@pytest.mark.parametrize("gpu", [GPUS["sm_80"], GPUS["sm_90"]], ids=lambda gpu: gpu.name)
+def test_vectors_feed_the_tensor_cores(gpu, kernels, compiled):
+    found = kernels(DENSE, gpu)
+    assert set(found) == {"deform_gemm", "deform_weight_grad", "deform_data_grad"}
+    for name, build in found.items():
+        shared_bytes, ptx = compiled(build)
+        assert shared_bytes <= build.shared_bytes
+        assert TENSOR_CORES[gpu.capability] in ptx and "ld.global.v4" in ptx
+        atomics = re.findall(r"\s(?:atom|red)\.\S+", ptx)
+        assert bool(atomics) == (name == "deform_data_grad")
+        assert all(".v4" in atomic for atomic in atomics) or gpu.capability < 90
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((9, 9, 9), (3, 8), mask=False, bias=False, dtype=torch.bfloat16, channels_last=True),
+        Case((4096, 4096), (64, 64), groups=64, batch=8),
+    ],
+    ids=["thin-volume", "depthwise-past-2**31"],
+)
+def test_other_layers_compile_and_fit(case, kernels, compiled):
+    for build in kernels(case, GPUS["sm_89"]).values():
+        assert compiled(build)[0] <= build.shared_bytes
+
+
+def test_deterministic_mode_has_no_atomics(deterministic, kernels, compiled):
+    assert not re.search(r"\s(atom|red)\.", compiled(kernels(DENSE)["deform_data_grad"])[1])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_sizes_are_not_compiled_in(channels_last, kernels):
+    pick = random.Random(0).randint
+    layer = replace(DENSE, channels_last=channels_last)
+    cases = [
+        replace(layer, size=(pick(2, 200), pick(2, 200)), batch=pick(1, 16)) for _ in range(40)
+    ]
+    cases.append(replace(layer, size=(2, 2), batch=1))
+    assert len({build for case in cases for build in kernels(case).values()}) == 3

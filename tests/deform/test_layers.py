@@ -1,0 +1,71 @@
+"""The layers, and the stand-in for torchvision's."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.nn.deform import DeformConv2d, DeformConv3d, replacement_for, torchvision_base
+from deform.deform_checks import SMALL, Case, assert_near
+
+pytestmark = pytest.mark.usefixtures("without_kernels")
+
+
+def check_layer(layer, case):
+    tensors = case.tensors() | {"weight": layer.weight, "bias": layer.bias}
+    result = layer(tensors["input"], tensors["offset"], tensors["mask"])
+    assert_near(result, case.expect(tensors), 1e-5)
+
+
+def test_2d():
+    layer = DeformConv2d(4, 6, (2, 3), 2, "same", (1, 2), 2)
+    assert list(layer.state_dict()) == ["weight", "bias"]
+    assert 0.8 < layer.weight.abs().max() * 12**0.5 <= 1
+    case = Case(kernel=(2, 3), stride=2, padding="same", dilation=(1, 2), groups=2, offset_groups=4)
+    check_layer(pickle.loads(pickle.dumps(layer)), case)
+
+
+def test_3d():
+    layer = DeformConv3d(4, 6, 2, padding=1, bias=False, dtype=torch.float64)
+    assert list(layer.state_dict()) == ["weight"]
+    assert "kernel_size=(2, 2, 2)" in repr(layer) and "bias=False" in repr(layer)
+    check_layer(layer, Case((3, 3, 4), kernel=2, mask=False, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"groups": 4}, "groups=4"),
+        ({"stride": (1, 1, 1)}, "stride="),
+        ({"padding": -1}, "padding="),
+    ],
+)
+def test_bad_settings(changes, words):
+    with pytest.raises(ValueError, match=words):
+        DeformConv2d(4, 6, 3, **changes)
+
+
+def test_torchvisions_layer_is_known_by_its_name():
+    theirs = type("DeformConv2d", (torch.nn.Module,), {"__module__": "torchvision.ops.deform_conv"})
+
+    class Modulated(theirs):
+        def forward(self, input, offset, mask):
+            return super().forward(input, offset, mask)
+
+    assert torchvision_base(Modulated) is theirs and torchvision_base(DeformConv2d) is None
+    layer = DeformConv2d(4, 6, 2, padding=(1, 0))
+    layer.__class__ = type("Modulated", (Modulated, replacement_for(theirs)), {})
+    check_layer(layer, SMALL)
+
+
+def test_torchvisions_weights_and_settings_carry_over():
+    ops = pytest.importorskip("torchvision.ops")
+    theirs, ours = (cls(4, 6, 2, 1, (1, 0), 1, 2) for cls in (ops.DeformConv2d, DeformConv2d))
+    ours.load_state_dict(theirs.state_dict())
+    tensors = replace(SMALL, groups=2).tensors()
+    inputs = (tensors["input"], tensors["offset"], tensors["mask"])
+    expected = theirs(*inputs)
+    assert_near(ours(*inputs), expected, 1e-5)
+    theirs.__class__ = replacement_for(torchvision_base(type(theirs)))
+    assert torch.equal(theirs(*inputs), ours(*inputs))
