@@ -6,7 +6,6 @@ To be differentiated in their turn, they are composed of torch's operations, who
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from convolt.algorithms.deform import torch_route

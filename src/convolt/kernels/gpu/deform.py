@@ -12,11 +12,12 @@ from convolt.kernels.gpu.deform_products import load_gradients, load_weights, mu
 from convolt.kernels.gpu.deform_samples import (
     Sampling,
     block_of,
-    load_points,
     load_samples,
+    load_shifts,
     offsets_of,
     pixel_indices,
     pixels_of,
+    points_of,
 )
 from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.hardware import sum_type, tile_offsets
@@ -109,13 +110,15 @@ def deform_gemm(
 
     total = tl.zeros((ROWS, PIXELS), sum_type(element))
     first, last = _own_terms(shares)
+    ahead = block_of(run * shares.terms + first, sampling, TAPS, WIDTH)
+    shifts = load_shifts(offsets, masks, offset_pitches, mask_pitches, sampling, pixels, ahead)
     for term in range(first, last):
         block = block_of(run * shares.terms + term, sampling, TAPS, WIDTH)
-        weights = load_weights(filters, filter_pitches, None if DEPTHWISE else rows, block)
-        points = load_points(
-            offsets, masks, offset_pitches, mask_pitches, sampling, pixels, block, element
-        )
+        points = points_of(shifts, sampling, pixels, block, total.dtype)
         samples = load_samples(inputs, input_pitches, sampling, pixels, block, points)
+        ahead = block_of(run * shares.terms + tl.minimum(term + 1, last - 1), sampling, TAPS, WIDTH)
+        shifts = load_shifts(offsets, masks, offset_pitches, mask_pitches, sampling, pixels, ahead)
+        weights = load_weights(filters, filter_pitches, None if DEPTHWISE else rows, block)
         if DEPTHWISE:
             total += (samples * weights).T
         else:
@@ -172,13 +175,15 @@ def deform_weight_grad(
 
     total = tl.zeros((PIXELS if DEPTHWISE else ROWS, TAPS * WIDTH), sum_type(element))
     first, last = _own_terms(shares)
+    ahead = pixels_of(first, sampling, PIXELS)
+    shifts = load_shifts(offsets, masks, offset_pitches, mask_pitches, sampling, ahead, block)
     for tile in range(first, last):
         pixels = pixels_of(tile, sampling, PIXELS)
-        gradient = load_gradients(gradients, gradient_pitches, row_count, pixels, group, rows)
-        points = load_points(
-            offsets, masks, offset_pitches, mask_pitches, sampling, pixels, block, element
-        )
+        points = points_of(shifts, sampling, pixels, block, total.dtype)
         samples = load_samples(inputs, input_pitches, sampling, pixels, block, points)
+        ahead = pixels_of(tile + 1, sampling, PIXELS)
+        shifts = load_shifts(offsets, masks, offset_pitches, mask_pitches, sampling, ahead, block)
+        gradient = load_gradients(gradients, gradient_pitches, row_count, pixels, group, rows)
         if DEPTHWISE:
             total += gradient * samples
         else:

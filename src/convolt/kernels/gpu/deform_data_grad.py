@@ -14,11 +14,13 @@ from convolt.kernels.gpu.deform_samples import (
     Points,
     Sampling,
     block_of,
-    corner_share,
-    load_points,
+    has_share,
+    load_shifts,
     locate_corner,
     offsets_of,
     pixels_of,
+    points_of,
+    times_share,
 )
 from convolt.kernels.gpu.digits import Digit, Divisor, digit, divide
 from convolt.kernels.gpu.hardware import sum_type
@@ -39,7 +41,7 @@ def _interpolate(values: tl.tuple, points: Points, SLOPE: tl.constexpr = None) -
     """Blend one value for each corner, or take the blend's derivative along axis SLOPE."""
     total = 0
     for corner in tl.static_range(len(values)):
-        total += values[corner] * corner_share(points, corner, SLOPE)
+        total += times_share(values[corner], points, corner, SLOPE)
     return total
 
 
@@ -76,17 +78,17 @@ def deform_data_grad(
     Fast because: positions are worked out once for all channels; the atomics add whole vectors and
     wait for no answer; and offsets and mask share one product with each corner.
     """
-    element: tl.constexpr = filters.dtype.element_ty
-    real: tl.constexpr = sum_type(element)
+    real: tl.constexpr = sum_type(filters.dtype.element_ty)
     corners: tl.constexpr = 2 ** len(sampling.axes)
     program = tl.program_id(0)
     pixels = pixels_of(digit(program, shares.tile), sampling, PIXELS)
     first = digit(program, shares.offset_group) * shares.channel_blocks * sampling.tap_blocks.value
     first += digit(program, shares.tap_block)
     first_block = block_of(first, sampling, TAPS, WIDTH)
-    points = load_points(
-        offsets, masks, offset_pitches, mask_pitches, sampling, pixels, first_block, element
+    shifts = load_shifts(
+        offsets, masks, offset_pitches, mask_pitches, sampling, pixels, first_block
     )
+    points = points_of(shifts, sampling, pixels, first_block, real)
 
     products = ()  # of the samples' gradients with each corner's values, over channels
     for _ in tl.static_range(corners):
@@ -119,9 +121,9 @@ def deform_data_grad(
                 cells, inside = locate_corner(
                     input_pitches, sampling, pixels, block, points, corner
                 )
-                share = corner_share(points, corner)
-                term = sample_grads * (share * points.scale)
-                tl.atomic_add(input_sums + cells, term, inside & (share != 0), sem="relaxed")
+                term = sample_grads * times_share(points.scale, points, corner)
+                inside &= has_share(points, corner)
+                tl.atomic_add(input_sums + cells, term, inside, sem="relaxed")
 
     indices = pixels.indices + (first_block.offset_group, first_block.taps)
     if mask_grads is not None:

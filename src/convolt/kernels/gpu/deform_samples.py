@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import sum_type
 
 # An offset this long leaves every image, and a shorter one cannot overflow a 32-bit coordinate.
 FARTHEST = tl.constexpr(2**30)
@@ -108,7 +107,12 @@ def block_of(
 
 
 @triton.jit
-def load_points(
+def _exists(sampling: Sampling, pixels: Pixels, block: Block) -> tl.tensor:
+    return pixels.exists[:, :, None] & (block.taps < sampling.taps)
+
+
+@triton.jit
+def load_shifts(
     offsets: tl.tensor,
     masks: tl.tensor,
     offset_pitches: tl.tuple,
@@ -116,29 +120,41 @@ def load_points(
     sampling: Sampling,
     pixels: Pixels,
     block: Block,
-    ELEMENT: tl.constexpr,
-) -> Points:
-    """An offset is split before its tap's cell is added, so no image is too large for fractions."""
-    real: tl.constexpr = sum_type(ELEMENT)
-    exists = pixels.exists[:, :, None] & (block.taps < sampling.taps)
+) -> tl.tuple:
+    """The offset on each axis, then any mask. Nothing waits for them before `points_of`."""
+    exists = _exists(sampling, pixels, block)
     indices = pixels.indices + (block.offset_group, block.taps)
     offsets += offsets_of(indices, offset_pitches)
+    shifts = ()
+    for i in tl.static_range(len(sampling.axes)):
+        shifts += (tl.load(offsets + i * offset_pitches[len(indices)], exists, 0),)
+    if masks is not None:
+        shifts += (tl.load(masks + offsets_of(indices, mask_pitches), exists, 0),)
+    return shifts
+
+
+@triton.jit
+def points_of(
+    shifts: tl.tuple, sampling: Sampling, pixels: Pixels, block: Block, REAL: tl.constexpr
+) -> Points:
+    """An offset is split before its tap's cell is added, so no image is too large for fractions."""
+    rank: tl.constexpr = len(sampling.axes)
     rest = block.taps
     cells = ()
     fractions = ()
-    for i in tl.static_range(len(sampling.axes) - 1, -1, -1):
+    for i in tl.static_range(rank - 1, -1, -1):
         rest, tap = divide(rest, sampling.axes[i].taps)
-        shift = tl.load(offsets + i * offset_pitches[len(indices)], exists, 0).to(real)
+        shift = shifts[i].to(REAL)
         # NaN fails both tests: its cell is outside, and its fraction carries it into the result.
         whole = tl.where(tl.abs(shift) < FARTHEST, tl.floor(shift), -FARTHEST)
         fractions = (tl.where(tl.abs(shift) >= FARTHEST, 0, shift - whole),) + fractions
         cell = pixels.indices[i + 1] * sampling.axes[i].stride - sampling.axes[i].before
         cells = (cell + tap * sampling.axes[i].dilation + whole.to(tl.int32),) + cells
-    if masks is None:
-        scale = tl.full(exists.shape, 1, real)
+    if len(shifts) > rank:
+        scale = shifts[rank].to(REAL)
     else:
-        scale = tl.load(masks + offsets_of(indices, mask_pitches), exists, 0).to(real)
-    return Points(cells, fractions, scale, exists)
+        scale = tl.full(shifts[0].shape, 1, REAL)
+    return Points(cells, fractions, scale, _exists(sampling, pixels, block))
 
 
 @triton.jit
@@ -162,15 +178,26 @@ def locate_corner(
 
 
 @triton.jit
-def corner_share(points: Points, CORNER: tl.constexpr, SLOPE: tl.constexpr = None) -> tl.tensor:
-    """The corner's weight in the interpolation, or that weight's derivative along axis SLOPE."""
-    share = 1
+def has_share(points: Points, CORNER: tl.constexpr) -> tl.tensor:
+    """Whether the corner counts. One past a whole position does not, nor does a NaN in it."""
+    counts = points.exists
+    for i in tl.static_range(len(points.fractions)):
+        if CORNER >> i & 1:
+            counts &= points.fractions[i] != 0
+    return counts
+
+
+@triton.jit
+def times_share(
+    value: tl.tensor, points: Points, CORNER: tl.constexpr, SLOPE: tl.constexpr = None
+) -> tl.tensor:
+    """Times the corner's weight in the interpolation, or its derivative along axis SLOPE."""
     for i in tl.static_range(len(points.fractions)):
         if i == SLOPE:
-            share = share if CORNER >> i & 1 else -share
+            value = value if CORNER >> i & 1 else -value
         else:
-            share *= points.fractions[i] if CORNER >> i & 1 else 1 - points.fractions[i]
-    return share
+            value *= points.fractions[i] if CORNER >> i & 1 else 1 - points.fractions[i]
+    return value
 
 
 @triton.jit
@@ -186,8 +213,7 @@ def load_samples(
     samples = 0
     for corner in tl.static_range(2 ** len(points.cells)):
         cells, inside = locate_corner(input_pitches, sampling, pixels, block, points, corner)
-        share = corner_share(points, corner)
-        # A corner with no share is not read, so a whole offset meets no neighbour's NaN.
-        term = tl.load(inputs + cells, inside & (share != 0), 0) * (share * points.scale)
+        values = tl.load(inputs + cells, inside & has_share(points, corner), 0)
+        term = values * times_share(points.scale, points, corner)
         samples = term if corner == 0 else samples + term
     return samples.reshape(samples.shape[0], samples.shape[1] * samples.shape[2])
