@@ -2,6 +2,10 @@
 
 from convolt import grad, nn
 from convolt.functional import (
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
     conv,
     conv1d,
     conv2d,
@@ -10,11 +14,18 @@ from convolt.functional import (
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
+    deform_conv,
+    fold,
     gaussian_blur,
     laplacian,
+    max_pool,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
     separable_filter,
     to_channels_first,
     to_channels_last,
+    unfold,
 )
 from convolt.functional.plans import plan
 from convolt.nn import accelerate, restore
@@ -22,6 +33,10 @@ from convolt.planning.options import options, set_options
 
 __all__ = [
     "accelerate",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "conv",
     "conv1d",
     "conv2d",
@@ -30,9 +45,15 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "deform_conv",
+    "fold",
     "gaussian_blur",
     "grad",
     "laplacian",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "nn",
     "options",
     "plan",
@@ -41,4 +62,5 @@ __all__ = [
     "set_options",
     "to_channels_first",
     "to_channels_last",
+    "unfold",
 ]

@@ -13,7 +13,7 @@ from convolt.problems.conv import ConvProblem
 from convolt.problems.operand import Operand
 
 
-class _Run(NamedTuple):
+class BorderRun(NamedTuple):
     """Neighbouring border cells whose sources are neighbours too, or one and the same cell."""
 
     axis: int
@@ -31,6 +31,14 @@ class _Run(NamedTuple):
     def oriented(self, cells: Tensor) -> Tensor:
         return cells.flip(self.axis) if self.direction < 0 and self.length > 1 else cells
 
+    def fill(self, padded: Tensor) -> None:
+        self.border(padded).copy_(self.oriented(self.sources(padded)))
+
+    def add_to_sources(self, padded: Tensor) -> None:
+        border = self.border(padded)
+        images = self.oriented(border) if self.direction else border.sum(self.axis, keepdim=True)
+        self.sources(padded).add_(images)
+
 
 class WrittenPadding:
     """Splits a window's padding into the part that torch does and the part to write out."""
@@ -40,7 +48,7 @@ class WrittenPadding:
         shape, whole = list(input.shape), list(input.shape)
         interior = [slice(None), slice(None)]
         left_to_torch = []
-        self._runs: list[_Run] = []
+        self._runs: list[BorderRun] = []
         self._has_zeros = False
         for index, mode in enumerate(window.mode):
             axis = index + 2
@@ -78,7 +86,7 @@ class WrittenPadding:
             padded.zero_()
         padded[self._interior] = input
         for run in self._runs:
-            run.border(padded).copy_(run.oriented(run.sources(padded)))
+            run.fill(padded)
         return padded[self._read]
 
     def fold(self, padded: Tensor) -> Tensor:
@@ -88,15 +96,13 @@ class WrittenPadding:
             whole[self._read] = padded
             padded = whole
         for run in reversed(self._runs):
-            border = run.border(padded)
-            images = run.oriented(border) if run.direction else border.sum(run.axis, keepdim=True)
-            run.sources(padded).add_(images)
+            run.add_to_sources(padded)
         return padded[self._interior].clone()
 
 
 def border_runs(
     axis: int, mode: str, length: int, before: int, start: int, stop: int
-) -> Iterator[_Run]:
+) -> Iterator[BorderRun]:
     """Cover the positions from `start` to `stop`, which all lie on one side of the input."""
     while start < stop:
         if mode == "replicate" or length == 1:
@@ -109,5 +115,5 @@ def border_runs(
             else:
                 count, direction = min(period - phase, stop - start), -1
                 source = period - phase - count + (mode == "reflect")
-        yield _Run(axis, before + start, before + source, count, direction)
+        yield BorderRun(axis, before + start, before + source, count, direction)
         start += count

@@ -1,9 +1,8 @@
 """For each operator: the calls to compare, and how to judge the result."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,40 +12,14 @@ from convolt.bench import blur_oracle, oracle
 from convolt.bench.blur_inputs import BlurInput, noise, read_photos, tilings
 from convolt.bench.blur_peers import PEERS
 from convolt.bench.calls import convolt_call, torch_call
-from convolt.bench.ceilings import Ceilings
-from convolt.bench.layers import BlurLayer, ConvLayer, Layer
+from convolt.bench.case import Case, Cases
+from convolt.bench.layers import BlurLayer, ConvLayer, DeformLayer, Layer, WindowLayer
 from convolt.bench.operands import ConvOperands, empty, randomize
-from convolt.bench.timing import Timer
+from convolt.bench.window_cases import DeformCases, PatchCases, PoolCases
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plans import Plan
 from convolt.planning.copies import copy_builds
 from convolt.runtime.compiler import KernelBuild
-
-
-@dataclass(frozen=True)
-class Case:
-    """One pass in one memory order, with its operands in place."""
-
-    algorithm: str
-    dtype: torch.dtype  # of the result
-    convolt: Callable[[], Tensor | list[Tensor]]
-    torch: Callable[[], Tensor] | None  # None where PyTorch lacks the operator
-    error: Callable[[Any], float]  # of what `convolt` returns
-    tolerance: float
-    operand_bytes: int
-    floor_us: Callable[[Timer, Ceilings], float]
-    # Each sets up another library's call, or raises the reason that it cannot.
-    peers: Mapping[str, Callable[[], Callable[[], object]]] = field(default_factory=dict)
-    uniform: Callable[[], object] | None = None  # a ragged batch's pixels as one tensor
-
-
-class Cases(Protocol):
-    """The cases of one layer. It may hold tensors that they share."""
-
-    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        """The kernels that convolt would launch. Runs nothing."""
-
-    def case(self, pass_name: str, order: str) -> Case: ...
 
 
 def cases_of(
@@ -54,6 +27,10 @@ def cases_of(
 ) -> Cases:
     if isinstance(layer, BlurLayer):
         return _BlurCases(layer, dtype, device, photos)
+    if isinstance(layer, WindowLayer):
+        return (PatchCases if layer.op == "unfold" else PoolCases)(layer, dtype, device)
+    if isinstance(layer, DeformLayer):
+        return DeformCases(layer, dtype, device)
     if isinstance(layer, ConvLayer):
         return _ConvCases(layer, dtype, device)
     return _LayoutCases(layer, dtype, device)

@@ -1,6 +1,7 @@
 """Reading layers from TOML: a table for each family, and in it an entry for each layer."""
 
 import collections
+import functools
 import math
 import tomllib
 from collections.abc import Collection
@@ -14,17 +15,22 @@ from convolt.bench.layers import (
     ORDERS,
     BlurLayer,
     ConvLayer,
+    DeformLayer,
     Layer,
     LayoutLayer,
+    WindowLayer,
 )
 
 SUITES = {path.stem: path for path in sorted(Path(__file__).with_name("suites").glob("*.toml"))}
 
 _COMMON_KEYS = ("op", "input", "dtype", "model")
 _CONV_KEYS = (*_COMMON_KEYS, "weight", "stride", "padding", "dilation", "groups", "bias")
+_WINDOW_OPS = ("unfold", "max_pool", "avg_pool")
 _KEYS = {
     "conv": _CONV_KEYS,
     "conv_transpose": (*_CONV_KEYS, "output_padding"),
+    "deform_conv": (*_CONV_KEYS, "offset_groups", "mask"),
+    **dict.fromkeys(_WINDOW_OPS, (*_COMMON_KEYS, "kernel_size", "stride", "padding")),
     "layout": _COMMON_KEYS,
     "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
 }
@@ -81,6 +87,8 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> Layer:
     common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
     if op == "blur":
         return _blur_layer(common)
+    if op in _WINDOW_OPS:
+        return _window_layer(common)
     return _layout_layer(common) if op == "layout" else _conv_layer(common)
 
 
@@ -110,30 +118,53 @@ def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:
     return LayoutLayer(**entry)
 
 
+def _window_layer(entry: dict[str, Any]) -> WindowLayer:
+    if "kernel_size" not in entry:
+        raise ValueError("kernel_size is missing; add one such as: kernel_size = 3")
+    pools = entry["op"] != "unfold"
+    entry = {"stride": entry["kernel_size"]} | entry if pools else entry
+    least = {"kernel_size": 1, "stride": 1, "padding": 0}
+    entry |= {key: _integers(entry, key, least[key]) for key in least}
+    layer = WindowLayer(**entry)
+    if pools and any(2 * p > k for p, k in zip(layer.padding, layer.kernel_size, strict=True)):
+        raise ValueError("PyTorch's pooling takes a padding of at most half the kernel_size.")
+    if min(layer.output) < 1:
+        raise ValueError(f"input={list(layer.input)} leaves no output; change the window.")
+    return layer
+
+
 def _conv_layer(entry: dict[str, Any]) -> ConvLayer:
-    rank = len(entry["input"]) - 2
-
-    def integers(key: str, least: int) -> tuple[int, ...]:
-        return tuple(_integer(key, value, least) for value in per_axis(key, least))
-
-    def per_axis(key: str, default: int) -> list[Any]:
-        value = entry.get(key, default)
-        if isinstance(value, list) and len(value) != rank:
-            raise ValueError(f"{key}={value} needs one entry for each of {rank} spatial axes.")
-        return value if isinstance(value, list) else [value] * rank
-
+    integers = functools.partial(_integers, entry)
     settings = {
         "weight": _shape("weight", entry),
         "stride": integers("stride", 1),
-        "padding": tuple(map(_padding_pair, per_axis("padding", 0))),
+        "padding": tuple(map(_padding_pair, _per_axis(entry, "padding", 0))),
         "dilation": integers("dilation", 1),
         "output_padding": integers("output_padding", 0),
         "groups": _integer("groups", entry.get("groups", 1), 1),
         "bias": entry.get("bias", False),
     }
-    layer = ConvLayer(**entry | settings)
+    layer = (DeformLayer if entry["op"] == "deform_conv" else ConvLayer)(**entry | settings)
     _check_consistent(layer)
+    if isinstance(layer, DeformLayer):
+        divides = layer.input[1] % _integer("offset_groups", layer.offset_groups, 1) == 0
+        if len(layer.input) == 3 or not divides or not isinstance(layer.mask, bool):
+            raise ValueError(
+                "a deformable layer has 2 or 3 spatial axes, offset_groups that divide its "
+                "channels, and a mask of true or false."
+            )
     return layer
+
+
+def _per_axis(entry: dict[str, Any], key: str, default: int) -> list[Any]:
+    value, rank = entry.get(key, default), len(entry["input"]) - 2
+    if isinstance(value, list) and len(value) != rank:
+        raise ValueError(f"{key}={value} needs one entry for each of {rank} spatial axes.")
+    return value if isinstance(value, list) else [value] * rank
+
+
+def _integers(entry: dict[str, Any], key: str, least: int) -> tuple[int, ...]:
+    return tuple(_integer(key, value, least) for value in _per_axis(entry, key, least))
 
 
 def _check_consistent(layer: ConvLayer) -> None:

@@ -25,6 +25,9 @@ DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
 BLUR_PASSES = ("random", "photos")  # named for what the images hold
+PATCH_PASSES = ("unfold", "fold")
+POOL_PASSES = ("inference", "training", "backward")  # the second also keeps what the third needs
+DEFORM_PASSES = ("forward", "backward")
 ORDERS = ("first", "last")  # where the channels lie in memory
 
 # A layer of this size takes a laptop's CPU some milliseconds.
@@ -166,3 +169,42 @@ class ConvLayer(Layer):
     def elements(self) -> int:
         """Elements that any one pass reads or writes."""
         return sum(map(math.prod, (self.input, self.weight, self.output)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeformLayer(ConvLayer):
+    """A deformable convolution. Its backward pass computes every gradient."""
+
+    offset_groups: int = 1
+    mask: bool = True
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [(name, order) for name in DEFORM_PASSES for order in ORDERS]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowLayer(Layer):
+    """Patches or pooling."""
+
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        names = PATCH_PASSES if self.op == "unfold" else POOL_PASSES
+        return [(name, order) for name in names for order in ORDERS]
+
+    @property
+    def window(self) -> Window:
+        rank, padding = len(self.stride), self.padding
+        return Window(
+            self.kernel_size, self.stride, (1,) * rank, padding, padding, ("zeros",) * rank
+        )
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        batch, channels, *size = self.input
+        taps = math.prod(self.kernel_size) if self.op == "unfold" else 1
+        return (batch, channels * taps, *self.window.output_size(tuple(size)))

@@ -13,9 +13,18 @@ import torch
 from torch import Tensor
 
 import convolt
-from convolt.bench.cases import Case, Cases, cases_of
+from convolt.bench.case import Case, Cases
+from convolt.bench.cases import cases_of
 from convolt.bench.ceilings import Ceilings
-from convolt.bench.layers import CONV_PASSES, DTYPES, ORDERS, Layer, dtype_name
+from convolt.bench.layers import (
+    CONV_PASSES,
+    DTYPES,
+    ORDERS,
+    ConvLayer,
+    Layer,
+    WindowLayer,
+    dtype_name,
+)
 from convolt.bench.results import LayerResult, Measurement, Report
 from convolt.bench.switches import switched
 from convolt.bench.timing import Timer, launch_time, peak_bytes
@@ -32,7 +41,7 @@ class Settings:
     dtype: str | None = None  # overrides each layer's own
     algorithm: str | None = None
     vendor: bool = True
-    passes: tuple[str, ...] = CONV_PASSES  # of convolutions, as is `orders`
+    passes: tuple[str, ...] = CONV_PASSES  # of convolutions
     orders: tuple[str, ...] = ORDERS
     budget_ms: float = 25.0
     shrink: bool = False  # run each layer at a size that suits a CPU
@@ -102,7 +111,8 @@ class Runner:
         return [
             (name, order)
             for name, order in layer.cases
-            if name not in CONV_PASSES or (name in passes and order in orders)
+            if not isinstance(layer, ConvLayer | WindowLayer)
+            or (order in orders and (name in passes or name not in CONV_PASSES))
         ]
 
     def _measure(self, cases: Cases, pass_name: str, order: str) -> Measurement:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from convolt.bench.layers import CONV_PASSES, ORDERS
+from convolt.bench.layers import ORDERS
 from convolt.bench.results import LayerResult, Measurement
 
 
@@ -28,7 +28,12 @@ class Summary:
 
 def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summary:
     measurements = [each for layer in layers for each in layer.measurements]
-    passes = [_by_order(layer, name) for layer in layers for name in CONV_PASSES]
+    passes = [
+        _by_order(layer, name)
+        for layer in layers
+        if layer.op not in ("layout", "blur")
+        for name in dict.fromkeys(each.pass_name for each in layer.measurements)
+    ]
     changes = [each for layer in layers if layer.op == "layout" for each in layer.measurements]
     shares = [each.share_of_floor for each in changes if each.share_of_floor]
     blurs = [each for layer in layers if layer.op == "blur" for each in layer.measurements]

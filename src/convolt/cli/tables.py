@@ -95,12 +95,12 @@ def print_report(console: Console, report: Report) -> None:
     has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
     memory = _MEMORY_COLUMNS if has_memory else {}
     blurs = [case for case in cases if case[0].op == "blur"]
-    _print_table(console, [case for case in cases if case[0].op != "blur"], _TIME_COLUMNS | memory)
-    peers = {peer for _, each in blurs for peer in (*each.peer_us, *each.peer_failures)}
-    columns = dict(_BLUR_COLUMNS)
-    for peer in sorted(peers):
-        columns |= _peer_columns(peer)
-    _print_table(console, blurs, columns | memory)
+    others = [case for case in cases if case[0].op != "blur"]
+    for rows, columns in ((others, _TIME_COLUMNS), (blurs, _BLUR_COLUMNS)):
+        peers = {peer for _, each in rows for peer in (*each.peer_us, *each.peer_failures)}
+        for peer in sorted(peers):
+            columns = columns | _peer_columns(peer)
+        _print_table(console, rows, columns | memory)
     for layer, each in report.failures:
         console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
     summaries = summarize_families(report.layers)

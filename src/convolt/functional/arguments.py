@@ -33,6 +33,11 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is a sparse, nested or quantized tensor; pass a dense one.")
 
 
+def with_tuples(value: Any) -> Any:
+    """In place of lists, so that it can key a cache."""
+    return tuple(map(with_tuples, value)) if isinstance(value, (tuple, list)) else value
+
+
 def integer(name: str, whole: object, value: Any, minimum: int) -> int:
     """Read `value`, which is the argument `whole` or an entry of it."""
     if not isinstance(value, (int, torch.SymInt)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from convolt.functional.arguments import check_tensor
+from convolt.functional.arguments import check_tensor, with_tuples
 from convolt.functional.outputs import check_out, check_writable, may_overlap
 from convolt.functional.requests import Form, Request, read_request
 from convolt.ops.conv import convolve_by_operator, convolve_directly
@@ -150,12 +150,8 @@ def _read_cached(
     except TypeError:  # a list, which cannot be hashed, or a fault that is raised again below
         pass
     with contextlib.suppress(TypeError):
-        return _cached_request(form, first, second, bias, _with_tuples(settings))
+        return _cached_request(form, first, second, bias, with_tuples(settings))
     return read_request(form, first, second, bias, settings)
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, (tuple, list)) else value
 
 
 def _torch_is_contiguous(form: Form, first: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
-from convolt.nn.classes import _new_accelerated
+from convolt.nn.classes import _new_accelerated as _new_accelerated
 from convolt.nn.conv import (
     Conv1d,
     Conv2d,
@@ -11,28 +11,40 @@ from convolt.nn.conv import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
+from convolt.nn.deform import DeformConv2d, DeformConv3d
+from convolt.nn.windows import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    Fold,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    Unfold,
+)
 
 __all__ = [
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "DeformConv2d",
+    "DeformConv3d",
+    "Fold",
     "GaussianBlur",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Unfold",
     "accelerate",
     "restore",
 ]
 
 # Pickles name these. Stating that they live here leaves the files behind them free to move.
-for _pickled in (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-    GaussianBlur,
-    _new_accelerated,
-):
-    _pickled.__module__ = __name__
+for _name in ("_new_accelerated", *filter(lambda name: name[0].isupper(), __all__)):
+    globals()[_name].__module__ = __name__

@@ -9,8 +9,8 @@ from torch.nn import Module, Parameter
 from torch.nn.utils import parametrize
 
 from convolt.nn.classes import (
-    TORCH_LAYERS,
     accelerated_class,
+    can_accelerate,
     change_class,
     has_own_forward,
     original_class,
@@ -24,18 +24,19 @@ _REORDERED = "_convolt_reordered_weight"
 
 
 def accelerate(model: Model, *, channels_last: bool = False) -> Model:
-    """Run the model's convolution layers on convolt, in place, and return the model.
+    """Run the model's sliding-window layers on convolt, in place, and return the model.
 
-    Takes every `torch.nn.Conv*d` and `ConvTranspose*d`, subclasses included. Layers and parameters
-    stay the same objects, so optimisers, hooks and `state_dict` carry on as before.
+    Takes torch's `Conv*d`, `ConvTranspose*d`, `MaxPool*d`, `AvgPool*d`, `Fold` and `Unfold`, and
+    torchvision's `DeformConv2d`, with their subclasses. Layers and parameters stay the same
+    objects, so optimisers, hooks and `state_dict` carry on as before.
 
     Args:
-        model: Any module, which may itself be a convolution layer.
+        model: Any module, which may itself be such a layer.
         channels_last: Keep weights and the outputs of convolutions channels-last, in every rank.
             This saves transposes, but code that calls `.view` on them may need `.reshape`.
             Of several calls, the last decides.
     """
-    layers = _convolution_layers(model)
+    layers = _layers(model)
     if not isinstance(channels_last, bool):
         raise TypeError(f"channels_last={channels_last!r} is not a bool; pass True or False.")
     for layer in layers:
@@ -49,20 +50,20 @@ def accelerate(model: Model, *, channels_last: bool = False) -> Model:
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. What it has learnt since is kept."""
-    layers = _convolution_layers(model)
+    layers = _layers(model)
     for layer in layers:
         change_class(layer, original_class)
     _leave_channels_last(layers)
     return model
 
 
-def _convolution_layers(model: Module) -> list[Module]:
+def _layers(model: Module) -> list[Module]:
     if not isinstance(model, Module):
         raise TypeError(
             f"model is a {type(model).__name__}, not a torch.nn.Module; if it holds modules, "
             "as a pipeline does, pass each of them."
         )
-    return [module for module in model.modules() if isinstance(module, TORCH_LAYERS)]
+    return [module for module in model.modules() if can_accelerate(type(module))]
 
 
 def _enter_channels_last(model: Module, layers: list[Module]) -> None:

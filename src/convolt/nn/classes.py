@@ -12,11 +12,11 @@ import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from convolt.nn import conv
+from convolt.nn import conv, deform, windows
 from convolt.nn.redirect import RedirectConvolutions
 from convolt.nn.routing import wants_channels_last
 
-_REPLACEMENTS: dict[type[Module], type[Module]] = {
+_CONVOLUTIONS: dict[type[Module], type[Module]] = {
     torch.nn.Conv1d: conv.Conv1d,
     torch.nn.Conv2d: conv.Conv2d,
     torch.nn.Conv3d: conv.Conv3d,
@@ -24,8 +24,18 @@ _REPLACEMENTS: dict[type[Module], type[Module]] = {
     torch.nn.ConvTranspose2d: conv.ConvTranspose2d,
     torch.nn.ConvTranspose3d: conv.ConvTranspose3d,
 }
-TORCH_LAYERS = tuple(_REPLACEMENTS)
-_OUR_LAYERS = tuple(_REPLACEMENTS.values())
+_REPLACEMENTS = _CONVOLUTIONS | {
+    torch.nn.MaxPool1d: windows.MaxPool1d,
+    torch.nn.MaxPool2d: windows.MaxPool2d,
+    torch.nn.MaxPool3d: windows.MaxPool3d,
+    torch.nn.AvgPool1d: windows.AvgPool1d,
+    torch.nn.AvgPool2d: windows.AvgPool2d,
+    torch.nn.AvgPool3d: windows.AvgPool3d,
+    torch.nn.Fold: windows.Fold,
+    torch.nn.Unfold: windows.Unfold,
+}
+_TORCH_LAYERS = tuple(_REPLACEMENTS)
+_OUR_LAYERS = (*_REPLACEMENTS.values(), deform.DeformConv2d, deform.DeformConv3d)
 
 # A subclass that overrides none of these computes what torch's layer does.
 _COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding")
@@ -34,8 +44,12 @@ _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
 _ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated class
 
 
+def can_accelerate(cls: type[Module]) -> bool:
+    return issubclass(cls, _TORCH_LAYERS + _OUR_LAYERS) or deform.torchvision_base(cls) is not None
+
+
 def accelerated_class(original: type[Module]) -> type[Module]:
-    """The subclass of a convolution layer's class that runs on our operators."""
+    """The subclass of a layer's class that runs on our operators."""
     if issubclass(original, (*_OUR_LAYERS, *_ORIGINALS)):
         return original
     if original not in _ACCELERATED:
@@ -67,7 +81,7 @@ def change_class(layer: Module, convert: Callable[[type[Module]], type[Module]])
 
 def has_own_forward(cls: type[Module]) -> bool:
     """Whether the class computes with code that is neither torch's nor ours."""
-    known = (*TORCH_LAYERS, *_OUR_LAYERS)
+    known = (*_TORCH_LAYERS, *_OUR_LAYERS, deform.torchvision_base(cls))
     base = next(base for base in cls.__mro__ if base in known)
     return any(
         getattr(cls, name, None) is not getattr(base, name, None) for name in _COMPUTING_METHODS
@@ -86,16 +100,21 @@ def _derive(original: type[Module]) -> type[Module]:
 
     namespace: dict[str, Any] = {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
     bases: tuple[type[Module], ...]
-    if original in _REPLACEMENTS:
-        bases = (_REPLACEMENTS[original],)
-    elif has_own_forward(original):
+    if base := deform.torchvision_base(original):
+        replacement = deform.replacement_for(base)  # type: ignore[arg-type]
+    else:
+        base = next(base for base in original.__mro__ if base in _REPLACEMENTS)
+        replacement = _REPLACEMENTS[base]
+    if original is base:
+        bases = (replacement,)
+    elif base in _CONVOLUTIONS and has_own_forward(original):
         bases = (original,)
         namespace["forward"] = forward
-    else:
-        bases = (original, next(_REPLACEMENTS[b] for b in original.__mro__ if b in _REPLACEMENTS))
+    else:  # the replacement also serves any `super().forward`
+        bases = (original, replacement)
 
     after_first_call = getattr(original, "cls_to_become", None)  # of a lazy layer
-    if after_first_call is not None and issubclass(after_first_call, TORCH_LAYERS):
+    if after_first_call is not None and can_accelerate(after_first_call):
         namespace["cls_to_become"] = accelerated_class(after_first_call)
 
     # The name stays, since initialisers and sharding policies pick layers by it.

@@ -86,6 +86,7 @@ def _choose(
         Operand.dense(shape, channels_last=channels_last) if out is None else Operand(shape, *out)
     )
     biased = shape[0 if computes is Pass.WEIGHT_GRAD else 1]
+    parsed = Options.parse(options)
     problem = ConvProblem(
         computes=computes,
         window=geometry.window,
@@ -97,5 +98,6 @@ def _choose(
         dtype=dtype,
         device=describe(device),
         tf32=tf32,
+        workspace_limit=parsed.workspace_limit,
     )
-    return choose(problem, Options.parse(options))
+    return choose(problem, parsed)

@@ -18,6 +18,7 @@ from convolt.problems.conv import ConvProblem, Pass
 _MEASURED_CAPABILITIES = (90,)
 
 _FALLBACKS = ("block_diagonal", *PLAIN, "direct", "depthwise", "banded", "strip_gemm")
+_COLUMNS = ("im2col", "col2im")  # never faster, but their workspace shrinks to fit
 
 # Below these, launches outweigh the work, or some processors get no tile.
 _FEWEST_DEPTHWISE_PRODUCTS = 2**26
@@ -32,7 +33,7 @@ def preference(problem: ConvProblem) -> tuple[str, ...]:
     suited = suited_algorithms(problem)
     leaders = suited or PLAIN
     order = (*leaders, "vendor") if _beats_vendor(problem, suited) else ("vendor", *leaders)
-    return tuple(dict.fromkeys((*order, *_FALLBACKS)))
+    return tuple(dict.fromkeys((*order, *_FALLBACKS, *_COLUMNS)))
 
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:

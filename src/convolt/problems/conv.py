@@ -41,6 +41,7 @@ class ConvProblem:
     dtype: torch.dtype
     device: Device
     tf32: bool = False  # float32 operands may be rounded to TF32
+    workspace_limit: int | None = None  # for the algorithms that can make do with less
 
     @property
     def operands(self) -> tuple[Operand, Operand]:

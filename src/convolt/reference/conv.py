@@ -16,11 +16,11 @@ from convolt.problems.window import Window
 def forward(input: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor:
     """output[n, o, cell] = sum over i and taps of weight[o, i, tap] * input[n, i, cell's tap]."""
     size = tuple(input.shape[2:])
-    cells = _with_zero_cell(_split_channels(input, groups))
+    cells = with_zero_cell(_split_channels(input, groups))
     filters = _split_filters(weight, groups)
     shape = (input.shape[0], weight.shape[0], *window.output_size(size))
     output = _split_channels(cells.new_zeros(shape), groups)
-    for tap, sources in _taps(window, size, input.device):
+    for tap, sources in tap_cells(window, size, input.device):
         output += torch.einsum("goi,ngip->ngop", filters[..., tap], cells[..., sources])
     return output.reshape(shape)
 
@@ -31,8 +31,8 @@ def input_grad(
     """The adjoint of `forward` in its input, which is also transposed convolution."""
     values = _split_channels(output, groups)
     filters = _split_filters(weight, groups)
-    cells = _with_zero_cell(_split_channels(values.new_zeros(tuple(input_shape)), groups))
-    for tap, sources in _taps(window, tuple(input_shape[2:]), output.device):
+    cells = with_zero_cell(_split_channels(values.new_zeros(tuple(input_shape)), groups))
+    for tap, sources in tap_cells(window, tuple(input_shape[2:]), output.device):
         cells.index_add_(3, sources, torch.einsum("goi,ngop->ngip", filters[..., tap], values))
     return cells[..., :-1].reshape(tuple(input_shape)).contiguous()
 
@@ -41,35 +41,35 @@ def weight_grad(
     input: Tensor, output: Tensor, window: Window, groups: int, weight_shape: Sequence[int]
 ) -> Tensor:
     """The adjoint of `forward` in its weight."""
-    cells = _with_zero_cell(_split_channels(input, groups))
+    cells = with_zero_cell(_split_channels(input, groups))
     values = _split_channels(output, groups)
     filters = _split_filters(values.new_zeros(tuple(weight_shape)), groups)
-    for tap, sources in _taps(window, tuple(input.shape[2:]), input.device):
+    for tap, sources in tap_cells(window, tuple(input.shape[2:]), input.device):
         # One product per sample: a single one would have a tiny result and so leave a GPU idle.
         filters[..., tap] = torch.einsum("ngop,ngip->ngoi", values, cells[..., sources]).sum(0)
     return filters.reshape(tuple(weight_shape))
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64)).contiguous()
 
 
 def _split_channels(tensor: Tensor, groups: int) -> Tensor:
     """(batch, groups, channels in a group, cells)"""
-    return torch.unflatten(_widen(tensor).flatten(2), 1, (groups, tensor.shape[1] // groups))
+    return torch.unflatten(widen(tensor).flatten(2), 1, (groups, tensor.shape[1] // groups))
 
 
 def _split_filters(weight: Tensor, groups: int) -> Tensor:
     """(groups, outputs in a group, inputs in a group, taps)"""
-    return torch.unflatten(_widen(weight).flatten(2), 0, (groups, weight.shape[0] // groups))
+    return torch.unflatten(widen(weight).flatten(2), 0, (groups, weight.shape[0] // groups))
 
 
-def _with_zero_cell(cells: Tensor) -> Tensor:
+def with_zero_cell(cells: Tensor) -> Tensor:
     """Append the one cell that stands for all zero padding."""
     return torch.cat([cells, cells.new_zeros((*cells.shape[:-1], 1))], dim=-1)
 
 
-def _taps(
+def tap_cells(
     window: Window, size: tuple[int, ...], device: torch.device
 ) -> Iterator[tuple[int, Tensor]]:
     """Each tap's flat index in the weight, and the flat input cell that each output reads there."""

@@ -4,6 +4,7 @@ CuPy and JAX are never imported: an array leads to its library. DLPack orders th
 whoever takes an array waits on the GPU for whoever wrote it.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,8 +64,8 @@ def call_with_tensors(
                 array[...] = _from_tensor(written, array)
         result = out
     else:
-        arrays = list(map(_from_tensor, results, _items(operands[0])))
-        result = arrays if isinstance(result, list) else arrays[0]
+        arrays = list(map(_from_tensor, results, itertools.cycle(_items(operands[0]))))
+        result = arrays[0] if isinstance(result, Tensor) else type(result)(arrays)
     if results and results[0].is_cuda:
         _hand_back([item for value in (*operands, out) for item in _items(value)], results[0])
     return result

@@ -1,7 +1,7 @@
 """Strided views of tensors that a call has yet to bring."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -90,6 +90,10 @@ class View:
         axis %= self.rank
         size, stride = self.shape[axis], self.strides[axis]
         return self._with_axes(axis, axis + 1, [(size // inner, stride * inner), (inner, stride)])
+
+    def unflatten(self, axis: int, sizes: Sequence[int]) -> "View":
+        axis %= self.rank
+        return self.unfold(axis, 0, *((n, math.prod(sizes[i + 1 :])) for i, n in enumerate(sizes)))
 
     def unfold(self, axis: int, start: int, *axes: tuple[int, int]) -> "View":
         """Walk one axis from `start` by several (count, step), which may overlap."""

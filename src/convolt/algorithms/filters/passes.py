@@ -103,10 +103,7 @@ def _fold(padded: Batch, targets: Batch, modes: tuple[str, ...]) -> None:
             margin = (cells.shape[axis] - size) // 2
             for border in () if mode == "zeros" else ((-margin, 0), (size, size + margin)):
                 for run in border_runs(axis, mode, size, margin, *border):
-                    images = run.border(cells)
-                    run.sources(cells).add_(
-                        run.oriented(images) if run.direction else images.sum(axis, keepdim=True)
-                    )
+                    run.add_to_sources(cells)
             cells = cells.narrow(axis, margin, size)
         target.copy_(cells)
 

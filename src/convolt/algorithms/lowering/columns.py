@@ -1,0 +1,152 @@
+"""One piece of a convolution, as a plain product with its patches written out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from convolt.algorithms.layer import KERNEL, Layer, channels_last_scratch
+from convolt.algorithms.lowering import gemm, gemm_weight_grad
+from convolt.algorithms.lowering.copies import copy, sum_axes
+from convolt.algorithms.lowering.panels import Panels
+from convolt.algorithms.lowering.windowed import Windowed
+from convolt.algorithms.lowering.windows import fold, unfold
+from convolt.problems.integers import ceil_div, round_up
+from convolt.problems.operand import ALIGNMENT
+from convolt.problems.slide import Slide
+from convolt.runtime.program import Program
+from convolt.runtime.view import BATCH, CHANNEL, View
+
+# On the channels, the batch and each spatial axis: of the input for its gradient, and otherwise of
+# the output.
+Piece = Sequence[range]
+
+
+def forward(program: Program, layer: Layer, piece: Piece) -> None:
+    columns = _unfolded(program, layer, piece)
+    output = _part(layer.output, piece)
+    _multiply(program, _product(layer, columns, _packed(program, layer.weight), output))
+
+
+def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
+    """A piece makes the columns of every window that it meets, so no two write the same cell."""
+    channels, *cells = piece
+    reached = list(map(_windows_over, layer.slides, cells))
+    output = _staged(program, layer.output, [range(layer.out_channels), *reached])
+    weight = _packed(program, layer.weight.slice(2, channels.start, len(channels)))
+    dtype = torch.promote_types(output.dtype, torch.float32)  # so that the result is rounded once
+    columns = _scratch(program, (layer.groups, weight.shape[2], *output.shape[BATCH:]), dtype)
+    _multiply(program, replace(_product(layer, columns, weight, output), bias=None))
+
+    slides = [
+        replace(
+            slide,
+            size=len(own),
+            output_size=len(windows),
+            before=slide.before + own.start - windows.start * slide.stride,
+            mode=slide.mode if slide.is_padded else "zeros",
+        )
+        for slide, own, windows in zip(layer.slides, cells, reached, strict=True)
+    ]
+    work = _windowed(_part(layer.input, piece), columns, slides)
+    if layer.bias:
+        bias = layer.bias.split(0, layer.in_channels).slice(CHANNEL, channels.start, len(channels))
+        for own in cells:
+            bias = bias.expand(bias.rank, len(own))
+        work = replace(work, bias=bias.move(CHANNEL, 0))
+    fold(program, work)
+
+
+def weight_grad(
+    program: Program, layer: Layer, piece: Piece, sums: View, panels: Panels | None
+) -> Panels:
+    """Add to `sums[0]`, by way of `sums[1]`. The first piece picks the panels for all."""
+    columns = _unfolded(program, layer, piece)
+    output = _staged(program, layer.output, piece)
+    total, latest = (sums.slice(0, index, 1).flatten(0, 2) for index in (0, 1))
+    target = (total if panels is None else latest).flatten(2, total.rank)
+    product = replace(_product(layer, columns, target, output), bias=None)
+    chosen = panels
+    if chosen is None:
+        clocks = gemm_weight_grad.candidates(Program(program.device), product)
+        chosen = min(clocks, key=clocks.__getitem__)
+    gemm_weight_grad.lower(program, product, chosen)
+
+    terms = sums.slice(0, 0, 1 if panels is None else 2)
+    ends = (own.stop for own in piece)
+    if tuple(ends) == layer.output.shape[CHANNEL:]:
+        sum_axes(program, terms, layer.weight.move(2, -1))
+    elif panels is not None:
+        sum_axes(program, terms, total)
+    return chosen
+
+
+def _windows_over(slide: Slide, cells: range) -> range:
+    """As many for every piece of this length, so that all take the same scratch."""
+    if len(cells) == slide.size:
+        return range(slide.output_size)
+    count = min((len(cells) + slide.span - 2) // slide.stride + 1, slide.output_size)
+    first = ceil_div(cells.start + slide.before - slide.span + 1, slide.stride)
+    first = min(max(first, 0), slide.output_size - count)
+    return range(first, first + count)
+
+
+def _part(activation: View, piece: Piece) -> View:
+    for axis, own in enumerate(piece, CHANNEL):
+        activation = activation.slice(axis, own.start, len(own))
+    return activation
+
+
+def _scratch(program: Program, shape: tuple[int, ...], dtype: torch.dtype) -> View:
+    return channels_last_scratch(program, shape, dtype, ALIGNMENT // dtype.itemsize)
+
+
+def _staged(program: Program, activation: View, piece: Piece) -> View:
+    """A copy, since a piece's own alignment would decide whether the product makes one."""
+    part = _part(activation, piece)
+    staged = _scratch(program, part.shape, part.dtype)
+    copy(program, part, staged)
+    return staged
+
+
+def _packed(program: Program, weight: View) -> View:
+    """(group, out, taps and in), with aligned rows."""
+    weight = weight.move(2, -1)
+    depth, unit = math.prod(weight.shape[2:]), ALIGNMENT // weight.dtype.itemsize
+    rows = program.scratch((*weight.shape[:2], round_up(depth, unit)), weight.dtype)
+    packed = rows.slice(2, 0, depth)
+    copy(program, weight, packed.unflatten(2, weight.shape[2:]))
+    return packed
+
+
+def _unfolded(program: Program, layer: Layer, piece: Piece) -> View:
+    slides = [
+        replace(slide, output_size=len(own), before=slide.before - own.start * slide.stride)
+        for slide, own in zip(layer.slides, piece[1:], strict=True)
+    ]
+    shape = (layer.groups, layer.taps * layer.in_channels, *map(len, piece[1:]))
+    columns = _scratch(program, shape, layer.input.dtype)
+    unfold(program, _windowed(layer.input, columns, slides))
+    return columns
+
+
+def _windowed(image: View, columns: View, slides: Sequence[Slide]) -> Windowed:
+    """The groups are one more axis without taps."""
+    groups, channels = image.shape[:BATCH]
+    slides = (Slide(groups, groups), *slides)
+    patches = columns.split(CHANNEL, channels).move(CHANNEL, -1).move(CHANNEL, 0)
+    patches = patches.unflatten(-1, [slide.taps for slide in slides])
+    return Windowed(image.move(CHANNEL, 0), patches, slides)
+
+
+def _product(layer: Layer, columns: View, weight: View, output: View) -> Layer:
+    for _ in layer.slides:
+        weight = weight.expand(KERNEL)
+    slides = tuple(Slide(size, size) for size in output.shape[BATCH:])
+    return replace(layer, input=columns, weight=weight, output=output, slides=slides)
+
+
+def _multiply(program: Program, product: Layer) -> None:
+    clocks = gemm.candidates(Program(program.device), product)
+    gemm.lower(program, product, min(clocks, key=clocks.__getitem__))

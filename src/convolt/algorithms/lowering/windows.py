@@ -1,0 +1,188 @@
+"""Launching the kernels of patches and pooling."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import torch
+
+from convolt.algorithms.lowering.windowed import MOST_UNROLLED_TAPS, Windowed, is_planar
+from convolt.kernels.gpu.borders import Repeats
+from convolt.kernels.gpu.digits import Divisor
+from convolt.kernels.gpu.patches import Meetings, gather_windows, move_patches
+from convolt.kernels.gpu.pooling import pool_windows, spread_windows
+from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.slide import Slide
+from convolt.problems.sliding import Direction, Kind, SlidingProblem
+from convolt.runtime.arguments import Const, Table
+from convolt.runtime.compiler import Resources
+from convolt.runtime.program import Program
+from convolt.runtime.view import View
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LANES = 128
+_COPY_TILE = (8, 256)
+_TURNING_TILE = (32, 64)  # for lanes that lie along its rows on either side
+_PLANAR_CHANNELS = 4  # that share a lane's arithmetic
+_PLANAR_COLUMNS = 1
+_LINE_BYTES = 128
+_WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image
+_MOST_BLOCK_CELLS = 16
+_MOST_BLOCK_WINDOWS = 9
+_UNROLL_CAP = 64
+
+
+def lower(program: Program, problem: SlidingProblem) -> None:
+    work, kind = Windowed.of(problem), problem.sliding.kind
+    if problem.direction is Direction.ADJOINT and work.keeps_taps:
+        fold(program, work, mean=kind is Kind.MEAN_PATCHES)
+    elif problem.direction is Direction.ADJOINT:
+        _spread(program, work)
+    elif work.keeps_taps:
+        unfold(program, work)
+    else:
+        _pool(program, work, search=problem.direction is Direction.SEARCH)
+
+
+def unfold(program: Program, work: Windowed, *, back: bool = False) -> None:
+    if work.image.dtype.itemsize not in _BITS:
+        work = work.in_halves()
+    bits = _BITS[work.image.dtype.itemsize]
+    image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
+    last = work.slides[-1]
+    along_image = is_planar(image) and min(last.stride, last.taps) < _WIDE_STRIDE
+    tile = _COPY_TILE if along_image and is_planar(patches) else _TURNING_TILE
+    rows = image.shape[0] * work.taps
+    tile = _with_rows(tile, min(tile[0], next_power_of_2(rows)))
+    positions = [slide.output_size for slide in work.slides]
+    programs, shared = replace(work, image=image, windows=patches).arguments(rows, positions, tile)
+    program.launch(
+        move_patches,
+        programs,
+        Resources(),
+        **shared | {"IMAGE_PLANAR": along_image},
+        patches=patches,
+        channels=Divisor.of(image.shape[0]),
+        CHANNELS_INSIDE=not (is_planar(image) and is_planar(patches)),
+        BACK=back,
+    )
+
+
+def fold(program: Program, work: Windowed, *, mean: bool = False) -> None:
+    is_copy = work.bias is None and work.image.dtype == work.windows.dtype
+    if is_copy and all(map(_tiles_image, work.slides)):
+        unfold(program, work, back=True)
+    else:
+        _gather(program, work.in_halves() if work.image.dtype.is_complex else work, mean=mean)
+
+
+def _tiles_image(slide: Slide) -> bool:
+    """Whether each cell lies under exactly one tap."""
+    covers = slide.output_size * slide.stride >= slide.before + slide.size and slide.before >= 0
+    repeats = slide.is_padded and slide.mode != "zeros"
+    return slide.taps == slide.stride == slide.span and covers and not repeats
+
+
+def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
+    meetings, copies, terms = [], 1, 1
+    for slide in work.slides:
+        common = math.gcd(slide.stride, slide.dilation)
+        period, retreat = slide.stride // common, slide.dilation // common
+        mode = slide.mode if slide.is_padded else "zeros"
+        repeats = Repeats.of(mode, slide.size, slide.before, slide.after)
+        numbers = ceil_div(slide.taps, period), period, retreat, pow(retreat, -1, period)
+        count, period_, retreat_, inverse = map(work.known, numbers)
+        meetings.append(Meetings(count, period_, retreat_, inverse, Const(common), repeats))
+        copies *= repeats.copies if isinstance(repeats.copies, int) else 1
+        terms *= numbers[0]
+    vector = work.vector
+    cells = [slide.size for slide in work.slides]
+    programs, shared = work.arguments(work.image.shape[0], cells, _tile(work, vector), vector)
+    program.launch(
+        gather_windows,
+        programs,
+        Resources(),
+        **shared,
+        bias=work.bias,
+        meetings=tuple(meetings),
+        copies=copies if copies > 1 else Const(1),
+        terms=work.known(terms),
+        UNROLL=_unroll(work, terms),
+        MEAN=mean,
+    )
+
+
+def _pool(program: Program, work: Windowed, *, search: bool) -> None:
+    vector = work.vector
+    positions = [slide.output_size for slide in work.slides]
+    programs, shared = work.arguments(work.image.shape[0], positions, _tile(work, vector), vector)
+    program.launch(
+        pool_windows,
+        programs,
+        Resources(),
+        **shared,
+        indices=work.indices,
+        taps=work.known(work.taps),
+        UNROLL=_unroll(work, work.taps),
+        SEARCH=search,
+    )
+
+
+def _spread(program: Program, work: Windowed) -> None:
+    """By blocks if their registers hold the windows, and otherwise cell by cell."""
+    strides = [slide.stride for slide in work.slides]
+    if math.prod(strides) > _MOST_BLOCK_CELLS or work.taps > MOST_UNROLLED_TAPS:
+        return _gather(program, work)
+    shifts, cells = _block_meetings(work.slides)
+    if len(shifts) > _MOST_BLOCK_WINDOWS:
+        return _gather(program, work)
+
+    vector, image = work.vector, work.image
+    tile = _tile(work, vector)
+    paired = strides[-1] % 2 == 0 and image.vector(-1) > 1 and image.dtype.itemsize < 8
+    blocks = [ceil_div(slide.size, slide.stride) for slide in work.slides]
+    work = replace(work, image=_in_pairs(image)) if paired else work
+    programs, shared = work.arguments(image.shape[0], blocks, tile, vector)
+    program.launch(
+        spread_windows, programs, Resources(), **shared, SHIFTS=shifts, CELLS=cells, PAIRED=paired
+    )
+
+
+def _block_meetings(slides: tuple[Slide, ...]) -> tuple[Table, Table]:
+    """SHIFTS and CELLS of `spread_windows`."""
+    shifts: dict[tuple[int, ...], int] = {}
+    places = itertools.product(*(range(slide.stride) for slide in slides))
+    cells: dict[tuple[int, ...], list[tuple[int, int]]] = {place: [] for place in places}
+    for number, taps in enumerate(itertools.product(*(range(slide.taps) for slide in slides))):
+        axes = zip(taps, slides, strict=True)
+        reaches = [divmod(tap * s.dilation - s.before, s.stride) for tap, s in axes]
+        window = shifts.setdefault(tuple(-blocks for blocks, _ in reaches), len(shifts))
+        cells[tuple(place for _, place in reaches)].append((window, number))
+    return Table(tuple(shifts)), Table(tuple((at, tuple(met)) for at, met in cells.items()))
+
+
+def _in_pairs(image: View) -> View:
+    halved = tuple(stride // 2 for stride in image.strides[:-1])
+    shape = (*image.shape[:-1], image.shape[-1] // 2)
+    return replace(image, dtype=_BITS[2 * image.dtype.itemsize], shape=shape, strides=(*halved, 1))
+
+
+def _unroll(work: Windowed, steps: int) -> int:
+    """All steps, or a row of them."""
+    if not isinstance(work.known(steps), Const):
+        return 4
+    return steps if steps <= _UNROLL_CAP else math.gcd(steps, work.slides[-1].taps, 840)
+
+
+def _tile(work: Windowed, vector: int) -> tuple[int, int]:
+    channels = work.image.shape[0]
+    if is_planar(work.image) and is_planar(work.windows):
+        return min(_PLANAR_CHANNELS, next_power_of_2(channels)), _LANES * _PLANAR_COLUMNS
+    rows = min(_LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(channels))
+    while rows > max(vector, 8) and -channels % rows > channels // 4:
+        rows //= 2
+    return rows, _LANES * max(vector, _PLANAR_CHANNELS) * _PLANAR_COLUMNS // rows
+
+
+def _with_rows(tile: tuple[int, int], rows: int) -> tuple[int, int]:
+    return rows, math.prod(tile) // rows

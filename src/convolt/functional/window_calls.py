@@ -1,0 +1,132 @@
+"""The routes from `unfold`, `fold` and the pooling functions to a result."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convolt.functional.arguments import check_tensor, with_tuples
+from convolt.functional.entry import run_on_others
+from convolt.functional.memory_order import to_channels_first, to_channels_last
+from convolt.functional.window_requests import WindowRequest, read_fold, read_pool, read_unfold
+from convolt.ops.max_pool import max_pool
+from convolt.ops.routing import runs_directly
+from convolt.ops.windows import lies_last, slide
+from convolt.planning.cache import CAPACITY
+from convolt.problems.sliding import Kind
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
+_TORCH_MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_TORCH_AVERAGE = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
+
+
+def call_unfold(input: Any, *settings: Any) -> Any:
+    if not isinstance(input, Tensor):
+        return _on_other(call_unfold, input, *settings)
+    request = _read(read_unfold, input, settings)
+    if request.layout is None:
+        return slide(request.sliding, False, False, input)
+    return slide(request.sliding, False, False, request.layout.to_torch(input)).view(request.shape)
+
+
+def call_fold(input: Any, *settings: Any) -> Any:
+    if not isinstance(input, Tensor):
+        return _on_other(call_fold, input, *settings)
+    request = _read(read_fold, input, settings)
+    sliding, layout = request.sliding, request.layout
+    if layout is None:
+        return slide(sliding, True, False, input)
+    image = slide(sliding, True, layout.has_channels_last, input.reshape(sliding.windows))
+    return layout.from_torch(image, request.shape).contiguous()  # copies only as for "NCFHW"
+
+
+def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
+    """`settings` are those of `read_pool`."""
+    if not isinstance(input, Tensor):
+        return _on_other(call_pool, input, with_indices, *settings)
+    request = _read(read_pool, input, settings)
+    sliding, layout, drop_in_rank = request.sliding, request.layout, settings[1]
+    is_max = sliding.kind is Kind.PICK
+    image = input if layout is None else layout.to_torch(input)
+    # Torch's functions give channels-last results only for some batches.
+    keeps_order = drop_in_rank in (None, 2) or (drop_in_rank == 3 and is_max)
+    keeps_order &= drop_in_rank is None or layout is None
+    named_last = layout is not None and layout.has_channels_last
+    channels_last = named_last or (keeps_order and lies_last(image))
+
+    if _leaves_to_torch(request, image):
+        results = _by_torch(request, image, with_indices, *settings[7:])
+        reorder = to_channels_last if channels_last else to_channels_first
+        results = [each if each.is_quantized else reorder(each) for each in results]
+    elif image.dtype not in (*_FLOATS, *_INTEGERS) and not (is_max and image.dtype is torch.bool):
+        raise TypeError(f"input is {image.dtype}, which cannot be pooled; pass real numbers.")
+    elif is_max:
+        results = max_pool(sliding, channels_last, with_indices, image)
+    else:
+        results = [slide(sliding, False, channels_last, image)]
+
+    if layout is not None:
+        results = [layout.from_torch(each, request.shape) for each in results]
+        if named_last or not channels_last:
+            results = [each.contiguous() for each in results]
+    return tuple(results) if with_indices else results[0]
+
+
+def _on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:
+    result = run_on_others(call, ["input"], [input], *settings)
+    if result is None:
+        check_tensor("input", input)
+    return result
+
+
+def _read(
+    read: Callable[..., WindowRequest], input: Tensor, settings: tuple[Any, ...]
+) -> WindowRequest:
+    if runs_directly(input):  # symbolic sizes cannot be hashed
+        try:
+            return _read_cached(read, input.shape, *settings)
+        except TypeError:  # a list, which cannot be hashed, or a fault that is raised again below
+            settings = with_tuples(settings)
+            if all(type(each).__hash__ for each in settings):
+                return _read_cached(read, input.shape, *settings)
+    check_tensor("input", input)
+    return read(tuple(input.shape), *settings)
+
+
+@functools.lru_cache(maxsize=CAPACITY, typed=True)
+def _read_cached(
+    read: Callable[..., WindowRequest], shape: torch.Size, *settings: Any
+) -> WindowRequest:
+    return read(tuple(shape), *settings)
+
+
+def _leaves_to_torch(request: WindowRequest, image: Tensor) -> bool:
+    """Off the GPU, its pooling is faster than any that we could put together from its parts."""
+    sliding, dtype = request.sliding, image.dtype
+    if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
+        return False
+    if sliding.kind is Kind.PICK or sliding.window.rank == 2:
+        return dtype in _FLOATS or image.is_quantized
+    fits = all(n >= k for n, k in zip(sliding.image[2:], sliding.window.kernel, strict=True))
+    return fits and not sliding.divisor and dtype in _FLOATS[2:]
+
+
+def _by_torch(
+    request: WindowRequest,
+    image: Tensor,
+    with_indices: bool,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Sequence[Tensor]:
+    window = request.sliding.window
+    shared: Any = image, window.kernel, window.stride, request.torch_padding
+    if request.sliding.kind is Kind.PICK:
+        found = _TORCH_MAX[window.rank - 1](*shared, window.dilation, bool(ceil_mode), with_indices)
+        return found if with_indices else [found]
+    flags: Any = bool(ceil_mode), bool(count_include_pad), *([divisor] if divisor else [])
+    return [_TORCH_AVERAGE[window.rank - 1](*shared, *flags)]

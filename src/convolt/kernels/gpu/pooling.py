@@ -1,0 +1,194 @@
+"""Max and average pooling, and their gradients for small windows."""
+
+import triton
+import triton.language as tl
+
+from convolt.kernels.gpu.borders import UNPADDED
+from convolt.kernels.gpu.hardware import tile_offsets
+from convolt.kernels.gpu.windows import (
+    Tiling,
+    WindowAxis,
+    count_cells,
+    is_within,
+    mean,
+    own_tile,
+    saturated,
+    split_tap,
+    total_type,
+)
+
+
+@triton.constexpr_function
+def _lowest(element: tl.dtype) -> float:
+    return float("-inf") if element.is_floating() else element.get_int_min_value()
+
+
+@triton.constexpr_function
+def _unsigned(bits: int) -> tl.dtype:
+    return tl.core.get_int_dtype(bits, signed=False)
+
+
+@triton.jit
+def pool_windows(
+    image: tl.tensor,
+    windows: tl.tensor,
+    winners: tl.tensor,
+    indices: tl.tensor,
+    tiling: Tiling,
+    axes: "tuple[WindowAxis, ...]",
+    taps: tl.tensor,
+    divisor: tl.tensor,  # None unless the windows are averages
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    IMAGE_PLANAR: tl.constexpr,
+    WINDOWS_PLANAR: tl.constexpr,
+    SEARCH: tl.constexpr,  # for the maximum; otherwise any `winners` are read
+) -> None:
+    """Reduce a tile of [channels, windows].
+
+    Fast because: a small window is unrolled, so that all its loads are under way at once.
+    """
+    channel, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    starts, offsets, window_offsets, winner_offsets = (), 0, 0, 0
+    for i in tl.static_range(len(axes)):
+        starts += (positions[i] * axes[i].stride - axes[i].before,)
+        offsets += starts[i] * axes[i].pitches.image
+        window_offsets += positions[i] * axes[i].pitches.position
+        winner_offsets += positions[i] * axes[i].pitches.winner
+    offsets = tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_PLANAR)
+    window_offsets = tile_offsets(channel * tiling.pitches.position, window_offsets, WINDOWS_PLANAR)
+    winner_offsets = tile_offsets(channel * tiling.pitches.winner, winner_offsets, WINDOWS_PLANAR)
+
+    element: tl.constexpr = image.dtype.element_ty
+    padding: tl.constexpr = _lowest(element) if SEARCH else 0
+    result = tl.full(
+        live.shape, padding, element if SEARCH and element.is_int() else total_type(element)
+    )
+    if winners is not None and not SEARCH:
+        winner = tl.load(winners + winner_offsets, live)
+    else:
+        winner = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
+    for tap in tl.range(taps, loop_unroll_factor=UNROLL):
+        own = split_tap(tl.cast(tap, tl.int32), axes)[0]
+        pointers, inside = image + offsets, live
+        for i in tl.static_range(len(axes)):
+            pointers += own[i] * axes[i].dilation * axes[i].pitches.image
+            if axes[i].mode != UNPADDED:
+                inside &= is_within(starts[i] + own[i] * axes[i].dilation, axes[i].size)
+        value = tl.load(pointers, inside, padding).to(result.dtype)
+        if divisor is not None:
+            result += value
+        elif not SEARCH:
+            result = tl.where(winner == tap, value, result)
+        elif winners is None and indices is None:
+            result = tl.maximum(result, value, tl.PropagateNan.ALL).to(result.dtype)
+        else:
+            is_better = (value > result) | (value != value)
+            result, winner = tl.where(is_better, value, result), tl.where(is_better, tap, winner)
+
+    if divisor is not None:
+        result = saturated(mean(result, count_cells(positions, axes, divisor)), element)
+    tl.store(windows + window_offsets, result, live)
+    if winners is not None and SEARCH:
+        tl.store(winners + winner_offsets, winner, live)
+    if indices is not None:
+        tl.store(indices + window_offsets, _flat_cell(winner, starts, axes), live)
+
+
+@triton.jit
+def _first_tap_inside(starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.tensor:
+    """It wins if all cells hold the lowest value, as the padding does."""
+    tap = tl.zeros(starts[0].shape, tl.int32)
+    for i in tl.static_range(len(axes)):
+        tap *= axes[i].taps
+        if axes[i].mode != UNPADDED:
+            tap += tl.cdiv(tl.maximum(-starts[i], 0), axes[i].dilation).to(tl.int32)
+    return tap
+
+
+@triton.jit
+def _flat_cell(tap: tl.tensor, starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.tensor:
+    """Within its sample's channel; -1 where a dilated window misses the image."""
+    taps = split_tap(tap, axes)[0]
+    index, inside = 0, tap >= 0
+    for i in tl.static_range(1, len(axes)):
+        cell = starts[i] + taps[i] * axes[i].dilation
+        index = index * axes[i].size + cell
+        inside &= is_within(cell, axes[i].size)
+    return tl.where(inside, index, -1)
+
+
+@triton.jit
+def spread_windows(
+    image: tl.tensor,
+    windows: tl.tensor,
+    winners: tl.tensor,
+    tiling: Tiling,
+    axes: "tuple[WindowAxis, ...]",
+    divisor: tl.tensor,  # None unless the windows are averages
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IMAGE_PLANAR: tl.constexpr,
+    WINDOWS_PLANAR: tl.constexpr,
+    SHIFTS: tl.constexpr,  # on each axis, from a block's place to that of each window over it
+    CELLS: tl.constexpr,  # each one's place in the block, and its pairs of (window, tap)
+    PAIRED: tl.constexpr,  # whether an element of `image` is the bits of two neighbouring cells
+) -> None:
+    """A pooling's gradient, for a tile of [channels, blocks] that are one stride long on each axis.
+
+    Fast because: all blocks meet their windows alike, so each window is loaded once for a block,
+    and each tap costs one comparison.
+    """
+    channel, blocks, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    element: tl.constexpr = windows.dtype.element_ty
+    values, winning = (), ()
+    for window in tl.static_range(len(SHIFTS)):
+        positions, offsets, winner_offsets, exists = (), 0, 0, live
+        for i in tl.static_range(len(axes)):
+            positions += (blocks[i] + SHIFTS[window][i],)
+            exists &= is_within(positions[i], axes[i].positions)
+            offsets += positions[i] * axes[i].pitches.position
+            winner_offsets += positions[i] * axes[i].pitches.winner
+        offsets = tile_offsets(channel * tiling.pitches.position, offsets, WINDOWS_PLANAR)
+        value = tl.load(windows + offsets, exists, 0).to(total_type(element))
+        if winners is not None:
+            offsets = tile_offsets(channel * tiling.pitches.winner, winner_offsets, WINDOWS_PLANAR)
+            winning += (tl.load(winners + offsets, exists).to(tl.int32),)
+        else:
+            count = count_cells(positions, axes, divisor)
+            value *= 1.0 / tl.where(count == 0, 1, count).to(value.dtype)
+        values += (value,)
+
+    for cell in tl.static_range(0, len(CELLS), 1 + PAIRED):
+        total = _sum_meetings(values, winning, live, CELLS[cell][1]).to(element)
+        if PAIRED:
+            bits: tl.constexpr = element.primitive_bitwidth
+            later = _sum_meetings(values, winning, live, CELLS[cell + 1][1]).to(element)
+            total = total.to(_unsigned(bits), bitcast=True).to(image.dtype.element_ty)
+            total |= later.to(_unsigned(bits), bitcast=True).to(total.dtype) << bits
+        offsets, inside = 0, live
+        for i in tl.static_range(len(axes)):
+            place = blocks[i] * axes[i].stride + CELLS[cell][0][i]
+            inside &= place < axes[i].size
+            offsets += (place >> 1 if PAIRED and i == len(axes) - 1 else place) * axes[
+                i
+            ].pitches.image
+        tl.store(
+            image + tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_PLANAR),
+            total,
+            inside,
+        )
+
+
+@triton.jit
+def _sum_meetings(
+    values: tl.tuple, winning: tl.tuple, live: tl.tensor, MEETINGS: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros(live.shape, values[0].dtype)
+    for i in tl.static_range(len(MEETINGS)):
+        added = values[MEETINGS[i][0]] if i == 0 else total + values[MEETINGS[i][0]]
+        if len(winning) > 0:
+            added = tl.where(winning[MEETINGS[i][0]] == MEETINGS[i][1], added, total)
+        total = added
+    return total

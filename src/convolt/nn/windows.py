@@ -1,0 +1,124 @@
+"""Torch's pooling, `Fold` and `Unfold` layers on our operators. They hold torch's attributes."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from convolt import functional
+from convolt.functional.window_requests import rank_of
+from convolt.nn.routing import wants_channels_last
+
+_MAX_POOLS = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
+_AVG_POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
+
+
+def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
+    if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
+        return handle_torch_function(_pool, (input,), is_max, rank, channels_last, input, *settings)
+    pool: Any = (_MAX_POOLS if is_max else _AVG_POOLS)[rank - 1]
+    if channels_last and input.dim() == rank + 2:  # the drop-ins keep to torch's memory order
+        pool = functional.max_pool if is_max else functional.avg_pool
+    return pool(input, *settings)
+
+
+class _MaxPool(torch.nn.Module):
+    _rank: ClassVar[int]
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        return _pool(
+            True, self._rank, wants_channels_last(self), input, *window, self.return_indices
+        )
+
+
+class _AvgPool(torch.nn.Module):
+    _rank: ClassVar[int]
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        divisor = [self.divisor_override] if self._rank > 1 else []
+        return _pool(False, self._rank, wants_channels_last(self), input, *window, *divisor)
+
+
+class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
+    """`torch.nn.MaxPool1d`, with the `padding` of `convolt.max_pool`."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool, torch.nn.MaxPool2d):
+    """`torch.nn.MaxPool2d`, with the `padding` of `convolt.max_pool`."""
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
+    """`torch.nn.MaxPool3d`, with the `padding` of `convolt.max_pool`."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool, torch.nn.AvgPool1d):
+    """`torch.nn.AvgPool1d`, with the `padding` of `convolt.avg_pool`."""
+
+    _rank = 1
+    padding: Any
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
+        if isinstance(padding, str):  # which torch has taken for a sequence
+            self.padding = padding
+
+
+class AvgPool2d(_AvgPool, torch.nn.AvgPool2d):
+    """`torch.nn.AvgPool2d`, with the `padding` of `convolt.avg_pool`."""
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
+    """`torch.nn.AvgPool3d`, with the `padding` of `convolt.avg_pool`."""
+
+    _rank = 3
+
+
+def _unfold(input: Tensor, *window: Any) -> Tensor:
+    if isinstance(input, Proxy):
+        return handle_torch_function(_unfold, (input,), input, *window)
+    is_one_image = input.dim() == 3 and rank_of(*window) == 2
+    return functional.unfold(input, *window, layout="CHW" if is_one_image else None)
+
+
+def _fold(input: Tensor, *settings: Any) -> Tensor:
+    if isinstance(input, Proxy):
+        return handle_torch_function(_fold, (input,), input, *settings)
+    layout = "C" + "DHW"[-rank_of(*settings) :] if input.dim() == 2 else None
+    return functional.fold(input, *settings, layout=layout)
+
+
+class Unfold(torch.nn.Unfold):
+    """`torch.nn.Unfold`, with the ranks and `padding` of `convolt.unfold`.
+
+    As in torch, three axes are one image, unless a setting such as `(3,)` says that it is 1-D.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class Fold(torch.nn.Fold):
+    """`torch.nn.Fold`, with the ranks and `padding` of `convolt.fold`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.dilation, self.padding, self.stride
+        return _fold(input, self.output_size, *window)

@@ -1,0 +1,107 @@
+"""From a map without weights, and its tensors, to a cached way of running it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convolt.algorithms.windows import Runner, torch_route, triton_route
+from convolt.planning.cache import CAPACITY
+from convolt.problems.operand import ALIGNMENT, Operand
+from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
+from convolt.runtime.devices import describe
+
+# (strides, whether the address is aligned)
+_Placement = tuple[tuple[int, ...], bool]
+
+
+class _Choice(NamedTuple):
+    result: Operand
+    run: Runner | None  # None if there is nothing to read or to write
+
+
+def apply(
+    sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor, winners: Tensor | None
+) -> Tensor:
+    """The linear map or its adjoint, on plain tensors that have its shapes and one device."""
+    if sliding.kind is Kind.MEAN_PATCHES and not adjoint:
+        input = input / _coverage(sliding, input)
+    input = input.resolve_conj()
+    direction = Direction.ADJOINT if adjoint else Direction.FORWARD
+    placements = _placement(input), None if winners is None else _placement(winners)
+    operand, run = _choose(
+        sliding, direction, channels_last, *placements, input.dtype, input.device
+    )
+    result = input.new_empty_strided(operand.shape, operand.strides)
+    if run is None:
+        return result.zero_()
+    run(*((result, input) if adjoint else (input, result)), winners, None)
+    return result
+
+
+def search(
+    sliding: Sliding, channels_last: bool, input: Tensor, with_winners: bool, with_indices: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Each window's maximum; and if wanted the tap that holds it, and the cell."""
+    is_bool = input.dtype is torch.bool
+    input = input.view(torch.uint8) if is_bool else input
+    operand, run = _choose(
+        sliding,
+        Direction.SEARCH,
+        channels_last,
+        _placement(input),
+        with_winners,
+        input.dtype,
+        input.device,
+        with_indices,
+    )
+    form = operand.shape, operand.strides
+    result = input.new_empty_strided(*form)
+    winners = input.new_empty_strided(*form, dtype=sliding.winner_dtype) if with_winners else None
+    indices = input.new_empty_strided(*form, dtype=torch.int64) if with_indices else None
+    if run is not None:
+        run(input, result, winners, indices)
+    return result.view(torch.bool) if is_bool else result, winners, indices
+
+
+def _placement(tensor: Tensor) -> _Placement:
+    return tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0
+
+
+def _coverage(sliding: Sliding, like: Tensor) -> Tensor:
+    """The number of taps that read each cell, or 1 if none does."""
+    counting = _counting(sliding)
+    ones = like.new_ones((), dtype=torch.int32).expand(counting.windows)
+    return apply(counting, True, False, ones, None).clamp_(min=1)
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _counting(sliding: Sliding) -> Sliding:
+    return Sliding(Kind.PATCHES, sliding.window, (1, 1, *sliding.image[2:]))
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _choose(
+    sliding: Sliding,
+    direction: Direction,
+    channels_last: bool,
+    input: _Placement,
+    winners: _Placement | bool | None,  # a search makes its own, if it is asked to
+    dtype: torch.dtype,
+    device: torch.device,
+    has_indices: bool = False,
+) -> _Choice:
+    shapes = [sliding.image, sliding.windows]
+    given, made = reversed(shapes) if direction is Direction.ADJOINT else shapes
+    source, result = Operand(given, *input), Operand.dense(made, channels_last=channels_last)
+    if device.type == "meta" or not (source.numel and result.numel):
+        return _Choice(result, None)
+    image, windows = (result, source) if direction is Direction.ADJOINT else (source, result)
+    taps = Operand(sliding.windows, *winners) if isinstance(winners, tuple) else None
+    taps = result if winners is True else taps
+    problem = SlidingProblem(
+        sliding, direction, image, windows, taps, has_indices, dtype, describe(device)
+    )
+    prepare = triton_route.prepare if triton_route.applies(problem) else torch_route.prepare
+    return _Choice(result, prepare(problem))
