@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from convolt import conv
-from convolt.functional.deform import deform_conv
+from convolt import conv, deform_conv
 from convolt.functional.deform_requests import read_request
 from convolt.reference import deform as reference
 

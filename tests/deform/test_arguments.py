@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from convolt.functional.deform import deform_conv
+from convolt import deform_conv
 from deform.deform_checks import SMALL, Case, assert_near, leaves
 
 pytestmark = pytest.mark.usefixtures("without_kernels")

@@ -1,4 +1,4 @@
-"""The layers, and the stand-in for torchvision's."""
+"""The layers, and accelerating torchvision's."""
 
 import pickle
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.nn.deform import DeformConv2d, DeformConv3d, replacement_for, torchvision_base
+from convolt.nn import DeformConv2d, DeformConv3d, accelerate, restore
 from deform.deform_checks import SMALL, Case, assert_near
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
@@ -16,6 +16,7 @@ def check_layer(layer, case):
     tensors = case.tensors() | {"weight": layer.weight, "bias": layer.bias}
     result = layer(tensors["input"], tensors["offset"], tensors["mask"])
     assert_near(result, case.expect(tensors), 1e-5)
+    return result
 
 
 def test_2d():
@@ -46,17 +47,20 @@ def test_bad_settings(changes, words):
         DeformConv2d(4, 6, 3, **changes)
 
 
-def test_torchvisions_layer_is_known_by_its_name():
+@pytest.mark.parametrize("subclassed", [False, True])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_accelerate_knows_torchvisions_layer_by_its_name(channels_last, subclassed):
     theirs = type("DeformConv2d", (torch.nn.Module,), {"__module__": "torchvision.ops.deform_conv"})
 
     class Modulated(theirs):
         def forward(self, input, offset, mask):
             return super().forward(input, offset, mask)
 
-    assert torchvision_base(Modulated) is theirs and torchvision_base(DeformConv2d) is None
     layer = DeformConv2d(4, 6, 2, padding=(1, 0))
-    layer.__class__ = type("Modulated", (Modulated, replacement_for(theirs)), {})
-    check_layer(layer, SMALL)
+    layer.__class__ = original = Modulated if subclassed else theirs
+    result = check_layer(accelerate(layer, channels_last=channels_last), SMALL)
+    assert result.is_contiguous() != channels_last
+    assert type(restore(layer)) is original
 
 
 def test_torchvisions_weights_and_settings_carry_over():
@@ -67,5 +71,4 @@ def test_torchvisions_weights_and_settings_carry_over():
     inputs = (tensors["input"], tensors["offset"], tensors["mask"])
     expected = theirs(*inputs)
     assert_near(ours(*inputs), expected, 1e-5)
-    theirs.__class__ = replacement_for(torchvision_base(type(theirs)))
-    assert torch.equal(theirs(*inputs), ours(*inputs))
+    assert torch.equal(accelerate(theirs)(*inputs), ours(*inputs))

@@ -8,8 +8,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
-from convolt.functional.deform import deform_conv
-from convolt.nn.deform import DeformConv2d
+from convolt import deform_conv
+from convolt.nn import DeformConv2d
 from deform.deform_checks import NAMES, SMALL, Case, assert_near, leaves
 
 pytestmark = pytest.mark.usefixtures("without_kernels")
