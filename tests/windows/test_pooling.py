@@ -18,7 +18,9 @@ CASES = {
     "3-D": Case((1, 8, 5, 6, 8), (1, 3, 3), 2, before=(0, 1, 1)),
     "many windows over a cell": Case((1, 4, 7, 8), 5, 1, before=2),
     "wide stride": Case((1, 2, 20, 21), (3, 6), 5, before=(0, 2)),
-    "over 256 taps": Case((1, 2, 17, 18), 17, 1),
+    "over 256 taps": Case((1, 2, 17, 33), 17, 16),
+    "windows far apart": Case((2, 3, 13, 19), (5, 9), (4, 8), before=(2, 1)),
+    "the whole image": Case((2, 3, 9, 10), (9, 10)),
     "dilated": Case((1, 3, 9, 12), 3, (1, 2), before=(2, 3), after=1, dilation=(2, 3)),
 }
 
@@ -87,13 +89,14 @@ def test_integer_means_round_to_even(route, device):
     assert convolt.avg_pool(x, 2, divisor_override=-1).tolist() == [[[-3, -5, 5, -128]]]
 
 
-def test_nonfinite_values_win_as_in_torch(route, device):
-    x = torch.randn(1, 2, 7, 7)
+@pytest.mark.parametrize("window", [(3, 2, 1), (7, 8, 2)], ids=str)
+def test_nonfinite_values_win_as_in_torch(window, route, device):
+    x = torch.randn(1, 2, 11, 11)
     x[0, 0, 2, 2] = x[0, 0, 2, 3] = torch.nan
-    x[0, 1, :3] = -torch.inf
-    expected = F.max_pool2d(x, 3, 2, 1, return_indices=True)
-    found = convolt.max_pool2d(x.to(device), 3, 2, 1, return_indices=True)
-    found += (convolt.max_pool2d(x.to(device), 3, 2, 1),)
+    x[0, 1, :5] = -torch.inf
+    expected = F.max_pool2d(x, *window, return_indices=True)
+    found = convolt.max_pool2d(x.to(device), *window, return_indices=True)
+    found += (convolt.max_pool2d(x.to(device), *window),)
     torch.testing.assert_close(found, (*expected, expected[0]), equal_nan=True, check_device=False)
 
 

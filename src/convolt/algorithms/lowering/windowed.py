@@ -85,6 +85,16 @@ class Windowed:
         image, windows = halved(self.image, self.image.rank), halved(self.windows, self.image.rank)
         return Windowed(image, windows.expand(windows.rank), (*self.slides, Slide(2, 2)))
 
+    def with_channels_as_axis(self) -> "Windowed":
+        """For a pooling. They follow the batch, and leave a single channel in their place."""
+        views = (self.image, self.windows, self.winners, self.indices)
+        image, windows, winners, indices = (v and v.move(0, 1).expand(0) for v in views)
+        assert image and windows
+        channels = self.image.shape[0]
+        slides = (self.slides[0], Slide(channels, channels), *self.slides[1:])
+        counted = self.counted[:1] + self.counted
+        return Windowed(image, windows, slides, winners, indices, None, counted, self.divisor)
+
     def known(self, number: int) -> Scalar:
         """A fact about the window, compiled in unless that is a large pooling's."""
         is_fixed = self.keeps_taps or self.taps <= MOST_UNROLLED_TAPS or number == 1

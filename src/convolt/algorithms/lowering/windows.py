@@ -23,6 +23,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LANES = 128
 _COPY_TILE = (8, 256)
 _TURNING_TILE = (32, 64)  # for lanes that lie along its rows on either side
+_SHARING_TILE = (32, 32)  # [taps, windows]
 _PLANAR_CHANNELS = 4  # that share a lane's arithmetic
 _PLANAR_COLUMNS = 1
 _LINE_BYTES = 128
@@ -97,7 +98,7 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
         terms *= numbers[0]
     vector = work.vector
     cells = [slide.size for slide in work.slides]
-    programs, shared = work.arguments(work.image.shape[0], cells, _tile(work, vector), vector)
+    programs, shared = work.arguments(work.image.shape[0], cells, _tile(work), vector)
     program.launch(
         gather_windows,
         programs,
@@ -113,9 +114,18 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
 
 
 def _pool(program: Program, work: Windowed, *, search: bool) -> None:
-    vector = work.vector
+    """Where neighbouring windows lie far apart in memory, a warp reads one of them."""
+    last = work.slides[-1]
+    is_apart = last.stride >= _WIDE_STRIDE or last.output_size == 1
+    is_shared = is_planar(work.image) and is_apart and work.taps >= _SHARING_TILE[0]
+    if is_shared:
+        work, vector, tile, rows = work.with_channels_as_axis(), 1, _SHARING_TILE, _SHARING_TILE[0]
+    else:
+        vector, tile, rows = work.vector, _tile(work), work.image.shape[0]
     positions = [slide.output_size for slide in work.slides]
-    programs, shared = work.arguments(work.image.shape[0], positions, _tile(work, vector), vector)
+    programs, shared = work.arguments(rows, positions, tile, vector)
+    if is_shared:
+        shared |= {"IMAGE_PLANAR": False, "WINDOWS_PLANAR": False}
     program.launch(
         pool_windows,
         programs,
@@ -123,8 +133,9 @@ def _pool(program: Program, work: Windowed, *, search: bool) -> None:
         **shared,
         indices=work.indices,
         taps=work.known(work.taps),
-        UNROLL=_unroll(work, work.taps),
+        UNROLL=2 if is_shared else _unroll(work, work.taps),
         SEARCH=search,
+        SHARED=is_shared,
     )
 
 
@@ -138,7 +149,7 @@ def _spread(program: Program, work: Windowed) -> None:
         return _gather(program, work)
 
     vector, image = work.vector, work.image
-    tile = _tile(work, vector)
+    tile = _tile(work)
     paired = strides[-1] % 2 == 0 and image.vector(-1) > 1 and image.dtype.itemsize < 8
     blocks = [ceil_div(slide.size, slide.stride) for slide in work.slides]
     work = replace(work, image=_in_pairs(image)) if paired else work
@@ -174,13 +185,15 @@ def _unroll(work: Windowed, steps: int) -> int:
     return steps if steps <= _UNROLL_CAP else math.gcd(steps, work.slides[-1].taps, 840)
 
 
-def _tile(work: Windowed, vector: int) -> tuple[int, int]:
-    channels = work.image.shape[0]
+def _tile(work: Windowed) -> tuple[int, int]:
+    channels, vector = work.image.shape[0], work.vector
     if is_planar(work.image) and is_planar(work.windows):
         return min(_PLANAR_CHANNELS, next_power_of_2(channels)), _LANES * _PLANAR_COLUMNS
     rows = min(_LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(channels))
     while rows > max(vector, 8) and -channels % rows > channels // 4:
         rows //= 2
+    if is_planar(work.image) or is_planar(work.windows):  # a warp must fit along the columns too
+        rows = min(rows, 16)
     return rows, _LANES * max(vector, _PLANAR_CHANNELS) * _PLANAR_COLUMNS // rows
 
 

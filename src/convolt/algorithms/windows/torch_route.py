@@ -114,9 +114,9 @@ def _flipped(patches: Tensor, sliding: Sliding) -> Tensor:
 
 
 def _taps(padded: Tensor, sliding: Sliding) -> Iterator[Tensor]:
-    patches = _patches(padded, sliding)
+    patches, rank = _patches(padded, sliding), sliding.window.rank
     taps = itertools.product(*map(range, sliding.window.kernel))
-    return (patches[(slice(None), slice(None), *tap)] for tap in taps)
+    return (patches.movedim((0, 1), (-rank - 2, -rank - 1))[tap] for tap in taps)
 
 
 def _folded(values: Tensor, sliding: Sliding) -> Tensor:

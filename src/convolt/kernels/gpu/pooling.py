@@ -44,12 +44,14 @@ def pool_windows(
     IMAGE_PLANAR: tl.constexpr,
     WINDOWS_PLANAR: tl.constexpr,
     SEARCH: tl.constexpr,  # for the maximum; otherwise any `winners` are read
+    SHARED: tl.constexpr,  # whether the rows share out a window's taps, and channels are an axis
 ) -> None:
     """Reduce a tile of [channels, windows].
 
     Fast because: a small window is unrolled, so that all its loads are under way at once.
     """
-    channel, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    row, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    channel = row * 0 if SHARED else row
     starts, offsets, window_offsets, winner_offsets = (), 0, 0, 0
     for i in tl.static_range(len(axes)):
         starts += (positions[i] * axes[i].stride - axes[i].before,)
@@ -69,9 +71,10 @@ def pool_windows(
         winner = tl.load(winners + winner_offsets, live)
     else:
         winner = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
-    for tap in tl.range(taps, loop_unroll_factor=UNROLL):
-        own = split_tap(tl.cast(tap, tl.int32), axes)[0]
-        pointers, inside = image + offsets, live
+    for first in tl.range(0, taps, ROWS if SHARED else 1, loop_unroll_factor=UNROLL):
+        tap = first + row.to(tl.int32) if SHARED else tl.cast(first, tl.int32)
+        own = split_tap(tap, axes)[0]
+        pointers, inside = image + offsets, live & (tap < taps)
         for i in tl.static_range(len(axes)):
             pointers += own[i] * axes[i].dilation * axes[i].pitches.image
             if axes[i].mode != UNPADDED:
@@ -81,19 +84,36 @@ def pool_windows(
             result += value
         elif not SEARCH:
             result = tl.where(winner == tap, value, result)
-        elif winners is None and indices is None:
+        elif winners is None and indices is None and not SHARED:
             result = tl.maximum(result, value, tl.PropagateNan.ALL).to(result.dtype)
         else:
             is_better = (value > result) | (value != value)
             result, winner = tl.where(is_better, value, result), tl.where(is_better, tap, winner)
 
+    if SHARED:
+        live &= row == 0
+        if SEARCH:
+            result, winner = _best_of_rows(result, winner)
+        else:
+            result = tl.sum(result, 0, keep_dims=True)
     if divisor is not None:
         result = saturated(mean(result, count_cells(positions, axes, divisor)), element)
     tl.store(windows + window_offsets, result, live)
     if winners is not None and SEARCH:
         tl.store(winners + winner_offsets, winner, live)
     if indices is not None:
-        tl.store(indices + window_offsets, _flat_cell(winner, starts, axes), live)
+        tl.store(indices + window_offsets, _flat_cell(winner, starts, axes, 1 + SHARED), live)
+
+
+@triton.jit
+def _best_of_rows(values: tl.tensor, taps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The last NaN, or else the first of the greatest."""
+    last_nan = tl.max(tl.where(values != values, taps, -1), 0, keep_dims=True)
+    best = tl.max(values, 0, keep_dims=True).to(values.dtype)
+    first = tl.min(tl.where(values == best, taps, 2**31 - 1), 0, keep_dims=True)
+    if values.dtype.is_floating():
+        best = tl.where(last_nan < 0, best, float("nan"))
+    return best, tl.where(last_nan < 0, first, last_nan)
 
 
 @triton.jit
@@ -108,11 +128,13 @@ def _first_tap_inside(starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.te
 
 
 @triton.jit
-def _flat_cell(tap: tl.tensor, starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.tensor:
+def _flat_cell(
+    tap: tl.tensor, starts: tl.tuple, axes: "tuple[WindowAxis, ...]", FIRST_AXIS: tl.constexpr
+) -> tl.tensor:
     """Within its sample's channel; -1 where a dilated window misses the image."""
     taps = split_tap(tap, axes)[0]
     index, inside = 0, tap >= 0
-    for i in tl.static_range(1, len(axes)):
+    for i in tl.static_range(FIRST_AXIS, len(axes)):
         cell = starts[i] + taps[i] * axes[i].dilation
         index = index * axes[i].size + cell
         inside &= is_within(cell, axes[i].size)
@@ -142,6 +164,7 @@ def spread_windows(
     """
     channel, blocks, live = own_tile(tiling, axes, ROWS, COLUMNS)
     element: tl.constexpr = windows.dtype.element_ty
+    bits: tl.constexpr = element.primitive_bitwidth
     values, winning = (), ()
     for window in tl.static_range(len(SHIFTS)):
         positions, offsets, winner_offsets, exists = (), 0, 0, live
@@ -161,34 +184,32 @@ def spread_windows(
         values += (value,)
 
     for cell in tl.static_range(0, len(CELLS), 1 + PAIRED):
-        total = _sum_meetings(values, winning, live, CELLS[cell][1]).to(element)
+        total = _sum_meetings(values, winning, live, CELLS, cell).to(element)
         if PAIRED:
-            bits: tl.constexpr = element.primitive_bitwidth
-            later = _sum_meetings(values, winning, live, CELLS[cell + 1][1]).to(element)
+            later = _sum_meetings(values, winning, live, CELLS, cell + 1).to(element)
             total = total.to(_unsigned(bits), bitcast=True).to(image.dtype.element_ty)
             total |= later.to(_unsigned(bits), bitcast=True).to(total.dtype) << bits
         offsets, inside = 0, live
         for i in tl.static_range(len(axes)):
             place = blocks[i] * axes[i].stride + CELLS[cell][0][i]
             inside &= place < axes[i].size
-            offsets += (place >> 1 if PAIRED and i == len(axes) - 1 else place) * axes[
-                i
-            ].pitches.image
-        tl.store(
-            image + tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_PLANAR),
-            total,
-            inside,
-        )
+            if PAIRED and i == len(axes) - 1:
+                place >>= 1
+            offsets += place * axes[i].pitches.image
+        offsets = tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_PLANAR)
+        tl.store(image + offsets, total, inside)
 
 
 @triton.jit
 def _sum_meetings(
-    values: tl.tuple, winning: tl.tuple, live: tl.tensor, MEETINGS: tl.constexpr
+    values: tl.tuple, winning: tl.tuple, live: tl.tensor, CELLS: tl.constexpr, CELL: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros(live.shape, values[0].dtype)
-    for i in tl.static_range(len(MEETINGS)):
-        added = values[MEETINGS[i][0]] if i == 0 else total + values[MEETINGS[i][0]]
+    for i in tl.static_range(len(CELLS[CELL][1])):
+        added = values[CELLS[CELL][1][i][0]]
+        if i > 0:
+            added += total
         if len(winning) > 0:
-            added = tl.where(winning[MEETINGS[i][0]] == MEETINGS[i][1], added, total)
+            added = tl.where(winning[CELLS[CELL][1][i][0]] == CELLS[CELL][1][i][1], added, total)
         total = added
     return total
