@@ -1,7 +1,9 @@
 """Run the kernels on the GPU if there is one, and in Triton's interpreter otherwise."""
 
 import dataclasses
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -46,6 +48,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
+    from kernels.kernel_cases import shared_bytes_and_ptx  # once the interpreter is chosen
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+            pool.submit(int).result()  # starts the process
+        yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
 
 
 @pytest.fixture(autouse=True)

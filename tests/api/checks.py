@@ -12,6 +12,8 @@ from convolt.algorithms import ALGORITHMS
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
 
+DISTINCT = [name for name in ALGORITHMS if name != "col2im"]  # which is `im2col` by another name
+
 # The largest error, as a share of the largest expected value.
 TOLERANCE = {
     torch.float64: 1e-12,

@@ -1,10 +1,10 @@
 import pytest
 
 import convolt
-from convolt.algorithms import ALGORITHMS
+from api.checks import DISTINCT
 
 
-@pytest.fixture(params=list(ALGORITHMS))
+@pytest.fixture(params=DISTINCT)
 def algorithm(request):
     return request.param
 

@@ -10,8 +10,7 @@ from itertools import product
 import pytest
 import torch
 
-from api.checks import Layer
-from convolt.algorithms import ALGORITHMS
+from api.checks import DISTINCT, Layer
 
 WHOLE = torch.cuda.is_available()
 # The others run the float16 sample, since every layer of a grid would compile kernels of its own.
@@ -71,7 +70,7 @@ def test_float32(layer, device):
 def test_float16(layer, device):
     x, w, bias, grad = layer.tensors(device, torch.float16)
     grad /= math.sqrt(grad[:, 0].numel())  # keeps the weight gradient in range
-    assert layer.check(ALGORITHMS, (x, w, bias, grad))
+    assert layer.check(DISTINCT, (x, w, bias, grad))
 
 
 @pytest.mark.parametrize("taps", [3, 1])

@@ -1,9 +1,7 @@
 """The kernels as GPUs get them. None is needed: planning and compiling take a GPU's description."""
 
-import multiprocessing
 import random
 import re
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,22 +10,10 @@ import torch
 from convolt.functional.deform import builds
 from convolt.planning import deform as planning
 from deform.deform_checks import Case
-from kernels.kernel_cases import GPUS, shared_bytes_and_ptx
+from kernels.kernel_cases import GPUS
 
 DENSE = Case((64, 64), (256, 256), batch=16, dtype=torch.float16)
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
-
-
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
-            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-            pool.submit(int).result()  # starts the process
-        yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
 
 
 @pytest.fixture

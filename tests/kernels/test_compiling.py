@@ -1,9 +1,7 @@
 """The kernels as GPUs get them. None is needed: planning and compiling take a GPU's description."""
 
-import multiprocessing
 import random
 import re
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -15,7 +13,7 @@ from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-from kernels.kernel_cases import GPUS, Case, shared_bytes_and_ptx
+from kernels.kernel_cases import GPUS, Case
 
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
@@ -40,18 +38,6 @@ def builds(name, case, computes, gpu):
     problem = case.problem(computes, gpu)
     algorithm = ALGORITHMS[name]
     return algorithm.prepare(problem, algorithm.configs(problem)[0]).builds
-
-
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            patch.delenv("TRITON_STORE_BINARY_ONLY", raising=False)
-            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-            pool.submit(int).result()  # starts the process
-        yield lambda build: pool.submit(shared_bytes_and_ptx, build).result()
 
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)

@@ -125,3 +125,11 @@ def padding_widths(padding: Padding, size: Ints, span: Ints, stride: Ints) -> tu
             before.append(total // 2)
         after.append(total - before[-1])
     return tuple(before), tuple(after)
+
+
+def layer_padding(padding: Padding, rank: int) -> str | Ints | tuple[Ints, ...]:
+    """Check it, and return it as a name, as torch's one int per axis, or else as pairs."""
+    if isinstance(padding, str) and padding in ("valid", "same", "causal"):
+        return padding
+    before, after = fixed_padding(padding, rank)
+    return before if before == after else tuple(zip(before, after, strict=True))

@@ -16,10 +16,8 @@ from convolt.ops.max_pool import max_pool
 from convolt.ops.routing import runs_directly
 from convolt.ops.windows import lies_last, slide
 from convolt.planning.cache import CAPACITY
-from convolt.problems.sliding import Kind
+from convolt.problems.sliding import FLOATS, INTEGERS, Kind
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
 _TORCH_MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _TORCH_AVERAGE = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
@@ -62,7 +60,7 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
         results = _by_torch(request, image, with_indices, *settings[7:])
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
-    elif image.dtype not in (*_FLOATS, *_INTEGERS) and not (is_max and image.dtype is torch.bool):
+    elif image.dtype not in (*FLOATS, *INTEGERS) and not (is_max and image.dtype is torch.bool):
         raise TypeError(f"input is {image.dtype}, which cannot be pooled; pass real numbers.")
     elif is_max:
         results = max_pool(sliding, channels_last, with_indices, image)
@@ -110,9 +108,9 @@ def _leaves_to_torch(request: WindowRequest, image: Tensor) -> bool:
     if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
         return False
     if sliding.kind is Kind.PICK or sliding.window.rank == 2:
-        return dtype in _FLOATS or image.is_quantized
+        return dtype in FLOATS or image.is_quantized
     fits = all(n >= k for n, k in zip(sliding.image[2:], sliding.window.kernel, strict=True))
-    return fits and not sliding.divisor and dtype in _FLOATS[2:]
+    return fits and not sliding.divisor and dtype in FLOATS[2:]
 
 
 def _by_torch(

@@ -35,7 +35,7 @@ class _Layer(_ConvNd):
         **others: Any,
     ) -> None:
         rank = self._rank
-        padding = _read_padding(padding, rank)
+        padding = arguments.layer_padding(padding, rank)
         modes = arguments.padding_modes(padding_mode, rank)
         torch_takes_it = all(isinstance(entry, int) for entry in padding)
         torch_init: Any = super().__init__  # that of the public layer, next in the subclass's MRO
@@ -173,14 +173,6 @@ class _ConvTranspose(_Layer):
                 f"{tuple(input.shape)}; pass spatial sizes from {tuple(least)} to {tuple(most)}."
             )
         return tuple([wanted[a] - least[a] for a in axes])
-
-
-def _read_padding(padding: Padding, rank: int) -> str | Ints | tuple[Ints, ...]:
-    """Check it, and return it as a name, as torch's one int per axis, or else as pairs."""
-    if isinstance(padding, str) and padding in ("valid", "same", "causal"):
-        return padding
-    before, after = arguments.fixed_padding(padding, rank)
-    return before if before == after else tuple(zip(before, after, strict=True))
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):

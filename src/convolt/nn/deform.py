@@ -11,7 +11,6 @@ from torch.nn import Module, Parameter
 from convolt.functional import arguments, to_channels_last
 from convolt.functional.arguments import Padding, PerAxis
 from convolt.functional.deform import deform_conv
-from convolt.nn.conv import _read_padding
 from convolt.nn.routing import wants_channels_last
 
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")
@@ -49,7 +48,7 @@ class _DeformConv(Module):
         self.out_channels = arguments.integer("out_channels", out_channels, out_channels, 0)
         self.kernel_size = arguments.integers("kernel_size", kernel_size, self._rank, 1)
         self.stride = arguments.integers("stride", stride, self._rank, 1)
-        self.padding = _read_padding(padding, self._rank)
+        self.padding = arguments.layer_padding(padding, self._rank)
         self.dilation = arguments.integers("dilation", dilation, self._rank, 1)
         self.groups = arguments.integer("groups", groups, groups, 1)
         if in_channels % groups or out_channels % groups:

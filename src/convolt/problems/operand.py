@@ -8,6 +8,9 @@ import torch
 # Bytes in the widest load or store, and the unit of TMA's addresses.
 ALIGNMENT = 16
 
+# By size in bytes: the dtype in which elements move when their values do not matter.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 @dataclass(frozen=True)
 class Operand:

@@ -11,6 +11,10 @@ from convolt.problems.operand import Operand
 from convolt.problems.slide import Slide
 from convolt.problems.window import Window
 
+# The real dtypes that can be summed and compared.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
+
 
 class Kind(enum.Enum):
     """What a window makes of its cells. Each is a linear map from an image, and has an adjoint."""

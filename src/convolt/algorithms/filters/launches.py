@@ -11,7 +11,6 @@ from torch import Tensor
 from convolt.algorithms.filters import tiling
 from convolt.algorithms.filters.base import Filtering, Windows
 from convolt.algorithms.filters.batches import AXES, Batch, Table
-from convolt.algorithms.filters.tiling import Sweep
 from convolt.kernels.gpu.borders import mode_argument
 from convolt.kernels.gpu.filter_bands import band_bytes
 from convolt.kernels.gpu.filter_strips import stage_bytes
@@ -21,7 +20,6 @@ from convolt.runtime.compiler import KernelBuild, Resources
 from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-
 
 # A tensor's shape, strides and dtype.
 _Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]

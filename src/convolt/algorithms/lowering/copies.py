@@ -11,7 +11,7 @@ from convolt.kernels.gpu.copy import CopyAxis, copy_tiles, fold_tiles
 from convolt.kernels.gpu.digits import Divisor, digits
 from convolt.kernels.gpu.interleave import interleave_vectors
 from convolt.problems.integers import ceil_div, next_power_of_2, round_up
-from convolt.problems.operand import ALIGNMENT
+from convolt.problems.operand import ALIGNMENT, BITS
 from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
@@ -20,7 +20,6 @@ from convolt.runtime.view import View
 # Per axis, the padding cells before the data, and their mode. Sizes tell how many come after.
 Borders = Mapping[int, tuple[int, str]]
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TILE_BYTES = 8192
 _SMALLEST_TILE = 512  # elements
 _RAGGED_TILES = {1: (128, 32), 2: (256, 64), 4: (128, 32), 8: (64, 32)}  # by element size
@@ -62,9 +61,9 @@ class _Copy:
 def copy(program: Program, source: View, target: View, borders: Borders | None = None) -> None:
     """Record `target = pad(source)`. An axis that is longer in the target ends in zeros."""
     size = source.dtype.itemsize
-    if size not in _BITS:  # complex128 moves as two halves
+    if size not in BITS:  # complex128 moves as two halves
         source, target = _halves(source), _halves(target)
-    bits = _BITS[source.dtype.itemsize]
+    bits = BITS[source.dtype.itemsize]
     work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), None, borders or {})
     if not _interleave(program, work):
         _copy_tiles(program, work)

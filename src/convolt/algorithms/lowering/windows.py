@@ -4,14 +4,13 @@ import itertools
 import math
 from dataclasses import replace
 
-import torch
-
 from convolt.algorithms.lowering.windowed import MOST_UNROLLED_TAPS, Windowed, is_planar
 from convolt.kernels.gpu.borders import Repeats
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.patches import Meetings, gather_windows, move_patches
 from convolt.kernels.gpu.pooling import pool_windows, spread_windows
 from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import Direction, Kind, SlidingProblem
 from convolt.runtime.arguments import Const, Table
@@ -19,7 +18,6 @@ from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LANES = 128
 _COPY_TILE = (8, 256)
 _TURNING_TILE = (32, 64)  # for lanes that lie along its rows on either side
@@ -46,9 +44,9 @@ def lower(program: Program, problem: SlidingProblem) -> None:
 
 
 def unfold(program: Program, work: Windowed, *, back: bool = False) -> None:
-    if work.image.dtype.itemsize not in _BITS:
+    if work.image.dtype.itemsize not in BITS:
         work = work.in_halves()
-    bits = _BITS[work.image.dtype.itemsize]
+    bits = BITS[work.image.dtype.itemsize]
     image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
     last = work.slides[-1]
     along_image = is_planar(image) and min(last.stride, last.taps) < _WIDE_STRIDE
@@ -175,7 +173,7 @@ def _block_meetings(slides: tuple[Slide, ...]) -> tuple[Table, Table]:
 def _in_pairs(image: View) -> View:
     halved = tuple(stride // 2 for stride in image.strides[:-1])
     shape = (*image.shape[:-1], image.shape[-1] // 2)
-    return replace(image, dtype=_BITS[2 * image.dtype.itemsize], shape=shape, strides=(*halved, 1))
+    return replace(image, dtype=BITS[2 * image.dtype.itemsize], shape=shape, strides=(*halved, 1))
 
 
 def _unroll(work: Windowed, steps: int) -> int:

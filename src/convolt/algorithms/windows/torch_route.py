@@ -9,10 +9,9 @@ from torch import Tensor
 
 from convolt.algorithms.vendor_padding import BorderRun, border_runs
 from convolt.algorithms.windows import Runner
+from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
-
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 def prepare(problem: SlidingProblem) -> Runner:
@@ -27,7 +26,7 @@ def _forward(
     sliding: Sliding, image: Tensor, windows: Tensor, winners: Tensor | None, _: Tensor | None
 ) -> None:
     if sliding.keeps_taps:
-        bits = _BITS[image.itemsize]
+        bits = BITS.get(image.itemsize, image.dtype)
         patches = _patches(_padded(image.view(bits), sliding), sliding)
         windows.view(bits).view(patches.shape).copy_(_flipped(patches, sliding))
         return

@@ -6,6 +6,7 @@ Fast because: in both directions a lane slides over a strip in its registers, so
 up to CELLS products.
 """
 
+import os
 from typing import NamedTuple
 
 import triton
@@ -24,7 +25,6 @@ from convolt.kernels.gpu.filter_columns import (
 from convolt.kernels.gpu.filter_table import Window
 from convolt.kernels.gpu.warps import first_lane
 
-import os
 FOUR = tl.constexpr(int(os.environ.get("FOUR", 0)))
 STEP_TAPS = tl.constexpr(8)  # that a loop unrolls; windows lie a multiple of this apart
 SPARE_SLOTS = tl.constexpr(97)  # of a row of the stage, which thus starts one bank after the last
