@@ -16,6 +16,8 @@ CASES = {
     "tiles a padded image": Case((2, 3, 7, 9), (2, 4), (2, 4), before=1, after=(0, 2)),
     "leaves gaps": Case((1, 2, 11, 10), 2, 3),
     "stride and dilation share a factor": Case((1, 2, 30), 5, 6, before=2, dilation=4),
+    "runs of planes": Case((3, 12, 5, 5), 3),
+    "runs of reflected planes": Case((2, 4, 9), 3, 2, before=1, mode="reflect", flip=True),
     "many taps": Case((1, 1, 12, 12), 9, before=2),
     **{mode: Case((1, 2, 3, 7), 3, (1, 2), (7, 1), (4, 2), mode=mode) for mode in PADDING_MODES},
 }

@@ -10,7 +10,7 @@ import torch
 
 _FEWEST_RUNS = 3
 _MOST_RUNS = 200
-_MOST_FLUSHES = 32
+_MOST_FLUSHES = 64
 _HOST_RUNS = 15
 
 

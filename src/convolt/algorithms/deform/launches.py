@@ -23,7 +23,7 @@ _FEWEST_SPLIT_TERMS = 4  # that repay the storing and adding of partial sums
 
 def record_forward(program: Program, layer: DeformLayer, bias: View | None, output: View) -> None:
     """`output` has no gaps."""
-    tile = tiles.forward_tile(layer)
+    tile = tiles.sampling_tile(layer)
     inputs = staging.stage_input(program, layer)
     filters = staging.pack_weight(program, layer, tile)
     result, bias = layer.as_output(output), bias and bias.split(0, layer.rows)
@@ -73,7 +73,7 @@ def record_backward(
 def _record_weight_grad(
     program: Program, layer: DeformLayer, inputs: View, gradients: View, weight_grad: View
 ) -> None:
-    tile = tiles.weight_grad_tile(layer)
+    tile = tiles.sampling_tile(layer)
     counts = (layer.groups, _group_blocks(layer, tile), ceil_div(layer.filter_rows, tile.rows))
     shares, programs = _shares(program, tile, counts, ceil_div(layer.pixels, tile.pixels))
     shape = (shares.split.radix.value, *staging.packed_shape(layer, tile))

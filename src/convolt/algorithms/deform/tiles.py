@@ -12,8 +12,8 @@ _SHORTEST_SIDE = 16  # of a `tl.dot`
 _LINE_BYTES = 128  # of the caches
 _SAMPLING_ROWS = 256  # making a sample takes about as long as multiplying it with this many rows
 _LOADS_IN_FLIGHT = 8  # vectors for each lane
-_WIDE = Resources(warps=8, resident=2)
-_NARROW = Resources(warps=4, resident=4)
+_WIDE = Resources(warps=8, stages=2, resident=2)
+_NARROW = Resources(warps=4, stages=2, resident=4)
 
 
 class Tile(NamedTuple):
@@ -24,18 +24,14 @@ class Tile(NamedTuple):
     resources: Resources
 
 
-def forward_tile(layer: DeformLayer) -> Tile:
-    return _tile(layer, _most_rows(layer))
-
-
-def weight_grad_tile(layer: DeformLayer) -> Tile:
+def sampling_tile(layer: DeformLayer) -> Tile:
+    """For the forward pass and the weight gradient."""
     return _tile(layer, _most_rows(layer))
 
 
 def data_grad_tile(layer: DeformLayer) -> Tile:
-    """Its rows are the steps of a loop, whose loads run ahead."""
-    tile = _tile(layer, _LINE_BYTES // layer.itemsize)
-    return tile._replace(resources=tile.resources._replace(stages=2))
+    """Its rows are the steps of a loop."""
+    return _tile(layer, _LINE_BYTES // layer.itemsize)
 
 
 def _tile(layer: DeformLayer, most_rows: int) -> Tile:

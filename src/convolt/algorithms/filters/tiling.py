@@ -18,8 +18,6 @@ from convolt.runtime.compiler import Resources
 # channel, which calls for large ones unless bands need the shared memory.
 _SMALL = Resources(warps=8, resident=4)
 _LARGE = Resources(warps=16, resident=2)
-_PLANAR = _SMALL
-_ONE = _SMALL
 
 _WARP = 32  # lanes, and banks of shared memory
 _SECTOR_CELLS = 16  # that make a sector of 16-bit cells
@@ -55,7 +53,7 @@ def sweeps(filtering: Filtering) -> tuple[Sweep, ...]:
     rough = tuple(min(size, _WARP) for size in sizes)
     bands = allows_bands(sources.dtype, filtering.targets.dtype, len(windows.longest))
     is_planar = order[0] >= AXES - len(windows.longest)
-    resources = _SMALL if bands else _PLANAR if is_planar else _LARGE
+    resources = _SMALL if bands or is_planar else _LARGE
     most = resources.warps * _WARP * 3 // 4  # with more taps, a tile is nearly all halo
     fits = tuple(taps <= most for taps in windows.longest)
     return _sweeps(tuple(order), rough, fits, windows.taps.shape[0] == 1, resources)
@@ -85,7 +83,7 @@ def _sweeps(
         pixels = max(free, key=sizes.__getitem__) if across is None else across
         free = [axis for axis in free if axis != pixels]
         roles, has_halo = (rows, pixels, *free, *outer), across is not None
-        return Sweep(roles, down is not None, has_halo, resources if has_halo else _ONE)
+        return Sweep(roles, down is not None, has_halo, resources if has_halo else _SMALL)
 
     return (sweep(downs[0], across), *(sweep(down, None) for down in downs[1:]))
 

@@ -101,9 +101,18 @@ class Windowed:
         return Const(number) if is_fixed else number
 
     def arguments(
-        self, rows: int, columns: Sequence[int], tile: tuple[int, int], vector: int = 1
+        self,
+        rows: int,
+        columns: Sequence[int],
+        tile: tuple[int, int],
+        vector: int = 1,
+        *,
+        has_fixed_rows: bool = True,
     ) -> tuple[int, dict[str, Any]]:
-        """The number of tiles over `rows` and the product of `columns`, and shared arguments."""
+        """The number of tiles over `rows` and the product of `columns`, and shared arguments.
+
+        Rows are fixed if their number does not follow the batch or the image.
+        """
         total = math.prod(columns)
         views = (self.image, self.windows, self.winners)
         longest = max(rows, total, *(abs(s.before) + s.size + s.after for s in self.slides))
@@ -129,13 +138,14 @@ class Windowed:
                 columns, self.slides, counted, axis_pitches, strict=True
             )
         )
+        is_whole = Const(has_fixed_rows and rows % tile[0] == 0)
         return math.prod(counts), {
             "image": self.image,
             "windows": self.windows,
             "winners": self.winners,
             "divisor": self.divisor,
             "tiling": Tiling(
-                row, column, Int(rows, vector), Int(total, wide=wide), channel_pitches
+                row, column, Int(rows, vector), Int(total, wide=wide), is_whole, channel_pitches
             ),
             "axes": axes,
             "ROWS": tile[0],

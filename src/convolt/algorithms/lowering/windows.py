@@ -4,12 +4,13 @@ import itertools
 import math
 from dataclasses import replace
 
+from convolt.algorithms.lowering import window_tiles as tiles
 from convolt.algorithms.lowering.windowed import MOST_UNROLLED_TAPS, Windowed, is_planar
 from convolt.kernels.gpu.borders import Repeats
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.patches import Meetings, gather_windows, move_patches
 from convolt.kernels.gpu.pooling import pool_windows, spread_windows
-from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.integers import ceil_div
 from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import Direction, Kind, SlidingProblem
@@ -18,17 +19,12 @@ from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
-_LANES = 128
-_COPY_TILE = (8, 256)
-_TURNING_TILE = (32, 64)  # for lanes that lie along its rows on either side
-_SHARING_TILE = (32, 32)  # [taps, windows]
-_PLANAR_CHANNELS = 4  # that share a lane's arithmetic
-_PLANAR_COLUMNS = 1
-_LINE_BYTES = 128
-_WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image
+_SECTOR_BYTES = 32
+_CACHED_PLANE_BYTES = 2**22  # a tile's planes then stay in the L2 cache from tap to tap
 _MOST_BLOCK_CELLS = 16
 _MOST_BLOCK_WINDOWS = 9
 _UNROLL_CAP = 64
+_APART_UNROLL = 16
 
 
 def lower(program: Program, problem: SlidingProblem) -> None:
@@ -48,23 +44,50 @@ def unfold(program: Program, work: Windowed, *, back: bool = False) -> None:
         work = work.in_halves()
     bits = BITS[work.image.dtype.itemsize]
     image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
-    last = work.slides[-1]
-    along_image = is_planar(image) and min(last.stride, last.taps) < _WIDE_STRIDE
-    tile = _COPY_TILE if along_image and is_planar(patches) else _TURNING_TILE
-    rows = image.shape[0] * work.taps
-    tile = _with_rows(tile, min(tile[0], next_power_of_2(rows)))
-    positions = [slide.output_size for slide in work.slides]
-    programs, shared = replace(work, image=image, windows=patches).arguments(rows, positions, tile)
+    work = replace(work, image=image, windows=patches)
+    planes = None if back else _by_planes(work)
+    work = planes or work
+    columns = [slide.output_size for slide in work.slides]
+    if planes:
+        tile, rows = tiles.PLANES, work.image.shape[0]
+        columns[0] *= work.taps
+    else:
+        tile, rows = tiles.copying(work), image.shape[0] * work.taps
+    programs, shared = work.arguments(rows, columns, tile[:2], has_fixed_rows=not planes)
     program.launch(
         move_patches,
         programs,
-        Resources(),
-        **shared | {"IMAGE_PLANAR": along_image},
-        patches=patches,
-        channels=Divisor.of(image.shape[0]),
+        Resources(tile.warps),
+        **shared | {"IMAGE_PLANAR": is_planar(image) and not tiles.has_long_tap_rows(work)},
+        patches=work.windows,
+        channels=Divisor.of(work.image.shape[0]),
+        TAPS_IN_COLUMNS=planes is not None,
         CHANNELS_INSIDE=not (is_planar(image) and is_planar(patches)),
         BACK=back,
     )
+
+
+def _by_planes(work: Windowed) -> Windowed | None:
+    """With runs of whole planes as channels, if both tensors are made of planes.
+
+    A run's patches are then one stretch of memory that starts where a sector does. Warps that write
+    parts of sectors, as they do when each tap has a row of its own, are up to a quarter slower.
+    """
+    image, patches = (view.move(1, 0).merge(0, 2) for view in (work.image, work.windows))
+    if not (image and patches) or work.image.shape[0] < tiles.PLANES.rows:
+        return None
+    planes, itemsize = image.shape[0], image.dtype.itemsize
+    if (
+        not is_planar(work.image)
+        or tiles.has_long_tap_rows(work)
+        or patches.strides[0] * planes != patches.numel
+        or image.numel * itemsize > planes * _CACHED_PLANE_BYTES
+    ):
+        return None
+    run = math.gcd(_SECTOR_BYTES // math.gcd(_SECTOR_BYTES, patches.strides[0] * itemsize), planes)
+    while planes < run * tiles.PLANES.rows:
+        run //= 2
+    return Windowed(image.split(0, run), patches.split(0, run), (Slide(run, run), *work.slides[1:]))
 
 
 def fold(program: Program, work: Windowed, *, mean: bool = False) -> None:
@@ -94,13 +117,12 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
         meetings.append(Meetings(count, period_, retreat_, inverse, Const(common), repeats))
         copies *= repeats.copies if isinstance(repeats.copies, int) else 1
         terms *= numbers[0]
-    vector = work.vector
-    cells = [slide.size for slide in work.slides]
-    programs, shared = work.arguments(work.image.shape[0], cells, _tile(work), vector)
+    tile, cells = tiles.gathering(work), [slide.size for slide in work.slides]
+    programs, shared = work.arguments(work.image.shape[0], cells, tile[:2], work.vector)
     program.launch(
         gather_windows,
         programs,
-        Resources(),
+        Resources(tile.warps),
         **shared,
         bias=work.bias,
         meetings=tuple(meetings),
@@ -113,25 +135,25 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
 
 def _pool(program: Program, work: Windowed, *, search: bool) -> None:
     """Where neighbouring windows lie far apart in memory, a warp reads one of them."""
-    last = work.slides[-1]
-    is_apart = last.stride >= _WIDE_STRIDE or last.output_size == 1
-    is_shared = is_planar(work.image) and is_apart and work.taps >= _SHARING_TILE[0]
+    is_apart = tiles.has_distant_windows(work)
+    is_shared = is_planar(work.image) and is_apart and work.taps >= tiles.SHARED_TAPS.rows
     if is_shared:
-        work, vector, tile, rows = work.with_channels_as_axis(), 1, _SHARING_TILE, _SHARING_TILE[0]
+        work, vector, tile = work.with_channels_as_axis(), 1, tiles.SHARED_TAPS
     else:
-        vector, tile, rows = work.vector, _tile(work), work.image.shape[0]
+        vector, tile = work.vector, tiles.pooling(work)
+    rows = tile.rows if is_shared else work.image.shape[0]
     positions = [slide.output_size for slide in work.slides]
-    programs, shared = work.arguments(rows, positions, tile, vector)
+    programs, shared = work.arguments(rows, positions, tile[:2], vector)
     if is_shared:
         shared |= {"IMAGE_PLANAR": False, "WINDOWS_PLANAR": False}
     program.launch(
         pool_windows,
         programs,
-        Resources(),
+        Resources(tile.warps),
         **shared,
         indices=work.indices,
         taps=work.known(work.taps),
-        UNROLL=2 if is_shared else _unroll(work, work.taps),
+        UNROLL=2 if is_shared else _unroll(work, work.taps, _APART_UNROLL if is_apart else 4),
         SEARCH=search,
         SHARED=is_shared,
     )
@@ -147,13 +169,19 @@ def _spread(program: Program, work: Windowed) -> None:
         return _gather(program, work)
 
     vector, image = work.vector, work.image
-    tile = _tile(work)
+    tile = tiles.spreading(work)
     paired = strides[-1] % 2 == 0 and image.vector(-1) > 1 and image.dtype.itemsize < 8
     blocks = [ceil_div(slide.size, slide.stride) for slide in work.slides]
     work = replace(work, image=_in_pairs(image)) if paired else work
-    programs, shared = work.arguments(image.shape[0], blocks, tile, vector)
+    programs, shared = work.arguments(image.shape[0], blocks, tile[:2], vector)
     program.launch(
-        spread_windows, programs, Resources(), **shared, SHIFTS=shifts, CELLS=cells, PAIRED=paired
+        spread_windows,
+        programs,
+        Resources(tile.warps),
+        **shared,
+        SHIFTS=shifts,
+        CELLS=cells,
+        PAIRED=paired,
     )
 
 
@@ -176,24 +204,8 @@ def _in_pairs(image: View) -> View:
     return replace(image, dtype=BITS[2 * image.dtype.itemsize], shape=shape, strides=(*halved, 1))
 
 
-def _unroll(work: Windowed, steps: int) -> int:
-    """All steps, or a row of them."""
+def _unroll(work: Windowed, steps: int, otherwise: int = 4) -> int:
+    """All steps or a row of them, if their number is compiled in."""
     if not isinstance(work.known(steps), Const):
-        return 4
+        return otherwise
     return steps if steps <= _UNROLL_CAP else math.gcd(steps, work.slides[-1].taps, 840)
-
-
-def _tile(work: Windowed) -> tuple[int, int]:
-    channels, vector = work.image.shape[0], work.vector
-    if is_planar(work.image) and is_planar(work.windows):
-        return min(_PLANAR_CHANNELS, next_power_of_2(channels)), _LANES * _PLANAR_COLUMNS
-    rows = min(_LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(channels))
-    while rows > max(vector, 8) and -channels % rows > channels // 4:
-        rows //= 2
-    if is_planar(work.image) or is_planar(work.windows):  # a warp must fit along the columns too
-        rows = min(rows, 16)
-    return rows, _LANES * max(vector, _PLANAR_CHANNELS) * _PLANAR_COLUMNS // rows
-
-
-def _with_rows(tile: tuple[int, int], rows: int) -> tuple[int, int]:
-    return rows, math.prod(tile) // rows

@@ -6,7 +6,6 @@ Fast because: in both directions a lane slides over a strip in its registers, so
 up to CELLS products.
 """
 
-import os
 from typing import NamedTuple
 
 import triton
@@ -25,7 +24,6 @@ from convolt.kernels.gpu.filter_columns import (
 from convolt.kernels.gpu.filter_table import Window
 from convolt.kernels.gpu.warps import first_lane
 
-FOUR = tl.constexpr(int(os.environ.get("FOUR", 0)))
 STEP_TAPS = tl.constexpr(8)  # that a loop unrolls; windows lie a multiple of this apart
 SPARE_SLOTS = tl.constexpr(97)  # of a row of the stage, which thus starts one bank after the last
 STRIP_BYTES = tl.constexpr(64)
@@ -166,18 +164,19 @@ def _sum_in_parts(
 
 @triton.jit
 def _add_taps(
-    sums: tl.tuple, taps: tl.tensor, values: tl.tuple, count: tl.tensor, TAP: tl.constexpr, weights
+    sums: tl.tuple,
+    taps: tl.tensor,
+    values: tl.tuple,
+    count: tl.tensor,
+    TAP: tl.constexpr,
+    weights: tl.tuple,  # the four taps that were loaded last
 ) -> tl.tuple:
     """Those from TAP up to `count`. Nested branches skip the rest, where predicates would not."""
-    if FOUR:
-        if TAP % 4 == 0:
-            weights = load_four(taps + TAP)
-        weight = weights[TAP % 4]
-    else:
-        weight = tl.load(taps + TAP)
+    if TAP % 4 == 0:
+        weights = load_four(taps + TAP)
     updated = ()
     for i in tl.static_range(len(sums)):
-        updated += (multiply_add(weight, values[TAP + i], sums[i]),)
+        updated += (multiply_add(weights[TAP % 4], values[TAP + i], sums[i]),)
     if TAP + 1 < STEP_TAPS:
         if count > TAP + 1:
             updated = _add_taps(updated, taps, values, count, TAP + 1, weights)

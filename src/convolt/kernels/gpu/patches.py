@@ -43,36 +43,44 @@ def move_patches(
     channels: Divisor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TAPS_IN_COLUMNS: tl.constexpr,  # between the first axis and the others
     CHANNELS_INSIDE: tl.constexpr,  # whether they change faster than taps, from row to row
     IMAGE_PLANAR: tl.constexpr,  # whether lanes lie along the columns on that side
     WINDOWS_PLANAR: tl.constexpr,
     BACK: tl.constexpr,  # a fold, in which each cell has exactly one window
 ) -> None:
-    """Copy a tile of [channels and taps, positions].
+    """Copy a tile of [channels and taps, positions], or of [channels, taps and positions].
 
     Fast because: an element's address is a row's offset plus a column's, and lanes lie along
     whichever of the two is closer in memory, on each side.
     """
     rows, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
-    if CHANNELS_INSIDE:
+    if TAPS_IN_COLUMNS:
+        taps, first = split_tap(positions[0], axes)
+        channel, positions = rows, (first,) + positions[1:]
+    elif CHANNELS_INSIDE:
         rows, channel = divide_any(rows, channels)
         taps = split_tap(rows, axes)[0]
     else:
         taps, channel = split_tap(rows, axes)
 
-    patch_rows, image_rows = channel * tiling.pitches.position, channel * tiling.pitches.image
-    patch_columns, image_columns, inside = 0, 0, live
+    patch_taps, image_taps, patch_columns, image_columns, inside = 0, 0, 0, 0, live
     for i in tl.static_range(len(axes)):
-        patch_rows += taps[i] * axes[i].pitches.tap
+        patch_taps += taps[i] * axes[i].pitches.tap
         patch_columns += positions[i] * axes[i].pitches.position
         start, reach = positions[i] * axes[i].stride - axes[i].before, taps[i] * axes[i].dilation
         if axes[i].mode == UNPADDED:
-            image_rows += reach * axes[i].pitches.image
+            image_taps += reach * axes[i].pitches.image
             image_columns += start * axes[i].pitches.image
         else:
             cell = repeated_cell(start + reach, axes[i].size, axes[i].mode)
             inside &= is_within(cell, axes[i].size)
-            image_rows += cell * axes[i].pitches.image
+            image_taps += cell * axes[i].pitches.image
+    patch_rows, image_rows = channel * tiling.pitches.position, channel * tiling.pitches.image
+    if TAPS_IN_COLUMNS:
+        patch_columns, image_columns = patch_columns + patch_taps, image_columns + image_taps
+    else:
+        patch_rows, image_rows = patch_rows + patch_taps, image_rows + image_taps
     image += tile_offsets(image_rows, image_columns, IMAGE_PLANAR)
     patches += tile_offsets(patch_rows, patch_columns, WINDOWS_PLANAR)
     if BACK:

@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
     column: Digit
     rows: Scalar
     columns: Scalar  # its width is that of all indices
+    has_whole_rows: Const  # in every tile, so that they share their masks
     pitches: Pitches  # of the channels
 
 
@@ -70,7 +71,9 @@ def own_tile(
     rows += tl.arange(0, ROWS)[:, None]
     index = digit(tl.program_id(0), tiling.column).to(tiling.columns.dtype) * COLUMNS
     index += tl.arange(0, COLUMNS)[None, :]
-    live = (rows < tiling.rows) & (index < tiling.columns)
+    live = tl.broadcast_to(index < tiling.columns, (ROWS, COLUMNS))
+    if not tiling.has_whole_rows:
+        live &= rows < tiling.rows
     places = ()
     for i in tl.static_range(len(axes) - 1, 0, -1):
         index, place = divide_any(index, axes[i].columns)
