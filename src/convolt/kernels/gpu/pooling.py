@@ -98,9 +98,9 @@ def pool_windows(
             result = tl.sum(result, 0, keep_dims=True)
     if divisor is not None:
         result = saturated(mean(result, count_cells(positions, axes, divisor)), element)
-    tl.store(windows + window_offsets, result, live)
-    if winners is not None and SEARCH:
+    if winners is not None and SEARCH:  # first, or the compiler keeps every comparison until here
         tl.store(winners + winner_offsets, winner, live)
+    tl.store(windows + window_offsets, result, live)
     if indices is not None:
         tl.store(indices + window_offsets, _flat_cell(winner, starts, axes, 1 + SHARED), live)
 
