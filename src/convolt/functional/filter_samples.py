@@ -30,8 +30,12 @@ def listed(input: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any] | None, b
 
 def are_plain(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
     """Whether these are all plain tensors, in a plain eager call."""
-    tensors = samples if outs is None else [*samples, *outs]
-    return all_run_directly(tensors) and type(None) not in set(map(type, tensors))
+    lists = [samples] if outs is None else [samples, outs]
+    # Only among three or fewer does None pass for an absent operand.
+    return all(
+        all_run_directly(each, alike=True) and type(None) not in map(type, each[:3])
+        for each in lists
+    )
 
 
 def check_samples(samples: Sequence[Tensor], is_list: bool, direct: bool) -> None:

@@ -42,16 +42,20 @@ def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | N
     return True
 
 
-def all_run_directly(tensors: Sequence[Tensor]) -> bool:
-    """`runs_directly` for any number of tensors, with no Python loop over hundreds."""
+def all_run_directly(tensors: Sequence[Tensor], *, alike: bool = False) -> bool:
+    """`runs_directly` for any number of tensors, with no Python loop over hundreds.
+
+    `alike` says that the caller goes on to refuse a mix of dtypes.
+    """
     if len(tensors) <= 3:
         return runs_directly(*tensors)
     if not (runs_directly(tensors[0]) and set(map(type, tensors)).issubset(_PLAIN_TYPES)):
         return False
     if not all(map(_has_storage, tensors)) or any(map(attrgetter("is_nested"), tensors)):
         return False
-    floats = list(filter(Tensor.is_floating_point, tensors))  # no others are lazily negated or zero
-    return not any(map(Tensor.is_neg, floats)) and not any(map(Tensor._is_zerotensor, floats))
+    if alike and not tensors[0].is_floating_point():  # only floats are lazily negated or zero
+        return True
+    return not any(map(Tensor.is_neg, tensors)) and not any(map(Tensor._is_zerotensor, tensors))
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -12,8 +12,8 @@ _SHORTEST_SIDE = 16  # of a `tl.dot`
 _LINE_BYTES = 128  # of the caches
 _SAMPLING_ROWS = 256  # making a sample takes about as long as multiplying it with this many rows
 _LOADS_IN_FLIGHT = 8  # vectors for each lane
-_WIDE = Resources(warps=8, stages=2, resident=2)
-_NARROW = Resources(warps=4, stages=2, resident=4)
+_WIDE = Resources(warps=8, resident=2)
+_NARROW = Resources(warps=4, resident=4)
 
 
 class Tile(NamedTuple):
@@ -26,22 +26,24 @@ class Tile(NamedTuple):
 
 def sampling_tile(layer: DeformLayer) -> Tile:
     """For the forward pass and the weight gradient."""
-    return _tile(layer, _most_rows(layer))
+    return _tile(layer, _most_rows(layer), stages=2 if layer.itemsize == 2 else 1)
 
 
 def data_grad_tile(layer: DeformLayer) -> Tile:
     """Its rows are the steps of a loop."""
-    return _tile(layer, _LINE_BYTES // layer.itemsize)
+    return _tile(layer, _LINE_BYTES // layer.itemsize, stages=3)
 
 
-def _tile(layer: DeformLayer, most_rows: int) -> Tile:
+def _tile(layer: DeformLayer, most_rows: int, stages: int) -> Tile:
+    """Only wide tiles gain from loads that run `stages` ahead; narrow ones lose up to half."""
     width = math.gcd(layer.padded_channels, _LINE_BYTES // layer.itemsize)
     if layer.is_depthwise:
         rows, taps = 1, 1
     else:
         rows, taps = _rows(layer, most_rows), ceil_div(_SHORTEST_SIDE, width)
     vectors = taps * ceil_div(width * layer.itemsize, ALIGNMENT)  # in one corner of a pixel
-    resources = _WIDE if rows > 64 or (rows == 64 and vectors == 8) else _NARROW
+    is_wide = rows > 64 or (rows == 64 and vectors == 8)
+    resources = _WIDE._replace(stages=stages) if is_wide else _NARROW
     loads = 32 * resources.warps * _LOADS_IN_FLIGHT // 2**layer.window.rank
     pixels = max(loads // vectors, _SHORTEST_SIDE)
     return Tile(rows, pixels if layer.is_depthwise else min(pixels, 64), taps, width, resources)

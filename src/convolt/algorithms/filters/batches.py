@@ -103,15 +103,16 @@ class Batch(NamedTuple):
 
 def _dense(shapes: Table, order: tuple[int, ...]) -> tuple[Table, Table]:
     """The strides and the cells of dense tensors whose places lie in this order."""
-    strides, cells = np.ones_like(shapes), np.ones(len(shapes), np.int64)
+    strides, sizes = np.ones_like(shapes), np.maximum(shapes, 1)
+    cells = strides[:, 0].copy()
     for place in reversed(order):
         strides[:, place] = cells
-        cells = cells * np.maximum(shapes[:, place], 1)
+        cells *= sizes[:, place]
     return strides, cells
 
 
 def _table(rows: Iterable[Sequence[int]], count: int, places: tuple[int, ...]) -> Table:
-    table = np.ones((count, AXES), np.int64)
+    table = np.ones((count, AXES), np.int64, order="F")  # NumPy then loops over the samples
     packed = struct.pack(f"{count * len(places)}q", *itertools.chain.from_iterable(rows))
     table[:, places] = np.frombuffer(packed, np.int64).reshape(count, len(places))
     return table

@@ -154,11 +154,15 @@ def _uploaded(
 ) -> list[Tensor]:
     """Taps, spans and tables on the device. What the host holds goes in one copy, with no wait."""
     taps, spans, width = windows.taps, windows.spans, tiling.window_taps(windows)
-    if taps.dtype != dtype or taps.shape[-1] != width:
-        taps = torch.constant_pad_nd(taps.to(dtype), (0, width - taps.shape[-1]))
-    placed, arrays = [taps, spans], tables
-    if taps.device != device:
-        placed, arrays = [], [each.numpy().ravel().view(np.int64) for each in placed] + tables
+    if taps.device == device:
+        if taps.dtype != dtype or taps.shape[-1] != width:
+            taps = torch.constant_pad_nd(taps.to(dtype), (0, width - taps.shape[-1]))
+        placed, arrays = [taps, spans], tables
+    else:
+        padded = np.zeros((*taps.shape[:-1], width), f"f{dtype.itemsize}")
+        padded[..., : taps.shape[-1]] = taps.numpy()
+        placed, arrays = [], [each.ravel().view(np.int64) for each in (padded, spans.numpy())]
+        arrays += tables
     sizes = [array.size for array in arrays]
     staged = torch.empty(sum(sizes), dtype=torch.int64, pin_memory=device.type == "cuda")
     np.concatenate(arrays, out=staged.numpy())

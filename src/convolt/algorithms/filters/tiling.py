@@ -47,7 +47,7 @@ def allows_bands(source: torch.dtype, target: torch.dtype, axes: int) -> bool:
 def sweeps(filtering: Filtering) -> tuple[Sweep, ...]:
     sources, windows = filtering.sources, filtering.windows
     strides = sources.strides[0].tolist()
-    sizes = sources.shapes.T.copy().max(1).tolist()  # much quicker than down the columns
+    sizes = sources.shapes.max(0).tolist()
     order = sorted(range(AXES), key=lambda axis: (sizes[axis] == 1, strides[axis], -axis))
     # Only these thresholds matter, so that batches of many sizes share an answer.
     rough = tuple(min(size, _WARP) for size in sizes)
@@ -109,8 +109,7 @@ def tiling(
     by_field = table[fields.COMMON_FIELDS.value :].reshape(-1, count)
     geometry = by_field[fields.SOURCE_SIZES.value :].reshape(4, AXES, count)
     tables = (sources.shapes, targets.shapes, sources.strides, targets.strides)
-    for rows, given in zip(geometry, tables, strict=True):
-        given.T.take(sweep.roles, 0, rows, "clip")
+    np.array([given.T for given in tables]).take(sweep.roles, 1, geometry, "clip")
     for field, batch in ((fields.SOURCE_START, sources), (fields.TARGET_START, targets)):
         np.subtract(batch.addresses, batch.tensors[0].data_ptr(), by_field[field.value])
 

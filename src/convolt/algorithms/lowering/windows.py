@@ -20,6 +20,7 @@ from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
 _SECTOR_BYTES = 32
+_FEWEST_PLANES = 4  # that share the arithmetic of a tap and a position
 _CACHED_PLANE_BYTES = 2**22  # a tile's planes then stay in the L2 cache from tap to tap
 _MOST_BLOCK_CELLS = 16
 _MOST_BLOCK_WINDOWS = 9
@@ -46,13 +47,13 @@ def unfold(program: Program, work: Windowed, *, back: bool = False) -> None:
     image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
     work = replace(work, image=image, windows=patches)
     planes = None if back else _by_planes(work)
+    tile = tiles.copying_planes(work) if planes else tiles.copying(work)
     work = planes or work
-    columns = [slide.output_size for slide in work.slides]
+    rows, columns = work.image.shape[0], [slide.output_size for slide in work.slides]
     if planes:
-        tile, rows = tiles.PLANES, work.image.shape[0]
         columns[0] *= work.taps
     else:
-        tile, rows = tiles.copying(work), image.shape[0] * work.taps
+        rows *= work.taps
     programs, shared = work.arguments(rows, columns, tile[:2], has_fixed_rows=not planes)
     program.launch(
         move_patches,
@@ -74,7 +75,7 @@ def _by_planes(work: Windowed) -> Windowed | None:
     parts of sectors, as they do when each tap has a row of its own, are up to a quarter slower.
     """
     image, patches = (view.move(1, 0).merge(0, 2) for view in (work.image, work.windows))
-    if not (image and patches) or work.image.shape[0] < tiles.PLANES.rows:
+    if not (image and patches) or work.image.shape[0] < _FEWEST_PLANES:
         return None
     planes, itemsize = image.shape[0], image.dtype.itemsize
     if (
@@ -85,7 +86,7 @@ def _by_planes(work: Windowed) -> Windowed | None:
     ):
         return None
     run = math.gcd(_SECTOR_BYTES // math.gcd(_SECTOR_BYTES, patches.strides[0] * itemsize), planes)
-    while planes < run * tiles.PLANES.rows:
+    while planes < run * min(tiles.copying_planes(work).rows, planes):
         run //= 2
     return Windowed(image.split(0, run), patches.split(0, run), (Slide(run, run), *work.slides[1:]))
 

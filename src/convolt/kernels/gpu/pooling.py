@@ -71,9 +71,13 @@ def pool_windows(
         winner = tl.load(winners + winner_offsets, live)
     else:
         winner = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
+    upcoming = split_tap(tl.zeros((), tl.int32), axes)[0]
     for first in tl.range(0, taps, ROWS if SHARED else 1, loop_unroll_factor=UNROLL):
-        tap = first + row.to(tl.int32) if SHARED else tl.cast(first, tl.int32)
-        own = split_tap(tap, axes)[0]
+        if SHARED:
+            tap = first + row.to(tl.int32)
+            own = split_tap(tap, axes)[0]
+        else:
+            tap, own, upcoming = tl.cast(first, tl.int32), upcoming, _next_tap(upcoming, axes)
         pointers, inside = image + offsets, live & (tap < taps)
         for i in tl.static_range(len(axes)):
             pointers += own[i] * axes[i].dilation * axes[i].pitches.image
@@ -103,6 +107,17 @@ def pool_windows(
     tl.store(windows + window_offsets, result, live)
     if indices is not None:
         tl.store(indices + window_offsets, _flat_cell(winner, starts, axes, 1 + SHARED), live)
+
+
+@triton.jit
+def _next_tap(taps: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.tuple:
+    """Counting spares a large window, whose size is not compiled in, its divisions."""
+    later, carry = (), 1
+    for i in tl.static_range(len(axes) - 1, 0, -1):
+        tap = taps[i] + carry
+        carry = (tap == axes[i].taps).to(tl.int32)
+        later = (tl.where(carry == 1, 0, tap),) + later
+    return (taps[0],) + later
 
 
 @triton.jit
