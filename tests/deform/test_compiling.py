@@ -38,7 +38,8 @@ def test_vectors_feed_the_tensor_cores(gpu, kernels, compiled):
     for name, build in found.items():
         shared_bytes, ptx = compiled(build)
         assert shared_bytes <= build.shared_bytes
-        assert TENSOR_CORES[gpu.capability] in ptx and "ld.global.v4" in ptx
+        assert TENSOR_CORES[gpu.capability] in ptx
+        assert re.search(r"ld\.global\.v4|cp\.async\S* .*, 0x10,", ptx)
         atomics = re.findall(r"\s(?:atom|red)\.\S+", ptx)
         assert bool(atomics) == (name == "deform_data_grad")
         assert all(".v4" in atomic for atomic in atomics) or gpu.capability < 90

@@ -22,8 +22,10 @@ each_pass = pytest.mark.parametrize("computes", Pass, ids=lambda computes: compu
         (Case((5, 6), (4, 6), before=1, groups=2, batch=3, order="first"), (2, 99, 99)),
         (Case((9, 8), (16, 3), (3, 2), (2, 3), (1, 2), before=2, batch=1, flip=True), (1, 4, 3)),
         (Case((7, 5), (3, 4), before=2, mode=("zeros", "reflect"), batch=1), (1, 4, 99)),
+        (Case((17,), (2, 2), 2, 3, before=3, mode="replicate", batch=1), (1, 4)),
+        (Case((12, 11), (2, 2), before=1, mode=("reflect", "symmetric"), batch=1), (1, 5, 10)),
     ],
-    ids=["batch", "sample", "borders"],
+    ids=["batch", "sample", "borders", "cut border", "cut borders"],
 )
 def test_ragged_pieces_add_up(case, piece, computes, device):
     problem = problem_on(case, computes, device)
@@ -34,7 +36,7 @@ def test_ragged_pieces_add_up(case, piece, computes, device):
 
 
 @each_pass
-@pytest.mark.parametrize("mode", ["zeros", "circular"])
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "circular"])
 def test_every_piece_of_a_huge_sample_fits_the_limit(mode, computes, monkeypatch):
     case = Case((5, 121, 203), (40, 24), before=1, mode=mode, batch=1, order="first")
     problem = replace(case.problem(computes, GPUS["sm_90"]), workspace_limit=25_000_000)

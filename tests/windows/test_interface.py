@@ -149,6 +149,35 @@ def test_layers_take_our_padding_and_ranks(quick_route, device):
     assert torch.equal(convolt.nn.Fold((9,), 3, stride=3)(columns), x)
 
 
+def test_layers_take_what_torchs_do():
+    x = torch.randn(2, 6, 6)
+    model = torch.nn.Sequential(
+        torch.nn.Unfold(np.array([2, 2])), torch.nn.Fold(torch.tensor([6, 6]), 2)
+    )
+    torch.testing.assert_close(model(x), convolt.accelerate(model)(x))
+    assert convolt.nn.Unfold((2,))(x[0]).shape == (12, 5)
+    volume = torch.randn(1, 2, 4, 4, 4)
+    with torch.autocast("cpu"):
+        assert torch.equal(convolt.avg_pool3d(volume.half(), 2), F.avg_pool3d(volume.half(), 2))
+    quantized = torch.quantize_per_tensor(volume, 0.1, 0, torch.quint8)
+    assert torch.equal(convolt.avg_pool3d(quantized, 2), F.avg_pool3d(quantized, 2))
+    with raises(TypeError, "quantized"):
+        convolt.unfold(quantized, 2)
+
+
+def test_padding_alone_can_give_fold_its_rank():
+    x = torch.randn(2, 3, 6, 6, 6)
+    columns = convolt.unfold(x, 3, padding=(1, 1, 0))
+    torch.testing.assert_close(convolt.fold(columns, 6, 3, padding=(1, 1, 0), reduce="mean"), x)
+
+
+def test_a_window_that_misses_the_image_passes_no_gradient(device):
+    x = torch.ones(2, 1, 1, 2, device=device, requires_grad=True)
+    y, indices = convolt.max_pool(x, (1, 2), 1, (0, 1), (1, 3), return_indices=True)
+    y.backward(torch.full_like(y, torch.nan))
+    assert indices.flatten().tolist() == [-1, -1] and not x.grad.any()
+
+
 X = torch.zeros(1, 2, 4, 5)
 
 

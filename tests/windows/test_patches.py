@@ -103,3 +103,12 @@ def test_more_than_2_to_the_31_elements(device):
     assert columns.numel() > 2**31
     assert torch.equal(columns[0, 8].view(16000, -1)[:-1, :-1], x[0, 0, 1:, 1:])
     assert torch.equal(convolt.fold(columns, x.shape[2:], 3, padding=1, reduce="mean"), x)
+
+
+def test_planes_that_lie_past_32_bits(device):
+    pitch = 2**29 + 64
+    memory = torch.empty(5 * pitch, dtype=torch.uint8, device=device)  # few pages are touched
+    x = memory.as_strided((1, 5, 5, 5), (0, pitch, 5, 1)).random_()
+    window = Case(x.shape, 3, before=1).window
+    assert torch.equal(convolt.unfold(x, 3, padding=1).double(), reference.unfold(x, window))
+    assert torch.equal(convolt.max_pool(x, 3, 1, 1).double(), reference.max_pool(x, window)[0])

@@ -88,8 +88,9 @@ def _extents(layer: Layer) -> Iterator[Extent]:
     """Ever smaller, cut on the outermost axis that is left."""
     extent = list(_whole(layer))
     axes = list(range(BATCH, layer.input.rank))
-    if layer.computes is Pass.INPUT_GRAD:  # where padding repeats cells, far windows reach them
-        axes = [*(axis for axis in axes if axis not in layer.borders), CHANNEL]
+    if layer.computes is Pass.INPUT_GRAD:  # windows at one end of a circular axis reach the other
+        circular = [axis for axis, (_, mode) in layer.borders.items() if mode == "circular"]
+        axes = [*(axis for axis in axes if axis not in circular), CHANNEL]
     yield tuple(extent)
     for axis in axes:
         while extent[axis - CHANNEL] > 1 and math.prod(extent[1:]) > _FEWEST_PIXELS:

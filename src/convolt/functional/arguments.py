@@ -30,7 +30,9 @@ def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor or an array.")
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
-        raise TypeError(f"{name} is a sparse, nested or quantized tensor; pass a dense one.")
+        raise TypeError(
+            f"{name} is a sparse, nested, quantized or MKL-DNN tensor; pass a plain dense one."
+        )
 
 
 def with_tuples(value: Any) -> Any:

@@ -25,6 +25,8 @@ _TORCH_AVERAGE = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 def call_unfold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
         return _on_other(call_unfold, input, *settings)
+    if input.is_quantized:
+        check_tensor("input", input)
     request = _read(read_unfold, input, settings)
     if request.layout is None:
         return slide(request.sliding, False, False, input)
@@ -50,6 +52,9 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     sliding, layout, drop_in_rank = request.sliding, request.layout, settings[1]
     is_max = sliding.kind is Kind.PICK
     image = input if layout is None else layout.to_torch(input)
+    if not is_max and sliding.window.rank == 3 and image.is_cpu:
+        is_cast = image.dtype in FLOATS[:2] and torch.is_autocast_enabled("cpu")
+        image = image.float() if is_cast else image  # as torch's autocast does, for this one alone
     # Torch's functions give channels-last results only for some batches.
     keeps_order = drop_in_rank in (None, 2) or (drop_in_rank == 3 and is_max)
     keeps_order &= drop_in_rank is None or layout is None
@@ -61,7 +66,11 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
     elif image.dtype not in (*FLOATS, *INTEGERS) and not (is_max and image.dtype is torch.bool):
-        raise TypeError(f"input is {image.dtype}, which cannot be pooled; pass real numbers.")
+        check_tensor("input", image)
+        raise TypeError(
+            f"input is {image.dtype}, which cannot be pooled; pass floats of 16 bits or more, "
+            "signed integers, uint8 or uint16."
+        )
     elif is_max:
         results = max_pool(sliding, channels_last, with_indices, image)
     else:
@@ -107,9 +116,15 @@ def _leaves_to_torch(request: WindowRequest, image: Tensor) -> bool:
     sliding, dtype = request.sliding, image.dtype
     if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
         return False
-    if sliding.kind is Kind.PICK or sliding.window.rank == 2:
-        return dtype in FLOATS or image.is_quantized
-    fits = all(n >= k for n, k in zip(sliding.image[2:], sliding.window.kernel, strict=True))
+    if image.is_quantized:
+        return True
+    window, size = sliding.window, sliding.image[2:]
+    if sliding.kind is Kind.PICK:
+        # Torch gives a window that misses the image an index, and so a gradient, outside its plane.
+        return dtype in FLOATS and all(d <= n for d, n in zip(window.dilation, size, strict=True))
+    if window.rank == 2:
+        return dtype in FLOATS
+    fits = all(n >= k for n, k in zip(size, window.kernel, strict=True))
     return fits and not sliding.divisor and dtype in FLOATS[2:]
 
 

@@ -37,7 +37,7 @@ def read_fold(
 ) -> WindowRequest:
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
         raise ValueError(f"reduce={reduce!r} is unknown; pass 'sum' or 'mean'.")
-    rank = rank_of(output_size, *window[:3])
+    rank = rank_of(output_size, *window[:5])
     if not 1 <= rank <= 3:
         raise ValueError(f"output_size={output_size!r} must have 1 to 3 axes, as must the window.")
     axes = Layout.torch_axes(rank) if layout is None else _named_layout(layout)

@@ -15,6 +15,11 @@ _MAX_POOLS = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3
 _AVG_POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
 
 
+def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Torch's `Fold` and `Unfold` take any iterable, such as an array, for one value per axis."""
+    return tuple([tuple(s.tolist()) if getattr(s, "ndim", 0) == 1 else s for s in settings])
+
+
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         return handle_torch_function(_pool, (input,), is_max, rank, channels_last, input, *settings)
@@ -95,13 +100,16 @@ class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
 def _unfold(input: Tensor, *window: Any) -> Tensor:
     if isinstance(input, Proxy):
         return handle_torch_function(_unfold, (input,), input, *window)
-    is_one_image = input.dim() == 3 and rank_of(*window) == 2
-    return functional.unfold(input, *window, layout="CHW" if is_one_image else None)
+    window = _with_tuples(window)
+    rank = rank_of(*window)
+    layout = "C" + "DHW"[-rank:] if input.dim() == rank + 1 else None
+    return functional.unfold(input, *window, layout=layout)
 
 
 def _fold(input: Tensor, *settings: Any) -> Tensor:
     if isinstance(input, Proxy):
         return handle_torch_function(_fold, (input,), input, *settings)
+    settings = _with_tuples(settings)
     layout = "C" + "DHW"[-rank_of(*settings) :] if input.dim() == 2 else None
     return functional.fold(input, *settings, layout=layout)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from convolt.runtime.arguments import Const, Descriptor, Int, Path, map_leaves
@@ -99,6 +100,7 @@ def _launcher(
 def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: int | None) -> None:
     """Run a launch on CPU tensors."""
     import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     def pointer(view: View) -> torch.Tensor:
@@ -120,6 +122,8 @@ def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: 
         if isinstance(argument, Int):
             # The interpreter ignores promises, and a broken one faults only on a GPU.
             assert argument.value % argument.multiple == 0, f"{argument} breaks its promise"
+            if argument.wide:
+                return tl.tensor(TensorHandle(np.array([argument.value]), tl.int64), tl.int64)
             return argument.value
         return argument
 

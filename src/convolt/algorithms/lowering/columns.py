@@ -39,6 +39,7 @@ def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
     columns = _scratch(program, (layer.groups, weight.shape[2], *output.shape[BATCH:]), dtype)
     _multiply(program, replace(_product(layer, columns, weight, output), bias=None))
 
+    held = list(map(_cells_folded, layer.slides, cells, reached))
     slides = [
         replace(
             slide,
@@ -47,15 +48,24 @@ def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
             before=slide.before + own.start - windows.start * slide.stride,
             mode=slide.mode if slide.is_padded else "zeros",
         )
-        for slide, own, windows in zip(layer.slides, cells, reached, strict=True)
+        for slide, own, windows in zip(layer.slides, held, reached, strict=True)
     ]
-    work = _windowed(_part(layer.input, piece), columns, slides)
+    image = result = _part(layer.input, piece)
+    if held != cells:
+        room = map(_most_cells_folded, layer.slides, cells, reached)
+        image = _scratch(program, (*result.shape[:BATCH], *room), result.dtype)
+        image = _part(image, [range(len(own)) for own in (channels, *held)])
+    work = _windowed(image, columns, slides)
     if layer.bias:
         bias = layer.bias.split(0, layer.in_channels).slice(CHANNEL, channels.start, len(channels))
-        for own in cells:
+        for own in held:
             bias = bias.expand(bias.rank, len(own))
         work = replace(work, bias=bias.move(CHANNEL, 0))
     fold(program, work)
+    if held != cells:
+        pairs = zip(cells, held, strict=True)
+        inner = [range(own.start - wide.start, own.stop - wide.start) for own, wide in pairs]
+        copy(program, _part(image, [range(len(channels)), *inner]), result)
 
 
 def weight_grad(
@@ -82,14 +92,38 @@ def weight_grad(
     return chosen
 
 
+def _repeats_cells(slide: Slide) -> bool:
+    return slide.mode != "zeros" and slide.is_padded
+
+
 def _windows_over(slide: Slide, cells: range) -> range:
     """As many for every piece of this length, so that all take the same scratch."""
     if len(cells) == slide.size:
         return range(slide.output_size)
+    if _repeats_cells(slide):  # a cell's mirror image lies up to twice the padding away
+        cells = range(
+            cells.start - 2 * slide.before - slide.stride,
+            cells.stop + 2 * slide.after + slide.stride,
+        )
     count = min((len(cells) + slide.span - 2) // slide.stride + 1, slide.output_size)
     first = ceil_div(cells.start + slide.before - slide.span + 1, slide.stride)
     first = min(max(first, 0), slide.output_size - count)
     return range(first, first + count)
+
+
+def _cells_folded(slide: Slide, cells: range, windows: range) -> range:
+    """Where padding repeats cells, all under the windows: only an image's own edges may do so."""
+    if not _repeats_cells(slide):
+        return cells
+    start = windows.start * slide.stride - slide.before
+    stop = start + (len(windows) - 1) * slide.stride + slide.span
+    is_last = windows.stop == slide.output_size
+    return range(max(start, 0), slide.size if is_last else min(stop, slide.size))
+
+
+def _most_cells_folded(slide: Slide, cells: range, windows: range) -> int:
+    most = min(len(windows) * slide.stride + slide.span, slide.size)
+    return most if _repeats_cells(slide) else len(cells)
 
 
 def _part(activation: View, piece: Piece) -> View:
