@@ -94,7 +94,12 @@ def _runs_of_pages(file: TiffFile) -> list[TiffPageSeries]:
     """The pages in their order, with each run of like ones as a stack."""
     pages = (page.aspage() for page in file.pages)
     runs = [list(run) for _, run in itertools.groupby(pages, lambda page: page.hash)]
-    return [TiffPageSeries(run, (len(run), *run[0].shape), axes=f"I{run[0].axes}") for run in runs]
+    return [
+        TiffPageSeries(run, (len(run), *run[0].shape), axes=f"I{run[0].axes}")
+        if len(run) > 1
+        else TiffPageSeries(run)
+        for run in runs
+    ]
 
 
 def _read_series(
