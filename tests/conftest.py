@@ -45,6 +45,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _memory_returned(request):
+    """Other test processes share the GPU, and some of the tests that need it take a quarter."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

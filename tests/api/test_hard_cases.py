@@ -159,8 +159,6 @@ def test_more_than_two_billion_elements(device):
     with convolt.options(vendor=False):
         last_rows = convolt.conv(x, w, padding=1, groups=2)[:, :, -4:].clone()
     crop = x[:, :, -5:].clone()
-    del x
-    torch.cuda.empty_cache()  # other test processes share the GPU
     window = Layer(tuple(crop.shape), (2, 1, 3, 3), padding=1).window
     assert_matches(last_rows, reference.forward(crop, w, window, 2)[:, :, 1:])
 

@@ -24,9 +24,7 @@ def huge(request, device):
     """Five samples of more than 2**29 elements. Only the last, past 2**31, is not zero."""
     x = torch.zeros(5, 64, 2900, 2896, dtype=torch.bfloat16, device=device)
     x[-1].normal_()
-    yield convolt.to_channels_last(x) if request.param == "last" else x
-    del x
-    torch.cuda.empty_cache()  # other test processes share the GPU
+    return convolt.to_channels_last(x) if request.param == "last" else x
 
 
 @pytest.mark.parametrize("huge", ["first", "last"], indirect=True)
