@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from typer.testing import CliRunner
 
@@ -14,3 +16,10 @@ def bench(monkeypatch):
         return CliRunner().invoke(app, [*common, *arguments], catch_exceptions=False)
 
     return bench
+
+
+@pytest.fixture
+def layer_file(request, tmp_path, monkeypatch):
+    """Work in an empty folder, with the test module's `LAYERS` in layers.toml."""
+    monkeypatch.chdir(tmp_path)
+    Path("layers.toml").write_text(request.module.LAYERS)

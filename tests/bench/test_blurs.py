@@ -1,6 +1,5 @@
 """The benchmark's blurs: their inputs, their peers, and their rows."""
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from PIL import Image
 
 import convolt
+from bench.saved_results import measurements
 from convolt.bench import blur_oracle
 from convolt.bench.blur_inputs import BlurInput, noise, read_photos, tilings
 from convolt.bench.blur_peers import PEERS
@@ -26,35 +26,26 @@ grey = { op = "blur", input = [1, 1, 12, 17], dtype = "uint16", sigma = 1 }
 volume = { op = "blur", input = [1, 1, 6, 7, 9], dtype = "float32", sigma = 1 }
 """  # noqa: E501
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_with_layers(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("blurs.toml").write_text(LAYERS)
-
-
-def rows():
-    layers = json.loads(Path("out.json").read_text())["layers"]
-    return {(x["name"], m["pass_name"]): m for x in layers for m in x["measurements"]}
+pytestmark = pytest.mark.usefixtures("layer_file")
 
 
 def test_a_run_reports_both_kinds_of_data_and_can_be_shown_again(bench, device):
-    result = bench("blurs.toml", "--name", "r*", "--json", "out.json", "--plot", "out.svg")
+    result = bench("layers.toml", "--name", "r*", "--json", "out.json", "--plot", "out.svg")
     assert result.exit_code == 0, result.output
-    assert len(rows()) == 2 * 2
-    for (name, _), row in rows().items():
+    assert len(measurements()) == 2 * 2
+    for (name, *_), row in measurements().items():
         assert row["error"] <= row["tolerance"]
         assert None not in (row["floor_us"], row["convolt_us"])
         assert (row["uniform_us"] is not None) == (name == "ragged")
         assert (row["host_us"] is not None) == (device.type == "cuda")
         assert row["peer_us"].keys() ^ row["peer_failures"].keys() == PEERS[device.type].keys()
-    assert rows()["rgb", "photos"]["result_bytes"] == 2 * 3 * 12 * 17
+    assert measurements()["rgb", "photos", "last"]["result_bytes"] == 2 * 3 * 12 * 17
     assert bench("--load", "out.json").stdout == result.stdout
 
 
 def test_a_peer_that_is_missing_or_unable_shows_as_such(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy", None)
-    result = bench("blurs.toml", "--name", "volume", "--device", "cpu")
+    result = bench("layers.toml", "--name", "volume", "--device", "cpu")
     assert result.exit_code == 0, result.output
     assert "n/a for SciPy: scipy is not installed" in result.stdout
     assert "n/a for OpenCV: ValueError: it blurs 2-D images only" in result.stdout
@@ -72,9 +63,9 @@ def test_a_wrong_blur_is_not_timed(bench, monkeypatch, fault):
     real, plan = convolt.gaussian_blur, convolt.plan
     monkeypatch.setattr(convolt, "plan", lambda _, *x, **options: plan(real, *x, **options))
     monkeypatch.setattr(convolt, "gaussian_blur", lambda *x, **options: fault(real(*x, **options)))
-    result = bench("blurs.toml", "--name", "ragged", "--json", "out.json")
+    result = bench("layers.toml", "--name", "ragged", "--json", "out.json")
     assert result.exit_code == 1
-    for row in rows().values():
+    for row in measurements().values():
         assert row["failure"].startswith("Wrong result")
         assert (row["convolt_us"], row["peer_us"]) == (None, {})
 
@@ -90,7 +81,7 @@ def test_a_wrong_blur_is_not_timed(bench, monkeypatch, fault):
 )
 def test_every_peer_computes_the_same_blur(device, peer, name):
     device = torch.device("cpu") if peer in PEERS["cpu"] else device
-    (layer,) = (each for each in load_layers(Path("blurs.toml")) if each.name == name)
+    (layer,) = (each for each in load_layers(Path("layers.toml")) if each.name == name)
     pytest.importorskip({"OpenCV": "cv2"}.get(peer, peer.lower()))
     dtype = DTYPES[layer.dtype]
     source = BlurInput.empty(layer, dtype, device).fill(noise(device))
@@ -127,11 +118,12 @@ def test_a_photo_is_repeated_to_fill_a_sample(device, shape):
 def test_the_users_photos_are_used(bench):
     Image.new("L", (4, 4), 0).save("black.png")
     only = ["--name", "planar", "--json", "out.json"]
-    assert bench("blurs.toml", *only, "--photo", "black.png").exit_code == 0
-    assert rows()["planar", "photos"]["error"] == 0 < rows()["planar", "random"]["error"]
-    refused = bench("blurs.toml", "--photo", "blurs.toml")
+    assert bench("layers.toml", *only, "--photo", "black.png").exit_code == 0
+    photos, random = (measurements()["planar", data, "first"] for data in ("photos", "random"))
+    assert photos["error"] == 0 < random["error"]
+    refused = bench("layers.toml", "--photo", "layers.toml")
     assert refused.exit_code == 2
-    assert "Cannot read the photo blurs.toml" in refused.stderr
+    assert "Cannot read the photo layers.toml" in refused.stderr
 
 
 def test_the_ragged_batch_is_compared_with_as_many_pixels():
@@ -160,6 +152,6 @@ def test_the_ragged_batch_is_compared_with_as_many_pixels():
     ],
 )
 def test_a_bad_blur_is_explained(keys, message):
-    Path("blurs.toml").write_text(f"[f]\na = {{ op = 'blur', input = [1, 3, 8, 8], {keys} }}")
+    Path("layers.toml").write_text(f"[f]\na = {{ op = 'blur', input = [1, 3, 8, 8], {keys} }}")
     with pytest.raises(ValueError, match=f"layer 'a' in 'f'.*{message}"):
-        load_layers(Path("blurs.toml"))
+        load_layers(Path("layers.toml"))

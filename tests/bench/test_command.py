@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import convolt
+from bench.saved_results import measurements
 from convolt.bench import cases
 from convolt.problems.device import Device
 
@@ -22,16 +23,7 @@ up = { op = "conv_transpose", input = [2, 4, 5], weight = [4, 3, 4], stride = 2,
 bytes = { op = "layout", input = [2, 3, 5, 7], dtype = "uint8" }
 """
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_with_layers(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("layers.toml").write_text(LAYERS)
-
-
-def measurements(path="out.json"):
-    layers = json.loads(Path(path).read_text())["layers"]
-    return {(x["name"], m["pass_name"], m["order"]): m for x in layers for m in x["measurements"]}
+pytestmark = pytest.mark.usefixtures("layer_file")
 
 
 def test_a_run_reports_every_case_and_can_be_shown_again(bench, device):

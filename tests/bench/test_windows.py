@@ -1,11 +1,11 @@
 """The benchmark's patches, pooling and deformable layers."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 import convolt
+from bench.saved_results import measurements
 from convolt.bench.layer_files import load_layers
 
 LAYERS = """\
@@ -17,23 +17,14 @@ mean = { op = "avg_pool", input = [2, 3, 9], kernel_size = 3, dtype = "float32" 
 deformed = { op = "deform_conv", input = [1, 4, 5, 6], weight = [4, 4, 3, 3], padding = 1, bias = true, dtype = "float32" }
 """  # noqa: E501
 
-
-@pytest.fixture(autouse=True)
-def _in_a_folder_with_layers(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("windows.toml").write_text(LAYERS)
-
-
-def rows():
-    layers = json.loads(Path("out.json").read_text())["layers"]
-    return {(x["name"], m["pass_name"], m["order"]): m for x in layers for m in x["measurements"]}
+pytestmark = pytest.mark.usefixtures("layer_file")
 
 
 def test_a_run_checks_and_times_every_pass_and_can_be_shown_again(bench):
-    result = bench("windows.toml", "--json", "out.json", "--plot", "out.svg")
+    result = bench("layers.toml", "--json", "out.json", "--plot", "out.svg")
     assert result.exit_code == 0, result.output
-    assert len(rows()) == 2 * (2 + 2 + 3 + 3 + 2)
-    for (name, *_), row in rows().items():
+    assert len(measurements()) == 2 * (2 + 2 + 3 + 3 + 2)
+    for (name, *_), row in measurements().items():
         assert row["error"] <= row["tolerance"]
         assert None not in (row["floor_us"], row["convolt_us"])
         assert name == "deformed" or (row["torch_us"] is None) == (name == "cubes")
@@ -46,8 +37,8 @@ def test_a_run_checks_and_times_every_pass_and_can_be_shown_again(bench):
 def test_a_wrong_result_is_not_timed(function, name, bench, monkeypatch):
     right = getattr(convolt, function)
     monkeypatch.setattr(convolt, function, lambda *args, **kwargs: right(*args, **kwargs) * 1.5)
-    assert bench("windows.toml", "--name", name, "--json", "out.json").exit_code == 1
-    failed = [row for row in rows().values() if row["failure"]]
+    assert bench("layers.toml", "--name", name, "--json", "out.json").exit_code == 1
+    failed = [row for row in measurements().values() if row["failure"]]
     assert failed and all(row["convolt_us"] is None for row in failed)
 
 
