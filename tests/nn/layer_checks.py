@@ -1,6 +1,7 @@
 """Checks that the tests of layers and of `accelerate` share."""
 
 import copy
+import io
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +28,17 @@ def convolves_with(model, *args, **kwargs):
 def in_float64(model):
     """An independent copy on the CPU, to serve as the reference."""
     return copy.deepcopy(model).to("cpu", torch.float64)
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+def is_channels_last(tensor):
+    return tensor.movedim(1, -1).is_contiguous()
 
 
 def assert_close(actual, expected):

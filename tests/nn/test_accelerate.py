@@ -1,7 +1,6 @@
 """`accelerate` and `restore` change who convolves, and nothing else."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -13,7 +12,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import convolt
-from nn.layer_checks import assert_close, assert_matches, convolves_with, in_float64
+from nn.layer_checks import (
+    assert_close,
+    assert_matches,
+    convolves_with,
+    in_float64,
+    is_channels_last,
+    reloaded,
+)
 
 OURS, TORCH = {"convolt"}, {"aten"}
 
@@ -97,17 +103,6 @@ def build(name, device):
     rank, constructor = MODELS[name]
     model = constructor().to(device)
     return model, in_float64(model), torch.randn(2, 4, *(5, 4, 3)[:rank], device=device)
-
-
-def is_channels_last(tensor):
-    return tensor.movedim(1, -1).is_contiguous()
-
-
-def reloaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 @every_model

@@ -2,7 +2,9 @@
 
 from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
+from convolt.nn.causal import CausalConv1d, CausalConv3d
 from convolt.nn.classes import _new_accelerated as _new_accelerated
+from convolt.nn.classes import _new_fused as _new_fused
 from convolt.nn.conv import (
     Conv1d,
     Conv2d,
@@ -27,6 +29,8 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "CausalConv1d",
+    "CausalConv3d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -46,5 +50,5 @@ __all__ = [
 ]
 
 # Pickles name these. Stating that they live here leaves the files behind them free to move.
-for _name in ("_new_accelerated", *filter(lambda name: name[0].isupper(), __all__)):
+for _name in ("_new_accelerated", "_new_fused", *filter(lambda name: name[0].isupper(), __all__)):
     globals()[_name].__module__ = __name__

@@ -1,6 +1,7 @@
 """Moves an existing model onto our operators, and back."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import chain
 from typing import TypeVar
 
@@ -8,14 +9,21 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.utils import parametrize
 
+from convolt.functional.layers import check_precision
 from convolt.nn.classes import (
     accelerated_class,
     can_accelerate,
     change_class,
+    fused_class,
     has_own_forward,
+    is_convolution,
+    is_parent,
+    is_wrapper,
     original_class,
 )
+from convolt.nn.layer_calls import PRECISION, PRECISIONS
 from convolt.nn.routing import CHANNELS_LAST
+from convolt.nn.snapshots import forget_snapshots
 
 Model = TypeVar("Model", bound=Module)
 
@@ -23,24 +31,44 @@ Model = TypeVar("Model", bound=Module)
 _REORDERED = "_convolt_reordered_weight"
 
 
-def accelerate(model: Model, *, channels_last: bool = False) -> Model:
+def accelerate(
+    model: Model, *, channels_last: bool = False, fuse: bool = False, precision: str | None = None
+) -> Model:
     """Run the model's sliding-window layers on convolt, in place, and return the model.
 
     Takes torch's `Conv*d`, `ConvTranspose*d`, `MaxPool*d`, `AvgPool*d`, `Fold` and `Unfold`, and
     torchvision's `DeformConv2d`, with their subclasses. Layers and parameters stay the same
-    objects, so optimisers, hooks and `state_dict` carry on as before.
+    objects, so optimisers, hooks and `state_dict` carry on as before. Of several calls, the last
+    decides.
 
     Args:
         model: Any module, which may itself be such a layer.
         channels_last: Keep weights and the outputs of convolutions channels-last, in every rank.
             This saves transposes, but code that calls `.view` on them may need `.reshape`.
-            Of several calls, the last decides.
+        fuse: In inference, run a convolution and the batch norm and activation after it as one.
+        precision: `"int8"` or `"fp8"`: in inference, quantise the convolutions that gain by it.
     """
     layers = _layers(model)
-    if not isinstance(channels_last, bool):
-        raise TypeError(f"channels_last={channels_last!r} is not a bool; pass True or False.")
-    for layer in layers:
-        change_class(layer, accelerated_class)
+    for name, flag in (("channels_last", channels_last), ("fuse", fuse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}={flag!r} is not a bool; pass True or False.")
+    convolutions = [layer for layer in layers if is_convolution(layer) and not layer.transposed]
+    if precision is not None:
+        _check_precision(precision, convolutions)
+
+    for module in model.modules():
+        if can_accelerate(type(module)):
+            change_class(module, accelerated_class)
+        elif is_wrapper(module):
+            change_class(module, lambda cls: accelerated_class(original_class(cls)))
+        elif fuse and is_parent(module):
+            change_class(module, lambda cls: fused_class(original_class(cls)))
+        else:
+            change_class(module, original_class)
+    _leave_precision(layers)
+    if precision is not None:
+        for layer in convolutions:
+            setattr(layer, PRECISION, precision)
     if channels_last:
         _enter_channels_last(model, layers)
     else:
@@ -51,8 +79,9 @@ def accelerate(model: Model, *, channels_last: bool = False) -> Model:
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. What it has learnt since is kept."""
     layers = _layers(model)
-    for layer in layers:
-        change_class(layer, original_class)
+    for module in model.modules():
+        change_class(module, original_class)
+    _leave_precision(layers)
     _leave_channels_last(layers)
     return model
 
@@ -64,6 +93,20 @@ def _layers(model: Module) -> list[Module]:
             "as a pipeline does, pass each of them."
         )
     return [module for module in model.modules() if can_accelerate(type(module))]
+
+
+def _check_precision(precision: object, layers: Sequence[Module]) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        error = ValueError if isinstance(precision, str) else TypeError
+        raise error(f"precision={precision!r} is unknown; pass 'int8', 'fp8' or None.")
+    for device in {parameter.device for layer in layers for parameter in layer.parameters()}:
+        check_precision(PRECISIONS[precision], device)
+
+
+def _leave_precision(layers: list[Module]) -> None:
+    for layer in layers:
+        vars(layer).pop(PRECISION, None)
+        forget_snapshots(layer)
 
 
 def _enter_channels_last(model: Module, layers: list[Module]) -> None:

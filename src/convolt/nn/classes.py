@@ -2,19 +2,24 @@
 
 A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
 and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
-layer computes with its own weights.
+layer computes with its own weights. The same goes for a convolution's wrapper, and for a parent
+whose children are fused.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn import Module
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from convolt.nn import conv, deform, windows
-from convolt.nn.redirect import RedirectConvolutions
-from convolt.nn.routing import wants_channels_last
+from convolt.nn.fusion import fused_forward
+from convolt.nn.own_forwards import subclass_forward, wrapper_forward
+from convolt.nn.plain_code import Reading, attribute_values, read_forward
+from convolt.nn.snapshots import KeepsSnapshots
 
 _CONVOLUTIONS: dict[type[Module], type[Module]] = {
     torch.nn.Conv1d: conv.Conv1d,
@@ -40,16 +45,40 @@ _OUR_LAYERS = (*_REPLACEMENTS.values(), deform.DeformConv2d, deform.DeformConv3d
 # A subclass that overrides none of these computes what torch's layer does.
 _COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding")
 
+_MACHINERY = ("__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__")
+
 _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
-_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated class
+_FUSED: dict[type[Module], type[Module]] = {}  # by original class
+_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated or fused class
 
 
 def can_accelerate(cls: type[Module]) -> bool:
     return issubclass(cls, _TORCH_LAYERS + _OUR_LAYERS) or deform.torchvision_base(cls) is not None
 
 
+def is_convolution(module: object) -> TypeGuard[_ConvNd]:
+    return isinstance(module, tuple(_CONVOLUTIONS))
+
+
+def is_wrapper(module: Module) -> bool:
+    """Whether the module only pads or concatenates for a convolution, as far as its code shows."""
+    children = list(module._modules.values())
+    if len(children) != 1 or not is_convolution(children[0]) or children[0].transposed:
+        return False
+    reading = _read(module)
+    return reading is not None and reading.pads
+
+
+def is_parent(module: Module) -> bool:
+    """Whether a convolution is among the module's children, and its `forward` can be traced."""
+    if not any(map(is_convolution, module.children())):
+        return False
+    reading = _read(module)
+    return reading is not None and reading.traceable
+
+
 def accelerated_class(original: type[Module]) -> type[Module]:
-    """The subclass of a layer's class that runs on our operators."""
+    """The subclass of a layer's or wrapper's class that runs on our operators."""
     if issubclass(original, (*_OUR_LAYERS, *_ORIGINALS)):
         return original
     if original not in _ACCELERATED:
@@ -58,8 +87,16 @@ def accelerated_class(original: type[Module]) -> type[Module]:
     return _ACCELERATED[original]
 
 
+def fused_class(original: type[Module]) -> type[Module]:
+    """The subclass of a parent's class that fuses its children's calls."""
+    if original not in _FUSED:
+        derived = _with_forward(original, fused_forward(original), _new_fused)
+        _FUSED[original], _ORIGINALS[derived] = derived, original
+    return _FUSED[original]
+
+
 def original_class(cls: type[Module]) -> type[Module]:
-    """The inverse of `accelerated_class`."""
+    """The inverse of `accelerated_class` and `fused_class`."""
     return _ORIGINALS.get(cls, cls)
 
 
@@ -88,17 +125,42 @@ def has_own_forward(cls: type[Module]) -> bool:
     )
 
 
-def _derive(original: type[Module]) -> type[Module]:
+def _read(module: Module) -> Reading | None:
+    cls: Any = original_class(parametrize.type_before_parametrizations(module))
+    reading = read_forward(cls) if _can_derive(cls) else None
+    return None if reading is None or attribute_values(module, reading) is None else reading
+
+
+def _can_derive(cls: Any) -> bool:
+    """Whether a subclass of a model's own class would be made, called and copied as it is."""
+    return (
+        not can_accelerate(cls)
+        and not any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
+        and all(getattr(cls, name) is getattr(Module, name) for name in _MACHINERY)
+    )
+
+
+def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:
     def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle could not find the derived class by name.
-        return _new_accelerated, (original,), self.__getstate__()
+        return new, (original,), self.__getstate__()
 
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        # Not `super()`: a lazy layer has changed class by the time that its first call gets here.
-        with RedirectConvolutions(wants_channels_last(self)):
-            return original.forward(self, *args, **kwargs)
+    return {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
 
-    namespace: dict[str, Any] = {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
+
+def _with_forward(
+    original: type[Module], forward: Callable[..., Any], new: Callable[[type[Module]], Module]
+) -> type[Module]:
+    # `torch.fx` and some libraries read the arguments' names.
+    forward = functools.wraps(original.forward)(forward)
+    return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
+
+
+def _derive(original: type[Module]) -> type[Module]:
+    if not can_accelerate(original):
+        return _with_forward(original, wrapper_forward(original), _new_accelerated)
+
+    namespace = _namespace(_new_accelerated, original)
     bases: tuple[type[Module], ...]
     if base := deform.torchvision_base(original):
         replacement = deform.replacement_for(base)  # type: ignore[arg-type]
@@ -108,8 +170,8 @@ def _derive(original: type[Module]) -> type[Module]:
     if original is base:
         bases = (replacement,)
     elif base in _CONVOLUTIONS and has_own_forward(original):
-        bases = (original,)
-        namespace["forward"] = forward
+        bases = (KeepsSnapshots, original)
+        namespace["forward"] = subclass_forward(original)
     else:  # the replacement also serves any `super().forward`
         bases = (original, replacement)
 
@@ -124,4 +186,10 @@ def _derive(original: type[Module]) -> type[Module]:
 def _new_accelerated(original: type[Module]) -> Module:
     """An empty accelerated layer. Stored pickles call this: its name and argument are fixed."""
     cls = accelerated_class(original)
+    return cls.__new__(cls)
+
+
+def _new_fused(original: type[Module]) -> Module:
+    """An empty fused parent. Stored pickles call this: its name and argument are fixed."""
+    cls = fused_class(original)
     return cls.__new__(cls)

@@ -1,5 +1,6 @@
 """Torch's convolution layers on our operators, with every padding form and mode."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,10 +10,13 @@ from torch.nn.modules.conv import _ConvNd
 
 from convolt.functional import arguments
 from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.nn.layer_calls import Call
+from convolt.nn.redirect import convolve_or_hand_over
 from convolt.nn.routing import convolve, wants_channels_last
+from convolt.nn.snapshots import KeepsSnapshots
 
 
-class _Layer(_ConvNd):
+class _Layer(KeepsSnapshots, _ConvNd):
     """What all six layers share. It holds torch's attributes and no others.
 
     That lets an instance of torch's layer take on the class, and a later release open its pickle.
@@ -84,23 +88,14 @@ class _Conv(_Layer):
         )
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros" and (widths := self._reversed_padding_repeated_twice):
+        return convolve_or_hand_over(self, self._rank, self._layer_call(input, weight, bias))
+
+    def _layer_call(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+        padding, mode = self.padding, self.padding_mode
+        if mode != "zeros" and (widths := self._reversed_padding_repeated_twice):
             # In these modes torch pads by this list, and models edit it or `padding` alone.
             padding = tuple([(widths[i], widths[i + 1]) for i in range(len(widths) - 2, -1, -2)])
-        return convolve(
-            self._rank,
-            False,
-            wants_channels_last(self),
-            input,
-            weight,
-            bias,
-            self.stride,
-            padding,
-            self.dilation,
-            self.groups,
-            padding_mode=self.padding_mode,
-        )
+        return Call(input, weight, bias, self.stride, padding, self.dilation, self.groups, mode)
 
 
 class _ConvTranspose(_Layer):
@@ -136,19 +131,28 @@ class _ConvTranspose(_Layer):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`output_size`, a whole shape or its spatial part, overrides `output_padding`."""
+        added = self.output_padding
+        if output_size is not None:
+            added = self._cells_to_add(input, output_size)
+        return self._convolve_transposed(input, self.weight, self.bias, added, None)
+
+    def _convolve_transposed(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, added: Ints, activation: Any
+    ) -> Tensor:
         return convolve(
             self._rank,
             True,
             wants_channels_last(self),
             input,
-            self.weight,
-            self.bias,
+            weight,
+            bias,
             self.stride,
             self.padding,
-            self.output_padding if output_size is None else self._cells_to_add(input, output_size),
+            added,
             self.groups,
             self.dilation,
             padding_mode=self.padding_mode,
+            activation=activation,
         )
 
     def _cells_to_add(self, input: Tensor, output_size: Sequence[int]) -> Ints:
@@ -209,3 +213,14 @@ class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, with the `padding` and `padding_mode` of `convolt.conv`."""
 
     _rank = 3
+
+
+@functools.lru_cache(maxsize=256)
+def is_plain_convolution(cls: Any) -> bool:
+    """Whether a call of the class is one convolution of ours, with no code of a subclass."""
+    if cls.__call__ is not torch.nn.Module.__call__:
+        return False
+    if issubclass(cls, _Conv):
+        forwards = (Conv1d.forward, Conv2d.forward, Conv3d.forward)
+        return cls.forward in forwards and cls._conv_forward is _Conv._conv_forward
+    return cls.forward is _ConvTranspose.forward

@@ -1,33 +1,41 @@
-"""Sends the convolutions in a subclass's own `forward` to our operators."""
+"""Sends the convolutions in a module's own `forward` to our operators."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
+from torch.nn import Module, functional
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from convolt.nn.routing import convolve
+from convolt.functional import arguments
+from convolt.nn.layer_calls import Call, convolve_batch, convolve_layer, result_is_channels_last
+from convolt.nn.placeholders import Padded, Placeholders
+from convolt.nn.routing import convolve, wants_channels_last
 
-# (rank, transposed) by function. `torch.nn.functional` holds these same objects.
-_CONVOLUTIONS: dict[Callable[..., Any], tuple[int, bool]] = {
-    torch.conv1d: (1, False),
-    torch.conv2d: (2, False),
-    torch.conv3d: (3, False),
-    torch.conv_transpose1d: (1, True),
-    torch.conv_transpose2d: (2, True),
-    torch.conv_transpose3d: (3, True),
+# Ranks by function. `torch.nn.functional` holds these same objects.
+_CONVOLUTIONS: dict[Callable[..., Any], int] = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
+_TRANSPOSED: dict[Callable[..., Any], int] = {
+    torch.conv_transpose1d: 1,
+    torch.conv_transpose2d: 2,
+    torch.conv_transpose3d: 3,
+}
+# What a placeholder answers as the tensor that it stands for would.
+_METADATA = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.__len__} | {
+    getattr(Tensor, name).__get__
+    for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "requires_grad")
 }
 
 
 class RedirectConvolutions(TorchFunctionMode):
-    """While entered, this thread's calls of torch's convolution functions run ours instead.
+    """While entered, this thread's calls of torch's convolution functions run as the layer's.
 
     That reaches code which calls `F.conv2d` itself as well as code which calls `super().forward`.
     """
 
-    def __init__(self, channels_last: bool) -> None:
+    def __init__(self, layer: Module) -> None:
         super().__init__()
-        self.channels_last = channels_last
+        self.layer = layer
 
     def __torch_function__(
         self,
@@ -37,7 +45,84 @@ class RedirectConvolutions(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _CONVOLUTIONS:
+        if func in _CONVOLUTIONS:
+            return convolve_layer(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
+        if func in _TRANSPOSED:
+            channels_last = wants_channels_last(self.layer)
+            return convolve(_TRANSPOSED[func], True, channels_last, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class DeferPadding(RedirectConvolutions):
+    """Also puts off `torch.cat` and `F.pad`, in the hope that only a convolution reads the result.
+
+    Any other call might read a placeholder or change its source, so it fills them all first.
+    """
+
+    def __init__(self, layer: Module) -> None:
+        super().__init__(layer)
+        self.placeholders = Placeholders()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        self.placeholders.fill()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = None
+        if func in _METADATA:
             return func(*args, **kwargs)
-        rank, transposed = _CONVOLUTIONS[func]
-        return convolve(rank, transposed, self.channels_last, *args, **kwargs)
+        if func is functional.pad:
+            result = self.placeholders.pad(*args, **kwargs)
+        elif func is torch.cat:
+            result = self.placeholders.cat(*args, **kwargs)
+        elif func is convolve_layer:
+            result = self._convolve(*args)
+        elif func in _CONVOLUTIONS:
+            result = self._convolve(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
+        if result is not None:
+            return result
+        self.placeholders.fill()
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _convolve(self, layer: Module, rank: int, call: Call) -> Tensor | None:
+        padded = self.placeholders.meaning(call.input)
+        if padded is None or self.placeholders.meaning(call.weight) is not None:
+            return None
+        if not rank + 2 == call.input.dim() == call.weight.dim():
+            return None
+        merged = _with_own_padding(padded, call, rank)
+        if merged is None:
+            return None
+        call = call._replace(input=padded.source, padding=merged[0], padding_mode=merged[1])
+        channels_last = result_is_channels_last(layer, call, padded.channels_last)
+        return convolve_batch(layer, call, channels_last, history=padded.history)
+
+
+def convolve_or_hand_over(layer: Module, rank: int, call: Call) -> Tensor:
+    """`convolve_layer`, by way of the mode whose placeholder the input may be."""
+    if (
+        not torch.compiler.is_dynamo_compiling()
+        and torch._C._is_torch_function_mode_enabled()
+        and isinstance(torch.overrides._get_current_function_mode(), DeferPadding)  # type: ignore[no-untyped-call]
+    ):
+        return handle_torch_function(convolve_layer, (), layer, rank, call)
+    return convolve_layer(layer, rank, call)
+
+
+def _with_own_padding(padded: Padded, call: Call, rank: int) -> tuple[Any, Any] | None:
+    if arguments.depends_on_size(call.padding):
+        stride = arguments.integers("stride", call.stride, rank, 1)
+        dilation = arguments.integers("dilation", call.dilation, rank, 1)
+        span = tuple([dilation[a] * (call.weight.shape[2 + a] - 1) + 1 for a in range(rank)])
+        widths = arguments.padding_widths(call.padding, call.input.shape[2:], span, stride)
+    else:
+        widths = arguments.fixed_padding(call.padding, rank)
+    modes = arguments.padding_modes(call.padding_mode, rank)
+    return padded.merged(tuple(zip(*widths, strict=True)), modes)

@@ -1,0 +1,166 @@
+"""Causal convolution layers, which take a clip whole or as a stream of chunks.
+
+A stream's state holds the frames from the start of the next window on. Where the stride exceeds the
+kernel's span, a window counts as one stride long and ignores its first frames. So the state's
+length alone says where in the stride the stream stands.
+"""
+
+import torch
+from torch import Tensor
+
+from convolt.functional import arguments
+from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.nn.conv import Conv1d, Conv3d, _Conv
+from convolt.nn.layer_calls import (
+    Call,
+    convolve_batch,
+    lies_channels_last,
+    result_is_channels_last,
+)
+from convolt.ops.routing import autocast_dtype
+from convolt.planning.tasks import check_alike
+
+
+class _CausalConv(_Conv):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = "causal",
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: PaddingMode = "zeros",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        window = (kernel_size, stride, "causal", dilation)
+        super().__init__(
+            in_channels, out_channels, *window, groups, bias, padding_mode, device, dtype
+        )
+        if not arguments.depends_on_size(padding):
+            before, after = arguments.fixed_padding(padding, self._rank)
+            self.padding = ((self._span()[0] - 1, 0), *zip(before[1:], after[1:], strict=True))
+
+    def step(self, input: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Convolve a stream's next chunk. The results of all chunks, joined, are `forward`'s.
+
+        Args:
+            input: Any number of frames, with or without a batch axis.
+            state: What the previous step returned, or None to start a stream. It is not modified.
+
+        Returns:
+            A frame for each window that the chunk completes, and the next state: a copy of the
+            frames that later windows need, or None until the stream has had a frame.
+        """
+        modes = arguments.padding_modes(self.padding_mode, self._rank)
+        self._check_step(input, state, modes[0])
+        if input.dim() == self._rank + 2:
+            return self._step(input, state, modes)
+        output, state = self._step(input[None], None if state is None else state[None], modes)
+        return output[0], None if state is None else state[0]
+
+    def _step(
+        self, input: Tensor, state: Tensor | None, modes: tuple[str, ...]
+    ) -> tuple[Tensor, Tensor | None]:
+        size, span, stride = input.shape[2:], self._span(), self.stride
+        before, after = arguments.padding_widths(self.padding, size, span, stride)
+        window = max(span[0], stride[0])
+        held = window - 1 if state is None else state.shape[2]
+        windows = (held + size[0] - window) // stride[0] + 1
+        channels_last = lies_channels_last(input)
+
+        if windows == 0:
+            others = [
+                max((size[a] + before[a] + after[a] - span[a]) // stride[a] + 1, 0)
+                for a in range(1, self._rank)
+            ]
+            shape = (input.shape[0], self.out_channels, 0, *others)
+            output = input.new_empty(shape, dtype=autocast_dtype(input))
+        else:
+            frames, history = input, None
+            if state is not None:
+                ignored = window - span[0]
+                if held > ignored:
+                    history = state[:, :, ignored:] if ignored else state
+                elif held < ignored:
+                    frames = input[:, :, ignored - held :]
+                before, modes = (max(held - ignored, 0), *before[1:]), ("zeros", *modes[1:])
+            padding = tuple(zip(before, after, strict=True))
+            settings = (stride, padding, self.dilation, self.groups, modes)
+            call = Call(frames, self.weight, self.bias, *settings)
+            order = result_is_channels_last(self, call, channels_last)
+            output = convolve_batch(self, call, order, history=history)
+
+        if state is None and size[0] == 0:  # there is no first frame to repeat yet
+            return output, None
+        needed = held + size[0] - windows * stride[0]
+        return output, _last_frames(input, state, needed, modes[0], channels_last)
+
+    def _span(self) -> Ints:
+        return tuple([self.dilation[a] * (self.kernel_size[a] - 1) + 1 for a in range(self._rank)])
+
+    def _check_step(self, input: Tensor, state: Tensor | None, time_mode: str) -> None:
+        if time_mode not in ("zeros", "replicate"):
+            raise ValueError(
+                f"padding_mode={self.padding_mode!r} pads time with frames that a stream has not "
+                "had yet; use 'zeros' or 'replicate' on the first axis, or pass the whole clip "
+                "to forward."
+            )
+        for name, value in (("input", input), ("state", input if state is None else state)):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
+        rank, shape = self._rank, input.shape
+        time = len(shape) - rank
+        if time not in (1, 2) or shape[time - 1] != self.in_channels:
+            raise ValueError(
+                f"input has shape {tuple(shape)}; pass {self.in_channels} channels and then {rank} "
+                f"spatial {'axis' if rank == 1 else 'axes'}, with or without a batch axis."
+            )
+        if state is None:
+            return
+        check_alike("state", state, "input", input)
+        window = max(self._span()[0], self.stride[0])
+        least, most = window - self.stride[0], window - 1
+        if not (
+            state.dim() == len(shape)
+            and state.shape[:time] == shape[:time]
+            and state.shape[time + 1 :] == shape[time + 1 :]
+            and least <= state.shape[time] <= most
+        ):
+            frames = f"{most}" if least == most else f"{least} to {most}"
+            raise ValueError(
+                f"state has shape {tuple(state.shape)}, but this layer keeps {frames} frames like "
+                f"those of the input, of shape {tuple(shape)}; pass the state from its previous "
+                "step, or None to start a new stream."
+            )
+
+
+def _last_frames(
+    input: Tensor, state: Tensor | None, count: int, time_mode: str, channels_last: bool
+) -> Tensor:
+    """A copy of the stream's last frames, which may reach back into the state or the padding."""
+    earlier = count - input.shape[2]
+    if earlier <= 0:
+        parts = [input[:, :, -earlier:]]
+    elif state is not None:
+        parts = [state[:, :, -earlier:], input]
+    else:
+        edge = input[:, :, :1] if time_mode == "replicate" else torch.zeros_like(input[:, :, :1])
+        parts = [edge.expand(-1, -1, earlier, *edge.shape[3:]), input]
+    if channels_last:  # `cat` knows this order only in some ranks, and only if all parts have it
+        return torch.cat([part.movedim(1, -1) for part in parts], 1).contiguous().movedim(-1, 1)
+    return torch.cat(parts, 2).contiguous()
+
+
+class CausalConv1d(_CausalConv, Conv1d):
+    """`Conv1d` that sees no later frame, whatever `padding` is, and can `step` through a stream."""
+
+
+class CausalConv3d(_CausalConv, Conv3d):
+    """`Conv3d` that sees no later frame, and can `step` through a stream.
+
+    Time is the first spatial axis. An explicit `padding` applies to the other two.
+    """

@@ -1,0 +1,147 @@
+"""Causal layers give the same frames however a clip is cut into chunks."""
+
+import inspect
+import itertools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convolt
+from convolt import nn
+from nn.layer_checks import assert_close, in_float64, is_channels_last
+
+CUTS = [(11,), (1,) * 11, (0, 2, 0, 5, 1, 3), (4, 7)]
+
+
+def stream(layer, x, cuts, state=None):
+    time, outputs = x.dim() - len(layer.kernel_size), []
+    for chunk in x.split(cuts, time):
+        y, state = layer.step(chunk, state)
+        outputs.append(y)
+    return torch.cat(outputs, time)
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_the_constructor_and_state_are_torchs(rank):
+    ours, theirs = getattr(nn, f"CausalConv{rank}d"), getattr(torch.nn, f"Conv{rank}d")
+    assert issubclass(ours, getattr(nn, f"Conv{rank}d"))
+    assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+    layer = pickle.loads(pickle.dumps(ours(2, 4, 3)))
+    layer.load_state_dict(theirs(2, 4, 3).state_dict())
+    assert type(layer) is ours
+    assert layer.padding == "causal"
+
+
+@pytest.mark.parametrize(
+    ("padding", "widths"),
+    [("causal", (1, 1, 1, 1)), ("valid", (0, 0, 0, 0)), ((5, (2, 0), 1), (1, 1, 2, 0))],
+)
+def test_time_is_causal_whatever_the_padding(padding, widths, device):
+    layer = nn.CausalConv3d(2, 3, 3, padding=padding, dilation=(2, 1, 1), device=device)
+    x = torch.randn(1, 2, 4, 5, 4, device=device)
+    reference = in_float64(layer)
+    padded = F.pad(x.cpu().double(), (*widths, 4, 0))
+    assert_close(layer(x), F.conv3d(padded, reference.weight, reference.bias, dilation=(2, 1, 1)))
+
+
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [(1, 1, 1), (3, 1, 1), (3, 1, 3), (4, 2, 1), (3, 3, 1), (1, 3, 1), (2, 5, 2)],
+)
+def test_chunks_join_to_the_whole_clip(kernel, stride, dilation, mode, device):
+    layer = nn.CausalConv1d(2, 4, kernel, stride, dilation=dilation, padding_mode=mode)
+    x = torch.randn(2, 2, 11)
+    expected = in_float64(layer)(x.double())
+    layer, x = layer.to(device), x.to(device)
+    with torch.no_grad():
+        for cuts in CUTS:
+            assert_close(stream(layer, x, cuts), expected)
+        assert_close(stream(layer, x[0], CUTS[2]), expected[0])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"padding_mode": ("replicate", "zeros", "reflect"), "stride": 2},
+        {"padding": (0, 1, (0, 2)), "padding_mode": "replicate", "groups": 2},
+    ],
+)
+def test_video_with_gradients_through_the_state(settings, device):
+    layer = nn.CausalConv3d(2, 4, 3, **settings, device=device)
+    reference = in_float64(layer)
+    x = torch.randn(1, 2, 6, 4, 5, device=device, requires_grad=True)
+    x64 = x.detach().cpu().double().requires_grad_()
+    y, y64 = stream(layer, x, (0, 1, 1, 3, 1)), reference(x64)
+    assert_close(y, y64)
+    grad_y = torch.randn_like(y64)
+    actual = torch.autograd.grad(y, [x, *layer.parameters()], grad_y.to(y))
+    expected = torch.autograd.grad(y64, [x64, *reference.parameters()], grad_y)
+    for gradient, gradient64 in zip(actual, expected, strict=True):
+        assert_close(gradient, gradient64)
+
+
+def test_a_stream_under_autocast(device):
+    layer, x = nn.CausalConv1d(2, 4, 3, 2, device=device), torch.randn(1, 2, 11, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(stream(layer, x, CUTS[2]), layer(x))
+        assert layer.step(x[..., :0])[0].dtype == torch.bfloat16
+
+
+def test_the_state_is_read_in_place_and_shares_no_memory(device, calls):
+    layer, x = nn.CausalConv1d(2, 4, 3, device=device), torch.randn(1, 2, 6, device=device)
+    expected = layer(x)
+    chunk = x[..., :2].clone()
+    _, state = layer.step(chunk)
+    chunk.copy_(x[..., 2:4])  # as a caller who reuses a buffer would
+    for _ in range(2):
+        y, _ = layer.step(chunk, state)
+        torch.testing.assert_close(y, expected[..., 2:4])
+    assert calls[-1].history is state
+    assert calls[-1].input is chunk
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_memory_order(rank, device):
+    layer = getattr(nn, f"CausalConv{rank}d")(2, 4, 4, device=device)
+    clip = torch.randn(2, 2, *(2, 4, 4)[:rank], device=device)
+    for asked, given in itertools.product([False, True], repeat=2):
+        convolt.accelerate(layer, channels_last=asked)
+        x, state = convolt.to_channels_last(clip) if given else clip, None
+        for _ in range(2):
+            y, state = layer.step(x, state)
+            assert y.stride() == layer(x).stride()
+            assert is_channels_last(state) if given else state.is_contiguous()
+
+
+def test_steps_compile(device):
+    layer, x = nn.CausalConv1d(2, 4, 3, device=device), torch.randn(1, 2, 11, device=device)
+    torch.compiler.reset()
+    _, state = layer.step(x[..., :4])
+    y, _ = torch.compile(layer.step, fullgraph=True, backend="aot_eager")(x[..., 4:], state)
+    torch.testing.assert_close(y, layer(x)[..., 4:])
+
+
+@pytest.mark.parametrize(
+    ("x", "state", "error", "message"),
+    [
+        (torch.ones(1, 2, 4), torch.ones(1, 2, 3), ValueError, "state has shape.*keeps 2 frames"),
+        (torch.ones(1, 2, 4), torch.ones(3, 2, 2), ValueError, "state has shape"),
+        (torch.ones(1, 2, 4), torch.ones(2, 2), ValueError, "state has shape"),
+        (torch.ones(1, 2, 4), torch.ones(1, 2, 2).half(), TypeError, "state is torch.float16"),
+        (torch.ones(1, 2, 4), (), TypeError, "state is a tuple"),
+        (torch.ones(1, 3, 0), None, ValueError, "input has shape.*2 channels"),
+        ([1.0], None, TypeError, "input is a list"),
+    ],
+)
+def test_a_step_refuses_what_does_not_fit(x, state, error, message):
+    with pytest.raises(error, match=message):
+        nn.CausalConv1d(2, 4, 3).step(x, state)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "circular"])
+def test_a_step_cannot_look_ahead(mode):
+    with pytest.raises(ValueError, match=f"padding_mode='{mode}'.*whole clip"):
+        nn.CausalConv1d(2, 4, 3, padding_mode=mode).step(torch.ones(1, 2, 4))

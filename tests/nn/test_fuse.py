@@ -1,0 +1,281 @@
+"""`accelerate(fuse=True)` joins calls where that is safe, and never changes a result."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convolt
+from nn.layer_checks import assert_close, assert_matches, in_float64, is_channels_last, reloaded
+
+
+def norm(rank=2, **settings):
+    layer = getattr(nn, f"BatchNorm{rank}d")(4, **settings)
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        if tensor.is_floating_point():
+            nn.init.uniform_(tensor, 0.5, 1.5)
+    return layer
+
+
+def conv():
+    return nn.Conv2d(4, 4, 3, padding=1)
+
+
+def stack():
+    return nn.Sequential(conv(), norm(), nn.ReLU())
+
+
+class Block(nn.Module):
+    """As ResNets are written: one activation module for two places, and an addition in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.bn1, self.conv2, self.bn2 = conv(), norm(), conv(), norm()
+        self.drop, self.relu = nn.Identity(), nn.ReLU(inplace=True)
+        self.downsample, self.gain = None, 1.0
+
+    def forward(self, x):
+        identity = x
+        out = self.bn2(self.conv2(self._first_half(x)))
+        if self.downsample is not None:
+            identity = self.downsample(x)
+        out += identity * self.gain
+        return self.relu(out)
+
+    def _first_half(self, x):
+        return self.relu(self.drop(self.bn1(self.conv1(x))))
+
+
+class Functions(Block):
+    def forward(self, x):
+        x = F.leaky_relu(self.conv1(x), inplace=True)
+        x = F.gelu(self.bn1(self.conv1(x)), approximate="tanh")
+        return self.bn2(self.conv1(x)).relu()
+
+
+class SecondUser(Block):
+    def forward(self, x):
+        y = self.conv1(x)
+        z = self.bn2(self.conv2(x))
+        self.relu(z)
+        return self.bn1(y) + y + z
+
+
+class Aliases(Block):
+    def forward(self, x):
+        alias = x = x.clone()
+        y = self.conv1(x)
+        x += 1
+        rows = count = x.shape[2]
+        count += 1
+        return self.bn1(y) + alias * rows / count
+
+
+class Branches(Block):
+    def forward(self, x):
+        return self.bn1(self.conv1(x)) if x.sum() > 0 else self.bn2(self.conv2(x))
+
+
+class Stores(Block):
+    def forward(self, x):
+        self.gain += 1
+        return self.bn1(self.conv1(x)) * self.gain
+
+
+class CountsInABuffer(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count.add_(1)
+        return self.bn1(self.conv1(x)) * self.count
+
+
+class ChecksAType(Block):
+    def forward(self, x):
+        return self.bn1(self.conv1(x)) if isinstance(x, torch.Tensor) else x
+
+
+def prepare(model, device, rank=2, **options):
+    """The fused model, its float64 reference and an input."""
+    reference = in_float64(model.eval())
+    convolt.accelerate(model.to(device), fuse=True, **options)
+    return model, reference, torch.randn(2, 4, *(4, 5, 3)[:rank], device=device)
+
+
+@torch.no_grad()
+def assert_same(model, reference, x):
+    assert_close(model(x), reference(x.cpu().double()))
+
+
+@pytest.mark.parametrize(
+    ("build", "activations"),
+    [
+        (stack, ["relu"]),
+        (Block, ["relu", None]),
+        (Functions, ["leaky_relu", None, "relu"]),
+        (SecondUser, [None]),
+        (Aliases, [None]),
+        (CountsInABuffer, [None]),
+        (Branches, []),
+        (Stores, []),
+        (ChecksAType, []),
+        (lambda: nn.Sequential(conv(), nn.ReLU(), norm()), ["relu"]),
+        (lambda: nn.Sequential(conv(), norm(affine=False), norm()), [None]),
+        (lambda: nn.Sequential(conv(), norm(track_running_stats=False)), []),
+        (lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), norm()), []),
+    ],
+)
+def test_what_is_fused(build, activations, device, calls):
+    model, reference, x = prepare(build(), device)
+    for _ in range(2):
+        assert_same(model, reference, x)
+    assert [call.activation for call in calls] == activations * 2
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [
+        (nn.ReLU6(), "relu6"),
+        (nn.LeakyReLU(), "leaky_relu"),
+        (nn.GELU(), "gelu"),
+        (nn.SiLU(), "silu"),
+        (nn.Hardswish(), "hardswish"),
+        (nn.LeakyReLU(0.2), None),
+        (nn.GELU("tanh"), None),
+    ],
+)
+def test_activations(activation, name, device, calls):
+    assert_same(*prepare(nn.Sequential(conv(), norm(), activation), device))
+    assert calls[0].activation == name
+
+
+@pytest.mark.parametrize("kind", ["Conv1d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_every_kind_of_layer(kind, channels_last, device, monkeypatch):
+    rank = int(kind[-2])
+    model = nn.Sequential(getattr(nn, kind)(4, 4, 2, groups=2), norm(rank), nn.SiLU())
+    model, reference, x = prepare(model, device, rank, channels_last=channels_last)
+    expected = reference(x.cpu().double())
+    monkeypatch.setattr(F, "batch_norm", None)
+    with torch.no_grad():
+        y = model(x)
+    assert_close(y, expected)
+    assert is_channels_last(y) == channels_last
+
+
+def test_a_norm_over_another_axis_of_an_unbatched_input(device):
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), norm(1), nn.ReLU())
+    model, reference, x = prepare(model, device, 1)
+    assert_same(model, reference, x[0])
+
+
+def _train(model):
+    x = torch.linspace(-1, 2, 72).view(2, 4, 3, 3).to(model.conv1.weight)
+    model.bn1.train()(x)
+    model.bn1.eval()
+
+
+def _write_through_data(model):
+    model.train()
+    model.conv1.weight.data.mul_(2)
+    model.eval()
+
+
+EDITS = {
+    "weight": lambda m: m.conv1.weight.mul_(2),
+    "new bias": lambda m: setattr(m.conv1, "bias", nn.Parameter(m.conv1.bias * 2)),
+    "statistics": _train,
+    "eps": lambda m: setattr(m.bn1, "eps", 0.5),
+    "training": _write_through_data,
+    "training norm": lambda m: m.bn1.train(),
+    "load": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
+    "round trip": lambda m: [m.to(dtype) for dtype in (torch.bfloat16, m.conv1.weight.dtype)],
+    "child": lambda m: setattr(m, "relu", nn.Tanh().eval()),
+    "new child": lambda m: setattr(m, "downsample", nn.Tanh().eval()),
+    "attribute": lambda m: setattr(m, "gain", 3.0),
+    "hook": lambda m: m.conv1.register_forward_hook(lambda _, args, y: y + 1),
+    "pre-hook": lambda m: m.relu.register_forward_pre_hook(lambda _, args: args[0] - 1),
+    "forward": lambda m: setattr(m.bn1, "forward", torch.tanh),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("edit", EDITS)
+def test_later_edits_take_effect(edit, device):
+    model, reference, x = prepare(Block(), device)
+    model(x)
+    for twin in (model, reference):
+        EDITS[edit](twin)
+    assert_same(model, reference, x)
+
+
+@torch.inference_mode()
+def test_loading_into_inference_tensors(device):
+    model, reference, x = prepare(Block(), device)
+    model(x)
+    for twin in (model, reference):
+        EDITS["load"](twin)
+    assert_same(model, reference, x)
+
+
+@torch.no_grad()
+def test_a_snapshot_is_kept_until_the_next_accelerate(device, calls):
+    model, reference, x = prepare(stack(), device)
+    model(x), model(x)
+    assert calls[0].weight is calls[1].weight
+    assert list(model.state_dict()) == list(reference.state_dict())
+    assert_same(model[0], reference[0], x)
+    for twin in (model, reference):
+        twin[1].bias.data.add_(1)
+    assert_same(convolt.accelerate(model, fuse=True), reference, x)
+
+
+def test_global_hooks_see_every_child(device, calls):
+    model, reference, x = prepare(stack(), device)
+    with nn.modules.module.register_module_forward_hook(lambda _, args, y: y + 1):
+        assert_same(model, reference, x)
+    assert not calls
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_gradients_take_the_original_forward(training, device, calls):
+    model, reference, x = prepare(Block(), device)
+    assert_matches(model.train(training), reference.train(training), x)
+    assert not calls
+
+
+@pytest.mark.parametrize("build", [stack, Block])
+def test_compiling_and_tracing(build, device):
+    model, reference, x = prepare(build(), device)
+    assert_same(model, reference, x)
+    torch.compiler.reset()
+    assert_same(torch.compile(model, fullgraph=True, backend="eager"), reference, x)
+    assert_same(torch.export.export(model, (x,)).module(), reference, x)
+    assert_same(torch.fx.symbolic_trace(model), reference, x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+@pytest.mark.parametrize("undo", [convolt.restore, convolt.accelerate])
+def test_copies_stay_fused_when_the_model_does_not(duplicate, undo, device, calls):
+    model, reference, x = prepare(Block(), device)
+    assert_same(model, reference, x)
+    twin = duplicate(model)
+    assert type(undo(model)) is Block
+    assert len(list(model.buffers())) == len(list(reference.buffers()))
+    assert (b"convolt" in pickle.dumps(model)) == (undo is convolt.accelerate)
+    nn.init.zeros_(model.conv1.weight)
+    calls.clear()
+    assert_same(twin, reference, x)
+    assert len(calls) == 2
+
+
+def test_a_bad_flag_changes_nothing():
+    model = stack()
+    with pytest.raises(TypeError, match="fuse='yes'"):
+        convolt.accelerate(model, fuse="yes")
+    assert type(model[0]) is nn.Conv2d
