@@ -11,19 +11,17 @@ import argparse
 import copy
 import sys
 from collections import Counter, defaultdict
-from pathlib import Path
 
-import skimage.data
-import sklearn.datasets
 import timm
 import timm.data
 import torch
-from PIL import Image
+from pretrained import argument_parser, load_model, photo_path, read_photo
 from torch import Tensor, nn
 
 import convolt
 
 MODEL = "resnet18.a1_in1k"
+PHOTOS = ["astronaut", "cat", "coffee", "motorcycle", "rocket", "flower", "pagoda"]
 STEPS = 5
 LEARNING_RATE = 0.002
 
@@ -32,25 +30,10 @@ LOGIT_TOLERANCE = 1e-3
 LOSS_TOLERANCE = 1e-2  # relative
 
 
-def load_model(weights: Path | None) -> nn.Module:
-    if weights is None:
-        return timm.create_model(MODEL, pretrained=True)
-    return timm.create_model(MODEL, checkpoint_path=str(weights))
-
-
 def load_photos(model: nn.Module) -> tuple[list[str], Tensor]:
     """The photos' names, and the photos as one batch prepared for the model."""
-    photos = {
-        "astronaut": skimage.data.astronaut(),
-        "cat": skimage.data.chelsea(),
-        "coffee": skimage.data.coffee(),
-        "motorcycle": skimage.data.stereo_motorcycle()[0],
-        "rocket": skimage.data.rocket(),
-        "flower": sklearn.datasets.load_sample_image("flower.jpg"),
-        "pagoda": sklearn.datasets.load_sample_image("china.jpg"),
-    }
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return list(photos), torch.stack([prepare(Image.fromarray(p)) for p in photos.values()])
+    return PHOTOS, torch.stack([prepare(read_photo(photo_path(name))) for name in PHOTOS])
 
 
 @torch.no_grad()
@@ -119,22 +102,11 @@ def compare_losses(expected: list[float], actual: list[float]) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--weights",
-        type=Path,
-        metavar="FILE",
-        help=f"model.safetensors of timm/{MODEL}; without it, it is downloaded from Hugging Face",
-    )
+    parser = argument_parser(__doc__, MODEL)
     parser.add_argument(
         "--channels-last", action="store_true", help="keep convolt's copy channels-last"
     )
-    arguments = parser.parse_args()
-    if arguments.weights is not None and not arguments.weights.is_file():
-        parser.error(f"--weights: there is no file at {arguments.weights}")
-    return arguments
+    return parser.parse_args()
 
 
 def main() -> int:
@@ -143,7 +115,7 @@ def main() -> int:
     device = torch.device("cuda" if on_gpu else "cpu")
     torch.backends.cudnn.allow_tf32 = False  # its rounding would hide a small fault
 
-    original = load_model(arguments.weights).to(device)
+    original = load_model(MODEL, arguments.weights).to(device)
     accelerated = convolt.accelerate(copy.deepcopy(original), channels_last=arguments.channels_last)
     names, images = load_photos(original)
     images = images.to(device)
