@@ -22,7 +22,7 @@ X, W = torch.zeros(2, 4, 8, 8), torch.zeros(6, 4, 3, 3)
         ({"weight": torch.zeros(6, 4, 0, 3)}, ValueError, ["weight", "empty kernel"]),
         ({"weight": W.double()}, TypeError, ["weight", "float64", "float32"]),
         ({"weight": W.to("meta")}, ValueError, ["weight", "meta", "cpu"]),
-        ({"input": X.char(), "weight": W.char()}, TypeError, ["input", "int8"]),
+        ({"input": X.char()}, TypeError, ["input", "int8"]),
         ({"bias": torch.zeros(5)}, ValueError, ["bias", "(5,)", "(6,)"]),
         ({"bias": torch.zeros(6, 1)}, ValueError, ["bias", "(6, 1)"]),
         ({"bias": torch.zeros(6).half()}, TypeError, ["bias", "float16"]),

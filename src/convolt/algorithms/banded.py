@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convolt.algorithms.implicit_gemm import ImplicitGemm
-from convolt.algorithms.layer import Layer
+from convolt.algorithms.layer import Layer, why_not_padded
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.runtime.program import Program
 
@@ -23,8 +23,6 @@ class Banded(ImplicitGemm):
         window, channels = problem.window, problem.fewest_channels
         if channels > _MOST_CHANNELS:
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
-        if not window.pads_with_zeros:
-            return f"needs zero padding, got {window.mode}"
         if window.span[-1] > _LONGEST_SPAN or window.stride[-1] > _LONGEST_STRIDE:
             return (
                 f"needs a window of up to {_LONGEST_SPAN} cells and a stride of up to "
@@ -33,7 +31,7 @@ class Banded(ImplicitGemm):
         is_strided = problem.computes is Pass.INPUT_GRAD and window.stride[-1] > 1
         if is_strided and problem.group_out_channels < _FEWEST_SUMMED:
             return f"needs {_FEWEST_SUMMED} output channels a group for a strided input gradient"
-        return super().why_not(problem)
+        return why_not_padded(problem) or super().why_not(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
         return True  # along a block of the last axis

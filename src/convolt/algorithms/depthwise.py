@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from convolt.algorithms.base import Prepared
-from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels
+from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels, why_not_padded
 from convolt.problems.conv import ConvProblem, Pass
 
 _LONGEST_ROW = 64  # taps, or cells of a stride, that the kernels unroll
@@ -20,8 +20,6 @@ class Depthwise:
         window = problem.window
         if problem.group_in_channels != 1:
             return f"needs one input channel a group, got {problem.group_in_channels}"
-        if not window.pads_with_zeros:
-            return f"needs zero padding, got {window.mode}"
         if max(window.kernel[-1], window.stride[-1]) > _LONGEST_ROW:
             return f"needs a kernel and a stride of up to {_LONGEST_ROW} on the last axis"
         for operand in (problem.input, problem.output):
@@ -29,10 +27,11 @@ class Depthwise:
             longest = max(*operand.shape, *window.before, *window.span)
             if rows * (operand.shape[-1] + 3) >= _MOST_ELEMENTS or longest >= LONGEST_AXIS // 2:
                 return f"cannot index a tensor of shape {operand.shape}"
-        return why_no_kernels(problem)
+        return why_not_padded(problem) or why_no_kernels(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return problem.computes is not Pass.FORWARD  # as for the implicit GEMM
+        # As for the implicit GEMM. A history and its input each read zeros in the other's place.
+        return problem.computes is not Pass.FORWARD or problem.history is not None
 
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         from convolt.algorithms.lowering import strips

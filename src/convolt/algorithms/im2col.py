@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 
 _USUAL_WORKSPACE = 2**28
 _FEWEST_PIXELS = 64  # of a piece; fewer would not fill one tile
-_SUMS_SLOT = 4
+_SUMS_SLOT = 4  # a weight gradient has no fused tensors to fill it
 
 Extent = tuple[int, ...]  # of a piece: its channels in a group, its samples, and its size
 
@@ -31,6 +32,8 @@ class Im2col:
     name = "im2col"
 
     def why_not(self, problem: ConvProblem) -> str | None:
+        if problem.history:
+            return "cannot read a stream's earlier frames"
         return ImplicitGemm().why_not(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
@@ -55,12 +58,15 @@ class Im2col:
         programs = functools.partial(_programs, problem, config, sums)
         recorded = functools.cache(lambda: list(programs()))
 
-        def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        def run(
+            a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *rest: Any
+        ) -> Tensor:
             if out is None:
-                out = first.new_empty_strided(result.shape, result.strides)
-            totals = torch.empty(sums.numel, dtype=sums.dtype, device=device) if sums else None
+                out = a.new_empty_strided(result.shape, result.strides, dtype=result.dtype)
+            if sums:
+                rest = (torch.empty(sums.numel, dtype=sums.dtype, device=device),)
             for program in recorded():
-                program.run(first, second, bias, out, totals)
+                program.run(a, b, bias, out, *rest)
             return out
 
         largest = next(programs())

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.epilogue import Epilogue
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.epilogue import FLOATS, LARGEST
 from convolt.problems.integers import ceil_div, next_power_of_2, round_up
 from convolt.problems.operand import Operand
 from convolt.problems.slide import Slide
@@ -16,13 +19,13 @@ from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
 KERNEL = 3  # a weight's first axis of taps
+TIME = BATCH + 1  # an activation's first spatial axis
 
 LONGEST_AXIS = 2**30  # cells, padding included, that 32-bit coordinates are sure to cover
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NOMINAL_AXIS = 64  # cells, from which an axis is long enough for any strip or block
 _SMALL_LAYER, _LARGE_LAYER = 2**24, 2**27  # elements of both activations
-_BIAS_SLOT = 2
+_BIAS_SLOT, _SCALE_SLOT, _RESIDUAL_SLOT, _HISTORY_SLOT = 2, 4, 5, 6
 # The slots of (input, weight, output), in the order of a `Runner`'s arguments.
 _SLOTS = {Pass.FORWARD: (0, 1, 3), Pass.INPUT_GRAD: (3, 1, 0), Pass.WEIGHT_GRAD: (0, 3, 1)}
 
@@ -35,9 +38,11 @@ class Layer:
     input: View  # (group, in, batch, *size)
     weight: View  # (group, out, in, 1, *kernel)
     output: View  # (group, out, batch, *output size)
-    bias: View | None  # one axis, over all groups; a weight gradient may fill it, or leave it
     slides: tuple[Slide, ...]
     tf32: bool
+    epilogue: Epilogue
+    bias_grad: View | None  # one axis, over all groups; a weight gradient may fill it, or leave it
+    history: View | None  # the input's axes; it takes the place of the last padding before TIME
 
     @classmethod
     def of(cls, problem: ConvProblem) -> "Layer":
@@ -53,14 +58,24 @@ class Layer:
         batch = problem.input.shape[0]
         sizes = (problem.input.shape[2:], problem.output.shape[2:])
         geometry = (window.kernel, window.stride, window.dilation, window.before, window.mode)
+        bias = problem.bias and View.of(_BIAS_SLOT, problem.bias, dtype)
+        sums_pixels = problem.computes is Pass.WEIGHT_GRAD
+        epilogue = Epilogue(
+            None if sums_pixels else bias,
+            problem.scale and View.of(_SCALE_SLOT, problem.scale, dtype),
+            problem.residual and activation(_RESIDUAL_SLOT, problem.residual),
+            problem.activation,
+        )
         return cls(
             problem.computes,
             activation(input_slot, problem.input),
             weight.flip(range(KERNEL, weight.rank)) if window.flip else weight,
             activation(output_slot, problem.output),
-            View.of(_BIAS_SLOT, problem.bias, dtype) if problem.bias else None,
             (Slide(batch, batch), *map(Slide, *sizes, *geometry)),
             problem.tf32 and dtype == torch.float32,
+            epilogue,
+            bias if sums_pixels else None,
+            problem.history and activation(_HISTORY_SLOT, problem.history),
         )
 
     @property
@@ -87,7 +102,7 @@ class Layer:
         return {
             axis: (slide.before, slide.mode)
             for axis, slide in enumerate(self.slides, BATCH)
-            if slide.mode != "zeros" and slide.is_padded
+            if slide.repeats_cells or (self.history and axis == TIME)
         }
 
     def with_borders_inside(self) -> tuple[Slide, ...]:
@@ -106,8 +121,11 @@ class Layer:
             for index, slide in enumerate(self.slides):
                 if slide.taps == 1 and not slide.is_padded:
                     size = slide.output_size
-                    read = layer.input.slice(BATCH + index, 0, size, slide.stride)
-                    layer = replace(layer, input=read).with_slides(index, 1, Slide(size, size))
+                    cut = (BATCH + index, 0, size, slide.stride)
+                    input, history = (v and v.slice(*cut) for v in (layer.input, layer.history))
+                    assert input
+                    layer = replace(layer, input=input, history=history)
+                    layer = layer.with_slides(index, 1, Slide(size, size))
         for index in reversed(range(keep_batch, len(self.slides) - 1)):
             layer = layer._merged(index) or layer
         return layer
@@ -131,17 +149,28 @@ class Layer:
         """Put one slide in the place of `count`."""
         return replace(self, slides=(*self.slides[:start], slide, *self.slides[start + count :]))
 
+    def reshaped(self, change: Callable[[View], View], weight: View) -> "Layer":
+        """With one change to every activation, and the weight that suits them then."""
+        return replace(
+            self,
+            input=change(self.input),
+            weight=weight,
+            output=change(self.output),
+            epilogue=self.epilogue.reshaped(change),
+            history=self.history and change(self.history),
+        )
+
     def _merged(self, index: int) -> "Layer | None":
         outer, inner = self.slides[index : index + 2]
         size = outer.size * inner.size
         if not (outer.is_identity and inner.is_identity and size < LONGEST_AXIS):
             return None
-        input = self.input.merge(BATCH + index, BATCH + index + 2)
-        output = self.output.merge(BATCH + index, BATCH + index + 2)
-        if not (input and output):
+        axes = BATCH + index, BATCH + index + 2
+        views = (self.input, self.output, self.history, self.epilogue.residual)
+        if not all(view.merge(*axes) for view in views if view):
             return None
         weight = self.weight.flatten(KERNEL + index, KERNEL + index + 2)
-        layer = replace(self, input=input, weight=weight, output=output)
+        layer = self.reshaped(lambda view: view.flatten(*axes), weight)
         return layer.with_slides(index, 2, Slide(size, size))
 
 
@@ -169,10 +198,19 @@ def why_no_kernels(problem: ConvProblem) -> str | None:
     device = problem.device
     if not device.capability:
         return f"needs Triton and an NVIDIA GPU from Ampere on, got {device.name}"
-    if problem.dtype not in _DTYPES:
+    if problem.dtype not in (*FLOATS, *LARGEST):
         return f"has no kernel for {problem.dtype}"
-    if device.interpreted and problem.dtype == torch.bfloat16:
+    terms = (problem.result, problem.bias, problem.scale, problem.residual)
+    dtypes = (problem.dtype, *(operand.dtype for operand in terms if operand))
+    if device.interpreted and torch.bfloat16 in dtypes:
         return "Triton's interpreter cannot compute in bfloat16"
+    return None
+
+
+def why_not_padded(problem: ConvProblem) -> str | None:
+    """For the algorithms that cannot add a padding cell's gradient to the cell that it repeats."""
+    if problem.computes is Pass.INPUT_GRAD and not problem.window.pads_with_zeros:
+        return f"needs zero padding for an input gradient, got {problem.window.mode}"
     return None
 
 
@@ -181,12 +219,12 @@ def record(problem: ConvProblem, lower: Callable[[Program, Layer], None]) -> Pre
     program = Program(problem.device)
     lower(program, Layer.of(problem))
     shape, strides = problem.result.shape, problem.result.strides
-    dtype, device = problem.dtype, problem.device.torch_device
+    dtype, device = problem.result_dtype, problem.device.torch_device
 
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *fused: Any) -> Tensor:
         if out is None:
             out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        program.run(first, second, bias, out)
+        program.run(a, b, bias, out, *fused)
         return out
 
     sums_bias = problem.computes is Pass.WEIGHT_GRAD and program.uses(_BIAS_SLOT)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from convolt.algorithms.implicit_gemm import ImplicitGemm
-from convolt.algorithms.layer import LONGEST_AXIS, Layer
+from convolt.algorithms.layer import LONGEST_AXIS, Layer, why_not_padded
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.runtime.program import Program
 
@@ -30,8 +30,6 @@ class StripGemm(ImplicitGemm):
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
         if problem.dtype not in (torch.float16, torch.bfloat16) and not problem.tf32:
             return f"needs float16, bfloat16 or TF32, got {problem.dtype}"
-        if not window.pads_with_zeros:
-            return f"needs zero padding, got {window.mode}"
         if window.span[-1] > _LONGEST_ROW or max(window.span) > _LONGEST_SPAN:
             return f"needs windows of up to {_LONGEST_SPAN} cells, {_LONGEST_ROW} on the last axis"
         if max(window.stride) > _LONGEST_STRIDE:
@@ -44,7 +42,7 @@ class StripGemm(ImplicitGemm):
             longest = max(operand.numel // operand.shape[1], *window.before)
             if operand.numel >= _MOST_ELEMENTS or longest >= LONGEST_AXIS // 2:
                 return f"cannot index a tensor of shape {operand.shape}"
-        return super().why_not(problem)
+        return why_not_padded(problem) or super().why_not(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
         return True  # to the other cells of a block
@@ -52,10 +50,16 @@ class StripGemm(ImplicitGemm):
     def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering.strip_shapes import timed_shapes
 
-        return dict(timed_shapes(layer.simplified(keep_batch=True).nominal(), program.device))
+        return dict(timed_shapes(_readable(program, layer).nominal(), program.device))
 
     def lower(self, program: Program, layer: Layer, config: Any) -> None:
         from convolt.algorithms.lowering import strip_gemm, strip_weight_grad
 
         lowering = strip_weight_grad if layer.computes is Pass.WEIGHT_GRAD else strip_gemm
-        lowering.lower(program, layer.simplified(keep_batch=True), config)
+        lowering.lower(program, _readable(program, layer), config)
+
+
+def _readable(program: Program, layer: Layer) -> Layer:
+    from convolt.algorithms.lowering.padding import written_out
+
+    return written_out(program, layer.simplified(keep_batch=True))

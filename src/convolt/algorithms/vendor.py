@@ -5,17 +5,20 @@ Torch pads only with zeros, and equally on both sides. Any other padding is writ
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms.base import Prepared, Runner
+from convolt.algorithms.torch_epilogue import finish, working_dtype
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import Operand
 
-# (first operand, second operand, bias) -> a result in whatever memory order torch likes
-_Step = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+# A `Runner`'s arguments without `out` -> a result in whatever memory order torch likes
+_Step = Callable[..., Tensor]
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -51,7 +54,13 @@ class Vendor:
         if padding.is_needed:
             step = _padding(step, problem, padding)
             copied += math.prod(padding.shape)
-        return Prepared(_delivering(step, problem.result), copied * problem.dtype.itemsize)
+        dtype = problem.dtype
+        if problem.has_epilogue:
+            dtype = working_dtype(dtype, problem.result_dtype, scaled=bool(problem.scale))
+            step = _finishing(step, problem, dtype)
+            copied += problem.result.numel
+            copied += sum(each.numel for each in problem.operands) * (dtype != problem.dtype)
+        return Prepared(_delivering(step, problem), copied * dtype.itemsize)
 
 
 def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
@@ -102,7 +111,7 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
         step = forward
     elif problem.computes is Pass.WEIGHT_GRAD:
         step = weight_grad
-    elif groups > 1 and problem.bias is None and problem.dtype.is_floating_point:
+    elif groups > 1 and problem.bias is None and problem.dtype in FLOATS:
         step = input_grad  # only this route reaches torch's depthwise kernels
     else:
         step = transposed
@@ -133,7 +142,7 @@ def _flipping(step: _Step, problem: ConvProblem) -> _Step:
 
 def _padding(step: _Step, problem: ConvProblem, padding: WrittenPadding) -> _Step:
     if problem.computes is not Pass.INPUT_GRAD:
-        return lambda input, second, bias: step(padding.pad(input), second, bias)
+        return lambda a, b, bias, *fused: step(padding.pad(a, *fused[2:]), b, bias)
     per_channel = (-1,) + (1,) * problem.window.rank
 
     def run(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -144,12 +153,29 @@ def _padding(step: _Step, problem: ConvProblem, padding: WrittenPadding) -> _Ste
     return run
 
 
-def _delivering(step: _Step, wanted: Operand) -> Runner:
-    """Give the result the promised strides, with a copy only if its cells lie elsewhere."""
-    shape, strides = wanted.shape, wanted.strides
+def _finishing(step: _Step, problem: ConvProblem, dtype: torch.dtype) -> _Step:
+    """The pass in `dtype`, and then its epilogue."""
 
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        result = step(first, second, bias)
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, *fused: Any) -> Tensor:
+        scale, residual, _ = fused or (None, None, None)
+        inner = None
+        if bias is not None and bias.dtype == dtype and scale is None:
+            inner, bias = bias, None
+        sums = step(first.to(dtype), second.to(dtype), inner, *(fused if problem.history else ()))
+        if problem.dtype is torch.int8:
+            sums = sums.round_()  # in case the vendor went by way of a transform
+        return finish(sums, bias, scale, residual, problem.activation, problem.result_dtype)
+
+    return run
+
+
+def _delivering(step: _Step, problem: ConvProblem) -> Runner:
+    """Give the result the promised strides, with a copy only if its cells lie elsewhere."""
+    shape, strides = problem.result.shape, problem.result.strides
+    is_fused = problem.has_epilogue or problem.history
+
+    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *fused: Any) -> Tensor:
+        result = step(a, b, bias, *(fused if is_fused else ()))
         if out is None:
             found = result.stride()
             if found == strides:

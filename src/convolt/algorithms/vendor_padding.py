@@ -57,7 +57,8 @@ class WrittenPadding:
             after = (outputs - 1) * stride + span - before - length  # as far as is really read
             reads_border = before > 0 or after > 0
             torch_outputs = (length + 2 * before - span) // stride + 1
-            if torch_outputs == outputs and (mode == "zeros" or not reads_border):
+            is_zeros = mode == "zeros" and not (problem.history and index == 0)
+            if torch_outputs == outputs and (is_zeros or not reads_border):
                 left_to_torch.append(before)
                 interior.append(slice(None))
                 continue
@@ -80,11 +81,15 @@ class WrittenPadding:
         self._interior = tuple(interior)
         self._read = tuple([slice(0, length) for length in shape])
 
-    def pad(self, input: Tensor) -> Tensor:
+    def pad(self, input: Tensor, history: Tensor | None = None) -> Tensor:
         padded = input.new_empty_strided(self._whole.shape, self._whole.strides)
         if self._has_zeros:
             padded.zero_()
         padded[self._interior] = input
+        if history is not None:
+            start = self._interior[2].start
+            frames = slice(start - history.shape[2], start)
+            padded[(*self._interior[:2], frames, *self._interior[3:])] = history
         for run in self._runs:
             run.fill(padded)
         return padded[self._read]

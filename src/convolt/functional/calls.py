@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,17 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from convolt.functional.arguments import check_tensor, with_tuples
+from convolt.functional.epilogues import NO_EXTRAS, Extras, arrays_of, read_fused
 from convolt.functional.outputs import check_out, check_writable, may_overlap
 from convolt.functional.requests import Form, Request, read_request
 from convolt.ops.conv import convolve_by_operator, convolve_directly
+from convolt.ops.fused import convolve_fused
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
-from convolt.planning.tasks import Shape, Task, check_alike, is_channels_last
+from convolt.planning.tasks import Fused, Shape, Task, check_alike, check_device, is_channels_last
 from convolt.problems.conv import Pass
+from convolt.problems.epilogue import LARGEST
 from convolt.runtime.foreign import call_with_tensors, holds_foreign
 
 FORMS = {
@@ -40,6 +43,17 @@ _cached_request = functools.lru_cache(maxsize=CAPACITY)(read_request)
 _autocast_enabled = torch._C._is_any_autocast_enabled
 
 
+class Staged(NamedTuple):
+    """A checked call, whose tensors have torch's axes and their final dtype."""
+
+    request: Request
+    task: Task
+    first: Tensor
+    second: Tensor
+    bias: Tensor | None
+    fused: Fused | None
+
+
 def call(
     name: str,
     first: Any,
@@ -48,30 +62,41 @@ def call(
     settings: tuple[Any, ...],
     out: Any,
     options: str | None = None,
+    extras: Extras | None = None,
 ) -> Any:
     """Run the public function of this name. `settings` holds the fields of `Settings`."""
     direct = runs_directly(first, second, bias)
-    if not direct and any(isinstance(tensor, Proxy) for tensor in (first, second, bias)):
-        tensors = (first, second, bias)  # `torch.fx.symbolic_trace` records the call as one node
-        return handle_torch_function(call, tensors, name, *tensors, settings, out)
-    may_be_foreign = not direct or (out is not None and not isinstance(out, Tensor))
-    if may_be_foreign and holds_foreign(first, second, bias, out):
+    if direct and extras is not None:
+        direct = runs_directly(*arrays_of(extras))
+    if not direct or (out is not None and not isinstance(out, Tensor)):
+        operands = (first, second, bias, *(extras or NO_EXTRAS)[:2])
+        if any(isinstance(operand, Proxy) for operand in operands):  # `torch.fx` gets one node
+            return handle_torch_function(
+                call, operands, name, first, second, bias, settings, out, None, extras
+            )
+        if holds_foreign(*operands, out):
 
-        def on_tensors(first: Tensor, second: Tensor, bias: Tensor | None, out: Any) -> Any:
-            return call(name, first, second, bias, settings, out, options)
+            def on_tensors(first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+                given = extras and (*rest[:2], *extras[2:])
+                return call(name, first, second, bias, settings, rest[2], options, given)
 
-        names = (*FORMS[name].operands, "bias")
-        return call_with_tensors(on_tensors, names, (first, second, bias), out)
-    request, task, first, second, bias = stage(name, first, second, bias, settings, out, direct)
+            names = (*FORMS[name].operands, "bias", "scale", "residual")
+            return call_with_tensors(on_tensors, names, operands, out)
+    staged = stage(name, first, second, bias, settings, out, extras, direct)
+    request, task, first, second, bias, fused = staged
     if options is None:
         options = current_options()
-    if out is not None and (target := direct_target(request, first, second, bias, out)) is not None:
-        execute(task, options, first, second, bias, target)
+    if out is not None and direct and (target := direct_target(staged, out)) is not None:
+        execute(task, options, first, second, bias, target, fused)
         torch.autograd.graph.increment_version(out)  # our kernels write behind autograd's back
         return out
 
-    convolve = convolve_directly if direct else convolve_by_operator
-    result = convolve(task, options, first, second, bias)
+    if fused is not None:
+        result = convolve_fused(task, options, first, second, bias, fused, direct)
+    elif direct:
+        result = convolve_directly(task, options, first, second, bias)
+    else:
+        result = convolve_by_operator(task, options, first, second, bias)
     if request.layouts is not None:
         layout = request.layouts[2]
         channels_last = is_channels_last(result.shape, result.stride())
@@ -88,9 +113,9 @@ def stage(
     bias: Tensor | None,
     settings: tuple[Any, ...],
     out: Tensor | None,
+    extras: Extras | None,
     direct: bool,
-) -> tuple[Request, Task, Tensor, Tensor, Tensor | None]:
-    """Check everything, and give the operands torch's axes and their final dtype."""
+) -> Staged:
     form = FORMS[name]
     if not direct or second is None or first is None:
         check_tensor(form.operands[0], first)
@@ -98,48 +123,71 @@ def stage(
         if bias is not None:
             check_tensor("bias", bias)
     bias_shape = None if bias is None else bias.shape
-    read = _read_cached if direct else read_request  # symbolic sizes cannot be hashed
+    read = _read_cached if direct else read_request  # symbolic sizes have no hash
     request = read(form, first.shape, second.shape, bias_shape, settings)
 
-    # As in torch, neither the gradient functions nor calls with `out` are cast.
-    if _autocast_enabled() and out is None and form.size is None:
+    if first.dtype in LARGEST:
+        if form.size is not None:
+            raise TypeError(
+                f"{form.operands[0]} is {first.dtype}, which {name} does not take; "
+                "convert the tensors to float16 or wider."
+            )
+        extras = extras or NO_EXTRAS
+    elif _autocast_enabled() and out is None and form.size is None:
+        # As in torch, neither the gradient functions nor calls with `out` are cast.
         first, second = first.to(autocast_dtype(first)), second.to(autocast_dtype(second))
         bias = None if bias is None else bias.to(autocast_dtype(bias))
+        if extras is not None and (history := extras[2]) is not None:
+            extras = (*extras[:2], history.to(autocast_dtype(history)), *extras[3:])
     dtype, device = first.dtype, first.device
     if second.dtype != dtype or second.device != device:
         check_alike(form.operands[1], second, form.operands[0], first)
-    if bias is not None and (bias.dtype != dtype or bias.device != device):
-        check_alike("bias", bias, form.operands[0], first)
-    if dtype is torch.int8:
-        raise TypeError(
-            f"{form.operands[0]} is torch.int8, whose sums would wrap around; "
-            "convert the tensors to a floating-point dtype."
-        )
     if out is not None:
-        check_out(out, request.shape, first, second, bias)
-        check_alike("out", out, form.operands[0], first)
+        check_tensor("out", out)
+    fused = None
+    if extras is not None:
+        fused = read_fused(request, first, bias, extras, out)
+        dtype = fused.result_dtype(first, bias)
+    elif bias is not None and (bias.dtype != dtype or bias.device != device):
+        check_alike("bias", bias, form.operands[0], first)
+    if out is not None:
+        check_out(out, request.shape, first, second, bias, *(fused.tensors if fused else ()))
+        _check_out_kind(out, dtype, form, first, fused)
 
     task = request.task
-    if dtype is torch.float64 and task.channels_last is None and _torch_is_contiguous(form, first):
+    if task.channels_last is None and _torch_is_contiguous(form, first):
         task = Task(task.geometry, task.computes, False)
     if request.layouts is not None:
         first, second = request.layouts[0].to_torch(first), request.layouts[1].to_torch(second)
-    return request, task, first, second, bias
+    return Staged(request, task, first, second, bias, fused)
 
 
-def direct_target(
-    request: Request, first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor
-) -> Tensor | None:
-    """`out` with torch's axes, if a kernel can write straight into it."""
-    if not (runs_directly(first, second, bias) and runs_directly(out)):
+def direct_target(staged: Staged, out: Tensor) -> Tensor | None:
+    """For plain operands: `out` with torch's axes, if a kernel can write straight into it."""
+    request, _, first, second, bias, fused = staged
+    if not runs_directly(out):
         return None
     check_writable(out)
-    if in_forward_mode() or may_overlap(out, first, second, bias):
+    if in_forward_mode() or may_overlap(
+        out, first, second, bias, *(fused.tensors if fused else ())
+    ):
         return None
     if request.layouts is None:
         return out
     target = request.layouts[2].to_torch(out)
     return target if target.data_ptr() == out.data_ptr() else None
+
+
+def _check_out_kind(
+    out: Tensor, dtype: torch.dtype, form: Form, first: Tensor, fused: Fused | None
+) -> None:
+    if fused is None:
+        check_alike("out", out, form.operands[0], first)
+    elif out.dtype != dtype:
+        raise TypeError(
+            f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype}."
+        )
+    check_device("out", out, form.operands[0], first)
 
 
 def _read_cached(
@@ -156,4 +204,6 @@ def _read_cached(
 
 def _torch_is_contiguous(form: Form, first: Tensor) -> bool:
     """In float64, torch has channels-last kernels only for 2-D on the CPU."""
-    return form.drop_in_rank is not None and (first.is_cuda or form.drop_in_rank == 3)
+    if first.dtype is not torch.float64 or form.drop_in_rank is None:
+        return False
+    return first.is_cuda or form.drop_in_rank == 3

@@ -3,8 +3,11 @@
 # The kind of array that comes back is settled at run time.
 # mypy: warn-return-any=False
 
+import torch
+
 from convolt.functional.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
 from convolt.functional.calls import call
+from convolt.functional.epilogues import extras
 
 
 def conv(
@@ -20,10 +23,15 @@ def conv(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """Convolve in 1 to 3 dimensions; the weight gives the rank.
 
-    The result is channels-last if the input or the weight is, and contiguous otherwise.
+    The result is `activation(conv * scale + bias + residual)`. It is channels-last if the input or
+    the weight is, and contiguous otherwise. Operands may also be int8 or float8_e4m3fn.
 
     Args:
         input: `(batch, in, *size)` or `(in, *size)`, with any strides.
@@ -40,9 +48,15 @@ def conv(
         layout: Names the input's axes from N, F, C, D, H and W, as in `"NHWC"`. With C last, the
             weight is `(out, *kernel, in / groups)`.
         out: Where to write the result. It may have any strides, and may overlap the input.
+        scale: One number, or one value per output channel.
+        residual: Broadcasts to the result's shape.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"gelu"`, `"silu"` or `"hardswish"`.
+        out_dtype: By default the input's; bfloat16 for fp8; for int8, int32 if the result is
+            whole and float32 if not. Integers and fp8 saturate.
     """
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    return call("conv", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv1d(
@@ -58,10 +72,15 @@ def conv1d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv1d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    return call("conv1d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv1d", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv2d(
@@ -77,10 +96,15 @@ def conv2d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv2d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    return call("conv2d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv2d", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv3d(
@@ -96,10 +120,15 @@ def conv3d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv3d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    return call("conv3d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv3d", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv_transpose(
@@ -116,6 +145,10 @@ def conv_transpose(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """The adjoint of `conv` with the same weight and settings, plus a bias.
 
@@ -124,7 +157,8 @@ def conv_transpose(
     result's size is `size * stride`. The other arguments are those of `conv`.
     """
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    return call("conv_transpose", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv_transpose", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv_transpose1d(
@@ -141,10 +175,15 @@ def conv_transpose1d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv_transpose1d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    return call("conv_transpose1d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv_transpose1d", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv_transpose2d(
@@ -161,10 +200,15 @@ def conv_transpose2d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv_transpose2d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    return call("conv_transpose2d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv_transpose2d", input, weight, bias, settings, out, None, epilogue)
 
 
 def conv_transpose3d(
@@ -181,7 +225,12 @@ def conv_transpose3d(
     flip: bool = False,
     layout: str | None = None,
     out: ArrayT | None = None,
+    scale: Array | float | None = None,
+    residual: Array | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.conv_transpose3d`, plus the padding forms and keywords of `conv`."""
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    return call("conv_transpose3d", input, weight, bias, settings, out)
+    epilogue = extras(scale, residual, activation, out_dtype)
+    return call("conv_transpose3d", input, weight, bias, settings, out, None, epilogue)

@@ -7,6 +7,7 @@ from typing import Any
 from convolt.algorithms import ALGORITHMS
 from convolt.functional.arguments import Array
 from convolt.functional.calls import FORMS, call, direct_target, stage
+from convolt.functional.epilogues import arrays_of, extras
 from convolt.functional.filter_calls import FILTERS
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
@@ -32,19 +33,22 @@ class Plan:
         self._names = [name for name in arguments if name in form.operands]
         given = {name: arguments[name] for name in Settings._fields if name in arguments}
         self._settings = tuple(Settings(**given, size=form.size and arguments[form.size]))
+        self._scale, self._residual = arguments.get("scale"), arguments.get("residual")
+        self._words = arguments.get("activation"), arguments.get("out_dtype")
 
-        names = (*form.operands, "bias", "out")
+        names = (*form.operands, "bias", "out", "scale", "residual")
         tensors = {name: to_tensors(name, arguments.get(name)) for name in names}
-        first, second, bias, out = tensors.values()
+        first, second, bias, out, scale, residual = tensors.values()
+        epilogue = extras(scale, residual, *self._words)
         direct = runs_directly(first, second, bias)
-        request, task, first, second, bias = stage(
-            form.name, first, second, bias, self._settings, out, direct
-        )
+        direct &= epilogue is None or runs_directly(*arrays_of(epilogue))
+        staged = stage(form.name, first, second, bias, self._settings, out, epilogue, direct)
+        request, task, first, second, bias, fused = staged
         if not direct:
             raise TypeError(NOT_PLAIN)
         self._kinds = [kind_of(tensors[name]) for name in self._names]
-        target = None if out is None else direct_target(request, first, second, bias, out)
-        self._choice = find(task, self._options, first, second, bias, target)
+        target = None if out is None else direct_target(staged, out)
+        self._choice = find(task, self._options, first, second, bias, target, fused)
         self._shape = request.shape
 
     @property
@@ -72,17 +76,31 @@ class Plan:
         return self._choice.prepared.builds
 
     def __call__(
-        self, one: Array, two: Array, /, bias: Array | None = None, *, out: Array | None = None
+        self,
+        one: Array,
+        two: Array,
+        /,
+        bias: Array | None = None,
+        *,
+        out: Array | None = None,
+        scale: Array | float | None = None,
+        residual: Array | None = None,
     ) -> Any:
-        """Run on new tensors, in the function's order. `bias` and `out` default to the plan's."""
+        """Run on new tensors, in the function's order. The others default to the plan's."""
         for name, tensor, kind in zip(self._names, (one, two), self._kinds, strict=True):
             check_kind(name, tensor, kind)
-        if bias is not None and self._form.size is not None:
-            raise TypeError(f"{self._form.name} takes no bias; pass {' and '.join(self._names)}.")
+        if self._form.size is not None and any(x is not None for x in (bias, scale, residual)):
+            raise TypeError(
+                f"{self._form.name} takes no bias, scale or residual; "
+                f"pass {' and '.join(self._names)}."
+            )
         first, second = (one, two) if self._names[0] == self._form.operands[0] else (two, one)
         bias = self._bias if bias is None else bias
         out = self._out if out is None else out
-        return call(self._form.name, first, second, bias, self._settings, out, self._options)
+        scale = self._scale if scale is None else scale
+        epilogue = extras(scale, self._residual if residual is None else residual, *self._words)
+        name = self._form.name
+        return call(name, first, second, bias, self._settings, out, self._options, epilogue)
 
     def __repr__(self) -> str:
         problem = self.problem

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     layout: Any
     output_padding: Any = 0
     size: Any = None
+    channels_last: bool | None = None  # of the result, where a layer states it
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def read_request(
         shape, layouts = data.shape, (other_layout, weight_layout, data_layout)
     else:
         shape, layouts = weight.shape, (data_layout, other_layout, weight_layout)
-    channels_last = None
+    channels_last = settings.channels_last
     if data_layout.has_channels_last:
         channels_last = True
     elif form.drop_in_rank == 1:

@@ -20,16 +20,18 @@ from convolt.planning.tasks import READS, Geometry, Shape, Task, check_alike, is
 from convolt.problems.conv import Pass
 from convolt.problems.window import PADDING_MODES, Window
 
-# Exported programs store this name and schema: add arguments only at the end, with defaults.
-# It holds no word such as "same" and no rule for memory order, so that its meaning cannot drift.
+# Exported programs store these names and schemas: add arguments only at the end, with defaults.
+# They hold no word such as "same" and no rule for memory order, so that their meaning cannot drift.
+SETTINGS_SCHEMA = (
+    "str computes, SymInt[] shape, SymInt[] stride, SymInt[] dilation, SymInt[] before,"
+    " SymInt[] after, str padding_mode, SymInt groups, bool flip, bool channels_last, str? options"
+)
 OPERATOR = library.define(
-    "convolution(Tensor first, Tensor second, Tensor? bias, str computes, SymInt[] shape,"
-    " SymInt[] stride, SymInt[] dilation, SymInt[] before, SymInt[] after, str padding_mode,"
-    " SymInt groups, bool flip, bool channels_last, str? options) -> Tensor"
+    f"convolution(Tensor first, Tensor second, Tensor? bias, {SETTINGS_SCHEMA}) -> Tensor"
 )
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     """The schema's arguments after the tensors."""
 
     computes: str  # a `Pass` value
@@ -61,18 +63,22 @@ def convolve_directly(
     task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
     if records_derivatives(first, second, bias):
-        return _Convolution.apply(first, second, bias, task, options, execute)
+        return Convolution.apply(first, second, bias, task, options, execute)
     return execute(task, options, first, second, bias)
 
 
 def convolve_by_operator(
     task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
+    return call_operator(OPERATOR, first, second, bias, *settings_of(task, options, first, second))
+
+
+def settings_of(task: Task, options: str, first: Tensor, second: Tensor) -> Settings:
     geometry, computes, channels_last = task
     if channels_last is None:
         channels_last = _is_channels_last(first) or _is_channels_last(second)
     window = geometry.window
-    settings = _Settings(
+    return Settings(
         computes=computes.value,
         shape=geometry.shape(computes),
         stride=window.stride,
@@ -85,12 +91,18 @@ def convolve_by_operator(
         channels_last=channels_last,
         options=None if is_exporting() else options,
     )
-    operator: Callable[..., Tensor] = OPERATOR
+
+
+def read_settings(args: Sequence[Any]) -> Settings:
+    return Settings(*[tuple(arg) if type(arg) is list else arg for arg in args])  # type: ignore[arg-type]
+
+
+def call_operator(operator: Callable[..., Tensor], first: Tensor, *args: Any) -> Tensor:
     if autocast_dtype(first) == first.dtype:
-        return operator(first, second, bias, *settings)
+        return operator(first, *args)
     # The caller has passed over autocast, as backward and `out=` do.
     with torch.autocast(first.device.type, enabled=False):
-        return operator(first, second, bias, *settings)
+        return operator(first, *args)
 
 
 def _is_plain_call(first: Tensor, second: Tensor) -> bool:
@@ -101,7 +113,7 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return is_channels_last(tensor.shape, tensor.stride())
 
 
-class _Convolution(library.Derivatives):
+class Convolution(library.Derivatives):
     """Each pass is linear in both operands, and its derivatives are the other two passes."""
 
     @staticmethod
@@ -166,7 +178,7 @@ class _Convolution(library.Derivatives):
             return tangent + convolve(task, options, d_first, second, None)
 
 
-def _task(first: Shape, second: Shape, settings: _Settings) -> Task:
+def task_of(first: Shape, second: Shape, settings: Settings) -> Task:
     computes = Pass(settings.computes)
     first_role, second_role = READS[computes]
     shapes = {first_role: tuple(first), second_role: tuple(second), computes: tuple(settings.shape)}
@@ -187,9 +199,9 @@ def _task(first: Shape, second: Shape, settings: _Settings) -> Task:
 
 
 @functools.lru_cache(maxsize=CAPACITY)
-def _checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: Any) -> Task:
+def checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: Any) -> Task:
     """A traced program may be run on tensors that it was not traced for."""
-    task = _task(first, second, _Settings(*settings))
+    task = task_of(first, second, Settings(*settings))
     geometry, window = task.geometry, task.geometry.window
     input, weight, groups = geometry.input, geometry.weight, geometry.groups
     fits = (
@@ -211,34 +223,34 @@ def _checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: An
 
 
 def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    settings = _Settings(*[tuple(arg) if type(arg) is list else arg for arg in args])  # type: ignore[arg-type]
+    settings = read_settings(args)
     check_alike("second", second, "first", first)
     if bias is not None:
         check_alike("bias", bias, "first", first)
-    task = _checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
+    task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
     result = execute(task, settings.resolved_options(), first, second, bias)
     return result.detach() if result._is_view() else result
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    settings = _Settings(*args)
+    settings = Settings(*args)
     return library.empty(first, settings.shape, settings.channels_last)
 
 
 def _differentiate(
     compute: Callable[..., Tensor], first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
 ) -> Tensor:
-    settings = _Settings(*args)
-    task = _task(first.shape, second.shape, settings)
+    settings = Settings(*args)
+    task = task_of(first.shape, second.shape, settings)
     options = settings.resolved_options()
-    return _Convolution.apply(first, second, bias, task, options, compute)
+    return Convolution.apply(first, second, bias, task, options, compute)
 
 
 def _vmap(
     info: Any, dims: Sequence[Any], first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
 ) -> tuple[Tensor, int]:
     """The mapped axis joins the batch if all share one weight and bias, and the groups if not."""
-    settings = _Settings(*args)
+    settings = Settings(*args)
     computes, count = Pass(settings.computes), info.batch_size
 
     if count == 0:

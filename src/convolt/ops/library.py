@@ -40,7 +40,7 @@ def register(
     kernel: Callable[..., Result],
     fake: Callable[..., Result],
     differentiate: Callable[..., Result],
-    vmap: Callable[..., tuple[Result, Any]],
+    vmap: Callable[..., tuple[Result, Any]] | None,
 ) -> None:
     """Give an operator its kernels; each takes the schema's arguments. Only the first of those
     may be a list of tensors.
@@ -74,7 +74,8 @@ def register(
     LIBRARY.impl(operator, kernel, "CompositeExplicitAutograd")
     LIBRARY.impl(operator, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=LIBRARY)
-    torch.library.register_vmap(operator, vmap, lib=LIBRARY)
+    if vmap is not None:
+        torch.library.register_vmap(operator, vmap, lib=LIBRARY)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from convolt.problems.epilogue import FP8
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -21,7 +23,9 @@ _has_storage = torch._C._has_storage
 _grad_enabled = torch.is_grad_enabled
 
 
-def runs_directly(first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> bool:
+def runs_directly(
+    first: Tensor | None, second: Tensor | None = None, third: Tensor | None = None
+) -> bool:
     """Whether nothing is tracing or transforming calls, and the tensors are just their memory."""
     if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or _transforms():
         return False
@@ -102,6 +106,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     if (
         dtype.is_floating_point
         and dtype is not torch.float64
+        and dtype is not FP8
         and device_type != "meta"
         and torch.is_autocast_enabled(device_type)
     ):

@@ -1,16 +1,18 @@
 """From a task and its tensors to a cached choice. Every eager call comes through here."""
 
 import functools
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convolt.planning.choice import Choice, choose
 from convolt.planning.options import Options
-from convolt.planning.tasks import READS, Task, is_channels_last
+from convolt.planning.tasks import READS, Fused, Task, is_channels_last
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import ALIGNMENT, Operand
-from convolt.runtime.devices import describe
+from convolt.runtime.devices import check_precision, describe
 
 # A training step of a large network needs a few hundred plans for each input size.
 CAPACITY = 8192
@@ -31,20 +33,28 @@ def execute(
     second: Tensor,
     bias: Tensor | None,
     out: Tensor | None = None,
+    fused: Fused | None = None,
 ) -> Tensor:
     """Run a task on plain tensors that have its shapes, one dtype and one device.
 
     A weight gradient writes `bias`, with the bias's gradient.
     """
-    run = find(task, options, first, second, bias, out).prepared.run
+    run = find(task, options, first, second, bias, out, fused).prepared.run
+    others = () if fused is None else fused.tensors
     if _autocast_enabled():
         with torch._C._DisableAutocast():  # the dtype is settled; torch's calls must not change it
-            return run(first, second, bias, out)
-    return run(first, second, bias, out)
+            return run(first, second, bias, out, *others)
+    return run(first, second, bias, out, *others)
 
 
 def find(
-    task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None
+    task: Task,
+    options: str,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    fused: Fused | None = None,
 ) -> Choice:
     dtype = first.dtype
     return _choose(
@@ -58,7 +68,31 @@ def find(
         first.device,
         dtype is torch.float32 and first.is_cuda and _float32_precision("cuda", "conv") == "tf32",
         _cudnn_enabled(),
+        None if fused is None else _fused_key(first, bias, fused),
     )
+
+
+def _fused_key(first: Tensor, bias: Tensor | None, fused: Fused) -> tuple[Any, ...]:
+    operands = [
+        None if t is None else (t.shape, t.stride(), t.data_ptr() % ALIGNMENT == 0, t.dtype)
+        for t in (bias, *fused.tensors)
+    ]
+    return fused.result_dtype(first, bias), fused.activation, *operands
+
+
+def _with_fused(problem: ConvProblem, key: tuple[Any, ...]) -> ConvProblem:
+    dtype, activation, *operands = key
+    bias, scale, residual, history = (o and Operand(tuple(o[0]), *o[1:]) for o in operands)
+    if scale and scale.numel == 1:
+        scale = replace(scale, shape=problem.result.shape[1:2], strides=(0,))
+    check_precision(problem.dtype, problem.device.torch_device)
+    check_precision(dtype, problem.device.torch_device)
+    result = replace(problem.result, dtype=dtype)
+    if problem.computes is Pass.FORWARD:
+        problem = replace(problem, output=result, history=history)
+    else:
+        problem = replace(problem, input=result)
+    return replace(problem, bias=bias, scale=scale, residual=residual, activation=activation)
 
 
 @functools.lru_cache(maxsize=CAPACITY)
@@ -73,6 +107,7 @@ def _choose(
     device: torch.device,
     tf32: bool,
     cudnn_enabled: bool,  # only a part of the key: the vendor reads the switch itself
+    fused: tuple[Any, ...] | None,
 ) -> Choice:
     geometry, computes, channels_last = task
     operands = {
@@ -100,4 +135,4 @@ def _choose(
         tf32=tf32,
         workspace_limit=parsed.workspace_limit,
     )
-    return choose(problem, parsed)
+    return choose(problem if fused is None else _with_fused(problem, fused), parsed)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.torch_epilogue import finish
 from convolt.planning import rules
 from convolt.planning.options import Options
 from convolt.problems.conv import ConvProblem, Pass
@@ -32,7 +34,7 @@ class Verdict:
 def choose(problem: ConvProblem, options: Options) -> Choice:
     """The first algorithm, in the rules' order, to which there is no objection."""
     if has_nothing_to_sum(problem):
-        return Choice(problem, NO_ALGORITHM, _with_bias_grad(problem, _bias_only(problem)))
+        return Choice(problem, NO_ALGORITHM, _with_bias_grad(problem, _without_sums(problem)))
     if options.algorithm is not None:
         verdict = judge(options.algorithm, problem, options)
         if verdict.prepared is None or verdict.objection is not None:
@@ -111,14 +113,19 @@ def _with_bias_grad(problem: ConvProblem, prepared: Prepared) -> Prepared:
     return replace(prepared, run=run, sums_bias=True)
 
 
-def _bias_only(problem: ConvProblem) -> Prepared:
-    result = problem.result
-    per_channel = (result.shape[1],) + (1,) * problem.window.rank
+def _without_sums(problem: ConvProblem) -> Prepared:
+    result, dtype = problem.result, problem.result_dtype
+    cell = (1,) * len(result.shape)
 
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def run(
+        first: Tensor, _: Tensor, bias: Tensor | None, out: Tensor | None, *fused: Any
+    ) -> Tensor:
         if out is None:
-            out = first.new_empty_strided(result.shape, result.strides)
-        return out.zero_() if bias is None else out.copy_(bias.view(per_channel))
+            out = first.new_empty_strided(result.shape, result.strides, dtype=dtype)
+        if not fused:
+            return out.zero_() if bias is None else out.copy_(bias.view(-1, *cell[2:]))
+        zero = first.new_zeros(cell, dtype=torch.float64)
+        return out.copy_(finish(zero, bias, fused[0], fused[1], problem.activation, dtype))
 
     return Prepared(run)
 

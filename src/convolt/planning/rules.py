@@ -13,9 +13,10 @@ from convolt.planning.traits import (
     is_one_window,
 )
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.epilogue import LARGEST
 
 # The GPUs on which the rules below were measured. Elsewhere the vendor is the safer guess.
-_MEASURED_CAPABILITIES = (90,)
+MEASURED_CAPABILITIES = (90,)
 
 _FALLBACKS = ("block_diagonal", *PLAIN, "direct", "depthwise", "banded", "strip_gemm")
 _COLUMNS = ("im2col", "col2im")  # never faster, but their workspace shrinks to fit
@@ -24,6 +25,7 @@ _COLUMNS = ("im2col", "col2im")  # never faster, but their workspace shrinks to 
 _FEWEST_DEPTHWISE_PRODUCTS = 2**26
 _FEWEST_NARROW_PRODUCTS = 2**28
 _FEWEST_DENSE_PRODUCTS = 2**31
+_FEWEST_FUSED_PRODUCTS = 2**29
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, however few their own
 
@@ -38,11 +40,17 @@ def preference(problem: ConvProblem) -> tuple[str, ...]:
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     device = problem.device
-    if device.interpreted or device.capability not in _MEASURED_CAPABILITIES:
+    if problem.dtype in LARGEST:
+        return True  # the vendor has to widen them, and int8 to float64
+    if device.interpreted or device.capability not in MEASURED_CAPABILITIES:
         return False
     if not _suits_dtype(problem, suited):
         return False
     products = problem.output.numel * math.prod(problem.weight.shape[1:])
+    if problem.has_epilogue or problem.history:
+        if suited or problem.result_dtype != problem.dtype:
+            return True  # one launch against several
+        return products >= _FEWEST_FUSED_PRODUCTS
     if "depthwise" in suited:
         return products >= _FEWEST_DEPTHWISE_PRODUCTS and not _cudnn_ties_depthwise(problem)
     is_tied = problem.computes is not Pass.WEIGHT_GRAD and _cudnn_ties_gemm(problem)

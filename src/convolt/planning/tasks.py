@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from convolt.problems.conv import Pass
+from convolt.problems.epilogue import FP8, keeps_integers
 from convolt.problems.window import Window
 
 Shape = tuple[int, ...]
@@ -44,6 +46,28 @@ class Task(NamedTuple):
     channels_last: bool | None  # of the result; None: if either operand is
 
 
+class Fused(NamedTuple):
+    """What a call brings beyond two operands and a bias; see `ConvProblem`."""
+
+    scale: Tensor | None = None  # of one element, or one per channel
+    residual: Tensor | None = None
+    history: Tensor | None = None
+    activation: str | None = None
+    out_dtype: torch.dtype | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.scale, self.residual, self.history
+
+    def result_dtype(self, first: Tensor, bias: Tensor | None) -> torch.dtype:
+        if self.out_dtype is not None:
+            return self.out_dtype
+        if first.dtype is not torch.int8:
+            return torch.bfloat16 if first.dtype is FP8 else first.dtype
+        added = [None if tensor is None else tensor.dtype for tensor in (bias, self.residual)]
+        return torch.int32 if keeps_integers(self.scale, added, self.activation) else torch.float32
+
+
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Torch's test for 4-D and 5-D tensors, in every rank: gaps are allowed, doubt means no."""
     if strides[1] == 0:
@@ -63,6 +87,10 @@ def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> No
             f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; "
             f"convert one of them, as in {name}.to({first.dtype})."
         )
+    check_device(name, tensor, first_name, first)
+
+
+def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
     if tensor.device != first.device:
         raise ValueError(
             f"{name} is on {tensor.device} but {first_name} is on {first.device}; "

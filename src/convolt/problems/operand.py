@@ -7,6 +7,7 @@ import torch
 
 # Bytes in the widest load or store, and the unit of TMA's addresses.
 ALIGNMENT = 16
+LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
 
 # By size in bytes: the dtype in which elements move when their values do not matter.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -17,6 +18,7 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     aligned: bool = True  # whether the first element's address is a multiple of ALIGNMENT
+    dtype: torch.dtype | None = None  # None: that of the problem
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Operand":

@@ -29,6 +29,15 @@ class Slide:
         return self.before > 0 or self.after > 0
 
     @property
+    def repeats_cells(self) -> bool:
+        """Whether some tap reads padding that is not zeros."""
+        return self.is_padded and self.mode != "zeros"
+
+    @property
+    def effective_mode(self) -> str:
+        return self.mode if self.is_padded else "zeros"
+
+    @property
     def is_identity(self) -> bool:
         """Whether each output cell reads the input cell of the same index, and no other."""
         still = self.taps == self.stride == 1 and self.before == 0

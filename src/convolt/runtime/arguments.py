@@ -19,6 +19,7 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.uint8: "u8",
     torch.uint16: "u16",
     torch.int8: "i8",

@@ -7,6 +7,7 @@ import os
 import torch
 
 from convolt.problems.device import Device
+from convolt.problems.epilogue import FP8, FP8_CAPABILITY
 
 _OLDEST_CAPABILITY = 80  # Triton's own limit
 
@@ -27,3 +28,13 @@ def describe(device: torch.device) -> Device:
         # A Hopper with few processors, so that small problems still loop over several tiles.
         return Device(device, "Triton interpreter", 90, 3, 227 * 1024, True, interpreted=True)
     return Device(device, device.type)
+
+
+def check_precision(dtype: torch.dtype, device: torch.device) -> None:
+    if dtype is FP8 and device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if major * 10 + minor < FP8_CAPABILITY:
+            raise ValueError(
+                f"{torch.cuda.get_device_name(device)} has no fp8 arithmetic, which came with "
+                f"compute capability {FP8_CAPABILITY / 10}; use int8 or bfloat16 on this GPU."
+            )

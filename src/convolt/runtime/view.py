@@ -27,7 +27,7 @@ class View:
 
     @classmethod
     def of(cls, slot: int, operand: Operand, dtype: torch.dtype) -> "View":
-        return cls(slot, dtype, operand.shape, operand.strides, 0, operand.aligned)
+        return cls(slot, operand.dtype or dtype, operand.shape, operand.strides, 0, operand.aligned)
 
     @property
     def rank(self) -> int:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from convolt.algorithms.deform.layer import DeformLayer
 from convolt.problems.integers import ceil_div
-from convolt.problems.operand import ALIGNMENT
+from convolt.problems.operand import ALIGNMENT, LINE_BYTES
 from convolt.runtime.compiler import Resources
 
 _SHORTEST_SIDE = 16  # of a `tl.dot`
-_LINE_BYTES = 128  # of the caches
 _SAMPLING_ROWS = 256  # making a sample takes about as long as multiplying it with this many rows
 _LOADS_IN_FLIGHT = 8  # vectors for each lane
 _WIDE = Resources(warps=8, resident=2)
@@ -31,12 +30,12 @@ def sampling_tile(layer: DeformLayer) -> Tile:
 
 def data_grad_tile(layer: DeformLayer) -> Tile:
     """Its rows are the steps of a loop."""
-    return _tile(layer, _LINE_BYTES // layer.itemsize, stages=3)
+    return _tile(layer, LINE_BYTES // layer.itemsize, stages=3)
 
 
 def _tile(layer: DeformLayer, most_rows: int, stages: int) -> Tile:
     """Only wide tiles gain from loads that run `stages` ahead; narrow ones lose up to half."""
-    width = math.gcd(layer.padded_channels, _LINE_BYTES // layer.itemsize)
+    width = math.gcd(layer.padded_channels, LINE_BYTES // layer.itemsize)
     if layer.is_depthwise:
         rows, taps = 1, 1
     else:

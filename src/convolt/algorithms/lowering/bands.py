@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from convolt.algorithms.epilogue import Epilogue
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering import gemm, gemm_weight_grad
 from convolt.algorithms.lowering.copies import copy, sum_axes
+from convolt.algorithms.lowering.padding import written_out
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable
@@ -39,7 +41,7 @@ class Bands:
 
 
 def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
-    layer = layer.simplified(keep_batch=True)  # a band spreads a NaN along the last axis
+    layer = _readable(program, layer)
     clocks: dict[Bands, float] = {}
     for cells in _block_lengths(layer):
         trial = Program(program.device)
@@ -58,18 +60,23 @@ def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
 
 
 def lower(program: Program, layer: Layer, bands: Bands) -> None:
-    layer = layer.simplified(keep_batch=True)
+    layer = _readable(program, layer)
     if isinstance(bands.tiling, Panels):
         banded, diagonals, bias_by_cell = _banded_layer(program, layer, bands.cells)
         has_bias = gemm_weight_grad.lower(program, banded, bands.tiling)
         sum_axes(program, diagonals, layer.weight)
-        if has_bias and layer.bias and bias_by_cell:
-            sum_axes(program, bias_by_cell, layer.bias.split(0, layer.out_channels))
+        if has_bias and layer.bias_grad and bias_by_cell:
+            sum_axes(program, bias_by_cell, layer.bias_grad.split(0, layer.out_channels))
         return
-    product, bias, result = _banded_product(program, layer, bands.cells)
-    gemm.launch(program, product, bands.tiling, bias, tf32=layer.tf32)
+    product, result = _banded_product(program, layer, bands.cells)
+    gemm.launch(program, product, bands.tiling, tf32=layer.tf32)
     if program.is_scratch(result):
         copy(program, result, Product.unstaged(layer).target)
+
+
+def _readable(program: Program, layer: Layer) -> Layer:
+    """The batch stays apart, since a band spreads a NaN along the last axis."""
+    return written_out(program, layer.simplified(keep_batch=True))
 
 
 def _block_lengths(layer: Layer) -> list[int]:
@@ -83,10 +90,8 @@ def _block_lengths(layer: Layer) -> list[int]:
     return list(dict.fromkeys(unit * min(max(count, 1), most) for count in counts))
 
 
-def _banded_product(
-    program: Program, layer: Layer, cells: int
-) -> tuple[Product, View | None, View]:
-    """The product of blocks, its bias, and its result in the shape of the layer's."""
+def _banded_product(program: Program, layer: Layer, cells: int) -> tuple[Product, View]:
+    """The product of blocks, and its result in the shape of the layer's."""
     plain = Product.unstaged(layer)
     source, target, walk = plain.source, plain.target, plain.walks[-1]
     blocks = walk.spanned(cells, target.shape[-1]).trimmed(source.shape[-1])
@@ -106,12 +111,28 @@ def _banded_product(
     reuse = layer.taps * target.shape[CHANNEL]
     source, loader = readable(program, layer, source, walks, reuse, source.shape[BATCH:], {})
     result, in_blocks = _writable(program, target, cells)
-    bias = layer.bias
+    epilogue = layer.epilogue
     if in_blocks:
         band = _by_cell(program, band)
-        bias = bias and _repeated(program, bias.split(0, target.shape[CHANNEL]), cells)
-    product = Product(source, loader, band.move(-1, 3), in_blocks or result, walks)
-    return product, bias, result
+        epilogue = _epilogue_in_blocks(program, epilogue, target.shape[CHANNEL], cells)
+    elif epilogue.residual and is_planar(result) and not is_planar(epilogue.residual):
+        planes = program.scratch(result.shape, epilogue.residual.dtype)
+        copy(program, epilogue.residual, planes)
+        epilogue = replace(epilogue, residual=planes)
+    return Product(source, loader, band.move(-1, 3), in_blocks or result, walks, epilogue), result
+
+
+def _epilogue_in_blocks(program: Program, plain: Epilogue, channels: int, cells: int) -> Epilogue:
+    bias, scale = (
+        view and _repeated(program, view.split(0, channels), cells)
+        for view in (plain.bias, plain.scale)
+    )
+    residual = plain.residual and _in_blocks(plain.residual, cells)
+    if plain.residual and not residual:
+        buffer = _block_buffer(program, plain.residual, cells)
+        copy(program, plain.residual, buffer)
+        residual = _in_blocks(buffer, cells)
+    return Epilogue(bias, scale, residual, plain.activation)
 
 
 def _writable(program: Program, target: View, cells: int) -> tuple[View, View | None]:
@@ -119,7 +140,7 @@ def _writable(program: Program, target: View, cells: int) -> tuple[View, View | 
 
     Blocks store as whole vectors. Otherwise a tile interleaves its cells, a power of two of them.
     """
-    groups, channels, *outer, length = target.shape
+    groups, *_, length = target.shape
     interleaves = cells.bit_count() == 1
     if cells == 1 or (interleaves and is_planar(target)):
         return target, None
@@ -127,9 +148,14 @@ def _writable(program: Program, target: View, cells: int) -> tuple[View, View | 
         return target, in_blocks
     if interleaves:  # with groups, the cells of one lie far apart
         return program.scratch(target.shape, target.dtype) if groups > 1 else target, None
-    shape = (groups, *outer, round_up(length, cells), channels)
-    buffer = program.scratch(shape, target.dtype).move(-1, CHANNEL)
+    buffer = _block_buffer(program, target, cells)
     return buffer.slice(-1, 0, length), _in_blocks(buffer, cells)
+
+
+def _block_buffer(program: Program, like: View, cells: int) -> View:
+    groups, channels, *outer, length = like.shape
+    shape = (groups, *outer, round_up(length, cells), channels)
+    return program.scratch(shape, like.dtype).move(-1, CHANNEL)
 
 
 def _by_cell(program: Program, band: View) -> View:
@@ -218,9 +244,9 @@ def _banded_layer(program: Program, layer: Layer, cells: int) -> tuple[Layer, Vi
     strides = (cell_pitch, group_pitch, row_pitch, 1, *tap_pitches, slide.dilation * in_pitch)
     diagonals = replace(band, shape=(cells, *layer.weight.shape), strides=strides)
     bias = by_cell = None
-    if layer.bias:
+    if layer.bias_grad:
         totals = program.scratch(shape[:2], band.dtype)
         bias = totals.flatten(0, 2)
         by_cell = totals.unfold(1, 0, (cells, out_pitch), (layer.out_channels, 1)).move(1, 0)
-    banded = replace(layer, input=input, weight=band.move(-1, 2), output=output, bias=bias)
+    banded = replace(layer, input=input, weight=band.move(-1, 2), output=output, bias_grad=bias)
     return banded.with_slides(len(layer.slides) - 1, 1, wide_slide), diagonals, by_cell

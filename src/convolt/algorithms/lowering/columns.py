@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
+from convolt.algorithms.epilogue import Epilogue, channel_numbers
 from convolt.algorithms.layer import KERNEL, Layer, channels_last_scratch
 from convolt.algorithms.lowering import gemm, gemm_weight_grad
-from convolt.algorithms.lowering.copies import copy, sum_axes
+from convolt.algorithms.lowering.copies import convert, copy, sum_axes
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.windowed import Windowed
 from convolt.algorithms.lowering.windows import fold, unfold
+from convolt.problems.epilogue import sum_dtype
 from convolt.problems.integers import ceil_div, round_up
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.slide import Slide
@@ -26,7 +28,9 @@ Piece = Sequence[range]
 def forward(program: Program, layer: Layer, piece: Piece) -> None:
     columns = _unfolded(program, layer, piece)
     output = _part(layer.output, piece)
-    _multiply(program, _product(layer, columns, _packed(program, layer.weight), output))
+    product = _product(layer, columns, _packed(program, layer.weight), output)
+    epilogue = layer.epilogue.reshaped(lambda view: _part(view, piece))
+    gemm.lower_with_best_tiles(program, replace(product, epilogue=epilogue))
 
 
 def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
@@ -35,9 +39,10 @@ def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
     reached = list(map(_windows_over, layer.slides, cells))
     output = _staged(program, layer.output, [range(layer.out_channels), *reached])
     weight = _packed(program, layer.weight.slice(2, channels.start, len(channels)))
-    dtype = torch.promote_types(output.dtype, torch.float32)  # so that the result is rounded once
+    dtype = sum_dtype(output.dtype)  # so that the result is rounded once
     columns = _scratch(program, (layer.groups, weight.shape[2], *output.shape[BATCH:]), dtype)
-    _multiply(program, replace(_product(layer, columns, weight, output), bias=None))
+    product = _product(layer, columns, weight, output)
+    gemm.lower_with_best_tiles(program, replace(product, epilogue=Epilogue()))
 
     held = list(map(_cells_folded, layer.slides, cells, reached))
     slides = [
@@ -46,26 +51,23 @@ def input_grad(program: Program, layer: Layer, piece: Piece) -> None:
             size=len(own),
             output_size=len(windows),
             before=slide.before + own.start - windows.start * slide.stride,
-            mode=slide.mode if slide.is_padded else "zeros",
+            mode=slide.effective_mode,
         )
         for slide, own, windows in zip(layer.slides, held, reached, strict=True)
     ]
     image = result = _part(layer.input, piece)
-    if held != cells:
+    is_staged = held != cells or layer.epilogue != Epilogue() or result.dtype != output.dtype
+    if is_staged:
         room = map(_most_cells_folded, layer.slides, cells, reached)
-        image = _scratch(program, (*result.shape[:BATCH], *room), result.dtype)
+        image = _scratch(program, (*result.shape[:BATCH], *room), dtype)
         image = _part(image, [range(len(own)) for own in (channels, *held)])
-    work = _windowed(image, columns, slides)
-    if layer.bias:
-        bias = layer.bias.split(0, layer.in_channels).slice(CHANNEL, channels.start, len(channels))
-        for own in held:
-            bias = bias.expand(bias.rank, len(own))
-        work = replace(work, bias=bias.move(CHANNEL, 0))
-    fold(program, work)
-    if held != cells:
+    fold(program, _windowed(image, columns, slides))
+    if is_staged:
         pairs = zip(cells, held, strict=True)
         inner = [range(own.start - wide.start, own.stop - wide.start) for own, wide in pairs]
-        copy(program, _part(image, [range(len(channels)), *inner]), result)
+        sums = _part(image, [range(len(channels)), *inner])
+        epilogue = layer.epilogue.reshaped(lambda view: _part(view, piece))
+        convert(program, sums, result, epilogue, _part(channel_numbers(layer.input), piece))
 
 
 def weight_grad(
@@ -76,7 +78,7 @@ def weight_grad(
     output = _staged(program, layer.output, piece)
     total, latest = (sums.slice(0, index, 1).flatten(0, 2) for index in (0, 1))
     target = (total if panels is None else latest).flatten(2, total.rank)
-    product = replace(_product(layer, columns, target, output), bias=None)
+    product = replace(_product(layer, columns, target, output), bias_grad=None)
     chosen = panels
     if chosen is None:
         clocks = gemm_weight_grad.candidates(Program(program.device), product)
@@ -92,15 +94,11 @@ def weight_grad(
     return chosen
 
 
-def _repeats_cells(slide: Slide) -> bool:
-    return slide.mode != "zeros" and slide.is_padded
-
-
 def _windows_over(slide: Slide, cells: range) -> range:
     """As many for every piece of this length, so that all take the same scratch."""
     if len(cells) == slide.size:
         return range(slide.output_size)
-    if _repeats_cells(slide):  # a cell's mirror image lies up to twice the padding away
+    if slide.repeats_cells:  # a cell's mirror image lies up to twice the padding away
         cells = range(
             cells.start - 2 * slide.before - slide.stride,
             cells.stop + 2 * slide.after + slide.stride,
@@ -113,7 +111,7 @@ def _windows_over(slide: Slide, cells: range) -> range:
 
 def _cells_folded(slide: Slide, cells: range, windows: range) -> range:
     """Where padding repeats cells, all under the windows: only an image's own edges may do so."""
-    if not _repeats_cells(slide):
+    if not slide.repeats_cells:
         return cells
     start = windows.start * slide.stride - slide.before
     stop = start + (len(windows) - 1) * slide.stride + slide.span
@@ -123,7 +121,7 @@ def _cells_folded(slide: Slide, cells: range, windows: range) -> range:
 
 def _most_cells_folded(slide: Slide, cells: range, windows: range) -> int:
     most = min(len(windows) * slide.stride + slide.span, slide.size)
-    return most if _repeats_cells(slide) else len(cells)
+    return most if slide.repeats_cells else len(cells)
 
 
 def _part(activation: View, piece: Piece) -> View:
@@ -179,8 +177,3 @@ def _product(layer: Layer, columns: View, weight: View, output: View) -> Layer:
         weight = weight.expand(KERNEL)
     slides = tuple(Slide(size, size) for size in output.shape[BATCH:])
     return replace(layer, input=columns, weight=weight, output=output, slides=slides)
-
-
-def _multiply(program: Program, product: Layer) -> None:
-    clocks = gemm.candidates(Program(program.device), product)
-    gemm.lower(program, product, min(clocks, key=clocks.__getitem__))

@@ -1,14 +1,18 @@
 """Launching the copies that transpose activations, pack weights, pad, and add partial sums."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from operator import methodcaller
+from typing import Any
 
 import torch
 
+from convolt.algorithms.epilogue import Epilogue
 from convolt.kernels.gpu.borders import Repeats, mode_argument
 from convolt.kernels.gpu.copy import CopyAxis, copy_tiles, fold_tiles
 from convolt.kernels.gpu.digits import Divisor, digits
+from convolt.kernels.gpu.epilogue import epilogue_arguments
 from convolt.kernels.gpu.interleave import interleave_vectors
 from convolt.problems.integers import ceil_div, next_power_of_2, round_up
 from convolt.problems.operand import ALIGNMENT, BITS
@@ -31,6 +35,7 @@ _SMALLEST_FOLD_TILE = 128
 _MOST_TERMS = 400
 _INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
 _INTERLEAVE_LANES = 128
+_BARE = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,8 @@ class _Copy:
 
     source: View
     target: View
-    bias: View
+    channels: View  # see `channel_numbers`
+    residual: View
     borders: tuple[tuple[int, str] | None, ...]
 
     @property
@@ -53,9 +59,16 @@ class _Copy:
         aligned = self.target.run_alignment(-2) * self.target.dtype.itemsize >= ALIGNMENT
         return self.transposes and not aligned
 
+    @property
+    def views(self) -> tuple[View, View, View, View]:
+        return self.source, self.target, self.channels, self.residual
+
+    def changed(self, change: Callable[[View], View], borders: Iterable[Any]) -> "_Copy":
+        source, target, channels, residual = map(change, self.views)
+        return _Copy(source, target, channels, residual, tuple(borders))
+
     def permute(self, order: list[int]) -> "_Copy":
-        source, target, bias = (v.permute(order) for v in (self.source, self.target, self.bias))
-        return _Copy(source, target, bias, tuple(self.borders[axis] for axis in order))
+        return self.changed(lambda view: view.permute(order), [self.borders[a] for a in order])
 
 
 def copy(program: Program, source: View, target: View, borders: Borders | None = None) -> None:
@@ -64,12 +77,35 @@ def copy(program: Program, source: View, target: View, borders: Borders | None =
     if size not in BITS:  # complex128 moves as two halves
         source, target = _halves(source), _halves(target)
     bits = BITS[source.dtype.itemsize]
-    work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), None, borders or {})
+    work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), borders or {})
     if not _interleave(program, work):
-        _copy_tiles(program, work)
+        _copy_tiles(program, work, dict.fromkeys(("bias", "scale", "residual", "finish")))
 
 
-def _copy_tiles(program: Program, work: _Copy) -> None:
+def convert(
+    program: Program, source: View, target: View, epilogue: Epilogue, channels: View | None = None
+) -> None:
+    """Record `target = epilogue(source)`. `channels` numbers the target's, if they have terms."""
+    work = _arrange(source, target, {}, channels, epilogue.residual)
+    _copy_tiles(program, work, _finishing(work, epilogue))
+
+
+def tiles_of(program: Program, view: View) -> tuple[tuple[CopyAxis, ...], tuple[int, int], int]:
+    """A cover of the view in the order of its memory: the axes, a tile's shape and their number."""
+    work = _arrange(view, view, {})
+    tile = _tile_shape(work, program.device.processors, _SMALLEST_TILE)
+    axes, count = _axes(work, tile, folds=False)
+    return axes, tile, count
+
+
+def _finishing(work: _Copy, epilogue: Epilogue) -> dict[str, Any]:
+    first = work.channels.offset
+    bias, scale = (v and v.slice(0, first, v.numel) for v in (epilogue.bias, epilogue.scale))
+    residual = epilogue.residual and work.residual
+    return epilogue_arguments(bias, scale, residual, epilogue.activation)
+
+
+def _copy_tiles(program: Program, work: _Copy, finishing: dict[str, Any]) -> None:
     tile = _tile_shape(work, program.device.processors, _SMALLEST_TILE)
     axes, programs = _axes(work, tile, folds=False)
     border = work.borders[-1]
@@ -81,10 +117,11 @@ def _copy_tiles(program: Program, work: _Copy) -> None:
         source=work.source,
         target=work.target,
         axes=axes,
-        is_independent=int(not program.is_scratch(work.source)),
+        is_independent=int(not (program.is_scratch(work.source) or finishing["finish"])),
         ROWS=tile[0],
         COLUMNS=tile[1],
         SCATTERED=work.source.strides[-1] != 1 or (border is not None and border[1] != "zeros"),
+        **finishing,
     )
 
 
@@ -124,10 +161,15 @@ def _interleave(program: Program, work: _Copy) -> bool:
 
 
 def fold(
-    program: Program, source: View, target: View, borders: Borders, bias: View | None = None
+    program: Program,
+    source: View,
+    target: View,
+    borders: Borders,
+    epilogue: Epilogue = _BARE,
+    channels: View | None = None,
 ) -> None:
-    """Record the adjoint of `copy`, plus a bias of the target's shape, rounding once."""
-    work = _arrange(source, target, bias, borders)
+    """Record the adjoint of `copy`, and then an epilogue as `convert` takes it, rounding once."""
+    work = _arrange(source, target, borders, channels, epilogue.residual)
     tile = _tile_shape(work, program.device.processors, _SMALLEST_FOLD_TILE)
     axes, programs = _axes(work, tile, folds=True)
     terms = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
@@ -137,13 +179,13 @@ def fold(
         Resources(),
         early=True,
         source=work.source,
-        bias=bias and work.bias,
         target=work.target,
         axes=axes,
         terms=terms,
         ROWS=tile[0],
         COLUMNS=tile[1],
         TERMS=max(_FOLD_LOADS // math.prod(tile), 1),
+        **_finishing(work, epilogue),
     )
 
 
@@ -165,27 +207,31 @@ def _halves(view: View) -> View:
     return replace(view, dtype=torch.int64, shape=(*view.shape, 2), strides=(*strides, 1))
 
 
-def _arrange(source: View, target: View, bias: View | None, borders: Borders) -> _Copy:
+def _arrange(
+    source: View,
+    target: View,
+    borders: Borders,
+    channels: View | None = None,
+    residual: View | None = None,
+) -> _Copy:
     """Merge the axes that can be, and put last the two that a tile should span."""
-    bias = bias or replace(target, strides=(0,) * target.rank)
+    unused = replace(target, strides=(0,) * target.rank, offset=0)
     by_axis = tuple(
         borders.get(axis, (0, "zeros") if source.shape[axis] != size else None)
         for axis, size in enumerate(target.shape)
     )
     kept = [axis for axis in range(target.rank) if target.shape[axis] > 1 or by_axis[axis]]
     kept.sort(key=lambda axis: (target.shape[axis] > 1, -abs(target.strides[axis])))
-    work = _Copy(source, target, bias, by_axis).permute(kept)
+    work = _Copy(source, target, channels or unused, residual or unused, by_axis).permute(kept)
 
     for axis in reversed(range(len(kept) - 1)):
-        if not any(work.borders[axis : axis + 2]):
-            views = [v.merge(axis, axis + 2) for v in (work.source, work.target, work.bias)]
-            if views[0] and views[1] and views[2]:
-                rest = work.borders[:axis] + work.borders[axis + 1 :]
-                work = _Copy(views[0], views[1], views[2], rest)
+        pair = axis, axis + 2
+        if not any(work.borders[slice(*pair)]) and all(view.merge(*pair) for view in work.views):
+            rest = work.borders[:axis] + work.borders[axis + 1 :]
+            work = work.changed(methodcaller("flatten", *pair), rest)
     # Three axes at least, so that a batch of one shares its kernel with larger batches.
     while work.target.rank < 3:
-        source, target, bias = (v.expand(0) for v in (work.source, work.target, work.bias))
-        work = _Copy(source, target, bias, (None, *work.borders))
+        work = work.changed(lambda view: view.expand(0), (None, *work.borders))
 
     written = work.target.rank - 1
     spanned = [axis for axis in range(written + 1) if work.target.shape[axis] > 1]
@@ -238,7 +284,10 @@ def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[Cop
     written = rank - 2 if target.strides[-2] == 1 else rank - 1
     source_pitches = pitches(source, read, source.run_alignment(read))
     target_pitches = pitches(target, written, target.run_alignment(written))
-    bias_pitches = pitches(work.bias, None)
+    channel_pitches, residual_pitches = (
+        pitches(view, None) if any(view.strides) else (Const(0),) * rank
+        for view in (work.channels, work.residual)
+    )
     wide = source.is_wide or target.is_wide
 
     axes = []
@@ -260,7 +309,8 @@ def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[Cop
                 Repeats.of(mode if folds and mode else "zeros", size, before, after),
                 source_pitches[axis],
                 target_pitches[axis],
-                bias_pitches[axis] if any(work.bias.strides) else Const(0),
+                channel_pitches[axis],
+                residual_pitches[axis],
             )
         )
     return tuple(axes), math.prod(counts)

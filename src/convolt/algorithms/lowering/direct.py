@@ -1,13 +1,15 @@
 """Launching the direct kernels."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, Layer
+from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, TIME, Layer
 from convolt.kernels.gpu.borders import Repeats, mode_argument
 from convolt.kernels.gpu.boxes import cover
 from convolt.kernels.gpu.digits import Divisor
 from convolt.kernels.gpu.direct import Channels, DirectAxis, conv_direct, weight_grad_direct
+from convolt.kernels.gpu.epilogue import epilogue_arguments
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.conv import Pass
 from convolt.problems.integers import ceil_div
@@ -70,13 +72,23 @@ def lower(program: Program, layer: Layer) -> None:
             Resources(),
             activations=other,
             filters=weight,
-            bias=layer.bias,
+            history=layer.history,
             result=own,
-            bias_pitch=layer.bias.strides[0] if layer.bias else 0,
+            history_pitch=layer.history and _pitches(layer.history)[0],
+            history_axes=layer.history and _axes(_on_history(layer, layer.history), wide=wide),
+            residual_pitches=layer.epilogue.residual and _pitches(layer.epilogue.residual),
             terms=layer.taps * (repeats if transposed else 1),
             TRANSPOSED=transposed,
+            **epilogue_arguments(**vars(layer.epilogue)),
             **shared,
         )
+
+
+def _on_history(layer: Layer, history: View) -> Layer:
+    """The same windows, over the frames that precede the input."""
+    frames, slide = history.shape[TIME], layer.slides[TIME - BATCH]
+    earlier = replace(slide, size=frames, before=slide.before - frames)
+    return replace(layer, input=history).with_slides(TIME - BATCH, 1, earlier)
 
 
 def _pitches(activation: View) -> tuple[Scalar, ...]:

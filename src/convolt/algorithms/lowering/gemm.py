@@ -1,44 +1,69 @@
 """Launching the implicit GEMM of a forward pass or an input gradient."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import methodcaller
 
-import torch
-
+from convolt.algorithms.epilogue import Epilogue, channel_numbers
 from convolt.algorithms.layer import Layer, channels_last_scratch
+from convolt.algorithms.lowering import padding
 from convolt.algorithms.lowering.copies import fold
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import readable_output, readable_weights
+from convolt.algorithms.lowering.staging import (
+    readable_output,
+    readable_weights,
+    reads_boxes_in_place,
+)
 from convolt.algorithms.lowering.tiles import Interleave, Tiles, timed_tiles
 from convolt.kernels.gpu.digits import Divisor
+from convolt.kernels.gpu.epilogue import epilogue_arguments
 from convolt.kernels.gpu.gemm import Schedule, conv_gemm
 from convolt.kernels.gpu.sources import source_arguments
 from convolt.kernels.gpu.targets import target_argument
 from convolt.kernels.gpu.walks import Walk
 from convolt.kernels.gpu.weights import weight_arguments
 from convolt.problems.conv import Pass
+from convolt.problems.epilogue import sum_dtype
 from convolt.problems.integers import ceil_div
 from convolt.runtime.arguments import Const
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
 _SMALL_BUFFER_BYTES = 2**22  # not worth further launches
+PREFETCH = True
+
+_Cut = Callable[[View], View]
 
 
 def candidates(program: Program, layer: Layer) -> dict[Tiles, float]:
     if _folds(layer):
         layer = next(_unfolded_pieces(program, layer))[0]
+    layer = _without_edges(program, layer) or layer
     return dict(timed_tiles(Product.of(program, layer), program.device, tf32=layer.tf32))
 
 
 def lower(program: Program, layer: Layer, tiles: Tiles) -> None:
-    if not _folds(layer):
-        launch(program, Product.of(program, layer), tiles, layer.bias, tf32=layer.tf32)
-        return
-    for piece, result, bias in _unfolded_pieces(program, layer):
-        launch(program, Product.of(program, piece), tiles, None, tf32=layer.tf32)
-        fold(program, piece.input, result, layer.borders, bias)
+    if _folds(layer):
+        for piece, cut in _unfolded_pieces(program, layer):
+            launch(program, Product.of(program, piece), tiles, tf32=layer.tf32)
+            epilogue, channels = layer.epilogue.reshaped(cut), cut(channel_numbers(layer.input))
+            fold(program, piece.input, cut(layer.input), layer.borders, epilogue, channels)
+    elif inner := _without_edges(program, layer):
+        launch(program, Product.of(program, inner), tiles, tf32=layer.tf32)
+        lower_with_best_tiles(program, padding.edges(program, layer))
+    else:
+        launch(program, Product.of(program, layer), tiles, tf32=layer.tf32)
+
+
+def lower_with_best_tiles(program: Program, layer: Layer) -> None:
+    clocks = candidates(Program(program.device), layer)
+    lower(program, layer, min(clocks, key=clocks.__getitem__))
+
+
+def _without_edges(program: Program, layer: Layer) -> Layer | None:
+    inner = padding.without_edges(layer) if layer.computes is Pass.FORWARD else None
+    return inner if inner and reads_boxes_in_place(program.device, inner.simplified()) else None
 
 
 def _folds(layer: Layer) -> bool:
@@ -46,17 +71,14 @@ def _folds(layer: Layer) -> bool:
     return layer.computes is Pass.INPUT_GRAD and bool(layer.borders)
 
 
-def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, View, View | None]]:
-    """Layers that fill that buffer in turn, each with its part of the result and of the bias.
+def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, _Cut]]:
+    """Layers that fill that buffer in turn, each with what cuts its part from the result.
 
     The buffer is no larger than the result, if some axis without borders is long enough to cut.
     """
     result, slides = layer.input, layer.with_borders_inside()
-    bias = layer.bias and layer.bias.split(0, layer.in_channels)
-    for size in result.shape[BATCH:]:
-        bias = bias and bias.expand(bias.rank, size)
     shape = [*result.shape[:BATCH], *(slide.size for slide in slides)]
-    dtype = torch.promote_types(result.dtype, torch.float32)
+    dtype = sum_dtype(layer.output.dtype)
     allowed = max(result.numel * result.dtype.itemsize, _SMALL_BUFFER_BYTES)
     pieces = ceil_div(math.prod(shape) * dtype.itemsize, allowed)
     lengths = {axis: shape[axis] for axis in range(BATCH, len(shape)) if axis not in layer.borders}
@@ -65,7 +87,8 @@ def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, Vi
         axis = CHANNEL
     count = shape[axis] = ceil_div(shape[axis], pieces)
     buffer = channels_last_scratch(program, tuple(shape), dtype)
-    whole = readable_output(program, replace(layer, input=buffer, slides=slides, bias=None))[0]
+    bare = replace(layer, input=buffer, slides=slides, epilogue=Epilogue())
+    whole = readable_output(program, bare)[0]
     for start in range(0, result.shape[axis], count):
         start = min(start, result.shape[axis] - count)  # the last piece overlaps, and so is alike
         if axis == CHANNEL:
@@ -74,12 +97,10 @@ def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, Vi
             slide = slides[axis - BATCH]
             part = replace(slide, size=count, before=slide.before + start)
             piece = whole.with_slides(axis - BATCH, 1, part)
-        yield piece, result.slice(axis, start, count), bias and bias.slice(axis, start, count)
+        yield piece, methodcaller("slice", axis, start, count)
 
 
-def launch(
-    program: Program, product: Product, tiles: Tiles, bias: View | None, *, tf32: bool
-) -> None:
+def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> None:
     if tiles.interleave is Interleave.MERGED:
         product = product.merged()
     spreads = [walk.phases for walk in product.walks]
@@ -90,9 +111,16 @@ def launch(
 
     weight, weight_loader = readable_weights(program, product.weight, 2, product.loader)
     filters, weights = weight_arguments(weight, weight_loader, tiles.rows, tiles.depth, tf32=tf32)
-    activations, source = source_arguments(
-        product.source, product.loader, product.walks, boxes, tiles.depth, tf32=tf32
-    )
+    past, epilogue = product.history, product.epilogue
+    reading = (product.loader, product.walks, boxes, tiles.depth)
+    borders = {
+        index: ((past if past and mode == "zeros" else product.source).shape[BATCH + index], mode)
+        for index, mode in product.borders
+    }
+    activations, source = source_arguments(product.source, *reading, tf32=tf32, borders=borders)
+    storing = (spreads, boxes, cells, product.skipped)
+    part = boxes.part(tiles.parts)
+    described = product.residual_descriptor(tiles.rows, part) if tiles.tma_store else None
     row_blocks = ceil_div(product.rows, tiles.rows)
     phases = product.phases // (1 + paired)
     count = product.count_tiles(tiles.rows, boxes) // (1 + paired)
@@ -114,14 +142,13 @@ def launch(
         tiles.resources,
         activations=activations,
         filters=filters,
-        bias=bias,
-        result=product.descriptor(tiles.rows, boxes) if tiles.tma_store else product.target,
+        history=past and source_arguments(past, *reading, tf32=tf32)[0],
+        result=product.descriptor(tiles.rows, part) if tiles.tma_store else product.target,
         source=source,
         weights=weights,
-        bias_pitch=bias.strides[0] if bias else 0,
-        target=target_argument(
-            product.target, spreads, boxes, cells, product.skipped, tma=tiles.tma_store
-        ),
+        target=target_argument(product.target, *storing, tma=tiles.tma_store),
+        residual_cells=epilogue.residual
+        and target_argument(epilogue.residual, *storing, tma=False),
         walk=tuple(map(Walk.axis, product.walks, product.trimmed_sizes)),
         boxes=boxes.axes(),
         schedule=schedule,
@@ -130,8 +157,13 @@ def launch(
         DEPTH=tiles.depth,
         MERGED=product.cells,
         PAIRED=paired,
+        PARTS=tiles.parts,
         PERSISTENT=tiles.persistent,
         PRECISION="tf32" if tf32 else "ieee",
+        PREFETCH=PREFETCH,
+        residual_boxes=described,
+        residual_corner=described and target_argument(epilogue.residual, *storing, tma=True),
+        **epilogue_arguments(**vars(epilogue)),
     )
 
 

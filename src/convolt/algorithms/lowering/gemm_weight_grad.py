@@ -30,7 +30,7 @@ def lower(program: Program, layer: Layer, panels: Panels) -> bool:
     """Returns whether it fills the bias's gradient too."""
     correlation = Correlation.of(program, layer)
     if not _has_room_for_bias(correlation, panels):
-        correlation = replace(correlation, layer=replace(correlation.layer, bias=None))
+        correlation = replace(correlation, layer=replace(correlation.layer, bias_grad=None))
     weight = correlation.layer.weight.move(2, -1)  # (group, out, *taps, in), as the kernel writes
     if panels.splits > 1:
         dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -43,7 +43,7 @@ def lower(program: Program, layer: Layer, panels: Panels) -> bool:
         ordered = program.scratch(weight.shape, weight.dtype)
         _launch(program, correlation, panels, ordered.expand(0))
         copy(program, ordered, weight)
-    return correlation.layer.bias is not None
+    return correlation.layer.bias_grad is not None
 
 
 def _has_room_for_bias(correlation: Correlation, panels: Panels) -> bool:
@@ -67,8 +67,8 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
 
     result = result.flatten(KERNEL, result.rank - 1).move(KERNEL, 2)
     vector = result.vector(-1)
-    bias_partials = layer.bias and program.scratch(
-        (panels.splits, *layer.bias.shape), torch.float32
+    bias_partials = layer.bias_grad and program.scratch(
+        (panels.splits, *layer.bias_grad.shape), torch.float32
     )
     partials = Partials(
         Const(layer.taps),
@@ -107,5 +107,5 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         PANELS=panels.panels,
         PRECISION="tf32" if layer.tf32 else "ieee",
     )
-    if layer.bias and bias_partials:
-        sum_axes(program, bias_partials, layer.bias)
+    if layer.bias_grad and bias_partials:
+        sum_axes(program, bias_partials, layer.bias_grad)

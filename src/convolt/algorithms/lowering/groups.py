@@ -29,8 +29,7 @@ def merged_groups(program: Program, layer: Layer, members: int) -> Iterator[Laye
         )
         copy(program, _sheared(padded.slice(-2, members - 1, members), -1), blocks)
     merged = blocks.flatten(blocks.rank - 2, blocks.rank).flatten(1, 3).move(-1, 2)
-    input, output = (v.split(0, members).flatten(1, 3) for v in (layer.input, layer.output))
-    yield replace(layer, input=input, weight=merged, output=output)
+    yield layer.reshaped(lambda view: view.split(0, members).flatten(1, 3), merged)
     if layer.computes is Pass.WEIGHT_GRAD:
         diagonal = _sheared(blocks.slice(-2, 0, 1), 1)
         copy(program, diagonal.flatten(diagonal.rank - 2, diagonal.rank), weight)

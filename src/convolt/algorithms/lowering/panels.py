@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convolt.algorithms.lowering.correlation import Correlation
-from convolt.algorithms.lowering.staging import LINE_BYTES
 from convolt.problems.device import Device
 from convolt.problems.integers import ceil_div
+from convolt.problems.operand import LINE_BYTES
 from convolt.runtime.compiler import Resources
 
 

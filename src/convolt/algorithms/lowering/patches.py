@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.algorithms.lowering.copies import copy
-from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, LINE_BYTES
+from convolt.algorithms.lowering.staging import FEWEST_CHANNELS
 from convolt.problems.conv import Pass
+from convolt.problems.operand import LINE_BYTES
 from convolt.problems.slide import Slide
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
@@ -57,7 +58,8 @@ def _mergeable_axes(program: Program, layer: Layer) -> tuple[Layer, Sequence[int
     if layer.computes is Pass.INPUT_GRAD:
         # Its rows meet in `Interleave.MERGED`, which also fills any cells that no window covers.
         covers = all(slide.size == slide.output_size * slide.taps for slide in tapped.values())
-        return layer, whole if covers and not layer.bias and _is_run(layer, whole) else ()
+        is_bare = not (layer.epilogue.has_channel_terms or layer.epilogue.residual)
+        return layer, whole if covers and is_bare and _is_run(layer, whole) else ()
     if _is_run(layer, whole):
         return layer, whole
 

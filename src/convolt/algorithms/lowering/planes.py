@@ -1,8 +1,12 @@
 """The two memory orders in which kernels that work on strips read an activation."""
 
 import math
+from typing import Any
 
+from convolt.algorithms.epilogue import Epilogue
 from convolt.algorithms.lowering.copies import copy
+from convolt.kernels.gpu.epilogue import epilogue_arguments
+from convolt.kernels.gpu.strips import Field, chunks_of
 from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
@@ -50,3 +54,15 @@ def dense_copy(program: Program, view: View, *, planar: bool) -> View:
         staged = program.scratch(view.move(0, -1).shape, view.dtype).move(-1, 0)
     copy(program, view, staged)
     return staged
+
+
+def strip_epilogue(program: Program, epilogue: Epilogue, cells: int, vector: int) -> dict[str, Any]:
+    """`finished_strip`'s arguments, for lanes that hold a `vector` of channels, or else planes."""
+    residual, field, chunks = epilogue.residual, None, None
+    if residual:
+        if 0 not in residual.strides:  # one that is broadcast stays in the cache in any order
+            residual = in_planes(program, residual, planar=not vector)
+        field = Field.of(residual, cells, vector and math.gcd(vector, residual.vector(0)))
+        chunks = chunks_of(range(cells), widest_load(residual, cells, planar=not vector))[0]
+    arguments = epilogue_arguments(epilogue.bias, epilogue.scale, residual, epilogue.activation)
+    return arguments | {"residual_cells": field, "RESIDUAL_CHUNKS": chunks}

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from convolt.algorithms.epilogue import Epilogue
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.staging import readable_input, readable_output
 from convolt.kernels.gpu.boxes import Boxes, cover, rows
@@ -28,7 +29,10 @@ class Product:
     weight: View  # (group, row, cell, depth, *taps)
     target: View
     walks: tuple[Walk, ...]
+    epilogue: Epilogue
     skipped: int = 0  # merged cells of the first pixel that lie before the target
+    history: View | None = None
+    borders: tuple[tuple[int, str], ...] = ()  # the index and mode of each walk that has one
 
     @classmethod
     def of(cls, program: Program, layer: Layer) -> "Product":
@@ -42,10 +46,17 @@ class Product:
     def unstaged(cls, layer: Layer) -> "Product":
         if layer.computes is Pass.FORWARD:
             walks = tuple(map(Walk.forward, layer.slides))
-            return cls(layer.input, "flat", layer.weight.expand(2), layer.output, walks)
+            weight, epilogue = layer.weight.expand(2), layer.epilogue
+            product = cls(layer.input, "flat", weight, layer.output, walks, epilogue)
+            borders = tuple((axis - BATCH, mode) for axis, (_, mode) in layer.borders.items())
+            return replace(product, history=layer.history, borders=borders)
         weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2).expand(2)
         walks = tuple(map(Walk.backward, layer.slides))
-        return cls(layer.output, "flat", weight, layer.input, walks)
+        return cls(layer.output, "flat", weight, layer.input, walks, layer.epilogue)
+
+    @property
+    def thin_axes(self) -> frozenset[int]:
+        return frozenset(index for index, _ in self.borders)
 
     @property
     def uses_tma(self) -> bool:
@@ -107,8 +118,11 @@ class Product:
     @cached_property
     def trimmed_sizes(self) -> tuple[int | None, ...]:
         """The source's size on each axis where many of the taps read only padding."""
-        axes = zip(self.walks, self.source.shape[BATCH:], strict=True)
-        return tuple(size if _is_worth_trimming(walk, size) else None for walk, size in axes)
+        axes = enumerate(zip(self.walks, self.source.shape[BATCH:], strict=True))
+        return tuple(
+            size if index not in self.thin_axes and _is_worth_trimming(walk, size) else None
+            for index, (walk, size) in axes
+        )
 
     def boxes(self, pixels: int, cells: int) -> Boxes:
         """Tiles of `pixels`, each of which stores `cells` of the last axis."""
@@ -123,7 +137,7 @@ class Product:
             tuple(walk.steps(1 << bits, size) for bits in range(pixels.bit_length()))
             for walk, size in zip(self.walks, self.trimmed_sizes, strict=True)
         )
-        return cover(extent, pixels, run, costs)
+        return cover(extent, pixels, run, costs, self.thin_axes)
 
     def count_taps(self, boxes: Boxes) -> int:
         """Over all boxes and phases."""
@@ -141,6 +155,10 @@ class Product:
         """Of the target, if TMA can store tiles whose phases stay apart."""
         spreads = [walk.phases for walk in self.walks]
         return target_descriptor(self.target, spreads, boxes, rows)
+
+    def residual_descriptor(self, rows: int, boxes: Boxes) -> Descriptor | None:
+        residual = self.epilogue.residual
+        return residual and replace(self, target=residual).descriptor(rows, boxes)
 
 
 def _is_worth_trimming(walk: Walk, size: int) -> bool:

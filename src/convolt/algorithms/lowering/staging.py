@@ -7,17 +7,18 @@ import torch
 
 from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.algorithms.lowering.copies import Borders, copy
+from convolt.algorithms.lowering.padding import boxes_follow_borders, copy_padded
 from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
 from convolt.kernels.gpu.weights import DEPTH, ROW, weight_view
 from convolt.problems.conv import Pass
+from convolt.problems.device import Device
 from convolt.problems.integers import round_up
 from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
-FEWEST_CHANNELS = 16  # the depth of one tensor-core instruction
-LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
+FEWEST_CHANNELS = 16  # that a loader takes as a run; fewer share a step with other taps
 
 # Multiply-adds on overhanging lanes, which TMA fills slowly, that take as long as copying a byte.
 _PRODUCTS_PER_COPIED_BYTE = 30
@@ -25,12 +26,33 @@ _PRODUCTS_PER_COPIED_BYTE = 30
 
 def readable_input(program: Program, layer: Layer) -> tuple[Layer, str]:
     """The layer with an input that a loader can read, and that loader."""
+    if follows_borders(program.device, layer):
+        return layer, "box"
     slides = layer.with_borders_inside()
     walks = [Walk.forward(slide) for slide in slides]
     sizes = [slide.size for slide in slides]
     reuse = layer.out_channels * layer.taps
     input, loader = readable(program, layer, layer.input, walks, reuse, sizes, layer.borders)
-    return replace(layer, input=input, slides=slides), loader
+    return replace(layer, input=input, history=None, slides=slides), loader
+
+
+def follows_borders(device: Device, layer: Layer) -> bool:
+    """Whether there are borders, and the box loader should read them in place."""
+    if layer.computes is not Pass.FORWARD or not layer.borders:
+        return False
+    slides = tuple(replace(slide, mode="zeros") for slide in layer.slides)
+    zero_padded = replace(layer, slides=slides, history=None)
+    return reads_boxes_in_place(device, zero_padded) and boxes_follow_borders(layer)
+
+
+def reads_boxes_in_place(device: Device, layer: Layer) -> bool:
+    staged, loader = readable_input(Program(device), layer)
+    return loader == "box" and staged.input == layer.input
+
+
+def step_channels(dtype: torch.dtype) -> int:
+    """The depth of one tensor-core instruction."""
+    return 2 * FEWEST_CHANNELS if dtype.itemsize == 1 else FEWEST_CHANNELS
 
 
 def readable_output(program: Program, layer: Layer) -> tuple[Layer, str]:
@@ -66,7 +88,7 @@ def readable(
     else:
         # The weight gradient does not sum over channels, so it just drops a tile's overhang.
         if layer.computes is not Pass.WEIGHT_GRAD and needs_whole_blocks(view, walks):
-            channels += -channels % FEWEST_CHANNELS
+            channels += -channels % step_channels(view.dtype)
         fits = channels == view.shape[CHANNEL] and not borders
         if fits and planar_view(view, walks) and _planar_pays(layer, view, reuse):
             return view, "planar"
@@ -83,14 +105,14 @@ def readable(
     if in_place and not borders:
         return view, loader
     staged = channels_last_scratch(program, (groups, channels, *sizes), view.dtype, pitch_multiple)
-    copy(program, view, staged, borders)
+    copy_padded(program, view, staged, borders, layer.history)
     return staged, loader
 
 
 def _planar_pays(layer: Layer, view: View, reuse: int) -> bool:
     """Whether the lanes that overhang each row cost less than a transpose would."""
     sums_pixels = layer.computes is Pass.WEIGHT_GRAD
-    if view.dtype.itemsize > 2 and not sums_pixels:
+    if view.dtype.itemsize != 2 and not sums_pixels:
         return False  # tensor cores turn only 16-bit operands
     width = view.shape[-1]
     overhang = -width % (64 if sums_pixels else 128) / width

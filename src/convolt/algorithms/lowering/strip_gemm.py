@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import copy
-from convolt.algorithms.lowering.planes import channel_vector, has_planes, in_planes, widest_load
+from convolt.algorithms.lowering.planes import (
+    channel_vector,
+    has_planes,
+    in_planes,
+    strip_epilogue,
+    widest_load,
+)
 from convolt.algorithms.lowering.product import Product
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.strip_gemm import BlockAxis, Spread, conv_strip_gemm, pack_fragments
@@ -69,6 +75,8 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
     if not (stored or has_planes(result)):
         target = program.scratch(result.shape, result.dtype)
     *outer, walk = walks = block_walks(product, tiles.block)
+    epilogue = layer.epilogue.reshaped(lambda view: view.flatten(0, BATCH))
+    finishing = strip_epilogue(program, epilogue, tiles.cells * tiles.block[-1], stored)
 
     run, steps = run_and_steps(product, outer)
     unrolls = steps <= _MOST_UNROLLED_STEPS
@@ -89,13 +97,11 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
         early=True,
         activations=source,
         filters=filters,
-        bias=layer.bias,
         result=target,
         source=Field.of(source, step, loaded),
         target=Field.of(target, tiles.cells * tiles.block[-1], stored),
         summed=Int(product.depth, max(loaded, 1)),
         produced=Int(product.rows, max(stored, 1)),
-        bias_pitch=layer.bias.strides[0] if layer.bias else 0,
         walk=tuple(each.axis() for each in outer),
         spread=Spread(group, tile, column_block, Const(steps) if unrolls else steps),
         places=digits(counts),
@@ -110,6 +116,7 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
         TAPS=walk.taps,
         CHUNKS=chunks,
         TERMS=terms,
+        **finishing,
     )
     if target is not result:
         copy(program, target, result)

@@ -13,7 +13,6 @@ from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering import strip_gemm, strip_weight_grad
 from convolt.algorithms.lowering.planes import channel_vector, has_planes, planar_vector
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import LINE_BYTES
 from convolt.algorithms.lowering.strip_gemm import StripTiles
 from convolt.algorithms.lowering.strip_weight_grad import StripPanels
 from convolt.kernels.gpu.strips import chunks_of
@@ -21,6 +20,7 @@ from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
 from convolt.problems.device import Device
 from convolt.problems.integers import ceil_div, next_power_of_2
+from convolt.problems.operand import LINE_BYTES
 from convolt.runtime.compiler import Resources
 from convolt.runtime.view import BATCH, View
 

@@ -88,7 +88,7 @@ def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
     by_row = (layer.out_channels, *panels.block)
     shape = (splits, groups, walk.taps, *by_row, layer.in_channels, *window)
     partials = program.scratch(shape, torch.float32)
-    bias = None if layer.tf32 else layer.bias  # TF32 would round the terms
+    bias = None if layer.tf32 else layer.bias_grad  # TF32 would round the terms
     bias_partials = bias and program.scratch((splits, groups, *by_row), torch.float32)
     reads = zip(*map(walk.cells_read, range(cells)), strict=True)
     chunks, terms = tables([list(enumerate(r)) for r in reads], widest_load(source, step))

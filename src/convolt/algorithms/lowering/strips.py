@@ -8,7 +8,14 @@ import torch
 
 from convolt.algorithms.layer import KERNEL, Layer
 from convolt.algorithms.lowering.copies import sum_axes
-from convolt.algorithms.lowering.planes import dense_copy, has_planes, in_planes, widest_load
+from convolt.algorithms.lowering.padding import written_out
+from convolt.algorithms.lowering.planes import (
+    dense_copy,
+    has_planes,
+    in_planes,
+    strip_epilogue,
+    widest_load,
+)
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.stencil import conv_strips, weight_grad_strips
 from convolt.kernels.gpu.strips import Field, chunks_of, tables
@@ -73,6 +80,9 @@ def candidates(layer: Layer) -> list[Strips]:
 
 def lower(program: Program, layer: Layer, strips: Strips) -> None:
     layer = layer.simplified()
+    leader = layer.output if layer.computes is Pass.FORWARD else layer.input
+    if layer.slides[-1].repeats_cells and has_planes(_channels(leader)):
+        layer = written_out(program, layer)  # a vector of cells cannot follow such padding
     if layer.computes is Pass.WEIGHT_GRAD:
         _weight_grad(program, layer, strips)
     else:
@@ -84,7 +94,8 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
     source, target = _channels(layer.input), _channels(layer.output)
     weight = _channels(layer.weight).flatten(1, KERNEL)
     walks = [Walk.forward(slide) for slide in layer.slides]
-    fanout = multiplier
+    fanout, epilogue = multiplier, layer.epilogue.reshaped(_channels)
+    modes = [slide.effective_mode for slide in layer.slides]
     if layer.computes is Pass.INPUT_GRAD:
         source, target, fanout = target, source, 1
         weight = weight.flip(range(1, weight.rank))
@@ -95,8 +106,9 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         # The outputs that one input channel feeds are summed like the taps of a further axis.
         members = multiplier // fanout
         source, weight = source.split(0, members), weight.split(0, members)
-        target = target.expand(1)
+        target, epilogue = target.expand(1), epilogue.reshaped(lambda view: view.expand(1))
         walks.insert(0, Walk(1, members))
+        modes.insert(0, "zeros")
     *outer, walk = walks
     weight = _packed(program, weight, planar=planar)
 
@@ -111,7 +123,15 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         for cell in range(cells)
     ]
     chunks, terms = tables(reads, widest_load(source, step, planar=planar))
-    vector = _vector(strips, (source, target), planar or multiplier > 1)
+    history = layer.history and _channels(layer.history)
+    vector = _vector(strips, (source, target, history or source), planar or multiplier > 1)
+    past = past_chunks = past_terms = None
+    if history:
+        past = Field.of(history, step, 0 if planar else vector, fanout, modes)
+        if len(outer) == 1:  # it lies before the last axis, where few of a strip's taps reach
+            frames = history.shape[-1]
+            reads = [[(tap, cell + frames) for tap, cell in own if cell < 0] for own in reads]
+        past_chunks, past_terms = tables(reads, widest_load(history, step, planar=planar))
     lanes, row = strips.warps * _WARP, ceil_div(target.shape[-1], cells)
     one_row = planar and round_up(row, lanes) <= _MOST_IDLE * row
     counts = (
@@ -126,12 +146,12 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         early=True,
         activations=source,
         filters=weight,
-        bias=layer.bias,
+        history=history,
         result=target,
-        source=Field.of(source, step, 0 if planar else vector, fanout),
+        source=Field.of(source, step, 0 if planar else vector, fanout, modes),
+        past=past,
         target=Field.of(target, cells, 0 if planar else vector),
         weight_pitches=pitches(weight, 2 if planar else 0, vector),
-        bias_pitch=pitches(layer.bias, 0)[0] if layer.bias else 0,
         walk=tuple(each.axis() for each in outer),
         places=digits(counts, _fastest_first(target, planar)),
         lanes=math.prod(counts),
@@ -144,6 +164,9 @@ def _convolve(program: Program, layer: Layer, strips: Strips) -> None:
         TAPS=walk.taps,
         CHUNKS=chunks,
         TERMS=terms,
+        PAST_CHUNKS=past_chunks,
+        PAST_TERMS=past_terms,
+        **strip_epilogue(program, epilogue, cells, 0 if planar else vector),
     )
 
 
@@ -152,8 +175,10 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
     planar = has_planes(source)
     gradient = in_planes(program, _channels(layer.output), planar=planar)
     walks = [Walk.forward(slide) for slide in layer.slides]
+    modes = [slide.effective_mode for slide in layer.slides]
     if len(walks) == 1:
-        source, gradient, walks = source.expand(1), gradient.expand(1), [Walk(1), *walks]
+        source, gradient = source.expand(1), gradient.expand(1)
+        walks, modes = [Walk(1), *walks], ["zeros", *modes]
     *outer, walk = walks
 
     cells, step = strips.cells, strips.cells * walk.stride
@@ -171,7 +196,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
 
     weight = _channels(layer.weight)
     partials = _partial_sums(program, weight, splits, planar)
-    bias_partials = layer.bias and _partial_sums(program, layer.bias, splits, planar)
+    bias_partials = layer.bias_grad and _partial_sums(program, layer.bias_grad, splits, planar)
     matrix = partials.flatten(2, partials.rank - 1)
     lanes = strips.warps * _WARP
     order = [axis - 1 for axis in _fastest_first(gradient, planar) if axis > 0]
@@ -183,7 +208,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         gradients=gradient,
         partials=matrix,
         bias_partials=bias_partials,
-        source=Field.of(source, step, 0 if planar else vector, layer.out_channels),
+        source=Field.of(source, step, 0 if planar else vector, layer.out_channels, modes),
         gradient=Field.of(gradient, cells, 0 if planar else vector),
         partial_pitches=pitches(matrix, 0 if planar else 1, vector),
         bias_pitches=pitches(bias_partials, None) if bias_partials else None,
@@ -203,8 +228,8 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         TERMS=terms,
     )
     sum_axes(program, partials, weight)
-    if layer.bias and bias_partials:
-        sum_axes(program, bias_partials, layer.bias)
+    if layer.bias_grad and bias_partials:
+        sum_axes(program, bias_partials, layer.bias_grad)
 
 
 def _partial_sums(program: Program, result: View, splits: int, planar: bool) -> View:

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, LINE_BYTES
+from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, step_channels
 from convolt.kernels.gpu.sources import needs_whole_blocks
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.device import Device
 from convolt.problems.integers import ceil_div
+from convolt.problems.operand import LINE_BYTES
 from convolt.runtime.compiler import Resources
 
 
@@ -35,6 +36,7 @@ class Tiles:
     persistent: bool  # whether programs loop over tiles, or each has one
     tma_store: bool
     interleave: Interleave
+    parts: int = 1  # in which TMA stores a tile, since it needs room for each
 
 
 class _Shape(NamedTuple):
@@ -67,7 +69,7 @@ _STRIDED_STORE = 16  # times as slow, where a store fills every other cell of a 
 _SHOWN_ENDS = 0.25  # of starting and storing, where another program can use the tensor cores
 _IDLE_SLOT = 0.15  # of a tile's time, for each program that a processor has room for but lacks
 _FIXED_SHARES = 1.1  # what unequal tiles cost persistent programs, which cannot trade them
-_LARGEST_PAIRED_TILE = 128 * 128  # for which registers also hold the first phase's results
+_MOST_PAIRED_BYTES = 2**15  # of the first phase's results, that registers hold beside 16-bit tiles
 
 
 def timed_tiles(product: Product, device: Device, *, tf32: bool) -> Iterator[tuple[Tiles, float]]:
@@ -104,20 +106,21 @@ def _fitted(
     if persistent and not (product.uses_tma and product.fills_phases and shape.resident < 3):
         return None
     # Triton 3.6 fails to fuse the loops of a persistent pair.
-    if way is Interleave.PAIRED and (persistent or area > _LARGEST_PAIRED_TILE):
+    result_bytes = area * product.target.dtype.itemsize
+    held = max(result_bytes, area * 4 if product.epilogue.residual else 0)
+    if way is Interleave.PAIRED and (
+        persistent or held > _MOST_PAIRED_BYTES * max(itemsize // 2, 1)
+    ):
         return None
 
     depth = _depth(product, shape.most_depth_bytes // itemsize)
     stage_bytes = (shape.rows + shape.pixels) * depth * itemsize
     most = Resources(shape.warps, 6 if product.uses_tma else 3, shape.resident)
     interleaved = way is not Interleave.APART or product.cells > 1
-    if persistent and not interleaved:
-        # A TMA store needs room for the whole tile. Loads that miss the L2 cache need it more.
-        resources = most.fitted(device, stage_bytes, area * itemsize)
-        rereads = product.has_equal_tiles and all(walk.stride == 1 for walk in product.walks)
-        descriptor = product.descriptor(shape.rows, product.boxes(shape.pixels, 1))
-        if descriptor and resources.stages >= (3 if rereads else 4):
-            return Tiles(shape.rows, shape.pixels, depth, resources, persistent, True, way)
+    may_use_tma = persistent and not interleaved
+    if may_use_tma and (stored := _tma_store(product, shape, most, stage_bytes, device)):
+        resources, parts = stored
+        return Tiles(shape.rows, shape.pixels, depth, resources, True, True, way, parts)
     # Sums turn in shared memory before they are stored, beside a persistent program's pipeline.
     turned = is_planar(product.target) or interleaved
     turning_bytes = shape.warps * (4096 if turned else 512)
@@ -127,14 +130,33 @@ def _fitted(
     return Tiles(shape.rows, shape.pixels, depth, resources, persistent, False, way)
 
 
+def _tma_store(
+    product: Product, shape: _Shape, most: Resources, stage_bytes: int, device: Device
+) -> tuple[Resources, int] | None:
+    """The pipeline that fits beside TMA's tiles of results and residual, and their parts."""
+    boxes, residual = product.boxes(shape.pixels, 1), product.epilogue.residual
+    if not product.descriptor(shape.rows, boxes):
+        return None
+    itemsize = product.target.dtype.itemsize + (residual.dtype.itemsize if residual else 0)
+    # Loads that miss the L2 cache need a deeper pipeline.
+    rereads = product.has_equal_tiles and all(walk.stride == 1 for walk in product.walks)
+    is_plain = not residual and product.source.dtype == product.target.dtype
+    for parts in (1,) if is_plain else (1, 2, 4):
+        resources = most.fitted(device, stage_bytes, shape.rows * shape.pixels * itemsize // parts)
+        if resources.stages >= (3 if rereads else 4):
+            return resources, parts
+    return None
+
+
 def _depth(product: Product, most: int) -> int:
     """The channels of one step."""
+    least = step_channels(product.source.dtype)
     if product.loader == "flat":
-        return FEWEST_CHANNELS  # each row has its own offsets, which fill the registers
-    depths = [depth for depth in (64, 32) if depth <= most] + [FEWEST_CHANNELS]
+        return least  # each row has its own offsets, which fill the registers
+    depths = [depth for depth in (4 * least, 2 * least) if depth <= most] + [least]
     if product.uses_tma and needs_whole_blocks(product.source, product.walks):
         return next(depth for depth in depths if product.depth % depth == 0)
-    return min(depths, key=lambda depth: ceil_div(product.depth, depth) * (depth + 8))
+    return min(depths, key=lambda depth: ceil_div(product.depth, depth) * (depth + least // 2))
 
 
 def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> float:
@@ -144,7 +166,8 @@ def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> fl
     steps = taps * ceil_div(product.depth, tiles.depth)
     if product.loader == "flat":
         steps = taps * product.depth / tiles.depth
-    summing = steps * (tiles.depth + STEP_CHANNELS) * shape.channel_clocks
+    depth = tiles.depth * FEWEST_CHANNELS // step_channels(product.source.dtype)
+    summing = steps * (depth + STEP_CHANNELS) * shape.channel_clocks
 
     ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
     if is_planar(product.target) and product.walks[-1].phases > members:

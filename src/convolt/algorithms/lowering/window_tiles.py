@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from convolt.algorithms.lowering.windowed import MOST_UNROLLED_TAPS, Windowed, is_planar
 from convolt.problems.integers import next_power_of_2
+from convolt.problems.operand import LINE_BYTES
 
 _LANES = 128
 _FEW_TAPS = 9  # whose loads fit the registers for eight channels at once
-_LINE_BYTES = 128
 _WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image
 
 
@@ -59,7 +59,7 @@ def copying_planes(work: Windowed) -> Tile:
 def pooling(work: Windowed) -> Tile:
     """[channels, windows]"""
     if work.taps > MOST_UNROLLED_TAPS and has_distant_windows(work) and not is_planar(work.image):
-        rows = min(_LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(work.image.shape[0]))
+        rows = min(LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(work.image.shape[0]))
         return Tile(rows, _LANES // rows)  # few results must fill the GPU
     if not _overlaps(work):
         return _by_channels(work, 2)
@@ -94,7 +94,7 @@ def _by_channels(work: Windowed, share: int) -> Tile:
     channels, vector = work.image.shape[0], work.vector
     if is_planar(work.image) and is_planar(work.windows):
         return Tile(_dividing(channels, share, 4), _LANES)
-    rows = _dividing(channels, _LINE_BYTES // work.image.dtype.itemsize, max(vector, 8))
+    rows = _dividing(channels, LINE_BYTES // work.image.dtype.itemsize, max(vector, 8))
     if is_planar(work.image) or is_planar(work.windows):  # a warp must fit along the columns too
         rows = min(rows, 16)
         return Tile(rows, _LANES * max(vector, min(share, 8)) // rows)

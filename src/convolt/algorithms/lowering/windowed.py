@@ -31,7 +31,6 @@ class Windowed:
     slides: tuple[Slide, ...]
     winners: View | None = None  # as `windows`, as is the next
     indices: View | None = None
-    bias: View | None = None  # as `image`
     counted: tuple[tuple[int, int], ...] = ()  # see `Sliding`
     divisor: int | None = None  # None unless the windows are averages
 
@@ -93,7 +92,7 @@ class Windowed:
         channels = self.image.shape[0]
         slides = (self.slides[0], Slide(channels, channels), *self.slides[1:])
         counted = self.counted[:1] + self.counted
-        return Windowed(image, windows, slides, winners, indices, None, counted, self.divisor)
+        return Windowed(image, windows, slides, winners, indices, counted, self.divisor)
 
     def known(self, number: int) -> Scalar:
         """A fact about the window, compiled in unless that is a large pooling's."""
@@ -167,8 +166,7 @@ class Windowed:
 
         windows = of(self.windows)
         taps = (Const(0), *windows[rank:]) if self.keeps_taps else of(None)
-        bias = pitches(self.bias, None) if self.bias else of(None)
-        return list(map(Pitches, of(self.image), windows, taps, of(self.winners), bias))
+        return list(map(Pitches, of(self.image), windows, taps, of(self.winners)))
 
 
 def is_planar(view: View) -> bool:

@@ -92,7 +92,7 @@ def _by_planes(work: Windowed) -> Windowed | None:
 
 
 def fold(program: Program, work: Windowed, *, mean: bool = False) -> None:
-    is_copy = work.bias is None and work.image.dtype == work.windows.dtype
+    is_copy = work.image.dtype == work.windows.dtype
     if is_copy and all(map(_tiles_image, work.slides)):
         unfold(program, work, back=True)
     else:
@@ -102,8 +102,7 @@ def fold(program: Program, work: Windowed, *, mean: bool = False) -> None:
 def _tiles_image(slide: Slide) -> bool:
     """Whether each cell lies under exactly one tap."""
     covers = slide.output_size * slide.stride >= slide.before + slide.size and slide.before >= 0
-    repeats = slide.is_padded and slide.mode != "zeros"
-    return slide.taps == slide.stride == slide.span and covers and not repeats
+    return slide.taps == slide.stride == slide.span and covers and not slide.repeats_cells
 
 
 def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
@@ -111,8 +110,7 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
     for slide in work.slides:
         common = math.gcd(slide.stride, slide.dilation)
         period, retreat = slide.stride // common, slide.dilation // common
-        mode = slide.mode if slide.is_padded else "zeros"
-        repeats = Repeats.of(mode, slide.size, slide.before, slide.after)
+        repeats = Repeats.of(slide.effective_mode, slide.size, slide.before, slide.after)
         numbers = ceil_div(slide.taps, period), period, retreat, pow(retreat, -1, period)
         count, period_, retreat_, inverse = map(work.known, numbers)
         meetings.append(Meetings(count, period_, retreat_, inverse, Const(common), repeats))
@@ -125,7 +123,6 @@ def _gather(program: Program, work: Windowed, *, mean: bool = False) -> None:
         programs,
         Resources(tile.warps),
         **shared,
-        bias=work.bias,
         meetings=tuple(meetings),
         copies=copies if copies > 1 else Const(1),
         terms=work.known(terms),

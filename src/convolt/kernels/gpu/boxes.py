@@ -33,6 +33,14 @@ class Boxes(NamedTuple):
     def total(self) -> int:
         return math.prod(self.counts)
 
+    def part(self, parts: int) -> "Boxes":
+        """Of the shape that the first `1 / parts` of a box's lanes fill."""
+        shape = []
+        for length in self.shape:
+            shape.append(max(length // parts, 1))
+            parts = max(parts // length, 1)
+        return self._replace(shape=tuple(shape))
+
     def axes(self, *, wide: bool = False) -> tuple[BoxAxis, ...]:
         # A video's frames can each outgrow the L2 cache, so neighbours in time run together.
         order = [1, 3, 2, 0] if len(self.shape) == 4 else None
@@ -49,20 +57,22 @@ def cover(
     pixels: int,
     run: int = 1,
     costs: tuple[tuple[int, ...], ...] | None = None,
+    thin: frozenset[int] = frozenset(),
 ) -> Boxes:
     """The boxes of `pixels` cells that are fewest, or have the least product of `costs`.
 
     `costs[axis][bits]` is for a length of `2**bits`. Memory that is contiguous along the last axis
-    wants `run` cells or more of it in a box.
+    wants `run` cells or more of it in a box. On the `thin` axes, a box is one cell long.
     """
     total = pixels.bit_length() - 1
+    run = 1 if len(extent) - 1 in thin else run
     least = min(run, next_power_of_2(extent[-1]), pixels).bit_length() - 1
     counts = [[ceil_div(size, 1 << bits) for bits in range(total + 1)] for size in extent]
     # Of equal covers the first wins, and that has the longest inner axes.
     inner = itertools.product(range(total, -1, -1), repeat=len(extent) - 1)
     shapes = [(total - sum(bits), *reversed(bits)) for bits in inner if sum(bits) <= total]
     best = min(
-        (bits for bits in shapes if bits[-1] >= least),
+        (bits for bits in shapes if bits[-1] >= least and not any(bits[axis] for axis in thin)),
         key=lambda bits: math.prod(of[b] for of, b in zip(costs or counts, bits, strict=True)),
     )
     return Boxes(tuple(1 << bits for bits in best), tuple(map(operator.getitem, counts, best)))

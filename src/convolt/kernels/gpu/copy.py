@@ -7,6 +7,7 @@ import triton.language as tl
 
 from convolt.kernels.gpu.borders import UNPADDED, Repeats, repeat_of, repeated_cell
 from convolt.kernels.gpu.digits import Digit, digit
+from convolt.kernels.gpu.epilogue import Finish, finished
 from convolt.kernels.gpu.hardware import admit_next, await_previous, tile_offsets
 from convolt.runtime.arguments import Const, Scalar
 
@@ -20,17 +21,18 @@ class CopyAxis(NamedTuple):
     repeats: Repeats
     source_pitch: Scalar
     target_pitch: Scalar
-    bias_pitch: Scalar
+    channel_pitch: Scalar  # of the channel's number, for the epilogue
+    residual_pitch: Scalar
 
 
 @triton.jit
-def _tile_cells(
-    axes: "tuple[CopyAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def tile_cells(
+    tile: tl.tensor, axes: "tuple[CopyAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """This program's target cells: one on each outer axis, and a tile on the last two."""
+    """A tile's target cells: one on each outer axis, and a tile on the last two."""
     cells = ()
     for i in tl.static_range(len(axes)):
-        cell = digit(tl.program_id(0), axes[i].tile).to(axes[i].size.dtype)
+        cell = digit(tile, axes[i].tile).to(axes[i].size.dtype)
         if i == len(axes) - 2:
             cell = (cell * ROWS + tl.arange(0, ROWS))[:, None]
         elif i == len(axes) - 1:
@@ -40,7 +42,7 @@ def _tile_cells(
 
 
 @triton.jit
-def _target_offsets(axes: "tuple[CopyAxis, ...]", cells: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def target_offsets(axes: "tuple[CopyAxis, ...]", cells: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     offsets = 0
     for i in tl.static_range(len(axes)):
         offsets += cells[i] * axes[i].target_pitch
@@ -49,8 +51,37 @@ def _target_offsets(axes: "tuple[CopyAxis, ...]", cells: tl.tuple) -> tuple[tl.t
 
 
 @triton.jit
+def _finished_cells(
+    values: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    finish: Finish,
+    axes: "tuple[CopyAxis, ...]",
+    cells: tl.tuple,
+    inside: tl.tensor,
+    ELEMENT: tl.constexpr,
+) -> tl.tensor:
+    channel = 0
+    offsets = 0
+    for i in tl.static_range(len(axes)):
+        channel += cells[i] * axes[i].channel_pitch
+        offsets += cells[i] * axes[i].residual_pitch
+    added = None if residual is None else tl.load(residual + offsets, inside)
+    if finish.has_channels:
+        values = finished(values, bias, scale, added, finish, channel, inside, ELEMENT)
+    else:
+        values = finished(values, bias, scale, added, finish, 0, None, ELEMENT)
+    return values
+
+
+@triton.jit
 def copy_tiles(
     source: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    finish: Finish,  # None: bits move as they are
     target: tl.tensor,
     axes: "tuple[CopyAxis, ...]",
     is_independent: tl.tensor,  # of what the kernel before writes
@@ -67,8 +98,8 @@ def copy_tiles(
     if is_independent == 0:
         await_previous(CHAINED)
     admit_next(CHAINED)
-    cells = _tile_cells(axes, ROWS, COLUMNS)
-    target_offsets, in_target = _target_offsets(axes, cells)
+    cells = tile_cells(tl.program_id(0), axes, ROWS, COLUMNS)
+    places, in_target = target_offsets(axes, cells)
     offsets = 0
     in_source = in_target
     for i in tl.static_range(len(axes)):
@@ -79,7 +110,13 @@ def copy_tiles(
         offsets = tile_offsets(
             offsets, cell * axes[i].source_pitch, SCATTERED and i == len(axes) - 1
         )
-    tl.store(target + target_offsets, tl.load(source + offsets, in_source, 0), in_target)
+    values = tl.load(source + offsets, in_source, 0)
+    if finish is not None:
+        element: tl.constexpr = target.dtype.element_ty
+        values = _finished_cells(
+            values, bias, scale, residual, finish, axes, cells, in_target, element
+        )
+    tl.store(target + places, values, in_target)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(CHAINED)  # so that whoever waits for this kernel has waited for both
 
@@ -88,6 +125,9 @@ def copy_tiles(
 def fold_tiles(
     source: tl.tensor,
     bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    finish: Finish,
     target: tl.tensor,
     axes: "tuple[CopyAxis, ...]",
     terms: tl.tensor,
@@ -99,8 +139,8 @@ def fold_tiles(
     """Sum, in a fixed order, the cells of a padded source that repeat each target cell."""
     await_previous(CHAINED)
     admit_next(CHAINED)
-    cells = _tile_cells(axes, ROWS, COLUMNS)
-    target_offsets, in_target = _target_offsets(axes, cells)
+    cells = tile_cells(tl.program_id(0), axes, ROWS, COLUMNS)
+    places, in_target = target_offsets(axes, cells)
     sums = tl.zeros((TERMS, ROWS, COLUMNS), source.dtype.element_ty)
     for first in tl.range(0, terms, TERMS, loop_unroll_factor=2):
         term = (first + tl.arange(0, TERMS))[:, None, None]
@@ -117,9 +157,6 @@ def fold_tiles(
             offsets += cell * axes[i].source_pitch
         sums += tl.load(source + offsets, in_source, 0)
     total = tl.sum(sums, 0)
-    if bias is not None:
-        bias_offsets = 0
-        for i in tl.static_range(len(axes)):
-            bias_offsets += cells[i] * axes[i].bias_pitch
-        total += tl.load(bias + bias_offsets, in_target)
-    tl.store(target + target_offsets, total, in_target)
+    element: tl.constexpr = target.dtype.element_ty
+    total = _finished_cells(total, bias, scale, residual, finish, axes, cells, in_target, element)
+    tl.store(target + places, total, in_target)

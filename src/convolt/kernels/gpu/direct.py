@@ -8,7 +8,8 @@ import triton.language as tl
 from convolt.kernels.gpu.borders import Repeats, repeat_of, repeated_cell
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import sum_type, tile_offsets
+from convolt.kernels.gpu.epilogue import Finish, finished
+from convolt.kernels.gpu.hardware import product_sum_type, sum_type, tile_offsets
 from convolt.runtime.arguments import Const, Scalar
 
 
@@ -101,9 +102,15 @@ def _own_offsets(
 def conv_direct(
     activations: tl.tensor,
     filters: tl.tensor,
+    history: tl.tensor,
     bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
-    bias_pitch: tl.tensor,
+    finish: Finish,
+    history_pitch: tl.tensor,  # of its channels
+    history_axes: "tuple[DirectAxis, ...]",
+    residual_pitches: tl.tuple,  # of the channels, and of each axis
     channels: Channels,
     axes: "tuple[DirectAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
@@ -122,7 +129,7 @@ def conv_direct(
     group, row = divide(rows, channels.group_rows)
     filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
 
-    total = tl.zeros((ROWS, PIXELS), sum_type(result.dtype.element_ty))
+    total = tl.zeros((ROWS, PIXELS), product_sum_type(filters.dtype.element_ty))
     for term in range(terms):
         taps, tap_offset, repeat = _split_tap(term, axes)
         if TRANSPOSED:
@@ -134,11 +141,22 @@ def conv_direct(
             channel_offsets = (group * channels.depth + depth) * channels.depth_pitch
             pointers = activations + tile_offsets(channel_offsets, offsets, PLANAR)
             value = tl.load(pointers, is_row & inside, 0.0)
+            if history is not None:
+                places, is_past = _input_offsets(pixels, taps, history_axes)
+                places += (group * channels.depth + depth) * history_pitch
+                past = tl.load(history + places, is_row & is_past, 0.0)
+                value = tl.where(is_past, past.to(total.dtype), value.to(total.dtype))
             product = weight.to(total.dtype) * value.to(total.dtype)
-            total += tl.where(inside, product, 0.0) if TRANSPOSED else product
-    if bias is not None:
-        total += tl.load(bias + rows * bias_pitch, is_row)
+            total += tl.where(inside, product, 0) if TRANSPOSED else product
     offsets, inside = _own_offsets(pixels, axes, TRANSPOSED)
+    added = None
+    if residual is not None:
+        cells = 0
+        for i in tl.static_range(len(axes)):
+            cells += pixels[i] * residual_pitches[i + 1]
+        cells = tile_offsets(rows * residual_pitches[0], cells, PLANAR)
+        added = tl.load(residual + cells, is_row & inside)
+    total = finished(total, bias, scale, added, finish, rows, is_row, result.dtype.element_ty)
     tl.store(
         result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), total, is_row & inside
     )

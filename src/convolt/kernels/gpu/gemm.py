@@ -5,11 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convolt.kernels.gpu.boxes import BoxAxis, box_origin
+from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
-from convolt.kernels.gpu.hardware import sum_type
+from convolt.kernels.gpu.epilogue import Finish, finished
+from convolt.kernels.gpu.hardware import prefetch, product_sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
-from convolt.kernels.gpu.targets import Target, store_pixels
+from convolt.kernels.gpu.targets import Target, fetch_pixels, locate_pixels, store_pixels
 from convolt.kernels.gpu.walks import (
     WalkAxis,
     locate_tap,
@@ -20,6 +21,8 @@ from convolt.kernels.gpu.walks import (
 )
 from convolt.kernels.gpu.weights import Weights, load_weights
 from convolt.runtime.arguments import Const
+
+PREFETCH_BITS = tl.constexpr(512)  # two sectors, which memory delivers together
 
 
 class Schedule(NamedTuple):
@@ -40,12 +43,18 @@ class Schedule(NamedTuple):
 def conv_gemm(
     activations: "tl.tensor | tl.tensor_descriptor",
     filters: "tl.tensor | tl.tensor_descriptor",
+    history: "tl.tensor_descriptor",
     bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    residual_boxes: "tl.tensor_descriptor",
     result: "tl.tensor | tl.tensor_descriptor",
     source: Source,
     weights: Weights,
-    bias_pitch: tl.tensor,
+    finish: Finish,
     target: Target,
+    residual_cells: Target,
+    residual_corner: Target,
     walk: "tuple[WalkAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
     schedule: Schedule,
@@ -55,7 +64,9 @@ def conv_gemm(
     MERGED: tl.constexpr,  # cells of the last axis that each channel has a row for
     PAIRED: tl.constexpr,  # whether a tile takes two neighbouring phases of the last axis
     PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a program's tiles
+    PARTS: tl.constexpr,  # of a tile, that pass through shared memory in turn on their way out
     PRECISION: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """Compute tiles of ROWS channels by one box of PIXELS.
 
@@ -66,9 +77,12 @@ def conv_gemm(
     interleaving phases, MERGED or PAIRED, before it stores them.
     """
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
+    operand: tl.constexpr = (
+        filters.dtype.element_ty if weights.loader == "gather" else filters.dtype
+    )
     members: tl.constexpr = 2 if PAIRED else 1
     jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members
-    partner = tl.zeros((ROWS, PIXELS), element)
+    partner = tl.zeros((ROWS, PIXELS), element if residual is None else product_sum_type(operand))
     for job in tl.range(jobs, flatten=PERSISTENT):
         tile = tl.program_id(0) + job // members * tl.num_programs(0)
         rest, row_block = divide(tile, schedule.row_blocks)
@@ -80,13 +94,18 @@ def conv_gemm(
         first_phase = rest % schedule.phases * members
         phase = split_phase(first_phase + job % members, walk)
 
+        if PREFETCH and residual is not None:
+            _prefetch(
+                residual, residual_cells, boxes, origin, phase, group, row // MERGED,
+                ROWS // MERGED, PIXELS * MERGED, MERGED,
+            )  # fmt: skip
         ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
         steps = taps * schedule.depth.value
         if source.loader == "flat":
             steps = tl.cdiv(steps, DEPTH)
         if PERSISTENT:
             tl.assume(steps > 0)
-        total = tl.zeros((ROWS, PIXELS), sum_type(element))
+        total = tl.zeros((ROWS, PIXELS), product_sum_type(operand))
         block = 0
         for step in range(steps):
             if source.loader == "flat":
@@ -104,23 +123,78 @@ def conv_gemm(
                 block += wrapped
             left = load_weights(filters, weights, group, tap, row, depth, ROWS, DEPTH)
             right = load_pixels(
-                activations, source, walk, boxes, origin, shifts, group, channel, DEPTH, PIXELS
-            )
+                activations, source, walk, boxes, origin, shifts, group, channel, DEPTH, PIXELS,
+                history,
+            )  # fmt: skip
             total = tl.dot(left, right, total, PRECISION, out_dtype=total.dtype)
-        if bias is not None:
-            channels = (row + tl.arange(0, ROWS)) // MERGED
-            offsets = (group * target.channels + channels) * bias_pitch
-            total += tl.load(bias + offsets, channels < target.channels)[:, None]
 
-        cells = total.to(element)
+        cells = total
+        if residual is None:  # rounded first, there is half as much to interleave
+            channels = ((row + tl.arange(0, ROWS)) // MERGED)[:, None]
+            number, live = group * target.channels + channels, channels < target.channels
+            cells = finished(total, bias, scale, None, finish, number, live, element)
         if PAIRED:
-            if job % members == 1:
-                pairs = tl.join(partner, cells).reshape(ROWS, 2 * PIXELS)
-                start = split_phase(first_phase, walk)
-                store_pixels(result, target, boxes, origin, start, group, row, pairs, members)
+            tile_cells = tl.join(partner, cells).reshape(ROWS, 2 * PIXELS)
+            phase = split_phase(first_phase, walk)
             partner = cells
+        elif MERGED > 1:
+            tile_cells = cells.reshape(ROWS // MERGED, MERGED, PIXELS).permute(0, 2, 1)
+            tile_cells = tile_cells.reshape(ROWS // MERGED, PIXELS * MERGED)
         else:
-            if MERGED > 1:
-                cells = cells.reshape(ROWS // MERGED, MERGED, PIXELS).permute(0, 2, 1)
-                cells = cells.reshape(ROWS // MERGED, PIXELS * MERGED)
-            store_pixels(result, target, boxes, origin, phase, group, row // MERGED, cells, MERGED)
+            tile_cells = cells
+        if not PAIRED or job % members == 1:
+            run: tl.constexpr = MERGED * members
+            first = row // MERGED
+            own = (first + tl.arange(0, ROWS // MERGED))[:, None]
+            index, exists = group * target.channels + own, own < target.channels
+            parts = _in_parts(tile_cells, PARTS)
+            for i in tl.static_range(PARTS):
+                start = lane_cells(origin, i * PIXELS // PARTS, boxes) if i else origin
+                part = parts[i]
+                if residual is not None:
+                    added = fetch_pixels(
+                        residual if residual_boxes is None else residual_boxes,
+                        residual_cells if residual_boxes is None else residual_corner,
+                        boxes, start, phase, group, first, part.shape[0], part.shape[1], run,
+                    )  # fmt: skip
+                    part = finished(part, bias, scale, added, finish, index, exists, element)
+                store_pixels(result, target, boxes, start, phase, group, first, part, run)
+
+
+@triton.jit
+def _in_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """Runs of its columns. Each lane keeps its own registers."""
+    parts = (tile,)
+    for _ in tl.static_range(int(PARTS).bit_length() - 1):
+        halves = ()
+        for i in tl.static_range(len(parts)):
+            pair = parts[i].reshape(tile.shape[0], 2, parts[i].shape[1] // 2).permute(0, 2, 1)
+            low, high = pair.split()
+            halves += (low, high)
+        parts = halves
+    return parts
+
+
+@triton.jit
+def _prefetch(
+    data: tl.tensor,
+    cells: Target,
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    phase: tl.tuple,
+    group: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+    CELLS: tl.constexpr,
+) -> None:
+    """Fetch a residual's tile while the tensor cores work, since they wait for it afterwards."""
+    run: tl.constexpr = PREFETCH_BITS // data.dtype.element_ty.primitive_bitwidth
+    across: tl.constexpr = 1 if cells.vector else min(run, CHANNELS)
+    along: tl.constexpr = min(run, LANES) if cells.vector else 1
+    channels = channel + tl.arange(0, CHANNELS // across) * across
+    lanes = tl.arange(0, LANES // along) * along
+    offsets, inside = locate_pixels(
+        cells, boxes, origin, phase, group, channels, lanes, CELLS, False
+    )
+    prefetch(data + tl.where(inside, offsets, 0))

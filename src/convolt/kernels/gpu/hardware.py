@@ -12,6 +12,20 @@ def sum_type(element: tl.dtype) -> tl.dtype:
     return tl.float64 if element == tl.float64 else tl.float32
 
 
+@triton.constexpr_function
+def product_sum_type(operand: tl.dtype) -> tl.dtype:
+    """Products of int8 sum exactly."""
+    return tl.int32 if operand == tl.int8 else sum_type(operand)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Have the L2 cache fetch these lines."""
+    if not INTERPRETED:
+        text: tl.constexpr = "prefetch.global.L2 [$1];"
+        tl.inline_asm_elementwise(text, "=r,l", [pointers], tl.int32, False, 1)
+
+
 @triton.jit
 def tile_offsets(rows: tl.tensor, columns: tl.tensor, ALONG_COLUMNS: tl.constexpr) -> tl.tensor:
     """`rows + columns`, where ALONG_COLUMNS says that columns lie closer, if not contiguous.

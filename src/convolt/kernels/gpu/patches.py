@@ -94,7 +94,6 @@ def gather_windows(
     image: tl.tensor,
     windows: tl.tensor,
     winners: tl.tensor,
-    bias: tl.tensor,
     tiling: Tiling,
     axes: "tuple[WindowAxis, ...]",
     meetings: "tuple[Meetings, ...]",
@@ -149,12 +148,9 @@ def gather_windows(
 
     if MEAN:
         total = mean(total, tl.maximum(count, 1))
-    offsets, bias_offsets = 0, channel * tiling.pitches.bias
+    offsets = 0
     for i in tl.static_range(len(axes)):
         offsets += cells[i] * axes[i].pitches.image
-        bias_offsets += cells[i] * axes[i].pitches.bias
-    if bias is not None:
-        total += tl.load(bias + bias_offsets, live)
     image += tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_PLANAR)
     tl.store(image, saturated(total, image.dtype.element_ty), live)
 

@@ -43,3 +43,18 @@ def rounded_bytes(low: tl.tensor, high: tl.tensor) -> tl.tensor:
         text: tl.constexpr = "cvt.pack.sat.u8.s32.b32 $0, $2, $1, 0;"
         pair = tl.inline_asm_elementwise(text, "=r,r,r", halves, tl.int32, True, 1)
     return pair
+
+
+@triton.jit
+def narrowed(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """As ELEMENT. Integers and fp8 saturate."""
+    if ELEMENT.is_int() and values.dtype.is_int():
+        if values.dtype != ELEMENT:
+            values = tl.maximum(values, ELEMENT.get_int_min_value())
+            values = tl.minimum(values, ELEMENT.get_int_max_value())
+    elif ELEMENT.is_fp8():
+        values = values.to(tl.float32)
+        if INTERPRETED:  # whose cast neither saturates nor carries into the exponent
+            bits = tl.clamp(values, -448.0, 448.0).to(tl.int32, bitcast=True)
+            values = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
+    return rounded(values, ELEMENT).to(ELEMENT)

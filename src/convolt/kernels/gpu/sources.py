@@ -9,13 +9,14 @@ Activations are views of (group, channel, batch, *size). There are four loaders:
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.borders import mode_argument, repeated_cell
 from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
 from convolt.kernels.gpu.walks import Walk, WalkAxis
 from convolt.problems.operand import ALIGNMENT
@@ -24,9 +25,10 @@ from convolt.runtime.view import BATCH, CHANNEL, GROUP, View
 
 
 class SourceAxis(NamedTuple):
-    size: Scalar
+    size: Scalar  # with a history, that of the history
     pitch: Scalar
     period: Const  # box: shifts below it move the channel coordinate, not this axis's
+    mode: Const  # box: of the padding; other than zeros only where a box is one cell long
 
 
 class Source(NamedTuple):
@@ -57,13 +59,19 @@ def load_pixels(
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
+    history: "tl.tensor_descriptor" = None,  # box: the frames before the first spatial axis
 ) -> tl.tensor:
     """The tile from `channel` on. The flat loader takes a column of channels, and of shifts."""
     if source.loader == "box":
         index = ()
         inner = group * source.group_pitch + channel
         for i in tl.static_range(len(walk)):
-            index += (origin[i] + walk[i].base + shifts[i] // source.axes[i].period,)
+            cell = origin[i] + walk[i].base + shifts[i] // source.axes[i].period
+            if i == 1 and history is not None:
+                if cell < 0:
+                    data = history
+                    cell += source.axes[i].size
+            index += (repeated_cell(cell, source.axes[i].size, source.axes[i].mode),)
             inner += shifts[i] % source.axes[i].period * source.axes[i].pitch
         tile = data.load(index + (inner,)).reshape(PIXELS, CHANNELS).T
     elif source.loader == "planar":
@@ -138,10 +146,20 @@ def describable(view: View) -> View | None:
 
 
 def source_arguments(
-    view: View, loader: str, walks: Sequence[Walk], boxes: Boxes, channels: int, *, tf32: bool
+    view: View,
+    loader: str,
+    walks: Sequence[Walk],
+    boxes: Boxes,
+    channels: int,
+    *,
+    tf32: bool,
+    borders: Mapping[int, tuple[int, str]] | None = None,
 ) -> tuple[View | Descriptor, Source]:
-    """`load_pixels`' first two arguments, for tiles of `channels` rows."""
-    unused = Const(0)
+    """`load_pixels`' first two arguments, for tiles of `channels` rows.
+
+    `borders` has the size and the mode of each axis whose padding the box loader has to follow.
+    """
+    unused, zeros = Const(0), mode_argument("zeros")
     pixels = math.prod(boxes.shape)
     if loader == "box":
         described = box_view(view, walks)
@@ -149,12 +167,14 @@ def source_arguments(
         axes = []
         for size, pitch, walk in zip(view.shape[BATCH:], view.strides[BATCH:], walks, strict=True):
             if walk.stride == 1:
-                axes.append(SourceAxis(unused, unused, Const(1)))
+                axes.append(SourceAxis(unused, unused, Const(1), zeros))
             else:
                 # No shift reaches this period, so all of each one moves the channel coordinate.
                 whole = walk.stride + (walk.taps - 1) * walk.dilation
                 period = whole if walk.stays_inside(size) else walk.stride
-                axes.append(SourceAxis(unused, pitch if size > 1 else 0, Const(period)))
+                axes.append(SourceAxis(unused, pitch if size > 1 else 0, Const(period), zeros))
+        for index, (size, mode) in (borders or {}).items():
+            axes[index] = axes[index]._replace(size=size, mode=mode_argument(mode))
         group_pitch = view.strides[GROUP] if view.shape[GROUP] > 1 else unused
         source = Source(Const(loader), unused, unused, unused, group_pitch, tuple(axes))
         return Descriptor(described, (*boxes.shape, channels), (pixels, channels), tf32), source
@@ -174,5 +194,5 @@ def source_arguments(
         Int(view.shape[CHANNEL], vector),
         channel_pitch,
         group_pitch,
-        tuple(SourceAxis(size, pitch, unused) for size, pitch in sizes),
+        tuple(SourceAxis(size, pitch, unused, zeros) for size, pitch in sizes),
     )

@@ -8,8 +8,16 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Digit, digit
-from convolt.kernels.gpu.hardware import admit_next, await_previous, sum_type
-from convolt.kernels.gpu.strips import Field, load_strip, place_of, shifted, store_strip
+from convolt.kernels.gpu.epilogue import Finish
+from convolt.kernels.gpu.hardware import admit_next, await_previous, product_sum_type
+from convolt.kernels.gpu.strips import (
+    Field,
+    finished_strip,
+    load_strip,
+    place_of,
+    shifted,
+    store_strip,
+)
 from convolt.kernels.gpu.walks import WalkAxis, every_tap, locate_tap, tap_ranges
 
 
@@ -19,7 +27,8 @@ def _accumulate(sums: tl.tuple, left: tl.tuple, right: tl.tuple, TERMS: tl.const
     for i in tl.static_range(len(TERMS)):
         total = sums[i]
         for j in tl.static_range(len(TERMS[i])):
-            total = tl.fma(left[TERMS[i][j][0]], right[TERMS[i][j][1]], total)
+            one, other = left[TERMS[i][j][0]], right[TERMS[i][j][1]]
+            total = total + one * other if total.dtype.is_int() else tl.fma(one, other, total)
         updated += (total,)
     return updated
 
@@ -28,12 +37,17 @@ def _accumulate(sums: tl.tuple, left: tl.tuple, right: tl.tuple, TERMS: tl.const
 def conv_strips(
     activations: tl.tensor,
     filters: tl.tensor,
+    history: tl.tensor,
     bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
     source: Field,
+    past: Field,
+    residual_cells: Field,
     target: Field,
     weight_pitches: tl.tuple,  # of channels, rows of taps, and taps
-    bias_pitch: tl.tensor,
+    finish: Finish,
     walk: "tuple[WalkAxis, ...]",
     places: "tuple[Digit, ...]",  # of a lane: its channels, each outer axis, and its strip
     lanes: tl.tensor,
@@ -46,6 +60,9 @@ def conv_strips(
     TAPS: tl.constexpr,  # in a row
     CHUNKS: tl.constexpr,
     TERMS: tl.constexpr,
+    PAST_CHUNKS: tl.constexpr,
+    PAST_TERMS: tl.constexpr,
+    RESIDUAL_CHUNKS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Compute a forward pass or an input gradient, one row of taps after another.
@@ -72,9 +89,10 @@ def conv_strips(
         phase += (own[i] % walk[i].phases,)
     ranges = tap_ranges(phase, pixels, walk, ())[0]
 
-    start = tl.zeros((LANES, VECTOR), sum_type(result.dtype.element_ty))
-    if bias is not None:
-        start += tl.load(bias + channel * bias_pitch)
+    start = tl.zeros((LANES, VECTOR), product_sum_type(filters.dtype.element_ty))
+    starts_with_bias: tl.constexpr = scale is None and start.dtype.is_floating()
+    if starts_with_bias and bias is not None:  # which saves an addition for each result
+        start += tl.load(bias + channel * finish.bias_pitch).to(start.dtype)
     sums = ()
     for _ in tl.static_range(len(TERMS)):
         sums += (start,)
@@ -95,7 +113,18 @@ def conv_strips(
         for tap in tl.static_range(TAPS):
             weights += (tl.load(pointers + tap * weight_pitches[2], wanted, 0.0).to(start.dtype),)
         sums = _accumulate(sums, weights, values, TERMS)
+        if history is not None:  # it has zeros wherever the source has cells
+            if len(walk) > 1:
+                cells = (cells[0], cells[1] + past.sizes[1]) + cells[2:]
+            earlier = load_strip(
+                history, past, channel, cells, strip, wanted, PAST_CHUNKS, start.dtype
+            )
+            sums = _accumulate(sums, weights, earlier, PAST_TERMS)
 
+    sums = finished_strip(
+        sums, None if starts_with_bias else bias, scale, residual, finish, residual_cells,
+        channel, own, strip, live, RESIDUAL_CHUNKS, result.dtype.element_ty,
+    )  # fmt: skip
     store_strip(result, target, channel, own, strip, live, sums, PLANAR)
 
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.digits import Digit, digit
+from convolt.kernels.gpu.epilogue import Finish
 from convolt.kernels.gpu.fragments import (
     by_lane,
     operand,
@@ -21,7 +22,14 @@ from convolt.kernels.gpu.fragments import (
 )
 from convolt.kernels.gpu.hardware import admit_next, await_previous
 from convolt.kernels.gpu.interleave import columns_of
-from convolt.kernels.gpu.strips import Field, load_strip, place_of, shifted, store_strip
+from convolt.kernels.gpu.strips import (
+    Field,
+    finished_strip,
+    load_strip,
+    place_of,
+    shifted,
+    store_strip,
+)
 from convolt.kernels.gpu.walks import WalkAxis, every_tap
 from convolt.runtime.arguments import Const, Scalar
 
@@ -53,12 +61,15 @@ def conv_strip_gemm(
     activations: tl.tensor,
     filters: tl.tensor,  # as `pack_fragments` leaves them
     bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
     source: Field,
+    residual_cells: Field,
     target: Field,
     summed: tl.tensor,  # channels of a group
     produced: tl.tensor,
-    bias_pitch: tl.tensor,
+    finish: Finish,
     walk: "tuple[WalkAxis, ...]",
     spread: Spread,
     places: "tuple[Digit, ...]",
@@ -73,6 +84,7 @@ def conv_strip_gemm(
     TAPS: tl.constexpr,  # in a row
     CHUNKS: tl.constexpr,
     TERMS: tl.constexpr,
+    RESIDUAL_CHUNKS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Compute COLUMNS of 16 strips in each warp.
@@ -81,7 +93,7 @@ def conv_strip_gemm(
     Fast because: both activations move as whole vectors of their own memory order, with no copy; a
     loaded cell serves every tap of its row; and no warp ever waits for another.
     """
-    element: tl.constexpr = result.dtype.element_ty
+    element: tl.constexpr = activations.dtype.element_ty
     group = digit(tl.program_id(0), spread.group)
     first_strip = digit(tl.program_id(0), spread.tile) * (WARPS * 16)
     column_block = digit(tl.program_id(0), spread.column_block)
@@ -140,14 +152,14 @@ def conv_strip_gemm(
     channel += group * produced
     if VECTOR:
         channel += tl.arange(0, VECTOR)[None, :]
-    if bias is not None:
-        shift = tl.load(bias + channel * bias_pitch, live)
-    rounded = ()
+    totals = ()
     for i in tl.static_range(len(TERMS)):
         total = by_lane(sums[i], stored)
-        if bias is not None:
-            total += shift
-        rounded += (total.to(element),) if VECTOR else columns_of(total.to(element))
+        totals += (total,) if VECTOR else columns_of(total)
+    rounded = finished_strip(
+        totals, bias, scale, residual, finish, residual_cells,
+        channel, own, strip, live, RESIDUAL_CHUNKS, result.dtype.element_ty,
+    )  # fmt: skip
     store_strip(result, target, channel, own, strip, live, rounded, not VECTOR)
 
 

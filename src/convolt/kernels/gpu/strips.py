@@ -9,13 +9,15 @@ last axis's geometry is a table that the host has worked out:
 The batch and the other axes follow `walks`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.borders import ZEROS, mode_argument, repeated_cell
 from convolt.kernels.gpu.digits import Digit, digit
+from convolt.kernels.gpu.epilogue import Finish, finished
 from convolt.kernels.gpu.interleave import columns_of, tile_of
 from convolt.kernels.gpu.walks import WalkAxis
 from convolt.runtime.arguments import Const, Int, Scalar, Table, pitches
@@ -30,14 +32,18 @@ class Field(NamedTuple):
     channel_pitch: Scalar
     sizes: tuple[Scalar, ...]
     pitches: tuple[Scalar, ...]
+    modes: tuple[Const, ...]  # of the padding; on the last axis, zeros unless cells load singly
 
     @classmethod
-    def of(cls, view: View, step: int, vector: int = 0, fanout: int = 1) -> "Field":
+    def of(
+        cls, view: View, step: int, vector: int = 0, fanout: int = 1, modes: Sequence[str] = ()
+    ) -> "Field":
         """Lanes load a `vector` of channels, or without one a vector of cells."""
         run = 1 if vector else view.vector(-1)
         channel_pitch, *cell_pitches = pitches(view, 0 if vector else -1, vector or run)
         sizes: tuple[Scalar, ...] = (*view.shape[1:-1], Int(view.shape[-1], run))
-        return cls(Const(fanout), Const(step), channel_pitch, sizes, tuple(cell_pitches))
+        numbers = tuple(map(mode_argument, modes or ["zeros"] * len(sizes)))
+        return cls(Const(fanout), Const(step), channel_pitch, sizes, tuple(cell_pitches), numbers)
 
 
 def chunks_of(cells: Iterable[int], widest: int) -> tuple[Table, dict[int, int]]:
@@ -76,8 +82,9 @@ def _locate(
     """The offset of a strip's origin, and whether its row exists."""
     offsets = channel // field.fanout * field.channel_pitch
     for i in tl.static_range(len(cells)):
-        offsets += cells[i] * field.pitches[i]
-        live &= cells[i].to(tl.uint32) < field.sizes[i].to(tl.uint32)
+        offsets += repeated_cell(cells[i], field.sizes[i], field.modes[i]) * field.pitches[i]
+        if field.modes[i] == ZEROS:
+            live &= cells[i].to(tl.uint32) < field.sizes[i].to(tl.uint32)
     return offsets + strip * field.step * field.pitches[len(cells)], live
 
 
@@ -96,8 +103,14 @@ def load_strip(
     size = field.sizes[len(cells)].to(tl.uint32)
     values = ()
     for i in tl.static_range(len(CHUNKS)):
-        pointers = data + offsets + CHUNKS[i][0] * field.pitches[len(cells)]
-        inside = live & ((strip * field.step + CHUNKS[i][0]).to(tl.uint32) < size)
+        if field.modes[len(cells)] == ZEROS:
+            pointers = data + offsets + CHUNKS[i][0] * field.pitches[len(cells)]
+            inside = live & ((strip * field.step + CHUNKS[i][0]).to(tl.uint32) < size)
+        else:
+            cell = strip * field.step + CHUNKS[i][0]
+            cell = repeated_cell(cell, field.sizes[len(cells)], field.modes[len(cells)])
+            pointers = data + offsets + (cell - strip * field.step) * field.pitches[len(cells)]
+            inside = live
         if CHUNKS[i][1] > 1:
             pointers += tl.arange(0, CHUNKS[i][1])[None, :]
         chunk = tl.load(pointers, inside, 0.0).to(DTYPE)
@@ -129,6 +142,31 @@ def store_strip(
     else:
         for i in tl.static_range(len(values)):
             tl.store(data + offsets + i * field.pitches[len(cells)], values[i], live & (i < room))
+
+
+@triton.jit
+def finished_strip(
+    sums: tl.tuple,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    finish: Finish,
+    field: Field,  # of the residual, as are the chunks
+    channel: tl.tensor,
+    cells: tl.tuple,
+    strip: tl.tensor,
+    live: tl.tensor,
+    CHUNKS: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> tl.tuple:
+    if residual is not None:
+        dtype: tl.constexpr = residual.dtype.element_ty
+        added = load_strip(residual, field, channel, cells, strip, live, CHUNKS, dtype)
+    results = ()
+    for i in tl.static_range(len(sums)):
+        own = None if residual is None else added[i]
+        results += (finished(sums[i], bias, scale, own, finish, channel, live, ELEMENT),)
+    return results
 
 
 @triton.jit

@@ -45,32 +45,73 @@ def store_pixels(
     CELLS: tl.constexpr,
 ) -> None:
     """Store a box in which each pixel holds CELLS neighbouring cells of the last axis."""
-    if target.storer == "box":
-        inner = group * target.group_pitch + channel
-        for i in tl.static_range(len(boxes)):
-            inner += phase[i] * target.axes[i].pitch
-        data.store(origin + (inner,), tile.T.reshape(data.block_shape))
-    elif target.storer == "planar":
-        index = origin[: len(boxes) - 1]
-        index += (group * target.channels + channel, origin[len(boxes) - 1])
-        data.store(index, tile.reshape(data.block_shape))
+    if target.storer == "scatter":
+        channels = channel + tl.arange(0, tile.shape[0])
+        lanes = tl.arange(0, tile.shape[1])
+        offsets, inside = locate_pixels(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        tl.store(data + offsets, tile, inside)
     else:
-        _scatter(data, target, boxes, origin, phase, group, channel, tile, CELLS)
+        if target.storer == "box":
+            tile = tile.T
+        data.store(_corner(target, origin, phase, group, channel), tile.reshape(data.block_shape))
 
 
 @triton.jit
-def _scatter(
-    data: tl.tensor,
+def fetch_pixels(
+    data: "tl.tensor | tl.tensor_descriptor",
     target: Target,
     boxes: "tuple[BoxAxis, ...]",
     origin: tl.tuple,
     phase: tl.tuple,
     group: tl.tensor,
     channel: tl.tensor,
-    tile: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
     CELLS: tl.constexpr,
-) -> None:
-    lane = tl.arange(0, tile.shape[1])
+) -> tl.tensor:
+    """Load the cells that `store_pixels` would store."""
+    if target.storer == "scatter":
+        channels, lanes = channel + tl.arange(0, CHANNELS), tl.arange(0, LANES)
+        offsets, inside = locate_pixels(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        tile = tl.load(data + offsets, inside)
+    else:
+        tile = data.load(_corner(target, origin, phase, group, channel))
+        if target.storer == "box":
+            tile = tile.reshape(LANES, CHANNELS).T
+        else:
+            tile = tile.reshape(CHANNELS, LANES)
+    return tile
+
+
+@triton.jit
+def _corner(
+    target: Target, origin: tl.tuple, phase: tl.tuple, group: tl.tensor, channel: tl.tensor
+) -> tl.tuple:
+    """For TMA: the coordinates of a tile."""
+    if target.storer == "box":
+        inner = group * target.group_pitch + channel
+        for i in tl.static_range(len(origin)):
+            inner += phase[i] * target.axes[i].pitch
+        index = origin + (inner,)
+    else:
+        index = origin[: len(origin) - 1]
+        index += (group * target.channels + channel, origin[len(origin) - 1])
+    return index
+
+
+@triton.jit
+def locate_pixels(
+    target: Target,
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    phase: tl.tuple,
+    group: tl.tensor,
+    channels: tl.tensor,
+    lane: tl.tensor,
+    CELLS: tl.constexpr,
+    DENSE: tl.constexpr = True,  # whether the lanes are all of the box's
+) -> tuple[tl.tensor, tl.tensor]:
+    """For pointers: the offsets of a [channels, lanes] tile, and where it lies inside."""
     pixels = lane_cells(origin, lane // CELLS, boxes)
     offsets = group * target.group_pitch
     inside = lane >= 0
@@ -80,14 +121,11 @@ def _scatter(
             cell += lane % CELLS - target.skipped
         offsets += cell * target.axes[i].pitch
         inside &= cell.to(tl.uint32) < target.axes[i].size.to(tl.uint32)
-    if target.vector > 1:  # the box's run-time shape hides this from the compiler
+    if DENSE and target.vector > 1:  # the box's run-time shape hides this from the compiler
         offsets = tl.max_contiguous(tl.multiple_of(offsets, target.vector), target.vector)
         inside = tl.max_constancy(inside, target.vector)
-    channels = channel + tl.arange(0, tile.shape[0])
-    pointers = data + tile_offsets(
-        (channels * target.channel_pitch)[:, None], offsets, target.vector == 1
-    )
-    tl.store(pointers, tile, (channels < target.channels)[:, None] & inside[None, :])
+    offsets = tile_offsets((channels * target.channel_pitch)[:, None], offsets, target.vector == 1)
+    return offsets, (channels < target.channels)[:, None] & inside[None, :]
 
 
 def is_planar(view: View) -> bool:

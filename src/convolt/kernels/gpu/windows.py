@@ -21,7 +21,6 @@ class Pitches(NamedTuple):
     position: Scalar
     tap: Scalar
     winner: Scalar
-    bias: Scalar
 
 
 class WindowAxis(NamedTuple):

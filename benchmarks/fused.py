@@ -1,0 +1,219 @@
+"""Check and time epilogues, 8-bit operands, padding and streams on a GPU, one JSON line each.
+
+    python benchmarks/fused.py results.jsonl epilogue eight-bit quantize padding stream
+
+A line holds the microseconds of each variant of one layer. Variants take turns, so that a GPU whose
+clock drifts with its temperature treats them alike.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import convolt
+from convolt.bench import oracle
+from convolt.bench.calls import convolt_call, torch_call
+from convolt.bench.layer_files import load_suite
+from convolt.bench.layers import ORDERS, ConvLayer
+from convolt.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.bench.switches import switched
+from convolt.bench.timing import Timer
+from convolt.functional.layers import layer_conv, quantized, quantizing_pays
+from convolt.problems.epilogue import ACTIVATIONS, FP8, LARGEST
+from convolt.runtime.compiler import compile_in_parallel
+
+GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
+EIGHT_BITS = {"int8": torch.int8, "fp8": FP8}
+TURNS = 3
+
+Calls = dict[str, Callable[[], Any]]
+Lines = Iterator[dict[str, Any]]
+
+
+def layers(*families: str) -> list[ConvLayer]:
+    suite = load_suite("models")
+    return [each for each in suite if isinstance(each, ConvLayer) and each.family in families]
+
+
+def timed(calls: Calls) -> dict[str, float]:
+    timer = Timer(GPU, budget_ms=3)
+    with switched(torch.backends.cudnn, "benchmark", True):
+        turns = [{name: timer(call) for name, call in calls.items()} for _ in range(TURNS)]
+    return {name: round(statistics.median(turn[name] for turn in turns), 1) for name in calls}
+
+
+def check(result: Tensor, expected: Tensor, tolerance: float = oracle.tolerance(BF16)) -> float:
+    error = oracle.error(result, expected)
+    if error > tolerance:
+        raise ArithmeticError(f"a result is off by {error}")
+    return error
+
+
+def sums_of(layer: ConvLayer, operands: ConvOperands) -> Tensor:
+    """Operands of up to 16 bits are exact in TF32, so these are float32 sums at a good speed."""
+    return torch_call(layer, "forward", operands.to(torch.float32))()
+
+
+def compile_ahead(calls: Iterator[partial[Tensor]]) -> None:
+    plans = (convolt.plan(call.func, *call.args, **call.keywords) for call in calls)
+    compile_in_parallel(build for plan in plans for build in plan.builds)
+
+
+def without_bias(operands: ConvOperands) -> ConvOperands:
+    return ConvOperands(operands.input, operands.weight, None, operands.grad_output)
+
+
+def epilogue_calls(layer: ConvLayer, operands: ConvOperands, bias: Tensor) -> dict[str, partial]:
+    bare = convolt_call(layer, "forward", without_bias(operands))
+    biased = partial(bare.func, *bare.args[:2], bias, **bare.keywords)
+    calls = {"bare": bare} | {name: partial(biased, activation=name) for name in ACTIVATIONS}
+    return calls | {"residual": partial(calls["relu"], residual=operands.grad_output)}
+
+
+def epilogue() -> Lines:
+    """Each activation comes with a bias, and the residual with a bias and `relu`."""
+    work = list(product(layers("dense1d", "dense2d", "dense3d", "depthwise"), ORDERS))
+
+    def calls_on(make: Callable[..., ConvOperands], layer: ConvLayer, order: str) -> Any:
+        operands = without_bias(make(layer, BF16, GPU, order))
+        bias = randomize(operands.input.new_empty(layer.output[1]))
+        return operands, bias, epilogue_calls(layer, operands, bias)
+
+    with convolt.options(vendor=False):
+        compile_ahead(c for each in work for c in calls_on(ConvOperands.empty, *each)[2].values())
+        for layer, order in work:
+            operands, bias, calls = calls_on(ConvOperands.random, layer, order)
+            sums = sums_of(layer, operands).add_(bias.view(-1, *[1] * len(layer.stride)))
+            for name in ACTIVATIONS:
+                check(calls[name](), getattr(F, name)(sums))
+            check(calls["residual"](), sums.add_(operands.grad_output).relu_())
+            line = {"layer": layer.name, "order": order, "bytes": operands.grad_output.nbytes}
+            yield line | timed(calls)
+
+
+def is_wide_3x3(layer: ConvLayer) -> bool:
+    return set(layer.weight[2:]) == {3} and min(layer.weight[:2]) >= 128
+
+
+def in_eight_bits(operands: ConvOperands, dtype: torch.dtype) -> ConvOperands:
+    def levels(values: Tensor) -> Tensor:
+        scaled = values.float() * (LARGEST[dtype] / values.abs().max().item())
+        return (scaled.round() if dtype is torch.int8 else scaled).to(dtype)
+
+    return ConvOperands(levels(operands.input), levels(operands.weight), None, operands.grad_output)
+
+
+def eight_bit() -> Lines:
+    """Channels-last, with a scale for each channel and a bfloat16 result. cuDNN has no bias."""
+    for layer in filter(is_wide_3x3, layers("dense2d", "dense3d")):
+        operands = without_bias(ConvOperands.random(layer, BF16, GPU, "last"))
+        calls: Calls = {"cudnn": torch_call(layer, "forward", operands)}
+        line: dict[str, Any] = {"layer": layer.name}
+        for name, dtype in EIGHT_BITS.items():
+            levels = in_eight_bits(operands, dtype)
+            call, sums = convolt_call(layer, "forward", levels), sums_of(layer, levels)
+            scale = torch.full(layer.output[1:2], 2.0**-10, device=GPU)
+            calls[name] = partial(call, scale=scale, out_dtype=BF16)
+            check(calls[name](), sums * 2.0**-10, 0.03 if dtype is FP8 else oracle.tolerance(BF16))
+            wide = call(out_dtype=torch.float32)
+            line[f"{name} error"] = (torch.dist(wide, sums) / sums.norm()).item()
+        yield line | timed(calls)
+
+
+def quantized_layer(
+    layer: ConvLayer, x: Tensor, weight: Tensor, step: Tensor, bias: Tensor | None, order: str
+) -> Tensor:
+    levels, scale = quantized(x, None, step, weight.dtype)
+    settings = (layer.stride, layer.padding, layer.dilation, layer.groups)
+    last = order == "last"
+    return layer_conv(
+        levels, weight, bias, *settings, channels_last=last, scale=scale, out_dtype=BF16
+    )
+
+
+def quantize() -> Lines:
+    """A whole layer of `accelerate(precision=...)`, quantising included, beside bfloat16."""
+    for layer, order in product(layers("dense1d", "dense2d", "dense3d"), ORDERS):
+        operands = ConvOperands.random(layer, BF16, GPU, order)
+        x = operands.input
+        calls: Calls = {"bf16": convolt_call(layer, "forward", operands)}
+        for name, dtype in EIGHT_BITS.items():
+            weight = reordered(in_eight_bits(operands, dtype).weight, "last")
+            step = (operands.weight.abs().max().float() / LARGEST[dtype]).expand(len(weight))
+            calls[name] = partial(quantized_layer, layer, x, weight, step, operands.bias, order)
+            check(calls[name](), calls["bf16"]().float(), 0.3)
+        calls["quantizing"] = partial(quantized, x, None, step, FP8)
+        pays = quantizing_pays(x, layer.weight, layer.stride, layer.groups)
+        yield {"layer": layer.name, "order": order, "pays": pays} | timed(calls)
+
+
+def padding() -> Lines:
+    """Replicate padding, beside the same layer with zeros."""
+    names = ("sdxl-vae-c128", "sdxl-vae-c512", "nnunet-c128", "nnunet-c32", "mbv-dw3", "x3d-dw3")
+    found = layers("dense2d", "dense3d", "thin", "depthwise")
+    for layer, order in product([each for each in found if each.name in names], ORDERS):
+        operands = ConvOperands.random(layer, BF16, GPU, order)
+        zeros = convolt_call(layer, "forward", operands)
+        theirs = partial(padded_by_torch, layer)
+        ours = partial(zeros, padding_mode="replicate")
+        check(ours(), theirs(operands.to(torch.float32)))
+        calls = {"zeros": zeros, "convolt": ours, "pytorch": partial(theirs, operands)}
+        yield {"layer": layer.name, "order": order} | timed(calls)
+
+
+def padded_by_torch(layer: ConvLayer, operands: ConvOperands) -> Tensor:
+    widths = [width for pair in reversed(layer.padding) for width in pair]
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(layer.stride) - 1]
+    padded = F.pad(operands.input, widths, "replicate")
+    return convolve(padded, operands.weight, operands.bias, groups=layer.groups)
+
+
+def torch_step(x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    padded = F.pad(torch.cat([cache, x], 2), (1, 1, 1, 1, 0, 0), "replicate")
+    return F.conv3d(padded, weight, bias), x[:, :, -2:].clone()
+
+
+def stream() -> Lines:
+    """One step of a causal 3x3x3 layer with replicate padding. Both sides copy the next state."""
+    shapes = ((1, 128, 4, 256, 256), (1, 256, 4, 120, 208), (1, 512, 2, 64, 64))
+    for shape, order in product(shapes, ORDERS):
+        x, earlier = (randomize(empty(shape, BF16, GPU, order), seed) for seed in (1, 2))
+        layer = convolt.nn.CausalConv3d(shape[1], shape[1], 3, padding_mode="replicate")
+        layer.to(GPU, BF16).weight.data = reordered(layer.weight.data, order)
+        state = layer.step(earlier)[1]
+        tensors = (x, state, layer.weight, layer.bias)
+        check(layer.step(x, state)[0], torch_step(*(each.float() for each in tensors))[0])
+        calls = {"convolt": partial(layer.step, x, state), "pytorch": partial(torch_step, *tensors)}
+        yield {"input": shape, "order": order} | timed(calls)
+
+
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (epilogue, eight_bit, quantize, padding, stream)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("output", type=Path)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    args = parser.parse_args()
+    with args.output.open("a", buffering=1) as output, torch.no_grad():
+        for name in args.parts:
+            for line in PARTS[name]():
+                print(json.dumps({"part": name} | line), file=output)
+
+
+if __name__ == "__main__":
+    main()

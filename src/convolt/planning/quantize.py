@@ -1,0 +1,70 @@
+"""When quantising an activation pays, and the cached programs that do it."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convolt.planning.cache import CAPACITY
+from convolt.planning.rules import MEASURED_CAPABILITIES
+from convolt.problems.epilogue import MOST_INT8_TERMS
+from convolt.problems.operand import Operand
+from convolt.runtime.devices import describe
+from convolt.runtime.program import Program
+
+# On an H100, in microseconds: `benchmarks/fused.py` gives them.
+_SAVED_PER_PRODUCT = 1.1e-9
+_PER_MOVED_BYTE = 3.6e-7
+_LAUNCHES = 10.0
+_FEWEST_CHANNELS = 64  # of a group; narrower layers wait for their loads, not for tensor cores
+
+
+def quantizing_pays(
+    input: Tensor, weight_shape: Sequence[int], stride: Sequence[int], groups: int
+) -> bool:
+    """Whether 8-bit products save more time than it takes to read the input twice and write it."""
+    if not _is_measured(input.device):
+        return False
+    outputs, depth = weight_shape[0] // groups, math.prod(weight_shape[1:])
+    if min(outputs, weight_shape[1]) < _FEWEST_CHANNELS or depth > MOST_INT8_TERMS:
+        return False
+    products = input.numel() * outputs * math.prod(weight_shape[2:]) / math.prod(stride)
+    moved = input.numel() * (2 * input.element_size() + 1)
+    return products * _SAVED_PER_PRODUCT > moved * _PER_MOVED_BYTE + _LAUNCHES
+
+
+def _is_measured(device: torch.device) -> bool:
+    return device.type == "cuda" and describe(device).capability in MEASURED_CAPABILITIES
+
+
+# What `torch.compiler.assume_constant_result` does, without its slow import of Dynamo.
+_is_measured._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def quantize_by_kernels(
+    input: Tensor, history: Tensor | None, weight_scale: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    past = None if history is None else Operand.of(history)
+    operands = Operand.of(input), past, Operand.of(weight_scale)
+    program, joined = _program(*operands, input.dtype, dtype, input.device)
+    levels = input.new_empty_strided(joined.shape, joined.strides, dtype=dtype)
+    scale = weight_scale.new_empty(weight_scale.shape)
+    program.run(input, history, weight_scale, levels, scale)
+    return levels, scale
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _program(
+    input: Operand,
+    history: Operand | None,
+    weight_scale: Operand,
+    source: torch.dtype,
+    target: torch.dtype,
+    device: torch.device,
+) -> tuple[Program, Operand]:
+    from convolt.algorithms.lowering.quantize import record
+
+    program = Program(describe(device))
+    return program, record(program, input, history, weight_scale, source, target)

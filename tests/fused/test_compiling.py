@@ -1,0 +1,45 @@
+"""The fused kernels as GPUs get them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.algorithms import ALGORITHMS
+from convolt.problems.conv import Pass
+from convolt.problems.epilogue import FP8, FP8_CAPABILITY
+from convolt.problems.operand import Operand
+from kernels.kernel_cases import GPUS, Case
+
+DENSE = Case((128, 128), (128, 128), before=1, batch=8, bias=False)
+INSTRUCTIONS = {torch.int8: ("s32.s8.s8", "kind::i8"), FP8: ("f32.e4m3.e4m3", "kind::f8f6f4")}
+
+
+def builds(problem):
+    algorithm = ALGORITHMS["implicit_gemm"]
+    return algorithm.prepare(problem, algorithm.configs(problem)[0]).builds
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+@pytest.mark.parametrize("dtype", INSTRUCTIONS, ids=str)
+def test_eight_bits_run_on_their_own_tensor_cores(dtype, gpu, compiled):
+    if dtype is FP8 and gpu.capability < FP8_CAPABILITY:
+        pytest.skip("has no fp8")
+    problem = replace(DENSE, dtype=dtype).problem(Pass.FORWARD, gpu)
+    output = replace(problem.output, dtype=torch.bfloat16)
+    scale = Operand((128,), (1,), dtype=torch.float32)
+    [build] = builds(
+        replace(problem, output=output, scale=scale, residual=output, activation="gelu")
+    )
+    shared_bytes, ptx = compiled(build)
+    assert shared_bytes <= gpu.shared_bytes
+    assert any(instruction in ptx for instruction in INSTRUCTIONS[dtype])
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
+def test_video_stream_is_one_launch(gpu, compiled):
+    case = replace(DENSE, size=(4, 256, 256), before=(2, 1, 1), after=(0, 1, 1), batch=1)
+    problem = replace(case, mode=("zeros", "reflect", "zeros")).problem(Pass.FORWARD, GPUS[gpu])
+    history = Operand.dense((1, 128, 2, 256, 256), channels_last=True)
+    [build] = builds(replace(problem, history=history))
+    assert compiled(build)[0] <= GPUS[gpu].shared_bytes
