@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -69,7 +70,7 @@ def compile_ahead(calls: Iterator[partial[Tensor]]) -> None:
 
 
 def without_bias(operands: ConvOperands) -> ConvOperands:
-    return ConvOperands(operands.input, operands.weight, None, operands.grad_output)
+    return replace(operands, bias=None)
 
 
 def epilogue_calls(layer: ConvLayer, operands: ConvOperands, bias: Tensor) -> dict[str, partial]:
@@ -112,11 +113,24 @@ def in_eight_bits(operands: ConvOperands, dtype: torch.dtype) -> ConvOperands:
     return ConvOperands(levels(operands.input), levels(operands.weight), None, operands.grad_output)
 
 
+def bare_cudnn(layer: ConvLayer, operands: ConvOperands) -> Callable[[], Tensor]:
+    """One kernel: padding that cuDNN cannot do is written out beforehand."""
+    if any(before != after for before, after in layer.padding):
+        input = F.pad(operands.input, torch_widths(layer))
+        layer = replace(layer, input=tuple(input.shape), padding=((0, 0),) * len(layer.stride))
+        operands = replace(operands, input=input)
+    return torch_call(layer, "forward", operands)
+
+
+def torch_widths(layer: ConvLayer) -> list[int]:
+    return [width for pair in reversed(layer.padding) for width in pair]
+
+
 def eight_bit() -> Lines:
     """Channels-last, with a scale for each channel and a bfloat16 result. cuDNN has no bias."""
     for layer in filter(is_wide_3x3, layers("dense2d", "dense3d")):
         operands = without_bias(ConvOperands.random(layer, BF16, GPU, "last"))
-        calls: Calls = {"cudnn": torch_call(layer, "forward", operands)}
+        calls: Calls = {"cudnn": bare_cudnn(layer, operands)}
         line: dict[str, Any] = {"layer": layer.name}
         for name, dtype in EIGHT_BITS.items():
             levels = in_eight_bits(operands, dtype)
@@ -171,9 +185,8 @@ def padding() -> Lines:
 
 
 def padded_by_torch(layer: ConvLayer, operands: ConvOperands) -> Tensor:
-    widths = [width for pair in reversed(layer.padding) for width in pair]
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(layer.stride) - 1]
-    padded = F.pad(operands.input, widths, "replicate")
+    padded = F.pad(operands.input, torch_widths(layer), "replicate")
     return convolve(padded, operands.weight, operands.bias, groups=layer.groups)
 
 
@@ -188,7 +201,8 @@ def stream() -> Lines:
     for shape, order in product(shapes, ORDERS):
         x, earlier = (randomize(empty(shape, BF16, GPU, order), seed) for seed in (1, 2))
         layer = convolt.nn.CausalConv3d(shape[1], shape[1], 3, padding_mode="replicate")
-        layer.to(GPU, BF16).weight.data = reordered(layer.weight.data, order)
+        layer.to(GPU, BF16)
+        layer.weight.data = reordered(layer.weight.data, order)
         state = layer.step(earlier)[1]
         tensors = (x, state, layer.weight, layer.bias)
         check(layer.step(x, state)[0], torch_step(*(each.float() for each in tensors))[0])

@@ -1,5 +1,6 @@
 """The fused kernels as GPUs get them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,9 @@ def test_eight_bits_run_on_their_own_tensor_cores(dtype, gpu, compiled):
     shared_bytes, ptx = compiled(build)
     assert shared_bytes <= gpu.shared_bytes
     assert any(instruction in ptx for instruction in INSTRUCTIONS[dtype])
+    if gpu.capability == 90:
+        assert ("e4m3" in ptx) == (dtype is FP8)
+        assert re.search(r"wgmma\.wait_group\.sync\.aligned 1", ptx), "each step waits for its own"
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])

@@ -40,7 +40,8 @@ def test_two_orders_of_gradient_reach_every_operand(activation, scaled, device):
         results.append(
             (y, grads, torch.autograd.grad(sum(g.square().sum() for g in grads), wanted))
         )
-    torch.testing.assert_close(*results)
+    # On a GPU, torch's hardswish has a float32 constant.
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
 def test_residual_alone_gets_its_gradient_and_result_may_change_in_place(device):

@@ -1,6 +1,7 @@
 """Problems built by hand, and their check against the float64 reference."""
 
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 
 import torch
 
@@ -10,7 +11,7 @@ from convolt.problems.device import Device
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
-from convolt.runtime.compiler import compile_kernel
+from convolt.runtime.compiler import _hash_callees_first, compile_kernel
 from convolt.runtime.devices import describe
 
 # The largest error allowed, as a share of the largest value of the result.
@@ -133,3 +134,7 @@ def assert_filled(buffer, out, want, tolerance, config):
 def shared_bytes_and_ptx(build):
     compiled = compile_kernel(build)
     return compiled.metadata.shared, compiled.asm["ptx"]
+
+
+def last_cache_key(kernels):
+    return [_hash_callees_first(resolve_name(f"convolt.kernels.gpu.{k}")) for k in kernels][-1]

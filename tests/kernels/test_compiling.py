@@ -2,7 +2,9 @@
 
 import random
 import re
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-from kernels.kernel_cases import GPUS, Case
+from kernels.kernel_cases import GPUS, Case, last_cache_key
 
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
@@ -138,3 +140,11 @@ def test_sizes_of_one_alignment_share_their_strip_kernel(layer, computes):
         found = {b for case in cases for b in builds("strip_gemm", case, computes, GPUS["sm_90"])}
         narrow = [b for b in found if "strip_gemm" in b.name and "i64" not in repr(b.signature)]
         assert len(narrow) == 1
+
+
+def test_key_on_disk_does_not_depend_on_what_was_compiled_before(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    gemm, copy = "gemm.conv_gemm", "copy.copy_tiles"
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        alone, later = pool.map(last_cache_key, [[gemm], [copy, gemm]])
+    assert alone == later

@@ -44,9 +44,9 @@ def read_fused(
 
 
 def _read_scale(scale: Any, first: Tensor, out_dtype: Any) -> Tensor:
-    if isinstance(scale, (int, float, torch.SymFloat, numbers.Real)):
+    if isinstance(scale, numbers.Real):
         is_wide = first.dtype is torch.float64 or out_dtype is torch.float64
-        return first.new_ones((), dtype=torch.float64 if is_wide else torch.float32) * scale
+        return first.new_full((), float(scale), dtype=torch.float64 if is_wide else torch.float32)
     check_tensor("scale", scale)
     tensor: Tensor = scale
     return tensor.to(first.device) if tensor.dim() == 0 else tensor  # as in torch's arithmetic

@@ -17,6 +17,7 @@ from convolt.nn.layer_calls import (
     lies_channels_last,
     result_is_channels_last,
 )
+from convolt.ops.reorder import reorder
 from convolt.ops.routing import autocast_dtype
 from convolt.planning.tasks import check_alike
 
@@ -144,8 +145,8 @@ def _last_frames(
     """A copy of the stream's last frames, which may reach back into the state or the padding."""
     earlier = count - input.shape[2]
     if earlier <= 0:
-        parts = [input[:, :, -earlier:]]
-    elif state is not None:
+        return reorder(input[:, :, -earlier:], channels_last)
+    if state is not None:
         parts = [state[:, :, -earlier:], input]
     else:
         edge = input[:, :, :1] if time_mode == "replicate" else torch.zeros_like(input[:, :, :1])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import final
 
 import torch
 
@@ -13,6 +14,7 @@ LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@final
 @dataclass(frozen=True)
 class Operand:
     shape: tuple[int, ...]

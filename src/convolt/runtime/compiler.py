@@ -1,5 +1,6 @@
 """Compiling kernels. This needs no GPU."""
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from convolt.problems.device import Device
 from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
+from convolt.runtime.int8_products import MARK, fp8_products_as_int8
 
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
@@ -85,6 +87,12 @@ class KernelBuild:
     def kernel(self) -> Any:
         return getattr(importlib.import_module(self.module), self.name)
 
+    @property
+    def poses_as_fp8(self) -> bool:
+        """Whether the kernel's fp8 operands are really int8; see `int8_products`."""
+        names = self.kernel.arg_names
+        return "POSES_AS_FP8" in names and dict(self.constants)[names.index("POSES_AS_FP8"),]
+
 
 @functools.cache
 def compile_kernel(build: KernelBuild) -> Any:
@@ -93,6 +101,7 @@ def compile_kernel(build: KernelBuild) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    _hash_callees_first(build.kernel)
     source = ASTSource(
         build.kernel,
         dict(zip(build.kernel.arg_names, build.signature, strict=True)),
@@ -107,10 +116,26 @@ def compile_kernel(build: KernelBuild) -> Any:
     target = GPUTarget("cuda", build.capability, 32)
     # Only the compiler knows how much shared memory it takes to turn a tile for storing.
     for stages in range(build.resources.stages, 0, -1):
-        compiled = triton.compile(source, target, options | {"num_stages": stages})
+        with fp8_products_as_int8() if build.poses_as_fp8 else contextlib.nullcontext():
+            compiled = triton.compile(source, target, options | {"num_stages": stages})
         if compiled.metadata.shared <= build.shared_bytes:
             break
+    if build.poses_as_fp8 and not getattr(compiled.metadata, MARK, 0):
+        raise RuntimeError(f"Triton gave {build.name} no fp8 product to turn into an int8 one.")
     return compiled
+
+
+def _hash_callees_first(function: Any) -> str:
+    """Triton 3.6's cache key counts a callee's global constants only if that was hashed earlier.
+
+    The key would thus depend on what else the process has compiled, and miss the cache on disk.
+    """
+    from triton.runtime.jit import JITCallable
+
+    for name in function.fn.__code__.co_names:
+        if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
+            _hash_callees_first(callee)
+    return str(function.cache_key)
 
 
 def compile_in_parallel(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import final
 
 import torch
 
@@ -14,6 +15,7 @@ INT32_LIMIT = 2**31
 GROUP, CHANNEL, BATCH = 0, 1, 2
 
 
+@final
 @dataclass(frozen=True)
 class View:
     """Like a torch view, but of whichever tensor fills `slot`; strides may be negative."""

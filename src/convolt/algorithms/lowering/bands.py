@@ -13,7 +13,7 @@ import torch
 
 from convolt.algorithms.epilogue import Epilogue
 from convolt.algorithms.layer import KERNEL, Layer
-from convolt.algorithms.lowering import gemm, gemm_weight_grad
+from convolt.algorithms.lowering import gemm_launch, gemm_weight_grad
 from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.padding import written_out
 from convolt.algorithms.lowering.panels import Panels
@@ -69,7 +69,7 @@ def lower(program: Program, layer: Layer, bands: Bands) -> None:
             sum_axes(program, bias_by_cell, layer.bias_grad.split(0, layer.out_channels))
         return
     product, result = _banded_product(program, layer, bands.cells)
-    gemm.launch(program, product, bands.tiling, tf32=layer.tf32)
+    gemm_launch.launch(program, product, bands.tiling, tf32=layer.tf32)
     if program.is_scratch(result):
         copy(program, result, Product.unstaged(layer).target)
 

@@ -1,4 +1,4 @@
-"""Launching the implicit GEMM of a forward pass or an input gradient."""
+"""A forward pass or an input gradient as one or several implicit GEMMs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,29 +9,20 @@ from convolt.algorithms.epilogue import Epilogue, channel_numbers
 from convolt.algorithms.layer import Layer, channels_last_scratch
 from convolt.algorithms.lowering import padding
 from convolt.algorithms.lowering.copies import fold
+from convolt.algorithms.lowering.gemm_launch import launch
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import (
     readable_output,
-    readable_weights,
     reads_boxes_in_place,
 )
-from convolt.algorithms.lowering.tiles import Interleave, Tiles, timed_tiles
-from convolt.kernels.gpu.digits import Divisor
-from convolt.kernels.gpu.epilogue import epilogue_arguments
-from convolt.kernels.gpu.gemm import Schedule, conv_gemm
-from convolt.kernels.gpu.sources import source_arguments
-from convolt.kernels.gpu.targets import target_argument
-from convolt.kernels.gpu.walks import Walk
-from convolt.kernels.gpu.weights import weight_arguments
+from convolt.algorithms.lowering.tiles import Tiles, timed_tiles
 from convolt.problems.conv import Pass
 from convolt.problems.epilogue import sum_dtype
 from convolt.problems.integers import ceil_div
-from convolt.runtime.arguments import Const
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
 _SMALL_BUFFER_BYTES = 2**22  # not worth further launches
-PREFETCH = True
 
 _Cut = Callable[[View], View]
 
@@ -98,74 +89,3 @@ def _unfolded_pieces(program: Program, layer: Layer) -> Iterator[tuple[Layer, _C
             part = replace(slide, size=count, before=slide.before + start)
             piece = whole.with_slides(axis - BATCH, 1, part)
         yield piece, methodcaller("slice", axis, start, count)
-
-
-def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> None:
-    if tiles.interleave is Interleave.MERGED:
-        product = product.merged()
-    spreads = [walk.phases for walk in product.walks]
-    spreads[-1] *= product.cells
-    paired = tiles.interleave is Interleave.PAIRED
-    cells = product.cells + paired
-    boxes = product.boxes(tiles.pixels, cells)
-
-    weight, weight_loader = readable_weights(program, product.weight, 2, product.loader)
-    filters, weights = weight_arguments(weight, weight_loader, tiles.rows, tiles.depth, tf32=tf32)
-    past, epilogue = product.history, product.epilogue
-    reading = (product.loader, product.walks, boxes, tiles.depth)
-    borders = {
-        index: ((past if past and mode == "zeros" else product.source).shape[BATCH + index], mode)
-        for index, mode in product.borders
-    }
-    activations, source = source_arguments(product.source, *reading, tf32=tf32, borders=borders)
-    storing = (spreads, boxes, cells, product.skipped)
-    part = boxes.part(tiles.parts)
-    described = product.residual_descriptor(tiles.rows, part) if tiles.tma_store else None
-    row_blocks = ceil_div(product.rows, tiles.rows)
-    phases = product.phases // (1 + paired)
-    count = product.count_tiles(tiles.rows, boxes) // (1 + paired)
-    depth = product.source.shape[CHANNEL]
-    schedule = Schedule(
-        count,
-        Divisor.of(row_blocks),
-        Const(phases),
-        Divisor.of(boxes.total),
-        Const(product.groups > 1),
-        Divisor.of(depth if product.loader == "flat" else ceil_div(depth, tiles.depth)),
-    )
-    capacity = tiles.resources.resident * program.device.processors
-    if count > capacity and not product.has_equal_tiles:
-        capacity = _prime_up_to(capacity)  # so that no program keeps drawing the longest tiles
-    program.launch(
-        conv_gemm,
-        min(count, capacity) if tiles.persistent else count,
-        tiles.resources,
-        activations=activations,
-        filters=filters,
-        history=past and source_arguments(past, *reading, tf32=tf32)[0],
-        result=product.descriptor(tiles.rows, part) if tiles.tma_store else product.target,
-        source=source,
-        weights=weights,
-        target=target_argument(product.target, *storing, tma=tiles.tma_store),
-        residual_cells=epilogue.residual
-        and target_argument(epilogue.residual, *storing, tma=False),
-        walk=tuple(map(Walk.axis, product.walks, product.trimmed_sizes)),
-        boxes=boxes.axes(),
-        schedule=schedule,
-        ROWS=tiles.rows,
-        PIXELS=tiles.pixels,
-        DEPTH=tiles.depth,
-        MERGED=product.cells,
-        PAIRED=paired,
-        PARTS=tiles.parts,
-        PERSISTENT=tiles.persistent,
-        PRECISION="tf32" if tf32 else "ieee",
-        PREFETCH=PREFETCH,
-        residual_boxes=described,
-        residual_corner=described and target_argument(epilogue.residual, *storing, tma=True),
-        **epilogue_arguments(**vars(epilogue)),
-    )
-
-
-def _prime_up_to(limit: int) -> int:
-    return next(n for n in range(limit, 0, -1) if all(n % k for k in range(2, math.isqrt(n) + 1)))

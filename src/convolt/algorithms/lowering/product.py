@@ -156,10 +156,6 @@ class Product:
         spreads = [walk.phases for walk in self.walks]
         return target_descriptor(self.target, spreads, boxes, rows)
 
-    def residual_descriptor(self, rows: int, boxes: Boxes) -> Descriptor | None:
-        residual = self.epilogue.residual
-        return residual and replace(self, target=residual).descriptor(rows, boxes)
-
 
 def _is_worth_trimming(walk: Walk, size: int) -> bool:
     return (

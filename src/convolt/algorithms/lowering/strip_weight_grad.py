@@ -39,7 +39,9 @@ def swapped(layer: Layer) -> Layer:
         for s in layer.slides
     )
     weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2)
-    return Layer(layer.computes, layer.output, weight, layer.input, None, slides, layer.tf32)
+    return replace(
+        layer, input=layer.output, weight=weight, output=layer.input, bias_grad=None, slides=slides
+    )
 
 
 def block_walks(outer: list[Walk], block: tuple[int, ...]) -> list[Walk]:

@@ -105,12 +105,13 @@ def _fitted(
         return None
     if persistent and not (product.uses_tma and product.fills_phases and shape.resident < 3):
         return None
+    # Both persistent programs of a processor may draw an extra tile. For 8 bits, that never paid.
+    if persistent and itemsize == 1 and shape.resident > 1 and shape.rows > 64:
+        return None
     # Triton 3.6 fails to fuse the loops of a persistent pair.
-    result_bytes = area * product.target.dtype.itemsize
-    held = max(result_bytes, area * 4 if product.epilogue.residual else 0)
-    if way is Interleave.PAIRED and (
-        persistent or held > _MOST_PAIRED_BYTES * max(itemsize // 2, 1)
-    ):
+    held = area * max(product.target.dtype.itemsize, 4 * bool(product.epilogue.residual))
+    held //= max(itemsize // 2, 1)
+    if way is Interleave.PAIRED and (persistent or held > _MOST_PAIRED_BYTES):
         return None
 
     depth = _depth(product, shape.most_depth_bytes // itemsize)

@@ -8,9 +8,9 @@ import triton.language as tl
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
 from convolt.kernels.gpu.epilogue import Finish, finished
-from convolt.kernels.gpu.hardware import prefetch, product_sum_type
+from convolt.kernels.gpu.hardware import product_sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
-from convolt.kernels.gpu.targets import Target, fetch_pixels, locate_pixels, store_pixels
+from convolt.kernels.gpu.targets import Target, fetch_pixels, prefetch_pixels, store_pixels
 from convolt.kernels.gpu.walks import (
     WalkAxis,
     locate_tap,
@@ -21,8 +21,6 @@ from convolt.kernels.gpu.walks import (
 )
 from convolt.kernels.gpu.weights import Weights, load_weights
 from convolt.runtime.arguments import Const
-
-PREFETCH_BITS = tl.constexpr(512)  # two sectors, which memory delivers together
 
 
 class Schedule(NamedTuple):
@@ -46,15 +44,15 @@ def conv_gemm(
     history: "tl.tensor_descriptor",
     bias: tl.tensor,
     scale: tl.tensor,
-    residual: tl.tensor,
-    residual_boxes: "tl.tensor_descriptor",
+    residual: "tl.tensor | tl.tensor_descriptor",
+    prefetched: tl.tensor,  # the residual again, by pointers
     result: "tl.tensor | tl.tensor_descriptor",
     source: Source,
     weights: Weights,
     finish: Finish,
     target: Target,
     residual_cells: Target,
-    residual_corner: Target,
+    prefetched_cells: Target,
     walk: "tuple[WalkAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
     schedule: Schedule,
@@ -66,7 +64,7 @@ def conv_gemm(
     PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a program's tiles
     PARTS: tl.constexpr,  # of a tile, that pass through shared memory in turn on their way out
     PRECISION: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    POSES_AS_FP8: tl.constexpr,  # see `runtime.int8_products`
 ) -> None:
     """Compute tiles of ROWS channels by one box of PIXELS.
 
@@ -77,12 +75,11 @@ def conv_gemm(
     interleaving phases, MERGED or PAIRED, before it stores them.
     """
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
-    operand: tl.constexpr = (
-        filters.dtype.element_ty if weights.loader == "gather" else filters.dtype
-    )
+    gathers: tl.constexpr = weights.loader == "gather"
+    wide: tl.constexpr = product_sum_type(filters.dtype.element_ty if gathers else filters.dtype)
     members: tl.constexpr = 2 if PAIRED else 1
     jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members
-    partner = tl.zeros((ROWS, PIXELS), element if residual is None else product_sum_type(operand))
+    partner = tl.zeros((ROWS, PIXELS), element if residual is None else wide)
     for job in tl.range(jobs, flatten=PERSISTENT):
         tile = tl.program_id(0) + job // members * tl.num_programs(0)
         rest, row_block = divide(tile, schedule.row_blocks)
@@ -94,9 +91,9 @@ def conv_gemm(
         first_phase = rest % schedule.phases * members
         phase = split_phase(first_phase + job % members, walk)
 
-        if PREFETCH and residual is not None:
-            _prefetch(
-                residual, residual_cells, boxes, origin, phase, group, row // MERGED,
+        if prefetched is not None:  # or the tensor cores would idle while memory delivers it
+            prefetch_pixels(
+                prefetched, prefetched_cells, boxes, origin, phase, group, row // MERGED,
                 ROWS // MERGED, PIXELS * MERGED, MERGED,
             )  # fmt: skip
         ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
@@ -105,7 +102,7 @@ def conv_gemm(
             steps = tl.cdiv(steps, DEPTH)
         if PERSISTENT:
             tl.assume(steps > 0)
-        total = tl.zeros((ROWS, PIXELS), product_sum_type(operand))
+        total = tl.zeros((ROWS, PIXELS), wide)
         block = 0
         for step in range(steps):
             if source.loader == "flat":
@@ -128,11 +125,11 @@ def conv_gemm(
             )  # fmt: skip
             total = tl.dot(left, right, total, PRECISION, out_dtype=total.dtype)
 
-        cells = total
+        cells = total.to(tl.int32, bitcast=True) if POSES_AS_FP8 else total
         if residual is None:  # rounded first, there is half as much to interleave
             channels = ((row + tl.arange(0, ROWS)) // MERGED)[:, None]
             number, live = group * target.channels + channels, channels < target.channels
-            cells = finished(total, bias, scale, None, finish, number, live, element)
+            cells = finished(cells, bias, scale, None, finish, number, live, element)
         if PAIRED:
             tile_cells = tl.join(partner, cells).reshape(ROWS, 2 * PIXELS)
             phase = split_phase(first_phase, walk)
@@ -153,9 +150,8 @@ def conv_gemm(
                 part = parts[i]
                 if residual is not None:
                     added = fetch_pixels(
-                        residual if residual_boxes is None else residual_boxes,
-                        residual_cells if residual_boxes is None else residual_corner,
-                        boxes, start, phase, group, first, part.shape[0], part.shape[1], run,
+                        residual, residual_cells, boxes, start, phase, group, first,
+                        part.shape[0], part.shape[1], run,
                     )  # fmt: skip
                     part = finished(part, bias, scale, added, finish, index, exists, element)
                 store_pixels(result, target, boxes, start, phase, group, first, part, run)
@@ -173,28 +169,3 @@ def _in_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
             halves += (low, high)
         parts = halves
     return parts
-
-
-@triton.jit
-def _prefetch(
-    data: tl.tensor,
-    cells: Target,
-    boxes: "tuple[BoxAxis, ...]",
-    origin: tl.tuple,
-    phase: tl.tuple,
-    group: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    CELLS: tl.constexpr,
-) -> None:
-    """Fetch a residual's tile while the tensor cores work, since they wait for it afterwards."""
-    run: tl.constexpr = PREFETCH_BITS // data.dtype.element_ty.primitive_bitwidth
-    across: tl.constexpr = 1 if cells.vector else min(run, CHANNELS)
-    along: tl.constexpr = min(run, LANES) if cells.vector else 1
-    channels = channel + tl.arange(0, CHANNELS // across) * across
-    lanes = tl.arange(0, LANES // along) * along
-    offsets, inside = locate_pixels(
-        cells, boxes, origin, phase, group, channels, lanes, CELLS, False
-    )
-    prefetch(data + tl.where(inside, offsets, 0))

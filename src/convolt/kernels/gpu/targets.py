@@ -1,4 +1,4 @@
-"""Storing [channels, pixels] tiles into an activation of any layout."""
+"""Storing [channels, pixels] tiles into an activation of any layout, and loading such tiles."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
-from convolt.kernels.gpu.hardware import tile_offsets
+from convolt.kernels.gpu.hardware import prefetch, tile_offsets
 from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.integers import ceil_div
@@ -48,7 +48,7 @@ def store_pixels(
     if target.storer == "scatter":
         channels = channel + tl.arange(0, tile.shape[0])
         lanes = tl.arange(0, tile.shape[1])
-        offsets, inside = locate_pixels(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS)
         tl.store(data + offsets, tile, inside)
     else:
         if target.storer == "box":
@@ -72,7 +72,7 @@ def fetch_pixels(
     """Load the cells that `store_pixels` would store."""
     if target.storer == "scatter":
         channels, lanes = channel + tl.arange(0, CHANNELS), tl.arange(0, LANES)
-        offsets, inside = locate_pixels(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS)
         tile = tl.load(data + offsets, inside)
     else:
         tile = data.load(_corner(target, origin, phase, group, channel))
@@ -81,6 +81,29 @@ def fetch_pixels(
         else:
             tile = tile.reshape(CHANNELS, LANES)
     return tile
+
+
+@triton.jit
+def prefetch_pixels(
+    data: tl.tensor,
+    target: Target,
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    phase: tl.tuple,
+    group: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+    CELLS: tl.constexpr,
+) -> None:
+    """Bring what `fetch_pixels` will load into the L2 cache, by one cell of every 64 bytes."""
+    run: tl.constexpr = 512 // data.dtype.element_ty.primitive_bitwidth
+    across: tl.constexpr = 1 if target.vector else min(run, CHANNELS)
+    along: tl.constexpr = min(run, LANES) if target.vector else 1
+    channels = channel + tl.arange(0, CHANNELS // across) * across
+    lanes = tl.arange(0, LANES // along) * along
+    offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS, False)
+    prefetch(data + tl.where(inside, offsets, 0))
 
 
 @triton.jit
@@ -100,7 +123,7 @@ def _corner(
 
 
 @triton.jit
-def locate_pixels(
+def _locate(
     target: Target,
     boxes: "tuple[BoxAxis, ...]",
     origin: tl.tuple,

@@ -1,0 +1,55 @@
+"""Keeping int8 products in flight on Hopper.
+
+Triton 3.6 lets only products with float32 sums run on while a loop starts its next step, so int8
+ones leave the tensor cores idle in between. But Hopper's int8 and fp8 instructions take the same
+operands and registers. A kernel can therefore be compiled for fp8, and have that one instruction
+replaced; its float32 sums then hold the bits of int32 ones.
+"""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from convolt.problems.device import Device
+
+MARK = "int8_products"  # in a compiled kernel's metadata: how many were replaced
+
+# The int8 form lacks the last two operands, which could negate the factors.
+_FP8_PRODUCT = re.compile(r"(wgmma\.mma_async[\w.]+)\.f32\.e4m3\.e4m3( [^;]+), 1, 1;")
+_lock = threading.Lock()
+
+
+def can_pose_as_fp8(device: Device) -> bool:
+    import triton
+
+    return device.capability == 90 and not device.interpreted and triton.__version__[:4] == "3.6."
+
+
+@contextlib.contextmanager
+def fp8_products_as_int8() -> Iterator[None]:
+    """For the kernels that this thread compiles meanwhile."""
+    from triton import knobs
+
+    thread = threading.get_ident()
+
+    def hook(backend: Any, stages: dict[str, Any], *others: Any) -> None:
+        if outer is not None:
+            outer(backend, stages, *others)
+        make_ptx = stages["ptx"]
+
+        def replacing(source: str, metadata: dict[str, Any]) -> str:
+            ptx, metadata[MARK] = _FP8_PRODUCT.subn(r"\1.s32.s8.s8\2;", make_ptx(source, metadata))
+            return ptx
+
+        if threading.get_ident() == thread:
+            stages["ptx"] = replacing
+
+    with _lock:
+        outer = knobs.runtime.add_stages_inspection_hook
+        knobs.runtime.add_stages_inspection_hook = hook
+        try:
+            yield
+        finally:
+            knobs.runtime.add_stages_inspection_hook = outer
