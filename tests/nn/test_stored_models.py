@@ -10,8 +10,10 @@ import convolt
 
 # `torch.save(build())` by release 0.1. Never write it again: for a new format, add a file.
 STORED = Path(__file__).with_name("model-0.1.pt")
+STORED_FUSED = Path(__file__).with_name("fused-model-0.1.pt")  # likewise, of `build_fused()`
 
 NAMES = [f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose") for rank in (1, 2, 3)]
+CAUSAL_NAMES = ["CausalConv1d", "CausalConv3d"]
 
 
 def build():
@@ -21,6 +23,17 @@ def build():
     for parameter in model.parameters():
         torch.nn.init.ones_(parameter)
     return model
+
+
+def build_fused():
+    nn = torch.nn
+    block = nn.Sequential(nn.Conv1d(2, 2, 2), nn.BatchNorm1d(2, eps=0.25), nn.ReLU6())
+    block[1].running_var.fill_(99.75)
+    causal = {name: getattr(convolt.nn, name)(2, 2, 2) for name in CAUSAL_NAMES}
+    model = nn.ModuleDict({"block": block, **causal})
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    return convolt.accelerate(model.eval(), fuse=True, precision="int8")
 
 
 def test_a_stored_model_opens_and_runs():
@@ -37,6 +50,17 @@ def test_a_stored_model_opens_and_runs():
     assert layer.weight.is_contiguous()
 
 
+@torch.no_grad()
+def test_a_stored_fused_model_opens_and_runs():
+    model, fresh = torch.load(STORED_FUSED, weights_only=False), build_fused()
+    assert list(map(type, model.modules())) == list(map(type, fresh.modules()))
+    x = torch.tensor([[[1.0, 2, 3], [10, 20, 30]]])
+    torch.testing.assert_close(model["block"](x), torch.tensor([[[4.4, 6.0]] * 2]))
+    assert model["block"][0]._convolt_precision == fresh["block"][0]._convolt_precision
+    assert model["CausalConv1d"].step(x)[0].tolist() == [[[12, 34, 56]] * 2]
+    assert type(convolt.restore(model)["block"]) is torch.nn.Sequential
+
+
 def test_pickles_name_no_inner_module():
     names = set()
 
@@ -46,5 +70,6 @@ def test_pickles_name_no_inner_module():
                 names.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    Recorder(io.BytesIO(pickle.dumps(build()))).load()
-    assert names == {f"convolt.nn.{name}" for name in (*NAMES, "_new_accelerated")}
+    Recorder(io.BytesIO(pickle.dumps([build(), build_fused()]))).load()
+    fixed = (*NAMES, *CAUSAL_NAMES, "_new_accelerated", "_new_fused")
+    assert names == {f"convolt.nn.{name}" for name in fixed}
