@@ -4,7 +4,8 @@
     python examples/precision.py
 
 Every variant classifies the same seeded crops of real photos. The crops have no labels, so accuracy
-is agreement with PyTorch's own results. Layers are quantised only on a GPU where that pays.
+is agreement with PyTorch's own results. `accelerate` quantises only the layers that gain from it.
+The last two rows quantise all but the stem in the same way, which shows the most that it can cost.
 """
 
 import argparse
@@ -34,6 +35,38 @@ VARIANTS = {
     "int8, fused": {"fuse": True, "precision": "int8"},
     "fp8, fused": {"fuse": True, "precision": "fp8"},
 }
+EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
+
+
+class EightBitConv(nn.Module):
+    """A convolution with one scale for each output channel's weights, and one for its input."""
+
+    def __init__(self, layer: nn.Conv2d, precision: str) -> None:
+        super().__init__()
+        self.dtype, self.largest = EIGHT_BITS[precision]
+        self.settings = (layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+        self.weight, self.steps = self.quantized(layer.weight, (1, 2, 3))
+
+    def quantized(self, values: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        steps = values.abs().amax(axes, keepdim=True).float().clamp(min=1e-30) / self.largest
+        levels = values.float() / steps
+        return (levels.round() if self.dtype is torch.int8 else levels).to(
+            self.dtype
+        ), steps.ravel()
+
+    def forward(self, input: Tensor) -> Tensor:
+        levels, step = self.quantized(input, (0, 1, 2, 3))
+        return convolt.conv2d(
+            levels, self.weight, *self.settings, scale=self.steps * step, out_dtype=input.dtype
+        )
+
+
+def quantized_throughout(model: nn.Module, precision: str) -> nn.Module:
+    model = copy.deepcopy(model)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Conv2d) and layer.in_channels > 3:
+            model.set_submodule(name, EightBitConv(layer, precision))
+    return model
 
 
 def crops(photos: list[Image.Image], count: int, model: nn.Module) -> Tensor:
@@ -68,8 +101,11 @@ def milliseconds(model: nn.Module, batch: Tensor) -> float:
 
 def count_quantized(model: nn.Module) -> str:
     """A layer that has run in 8 bits keeps its weight in a buffer of bytes."""
-    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    count = sum(any(b.element_size() == 1 for b in layer.buffers()) for layer in layers)
+    layers = [each for each in model.modules() if isinstance(each, nn.Conv2d | EightBitConv)]
+    count = sum(
+        isinstance(layer, EightBitConv) or any(b.element_size() == 1 for b in layer.buffers())
+        for layer in layers
+    )
     return f"{count} of {len(layers)}"
 
 
@@ -126,10 +162,10 @@ def main() -> None:
     model = model.to(torch.bfloat16, memory_format=torch.channels_last)
     bf16 = classify(model, batches)
 
-    def report(name: str, variant: nn.Module, logits: Tensor) -> None:
-        figures = accuracy(logits, bf16, float32, confident)
-        duration = milliseconds(variant, batches[0])
-        print_row(name, count_quantized(variant), *figures, f"{duration:.2f}")
+    def report(name: str, variant: nn.Module, *, timed: bool = True) -> None:
+        figures = accuracy(classify(variant, batches), bf16, float32, confident)
+        duration = f"{milliseconds(variant, batches[0]):.2f}" if timed else ""
+        print_row(name, count_quantized(variant), *figures, duration)
 
     print(f"{MODEL} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}, channels-last")
     print(f"{len(images)} crops of {len(photos)} photos, in batches of {arguments.batch_size}")
@@ -138,14 +174,11 @@ def main() -> None:
     )
     print_row("", "layers", "top-1 as", "top-1 as", "of the", "error to", "error to", "ms a")
     print_row("", "quantised", "bf16", "float32", "confident", "bf16", "float32", "batch")
-    report("PyTorch bf16", model, bf16)
+    report("PyTorch bf16", model)
     for name, options in VARIANTS.items():
-        try:
-            variant = convolt.accelerate(copy.deepcopy(model), channels_last=True, **options)
-        except ValueError as error:  # this GPU has no fp8
-            print(f"{name:<14}{error}")
-        else:
-            report(name, variant, classify(variant, batches))
+        report(name, convolt.accelerate(copy.deepcopy(model), channels_last=True, **options))
+    for precision in EIGHT_BITS:
+        report(f"{precision}, all", quantized_throughout(model, precision), timed=False)
 
 
 if __name__ == "__main__":
