@@ -10,6 +10,7 @@ from torch import nn
 
 import convolt
 from convolt.nn import acceleration
+from convolt.planning import quantize
 from nn.layer_checks import assert_matches, in_float64, reloaded
 
 pytestmark = pytest.mark.usefixtures("quantizing_always_pays")
@@ -158,3 +159,23 @@ def test_a_device_without_fp8_changes_nothing(monkeypatch):
     with pytest.raises(ValueError, match="no fp8"):
         convolt.accelerate(layer, precision="fp8")
     assert type(layer) is nn.Conv1d
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "paying_orders"),
+    [
+        ((1, 512, 256, 256), (512, 512, 3, 3), {"first", "last"}),
+        ((1, 128, 1024, 1024), (128, 128, 3, 3), {"first"}),  # which saves a transpose
+        ((128, 256, 56, 56), (64, 256, 1, 1), set()),
+        ((1, 512, 4, 4), (512, 512, 3, 3), set()),
+        ((64, 512, 256, 256), (512, 1, 3, 3), set()),
+    ],
+)
+def test_only_layers_that_gain_are_quantized(shape, weight, paying_orders, monkeypatch):
+    first = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    inputs = {"first": first, "last": first.contiguous(memory_format=torch.channels_last)}
+    rest = (weight, (1, 1), shape[1] // weight[1])
+    assert not any(quantize.quantizing_pays(x, *rest) for x in inputs.values())
+    monkeypatch.setattr(quantize, "_is_measured", lambda _: True)
+    paying = {order for order, x in inputs.items() if quantize.quantizing_pays(x, *rest)}
+    assert paying == paying_orders

@@ -15,8 +15,8 @@ from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 
 # On an H100, in microseconds: `benchmarks/fused.py` gives them.
-_SAVED_PER_PRODUCT = 1.1e-9
-_PER_MOVED_BYTE = 3.6e-7
+_SAVED_PER_PRODUCT = 8.5e-10
+_PER_MOVED_BYTE = 3.5e-7
 _LAUNCHES = 10.0
 _FEWEST_CHANNELS = 64  # of a group; narrower layers wait for their loads, not for tensor cores
 
@@ -31,7 +31,9 @@ def quantizing_pays(
     if min(outputs, weight_shape[1]) < _FEWEST_CHANNELS or depth > MOST_INT8_TERMS:
         return False
     products = input.numel() * outputs * math.prod(weight_shape[2:]) / math.prod(stride)
-    moved = input.numel() * (2 * input.element_size() + 1)
+    # Most channels-first layers copy their input in any precision, which quantising replaces.
+    is_copied = input.stride(1) != 1 and weight_shape[-1] * stride[-1] > 1
+    moved = input.numel() * (1 if is_copied else 2 * input.element_size() + 1)
     return products * _SAVED_PER_PRODUCT > moved * _PER_MOVED_BYTE + _LAUNCHES
 
 

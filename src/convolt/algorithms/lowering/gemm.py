@@ -11,10 +11,7 @@ from convolt.algorithms.lowering import padding
 from convolt.algorithms.lowering.copies import fold
 from convolt.algorithms.lowering.gemm_launch import launch
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import (
-    readable_output,
-    reads_boxes_in_place,
-)
+from convolt.algorithms.lowering.staging import readable_output, reads_boxes_in_place
 from convolt.algorithms.lowering.tiles import Tiles, timed_tiles
 from convolt.problems.conv import Pass
 from convolt.problems.epilogue import sum_dtype

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import (
-    readable_weights,
-)
+from convolt.algorithms.lowering.staging import readable_weights
 from convolt.algorithms.lowering.tiles import Interleave, Tiles
 from convolt.kernels.gpu.boxes import Boxes
 from convolt.kernels.gpu.digits import Divisor
@@ -25,8 +23,6 @@ from convolt.runtime.arguments import Const
 from convolt.runtime.int8_products import can_pose_as_fp8
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
-
-PREFETCH = True
 
 
 def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> None:
@@ -102,19 +98,17 @@ def _results(product: Product, tiles: Tiles, boxes: Boxes, cells: int) -> dict[s
     spreads = [walk.phases for walk in product.walks]
     spreads[-1] *= product.cells
 
-    def reached(view: View | None, *, tma: bool) -> tuple[Any, Any]:
+    def reached(view: View | None) -> tuple[Any, Any]:
         if view is None:
             return None, None
         part = boxes.part(tiles.parts)
-        descriptor = target_descriptor(view, spreads, part, tiles.rows) if tma else None
+        descriptor = target_descriptor(view, spreads, part, tiles.rows) if tiles.tma_store else None
         where = target_argument(view, spreads, boxes, cells, product.skipped, tma=bool(descriptor))
         return descriptor or view, where
 
     residual, arguments = product.epilogue.residual, epilogue_arguments(**vars(product.epilogue))
-    arguments["result"], arguments["target"] = reached(product.target, tma=tiles.tma_store)
-    arguments["residual"], arguments["residual_cells"] = reached(residual, tma=tiles.tma_store)
-    residual = residual if PREFETCH else None
-    arguments["prefetched"], arguments["prefetched_cells"] = reached(residual, tma=False)
+    arguments["result"], arguments["target"] = reached(product.target)
+    arguments["residual"], arguments["residual_cells"] = reached(residual)
     return arguments
 
 

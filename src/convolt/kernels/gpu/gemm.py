@@ -10,7 +10,7 @@ from convolt.kernels.gpu.digits import Divisor, divide
 from convolt.kernels.gpu.epilogue import Finish, finished
 from convolt.kernels.gpu.hardware import product_sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
-from convolt.kernels.gpu.targets import Target, fetch_pixels, prefetch_pixels, store_pixels
+from convolt.kernels.gpu.targets import Target, fetch_pixels, store_pixels
 from convolt.kernels.gpu.walks import (
     WalkAxis,
     locate_tap,
@@ -45,14 +45,12 @@ def conv_gemm(
     bias: tl.tensor,
     scale: tl.tensor,
     residual: "tl.tensor | tl.tensor_descriptor",
-    prefetched: tl.tensor,  # the residual again, by pointers
     result: "tl.tensor | tl.tensor_descriptor",
     source: Source,
     weights: Weights,
     finish: Finish,
     target: Target,
     residual_cells: Target,
-    prefetched_cells: Target,
     walk: "tuple[WalkAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
     schedule: Schedule,
@@ -91,11 +89,6 @@ def conv_gemm(
         first_phase = rest % schedule.phases * members
         phase = split_phase(first_phase + job % members, walk)
 
-        if prefetched is not None:  # or the tensor cores would idle while memory delivers it
-            prefetch_pixels(
-                prefetched, prefetched_cells, boxes, origin, phase, group, row // MERGED,
-                ROWS // MERGED, PIXELS * MERGED, MERGED,
-            )  # fmt: skip
         ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
         steps = taps * schedule.depth.value
         if source.loader == "flat":

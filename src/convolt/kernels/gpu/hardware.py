@@ -19,14 +19,6 @@ def product_sum_type(operand: tl.dtype) -> tl.dtype:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Have the L2 cache fetch these lines."""
-    if not INTERPRETED:
-        text: tl.constexpr = "prefetch.global.L2 [$1];"
-        tl.inline_asm_elementwise(text, "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def tile_offsets(rows: tl.tensor, columns: tl.tensor, ALONG_COLUMNS: tl.constexpr) -> tl.tensor:
     """`rows + columns`, where ALONG_COLUMNS says that columns lie closer, if not contiguous.
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.boxes import BoxAxis, Boxes, lane_cells
-from convolt.kernels.gpu.hardware import prefetch, tile_offsets
+from convolt.kernels.gpu.hardware import tile_offsets
 from convolt.kernels.gpu.sources import box_view, needs_whole_blocks, planar_view
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.integers import ceil_div
@@ -69,7 +69,10 @@ def fetch_pixels(
     LANES: tl.constexpr,
     CELLS: tl.constexpr,
 ) -> tl.tensor:
-    """Load the cells that `store_pixels` would store."""
+    """Load the cells that `store_pixels` would store.
+
+    Prefetching them into the L2 cache before the tile's sums makes it slower, not faster.
+    """
     if target.storer == "scatter":
         channels, lanes = channel + tl.arange(0, CHANNELS), tl.arange(0, LANES)
         offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS)
@@ -81,29 +84,6 @@ def fetch_pixels(
         else:
             tile = tile.reshape(CHANNELS, LANES)
     return tile
-
-
-@triton.jit
-def prefetch_pixels(
-    data: tl.tensor,
-    target: Target,
-    boxes: "tuple[BoxAxis, ...]",
-    origin: tl.tuple,
-    phase: tl.tuple,
-    group: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    CELLS: tl.constexpr,
-) -> None:
-    """Bring what `fetch_pixels` will load into the L2 cache, by one cell of every 64 bytes."""
-    run: tl.constexpr = 512 // data.dtype.element_ty.primitive_bitwidth
-    across: tl.constexpr = 1 if target.vector else min(run, CHANNELS)
-    along: tl.constexpr = min(run, LANES) if target.vector else 1
-    channels = channel + tl.arange(0, CHANNELS // across) * across
-    lanes = tl.arange(0, LANES // along) * along
-    offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS, False)
-    prefetch(data + tl.where(inside, offsets, 0))
 
 
 @triton.jit
@@ -132,7 +112,6 @@ def _locate(
     channels: tl.tensor,
     lane: tl.tensor,
     CELLS: tl.constexpr,
-    DENSE: tl.constexpr = True,  # whether the lanes are all of the box's
 ) -> tuple[tl.tensor, tl.tensor]:
     """For pointers: the offsets of a [channels, lanes] tile, and where it lies inside."""
     pixels = lane_cells(origin, lane // CELLS, boxes)
@@ -144,7 +123,7 @@ def _locate(
             cell += lane % CELLS - target.skipped
         offsets += cell * target.axes[i].pitch
         inside &= cell.to(tl.uint32) < target.axes[i].size.to(tl.uint32)
-    if DENSE and target.vector > 1:  # the box's run-time shape hides this from the compiler
+    if target.vector > 1:  # the box's run-time shape hides this from the compiler
         offsets = tl.max_contiguous(tl.multiple_of(offsets, target.vector), target.vector)
         inside = tl.max_constancy(inside, target.vector)
     offsets = tile_offsets((channels * target.channel_pitch)[:, None], offsets, target.vector == 1)
