@@ -100,10 +100,10 @@ def milliseconds(model: nn.Module, batch: Tensor) -> float:
 
 
 def count_quantized(model: nn.Module) -> str:
-    """A layer that has run in 8 bits keeps its weight in a buffer of bytes."""
+    """A layer that has run in 8 bits keeps a snapshot of its quantised weight."""
     layers = [each for each in model.modules() if isinstance(each, nn.Conv2d | EightBitConv)]
     count = sum(
-        isinstance(layer, EightBitConv) or any(b.element_size() == 1 for b in layer.buffers())
+        isinstance(layer, EightBitConv) or any("quantized" in name for name in vars(layer))
         for layer in layers
     )
     return f"{count} of {len(layers)}"

@@ -101,7 +101,8 @@ def test_default_result_dtypes(device):
     assert convolt.conv(real, real).dtype is torch.bfloat16
     assert convolt.conv(whole, whole, activation="relu").dtype is torch.int32
     assert convolt.conv(whole, whole, scale=0.5).tolist() == [[[1.5]]]
-    assert convolt.conv(whole, whole, x[0, 0, :1] / 2).tolist() == [[[3.5]]]
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        assert convolt.conv(whole, whole, x[0, 0, :1].to(dtype) / 4).tolist() == [[[3.25]]]
     assert convolt.conv(whole, whole, out=whole.new_empty(1, 1, 1)).item() == 3
     with torch.autocast(device.type, torch.float16):
         assert convolt.conv(real, real).dtype is torch.bfloat16

@@ -113,3 +113,11 @@ def test_full_size_in_bfloat16(layer, order, device):
     with convolt.options(vendor=False):
         result = convolt.conv(x, w, bias, **layer.settings, **terms)
     assert_matches(result, defined(route.sums(x, w), bias, **terms))
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "vendor"])
+def test_terms_wider_than_the_operands_are_not_narrowed(algorithm, device):
+    one = torch.ones(1, 1, 1, dtype=torch.float16, device=device)
+    bias, residual = torch.tensor([[70000.0], [-69990.0]], device=device)
+    route = Route(algorithm, Layer(one.shape, one.shape))
+    assert route.run(one, one, bias, residual=residual).item() == 11

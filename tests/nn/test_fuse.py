@@ -100,6 +100,23 @@ class ChecksAType(Block):
         return self.bn1(self.conv1(x)) if isinstance(x, torch.Tensor) else x
 
 
+class RaisesANegativeBase(Block):
+    def forward(self, x):
+        return self.bn1(self.conv1(x)) * (-2.0) ** x.round()
+
+
+class ReadsAShapeEarly(Block):
+    def forward(self, x):
+        y = self.bn1(self.conv1(x))
+        shape = y.shape
+        return y.unsqueeze_(0).reshape(shape)
+
+
+class Formats(Block):
+    def forward(self, x):
+        return self.bn1(self.conv1(x)) * len(f"{x.shape}")
+
+
 def prepare(model, device, rank=2, **options):
     """The fused model, its float64 reference and an input."""
     reference = in_float64(model.eval())
@@ -121,6 +138,9 @@ def assert_same(model, reference, x):
         (SecondUser, [None]),
         (Aliases, [None]),
         (CountsInABuffer, [None]),
+        (RaisesANegativeBase, [None]),
+        (ReadsAShapeEarly, [None]),
+        (Formats, []),
         (Branches, []),
         (Stores, []),
         (ChecksAType, []),
@@ -186,7 +206,14 @@ def _write_through_data(model):
     model.eval()
 
 
+def _step_fused(model):
+    for parameter in model.bn1.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD(model.bn1.parameters(), lr=0.25, fused=True).step()
+
+
 EDITS = {
+    "fused optimiser": _step_fused,
     "weight": lambda m: m.conv1.weight.mul_(2),
     "new bias": lambda m: setattr(m.conv1, "bias", nn.Parameter(m.conv1.bias * 2)),
     "statistics": _train,
@@ -227,8 +254,11 @@ def test_loading_into_inference_tensors(device):
 def test_a_snapshot_is_kept_until_the_next_accelerate(device, calls):
     model, reference, x = prepare(stack(), device)
     model(x), model(x)
-    assert calls[0].weight is calls[1].weight
+    torch.optim.SGD(conv().parameters()).step()
+    model(x)
+    assert calls[0].weight is calls[1].weight is calls[2].weight
     assert list(model.state_dict()) == list(reference.state_dict())
+    assert len(list(model.buffers())) == len(list(reference.buffers()))
     assert_same(model[0], reference[0], x)
     for twin in (model, reference):
         twin[1].bias.data.add_(1)
@@ -240,6 +270,35 @@ def test_global_hooks_see_every_child(device, calls):
     with nn.modules.module.register_module_forward_hook(lambda _, args, y: y + 1):
         assert_same(model, reference, x)
     assert not calls
+
+
+def test_a_backward_hook_fires_in_a_frozen_model(device):
+    model, _, x = prepare(nn.Sequential(nn.Tanh(), *stack()).requires_grad_(False), device)
+    prompt, fired = torch.ones((), device=device, requires_grad=True), []
+    model[0].register_forward_hook(lambda _, args, y: y + prompt)
+    model[1].register_full_backward_hook(lambda *_: fired.append(True))
+    model(x).sum().backward()
+    assert fired == [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["compiled", "traced"])
+def test_a_sibling_may_be_compiled(kind, device, calls):
+    model, reference, x = prepare(stack().append(nn.Tanh()), device)
+    last = model[-1]
+    model[-1] = (
+        torch.jit.trace(last, x) if kind == "traced" else torch.compile(last, backend="eager")
+    )
+    assert_same(model.eval(), reference, x)
+    assert [call.activation for call in calls] == ["relu"]
+
+
+def test_each_class_has_its_own_limit_of_compiled_graphs(device):
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for build in (Block, Functions):
+            model, reference, x = prepare(build(), device)
+            assert_same(torch.compile(model, fullgraph=True, backend="eager"), reference, x)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -266,7 +325,7 @@ def test_copies_stay_fused_when_the_model_does_not(duplicate, undo, device, call
     assert_same(model, reference, x)
     twin = duplicate(model)
     assert type(undo(model)) is Block
-    assert len(list(model.buffers())) == len(list(reference.buffers()))
+    assert b"snapshot" not in pickle.dumps(model)
     assert (b"convolt" in pickle.dumps(model)) == (undo is convolt.accelerate)
     nn.init.zeros_(model.conv1.weight)
     calls.clear()

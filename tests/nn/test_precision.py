@@ -135,7 +135,7 @@ def test_a_graph_derives_its_own_weights(cls, precision, device):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     exported = torch.export.export(layer, (x,)).module()
-    assert not list(layer.buffers())
+    assert b"snapshot" not in pickle.dumps(layer)
     for other in (compiled, exported):
         torch.testing.assert_close(other(x), layer(x))
     layer.weight.data.neg_(), reference.weight.neg_()

@@ -40,8 +40,11 @@ def finish(
 ) -> Tensor:
     """`activation(sums * scale + bias + residual)` as `dtype`. The sums are floats."""
     per_channel = (-1,) + (1,) * (sums.dim() - 2)
+    wide = torch.promote_types(sums.dtype, torch.float32)
     if scale is not None:
-        sums = sums * scale.to(torch.promote_types(sums.dtype, torch.float32)).reshape(per_channel)
+        sums = sums * scale.to(wide).reshape(per_channel)
+    elif any(term is not None and term.dtype != sums.dtype for term in (bias, residual)):
+        sums = sums.to(wide)  # 16 bits may not hold the term
     if bias is not None:
         sums = sums + bias.to(sums.dtype).reshape(per_channel)
     if residual is not None:

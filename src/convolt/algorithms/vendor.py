@@ -155,14 +155,15 @@ def _padding(step: _Step, problem: ConvProblem, padding: WrittenPadding) -> _Ste
 
 def _finishing(step: _Step, problem: ConvProblem, dtype: torch.dtype) -> _Step:
     """The pass in `dtype`, and then its epilogue."""
+    is_exact = problem.dtype is torch.int8
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None, *fused: Any) -> Tensor:
         scale, residual, _ = fused or (None, None, None)
         inner = None
-        if bias is not None and bias.dtype == dtype and scale is None:
+        if bias is not None and bias.dtype == dtype and scale is None and not is_exact:
             inner, bias = bias, None
         sums = step(first.to(dtype), second.to(dtype), inner, *(fused if problem.history else ()))
-        if problem.dtype is torch.int8:
+        if is_exact:
             sums = sums.round_()  # in case the vendor went by way of a transform
         return finish(sums, bias, scale, residual, problem.activation, problem.result_dtype)
 

@@ -152,8 +152,14 @@ def _with_forward(
     original: type[Module], forward: Callable[..., Any], new: Callable[[type[Module]], Module]
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
-    forward = functools.wraps(original.forward)(forward)
+    forward = functools.wraps(original.forward)(_with_own_code(forward, original))
     return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
+
+
+def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
+    """`torch.compile` allows each code object only a few graphs, so classes must not share one."""
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    return forward
 
 
 def _derive(original: type[Module]) -> type[Module]:
@@ -171,7 +177,7 @@ def _derive(original: type[Module]) -> type[Module]:
         bases = (replacement,)
     elif base in _CONVOLUTIONS and has_own_forward(original):
         bases = (KeepsSnapshots, original)
-        namespace["forward"] = subclass_forward(original)
+        namespace["forward"] = _with_own_code(subclass_forward(original), original)
     else:  # the replacement also serves any `super().forward`
         bases = (original, replacement)
 

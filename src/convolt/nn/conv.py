@@ -223,4 +223,4 @@ def is_plain_convolution(cls: Any) -> bool:
     if issubclass(cls, _Conv):
         forwards = (Conv1d.forward, Conv2d.forward, Conv3d.forward)
         return cls.forward in forwards and cls._conv_forward is _Conv._conv_forward
-    return cls.forward is _ConvTranspose.forward
+    return issubclass(cls, _ConvTranspose) and cls.forward is _ConvTranspose.forward

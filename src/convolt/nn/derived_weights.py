@@ -47,7 +47,7 @@ def quantized_weights(
         sources = (weight, bias, *_tensors_of(norm.module))
         kept = snapshot(layer, f"quantized_{norm.name}", sources, (dtype, norm.module.eps), derive)
         bias = kept[2]
-    return kept[0].view(dtype), kept[1], bias
+    return kept[0], kept[1], bias
 
 
 def _tensors_of(norm: Module) -> Tensors:
@@ -70,7 +70,6 @@ def _fold(layer: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[T
 
 
 def _quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cells come back as int8 whatever their dtype, since `pickle` cannot read fp8."""
     largest = LARGEST[dtype]
     scale = weight.flatten(1).abs().amax(1) / largest
     scale = torch.where(scale == 0, 1.0, scale)
@@ -78,7 +77,7 @@ def _quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if dtype is torch.int8:
         cells = cells.round()
     cells = cells.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format)
-    return cells.movedim(-1, 1).view(torch.int8), scale
+    return cells.movedim(-1, 1), scale
 
 
 def _broadcastable(leading: Tensor, weight: Tensor) -> Tensor:

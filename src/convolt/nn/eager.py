@@ -42,8 +42,12 @@ def is_watched(module: Module) -> bool:
     return bool(
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
         or "forward" in state
         or state.get("_compiled_call_impl")
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
     )

@@ -9,6 +9,7 @@ from torch.nn import Module, functional
 
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.eager import is_plain_tensor, is_watched
+from convolt.nn.tracing import truth_of
 
 
 class Role(NamedTuple):
@@ -17,7 +18,7 @@ class Role(NamedTuple):
 
 
 _IDENTITY = Role("identity")
-_OTHER = {truth: Role("other", truth) for truth in (False, True)}
+_OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _NORM_RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 _ACTIVATIONS = {
     form: Role("activation", name)
@@ -41,7 +42,7 @@ def role_of_child(child: Module | None) -> Role | None:
     cls: Any = type(child)
     state = child.__dict__
     if child.training or is_watched(child):
-        return _OTHER[bool(child)]
+        return _OTHER[truth_of(child)]
     if cls is nn.Identity:
         return _IDENTITY
     if cls in _ACTIVATIONS:
@@ -55,7 +56,7 @@ def role_of_child(child: Module | None) -> Role | None:
         weight: Any = child._parameters.get("weight")  # absent if it is computed
         if is_plain_tensor(weight) and weight.is_floating_point() and "bias" in child._parameters:
             return Role("convolution", (weight.dim() - 2, state["out_channels"]))
-    return _OTHER[bool(child)]
+    return _OTHER[truth_of(child)]
 
 
 def role_of_function(node: Node) -> Role | None:

@@ -6,6 +6,7 @@ first argument, so it serves any module of the same structure.
 """
 
 import functools
+import inspect
 import operator
 from typing import Any
 
@@ -25,7 +26,7 @@ def trace(module: Module, original: type[Module], reading: Reading, inputs: int)
     state = vars(twin)
     state.update(vars(module))
     state["_modules"] = {
-        name: None if child is None else _Child(this, name, bool(child))
+        name: None if child is None else _Child(this, name, truth_of(child))
         for name, child in module._modules.items()
     }
     lists = {}
@@ -33,8 +34,8 @@ def trace(module: Module, original: type[Module], reading: Reading, inputs: int)
         value = getattr(module, name)
         if isinstance(value, Tensor):
             state[name] = tracer.create_proxy("call_function", getattr, (this, name), {})
-        elif _holds_tensor(value):
-            raise TraceError(f"{name} holds tensors, which the graph would freeze")
+        elif not _is_literal(value):
+            raise TraceError(f"a graph cannot hold {name}")
         elif isinstance(value, list):
             lists[name], state[name] = value, value.copy()
     tracer.graph.output(tracer.create_arg(original.forward(twin, *arguments)))
@@ -47,14 +48,22 @@ def call_child(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return module._modules[name](*args, **kwargs)
 
 
-def _holds_tensor(value: object) -> bool:
+def truth_of(child: Module) -> bool | None:
+    try:
+        return bool(child)
+    except TypeError:  # a compiled module has a `__len__`, even around one that lacks it
+        return None
+
+
+def _is_literal(value: object) -> bool:
+    """A graph would freeze a tensor, and turn a `torch.Size` into a tuple."""
     if isinstance(value, (tuple, list)):
-        return any(map(_holds_tensor, value))
-    return isinstance(value, Tensor)
+        return type(value) in (tuple, list) and all(map(_is_literal, value))
+    return not isinstance(value, Tensor)
 
 
 class _Child:
-    def __init__(self, parent: Proxy, name: str, truth: bool) -> None:
+    def __init__(self, parent: Proxy, name: str, truth: bool | None) -> None:
         self._parent, self._name, self._truth = parent, name, truth
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,16 +71,27 @@ class _Child:
         return self._parent.tracer.create_proxy("call_function", call_child, args, kwargs)
 
     def __bool__(self) -> bool:
+        if self._truth is None:
+            raise TraceError(f"{self._name} has no truth value")
         return self._truth
 
 
 class _Value(Proxy):
-    """`Proxy` records `a += b` as `a + b`, which other names for `a` would not see."""
+    """A `Proxy`, less the places where its graph would differ from the code."""
 
-    def __getattr__(self, name: str) -> "_Attribute":
+    def __getattr__(self, name: str) -> Any:
+        if inspect.isdatadescriptor(getattr(Tensor, name, None)):  # read now, not at its first use
+            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return _Attribute(self, name)
 
+    def __rpow__(self, base: Any) -> Any:  # fx would write `-2 ** x`
+        return self.tracer.create_proxy("call_function", _apply, ("pow", base, self), {})
+
+    def __repr__(self) -> str:
+        raise TraceError("the code turns a traced value into text")
+
     def _in_place(self, name: str, other: Any) -> Any:
+        """`Proxy` records `a += b` as `a + b`, which other names for `a` would not see."""
         return self.tracer.create_proxy("call_function", _apply, (name, self, other), {})
 
 
