@@ -98,5 +98,6 @@ def test_exact_nonfinite_keeps_a_depthwise_layer_on_its_own_kernel():
 
 def test_the_vendor_goes_before_a_poor_substitute():
     reflected = replace(DEPTHWISE, mode="reflect")
-    assert chosen(reflected) == "vendor"
-    assert chosen(reflected, vendor=False) == "block_diagonal"
+    assert chosen(reflected) == "depthwise"
+    assert chosen(reflected, Pass.INPUT_GRAD) == "vendor"
+    assert chosen(reflected, Pass.INPUT_GRAD, vendor=False) == "block_diagonal"

@@ -92,7 +92,7 @@ def test_an_infinity_stays_in_its_sample_its_group_and_its_columns(device):
     [
         ({"dtype": torch.float32}, Pass.FORWARD, "TF32"),
         ({"channels": (65, 65)}, Pass.FORWARD, "64 channels"),
-        ({"mode": "reflect"}, Pass.WEIGHT_GRAD, "zero padding"),
+        ({"mode": "reflect"}, Pass.INPUT_GRAD, "zero padding"),
         ({"stride": 3}, Pass.INPUT_GRAD, "power of two"),
     ],
 )

@@ -32,7 +32,8 @@ class Plan:
         # The names of the two tensors, in the order in which the function takes them.
         self._names = [name for name in arguments if name in form.operands]
         given = {name: arguments[name] for name in Settings._fields if name in arguments}
-        self._settings = tuple(Settings(**given, size=form.size and arguments[form.size]))
+        settings = Settings(**given, size=form.size and arguments[form.size])
+        self._settings = settings[:-1]  # as the function passes them, so that both share a choice
         self._scale, self._residual = arguments.get("scale"), arguments.get("residual")
         self._words = arguments.get("activation"), arguments.get("out_dtype")
 

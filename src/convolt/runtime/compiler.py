@@ -133,7 +133,8 @@ def _hash_callees_first(function: Any) -> str:
     from triton.runtime.jit import JITCallable
 
     for name in function.fn.__code__.co_names:
-        if isinstance(callee := function.fn.__globals__.get(name), JITCallable):
+        callee = function.fn.__globals__.get(name)
+        if isinstance(callee, JITCallable) and callee is not function:
             _hash_callees_first(callee)
     return str(function.cache_key)
 
