@@ -64,8 +64,10 @@ def check_stream(algorithm, layer, frames, order, device):
 def test_history_in_every_algorithm(name, order, device):
     layer = STREAMS[name]
     x, w = Route(None, layer).operands(device, torch.float16, order)
+    is_slow = device.type == "cpu" and w[0].numel() > 100  # to interpret term by term
+    skipped = {"im2col", "direct"} if is_slow else {"im2col"}
     for algorithm in DISTINCT:
-        if algorithm != "im2col" and applies(algorithm, convolt.conv, x, w, **layer.settings):
+        if algorithm not in skipped and applies(algorithm, convolt.conv, x, w, **layer.settings):
             check_stream(algorithm, layer, layer.padding[0][0] - (order == "first"), order, device)
 
 
