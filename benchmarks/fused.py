@@ -27,10 +27,11 @@ from convolt.bench.layer_files import load_suite
 from convolt.bench.layers import ORDERS, ConvLayer
 from convolt.bench.operands import ConvOperands, empty, randomize, reordered
 from convolt.bench.switches import switched
-from convolt.bench.timing import Timer
 from convolt.functional.layers import layer_conv, quantized, quantizing_pays
 from convolt.problems.epilogue import ACTIVATIONS, FP8, LARGEST
+from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import compile_in_parallel
+from convolt.runtime.timing import Timer
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 EIGHT_BITS = {"int8": torch.int8, "fp8": FP8}
@@ -53,7 +54,7 @@ def timed(calls: Calls) -> dict[str, float]:
 
 
 def check(result: Tensor, expected: Tensor, tolerance: float = oracle.tolerance(BF16)) -> float:
-    error = oracle.error(result, expected)
+    error = worst_error(result, expected)
     if error > tolerance:
         raise ArithmeticError(f"a result is off by {error}")
     return error

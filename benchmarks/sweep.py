@@ -25,8 +25,9 @@ from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.layer_files import load_suite
 from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer
 from convolt.bench.operands import ConvOperands
-from convolt.bench.timing import Timer
+from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import compile_in_parallel
+from convolt.runtime.timing import Timer
 
 GPU = torch.device("cuda", 0)
 
@@ -80,7 +81,7 @@ def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Itera
                 continue
             try:
                 result = ready.run(*tensors, None)
-                right = oracle.error(result, expected) <= tolerance
+                right = worst_error(result, expected) <= tolerance
                 yield line | {"right": right, "us": timer(partial(ready.run, *tensors, result))}
                 result.fill_(torch.nan)  # the next configuration may get this memory
             except Exception as error:

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 import convolt
-from convolt.bench.timing import peak_bytes
+from convolt.runtime.timing import peak_bytes
 
 GPU = torch.device("cuda", 0)
 RUNS = 3

@@ -10,7 +10,7 @@ from convolt.cli.app import app
 def bench(monkeypatch):
     # Starting compiler processes for each run would take most of these tests' time on a GPU.
     monkeypatch.setattr("convolt.bench.runner.compile_in_parallel", lambda *_: None)
-    monkeypatch.setattr("convolt.bench.timing._FEWEST_RUNS", 1)  # the interpreter is slow
+    monkeypatch.setattr("convolt.runtime.timing._FEWEST_RUNS", 1)  # the interpreter is slow
 
     def bench(*arguments):
         common = ["bench", "--budget-ms", "0"]

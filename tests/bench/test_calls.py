@@ -10,6 +10,7 @@ from convolt.bench.layers import CONV_PASSES, ORDERS, ConvLayer
 from convolt.bench.operands import ConvOperands
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
+from convolt.reference.errors import worst_error
 
 
 def make_layer(op, input, weight, stride, padding, dilation=None, output_padding=None, groups=1):
@@ -87,12 +88,12 @@ def test_the_oracle_allows_rounding_but_not_one_slightly_wrong_tile(device, dtyp
     operands = ConvOperands.random(layer, dtype, device)
     expected = oracle.expected(layer, pass_name, operands)
     result = by_reference(layer, pass_name, operands).to(dtype)
-    assert oracle.error(result, expected) <= oracle.tolerance(dtype) * 0.6
+    assert worst_error(result, expected) <= oracle.tolerance(dtype) * 0.6
     result[-1, -8:, -3:, -3:] *= 1.02
-    assert oracle.error(result, expected) > oracle.tolerance(dtype)
+    assert worst_error(result, expected) > oracle.tolerance(dtype)
 
 
 def test_an_expected_result_of_zeros_can_be_met():
     zeros = torch.zeros(3)
-    assert oracle.error(zeros, zeros) == 0
-    assert oracle.error(zeros + 1e-6, zeros) > 1
+    assert worst_error(zeros, zeros) == 0
+    assert worst_error(zeros + 1e-6, zeros) > 1

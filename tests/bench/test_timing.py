@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from convolt.bench import timing
+from convolt.runtime import timing
 
 
 @pytest.mark.parametrize(

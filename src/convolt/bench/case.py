@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from convolt.bench.ceilings import Ceilings
-from convolt.bench.timing import Timer
 from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.timing import Timer
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from convolt.bench.window_cases import DeformCases, PatchCases, PoolCases
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plans import Plan
 from convolt.planning.copies import copy_builds
+from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import KernelBuild
 
 
@@ -77,7 +78,7 @@ class _ConvCases:
         if pass_name not in self._expected:
             self._expected.clear()
             self._expected[pass_name] = oracle.expected(self._layer, pass_name, self._operands)
-        return oracle.error(result, self._expected[pass_name])
+        return worst_error(result, self._expected[pass_name])
 
 
 class _LayoutCases:

@@ -6,7 +6,7 @@ import torch
 
 from convolt.bench.operands import randomize
 from convolt.bench.switches import switched
-from convolt.bench.timing import Timer
+from convolt.runtime.timing import Timer
 
 
 class Ceilings:

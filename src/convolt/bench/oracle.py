@@ -1,7 +1,5 @@
 """Deciding whether a result is right, cheaply enough for layers of gigabytes."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -35,19 +33,6 @@ def expected(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> Tensor
     cudnn = torch.backends.cudnn
     with switched(cudnn, "benchmark", False), switched(cudnn, "allow_tf32", False):
         return torch_call(layer, pass_name, operands.to(wide))()
-
-
-def error(result: Tensor, expected: Tensor) -> float:
-    """The worst element's error, over its expected size plus the root mean square of them all.
-
-    A norm over the whole tensor would average one wrong tile away. A NaN counts as infinite.
-    """
-    if result.shape != expected.shape:
-        return math.inf
-    typical = torch.linalg.vector_norm(expected) / math.sqrt(expected.numel())
-    scale = expected.abs().add_(typical + torch.finfo(expected.dtype).tiny)
-    worst = (result - expected).abs_().div_(scale).max().item()
-    return math.inf if math.isnan(worst) else worst
 
 
 def tolerance(dtype: torch.dtype, *, tf32: bool = False, vendor: bool = False) -> float:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import importlib.metadata
 import math
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -27,9 +26,10 @@ from convolt.bench.layers import (
 )
 from convolt.bench.results import LayerResult, Measurement, Report
 from convolt.bench.switches import switched
-from convolt.bench.timing import Timer, launch_time, peak_bytes
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
 from convolt.runtime.devices import describe
+from convolt.runtime.timing import Timer, launch_time, peak_bytes
+from convolt.runtime.versions import library_versions
 
 # Some other libraries take seconds, and one such run says enough.
 _PEER_PATIENCE_MS = 200
@@ -182,18 +182,12 @@ def _checked(found: Measurement, case: Case) -> Measurement:
 
 
 def _environment(device: torch.device) -> dict[str, Any]:
-    def version(package: str) -> str | None:
-        return next((each.version for each in importlib.metadata.distributions(name=package)), None)
-
     on_gpu = device.type == "cuda"
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "device": describe(device).name,
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
-        "convolt": version("convolt"),
-        "torch": str(torch.__version__),
-        "triton": version("triton"),
-        "cudnn": torch.backends.cudnn.version() if on_gpu else None,  # type: ignore[no-untyped-call]
+        **library_versions(device),
         "tf32": on_gpu and torch.backends.cudnn.allow_tf32,
     }

@@ -19,6 +19,7 @@ from convolt.functional import deform
 from convolt.problems.window import Window
 from convolt.reference import deform as deform_reference
 from convolt.reference import windows as reference
+from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.devices import describe
 
@@ -36,7 +37,7 @@ def _backward(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Callabl
 
 def _worst(results: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     results = [results] if isinstance(results, Tensor) else results
-    return max(map(oracle.error, map(Tensor.detach, results), expected))
+    return max(map(worst_error, map(Tensor.detach, results), expected))
 
 
 class _WindowCases:

@@ -4,6 +4,9 @@ import typer
 
 from convolt.cli.bench import bench
 from convolt.cli.blur import blur
+from convolt.cli.check import check
+from convolt.cli.info import info
+from convolt.cli.tune import tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -13,6 +16,9 @@ app = typer.Typer(
 )
 app.command()(bench)
 app.command()(blur)
+app.command()(check)
+app.command()(info)
+app.command()(tune)
 
 
 @app.callback()

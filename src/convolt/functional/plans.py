@@ -1,7 +1,7 @@
 """`plan`: what a call would do, without doing it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convolt.algorithms import ALGORITHMS
@@ -16,6 +16,7 @@ from convolt.ops.routing import runs_directly
 from convolt.planning.cache import find
 from convolt.planning.choice import NO_ALGORITHM, verdicts
 from convolt.planning.options import Options, current_options
+from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.foreign import to_tensors
@@ -120,6 +121,7 @@ class Plan:
             else:
                 size = verdict.prepared.workspace_bytes
                 rows[verdict.algorithm] = f"applies; workspace {size:,} bytes"
+            rows[verdict.algorithm] += _outcome(verdict.algorithm, self._choice.trials)
             widens = ALGORITHMS[verdict.algorithm].widens_nonfinite(problem)
             if widens and verdict.objection is None:
                 rows[verdict.algorithm] += "; may spread NaN or Inf"
@@ -127,8 +129,15 @@ class Plan:
         return "\n".join(lines + [f"  {name:<{width}}  {text}" for name, text in rows.items()])
 
 
+def _outcome(algorithm: str, trials: Sequence[Trial]) -> str:
+    own = [trial for trial in trials if trial.algorithm == algorithm]
+    times = [trial.microseconds for trial in own if trial.microseconds is not None]
+    timed = f"; timed at {min(times):,.1f} µs, the best of {len(times)}" if times else ""
+    return timed + "".join(f"; dropped one that {trial.fault}" for trial in own if trial.fault)
+
+
 def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan | FilterPlan:
-    """Choose how `function(*args, **kwargs)` would run; nothing is compiled or launched.
+    """Choose how `function(*args, **kwargs)` would run. Only `tune=True` launches anything.
 
     `function` is a convolution, one of its two gradients, or a filter.
     Printing the plan lists every algorithm, with the reason if it does not apply.

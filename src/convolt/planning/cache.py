@@ -9,7 +9,9 @@ from torch import Tensor
 
 from convolt.planning.choice import Choice, choose
 from convolt.planning.options import Options
+from convolt.planning.shortage import with_less_workspace
 from convolt.planning.tasks import READS, Fused, Task, is_channels_last
+from convolt.planning.tuning.tuner import Leave, current_leave, tuned
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.runtime.devices import check_precision, describe
@@ -39,12 +41,19 @@ def execute(
 
     A weight gradient writes `bias`, with the bias's gradient.
     """
-    run = find(task, options, first, second, bias, out, fused).prepared.run
+    choice = find(task, options, first, second, bias, out, fused)
     others = () if fused is None else fused.tensors
-    if _autocast_enabled():
-        with torch._C._DisableAutocast():  # the dtype is settled; torch's calls must not change it
-            return run(first, second, bias, out, *others)
-    return run(first, second, bias, out, *others)
+    while True:
+        try:
+            if not _autocast_enabled():
+                return choice.prepared.run(first, second, bias, out, *others)
+            with torch._C._DisableAutocast():  # the dtype is settled; torch must not change it
+                return choice.prepared.run(first, second, bias, out, *others)
+        except torch.OutOfMemoryError:
+            leaner = with_less_workspace(choice, options)
+            if leaner is None:
+                raise
+            choice = leaner
 
 
 def find(
@@ -68,6 +77,7 @@ def find(
         first.device,
         dtype is torch.float32 and first.is_cuda and _float32_precision("cuda", "conv") == "tf32",
         _cudnn_enabled(),
+        current_leave(first.device) if "tune=True" in options else None,
         None if fused is None else _fused_key(first, bias, fused),
     )
 
@@ -107,6 +117,7 @@ def _choose(
     device: torch.device,
     tf32: bool,
     cudnn_enabled: bool,  # only a part of the key: the vendor reads the switch itself
+    leave: Leave | None,
     fused: tuple[Any, ...] | None,
 ) -> Choice:
     geometry, computes, channels_last = task
@@ -135,4 +146,5 @@ def _choose(
         tf32=tf32,
         workspace_limit=parsed.workspace_limit,
     )
-    return choose(problem if fused is None else _with_fused(problem, fused), parsed)
+    choice = choose(problem if fused is None else _with_fused(problem, fused), parsed)
+    return tuned(choice, parsed, leave) if leave and parsed.tune else choice

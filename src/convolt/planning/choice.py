@@ -12,6 +12,7 @@ from convolt.algorithms.base import Prepared
 from convolt.algorithms.torch_epilogue import finish
 from convolt.planning import rules
 from convolt.planning.options import Options
+from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem, Pass
 
 NO_ALGORITHM = "none"  # there is nothing to sum: a tensor is empty, or on the meta device
@@ -22,6 +23,7 @@ class Choice:
     problem: ConvProblem
     algorithm: str
     prepared: Prepared
+    trials: tuple[Trial, ...] = ()  # if it was tuned
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def choose(problem: ConvProblem, options: Options) -> Choice:
         )
     if options.vendor and not options.exact_nonfinite:
         # Neither our kernels nor cuDNN can run it, but torch has plain kernels of its own.
-        return Choice(problem, "vendor", _prepare("vendor", problem))
+        return Choice(problem, "vendor", prepare("vendor", problem, None))
     reasons = "".join(f"\n  {verdict.algorithm}: {verdict.objection}" for verdict in refused)
     cause, cure = "vendor=False", "vendor=True"
     if options.vendor:
@@ -72,18 +74,24 @@ def verdicts(problem: ConvProblem, options: Options) -> Iterator[Verdict]:
 
 
 def judge(name: str, problem: ConvProblem, options: Options) -> Verdict:
-    if name == "vendor" and not options.vendor:
-        return Verdict(name, None, "excluded by vendor=False")
-    objection = ALGORITHMS[name].why_not(problem)
+    objection = objection_to(name, problem, options)
     if objection is not None:
         return Verdict(name, None, objection)
-    if options.exact_nonfinite and ALGORITHMS[name].widens_nonfinite(problem):
-        return Verdict(name, None, "may spread NaN or Inf, which exact_nonfinite=True rules out")
     limit = options.workspace_limit
-    prepared = _prepare(name, problem, limit)
+    prepared = prepare(name, problem, ALGORITHMS[name].configs(problem)[0], limit)
     if limit is not None and prepared.workspace_bytes > limit:
         objection = f"needs {prepared.workspace_bytes} bytes, over workspace_limit={limit}"
     return Verdict(name, prepared, objection)
+
+
+def objection_to(name: str, problem: ConvProblem, options: Options) -> str | None:
+    """Whatever rules an algorithm out, apart from its workspace."""
+    if name == "vendor" and not options.vendor:
+        return "excluded by vendor=False"
+    objection = ALGORITHMS[name].why_not(problem)
+    if not objection and options.exact_nonfinite and ALGORITHMS[name].widens_nonfinite(problem):
+        return "may spread NaN or Inf, which exact_nonfinite=True rules out"
+    return objection
 
 
 def has_nothing_to_sum(problem: ConvProblem) -> bool:
@@ -91,9 +99,8 @@ def has_nothing_to_sum(problem: ConvProblem) -> bool:
     return problem.device.torch_device.type == "meta" or any(t.numel == 0 for t in tensors)
 
 
-def _prepare(name: str, problem: ConvProblem, limit: int | None = None) -> Prepared:
+def prepare(name: str, problem: ConvProblem, config: Any, limit: int | None = None) -> Prepared:
     algorithm = ALGORITHMS[name]
-    config = algorithm.configs(problem)[0]
     prepared = algorithm.prepare(problem, config)
     if prepared.sums_bias and limit is not None and prepared.workspace_bytes > limit:
         prepared = algorithm.prepare(replace(problem, bias=None), config)

@@ -18,6 +18,7 @@ from convolt.algorithms import ALGORITHMS
 class Options:
     algorithm: str | None = None
     vendor: bool = True
+    tune: bool = False
     workspace_limit: int | None = None
     exact_nonfinite: bool = False
 
@@ -30,6 +31,7 @@ class Options:
 class Changes(TypedDict, total=False):
     algorithm: str | None
     vendor: bool
+    tune: bool
     workspace_limit: int | None
     exact_nonfinite: bool
 
@@ -58,6 +60,8 @@ def options(**changes: Unpack[Changes]) -> Iterator[None]:
     Args:
         algorithm: Run every convolution with this algorithm, or fail. Default None: choose.
         vendor: Whether cuDNN or oneDNN may be chosen. Default True.
+        tune: Time the ways to run each new kind of convolution, and keep the fastest right one in
+            a cache on disk. Default False: choose by rules.
         workspace_limit: The most scratch memory for one pass, in bytes. Default None: no limit.
         exact_nonfinite: Rule out algorithms that may spread a NaN or Inf to results that do not
             depend on it. Default False.
@@ -89,7 +93,7 @@ def _encode(changes: Mapping[str, object]) -> str:
 def _check(name: str, value: object) -> None:
     if name not in _NAMES:
         raise TypeError(f"{name}={value!r} is not an option; the options are {', '.join(_NAMES)}.")
-    if name in ("vendor", "exact_nonfinite"):
+    if name in ("vendor", "tune", "exact_nonfinite"):
         if type(value) is not bool:
             raise TypeError(f"{name}={value!r} must be True or False.")
     elif value is None:

@@ -152,13 +152,13 @@ def compile_in_parallel(
     workers = min(len(distinct), len(os.sched_getaffinity(0)))
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        pending = [pool.submit(_fill_cache, build) for build in distinct]
+        pending = [pool.submit(fill_cache, build) for build in distinct]
         for done, _ in enumerate(as_completed(pending), 1):
             if on_progress:
                 on_progress(done, len(distinct))
 
 
-def _fill_cache(build: KernelBuild) -> None:
+def fill_cache(build: KernelBuild) -> None:
     from triton.backends.nvidia.driver import CudaLauncher
 
     compiled = compile_kernel(build)

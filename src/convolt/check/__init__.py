@@ -1,0 +1,1 @@
+"""Seeded random problems, on which every route is compared with the reference."""

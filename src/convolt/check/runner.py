@@ -1,0 +1,78 @@
+"""Numbering the cases, and running them."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+
+import torch
+
+from convolt.bench.switches import switched
+from convolt.check.cases import Case
+from convolt.check.convolutions import convolution
+from convolt.check.operators import OPERATORS
+from convolt.runtime.compiler import compile_in_parallel
+from convolt.runtime.devices import describe
+
+_CONVOLUTIONS = 2  # for each case of another operator
+_BATCH = 250  # cases whose kernels compile together
+
+
+@dataclass(frozen=True)
+class Outcome:
+    number: int
+    title: str
+    route: str
+    config: str
+    fault: str | None
+
+
+class Checker:
+    """A case depends only on the seed, its number and the kind of device."""
+
+    def __init__(
+        self, device: torch.device, seed: int, algorithm: str | None, most_configs: int | None
+    ) -> None:
+        self._device, self._seed = describe(device), seed
+        self._algorithm, self._most_configs = algorithm, most_configs
+        self._seen: set[tuple[str, str]] = set()
+
+    def run(self, numbers: range) -> Iterator[list[Outcome]]:
+        """The outcomes of each case."""
+        remaining = iter(numbers)
+        while batch := deque((n, self._case(n)) for n in itertools.islice(remaining, _BATCH)):
+            compile_in_parallel(b for _, case in batch for p in case.probes for b in p.builds)
+            while batch:  # a case that has run holds its tensors
+                yield self._outcomes(*batch.popleft())
+
+    def _case(self, number: int) -> Case:
+        random = Random(f"{self._seed} {number}")
+        turn, place = divmod(number, _CONVOLUTIONS + 1)
+        if place == _CONVOLUTIONS:
+            case = OPERATORS[turn % len(OPERATORS)](random, self._device)
+            return Case(case.title, [] if self._algorithm else case.probes)
+        taken: Counter[str] = Counter()
+
+        def wanted(algorithm: str, use: str, place: int) -> bool:
+            """An algorithm's first configuration always, and each other the first time."""
+            is_new = place == 0 or (algorithm, use) not in self._seen
+            has_room = taken[algorithm] != self._most_configs
+            if not (is_new and has_room and self._algorithm in (None, algorithm)):
+                return False
+            taken[algorithm] += 1
+            self._seen.add((algorithm, use))
+            return True
+
+        return convolution(random, self._device, wanted)
+
+    def _outcomes(self, number: int, case: Case) -> list[Outcome]:
+        outcomes = []
+        for probe in case.probes:
+            try:
+                with switched(torch.backends.cudnn, "allow_tf32", False):
+                    fault = probe.fault()
+            except Exception as error:
+                fault = f"failed with {type(error).__name__}: {error}"
+            outcomes.append(Outcome(number, case.title, probe.route, probe.config, fault))
+        return outcomes

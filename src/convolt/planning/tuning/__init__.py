@@ -1,0 +1,1 @@
+"""Choosing by measurement, for `tune=True`."""

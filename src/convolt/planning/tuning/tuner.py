@@ -1,0 +1,114 @@
+"""The fastest way to run a problem that has been seen to be right."""
+
+import enum
+import itertools
+import math
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from convolt.planning.choice import NO_ALGORITHM, Choice
+from convolt.planning.options import Options
+from convolt.planning.tuning.buckets import bucket
+from convolt.planning.tuning.candidates import candidates, offered
+from convolt.planning.tuning.store import Trial, store_for
+from convolt.planning.tuning.trials import run_trials
+from convolt.problems.conv import ConvProblem
+
+_USUAL_SECONDS = 10.0
+_LEAST_GAIN = 1.03  # over the untuned choice; less may be noise
+
+_lock = threading.Lock()  # two tuners at once would time each other
+
+
+class Leave(enum.Enum):
+    """What the tuner may do at the moment."""
+
+    NOTHING = enum.auto()
+    RECALL = enum.auto()
+    MEASURE = enum.auto()
+
+
+def current_leave(device: torch.device) -> Leave:
+    # Timings differ between runs, and with the algorithm so do the last bits.
+    if torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic():
+        return Leave.NOTHING
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return Leave.RECALL if is_capturing else Leave.MEASURE
+
+
+def budget_seconds() -> float:
+    text = os.environ.get("CONVOLT_TUNE_SECONDS") or str(_USUAL_SECONDS)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= threading.TIMEOUT_MAX:
+        raise ValueError(f"CONVOLT_TUNE_SECONDS={text!r} must be a number of seconds, 0 or more.")
+    return seconds
+
+
+def tuned(untuned: Choice, options: Options, leave: Leave) -> Choice:
+    """The stored winner of the problem's bucket, which is measured now if there is none."""
+    problem = untuned.problem
+    has_no_rival = not problem.device.capability or options.algorithm == "vendor"
+    is_off = leave is Leave.NOTHING or options.exact_nonfinite
+    if is_off or has_no_rival or untuned.algorithm == NO_ALGORITHM:
+        return untuned
+    store, name = store_for(problem.device), bucket(problem, options)
+    with _lock:
+        recalled = _winner(problem, options, store.get(name))
+        if recalled or leave is Leave.RECALL:
+            return recalled or untuned
+        trials = _measured(untuned, options, name)
+        if not trials:
+            return untuned
+        winner = _winner(problem, options, trials)
+        if winner is None:
+            faults = "".join(f"\n  {trial.algorithm} {trial.fault}" for trial in trials)
+            raise RuntimeError(f"No algorithm gives the right result for {name}:{faults}")
+        store.put(name, trials)
+    return winner
+
+
+def _measured(untuned: Choice, options: Options, name: str) -> tuple[Trial, ...]:
+    """The winner first, and failures last."""
+    seconds, problem = budget_seconds(), untuned.problem
+    found = candidates(problem, options, untuned.algorithm)
+    if all(each.algorithm == "vendor" for each in found):
+        return ()
+    try:
+        trials = run_trials(problem, found, seconds)
+    except torch.OutOfMemoryError:
+        warnings.warn(f"convolt lacks the memory to tune {name}; it runs untuned.", stacklevel=1)
+        return ()
+    for trial in trials:
+        if trial.fault:
+            warnings.warn(
+                f"convolt dropped {trial.algorithm} {trial.config}, which {trial.fault}, "
+                f"for {name}. Please report this, with the output of `convolt info`.",
+                stacklevel=1,
+            )
+
+    def score(trial: Trial) -> float:
+        time = math.inf if trial.microseconds is None else trial.microseconds
+        return time / _LEAST_GAIN if trial is trials[0] else time
+
+    return tuple(sorted(trials, key=score))
+
+
+def _winner(problem: ConvProblem, options: Options, trials: Sequence[Trial]) -> Choice | None:
+    """The first right one that applies. Another size of the bucket may offer other tiles."""
+    faulty = {(trial.algorithm, trial.config) for trial in trials if trial.fault}
+    for trial in trials:
+        if trial.fault:
+            continue
+        matches = offered(trial.algorithm, problem, options, only=trial.config)
+        stand_ins = offered(trial.algorithm, problem, options) if trial.is_default else ()
+        match = next(itertools.chain(matches, stand_ins), None)
+        if match and (match.algorithm, match.config) not in faulty:
+            return Choice(problem, match.algorithm, match.prepared, tuple(trials))
+    return None
