@@ -74,10 +74,10 @@ def test_info_names_a_damaged_file_and_leaves_it(folder):
 
 
 def test_check_prints_a_command_that_repeats_a_mismatch(monkeypatch):
-    install(monkeypatch, banded=[Config(), Config(flaw="idle")], direct=[Config()])
+    install(monkeypatch, banded=[Config(), Config(flaw="idle")], vendor=[Config()])
     result = run("check", "--seed", 5, "--first", 3, "--problems", 2)
     assert result.exit_code == 1
-    assert "MISMATCH direct" not in result.output
+    assert "MISMATCH vendor" not in result.output
     report = result.output.splitlines()[:3]
     assert report[0].startswith("MISMATCH banded")
     again = run(*shlex.split(report[2])[1:])

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +12,7 @@ import torch.nn.functional as F
 import convolt
 from api.checks import Layer, assert_matches, channels_last, raises
 from convolt.planning.tuning import candidates, store, trials
+from convolt.runtime import compiler
 from tuning.stand_ins import Config, install
 
 FAST, SLOW = Config(device_us=5), Config(device_us=20)
@@ -182,6 +186,27 @@ def test_an_int8_layer_with_an_epilogue_passes_its_trials(real_kernels, device):
     y = convolt.conv(x.char(), w.char(), scale=0.25, activation="relu", out_dtype=torch.int8)
     assert torch.equal(y, (F.conv1d(x.double(), w.double()) / 4).round().clamp(0, 127).char())
     assert list(store.files())
+
+
+@pytest.mark.gpu
+def test_a_script_whose_first_call_is_tuned_drops_nothing():
+    script = """
+import torch, convolt
+x, w = (torch.randn(shape, device="cuda").half() for shape in ((2, 64, 16, 16), (64, 64, 3, 3)))
+with convolt.options(tune=True, algorithm="implicit_gemm"):
+    convolt.conv(x, w)
+"""
+    subprocess.run([sys.executable, "-W", "error:convolt", "-c", script], check=True)
+
+
+def test_compiles_stop_starting_when_the_time_is_up(monkeypatch):
+    events = []
+    monkeypatch.setattr(compiler, "_start_driver", lambda: events.append("driver"))
+    monkeypatch.setattr(compiler, "_fill_cache", lambda b: (events.append(b), time.sleep(0.05)))
+    ended = compiler.compile_for(0.01, range(10_000))
+    assert events[0] == "driver"
+    assert set(events[1:]) == ended == set(range(len(ended)))
+    assert 0 < len(ended) < 10_000
 
 
 @pytest.mark.gpu

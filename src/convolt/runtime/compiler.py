@@ -6,7 +6,7 @@ import importlib
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -152,13 +152,38 @@ def compile_in_parallel(
     workers = min(len(distinct), len(os.sched_getaffinity(0)))
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        pending = [pool.submit(fill_cache, build) for build in distinct]
+        pending = [pool.submit(_fill_cache, build) for build in distinct]
         for done, _ in enumerate(as_completed(pending), 1):
             if on_progress:
                 on_progress(done, len(distinct))
 
 
-def fill_cache(build: KernelBuild) -> None:
+def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuild]:
+    """Compile in order, starting none after `seconds`. Returns those that ended, if in failure.
+
+    These are threads, since a new process would run a user's script again from its top.
+    """
+    distinct = dict.fromkeys(builds)
+    if not distinct:
+        return set()
+    _start_driver()
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
+    try:
+        futures = {build: pool.submit(_fill_cache, build) for build in distinct}
+        wait(futures.values(), seconds)
+    finally:
+        pool.shutdown(cancel_futures=True)  # those under way end first, or they would skew timings
+    return {build for build, future in futures.items() if not future.cancelled()}
+
+
+def _start_driver() -> object:
+    """A launcher that is loaded before Triton's driver rejects every TMA descriptor for good."""
+    from triton.runtime import driver
+
+    return driver.active
+
+
+def _fill_cache(build: KernelBuild) -> None:
     from triton.backends.nvidia.driver import CudaLauncher
 
     compiled = compile_kernel(build)

@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,9 +18,10 @@ from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FP8
 from convolt.problems.operand import Operand
-from convolt.runtime.compiler import fill_cache
+from convolt.runtime.compiler import compile_for
 from convolt.runtime.timing import Timer, launch_time
 
+_COMPILING_SHARE = 0.75  # of the budget
 _TIMING_MS = 10.0  # for each candidate
 _HOPELESS = 2.0  # times the best so far; such a candidate is timed once
 
@@ -34,7 +33,6 @@ _FP8_OPERAND_TOLERANCE, _FP8_RESULT_TOLERANCE = 2**-5, 2**-3
 
 def run_trials(problem: ConvProblem, found: Sequence[Candidate], seconds: float) -> list[Trial]:
     """Those that fit the time. The first to be right and the vendor are timed whatever it takes."""
-    deadline = time.monotonic() + seconds
     device = problem.device.torch_device
     trials: list[Trial] = []
     best = math.inf
@@ -42,8 +40,12 @@ def run_trials(problem: ConvProblem, found: Sequence[Candidate], seconds: float)
         # Values of 8 bits are exact in TF32, so the trusted result needs none of torch's switches.
         sample = Sample(problem, torch.bfloat16)
         expected, timer = _trusted(problem, sample), Timer(device, _TIMING_MS)
-        compiled = _compiled(found, seconds * 0.75)
-        for candidate, is_compiled in zip(found, compiled, strict=True):
+        builds = (build for each in found for build in each.prepared.builds)
+        compiled = compile_for(seconds * _COMPILING_SHARE, builds)
+        # Counted from here, so that one slow compile does not waste the others.
+        deadline = time.monotonic() + seconds * (1 - _COMPILING_SHARE)
+        for candidate in found:
+            is_compiled = compiled.issuperset(candidate.prepared.builds)
             is_needed = best == math.inf or candidate.algorithm == "vendor"
             if not (is_needed or (is_compiled and time.monotonic() < deadline)):
                 continue
@@ -72,21 +74,6 @@ def _plain_calls(device: torch.device) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
-
-
-def _compiled(found: Sequence[Candidate], seconds: float) -> list[bool]:
-    """Whether each candidate's compiles have ended; its first launch reports any that failed.
-
-    These are threads, since a new process would run a user's script again from its top.
-    """
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
-    builds = dict.fromkeys(build for each in found for build in each.prepared.builds)
-    futures = {build: pool.submit(fill_cache, build) for build in builds}
-    try:
-        wait(futures.values(), seconds)
-    finally:
-        pool.shutdown(cancel_futures=True)  # those under way end first, or they would skew timings
-    return [not any(futures[build].cancelled() for build in each.prepared.builds) for each in found]
 
 
 def _trusted(problem: ConvProblem, sample: Sample) -> list[Tensor]:
