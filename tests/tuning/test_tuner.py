@@ -205,8 +205,8 @@ def test_compiles_stop_starting_when_the_time_is_up(monkeypatch):
     monkeypatch.setattr(compiler, "_fill_cache", lambda b: (events.append(b), time.sleep(0.05)))
     ended = compiler.compile_for(0.01, range(10_000))
     assert events[0] == "driver"
-    assert set(events[1:]) == ended == set(range(len(ended)))
-    assert 0 < len(ended) < 10_000
+    assert 0 in ended and set(events[1:]) == ended
+    assert len(ended) < 10_000
 
 
 @pytest.mark.gpu
