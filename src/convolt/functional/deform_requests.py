@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from convolt.functional import arguments
 from convolt.functional.layouts import Layout
+from convolt.functional.limits import check_limits
 from convolt.planning.tasks import Shape
 from convolt.problems.window import Window
 
@@ -49,6 +50,7 @@ def read_request(
             f"bias has shape {tuple(bias)}; pass one value per output channel, ({out_channels},)."
         )
     window = _read_window(tuple(size), tuple(kernel), stride, padding, dilation)
+    check_limits(window, (batch, channels, *size))
     output_size, output_axes = window.output_size(tuple(size)), axes.with_channels()
 
     def with_channels(count: int) -> Shape:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from convolt.functional import arguments
 from convolt.functional.arguments import Ints
 from convolt.functional.layouts import Layout
+from convolt.functional.limits import check_limits
 from convolt.planning.tasks import Geometry, Shape, Task
 from convolt.problems.conv import Pass
 from convolt.problems.window import Window
@@ -74,6 +75,7 @@ def read_request(
     weight_layout, other_layout = data_layout.of_weight(), data_layout.with_channels()
     transposed = form.computes is Pass.INPUT_GRAD and form.size is None
     geometry = _read_geometry(data, weight, data_layout, settings, transposed)
+    check_limits(geometry.window, geometry.input, geometry.weight, geometry.output)
     other = other_layout.shape_from_torch(
         geometry.input if transposed else geometry.output, data_layout.batch_shape(data.shape)
     )

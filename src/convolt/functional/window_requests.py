@@ -9,6 +9,7 @@ from typing import Any
 
 from convolt.functional import arguments
 from convolt.functional.layouts import Layout
+from convolt.functional.limits import check_limits
 from convolt.planning.tasks import Shape
 from convolt.problems.sliding import Kind, Sliding
 from convolt.problems.window import Window
@@ -125,6 +126,7 @@ def rank_of(*settings: Any) -> int:
 def _request(
     sliding: Sliding, layout: Layout, shape: Shape, torch_padding: Shape | None = None
 ) -> WindowRequest:
+    check_limits(sliding.window, sliding.image, sliding.windows)
     return WindowRequest(sliding, None if layout.is_torch else layout, shape, torch_padding)
 
 
@@ -204,4 +206,6 @@ def _read_divisor(divisor_override: Any) -> int:
     divisor = arguments.integer("divisor_override", divisor_override, divisor_override, -(2**31))
     if divisor == 0:
         raise ValueError("divisor_override=0 would divide by zero; pass another number, or None.")
+    if isinstance(divisor, int) and divisor >= 2**63:
+        raise ValueError(f"divisor_override={divisor} is too large; pass less than 2**63.")
     return divisor
