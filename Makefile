@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test lint
+.PHONY: demo test test-newest-triton lint
 
 demo: $(VENV)/.extra-cli
 	$(BIN)/python -m convolt bench --quick
 
 test: $(VENV)/.extra-test $(VENV)/.triton
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Compiles and interprets a sample of each kind of kernel, to show early what an upgrade breaks.
+test-newest-triton: $(VENV)/.extra-test
+	$(PIP) install --quiet --no-deps --no-compile --upgrade --target $(VENV)/newest triton
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/$(VENV)/newest $(BIN)/python -m pytest \
+		$(PYTEST_FLAGS) @tests/newest-triton.txt
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

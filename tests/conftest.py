@@ -36,6 +36,25 @@ def _quick_interpreter():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _boolean_masks():
+    """The interpreter spreads a scalar comparison as integers, which Triton 3.9's then refuses."""
+    if HAS_GPU:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def keeping_booleans(builder, tile_type, scalar):
+        is_boolean = scalar.data.dtype == bool
+        return splat(
+            builder, tile_type, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar
+        )
+
+    InterpreterBuilder.create_splat = keeping_booleans
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
 

@@ -13,6 +13,7 @@ from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.lowering.copies import copy
 from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
+from convolt.runtime.launch import _DescriptorArgument
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 from kernels.kernel_cases import GPUS, Case, last_cache_key
@@ -148,3 +149,11 @@ def test_key_on_disk_does_not_depend_on_what_was_compiled_before(monkeypatch):
     with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
         alone, later = pool.map(last_cache_key, [[gemm], [copy, gemm]])
     assert alone == later
+
+
+def test_our_descriptor_has_all_that_tritons_launcher_reads():
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    read = set(make_tensordesc_arg.__code__.co_names) & set(TensorDescriptor.__annotations__)
+    assert {"base", "strides"} <= read <= set(dir(_DescriptorArgument))

@@ -53,6 +53,7 @@ class _DescriptorArgument:
 
     __slots__ = ("_address", "shape", "strides")
     padding = "zero"
+    round_f32_to_tf32 = False  # which later Tritons read; `_launcher` sets the element type itself
 
     def __init__(self, address: int, view: View) -> None:
         self._address, self.shape, self.strides = address, view.shape, view.strides
