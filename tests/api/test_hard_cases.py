@@ -79,6 +79,24 @@ def test_lazily_negated_view(device):
     assert_matches(convolt.conv(negated, w), reference.forward(-x, w, layer.window, 1))
 
 
+def test_any_stride_on_an_axis_of_one_cell(device):
+    layer = Layer((3, 32, 8, 8, 40), (20, 8, 2, 1, 11), (1, 1, 3), dilation=(2, 2, 3), groups=4)
+    x, w, bias, grad = layer.tensors(device)
+    w = channels_last(w).as_strided(w.shape, (176, 1, 88, 0, 8))
+    assert layer.check(["vendor"], (channels_last(x), w, bias, grad))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((2, 64, 2, 8, 8), (64, 64, 3, 3, 3), padding=1),
+        Layer((2, 3, 1, 12, 8), (128, 3, 2, 3, 4), padding=(1, 0, 0), dilation=(1, 2, 1)),
+    ],
+)
+def test_a_clip_shorter_than_the_window_in_bfloat16(layer):
+    assert layer.check(["vendor"], layer.tensors("cpu", torch.bfloat16))
+
+
 def test_empty_batch(algorithm, device):
     x = torch.empty(0, 3, 100, 50, device=device, requires_grad=True)
     w = torch.randn(16, 3, 3, 3, device=device, requires_grad=True)

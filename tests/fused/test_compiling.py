@@ -1,6 +1,9 @@
 """The fused kernels as GPUs get them."""
 
+import contextlib
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -10,6 +13,7 @@ from convolt.algorithms import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.problems.epilogue import FP8, FP8_CAPABILITY
 from convolt.problems.operand import Operand
+from convolt.runtime.int8_products import fp8_products_as_int8
 from kernels.kernel_cases import GPUS, Case
 
 DENSE = Case((128, 128), (128, 128), before=1, batch=8, bias=False)
@@ -47,3 +51,22 @@ def test_video_stream_is_one_launch(gpu, compiled):
     history = Operand.dense((1, 128, 2, 256, 256), channels_last=True)
     [build] = builds(replace(problem, history=history))
     assert compiled(build)[0] <= GPUS[gpu].shared_bytes
+
+
+def test_threads_replace_their_own_products_side_by_side():
+    from triton import knobs
+
+    ptx = "wgmma.mma_async.sync.f32.e4m3.e4m3 a, b, 1, 1;"
+    inside = threading.Barrier(3, timeout=30)
+
+    def made(poses):
+        with fp8_products_as_int8() if poses else contextlib.nullcontext():
+            inside.wait()
+            stages = {"ptx": lambda *_: ptx}
+            knobs.runtime.add_stages_inspection_hook(None, stages)
+            inside.wait()
+        return stages["ptx"]("", {})
+
+    with ThreadPoolExecutor(3) as pool:
+        assert ["s8" in text for text in pool.map(made, (True, False, True))] == [True, False, True]
+    assert knobs.runtime.add_stages_inspection_hook is None

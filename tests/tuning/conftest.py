@@ -1,6 +1,6 @@
 import pytest
 
-from convolt.planning import cache
+from convolt.planning import cache, shortage
 from convolt.planning.tuning import store
 
 
@@ -17,6 +17,7 @@ def restart():
 
     def restart():
         cache._choose.cache_clear()
+        shortage._within.cache_clear()
         store._store.cache_clear()
 
     restart()

@@ -41,6 +41,8 @@ class StandIn:
                 raise RuntimeError("PassManager::run failed")
             if config.flaw == "memory":
                 raise torch.OutOfMemoryError("out of memory")
+            if config.flaw == "disk":
+                raise OSError(28, "No space left on device")
             if config.flaw == "idle":
                 return tensors[3]
             result = prepared.run(*tensors)

@@ -52,6 +52,13 @@ def test_tune_fails_if_it_cannot_save(file, folder, monkeypatch):
     assert "cannot save" in result.output
 
 
+def test_tune_fails_if_a_search_cannot_finish(file, monkeypatch):
+    install(monkeypatch, vendor=[Config()], implicit_gemm=[Config(flaw="memory")])
+    result = run("tune", file, "--dtype", "float32")
+    assert result.exit_code == 1
+    assert "out of memory" in result.output and "results are in" not in result.output
+
+
 def test_bad_usage_is_named(file):
     file.write_text('[mine]\na = { op = "layout", input = [2, 4, 8, 8] }')
     for arguments, words in {

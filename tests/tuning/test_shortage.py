@@ -31,3 +31,15 @@ def test_the_error_stands_if_nothing_is_left(algorithm, monkeypatch, tensors):
     with convolt.options(algorithm=algorithm), pytest.raises(torch.OutOfMemoryError):
         convolt.conv(*tensors)
     assert len(log) == (1 if algorithm else 2)
+
+
+@pytest.mark.filterwarnings("ignore:convolt")
+def test_nothing_that_the_tuner_found_wrong_takes_over(monkeypatch, tensors):
+    winner = Config(workspace=100)
+    offers = {"vendor": [Config()], "implicit_gemm": [Config(flaw="cell"), winner]}
+    log = install(monkeypatch, **offers, im2col=[Config(device_us=50)])
+    with convolt.options(tune=True, vendor=False):
+        convolt.conv(*tensors)
+        object.__setattr__(winner, "flaw", "memory")
+        assert_matches(convolt.conv(*tensors), F.conv1d(*tensors).double())
+    assert log[-1][0] == "im2col"

@@ -4,13 +4,16 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.functional import jacobian
 
 import convolt
 from api.checks import Layer, assert_matches, channels_last, raises
+from convolt.algorithms import ALGORITHMS
 from convolt.planning.tuning import candidates, store, trials
 from convolt.runtime import compiler
 from tuning.stand_ins import Config, install
@@ -133,11 +136,65 @@ def test_a_bad_budget_is_named(text, monkeypatch, tensors):
         winner([], *tensors)
 
 
-def test_a_shortage_of_memory_is_not_stored(monkeypatch, tensors):
-    log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[Config(1, flaw="memory")])
-    with pytest.warns(UserWarning, match="lacks the memory"):
-        assert winner(log, *tensors)[0] == "vendor"
+@pytest.mark.parametrize("flaw", ["memory", "disk"])
+def test_a_search_that_meets_a_mishap_goes_on_but_is_not_stored(flaw, monkeypatch, tensors):
+    log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[Config(1, flaw=flaw), FAST])
+    with pytest.warns(UserWarning, match="could not finish"):
+        assert winner(log, *tensors) == ("implicit_gemm", FAST)
     assert not list(store.files())
+
+
+def test_a_call_runs_untuned_if_triton_cannot_start(monkeypatch, tensors):
+    log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
+    monkeypatch.setattr(trials, "compile_for", Mock(side_effect=RuntimeError("no C compiler")))
+    with pytest.warns(UserWarning, match="runs untuned: no C compiler"):
+        assert winner(log, *tensors)[0] == "vendor"
+
+
+def test_a_rough_trusted_result_drops_nothing(monkeypatch, tensors):
+    log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
+    exact = trials._trusted
+    monkeypatch.setattr(
+        trials, "_trusted", lambda *args: [exact(*args)[0] + (args[2] is torch.float32)]
+    )
+    assert winner(log, *tensors) == ("implicit_gemm", FAST)
+
+
+def test_a_search_without_the_vendor_does_not_bind_one_with_it(monkeypatch, tensors, restart):
+    log = install(monkeypatch, vendor=[FAST], implicit_gemm=[SLOW, Config()])
+    with monkeypatch.context() as patch:
+        patch.setattr(ALGORITHMS["vendor"], "why_not", lambda _: "needs cuDNN, which is off")
+        assert winner(log, *tensors)[0] == "implicit_gemm"
+    restart()
+    assert winner(log, *tensors)[0] == "vendor"
+
+
+def test_each_kind_of_residual_is_tuned(monkeypatch, tensors):
+    install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
+    whole = convolt.conv(*tensors)
+    with convolt.options(tune=True):
+        for residual in (whole, whole.half(), whole[:1, :1]):
+            convolt.conv(*tensors, residual=residual)
+    assert len(store.read(*store.files()).results) == 3
+
+
+def test_batched_gradients(monkeypatch, tensors):
+    install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
+    x, w = tensors[0][:1, :, :4, :4], tensors[1]
+    with convolt.options(tune=True), warnings.catch_warnings():
+        warnings.filterwarnings("error", "convolt")
+        found = jacobian(lambda x: convolt.conv(x, w), x, vectorize=True)
+    torch.testing.assert_close(found, jacobian(lambda x: F.conv2d(x, w), x))
+
+
+def test_the_expanded_gradient_of_a_large_float16_sum(monkeypatch, device):
+    install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
+    x = torch.randn(2, 1, 2048, 2048, device=device).half()
+    w, bias = x.new_ones(1, 1, 1, 1, requires_grad=True), x.new_ones(1, requires_grad=True)
+    with convolt.options(tune=True):
+        y = convolt.conv(x, w, bias)
+    y.backward(x.new_tensor(2.0**-13).expand_as(y))
+    assert bias.grad.item() == 1024
 
 
 def test_threads_tune_a_problem_once(monkeypatch, tensors):

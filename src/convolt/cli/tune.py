@@ -1,5 +1,6 @@
 """`convolt tune`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from convolt.cli.bench import DType, Order
 from convolt.cli.console import FAILED, INTERRUPTED, plain_console, refusing_bad_usage
 from convolt.cli.devices import DeviceName, find_device
 from convolt.planning.tuning.store import store_for
-from convolt.planning.tuning.tuner import budget_seconds
+from convolt.planning.tuning.tuner import UnstoredWarning, budget_seconds
 from convolt.runtime.devices import describe
 
 
@@ -47,10 +48,13 @@ def tune(
             element = CONV_DTYPES[str(dtype or layer.dtype or "bfloat16")]
             for each in map(str, order or ORDERS):
                 try:
-                    with convolt.options(tune=True, vendor=not no_vendor):
+                    with (
+                        convolt.options(tune=True, vendor=not no_vendor),
+                        warnings.catch_warnings(action="error", category=UnstoredWarning),
+                    ):
                         _run(layer, ConvOperands.random(layer, element, target, each), inference)
                     console.print(f"{layer.name}, channels {each}")
-                except (RuntimeError, ValueError) as error:
+                except (RuntimeError, ValueError, UnstoredWarning) as error:
                     has_failed = True
                     typer.echo(f"Error: {layer.name}, channels {each}: {error}", err=True)
                 if store.unsaved:
@@ -59,7 +63,8 @@ def tune(
     except KeyboardInterrupt:
         console.print(f"Interrupted. The layers above are in {store.path}")
         raise typer.Exit(INTERRUPTED) from None
-    console.print(f"The results are in {store.path}")
+    if store.path.exists():
+        console.print(f"The results are in {store.path}")
     if has_failed:
         raise typer.Exit(FAILED)
 

@@ -29,13 +29,18 @@ class Sample:
 
         products = problem.output.numel * math.prod(problem.weight.shape[1:])
         terms = max(products / problem.result.numel, 1)
-        deviation = _INTEGER_DEVIATION if problem.dtype is torch.int8 else terms**-0.25
-        sums = deviation**2 * terms**0.5
         wanted = _INT8_RESULT_DEVIATION if problem.result_dtype is torch.int8 else 1.0
+        is_integer = problem.dtype is torch.int8
+        deviation = _INTEGER_DEVIATION if is_integer else (wanted**2 / terms) ** 0.25
+        sums = deviation**2 * terms**0.5
         self._typical = wanted if problem.scale else min(sums, wanted)
 
-        self.first, self.second = (self._drawn(each, deviation) for each in problem.operands)
-        self.scale = problem.scale and self._drawn(problem.scale, wanted / sums)
+        # The repeats in an expanded gradient never cancel, and their sum could overflow float16.
+        shift = _repeats(problem.output) ** 0.5 if problem.computes is Pass.WEIGHT_GRAD else 1
+        self.first = self._drawn(problem.operands[0], deviation * shift)
+        self.second = self._drawn(problem.operands[1], deviation / shift)
+        # A scale near 0 would hide the sums.
+        self.scale = problem.scale and self._drawn(problem.scale, wanted / sums / 8, wanted / sums)
         self.residual = problem.residual and self._drawn(problem.residual, wanted)
         self.history = problem.history and self._drawn(problem.history, deviation)
         self._results = [Guarded(problem.result, problem.result_dtype, self._device)]
@@ -78,9 +83,16 @@ class Sample:
         slack = 0 if result.is_floating_point() or is_exact else 1
         return worst_error(result, expected, slack=slack, typical=self._typical)
 
-    def _drawn(self, operand: Operand, deviation: float) -> Tensor:
+    def _drawn(self, operand: Operand, deviation: float, mean: float = 0.0) -> Tensor:
         dtype = operand.dtype or self._problem.dtype
         guarded = Guarded(operand, dtype, self._device)
         values = torch.empty_like(guarded.cells, dtype=self._drawn_as)
-        guarded.cells.copy_(rounded(values.normal_(0, deviation, generator=self._generator), dtype))
+        values.normal_(mean, deviation, generator=self._generator)
+        guarded.cells.copy_(rounded(values, dtype))
         return guarded.tensor
+
+
+def _repeats(activation: Operand) -> int:
+    """How often each stored value occurs in its channel."""
+    steps = enumerate(zip(activation.shape, activation.strides, strict=True))
+    return math.prod(length for axis, (length, step) in steps if axis != 1 and not step)

@@ -18,7 +18,6 @@ MARK = "int8_products"  # in a compiled kernel's metadata: how many were replace
 
 # The int8 form lacks the last two operands, which could negate the factors.
 _FP8_PRODUCT = re.compile(r"(wgmma\.mma_async[\w.]+)\.f32\.e4m3\.e4m3( [^;]+), 1, 1;")
-_lock = threading.Lock()
 
 
 def can_pose_as_fp8(device: Device) -> bool:
@@ -27,29 +26,42 @@ def can_pose_as_fp8(device: Device) -> bool:
     return device.capability == 90 and not device.interpreted and triton.__version__[:4] == "3.6."
 
 
-@contextlib.contextmanager
-def fp8_products_as_int8() -> Iterator[None]:
-    """For the kernels that this thread compiles meanwhile."""
-    from triton import knobs
+class _Hook:
+    """Triton has one hook for the whole process, which the compiling threads share."""
 
-    thread = threading.get_ident()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: set[int] = set()
+        self._outer: Any = None
 
-    def hook(backend: Any, stages: dict[str, Any], *others: Any) -> None:
-        if outer is not None:
-            outer(backend, stages, *others)
+    def __call__(self, backend: Any, stages: dict[str, Any], *others: Any) -> None:
+        if self._outer is not None:
+            self._outer(backend, stages, *others)
         make_ptx = stages["ptx"]
 
         def replacing(source: str, metadata: dict[str, Any]) -> str:
             ptx, metadata[MARK] = _FP8_PRODUCT.subn(r"\1.s32.s8.s8\2;", make_ptx(source, metadata))
             return ptx
 
-        if threading.get_ident() == thread:
+        if threading.get_ident() in self._threads:
             stages["ptx"] = replacing
 
-    with _lock:
-        outer = knobs.runtime.add_stages_inspection_hook
-        knobs.runtime.add_stages_inspection_hook = hook
+    @contextlib.contextmanager
+    def for_this_thread(self) -> Iterator[None]:
+        from triton import knobs
+
+        with self._lock:
+            if not self._threads:
+                self._outer = knobs.runtime.add_stages_inspection_hook
+                knobs.runtime.add_stages_inspection_hook = self
+            self._threads.add(threading.get_ident())
         try:
             yield
         finally:
-            knobs.runtime.add_stages_inspection_hook = outer
+            with self._lock:
+                self._threads.remove(threading.get_ident())
+                if not self._threads:
+                    knobs.runtime.add_stages_inspection_hook = self._outer
+
+
+fp8_products_as_int8 = _Hook().for_this_thread

@@ -1,5 +1,6 @@
 """Which problems share a tuning result."""
 
+from convolt.planning.choice import objection_to
 from convolt.planning.options import Options
 from convolt.problems.conv import ConvProblem
 from convolt.problems.integers import next_power_of_2
@@ -29,10 +30,10 @@ def bucket(problem: ConvProblem, options: Options) -> str:
         "dtype": "tf32" if problem.tf32 else problem.dtype,
         "result": problem.result_dtype,
         "order": _joined(*(_order(each, problem) for each in tensors)),
-        **{name: each and _order(each, problem) for name, each in terms.items()},
+        **{name: each and _term(each, problem) for name, each in terms.items()},
         "activation": problem.activation,
         "algorithm": options.algorithm,
-        "no_vendor": not options.vendor,
+        "no_vendor": objection_to("vendor", problem, options) is not None,
         "workspace_limit": options.workspace_limit,
     }
     named = (f"{k}={v}" for k, v in parts.items() if v is not None and v is not False)
@@ -41,6 +42,12 @@ def bucket(problem: ConvProblem, options: Options) -> str:
 
 def _joined(*values: object) -> str:
     return ",".join(map(str, values))
+
+
+def _term(operand: Operand, problem: ConvProblem) -> str:
+    steps = enumerate(zip(operand.shape, operand.strides, strict=True))
+    repeated = [f"repeats{axis}" for axis, (length, step) in steps if length > 1 and not step]
+    return _joined(operand.dtype or problem.dtype, _order(operand, problem), *repeated)
 
 
 def _order(operand: Operand, problem: ConvProblem) -> str:

@@ -90,10 +90,14 @@ class Store:
                 return ()  # `put` reports it
         return self._known.get(bucket, ())
 
+    def remember(self, bucket: str, trials: tuple[Trial, ...]) -> None:
+        """For this process only."""
+        self._known[bucket] = trials
+
     def put(self, bucket: str, trials: tuple[Trial, ...]) -> None:
         from filelock import FileLock
 
-        self._known[bucket] = trials
+        self.remember(bucket, trials)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS):

@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -15,13 +16,17 @@ from convolt.planning.options import Options
 from convolt.planning.tuning.buckets import bucket
 from convolt.planning.tuning.candidates import candidates, offered
 from convolt.planning.tuning.store import Trial, store_for
-from convolt.planning.tuning.trials import run_trials
+from convolt.planning.tuning.trials import Search, run_trials
 from convolt.problems.conv import ConvProblem
 
 _USUAL_SECONDS = 10.0
 _LEAST_GAIN = 1.03  # over the untuned choice; less may be noise
 
 _lock = threading.Lock()  # two tuners at once would time each other
+
+
+class UnstoredWarning(UserWarning):
+    """Something kept a search from its end, so a later process tunes the problem again."""
 
 
 class Leave(enum.Enum):
@@ -60,31 +65,38 @@ def tuned(untuned: Choice, options: Options, leave: Leave) -> Choice:
         return untuned
     store, name = store_for(problem.device), bucket(problem, options)
     with _lock:
-        recalled = _winner(problem, options, store.get(name))
-        if recalled or leave is Leave.RECALL:
-            return recalled or untuned
-        trials = _measured(untuned, options, name)
-        if not trials:
-            return untuned
-        winner = _winner(problem, options, trials)
-        if winner is None:
+        stored = store.get(name)
+        winner = best_of(stored, problem, options)
+        if winner or leave is Leave.RECALL:
+            return winner or replace(untuned, trials=stored)
+        trials, mishaps = _searched(untuned, options)
+        trials = _ranked(trials, name)
+        winner = best_of(trials, problem, options)
+        if winner is None and trials:
             faults = "".join(f"\n  {trial.algorithm} {trial.fault}" for trial in trials)
             raise RuntimeError(f"No algorithm gives the right result for {name}:{faults}")
-        store.put(name, trials)
-    return winner
+        if mishaps:
+            outcome = "uses the best that it found" if winner else "runs untuned"
+            text = f"convolt could not finish tuning {name}, and {outcome}: {mishaps[0]}"
+            warnings.warn(text, UnstoredWarning, stacklevel=1)
+        if winner:
+            (store.remember if mishaps else store.put)(name, tuple(trials))
+    return winner or untuned
 
 
-def _measured(untuned: Choice, options: Options, name: str) -> tuple[Trial, ...]:
-    """The winner first, and failures last."""
+def _searched(untuned: Choice, options: Options) -> Search:
     seconds, problem = budget_seconds(), untuned.problem
     found = candidates(problem, options, untuned.algorithm)
     if all(each.algorithm == "vendor" for each in found):
-        return ()
+        return Search([], [])
     try:
-        trials = run_trials(problem, found, seconds)
-    except torch.OutOfMemoryError:
-        warnings.warn(f"convolt lacks the memory to tune {name}; it runs untuned.", stacklevel=1)
-        return ()
+        return run_trials(problem, found, seconds)
+    except Exception as error:  # no memory for the sample, say, or no C compiler for Triton
+        return Search([], [error.with_traceback(None)])
+
+
+def _ranked(trials: list[Trial], name: str) -> list[Trial]:
+    """The winner first, and failures last, each with its warning."""
     for trial in trials:
         if trial.fault:
             warnings.warn(
@@ -97,10 +109,10 @@ def _measured(untuned: Choice, options: Options, name: str) -> tuple[Trial, ...]
         time = math.inf if trial.microseconds is None else trial.microseconds
         return time / _LEAST_GAIN if trial is trials[0] else time
 
-    return tuple(sorted(trials, key=score))
+    return sorted(trials, key=score)
 
 
-def _winner(problem: ConvProblem, options: Options, trials: Sequence[Trial]) -> Choice | None:
+def best_of(trials: Sequence[Trial], problem: ConvProblem, options: Options) -> Choice | None:
     """The first right one that applies. Another size of the bucket may offer other tiles."""
     faulty = {(trial.algorithm, trial.config) for trial in trials if trial.fault}
     for trial in trials:
