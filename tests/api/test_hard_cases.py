@@ -91,10 +91,27 @@ def test_any_stride_on_an_axis_of_one_cell(device):
     [
         Layer((2, 64, 2, 8, 8), (64, 64, 3, 3, 3), padding=1),
         Layer((2, 3, 1, 12, 8), (128, 3, 2, 3, 4), padding=(1, 0, 0), dilation=(1, 2, 1)),
+        Layer((3, 8, 8, 1), (24, 8, 3, 3), stride=(1, 3), padding=(0, 2), dilation=(2, 1)),
+        Layer((3, 32, 7, 30), (64, 1, 3, 1), dilation=(2, 1), groups=32),
+        Layer((1, 96, 9, 3, 2), (24, 32, 3, 3, 1), (1, 1, 3), 1, dilation=(2, 1, 3), groups=3),
+        Layer((2, 1, 7, 4), (96, 1, 1, 3), stride=(1, 3)),
+        Layer((2, 32, 7, 1), (32, 32, 1, 1), stride=(1, 2), padding=(0, 5), dilation=(1, 3)),
     ],
 )
-def test_a_clip_shorter_than_the_window_in_bfloat16(layer):
-    assert layer.check(["vendor"], layer.tensors("cpu", torch.bfloat16))
+@pytest.mark.parametrize("order", [torch.clone, channels_last], ids=["first", "last"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_layers_that_onednn_gets_wrong(layer, order, dtype):
+    x, *others = layer.tensors("cpu", dtype)
+    assert layer.check(["vendor"], (order(x), *others))
+
+
+def test_an_expanded_weight_with_an_axis_of_one_tap(device):
+    layer = Layer((2, 96, 7, 8, 32), (9, 32, 3, 1, 11), (1, 1, 3), (0, 1, 1), (1, 1, 3), 3)
+    _, w, _, grad = layer.tensors(device, torch.float16)
+    w, grad = channels_last(w)[:, :, :1].expand(w.shape), channels_last(grad)
+    expected = reference.input_grad(grad, w, layer.window, 3, layer.input)
+    keywords = layer.settings | {"output_padding": 0, "out_dtype": torch.float32}
+    assert_matches(run_with("vendor", convolt.conv_transpose, grad, w, **keywords), expected)
 
 
 def test_empty_batch(algorithm, device):

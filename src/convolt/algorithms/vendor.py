@@ -12,6 +12,7 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared, Runner
 from convolt.algorithms.torch_epilogue import finish, working_dtype
+from convolt.algorithms.vendor_faults import same_cells, with_safe_operands, with_usual_strides
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
@@ -44,11 +45,8 @@ class Vendor:
     def prepare(self, problem: ConvProblem, config: None) -> Prepared:
         """The workspace counts the copies made here; torch does not tell its own."""
         padding = WrittenPadding(problem)
-        step = _torch_pass(problem, padding)
+        step = with_safe_operands(_torch_pass(problem, padding), problem, padding.shape)
         copied = 0
-        if _overruns_in_onednn(problem, padding):
-            step = _in_float32(step)
-            copied += 2 * (math.prod(padding.shape) + problem.output.numel + problem.weight.numel)
         if problem.dtype.is_complex:
             step = _by_parts(step)
         if problem.window.flip:
@@ -63,7 +61,7 @@ class Vendor:
             step = _finishing(step, problem, dtype)
             copied += problem.result.numel
             copied += sum(each.numel for each in problem.operands) * (dtype != problem.dtype)
-        step = _with_usual_strides(step, problem)
+        step = with_usual_strides(step, problem)
         return Prepared(_delivering(step, problem), copied * dtype.itemsize)
 
 
@@ -122,42 +120,6 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
     if lifted:
         return lambda a, b, bias: step(a.unsqueeze(2), b.unsqueeze(2), bias).squeeze_(2)
     return step
-
-
-def _overruns_in_onednn(problem: ConvProblem, written: WrittenPadding) -> bool:
-    """Its 16-bit weight gradient returns garbage for some clips shorter than the window."""
-    is_short = problem.window.rank == 3 and written.shape[2] < problem.window.span[0]
-    is_half = problem.dtype in (torch.float16, torch.bfloat16)
-    on_cpu = problem.device.torch_device.type == "cpu"
-    return on_cpu and is_half and is_short and problem.computes is Pass.WEIGHT_GRAD
-
-
-def _in_float32(step: _Step) -> _Step:
-    return lambda a, b, bias: step(a.float(), b.float(), bias).to(a.dtype)
-
-
-def _with_usual_strides(step: _Step, problem: ConvProblem) -> _Step:
-    """An odd stride on an axis of one cell can make torch and oneDNN disagree on the order."""
-    first, second = map(_usual_strides, problem.operands)
-    if (first, second) == tuple(operand.strides for operand in problem.operands):
-        return step
-    return lambda a, b, *rest: step(
-        a.as_strided(a.shape, first), b.as_strided(b.shape, second), *rest
-    )
-
-
-def _usual_strides(operand: Operand) -> tuple[int, ...]:
-    """Those of a fresh tensor, if its cells lie where the operand's do."""
-    usual = [Operand.dense(operand.shape, channels_last=last).strides for last in (False, True)]
-    if operand.strides not in usual:
-        for strides in usual:
-            if _same_cells(operand.shape, operand.strides, strides):
-                return strides
-    return operand.strides
-
-
-def _same_cells(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, one, other, strict=True))
 
 
 def _by_parts(step: _Step) -> _Step:
@@ -221,7 +183,7 @@ def _delivering(step: _Step, problem: ConvProblem) -> Runner:
             found = result.stride()
             if found == strides:
                 return result
-            if _same_cells(shape, found, strides):
+            if same_cells(shape, found, strides):
                 return result.as_strided_(shape, strides)
             out = result.new_empty_strided(shape, strides)
         return out.copy_(result)

@@ -43,7 +43,9 @@ def fold(random: Random, device: Device) -> Case:
 def max_pool(random: Random, device: Device) -> Case:
     window, image = _draw_image(random, device, pooled=True)
     ours = partial(convolt.max_pool, **_pooling(window))
-    return _case(random, device, ours, lambda x: windows.max_pool(x, window)[0], [image])
+    # On a CPU this may be torch's own, whose gradient rounds after each addition.
+    roundings = _ROUNDINGS if device.torch_device.type == "cuda" else 4 * _ROUNDINGS
+    return _case(random, device, ours, lambda x: windows.max_pool(x, window)[0], [image], roundings)
 
 
 def avg_pool(random: Random, device: Device) -> Case:
@@ -132,6 +134,7 @@ def _case(
     ours: partial[Tensor],
     reference: Function,
     shapes: Sequence[Shape],
+    roundings: int = _ROUNDINGS,
     note: str = "",
 ) -> Case:
     dtype, last, seed = draw_float(random, device), random.random() < 0.5, random.getrandbits(32)
@@ -151,7 +154,7 @@ def _case(
         grad = filled(draw_operand(Random(seed), tuple(expected.shape), last=last))
         results = (result, *torch.autograd.grad(result, inputs, grad))
         wanted = (expected, *torch.autograd.grad(expected, wide, grad.double()))
-        tolerance = TOLERANCES[dtype] * _ROUNDINGS
+        tolerance = TOLERANCES[dtype] * roundings
         for index, (found, right) in enumerate(zip(results, wanted, strict=True)):
             error = worst_error(found.detach(), right.detach(), typical=_TYPICAL)
             if error > tolerance:
