@@ -37,6 +37,30 @@ def _quick_interpreter():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _remembered_types():
+    """The interpreter works out a NumPy dtype and the type of a shape anew for every operation."""
+    if HAS_GPU:
+        return
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    numpy_dtype, tuple_type = interpreter._get_np_dtype, core._type_for_tuple_values
+    dtypes, shapes = {}, {}
+
+    def remembered_dtype(dtype):
+        name = dtype.scalar.name
+        return dtypes[name] if name in dtypes else dtypes.setdefault(name, numpy_dtype(dtype))
+
+    def remembered_shape(values, fields=None):
+        key = tuple([(type(each), getattr(each, "value", each)) for each in values])
+        if fields is not None or any(type(length) is not int for _, length in key):
+            return tuple_type(values, fields)
+        return shapes[key] if key in shapes else shapes.setdefault(key, tuple_type(values))
+
+    interpreter._get_np_dtype, core._type_for_tuple_values = remembered_dtype, remembered_shape
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _boolean_masks():
     """The interpreter spreads a scalar comparison as integers, which Triton 3.9's then refuses."""
     if HAS_GPU:

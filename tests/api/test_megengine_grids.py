@@ -15,6 +15,7 @@ from api.checks import DISTINCT, Layer
 WHOLE = torch.cuda.is_available()
 # The others run the float16 sample, since every layer of a grid would compile kernels of its own.
 GENERAL = ("implicit_gemm", "pointwise", "depthwise", "direct", "vendor")
+SLOW = () if WHOLE else ("direct",)  # which the interpreter takes one product at a time
 
 
 def growing(taps):
@@ -63,18 +64,20 @@ def cases(every=1):
 
 @pytest.mark.parametrize("layer", list(cases()))
 def test_float32(layer, device):
-    assert layer.check(GENERAL, layer.tensors(device))
+    assert layer.check([name for name in GENERAL if name not in SLOW], layer.tensors(device))
 
 
 @pytest.mark.parametrize("layer", list(cases(every=13)))
 def test_float16(layer, device):
     x, w, bias, grad = layer.tensors(device, torch.float16)
     grad /= math.sqrt(grad[:, 0].numel())  # keeps the weight gradient in range
-    assert layer.check(DISTINCT, (x, w, bias, grad))
+    assert layer.check([name for name in DISTINCT if name not in SLOW], (x, w, bias, grad))
 
 
 @pytest.mark.parametrize("taps", [3, 1])
 def test_gaps_between_samples(taps, algorithm, device):
+    if algorithm in SLOW and taps > 1:
+        pytest.skip("too slow to interpret")
     batch, side = (4, 16) if WHOLE else (2, 4)
     layer = Layer((batch, 5, side, side, side), (5, 5, taps, taps, taps), padding=taps // 2)
     buffers = []

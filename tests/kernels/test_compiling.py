@@ -43,8 +43,16 @@ def builds(name, case, computes, gpu):
     return algorithm.prepare(problem, algorithm.configs(problem)[0]).builds
 
 
-@pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
-@pytest.mark.parametrize("layer", LAYERS)
+# Kernels without TMA or wgmma have two forms: before Hopper, and from it on.
+@pytest.mark.parametrize(
+    ("layer", "gpu"),
+    [
+        pytest.param(layer, gpu, id=f"{layer}-{target}")
+        for layer, (name, _) in LAYERS.items()
+        for target, gpu in GPUS.items()
+        if name not in ("depthwise", "strip_gemm", "direct") or target in ("sm_80", "sm_90")
+    ],
+)
 def test_layer_compiles_and_fits(layer, gpu, compiled):
     name, case = LAYERS[layer]
     for computes in Pass:
