@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -81,6 +82,30 @@ def _boolean_masks():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+
+
+# Large grids, which take most of the time where kernels are interpreted or cross-compiled.
+SAMPLED = (
+    "api/test_passes.py",
+    "filters/test_triton_route.py",
+    "fused/test_epilogues.py",
+    "fused/test_padding_in_place.py",
+    "kernels/test_compiling.py",
+    "kernels/test_im2col.py",
+    "kernels/test_narrow.py",
+    "kernels/test_routes.py",
+    "kernels/test_strip_gemm.py",
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, a run that names no path takes a fixed third of each large grid."""
+    if HAS_GPU or config.args_source is not pytest.Config.ArgsSource.TESTPATHS:
+        return
+    for item in items:
+        is_in_grid = hasattr(item, "callspec") and item.path.as_posix().endswith(SAMPLED)
+        if is_in_grid and zlib.crc32(item.name.encode()) % 3:
+            item.add_marker(pytest.mark.skip(reason="not sampled; `pytest tests` runs it"))
 
 
 def pytest_runtest_setup(item):
