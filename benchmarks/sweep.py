@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 import convolt
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.bench import oracle
 from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.layer_files import load_suite

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
 

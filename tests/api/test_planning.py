@@ -10,8 +10,8 @@ import torch
 
 import convolt
 from api.checks import Layer, assert_matches, raises
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.vendor import Vendor
 from convolt.planning import cache, rules
 from convolt.problems.conv import Pass

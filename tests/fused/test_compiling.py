@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.problems.epilogue import FP8, FP8_CAPABILITY
 from convolt.problems.operand import Operand

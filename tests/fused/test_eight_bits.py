@@ -5,7 +5,7 @@ import torch
 
 import convolt
 from api.checks import Layer, assert_matches, channels_last, raises
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.functional.layers import quantized
 from convolt.problems.epilogue import LARGEST
 from convolt.runtime.devices import check_precision

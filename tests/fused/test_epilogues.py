@@ -5,7 +5,7 @@ import torch
 
 import convolt
 from api.checks import DISTINCT, Layer, assert_matches
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.epilogue import ACTIVATIONS
 from fused.fused_checks import DEFINITIONS, ROUTES, Route, arranged, defined, random
 

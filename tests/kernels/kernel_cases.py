@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 
 import torch
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.device import Device
 from convolt.problems.operand import Operand

@@ -9,8 +9,8 @@ from multiprocessing import get_context
 import pytest
 import torch
 
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.lowering.copies import copy
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
 from convolt.runtime.launch import _DescriptorArgument

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.runtime.program import Program
 from kernels.kernel_cases import GPUS, Case, check, problem_on

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from kernels.kernel_cases import Case, check, problem_on
 

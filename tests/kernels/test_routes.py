@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.lowering import gemm
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
 from kernels.kernel_cases import Case, check, problem_on

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.planning.choice import choose
 from convolt.planning.options import Options
 from convolt.planning.rules import preference

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from kernels.kernel_cases import Case, check, problem_on
 

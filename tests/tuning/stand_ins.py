@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.vendor import Vendor
 from convolt.planning.tuning import trials
 

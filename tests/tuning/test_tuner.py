@@ -13,7 +13,7 @@ from torch.autograd.functional import jacobian
 
 import convolt
 from api.checks import Layer, assert_matches, channels_last, raises
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.planning.tuning import candidates, store, trials
 from convolt.runtime import compiler
 from tuning.stand_ins import Config, install

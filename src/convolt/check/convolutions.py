@@ -8,8 +8,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.torch_epilogue import finish
 from convolt.check.cases import TOLERANCES, Case, Probe
 from convolt.check.draws import draw_float, draw_operand, draw_size, draw_window

@@ -8,7 +8,7 @@ from rich.table import Table
 from typer import Option
 
 import convolt
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.check.runner import Checker
 from convolt.cli.console import FAILED, INTERRUPTED, plain_console, progress_bar, refusing_bad_usage
 from convolt.cli.devices import DeviceName, find_device

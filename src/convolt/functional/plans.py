@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.functional.arguments import Array
 from convolt.functional.calls import FORMS, call, direct_target, stage
 from convolt.functional.epilogues import arrays_of, extras

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.torch_epilogue import finish
 from convolt.planning import rules
 from convolt.planning.options import Options

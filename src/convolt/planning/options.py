@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TypedDict, Unpack
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 
-from convolt.algorithms import ALGORITHMS
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.planning.traits import (
     STEP_CHANNELS,
     is_channels_first,

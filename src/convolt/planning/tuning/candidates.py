@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convolt.algorithms import ALGORITHMS
 from convolt.algorithms.base import Prepared
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.planning import rules
 from convolt.planning.choice import objection_to, prepare
 from convolt.planning.options import Options
