@@ -16,6 +16,7 @@ WHOLE = torch.cuda.is_available()
 # The others run the float16 sample, since every layer of a grid would compile kernels of its own.
 GENERAL = ("implicit_gemm", "pointwise", "depthwise", "direct", "vendor")
 SLOW = () if WHOLE else ("direct",)  # which the interpreter takes one product at a time
+IN_FLOAT32, IN_FLOAT16 = ([n for n in names if n not in SLOW] for names in (GENERAL, DISTINCT))
 
 
 def growing(taps):
@@ -64,14 +65,14 @@ def cases(every=1):
 
 @pytest.mark.parametrize("layer", list(cases()))
 def test_float32(layer, device):
-    assert layer.check([name for name in GENERAL if name not in SLOW], layer.tensors(device))
+    assert layer.check(IN_FLOAT32, layer.tensors(device))
 
 
 @pytest.mark.parametrize("layer", list(cases(every=13)))
 def test_float16(layer, device):
     x, w, bias, grad = layer.tensors(device, torch.float16)
     grad /= math.sqrt(grad[:, 0].numel())  # keeps the weight gradient in range
-    assert layer.check([name for name in DISTINCT if name not in SLOW], (x, w, bias, grad))
+    assert layer.check(IN_FLOAT16, (x, w, bias, grad))
 
 
 @pytest.mark.parametrize("taps", [3, 1])

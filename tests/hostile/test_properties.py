@@ -14,7 +14,13 @@ from convolt.check.operators import OPERATORS
 from convolt.runtime.devices import describe
 from convolt.runtime.guarded import Guarded
 
-RANDOMS = st.randoms(use_true_random=False)
+
+def as_dice(random):
+    random.turn, random.sizing = 0, random
+    return random
+
+
+RANDOMS = st.randoms(use_true_random=False).map(as_dice)
 
 
 def examples(count):

@@ -7,6 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 import convolt
+from convolt.check.runner import Checker
 from convolt.cli.app import app
 from tuning.stand_ins import Config, install
 
@@ -80,9 +81,10 @@ def test_info_names_a_damaged_file_and_leaves_it(folder):
     assert (folder / "tuning-1-abc.json").read_text() == "{"
 
 
-def test_check_prints_a_command_that_repeats_a_mismatch(monkeypatch):
+@pytest.mark.parametrize("sizes", [1, 2])
+def test_check_prints_a_command_that_repeats_a_mismatch(sizes, monkeypatch):
     install(monkeypatch, banded=[Config(), Config(flaw="idle")], vendor=[Config()])
-    result = run("check", "--seed", 5, "--first", 3, "--problems", 2)
+    result = run("check", "--seed", 5, "--first", 3, "--problems", 2, "--sizes", sizes)
     assert result.exit_code == 1
     assert "MISMATCH vendor" not in result.output
     report = result.output.splitlines()[:3]
@@ -90,6 +92,13 @@ def test_check_prints_a_command_that_repeats_a_mismatch(monkeypatch):
     again = run(*shlex.split(report[2])[1:])
     assert again.exit_code == 1
     assert again.output.splitlines()[:3] == report
+
+
+def test_check_can_run_a_layer_at_several_sizes(device):
+    checker = Checker(device, seed=0, algorithm="vendor", most_configs=1, sizes=3)
+    titles = [checker.case(number).title for number in range(6)]
+    assert len(set(titles)) == 6
+    assert len({title.partition("input=")[0] for title in titles}) == 2
 
 
 def test_check_fails_if_it_ran_nothing(monkeypatch):

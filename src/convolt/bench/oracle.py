@@ -7,19 +7,10 @@ from convolt.bench.calls import torch_call
 from convolt.bench.layers import ConvLayer
 from convolt.bench.operands import ConvOperands
 from convolt.bench.switches import switched
+from convolt.reference.errors import TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 
-# Rounding a sum to a 16-bit type gives an `error` of at most half of its tolerance. The wider
-# types' tolerances leave room for the rounding within sums of millions of terms.
-_TOLERANCES = {
-    torch.bfloat16: 2**-7,
-    torch.float16: 2**-9,
-    torch.float32: 2**-10,
-    torch.float64: 2**-32,
-}
-_TF32_TOLERANCE = 2**-7
-
-# The vendor rounds more than once: before it adds a bias, and between some partial sums.
-_VENDOR_ALLOWANCE = 8
+# The wide types need room for the rounding within sums of millions of terms.
+_TOLERANCES = TOLERANCES | {torch.float32: 2**-10, torch.float64: 2**-32}
 
 # Past this, PyTorch's float64 convolution is slow on most GPUs, and unfolds gigabytes on a CPU.
 _MOST_FLOAT64_FLOPS = 2e9
@@ -37,5 +28,5 @@ def expected(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> Tensor
 
 def tolerance(dtype: torch.dtype, *, tf32: bool = False, vendor: bool = False) -> float:
     """The largest `error` of a right result."""
-    ours = _TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES[dtype]
-    return ours * _VENDOR_ALLOWANCE if vendor else ours
+    ours = TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES[dtype]
+    return ours * VENDOR_ALLOWANCE if vendor else ours

@@ -11,8 +11,8 @@ from torch import Tensor
 from convolt.algorithms.base import Prepared
 from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.torch_epilogue import finish
-from convolt.check.cases import TOLERANCES, Case, Probe
-from convolt.check.draws import draw_float, draw_operand, draw_size, draw_window
+from convolt.check.cases import Case, Probe
+from convolt.check.draws import Dice, draw_float, draw_operand, draw_size, draw_window
 from convolt.planning.choice import prepare
 from convolt.planning.samples import Sample
 from convolt.problems.conv import ConvProblem, Pass
@@ -21,19 +21,18 @@ from convolt.problems.epilogue import ACTIVATIONS, FP8, FP8_CAPABILITY, LARGEST,
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
+from convolt.reference.errors import FP8_SUM_TOLERANCE, TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 
 # Whether to run a configuration: (algorithm, what sets this use of it apart, its place) -> yes
 Wanted = Callable[[str, str, int], bool]
 
 _LARGE_SHARE = 0.1  # a compiler can get a tile wrong only where a program makes several
-_TF32_TOLERANCE, _FP8_SUM_TOLERANCE = 2**-7, 2**-5
-_VENDOR_ALLOWANCE = 8  # it rounds between partial sums, and may go by way of a transform
 
 
-def convolution(random: Random, device: Device, wanted: Wanted) -> Case:
+def convolution(random: Dice, device: Device, wanted: Wanted) -> Case:
     is_large = random.random() < _LARGE_SHARE and device.torch_device.type == "cuda"
     problem = _draw_problem(random, device, is_large)
-    seed = random.getrandbits(32)
+    seed = random.sizing.getrandbits(32)
 
     @functools.cache
     def sample_and_expected() -> tuple[Sample, list[Tensor]]:
@@ -56,14 +55,14 @@ def convolution(random: Random, device: Device, wanted: Wanted) -> Case:
     return Case(_title(problem), list(probes()))
 
 
-def _draw_problem(random: Random, device: Device, is_large: bool) -> ConvProblem:
+def _draw_problem(random: Dice, device: Device, is_large: bool) -> ConvProblem:
     window = replace(draw_window(random, random.randint(1, 3)), flip=random.random() < 0.2)
     if random.random() < 0.15:  # a patch embedding
         none = (0,) * window.rank
         ones = (1,) * window.rank
         window = replace(window, stride=window.kernel, dilation=ones, before=none, after=none)
     groups, inputs, outputs = _draw_channels(random, device)
-    batch = random.randint(8, 16) if is_large else random.randint(1, 3)
+    batch = random.sizing.randint(8, 16) if is_large else random.sizing.randint(1, 3)
     size = draw_size(random, window, 8000 if is_large else 30 if device.interpreted else 400)
     shapes = (
         (batch, groups * inputs, *size),
@@ -163,9 +162,9 @@ def _joined(history: Tensor, input: Tensor, window: Window) -> tuple[Tensor, Win
 def _tolerance(problem: ConvProblem, algorithm: str) -> float:
     sums = TOLERANCES[torch.promote_types(sum_dtype(problem.dtype), torch.float32)]
     if problem.tf32 or problem.dtype is FP8:
-        sums = _TF32_TOLERANCE if problem.tf32 else _FP8_SUM_TOLERANCE
+        sums = TF32_TOLERANCE if problem.tf32 else FP8_SUM_TOLERANCE
     if algorithm == "vendor" and problem.dtype not in LARGEST:
-        sums = TOLERANCES[problem.dtype] * _VENDOR_ALLOWANCE
+        sums = TOLERANCES[problem.dtype] * VENDOR_ALLOWANCE
     if problem.result_dtype is torch.int32:
         return 0
     return max(sums, TOLERANCES.get(problem.result_dtype, 0))

@@ -5,11 +5,20 @@ from random import Random
 
 import torch
 
+from convolt.planning.tasks import Shape
 from convolt.problems.device import Device
 from convolt.problems.operand import Operand
 from convolt.problems.window import PADDING_MODES, Window
 
-Shape = tuple[int, ...]
+_ROW_VECTOR = 8  # cells, beyond which kernels know nothing of a row's length
+
+
+class Dice(Random):
+    """Draws a layer. The layer's later turns differ only in batch, size and values."""
+
+    def __init__(self, layer: str, turn: int = 0) -> None:
+        super().__init__(layer)
+        self.turn, self.sizing = turn, Random(f"{layer} {turn}")
 
 
 def draw_float(random: Random, device: Device) -> torch.dtype:
@@ -30,14 +39,18 @@ def draw_window(random: Random, rank: int, *, modes: bool = True) -> Window:
     return Window(kernel, stride, dilation, before, random.choice((before, after)), mode)
 
 
-def draw_size(random: Random, window: Window, cells: int) -> Shape:
+def draw_size(random: Dice, window: Window, cells: int) -> Shape:
     """Room for a window, and up to about `cells` more in all. Half of the rows are aligned."""
     side = round(cells ** (1 / window.rank))
     axes = zip(window.span, window.before, window.after, strict=True)
-    size = [max(span - lo - hi, 1) + random.randint(0, side) for span, lo, hi in axes]
+    least = [max(span - lo - hi, 1) for span, lo, hi in axes]
+    *outer, row = (length + random.randint(0, side) for length in least)
     if random.random() < 0.5:
-        size[-1] += -size[-1] % 8
-    return tuple(size)
+        row += -row % _ROW_VECTOR
+    if random.turn:  # rows keep their alignment, and so most of their kernels
+        *outer, other = (length + random.sizing.randint(0, side) for length in least)
+        row = other + (row - other) % _ROW_VECTOR
+    return (*outer, row)
 
 
 def draw_operand(random: Random, shape: Shape, *, last: bool, written: bool = False) -> Operand:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 import convolt
-from convolt.check.cases import TOLERANCES, Case, Probe
-from convolt.check.draws import Shape, draw_float, draw_operand, draw_size, draw_window, padding_of
+from convolt.check.cases import Case, Probe
+from convolt.check.draws import Dice, draw_float, draw_operand, draw_size, draw_window, padding_of
+from convolt.planning.tasks import Shape
 from convolt.problems.device import Device
 from convolt.problems.operand import Operand
 from convolt.problems.window import PADDING_MODES, Window
 from convolt.reference import deform, filters, windows
-from convolt.reference.errors import worst_error
+from convolt.reference.errors import TOLERANCES, worst_error
 from convolt.runtime.guarded import Guarded
 
 Function = Callable[..., Tensor]
@@ -26,13 +27,13 @@ _ROUNDINGS = 4  # these may round between passes, or round a sample before it is
 _TYPICAL = 0.25  # of a result, from operands near 1
 
 
-def unfold(random: Random, device: Device) -> Case:
+def unfold(random: Dice, device: Device) -> Case:
     window, image = _draw_image(random, device, modes=True)
     ours = partial(convolt.unfold, **_sliding(window))
     return _case(random, device, ours, partial(windows.unfold, window=window), [image])
 
 
-def fold(random: Random, device: Device) -> Case:
+def fold(random: Dice, device: Device) -> Case:
     window, (batch, channels, *size) = _draw_image(random, device, modes=True)
     positions = math.prod(window.output_size(tuple(size)))
     columns = (batch, channels * math.prod(window.kernel), positions)
@@ -40,15 +41,15 @@ def fold(random: Random, device: Device) -> Case:
     return _case(random, device, ours, partial(windows.fold, window=window, size=size), [columns])
 
 
-def max_pool(random: Random, device: Device) -> Case:
+def max_pool(random: Dice, device: Device) -> Case:
     window, image = _draw_image(random, device, pooled=True)
     ours = partial(convolt.max_pool, **_pooling(window))
-    # On a CPU this may be torch's own, whose gradient rounds after each addition.
-    roundings = _ROUNDINGS if device.torch_device.type == "cuda" else 4 * _ROUNDINGS
-    return _case(random, device, ours, lambda x: windows.max_pool(x, window)[0], [image], roundings)
+    # On a CPU this may be torch's own, whose gradient rounds to bfloat16 after each addition.
+    rough = None if device.torch_device.type == "cuda" else torch.bfloat16
+    return _case(random, device, ours, lambda x: windows.max_pool(x, window)[0], [image], rough)
 
 
-def avg_pool(random: Random, device: Device) -> Case:
+def avg_pool(random: Dice, device: Device) -> Case:
     window, image = _draw_image(random, device, pooled=True)
     counts_padding = random.random() < 0.5
 
@@ -61,7 +62,7 @@ def avg_pool(random: Random, device: Device) -> Case:
     return _case(random, device, ours, expected, [image])
 
 
-def gaussian_blur(random: Random, device: Device) -> Case:
+def gaussian_blur(random: Dice, device: Device) -> Case:
     window, image = _draw_image(random, device)
     sigmas = tuple(random.choice((0, 0.5, 1, 1, 2, 6)) for _ in range(window.rank))
     modes = tuple(random.choice(PADDING_MODES) for _ in range(window.rank))
@@ -72,7 +73,7 @@ def gaussian_blur(random: Random, device: Device) -> Case:
     return _case(random, device, ours, expected, [image])
 
 
-def deform_conv(random: Random, device: Device) -> Case:
+def deform_conv(random: Dice, device: Device) -> Case:
     rank = random.choice((2, 2, 3))
     window = draw_window(random, rank, modes=False)
     window = replace(window, kernel=tuple(min(taps, 3) for taps in window.kernel))
@@ -97,7 +98,7 @@ def deform_conv(random: Random, device: Device) -> Case:
     return _case(random, device, partial(deform_conv), expected, shapes, note=str(window))
 
 
-def change_layout(random: Random, device: Device) -> Case:
+def change_layout(random: Dice, device: Device) -> Case:
     _, image = _draw_image(random, device)
     ours = random.choice((convolt.to_channels_last, convolt.to_channels_first))
     return _case(random, device, partial(ours), torch.clone, [image])
@@ -107,7 +108,7 @@ OPERATORS = (unfold, fold, max_pool, avg_pool, gaussian_blur, deform_conv, chang
 
 
 def _draw_image(
-    random: Random, device: Device, *, modes: bool = False, pooled: bool = False
+    random: Dice, device: Device, *, modes: bool = False, pooled: bool = False
 ) -> tuple[Window, Shape]:
     window = draw_window(random, random.randint(1, 3), modes=modes)
     if pooled:  # every window has to hold a cell
@@ -117,7 +118,7 @@ def _draw_image(
         )
         window = replace(window, dilation=(1,) * window.rank, before=before, after=after)
     size = draw_size(random, window, 30 if device.interpreted else 3000)
-    return window, (random.randint(1, 3), random.choice((1, 2, 3, 4, 8, 19, 32)), *size)
+    return window, (random.sizing.randint(1, 3), random.choice((1, 2, 3, 4, 8, 19, 32)), *size)
 
 
 def _pooling(window: Window) -> dict[str, Any]:
@@ -129,15 +130,16 @@ def _sliding(window: Window) -> dict[str, Any]:
 
 
 def _case(
-    random: Random,
+    random: Dice,
     device: Device,
     ours: partial[Tensor],
     reference: Function,
     shapes: Sequence[Shape],
-    roundings: int = _ROUNDINGS,
+    rough_dtype: torch.dtype | None = None,
     note: str = "",
 ) -> Case:
-    dtype, last, seed = draw_float(random, device), random.random() < 0.5, random.getrandbits(32)
+    dtype, last = draw_float(random, device), random.random() < 0.5
+    grad_seed, seed = random.getrandbits(32), random.sizing.getrandbits(32)
     operands = [draw_operand(random, shape, last=last) for shape in shapes]
 
     def fault() -> str | None:
@@ -151,10 +153,10 @@ def _case(
         inputs = [filled(operand).requires_grad_() for operand in operands]
         wide = [each.detach().double().requires_grad_() for each in inputs]
         result, expected = ours(*inputs), reference(*wide)
-        grad = filled(draw_operand(Random(seed), tuple(expected.shape), last=last))
+        grad = filled(draw_operand(Random(grad_seed), tuple(expected.shape), last=last))
         results = (result, *torch.autograd.grad(result, inputs, grad))
         wanted = (expected, *torch.autograd.grad(expected, wide, grad.double()))
-        tolerance = TOLERANCES[dtype] * roundings
+        tolerance = TOLERANCES[dtype] * _ROUNDINGS ** (2 if dtype is rough_dtype else 1)
         for index, (found, right) in enumerate(zip(results, wanted, strict=True)):
             error = worst_error(found.detach(), right.detach(), typical=_TYPICAL)
             if error > tolerance:

@@ -4,13 +4,13 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from random import Random
 
 import torch
 
 from convolt.bench.switches import switched
 from convolt.check.cases import Case
 from convolt.check.convolutions import convolution
+from convolt.check.draws import Dice
 from convolt.check.operators import OPERATORS
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.devices import describe
@@ -29,28 +29,34 @@ class Outcome:
 
 
 class Checker:
-    """A case depends only on the seed, its number and the kind of device."""
+    """A case depends only on the seed, its number, `sizes` and the kind of device."""
 
     def __init__(
-        self, device: torch.device, seed: int, algorithm: str | None, most_configs: int | None
+        self,
+        device: torch.device,
+        seed: int,
+        algorithm: str | None,
+        most_configs: int | None,
+        sizes: int = 1,
     ) -> None:
-        self._device, self._seed = describe(device), seed
+        self._device, self._seed, self._sizes = describe(device), seed, sizes
         self._algorithm, self._most_configs = algorithm, most_configs
         self._seen: set[tuple[str, str]] = set()
 
     def run(self, numbers: range) -> Iterator[list[Outcome]]:
         """The outcomes of each case."""
         remaining = iter(numbers)
-        while batch := deque((n, self._case(n)) for n in itertools.islice(remaining, _BATCH)):
+        while batch := deque((n, self.case(n)) for n in itertools.islice(remaining, _BATCH)):
             compile_in_parallel(b for _, case in batch for p in case.probes for b in p.builds)
             while batch:  # a case that has run holds its tensors
-                yield self._outcomes(*batch.popleft())
+                yield self.outcomes(*batch.popleft())
 
-    def _case(self, number: int) -> Case:
-        random = Random(f"{self._seed} {number}")
-        turn, place = divmod(number, _CONVOLUTIONS + 1)
+    def case(self, number: int) -> Case:
+        layer, turn = divmod(number, self._sizes)
+        random = Dice(f"{self._seed} {layer}", turn)
+        operator, place = divmod(layer, _CONVOLUTIONS + 1)
         if place == _CONVOLUTIONS:
-            case = OPERATORS[turn % len(OPERATORS)](random, self._device)
+            case = OPERATORS[operator % len(OPERATORS)](random, self._device)
             return Case(case.title, [] if self._algorithm else case.probes)
         taken: Counter[str] = Counter()
 
@@ -66,7 +72,7 @@ class Checker:
 
         return convolution(random, self._device, wanted)
 
-    def _outcomes(self, number: int, case: Case) -> list[Outcome]:
+    def outcomes(self, number: int, case: Case) -> list[Outcome]:
         outcomes = []
         for probe in case.probes:
             try:

@@ -25,6 +25,7 @@ def check(
     configs: Annotated[
         int | None, Option(min=1, help="At most so many of an algorithm on one problem.")
     ] = None,
+    sizes: Annotated[int, Option(min=1, help="Problems in a row that share a layer.")] = 1,
     device: DeviceName = None,
 ) -> None:
     """Compare every algorithm and configuration with the reference, on random problems."""
@@ -36,7 +37,8 @@ def check(
     done, is_interrupted = 0, False
     try:
         with progress_bar(plain_console(stderr=True)) as progress:
-            cases = Checker(target, seed, algorithm, configs).run(range(first, first + problems))
+            checker = Checker(target, seed, algorithm, configs, sizes)
+            cases = checker.run(range(first, first + problems))
             for outcomes in progress.track(cases, problems, description="compiling and checking"):
                 done += 1
                 runs.update(each.route for each in outcomes)
@@ -45,8 +47,8 @@ def check(
                     only = f" --algorithm {each.route}" if each.route in ALGORITHMS else ""
                     console.print(
                         f"MISMATCH {each.route} {each.fault}\n  {each.title} {each.config}\n"
-                        f"  convolt check --device {target} --seed {seed} --first {each.number} "
-                        f"--problems 1{only}"
+                        f"  convolt check --device {target} --seed {seed} --sizes {sizes} "
+                        f"--first {each.number} --problems 1{only}"
                     )
                 if mismatches.total() >= _MOST_MISMATCHES:
                     break

@@ -27,8 +27,7 @@ class Sample:
         self._device = problem.device.torch_device
         self._generator = torch.Generator(self._device).manual_seed(seed)
 
-        products = problem.output.numel * math.prod(problem.weight.shape[1:])
-        terms = max(products / problem.result.numel, 1)
+        terms = max(problem.products / problem.result.numel, 1)
         wanted = _INT8_RESULT_DEVIATION if problem.result_dtype is torch.int8 else 1.0
         is_integer = problem.dtype is torch.int8
         deviation = _INTEGER_DEVIATION if is_integer else (wanted**2 / terms) ** 0.25

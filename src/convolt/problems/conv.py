@@ -1,6 +1,7 @@
 """One pass of one convolution."""
 
 import enum
+import math
 from dataclasses import dataclass
 
 import torch
@@ -75,6 +76,11 @@ class ConvProblem:
         others = (self.result_dtype, self.bias and self.bias.dtype)
         converts = self.dtype in LARGEST or any(each not in (None, self.dtype) for each in others)
         return converts or bool(self.scale or self.residual or self.activation)
+
+    @property
+    def products(self) -> int:
+        """The multiply-adds of the definition, which are the same for the three passes."""
+        return self.output.numel * math.prod(self.weight.shape[1:])
 
     @property
     def group_in_channels(self) -> int:

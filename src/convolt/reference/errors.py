@@ -5,6 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from convolt.problems.epilogue import FP8
+
+# The largest `worst_error` of a right result: twice its rounding, or what long sums gather.
+TOLERANCES = {
+    FP8: 2**-3,
+    torch.bfloat16: 2**-7,
+    torch.float16: 2**-9,
+    torch.float32: 2**-14,
+    torch.float64: 2**-40,
+}
+TF32_TOLERANCE, FP8_SUM_TOLERANCE = 2**-7, 2**-5  # of sums of such operands
+VENDOR_ALLOWANCE = 8  # it rounds between partial sums, and may go by way of a transform
+
 
 def worst_error(result: Tensor, expected: Tensor, *, slack: float = 0, typical: float = 0) -> float:
     """The worst element's error beyond `slack`, over its expected size plus the typical one.

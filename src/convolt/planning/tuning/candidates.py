@@ -1,7 +1,6 @@
 """The ways to run a problem that are worth a trial."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,7 +27,7 @@ class Candidate:
 def candidates(problem: ConvProblem, options: Options, untuned: str) -> list[Candidate]:
     """The untuned algorithm first. Algorithms take turns, so a short budget reaches them all."""
     skipped = {"col2im"}  # which is `im2col` by another name
-    if problem.output.numel * math.prod(problem.weight.shape[1:]) > _MOST_DIRECT_PRODUCTS:
+    if problem.products > _MOST_DIRECT_PRODUCTS:
         skipped.add("direct")
     others = () if options.algorithm else rules.preference(problem)
     names = dict.fromkeys([untuned, *(name for name in others if name not in skipped)])

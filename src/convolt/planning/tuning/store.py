@@ -85,7 +85,8 @@ class Store:
     def get(self, bucket: str) -> tuple[Trial, ...]:
         if bucket not in self._known:  # another process may have tuned it since
             try:
-                self._known = read(self.path).results | self._known
+                for name, trials in read(self.path).results.items():
+                    self._known.setdefault(name, trials)  # a search may be adding to them
             except (OSError, ValueError):
                 return ()  # `put` reports it
         return self._known.get(bucket, ())

@@ -19,6 +19,7 @@ from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FP8
 from convolt.problems.operand import Operand
+from convolt.reference.errors import FP8_SUM_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 from convolt.runtime.compiler import compile_for
 from convolt.runtime.timing import Timer, launch_time
 
@@ -29,10 +30,8 @@ _HOPELESS = 2.0  # times the best so far; such a candidate is timed once
 _MISHAPS = (OSError, torch.OutOfMemoryError, torch.AcceleratorError)
 _SHORTAGE = "out of memory|ALLOC"  # as Triton and cuDNN say it, in a plain RuntimeError
 
-# Twice the rounding of bfloat16. A miscompiled tile is off by more, and cuDNN's float32 by less.
-_TOLERANCE = 2**-7
-_VENDOR_TOLERANCE = 2**-4  # it rounds to the operands' dtype between partial sums
-_FP8_OPERAND_TOLERANCE, _FP8_RESULT_TOLERANCE = 2**-5, 2**-3
+# For any dtype. A miscompiled tile is off by more, and cuDNN's float32 by less.
+_TOLERANCE = TOLERANCES[torch.bfloat16]
 
 
 class Search(NamedTuple):
@@ -140,7 +139,7 @@ def _dense(operand: Operand) -> Operand:
 
 def _tolerance(problem: ConvProblem, candidate: Candidate) -> float:
     if problem.result_dtype is FP8:
-        return _FP8_RESULT_TOLERANCE
+        return TOLERANCES[FP8]
     if candidate.algorithm == "vendor":
-        return _VENDOR_TOLERANCE
-    return _FP8_OPERAND_TOLERANCE if problem.dtype is FP8 else _TOLERANCE
+        return _TOLERANCE * VENDOR_ALLOWANCE
+    return FP8_SUM_TOLERANCE if problem.dtype is FP8 else _TOLERANCE
