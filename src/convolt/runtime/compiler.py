@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
+from threading import Thread
 from typing import Any, NamedTuple
 
 from convolt.problems.device import Device
@@ -17,6 +18,8 @@ from convolt.runtime.int8_products import MARK, fp8_products_as_int8
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
 _BARRIER_BYTES = 256
+
+_filled: set["KernelBuild"] = set()
 
 
 class Resources(NamedTuple):
@@ -176,6 +179,22 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
     return {build for build, future in futures.items() if not future.cancelled()}
 
 
+def compile_together(builds: Iterable[KernelBuild]) -> None:
+    """Shorten a first call by compiling its kernels side by side. A launch reports any failure."""
+
+    def attempt(build: KernelBuild) -> None:
+        with contextlib.suppress(Exception):
+            _fill_cache(build)
+
+    _start_driver()
+    # Not a pool, which takes no work once the main thread has ended.
+    threads = [Thread(target=attempt, args=(build,)) for build in set(builds) - _filled]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 def _start_driver() -> object:
     """A launcher that is loaded before Triton's driver rejects every TMA descriptor for good."""
     from triton.runtime import driver
@@ -188,3 +207,4 @@ def _fill_cache(build: KernelBuild) -> None:
 
     compiled = compile_kernel(build)
     CudaLauncher(compiled.src, compiled.metadata)  # its C stub takes as long as a small kernel
+    _filled.add(build)

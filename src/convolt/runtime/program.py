@@ -10,7 +10,7 @@ import torch
 from convolt.problems.device import Device
 from convolt.problems.integers import round_up
 from convolt.runtime.arguments import Const
-from convolt.runtime.compiler import KernelBuild, Resources
+from convolt.runtime.compiler import KernelBuild, Resources, compile_together
 from convolt.runtime.launch import Launch, LoadedLaunch, interpret
 from convolt.runtime.view import View
 
@@ -98,6 +98,7 @@ class Program:
             torch.cuda.set_device(device_index)
             _thread.has_context = True
         if self._loaded is None:
+            compile_together(self.builds)
             self._loaded = [LoadedLaunch(launch, device_index) for launch in self.launches]
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = torch._C._cuda_getCurrentRawStream(device_index)
