@@ -12,7 +12,7 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared, Runner
 from convolt.algorithms.torch_epilogue import finish, working_dtype
-from convolt.algorithms.vendor_faults import same_cells, with_safe_operands, with_usual_strides
+from convolt.algorithms.vendor_faults import CpuDetours, same_cells
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
@@ -45,7 +45,8 @@ class Vendor:
     def prepare(self, problem: ConvProblem, config: None) -> Prepared:
         """The workspace counts the copies made here; torch does not tell its own."""
         padding = WrittenPadding(problem)
-        step = with_safe_operands(_torch_pass(problem, padding), problem, padding.shape)
+        detours = CpuDetours(problem, padding.shape)
+        step = detours.around_torch(_torch_pass(problem, padding))
         copied = 0
         if problem.dtype.is_complex:
             step = _by_parts(step)
@@ -61,8 +62,8 @@ class Vendor:
             step = _finishing(step, problem, dtype)
             copied += problem.result.numel
             copied += sum(each.numel for each in problem.operands) * (dtype != problem.dtype)
-        step = with_usual_strides(step, problem)
-        return Prepared(_delivering(step, problem), copied * dtype.itemsize)
+        workspace = copied * dtype.itemsize + detours.copied_bytes
+        return Prepared(_delivering(detours.around_all(step), problem), workspace)
 
 
 def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
