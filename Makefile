@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-newest-triton lint
+.PHONY: demo test test-newest-triton sanitize lint
 
 demo: $(VENV)/.extra-cli
 	$(BIN)/python -m convolt bench --quick
@@ -18,6 +18,12 @@ test-newest-triton: $(VENV)/.extra-test
 	$(PIP) install --quiet --no-deps --no-compile --upgrade --target $(VENV)/newest triton
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/$(VENV)/newest $(BIN)/python -m pytest \
 		$(PYTEST_FLAGS) @tests/newest-triton.txt
+
+# Needs a GPU and CUDA's compute-sanitizer. Each tensor gets an allocation of its own, and the
+# kernels with C++ names, which are torch's, run unwatched.
+sanitize: $(VENV)/.extra-test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 256 \
+		--report-api-errors no --kernel-name-exclude kns=_Z $(BIN)/python tests/sanitize.py
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .
