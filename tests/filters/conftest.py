@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from convolt.algorithms.filters import ROUTES
-from convolt.planning import filters as planning
+from convolt.algorithms.filters import registry
+from convolt.algorithms.filters.registry import ROUTES
 from convolt.runtime.devices import describe
 
 
@@ -15,7 +15,7 @@ def force_route(monkeypatch, device):
         where = torch.device("cpu") if name == "numba" else device
         if objection := route.why_not(describe(where)):
             pytest.skip(objection)
-        monkeypatch.setattr(planning, "ROUTES", (route,))
+        monkeypatch.setattr(registry, "ROUTES", (route,))
         return where
 
     return force
@@ -31,5 +31,5 @@ def on_each_route(request, force_route):
 def on_a_quick_route(monkeypatch, device):
     """The device, with its default route unless that is Triton's interpreter."""
     if device.type == "cpu":
-        monkeypatch.setattr(planning, "ROUTES", [r for r in ROUTES if r.name == "torch"])
+        monkeypatch.setattr(registry, "ROUTES", [r for r in ROUTES if r.name == "torch"])
     return device

@@ -31,7 +31,7 @@ def test_a_plan_runs_on_new_data(on_each_route):
     old, new = ([random(shape, on_each_route) for shape in shapes] for _ in range(2))
     plan = convolt.plan(convolt.gaussian_blur, old, 3, [[0.5], [1]])
     assert plan.output_shape == shapes
-    assert f"{plan.algorithm:<6}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
+    assert f"{plan.algorithm}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
     assert bool(plan.builds) == (plan.algorithm == "triton" and old[0].is_cuda)
     assert_matches(plan(new)[1], blurred(new[1], "HW", [1, 1], [3, 3]))
     plan(new, sigma=[[2], [1]], out=old)

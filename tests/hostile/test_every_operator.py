@@ -121,6 +121,7 @@ def test_absurd_sizes_are_refused(word, absurd):
 
 def test_importing_starts_nothing():
     heavy = {"triton", "numba", "filelock", "platformdirs", "typer", "torch._dynamo"}
+    heavy |= {"convolt.algorithms.registry", "convolt.planning.choice", "convolt.runtime.compiler"}
     script = f"""
 import sys, torch
 before = set(sys.modules)

@@ -66,9 +66,21 @@ def test_an_unmeasured_gpu_keeps_the_vendor(kind):
     assert chosen(KINDS[kind][0], gpu="sm_80", vendor=False) != "vendor"
 
 
-def test_a_bare_channels_last_layer_stays_with_cudnn():
-    assert chosen(replace(DENSE, order="last", bias=False)) == "vendor"
-    assert chosen(replace(DENSE, order="last")) == "implicit_gemm"
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+def test_a_bare_channels_last_layer_stays_with_cudnn(computes):
+    assert chosen(replace(DENSE, order="last", bias=False), computes) == "vendor"
+    assert chosen(replace(DENSE, order="last"), computes) == "implicit_gemm"
+
+
+def test_long_sums_hide_the_passes_that_torch_adds():
+    deep = replace(DENSE, channels=(1536, 256))
+    assert chosen(replace(deep, order="last")) == "vendor"
+    assert chosen(deep) == "implicit_gemm"
+    wide = replace(DENSE, channels=(1536, 1536))
+    assert chosen(wide) == "vendor"
+    assert chosen(replace(wide, mode="replicate")) == "implicit_gemm"
+    assert chosen(wide, Pass.WEIGHT_GRAD) == "implicit_gemm"
+    assert chosen(replace(DENSE, channels=(448, 576)), Pass.WEIGHT_GRAD) == "vendor"
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)

@@ -9,8 +9,8 @@ import torch
 from typer import Option
 
 from convolt.cli.console import plain_console
-from convolt.planning.rules import MEASURED_CAPABILITIES
 from convolt.planning.tuning import store
+from convolt.problems.device import MEASURED_CAPABILITIES
 from convolt.runtime.devices import describe
 from convolt.runtime.versions import library_versions
 

@@ -5,7 +5,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,9 @@ from convolt.ops.deform import deform_by_operator, deform_directly
 from convolt.ops.routing import runs_directly
 from convolt.planning import deform as planning
 from convolt.planning.cache import CAPACITY
-from convolt.runtime.compiler import KernelBuild
+
+if TYPE_CHECKING:
+    from convolt.runtime.compiler import KernelBuild
 
 _NAMES = ("input", "offset", "weight", "bias", "mask")
 
@@ -71,7 +73,7 @@ def builds(
     mask: Tensor | None = None,
     *,
     layout: str | None = None,
-) -> tuple[tuple[KernelBuild, ...], tuple[KernelBuild, ...]]:
+) -> "tuple[tuple[KernelBuild, ...], tuple[KernelBuild, ...]]":
     """The kernels of `deform_conv`, and those of its backward pass for all gradients.
 
     The result's gradient is taken to have the result's strides.

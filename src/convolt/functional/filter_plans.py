@@ -1,19 +1,22 @@
 """The plan of a filter."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from convolt.algorithms.filters import ROUTES
 from convolt.functional.filter_calls import FILTERS, FilterCall, call_filter, stage_filter
 from convolt.functional.filter_samples import are_plain, batches, listed
 from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
-from convolt.planning.choice import NO_ALGORITHM
 from convolt.planning.filters import choose
 from convolt.planning.options import current_options
-from convolt.runtime.compiler import KernelBuild
+from convolt.planning.tasks import NO_ALGORITHM
 from convolt.runtime.devices import describe
 from convolt.runtime.foreign import to_tensors
+
+if TYPE_CHECKING:
+    from convolt.runtime.compiler import KernelBuild
 
 
 class FilterPlan:
@@ -62,6 +65,8 @@ class FilterPlan:
         return call_filter(self._call(arguments), input, arguments["out"], self._options)
 
     def __repr__(self) -> str:
+        from convolt.algorithms.filters.registry import ROUTES
+
         subject = f"{len(self._kinds)} samples" if self._is_list else f"input {self.output_shape}"
         if self.algorithm == NO_ALGORITHM:
             return f"{self._name}: {subject}\n  nothing to compute"

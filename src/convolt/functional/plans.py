@@ -1,10 +1,11 @@
 """`plan`: what a call would do, without doing it."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from convolt.algorithms.registry import ALGORITHMS
 from convolt.functional.arguments import Array
 from convolt.functional.calls import FORMS, call, direct_target, stage
 from convolt.functional.epilogues import arrays_of, extras
@@ -14,12 +15,14 @@ from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
 from convolt.functional.requests import Form, Settings
 from convolt.ops.routing import runs_directly
 from convolt.planning.cache import find
-from convolt.planning.choice import NO_ALGORITHM, verdicts
 from convolt.planning.options import Options, current_options
-from convolt.planning.tuning.store import Trial
+from convolt.planning.tasks import NO_ALGORITHM
 from convolt.problems.conv import ConvProblem
-from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.foreign import to_tensors
+
+if TYPE_CHECKING:
+    from convolt.planning.tuning.store import Trial
+    from convolt.runtime.compiler import KernelBuild
 
 
 class Plan:
@@ -105,6 +108,9 @@ class Plan:
         return call(name, first, second, bias, self._settings, out, self._options, epilogue)
 
     def __repr__(self) -> str:
+        from convolt.algorithms.registry import ALGORITHMS
+        from convolt.planning.choice import verdicts
+
         problem = self.problem
         operands = zip(self._names, self._kinds, strict=True)
         shapes = ", ".join(f"{name} {tuple(kind.shape)}" for name, kind in operands)

@@ -1,30 +1,36 @@
-"""From a task and its tensors to a cached choice. Every eager call comes through here."""
+"""From a task and its tensors to a cached choice. What makes a new choice is imported late."""
+
+from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from convolt.planning.choice import Choice, choose
 from convolt.planning.options import Options
-from convolt.planning.shortage import with_less_workspace
 from convolt.planning.tasks import READS, Fused, Task, is_channels_last
-from convolt.planning.tuning.tuner import Leave, current_leave, tuned
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.runtime.devices import check_precision, describe
+
+if TYPE_CHECKING:
+    from convolt.planning.choice import Choice
 
 # A training step of a large network needs a few hundred plans for each input size.
 CAPACITY = 8192
 
 # (strides, whether the address is aligned)
 _Placement = tuple[tuple[int, ...], bool]
+# Whether TF32 is allowed, cuDNN is on, results must be deterministic, and a tuner is being captured
+_Switches = tuple[bool, bool, bool, bool]
 
 # The getters behind `torch.backends.cudnn`, whose properties cost several times as much.
 _cudnn_enabled = torch._C._get_cudnn_enabled
 _float32_precision = torch._C._get_fp32_precision_getter
+_cudnn_deterministic = torch._C._get_cudnn_deterministic
+_deterministic = torch._C._get_deterministic_algorithms
 _autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -42,14 +48,20 @@ def execute(
     A weight gradient writes `bias`, with the bias's gradient.
     """
     choice = find(task, options, first, second, bias, out, fused)
-    others = () if fused is None else fused.tensors
+    tensors = (first, second, bias, out, *(() if fused is None else fused.tensors))
+    if not _autocast_enabled():
+        return _run(choice, options, tensors)
+    with torch._C._DisableAutocast():  # the dtype is settled; torch must not change it
+        return _run(choice, options, tensors)
+
+
+def _run(choice: Choice, options: str, tensors: tuple[Tensor | None, ...]) -> Tensor:
     while True:
         try:
-            if not _autocast_enabled():
-                return choice.prepared.run(first, second, bias, out, *others)
-            with torch._C._DisableAutocast():  # the dtype is settled; torch must not change it
-                return choice.prepared.run(first, second, bias, out, *others)
+            return choice.prepared.run(*tensors)
         except torch.OutOfMemoryError:
+            from convolt.planning.shortage import with_less_workspace
+
             leaner = with_less_workspace(choice, options)
             if leaner is None:
                 raise
@@ -65,7 +77,6 @@ def find(
     out: Tensor | None,
     fused: Fused | None = None,
 ) -> Choice:
-    dtype = first.dtype
     return _choose(
         task,
         options,
@@ -73,12 +84,21 @@ def find(
         (second.stride(), second.data_ptr() % ALIGNMENT == 0),
         None if bias is None else (bias.stride(), bias.data_ptr() % ALIGNMENT == 0),
         None if out is None else (out.stride(), out.data_ptr() % ALIGNMENT == 0),
-        dtype,
+        first.dtype,
         first.device,
-        dtype is torch.float32 and first.is_cuda and _float32_precision("cuda", "conv") == "tf32",
-        _cudnn_enabled(),
-        current_leave(first.device) if "tune=True" in options else None,
+        _switches(first, options),
         None if fused is None else _fused_key(first, bias, fused),
+    )
+
+
+def _switches(first: Tensor, options: str) -> _Switches:
+    """The state of torch on which a choice depends."""
+    is_gpu_float32 = first.dtype is torch.float32 and first.is_cuda
+    return (
+        is_gpu_float32 and _float32_precision("cuda", "conv") == "tf32",
+        _cudnn_enabled(),  # only a part of the key: the vendor reads the switch itself
+        _deterministic() or _cudnn_deterministic(),
+        "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
     )
 
 
@@ -115,12 +135,13 @@ def _choose(
     out: _Placement | None,
     dtype: torch.dtype,
     device: torch.device,
-    tf32: bool,
-    cudnn_enabled: bool,  # only a part of the key: the vendor reads the switch itself
-    leave: Leave | None,
+    state: _Switches,
     fused: tuple[Any, ...] | None,
 ) -> Choice:
+    from convolt.planning.decision import decide
+
     geometry, computes, channels_last = task
+    tf32, _, is_deterministic, is_capturing = state
     operands = {
         role: Operand(geometry.shape(role), *placement)
         for role, placement in zip(READS[computes], (first, second), strict=True)
@@ -146,5 +167,6 @@ def _choose(
         tf32=tf32,
         workspace_limit=parsed.workspace_limit,
     )
-    choice = choose(problem if fused is None else _with_fused(problem, fused), parsed)
-    return tuned(choice, parsed, leave) if leave and parsed.tune else choice
+    if fused is not None:
+        problem = _with_fused(problem, fused)
+    return decide(problem, parsed, is_deterministic=is_deterministic, is_capturing=is_capturing)

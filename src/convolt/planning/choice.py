@@ -12,10 +12,9 @@ from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.torch_epilogue import finish
 from convolt.planning import rules
 from convolt.planning.options import Options
+from convolt.planning.tasks import NO_ALGORITHM
 from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem, Pass
-
-NO_ALGORITHM = "none"  # there is nothing to sum: a tensor is empty, or on the meta device
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """Copies between memory orders."""
 
+from __future__ import annotations
+
 import functools
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from convolt.problems.operand import Operand
-from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.devices import describe
-from convolt.runtime.program import Program
-from convolt.runtime.view import View
+
+if TYPE_CHECKING:
+    from convolt.runtime.compiler import KernelBuild
+    from convolt.runtime.program import Program
 
 
 def copy_into(source: Tensor, target: Tensor) -> None:
@@ -41,6 +45,8 @@ def _program(
     if not describe(device).capability:
         return None
     from convolt.algorithms.lowering.copies import copy
+    from convolt.runtime.program import Program
+    from convolt.runtime.view import View
 
     program = Program(describe(device))
     copy(program, View.of(0, source, dtype), View.of(1, target, dtype))

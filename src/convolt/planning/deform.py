@@ -1,20 +1,24 @@
 """From the tensors of a deformable convolution to the route that fills its results."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms.deform import torch_route
-from convolt.algorithms.deform.layer import DeformLayer
 from convolt.algorithms.deform.operands import Gradients, Operands
-from convolt.algorithms.layer import LONGEST_AXIS
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.window import Window
 from convolt.runtime.devices import describe
-from convolt.runtime.program import Program
-from convolt.runtime.view import View
+
+if TYPE_CHECKING:
+    from convolt.algorithms.deform.layer import DeformLayer
+    from convolt.runtime.program import Program
+    from convolt.runtime.view import View
 
 _CAPACITY = 1024
 _MOST_PIXELS = 2**31 - 2**16  # they are counted in 32 bits, with room for a tile's overhang
@@ -97,6 +101,9 @@ def _record(
     *placements: _Placement | None,
 ) -> Program | None:
     from convolt.algorithms.deform.launches import record_backward, record_forward
+    from convolt.algorithms.deform.layer import DeformLayer
+    from convolt.runtime.program import Program
+    from convolt.runtime.view import View
 
     input, offset, weight, mask, *others = views = [
         placed and View(slot, placed[0], tuple(placed[1]), placed[2], 0, placed[3])
@@ -122,6 +129,8 @@ def _record(
 
 
 def _fits_kernels(layer: DeformLayer, views: Sequence[View]) -> bool:
+    from convolt.algorithms.layer import LONGEST_AXIS
+
     window, size = layer.window, layer.operands.input.shape[2:]
     padded = map(sum, zip(window.before, size, window.after, strict=True))
     return (

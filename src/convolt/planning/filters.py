@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from convolt.algorithms.filters import ROUTES, passes
+from convolt.algorithms.filters import passes
 from convolt.algorithms.filters.base import Route, sum_dtype
 from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
@@ -33,6 +33,8 @@ class FilterTask(NamedTuple):
 
 
 def choose_route(device: torch.device) -> Route:
+    from convolt.algorithms.filters.registry import ROUTES
+
     facts = describe(device)
     return next(route for route in ROUTES if route.why_not(facts) is None)
 

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TypedDict, Unpack
 
-from convolt.algorithms.registry import ALGORITHMS
-
 
 @dataclass(frozen=True)
 class Options:
@@ -99,6 +97,8 @@ def _check(name: str, value: object) -> None:
     elif value is None:
         return
     elif name == "algorithm":
+        from convolt.algorithms.registry import ALGORITHMS
+
         if type(value) is not str or value not in ALGORITHMS:
             raise ValueError(
                 f"algorithm={value!r} is unknown; pass None or one of {', '.join(ALGORITHMS)}."

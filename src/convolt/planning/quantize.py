@@ -1,18 +1,23 @@
 """When quantising an activation pays, and the cached programs that do it."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from convolt.planning.cache import CAPACITY
-from convolt.planning.rules import MEASURED_CAPABILITIES
+from convolt.problems.device import MEASURED_CAPABILITIES
 from convolt.problems.epilogue import MOST_INT8_TERMS
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe
-from convolt.runtime.program import Program
+
+if TYPE_CHECKING:
+    from convolt.runtime.program import Program
 
 # On an H100, in microseconds: `benchmarks/fused.py` gives them.
 _SAVED_PER_PRODUCT = 8.5e-10
@@ -67,6 +72,7 @@ def _program(
     device: torch.device,
 ) -> tuple[Program, Operand]:
     from convolt.algorithms.lowering.quantize import record
+    from convolt.runtime.program import Program
 
     program = Program(describe(device))
     return program, record(program, input, history, weight_scale, source, target)

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from convolt.planning.suited import PLAIN, suited_algorithms
+from convolt.planning.suited import PLAIN, TILE_CHANNELS, suited_algorithms
+from convolt.planning.tasks import Geometry
 from convolt.planning.traits import (
     STEP_CHANNELS,
     is_channels_first,
@@ -13,10 +14,8 @@ from convolt.planning.traits import (
     is_one_window,
 )
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.device import MEASURED_CAPABILITIES
 from convolt.problems.epilogue import LARGEST
-
-# The GPUs on which the rules below were measured. Elsewhere the vendor is the safer guess.
-MEASURED_CAPABILITIES = (90,)
 
 _FALLBACKS = ("block_diagonal", *PLAIN, "direct", "depthwise", "banded", "strip_gemm")
 _COLUMNS = ("im2col", "col2im")  # never faster, but their workspace shrinks to fit
@@ -29,6 +28,11 @@ _FEWEST_FUSED_PRODUCTS = 2**29
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, however few their own
 
+# From these on, torch's extra passes over memory cost less than our partly filled waves of tiles.
+_TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
+_REUSE_THAT_HIDES_A_COPY = 2**12  # products for each element of the three tensors
+_REUSE_THAT_HIDES_A_RAGGED_COPY = 1200  # in a weight gradient whose channels overhang its tiles
+
 
 def preference(problem: ConvProblem) -> tuple[str, ...]:
     """Every algorithm's name, the likely fastest first, whether or not it applies."""
@@ -36,6 +40,17 @@ def preference(problem: ConvProblem) -> tuple[str, ...]:
     leaders = suited or PLAIN
     order = (*leaders, "vendor") if _beats_vendor(problem, suited) else ("vendor", *leaders)
     return tuple(dict.fromkeys((*order, *_FALLBACKS, *_COLUMNS)))
+
+
+def is_small(geometry: Geometry) -> bool:
+    """Whether the vendor gets every plain pass of the layer, in any float dtype and order."""
+    outputs, inputs, *kernel = geometry.weight
+    products = math.prod((*geometry.output, inputs, *kernel))
+    elements = math.prod(geometry.input) + math.prod(geometry.output)
+    fewest = _FEWEST_DENSE_PRODUCTS
+    if min(inputs, outputs // geometry.groups) < TILE_CHANNELS:
+        fewest = _FEWEST_DEPTHWISE_PRODUCTS if inputs == 1 else _FEWEST_NARROW_PRODUCTS
+    return 0 < products < fewest and elements < _FEWEST_STREAMED_ELEMENTS and all(geometry.input)
 
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
@@ -46,20 +61,19 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
         return False
     if not _suits_dtype(problem, suited):
         return False
-    products = problem.output.numel * math.prod(problem.weight.shape[1:])
+    products = problem.products
     if problem.has_epilogue or problem.history:
         if suited or problem.result_dtype != problem.dtype:
             return True  # one launch against several
         return products >= _FEWEST_FUSED_PRODUCTS
     if "depthwise" in suited:
         return products >= _FEWEST_DEPTHWISE_PRODUCTS and not _cudnn_ties_depthwise(problem)
-    is_tied = problem.computes is not Pass.WEIGHT_GRAD and _cudnn_ties_gemm(problem)
+    is_tied, is_weight_grad = _cudnn_ties_gemm(problem), problem.computes is Pass.WEIGHT_GRAD
     if suited:
-        return products >= _FEWEST_NARROW_PRODUCTS and not (
-            suited[0] == "block_diagonal" and is_tied
-        )
-    if problem.computes is Pass.WEIGHT_GRAD:
-        return products >= _FEWEST_DENSE_PRODUCTS
+        is_tied &= suited[0] == "block_diagonal" and not is_weight_grad
+        return products >= _FEWEST_NARROW_PRODUCTS and not is_tied
+    if is_weight_grad:
+        return products >= _FEWEST_DENSE_PRODUCTS and not is_tied
     elements = problem.input.numel + problem.output.numel
     if products < _FEWEST_DENSE_PRODUCTS and elements < _FEWEST_STREAMED_ELEMENTS:
         return False
@@ -77,17 +91,28 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
 
 
 def _runs_cudnn_alone(problem: ConvProblem) -> bool:
-    """Whether torch would launch one of cuDNN's kernels and nothing else."""
+    """Whether torch would launch one of cuDNN's kernels, and nothing else that counts."""
     window = problem.window
-    if window.rank == 1 or not is_channels_last(problem) or problem.bias or window.flip:
+    if window.rank == 1 or window.flip or max(window.dilation) > 1:
         return False
-    return window.pads_with_zeros and window.before == window.after and max(window.dilation) == 1
+    if not window.pads_with_zeros or window.before != window.after:
+        return False
+    reuse = problem.products / (problem.input.numel + problem.weight.numel + problem.output.numel)
+    if problem.computes is Pass.WEIGHT_GRAD:
+        is_ragged = any(channels % (2 * TILE_CHANNELS) for channels in problem.weight.shape[:2])
+        hides_copies = is_ragged and reuse >= _REUSE_THAT_HIDES_A_RAGGED_COPY
+        return hides_copies or (is_channels_last(problem) and not problem.bias)
+    if reuse >= _REUSE_THAT_HIDES_A_COPY:
+        return True
+    hides_bias = problem.products >= _TERMS_THAT_HIDE_A_BIAS * problem.result.numel
+    is_in_order = is_channels_last(problem) and problem.weight.strides[1] == 1
+    return is_in_order and (hides_bias or not problem.bias)
 
 
 def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
-    """Whether it is one of cuDNN's best forward passes or input gradients, which tie ours."""
+    """Whether it is one of cuDNN's best kernels, which tie ours."""
     window, channels = problem.window, problem.group_in_channels
-    if not _runs_cudnn_alone(problem) or problem.weight.strides[1] != 1:
+    if not _runs_cudnn_alone(problem):
         return False
     if is_one_window(problem):
         return problem.computes is Pass.INPUT_GRAD  # a plain product
@@ -95,7 +120,7 @@ def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
         return False
     # Ours skip the zeros that a stride inserts, and the frames that an unpadded clip lacks.
     is_short = 3 * problem.output.shape[2] <= 2 * problem.input.shape[2]
-    return problem.computes is Pass.FORWARD or not (max(window.stride) > 1 or is_short)
+    return problem.computes is not Pass.INPUT_GRAD or not (max(window.stride) > 1 or is_short)
 
 
 def _cudnn_ties_depthwise(problem: ConvProblem) -> bool:

@@ -14,7 +14,7 @@ from convolt.problems.conv import ConvProblem, Pass
 
 PLAIN = ("pointwise", "implicit_gemm")
 
-_TILE_CHANNELS = 64  # with fewer on either side, a plain GEMM leaves the tensor cores idle
+TILE_CHANNELS = 64  # with fewer on either side, a plain GEMM leaves the tensor cores idle
 _FREE_TAPS = 9  # whose arithmetic hides behind a depthwise layer's loads
 _MOST_REGISTER_TAPS = 64  # larger depthwise kernels repay even a transpose to reach tensor cores
 _LONG_ROW = 9  # taps, from which a band is mostly weights and not zeros
@@ -32,7 +32,7 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
         if problem.dtype.itemsize > 2:
             return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
-    elif problem.fewest_channels >= _TILE_CHANNELS:
+    elif problem.fewest_channels >= TILE_CHANNELS:
         return ()
     elif problem.groups > 1:
         wants_strips, others = _groups_want_strips(problem), _for_narrow_groups(problem)
@@ -115,11 +115,11 @@ def _for_thin(problem: ConvProblem) -> tuple[str, ...]:
     summed, produced = problem.group_in_channels, problem.group_out_channels
     if problem.computes is Pass.INPUT_GRAD:
         summed, produced = produced, summed
-        if produced == 1 and summed < _TILE_CHANNELS:
+        if produced == 1 and summed < TILE_CHANNELS:
             return ("depthwise",)
     overlaps = problem.window.kernel[-1] > problem.window.stride[-1]
     needs_no_band = not overlaps and min(summed, produced) >= STEP_CHANNELS
-    fills_tiles = produced >= _TILE_CHANNELS and summed >= 2 * STEP_CHANNELS
+    fills_tiles = produced >= TILE_CHANNELS and summed >= 2 * STEP_CHANNELS
     fills_tiles &= problem.computes is not Pass.WEIGHT_GRAD
     if is_one_window(problem) or needs_no_band or fills_tiles:
         return ()
@@ -131,4 +131,4 @@ def _for_thin(problem: ConvProblem) -> tuple[str, ...]:
 
 def _fits_twice(problem: ConvProblem) -> bool:
     """Whether two groups fit one tile."""
-    return 2 * max(problem.group_in_channels, problem.group_out_channels) <= _TILE_CHANNELS
+    return 2 * max(problem.group_in_channels, problem.group_out_channels) <= TILE_CHANNELS

@@ -13,6 +13,8 @@ from convolt.problems.window import Window
 
 Shape = tuple[int, ...]
 
+NO_ALGORITHM = "none"  # there is nothing to sum: a tensor is empty, or on the meta device
+
 # A pass is named by the tensor that it computes; these are the two that it reads, in call order.
 READS = {
     Pass.FORWARD: (Pass.INPUT_GRAD, Pass.WEIGHT_GRAD),

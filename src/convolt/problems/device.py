@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+# The GPUs on which the default choices were measured. Elsewhere the vendor is the safer guess.
+MEASURED_CAPABILITIES = (90,)
+
 
 @dataclass(frozen=True)
 class Device:

@@ -1,13 +1,17 @@
 """What every way of running a separable filter is given, and provides."""
 
-from typing import NamedTuple, Protocol
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms.filters.batches import Batch
 from convolt.problems.device import Device
-from convolt.runtime.compiler import KernelBuild
+
+if TYPE_CHECKING:
+    from convolt.runtime.compiler import KernelBuild
 
 DTYPES = (
     torch.uint8,

@@ -4,7 +4,6 @@ import torch
 
 from convolt.algorithms.windows import Runner
 from convolt.problems.sliding import FLOATS, INTEGERS, Direction, SlidingProblem
-from convolt.runtime.program import Program
 
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
@@ -19,6 +18,7 @@ def applies(problem: SlidingProblem) -> bool:
 
 def prepare(problem: SlidingProblem) -> Runner:
     from convolt.algorithms.lowering.windows import lower
+    from convolt.runtime.program import Program
 
     program = Program(problem.device)
     lower(program, problem)

@@ -1,6 +1,5 @@
 """The fastest way to run a problem that has been seen to be right."""
 
-import enum
 import itertools
 import math
 import os
@@ -9,10 +8,9 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
-from convolt.planning.choice import NO_ALGORITHM, Choice
+from convolt.planning.choice import Choice
 from convolt.planning.options import Options
+from convolt.planning.tasks import NO_ALGORITHM
 from convolt.planning.tuning.buckets import bucket
 from convolt.planning.tuning.candidates import candidates, offered
 from convolt.planning.tuning.store import Trial, store_for
@@ -29,22 +27,6 @@ class UnstoredWarning(UserWarning):
     """Something kept a search from its end, so a later process tunes the problem again."""
 
 
-class Leave(enum.Enum):
-    """What the tuner may do at the moment."""
-
-    NOTHING = enum.auto()
-    RECALL = enum.auto()
-    MEASURE = enum.auto()
-
-
-def current_leave(device: torch.device) -> Leave:
-    # Timings differ between runs, and with the algorithm so do the last bits.
-    if torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic():
-        return Leave.NOTHING
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return Leave.RECALL if is_capturing else Leave.MEASURE
-
-
 def budget_seconds() -> float:
     text = os.environ.get("CONVOLT_TUNE_SECONDS") or str(_USUAL_SECONDS)
     try:
@@ -56,19 +38,20 @@ def budget_seconds() -> float:
     return seconds
 
 
-def tuned(untuned: Choice, options: Options, leave: Leave) -> Choice:
+def tuned(untuned: Choice, options: Options, *, may_measure: bool) -> Choice:
     """The stored winner of the problem's bucket, which is measured now if there is none."""
     problem = untuned.problem
     has_no_rival = not problem.device.capability or options.algorithm == "vendor"
-    is_off = leave is Leave.NOTHING or options.exact_nonfinite
-    if is_off or has_no_rival or untuned.algorithm == NO_ALGORITHM:
+    if options.exact_nonfinite or has_no_rival or untuned.algorithm == NO_ALGORITHM:
         return untuned
     store, name = store_for(problem.device), bucket(problem, options)
+    stored = store.get(name)
+    winner = best_of(stored, problem, options)
+    if winner or not may_measure:
+        return winner or replace(untuned, trials=stored)
     with _lock:
-        stored = store.get(name)
-        winner = best_of(stored, problem, options)
-        if winner or leave is Leave.RECALL:
-            return winner or replace(untuned, trials=stored)
+        if winner := best_of(store.get(name), problem, options):  # from the lock's last holder
+            return winner
         trials, mishaps = _searched(untuned, options)
         trials = _ranked(trials, name)
         winner = best_of(trials, problem, options)
