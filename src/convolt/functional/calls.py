@@ -13,6 +13,7 @@ from convolt.functional.arguments import check_tensor, with_tuples
 from convolt.functional.epilogues import NO_EXTRAS, Extras, arrays_of, read_fused
 from convolt.functional.outputs import check_out, check_writable, may_overlap
 from convolt.functional.requests import Form, Request, read_request
+from convolt.functional.small_calls import run_if_small
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
@@ -65,6 +66,10 @@ def call(
     extras: Extras | None = None,
 ) -> Any:
     """Run the public function of this name. `settings` holds the fields of `Settings`."""
+    if out is None and extras is None:
+        small = run_if_small(FORMS[name], first, second, bias, settings, options)
+        if small is not None:
+            return small
     direct = runs_directly(first, second, bias)
     if direct and extras is not None:
         direct = runs_directly(*arrays_of(extras))

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from convolt.problems.epilogue import FP8
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
@@ -23,20 +23,27 @@ _has_storage = torch._C._has_storage
 _grad_enabled = torch.is_grad_enabled
 
 
-def runs_directly(
-    first: Tensor | None, second: Tensor | None = None, third: Tensor | None = None
-) -> bool:
-    """Whether nothing is tracing or transforming calls, and the tensors are just their memory."""
+def is_intercepted() -> bool:
+    """Whether something is tracing or transforming calls."""
     if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or _transforms():
-        return False
+        return True
     if _jit_tracing():  # it would miss our launches, and it cannot record the operator's sizes
         raise RuntimeError(
             "torch.jit.trace cannot record convolt's operators; use torch.export, "
             "or call convolt.restore(model) first."
         )
+    return False
+
+
+def runs_directly(
+    first: Tensor | None, second: Tensor | None = None, third: Tensor | None = None
+) -> bool:
+    """Whether nothing intercepts calls, and the tensors are just their memory."""
+    if is_intercepted():
+        return False
     for tensor in (first, second, third):
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
+            type(tensor) not in PLAIN_TYPES
             or not _has_storage(tensor)
             or tensor.is_nested
             or tensor.is_neg()
@@ -53,7 +60,7 @@ def all_run_directly(tensors: Sequence[Tensor], *, alike: bool = False) -> bool:
     """
     if len(tensors) <= 3:
         return runs_directly(*tensors)
-    if not (runs_directly(tensors[0]) and set(map(type, tensors)).issubset(_PLAIN_TYPES)):
+    if not (runs_directly(tensors[0]) and set(map(type, tensors)).issubset(PLAIN_TYPES)):
         return False
     if not all(map(_has_storage, tensors)) or any(map(attrgetter("is_nested"), tensors)):
         return False
@@ -65,7 +72,7 @@ def all_run_directly(tensors: Sequence[Tensor], *, alike: bool = False) -> bool:
 def can_read(tensor: Tensor) -> bool:
     """Whether the values are at hand: on the CPU, and hidden by no tracer or transform."""
     is_traced = is_dynamo_compiling() or _dispatch_modes() or _transforms()
-    return not is_traced and tensor.is_cpu and type(tensor) in _PLAIN_TYPES
+    return not is_traced and tensor.is_cpu and type(tensor) in PLAIN_TYPES
 
 
 def records_derivatives(

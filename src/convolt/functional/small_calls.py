@@ -1,0 +1,74 @@
+"""Handing small layers to torch whole, with their gradients.
+
+The rules would give each of their passes to cuDNN, and they take less time on the GPU than on the
+host. So all that counts is how few attributes are read before torch is called.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convolt.functional.requests import Form, read_request
+from convolt.ops.routing import PLAIN_TYPES, is_intercepted
+from convolt.planning.cache import CAPACITY
+from convolt.planning.options import Options, current_options
+from convolt.planning.tasks import Shape
+from convolt.problems.conv import Pass
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_convolution = torch.convolution
+_cudnn_enabled = torch._C._get_cudnn_enabled
+
+
+def run_if_small(
+    form: Form, first: Any, second: Any, bias: Any, settings: tuple[Any, ...], options: str | None
+) -> Tensor | None:
+    """None leaves the call to the general route, which also names the cause of any error."""
+    if (
+        is_intercepted()
+        or type(first) not in PLAIN_TYPES
+        or type(second) not in PLAIN_TYPES
+        or (bias is not None and type(bias) not in PLAIN_TYPES)
+        or not (first.is_cuda and _cudnn_enabled())
+    ):
+        return None
+    if options is None:
+        options = current_options()
+    try:
+        rest = torch_arguments(form, first.shape, second.shape, first.dtype, settings, options)
+        if rest is None:
+            return None
+        result = _convolution(first, second, bias, *rest)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return result.contiguous() if form.drop_in_rank == 1 else result  # as on the general route
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def torch_arguments(
+    form: Form,
+    first: Shape,
+    second: Shape,
+    dtype: torch.dtype,
+    settings: tuple[Any, ...],
+    options: str,
+) -> tuple[Any, ...] | None:
+    """Those of `torch.convolution` after the bias, if the layer is small and torch can say it."""
+    from convolt.planning.rules import is_small
+
+    # Only the drop-ins promise torch's memory order.
+    if form.drop_in_rank is None or dtype not in _DTYPES or Options.parse(options) != Options():
+        return None
+    request = read_request(form, first, second, None, settings)
+    geometry = request.task.geometry
+    window, is_transposed = geometry.window, form.computes is Pass.INPUT_GRAD
+    if request.layouts or window.flip or not window.pads_with_zeros or not is_small(geometry):
+        return None
+    extra = tuple(lo - hi for lo, hi in zip(window.before, window.after, strict=True))
+    ends = window.stride if is_transposed else (1,) * window.rank
+    if not all(0 <= cells < end for cells, end in zip(extra, ends, strict=True)):
+        return None
+    return window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups
