@@ -1,0 +1,134 @@
+"""What convolt costs the host: importing it, a warm call, and a model's compiles.
+
+    pip install timm
+    python benchmarks/latency.py import warm-call first-call sizes
+
+`first-call` and `sizes` run an accelerated ResNet-50 in bfloat16, with random weights.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import convolt
+from convolt.runtime.compiler import compile_kernel
+
+GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
+IMPORTS, TURNS, CALLS = 5, 60, 100
+SIZES, SHORTEST_SIDE, LONGEST_SIDE = 200, 160, 640
+USES = list(product((1, 8, 32), (False, True)))  # batch, and whether channels are last
+
+TIMED_IMPORT = """
+import time, torch
+began = time.perf_counter()
+import convolt
+print(time.perf_counter() - began)
+assert not torch.cuda.is_initialized()
+"""
+
+
+def imports() -> None:
+    command = [sys.executable, "-c", TIMED_IMPORT]
+    seconds = [float(subprocess.check_output(command)) for _ in range(IMPORTS)]
+    print(f"import convolt, after torch: {statistics.median(seconds) * 1e3:.0f} ms")
+
+
+def warm_call() -> None:
+    """The GPU keeps up with layers this small, so the clock sees the host alone."""
+    for dtype, has_bias in product((BF16, torch.float32), (False, True)):
+        shapes = [(1, 8, 8, 8), (8, 8, 3, 3), (8,)][: 2 + has_bias]
+        tensors = [torch.randn(shape, dtype=dtype, device=GPU) for shape in shapes]
+        calls = [partial(each.conv2d, *tensors, padding=1) for each in (F, convolt)]
+        torch.testing.assert_close(*(call() for call in calls))
+        turns = [[timeit.timeit(call, number=CALLS) for call in calls] for _ in range(TURNS)]
+        theirs = statistics.median(theirs for theirs, _ in turns) / CALLS * 1e6
+        more = statistics.median(ours - theirs for theirs, ours in turns) / CALLS * 1e6
+        print(f"{dtype}, bias={has_bias}: F.conv2d {theirs:.1f} us, convolt {more:+.1f} us")
+
+
+def resnet50(*, channels_last: bool, accelerated: bool = True) -> torch.nn.Module:
+    import timm
+
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    model = timm.create_model("resnet50").requires_grad_(False).eval()
+    model.to(GPU, BF16, memory_format=order)
+    return convolt.accelerate(model) if accelerated else model
+
+
+def images(batch: int, height: int, width: int, *, channels_last: bool) -> Tensor:
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.randn(batch, 3, height, width, device=GPU).to(BF16, memory_format=order)
+
+
+def kernels_used() -> int:
+    return compile_kernel.cache_info().currsize
+
+
+def time_first_call(cache: str, batch: int, channels_last: bool, accelerated: bool) -> str:
+    os.environ["TRITON_CACHE_DIR"] = cache
+    model = resnet50(channels_last=channels_last, accelerated=accelerated)
+    x = images(batch, 224, 224, channels_last=channels_last)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    model(x)[0, 0].item()
+    return f"{time.perf_counter() - began:.2f} s ({kernels_used()} kernels)"
+
+
+def count_kernels(batch: int, channels_last: bool) -> str:
+    model, generator, counts = resnet50(channels_last=channels_last), random.Random(0), []
+    for _ in range(SIZES):
+        height, width = (generator.randint(SHORTEST_SIDE, LONGEST_SIDE) for _ in range(2))
+        model(images(batch, height, width, channels_last=channels_last))
+        counts.append(kernels_used())
+    return f"{counts[0]} kernels after one size, {counts[19]} after 20, {counts[-1]} after {SIZES}"
+
+
+def in_new_processes(function: Callable[..., str], *calls: tuple[Any, ...]) -> list[str]:
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(function, *zip(*calls, strict=True)))
+
+
+def first_call() -> None:
+    """At the largest batch, which gives our kernels the most layers."""
+    for use in USES[-2:]:
+        with tempfile.TemporaryDirectory() as cache:
+            for name in ("cold cache", "warm cache", "PyTorch"):
+                (figure,) = in_new_processes(time_first_call, (cache, *use, name != "PyTorch"))
+                print(f"batch {use[0]}, channels_last={use[1]}, {name}: {figure}", flush=True)
+
+
+def sizes() -> None:
+    for use, figure in zip(USES, in_new_processes(count_kernels, *USES), strict=True):
+        print(f"batch {use[0]}, channels_last={use[1]}: {figure}")
+
+
+PARTS = {"import": imports, "warm-call": warm_call, "first-call": first_call, "sizes": sizes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    for name in parser.parse_args().parts:
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()
