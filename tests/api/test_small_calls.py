@@ -1,6 +1,7 @@
 """Small layers that go to torch whole."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -19,24 +20,25 @@ PLAIN |= {"flip": False, "layout": None, "output_padding": 0, "size": None}
 
 
 def arguments(name="conv2d", input=(2, 4, 9, 8), dtype=torch.float32, options="", **changes):
-    weight = (4, 4 // changes.get("groups", 1), 3, 3)
+    weight = (4, 4, 3, 3)
     settings = tuple((PLAIN | changes).values())
     return torch_arguments(FORMS[name], input, weight, dtype, settings, options)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("conv2d", {"padding": "same", "dilation": 2}),
-        ("conv2d", {"stride": (2, 3), "padding": (0, 2), "groups": 2}),
-        ("conv_transpose2d", {"stride": (2, 3), "padding": 1, "output_padding": (1, 2)}),
-        ("conv_transpose2d", {"padding": 0, "dilation": 2, "groups": 4}),
-    ],
-)
-def test_torch_is_told_the_same_layer(name, settings):
-    x, w = torch.randn(2, 4, 9, 8), torch.randn(4, 4 // settings.get("groups", 1), 3, 3)
-    found = torch.convolution(x, w, None, *arguments(name, **settings))
-    assert torch.equal(found, getattr(F, name)(x, w, **settings))
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
+def test_torch_is_told_the_same_layer(name):
+    x, told = torch.randn(2, 4, 8), 0
+    paddings = (0, 2, "same", "causal", "valid", ((0, 1),), ((2, 1),))
+    for taps, stride, dilation, padding in product((1, 2, 3), (1, 2, 3), (1, 2), paddings):
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 2}
+        if name == "conv_transpose1d" and padding == 2:
+            settings["output_padding"] = stride - 1
+        w, raw = torch.randn(4, 2, taps), tuple((PLAIN | settings).values())
+        if rest := torch_arguments(FORMS[name], x.shape, w.shape, x.dtype, raw, ""):
+            told += 1
+            general = getattr(convolt, name)(x, w, **settings)
+            torch.testing.assert_close(torch.convolution(x, w, None, *rest), general)
+    assert told > 60
 
 
 @pytest.mark.parametrize(
@@ -89,3 +91,15 @@ def test_torch_records_the_gradient_and_errors_stay_ours(device):
         convolt.conv2d(x, w, x.new_ones(1))
     with pytest.raises(TypeError, match="weight"):
         convolt.conv2d(x, w.half())
+    for others in ((w.to("meta"),), (w, torch.ones(2, device="meta"))):
+        with pytest.raises(ValueError, match="meta"):
+            convolt.conv2d(x, *others)
+
+
+def test_a_frozen_layer_does_not_keep_its_input(device):
+    leaf, w = torch.randn(2, 2, 2, 3, 3, device=device)
+    x = leaf.requires_grad_().clone()
+    y = convolt.conv2d(x, w)
+    x.zero_()
+    (grad,) = torch.autograd.grad(y.sum(), leaf)
+    torch.testing.assert_close(grad, w.sum(0).expand_as(grad))

@@ -119,6 +119,19 @@ def test_absurd_sizes_are_refused(word, absurd):
         absurd()
 
 
+def test_a_first_call_may_come_after_the_main_thread_has_ended(device):
+    script = f"""
+import threading, torch, convolt
+x = torch.ones(1, 2, 4, 4, device="{device}")
+def late():
+    threading.main_thread().join()
+    with convolt.options(algorithm="direct"):
+        print(convolt.conv(x, x).item())
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "32.0\n"
+
+
 def test_importing_starts_nothing():
     heavy = {"triton", "numba", "filelock", "platformdirs", "typer", "torch._dynamo"}
     heavy |= {"convolt.algorithms.registry", "convolt.planning.choice", "convolt.runtime.compiler"}

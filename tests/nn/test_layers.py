@@ -55,6 +55,9 @@ def test_values_and_gradients(name, batched, device):
     x = sample(name, device) if batched else sample(name, device)[0]
     assert convolves_with(ours, x) == {"convolt"}
     assert_matches(ours, theirs, x)
+    if x.is_cuda:  # where a layer this small went to torch
+        with convolt.options(vendor=False):
+            assert_matches(*twins(name, device, 4, 6, 3, stride=2, padding=1, groups=2), x)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")

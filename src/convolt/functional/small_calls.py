@@ -31,8 +31,9 @@ def run_if_small(
         is_intercepted()
         or type(first) not in PLAIN_TYPES
         or type(second) not in PLAIN_TYPES
-        or (bias is not None and type(bias) not in PLAIN_TYPES)
-        or not (first.is_cuda and _cudnn_enabled())
+        or not (first.is_cuda and second.is_cuda and _cudnn_enabled())  # torch lets meta ones by
+        or not (bias is None or (type(bias) in PLAIN_TYPES and bias.is_cuda))
+        or (first.requires_grad and not second.requires_grad)  # torch would keep the input
     ):
         return None
     if options is None:
@@ -67,8 +68,13 @@ def torch_arguments(
     window, is_transposed = geometry.window, form.computes is Pass.INPUT_GRAD
     if request.layouts or window.flip or not window.pads_with_zeros or not is_small(geometry):
         return None
-    extra = tuple(lo - hi for lo, hi in zip(window.before, window.after, strict=True))
-    ends = window.stride if is_transposed else (1,) * window.rank
-    if not all(0 <= cells < end for cells, end in zip(extra, ends, strict=True)):
+    extra = (0,) * window.rank
+    if is_transposed:  # torch's `output_padding`
+        sizes = geometry.input[2:], geometry.output[2:]
+        axes = zip(*sizes, window.before, window.span, window.stride, strict=True)
+        extra = tuple(n + 2 * pad - span - (m - 1) * step for n, m, pad, span, step in axes)
+        if not all(0 <= cells < step for cells, step in zip(extra, window.stride, strict=True)):
+            return None
+    elif window.before != window.after:
         return None
     return window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups

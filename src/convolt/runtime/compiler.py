@@ -1,12 +1,12 @@
 """Compiling kernels. This needs no GPU."""
 
+import concurrent.futures  # its pools load late, and cannot once the main thread has ended
 import contextlib
 import functools
 import importlib
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from threading import Thread
 from typing import Any, NamedTuple
@@ -154,9 +154,10 @@ def compile_in_parallel(
         return
     workers = min(len(distinct), len(os.sched_getaffinity(0)))
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
         pending = [pool.submit(_fill_cache, build) for build in distinct]
-        for done, _ in enumerate(as_completed(pending), 1):
+        for done, _ in enumerate(concurrent.futures.as_completed(pending), 1):
             if on_progress:
                 on_progress(done, len(distinct))
 
@@ -170,10 +171,10 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
     if not distinct:
         return set()
     _start_driver()
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
+    pool = concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
     try:
         futures = {build: pool.submit(_fill_cache, build) for build in distinct}
-        wait(futures.values(), seconds)
+        concurrent.futures.wait(futures.values(), seconds)
     finally:
         pool.shutdown(cancel_futures=True)  # those under way end first, or they would skew timings
     return {build for build, future in futures.items() if not future.cancelled()}
@@ -189,9 +190,10 @@ def compile_together(builds: Iterable[KernelBuild]) -> None:
     _start_driver()
     # Not a pool, which takes no work once the main thread has ended.
     threads = [Thread(target=attempt, args=(build,)) for build in set(builds) - _filled]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
+    with contextlib.suppress(RuntimeError):  # Python is shutting down; the launch will compile
+        for thread in threads:
+            thread.start()
+    for thread in filter(Thread.is_alive, threads):
         thread.join()
 
 
