@@ -20,10 +20,11 @@ test-newest-triton: $(VENV)/.extra-test
 		$(PYTEST_FLAGS) @tests/newest-triton.txt
 
 # Needs a GPU and CUDA's compute-sanitizer. Each tensor gets an allocation of its own, and the
-# kernels with C++ names, which are torch's, run unwatched.
+# kernels of torch (with C++ names) and cuDNN run unwatched.
 sanitize: $(VENV)/.extra-test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 256 \
-		--report-api-errors no --kernel-name-exclude kns=_Z $(BIN)/python tests/sanitize.py
+		--report-api-errors no --kernel-name-exclude kns=_Z --kernel-name-exclude kns=cudnn \
+		$(BIN)/python tests/sanitize.py
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

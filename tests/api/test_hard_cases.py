@@ -105,6 +105,23 @@ def test_layers_that_onednn_gets_wrong(layer, order, dtype):
     assert layer.check(["vendor"], (order(x), *others))
 
 
+@pytest.mark.parametrize("options", [{}, {"algorithm": "vendor"}], ids=["small", "vendor"])
+@pytest.mark.parametrize("misaligned", range(3), ids=["input", "weight", "gradient"])
+def test_cudnn_gets_no_misaligned_tensor(misaligned, options, device):
+    layer = Layer((1, 192, 22, 17), (32, 192, 3, 1), stride=(1, 2), dilation=2)
+    x, w, _, grad = layer.tensors(device)
+    tensors = [channels_last(each) for each in (x, w, grad)]
+    dense = tensors[misaligned]
+    shifted = dense.new_empty(dense.numel() + 1).as_strided(dense.shape, dense.stride(), 1)
+    tensors[misaligned] = shifted.copy_(dense)
+    leaves = [each.detach().requires_grad_() for each in tensors[:2]]
+    with convolt.options(**options):
+        y = convolt.conv2d(*leaves, stride=(1, 2), dilation=2)
+    found = torch.autograd.grad(y, leaves, tensors[2])
+    assert_matches(found[0], reference.input_grad(grad, w, layer.window, 1, layer.input))
+    assert_matches(found[1], reference.weight_grad(x, grad, layer.window, 1, layer.weight))
+
+
 def test_an_expanded_weight_with_an_axis_of_one_tap(device):
     layer = Layer((2, 96, 7, 8, 32), (9, 32, 3, 1, 11), (1, 1, 3), (0, 1, 1), (1, 1, 3), 3)
     _, w, _, grad = layer.tensors(device, torch.float16)

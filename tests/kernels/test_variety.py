@@ -9,6 +9,7 @@ import torch
 from convolt.planning import decision
 from convolt.planning.choice import choose
 from convolt.planning.options import Options
+from convolt.planning.tasks import Geometry
 from convolt.planning.variety import SIZES_TO_SETTLE, Variety
 from convolt.problems.conv import Pass
 from kernels.kernel_cases import GPUS, Case
@@ -54,6 +55,17 @@ def test_it_compiles_where_the_vendor_will_not_do(case, options):
     for size in range(SIZES_TO_SETTLE):  # aligned rows, whose kernels cannot run the others
         decide(replace(case, size=(80 + size, 96)).problem(Pass.FORWARD, GPUS["sm_90"]), **options)
     assert "vendor" not in {decide(each, **options).algorithm for each in problems(case, 20)}
+
+
+def test_sizes_that_went_to_torch_count():
+    def problem(width):
+        return replace(DENSE, size=(28, width)).problem(Pass.FORWARD, GPUS["sm_90"])
+
+    for small in map(problem, range(32 - SIZES_TO_SETTLE, 32)):
+        shapes = (small.input.shape, small.weight.shape, small.output.shape)
+        assert decision.leaves_to_torch(Geometry(small.window, 1, *shapes))
+    assert choose(problem(48), Options()).algorithm == "implicit_gemm"
+    assert decide(problem(48)).algorithm == "vendor"
 
 
 def test_a_far_larger_input_gets_its_best_kernels():

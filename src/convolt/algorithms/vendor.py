@@ -12,7 +12,7 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared, Runner
 from convolt.algorithms.torch_epilogue import finish, working_dtype
-from convolt.algorithms.vendor_faults import CpuDetours, same_cells
+from convolt.algorithms.vendor_faults import Detours, same_cells
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
@@ -45,7 +45,7 @@ class Vendor:
     def prepare(self, problem: ConvProblem, config: None) -> Prepared:
         """The workspace counts the copies made here; torch does not tell its own."""
         padding = WrittenPadding(problem)
-        detours = CpuDetours(problem, padding.shape)
+        detours = Detours(problem, padding.shape)
         step = detours.around_torch(_torch_pass(problem, padding))
         copied = 0
         if problem.dtype.is_complex:

@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from convolt.functional.requests import Form, read_request
-from convolt.ops.routing import PLAIN_TYPES, is_intercepted
+from convolt.ops.routing import PLAIN_TYPES, is_intercepted, runs_directly
 from convolt.planning.cache import CAPACITY
 from convolt.planning.options import Options, current_options
 from convolt.planning.tasks import Shape
 from convolt.problems.conv import Pass
+from convolt.problems.operand import ALIGNMENT
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _convolution = torch.convolution
 _cudnn_enabled = torch._C._get_cudnn_enabled
+_grad_enabled = torch.is_grad_enabled
+_has_storage = torch._C._has_storage
 
 
 def run_if_small(
@@ -33,7 +36,12 @@ def run_if_small(
         or type(second) not in PLAIN_TYPES
         or not (first.is_cuda and second.is_cuda and _cudnn_enabled())  # torch lets meta ones by
         or not (bias is None or (type(bias) in PLAIN_TYPES and bias.is_cuda))
-        or (first.requires_grad and not second.requires_grad)  # torch would keep the input
+    ):
+        return None
+    is_recorded = _grad_enabled() and (first.requires_grad or second.requires_grad)
+    # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
+    if is_recorded and (
+        not second.requires_grad or _is_misaligned(first) or _is_misaligned(second)
     ):
         return None
     if options is None:
@@ -45,7 +53,20 @@ def run_if_small(
         result = _convolution(first, second, bias, *rest)
     except (TypeError, ValueError, RuntimeError):
         return None
+    if is_recorded and (node := result.grad_fn) is not None:
+        node.register_prehook(_aligned)
     return result.contiguous() if form.drop_in_rank == 1 else result  # as on the general route
+
+
+def _is_misaligned(tensor: Tensor) -> bool:
+    return _has_storage(tensor) and tensor.data_ptr() % ALIGNMENT != 0
+
+
+def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    (grad,) = grads
+    if grad is not None and runs_directly(grad) and _is_misaligned(grad):
+        return (grad.clone(),)
+    return None
 
 
 @functools.lru_cache(maxsize=CAPACITY)
@@ -58,7 +79,7 @@ def torch_arguments(
     options: str,
 ) -> tuple[Any, ...] | None:
     """Those of `torch.convolution` after the bias, if the layer is small and torch can say it."""
-    from convolt.planning.rules import is_small
+    from convolt.planning.decision import leaves_to_torch
 
     # Only the drop-ins promise torch's memory order.
     if form.drop_in_rank is None or dtype not in _DTYPES or Options.parse(options) != Options():
@@ -66,7 +87,7 @@ def torch_arguments(
     request = read_request(form, first, second, None, settings)
     geometry = request.task.geometry
     window, is_transposed = geometry.window, form.computes is Pass.INPUT_GRAD
-    if request.layouts or window.flip or not window.pads_with_zeros or not is_small(geometry):
+    if request.layouts or window.flip or not window.pads_with_zeros:
         return None
     extra = (0,) * window.rank
     if is_transposed:  # torch's `output_padding`
@@ -76,5 +97,7 @@ def torch_arguments(
         if not all(0 <= cells < step for cells, step in zip(extra, window.stride, strict=True)):
             return None
     elif window.before != window.after:
+        return None
+    if not leaves_to_torch(geometry):
         return None
     return window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups

@@ -2,11 +2,21 @@
 
 from convolt.planning.choice import Choice, choose
 from convolt.planning.options import Options
+from convolt.planning.rules import is_small
+from convolt.planning.tasks import Geometry
 from convolt.planning.tuning.tuner import tuned
 from convolt.planning.variety import Variety
 from convolt.problems.conv import ConvProblem
 
 _variety = Variety()
+
+
+def leaves_to_torch(geometry: Geometry) -> bool:
+    """Whether the layer is too small to plan. Its size still counts towards settling."""
+    if not is_small(geometry):
+        return False
+    _variety.note_small(geometry)
+    return True
 
 
 def decide(

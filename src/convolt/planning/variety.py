@@ -7,15 +7,18 @@ disk, so that a program chooses alike on every run.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 
 from convolt.planning.choice import Choice
 from convolt.planning.options import Options
+from convolt.planning.tasks import Geometry, Shape
 from convolt.planning.traits import is_channels_last
 from convolt.planning.tuning.candidates import offered
 from convolt.problems.conv import ConvProblem
 from convolt.problems.epilogue import LARGEST
+from convolt.problems.window import Window
 from convolt.runtime.compiler import KernelBuild
 
 SIZES_TO_SETTLE = 12
@@ -27,16 +30,28 @@ class Variety:
     """The sizes that each layer has met, and the kernels that were chosen for them."""
 
     def __init__(self) -> None:
-        self._sizes: defaultdict[Hashable, dict[tuple[int, ...], int]] = defaultdict(dict)
+        self._planned: defaultdict[Hashable, set[Shape]] = defaultdict(set)
+        self._small: defaultdict[Hashable, set[Shape]] = defaultdict(set)
         self._builds: set[KernelBuild] = set()
+
+    def note_small(self, geometry: Geometry) -> None:
+        """Count a size that went to torch without a plan."""
+        small = self._small[_filters(geometry.weight, geometry.groups, geometry.window)]
+        if len(small) < SIZES_TO_SETTLE:
+            small.add(geometry.input)
 
     def limit(self, best: Choice, options: Options) -> Choice:
         """`best`, unless it would compile for a layer that has settled and has another way."""
         problem = best.problem
-        sizes, input = self._sizes[_layer(problem)], problem.input
+        filters, input = (
+            _filters(problem.weight.shape, problem.groups, problem.window),
+            problem.input,
+        )
+        planned = self._planned[filters, _use(problem)]
+        sizes = planned | self._small[filters]
         is_settled = len(sizes) >= SIZES_TO_SETTLE and input.shape not in sizes
-        if not is_settled or input.numel >= _GROWTH * max(sizes.values()):
-            sizes[input.shape] = input.numel
+        if not is_settled or input.numel >= _GROWTH * max(map(math.prod, sizes)):
+            planned.add(input.shape)
         elif not self._builds.issuperset(best.prepared.builds):
             best = self._at_hand(best, options) or best
         self._builds.update(best.prepared.builds)
@@ -54,12 +69,14 @@ class Variety:
         return None
 
 
-def _layer(problem: ConvProblem) -> Hashable:
+def _filters(weight: Shape, groups: int, window: Window) -> Hashable:
     """What stays the same from one image to the next. Padding such as "same" does not."""
-    window = problem.window
+    return weight, groups, window.stride, window.dilation, window.mode
+
+
+def _use(problem: ConvProblem) -> Hashable:
     terms = map(bool, (problem.bias, problem.scale, problem.residual, problem.history))
     return (
-        *(problem.computes, problem.weight.shape, problem.groups, is_channels_last(problem)),
-        *(window.stride, window.dilation, window.mode, problem.device, problem.tf32),
+        *(problem.computes, is_channels_last(problem), problem.device, problem.tf32),
         *(problem.dtype, problem.result_dtype, problem.activation, *terms),
     )
