@@ -18,7 +18,6 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -52,11 +51,13 @@ def imports() -> None:
 def warm_call() -> None:
     """The GPU keeps up with layers this small, so the clock sees the host alone."""
     for dtype, has_bias in product((BF16, torch.float32), (False, True)):
-        shapes = [(1, 8, 8, 8), (8, 8, 3, 3), (8,)][: 2 + has_bias]
-        tensors = [torch.randn(shape, dtype=dtype, device=GPU) for shape in shapes]
-        calls = [partial(each.conv2d, *tensors, padding=1) for each in (F, convolt)]
-        torch.testing.assert_close(*(call() for call in calls))
-        turns = [[timeit.timeit(call, number=CALLS) for call in calls] for _ in range(TURNS)]
+        shapes = {"x": (1, 8, 8, 8), "w": (8, 8, 3, 3), "b": (8,)}
+        tensors = {name: torch.randn(shapes[name], dtype=dtype, device=GPU) for name in shapes}
+        call = f"conv2d(x, w, {'b, ' * has_bias}padding=1)"  # as a program spells it
+        scopes = [tensors | {"conv2d": each.conv2d} for each in (F, convolt)]
+        torch.testing.assert_close(*(eval(call, scope) for scope in scopes))
+        timers = [timeit.Timer(call, globals=scope) for scope in scopes]
+        turns = [[timer.timeit(CALLS) for timer in timers] for _ in range(TURNS)]
         theirs = statistics.median(theirs for theirs, _ in turns) / CALLS * 1e6
         more = statistics.median(ours - theirs for theirs, ours in turns) / CALLS * 1e6
         print(f"{dtype}, bias={has_bias}: F.conv2d {theirs:.1f} us, convolt {more:+.1f} us")

@@ -80,13 +80,7 @@ def call(
                 call, operands, name, first, second, bias, settings, out, None, extras
             )
         if holds_foreign(*operands, out):
-
-            def on_tensors(first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-                given = extras and (*rest[:2], *extras[2:])
-                return call(name, first, second, bias, settings, rest[2], options, given)
-
-            names = (*FORMS[name].operands, "bias", "scale", "residual")
-            return call_with_tensors(on_tensors, names, operands, out)
+            return _call_on_foreign(name, operands, settings, out, options, extras)
     staged = stage(name, first, second, bias, settings, out, extras, direct)
     request, task, first, second, bias, fused = staged
     if options is None:
@@ -109,6 +103,24 @@ def call(
         if out is None and (layout.has_channels_last or not channels_last):
             result = result.contiguous()  # copies only for layouts such as "NCFHW"
     return result if out is None else out.copy_(result)
+
+
+def _call_on_foreign(
+    name: str,
+    operands: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    out: Any,
+    options: str | None,
+    extras: Extras | None,
+) -> Any:
+    """Apart from `call`, where the cells of this closure would slow every call."""
+
+    def on_tensors(first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+        given = extras and (*rest[:2], *extras[2:])
+        return call(name, first, second, bias, settings, rest[2], options, given)
+
+    names = (*FORMS[name].operands, "bias", "scale", "residual")
+    return call_with_tensors(on_tensors, names, operands, out)
 
 
 def stage(
