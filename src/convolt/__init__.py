@@ -28,7 +28,8 @@ from convolt.functional import (
     unfold,
 )
 from convolt.functional.plans import plan
-from convolt.nn import accelerate, restore
+from convolt.nn import accelerate, report, restore
+from convolt.ops.flops import register_formulas as _register_flop_formulas
 from convolt.planning.options import options, set_options
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "nn",
     "options",
     "plan",
+    "report",
     "restore",
     "separable_filter",
     "set_options",
@@ -64,3 +66,5 @@ __all__ = [
     "to_channels_last",
     "unfold",
 ]
+
+_register_flop_formulas()

@@ -14,6 +14,7 @@ from convolt.nn.conv import (
     ConvTranspose3d,
 )
 from convolt.nn.deform import DeformConv2d, DeformConv3d
+from convolt.nn.reporting import report
 from convolt.nn.windows import (
     AvgPool1d,
     AvgPool2d,
@@ -46,6 +47,7 @@ __all__ = [
     "MaxPool3d",
     "Unfold",
     "accelerate",
+    "report",
     "restore",
 ]
 

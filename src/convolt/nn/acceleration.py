@@ -14,6 +14,7 @@ from convolt.nn.classes import (
     accelerated_class,
     can_accelerate,
     change_class,
+    check_model,
     fused_class,
     has_own_forward,
     is_convolution,
@@ -87,11 +88,7 @@ def restore(model: Model) -> Model:
 
 
 def _layers(model: Module) -> list[Module]:
-    if not isinstance(model, Module):
-        raise TypeError(
-            f"model is a {type(model).__name__}, not a torch.nn.Module; if it holds modules, "
-            "as a pipeline does, pass each of them."
-        )
+    check_model(model)
     return [module for module in model.modules() if can_accelerate(type(module))]
 
 

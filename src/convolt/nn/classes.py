@@ -56,6 +56,19 @@ def can_accelerate(cls: type[Module]) -> bool:
     return issubclass(cls, _TORCH_LAYERS + _OUR_LAYERS) or deform.torchvision_base(cls) is not None
 
 
+def is_accelerated(cls: type[Module]) -> bool:
+    """Whether a layer's class is ours, was made by `accelerated_class`, or extends such a one."""
+    return issubclass(cls, (*_OUR_LAYERS, *_ORIGINALS))
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"model is a {type(model).__name__}, not a torch.nn.Module; if it holds modules, "
+            "as a pipeline does, pass each of them."
+        )
+
+
 def is_convolution(module: object) -> TypeGuard[_ConvNd]:
     return isinstance(module, tuple(_CONVOLUTIONS))
 
@@ -79,7 +92,7 @@ def is_parent(module: Module) -> bool:
 
 def accelerated_class(original: type[Module]) -> type[Module]:
     """The subclass of a layer's or wrapper's class that runs on our operators."""
-    if issubclass(original, (*_OUR_LAYERS, *_ORIGINALS)):
+    if is_accelerated(original):
         return original
     if original not in _ACCELERATED:
         derived = _derive(original)

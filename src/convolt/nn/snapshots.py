@@ -42,6 +42,9 @@ def snapshot(
     key, stamp = f"{_PREFIX}_{label}", _stamp(sources, setting)
     kept: _Snapshot | None = layer.__dict__.get(key)
     if not kept or kept.stamp != stamp:
+        # FSDP refills a gathered weight without a trace, and a whole copy would undo its saving.
+        if layer.__dict__.get("_is_fsdp_managed_module"):
+            return derive()
         # An inference tensor could not be saved for a later call's backward pass.
         with torch.inference_mode(False), torch.no_grad():
             kept = _Snapshot(derive(), sources, stamp)

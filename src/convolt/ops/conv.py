@@ -284,6 +284,19 @@ def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) ->
         return OPERATOR(*tensors, *args)
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+def _standard(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+    from convolt.ops.standard.conv import convolution
+
+    return convolution(task_of(first.shape, second.shape, Settings(*args)), first, second, bias)
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=_vmap,
+    standard=_standard,
+)
 for _key in ("AutocastCPU", "AutocastCUDA"):
     library.LIBRARY.impl(OPERATOR, _autocast, _key)

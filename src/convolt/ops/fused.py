@@ -180,7 +180,14 @@ def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) ->
         return OPERATOR(first, second, bias, *fused, *settings)
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=None)
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=None,
+    standard=_decomposed,
+)
 library.LIBRARY.impl(OPERATOR, _decomposed, "FuncTorchBatched")
 for _key in ("AutocastCPU", "AutocastCUDA"):
     library.LIBRARY.impl(OPERATOR, _autocast, _key)

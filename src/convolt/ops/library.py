@@ -6,16 +6,23 @@ both rules, on the level of the current transform, as the kernels of torch's own
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from convolt.ops.routing import all_run_directly, any_records_derivatives, has_tangent
+from convolt.ops.routing import (
+    all_run_directly,
+    any_records_derivatives,
+    has_tangent,
+    is_exporting_to_onnx,
+)
 
 LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
 
@@ -41,12 +48,16 @@ def register(
     fake: Callable[..., Result],
     differentiate: Callable[..., Result],
     vmap: Callable[..., tuple[Result, Any]] | None,
+    standard: Callable[..., Result] | None = None,
 ) -> None:
     """Give an operator its kernels; each takes the schema's arguments. Only the first of those
     may be a list of tensors.
 
     `differentiate(compute, *args)` applies a `Derivatives` whose forward returns the result of
     `compute`, which holds the arguments already and ignores any that it is given.
+
+    `standard` computes the same with torch's operators, for ONNX export. It is no entry in torch's
+    table of decompositions, which `torch.compile` reads too.
     """
 
     def autograd_kernel(keys: Any, *args: Any) -> Result:
@@ -57,6 +68,8 @@ def register(
             any_records_derivatives(tensors) or any(map(has_tangent, tensors))
         ):
             return kernel(*args)  # as in a compiled program, which has its own backward
+        if standard is not None and is_exporting_to_onnx():
+            return standard(*args)
         backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def compute(*_: object) -> Any:
@@ -76,6 +89,19 @@ def register(
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     if vmap is not None:
         torch.library.register_vmap(operator, vmap, lib=LIBRARY)
+    if standard is not None:
+        rule = functools.partial(_functionalize, standard)
+        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=LIBRARY)
+
+
+def _functionalize(
+    standard: Callable[..., Any], mode: Any, operator: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    """Under `inference_mode`, ONNX export passes over the autograd kernel."""
+    if not is_exporting_to_onnx():
+        return mode.__torch_dispatch__(operator, types, args, kwargs)
+    with mode:
+        return standard(*args)
 
 
 @contextlib.contextmanager

@@ -115,4 +115,19 @@ def _vmap(
     return [each.unflatten(0, (count, settings.image[0])) for each in results], [0] * len(results)
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+def _standard(
+    input: Tensor, channels_last: bool, indices: bool, winners: bool, *args: Any
+) -> list[Tensor]:
+    from convolt.ops.standard import windows
+
+    return windows.max_pool(Settings(*args).sliding(), input, indices)
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=_vmap,
+    standard=_standard,
+)

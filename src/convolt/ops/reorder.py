@@ -65,4 +65,15 @@ def _vmap(info: Any, dims: Sequence[Any], input: Tensor, channels_last: bool) ->
     return OPERATOR(stack.flatten(0, 1), channels_last).unflatten(0, stack.shape[:2]), 0
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+def _standard(input: Tensor, channels_last: bool) -> Tensor:
+    return input.clone()
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=_vmap,
+    standard=_standard,
+)

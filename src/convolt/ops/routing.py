@@ -3,6 +3,7 @@
 Torch has no public way to ask most of this, so its private names are gathered here.
 """
 
+import sys
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -30,7 +31,7 @@ def is_intercepted() -> bool:
     if _jit_tracing():  # it would miss our launches, and it cannot record the operator's sizes
         raise RuntimeError(
             "torch.jit.trace cannot record convolt's operators; use torch.export, "
-            "or call convolt.restore(model) first."
+            "or torch.onnx.export with dynamo=True, or call convolt.restore(model) first."
         )
     return False
 
@@ -105,6 +106,10 @@ def is_exporting() -> bool:
     """Whether the call is traced into a program that may be saved and run elsewhere."""
     # Dynamo in torch 2.11 takes the public getter for true under `torch.compile` too.
     return torch.compiler._is_exporting_flag
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -184,4 +184,19 @@ def _vmap(
     return result.unflatten(0, (count, settings.image[0])), 0
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+def _standard(
+    input: Tensor, winners: Tensor | None, adjoint: bool, channels_last: bool, *args: Any
+) -> Tensor:
+    from convolt.ops.standard import windows
+
+    return windows.slide(Settings(*args).sliding(), adjoint, input)
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=_vmap,
+    standard=_standard,
+)

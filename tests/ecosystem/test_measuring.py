@@ -1,0 +1,76 @@
+"""Torch's FLOP counter and profiler see our operators."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.overrides import BaseTorchFunctionMode
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+import convolt
+from ecosystem.models import gradients, small_model
+
+
+def flops(function):
+    with FlopCounterMode(display=False) as counter:
+        function()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_a_model_counts_as_it_did(context):
+    model, x = small_model().eval(), torch.randn(2, 3, 12, 12)
+    with context():
+        expected = flops(lambda: model(x))
+    convolt.accelerate(model, fuse=True, channels_last=True)
+    with context():
+        assert flops(lambda: model(x)) == expected > 0
+
+
+def test_each_gradient_counts_as_the_forward_pass():
+    model, x = convolt.accelerate(small_model()), torch.randn(2, 3, 12, 12, requires_grad=True)
+    assert flops(lambda: gradients(model, x)) == 3 * flops(lambda: model(x))
+
+
+def test_an_epilogue_and_deformation_add_nothing():
+    x, w = torch.randn(2, 4, 6, 6), torch.randn(6, 2, 3, 3)
+    offset = torch.zeros(2, 18, 4, 4, requires_grad=True)
+    expected = flops(lambda: torch.conv2d(x, w, groups=2))
+    assert flops(lambda: convolt.conv(x, w, groups=2, activation="gelu")) == expected
+    assert flops(lambda: convolt.deform_conv(x, offset, w)) == expected
+    assert flops(lambda: convolt.deform_conv(x, offset, w).sum().backward()) == 2 * expected
+
+
+def test_the_counter_may_be_imported_before_or_after():
+    script = """
+import sys, torch, convolt
+assert "torch.utils.flop_counter" not in sys.modules
+from torch.utils import flop_counter
+assert torch.ops.convolt.convolution in flop_counter.flop_registry
+
+seen = []
+convolt.ops.after_import.after_import(flop_counter.__name__, seen.append)
+assert seen == [flop_counter]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def events(function):
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        function()
+    return {event.key: event.count for event in profiler.key_averages()}
+
+
+def test_the_profiler_lists_layers_that_record_gradients():
+    model, x = convolt.accelerate(small_model()), torch.randn(2, 3, 12, 12)
+    found = events(lambda: gradients(model, x))
+    assert found["Convolution"] == found["ConvolutionBackward"] == 5
+
+
+def test_the_profiler_lists_the_operators_under_a_mode():
+    model, x = convolt.accelerate(small_model()), torch.randn(2, 3, 12, 12)
+    with torch.no_grad(), BaseTorchFunctionMode():
+        found = events(lambda: model(x))
+    assert [found[f"convolt::{name}"] for name in ("convolution", "max_pool", "slide")] == [5, 1, 1]
