@@ -1,0 +1,143 @@
+"""Between DTensors and the plain tensors that a rank holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from convolt.distributed.partition import shard_of
+from convolt.functional import outputs
+from convolt.functional.layouts import Layout
+from convolt.planning.tasks import Shape, is_channels_last
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """One axis of a tensor is split along one axis of a mesh, and the mesh's others replicate."""
+
+    mesh: DeviceMesh
+    mesh_dim: int
+    dim: int
+
+    @classmethod
+    def of_input(cls, input: object, function: str) -> "Sharding":
+        if not isinstance(input, DTensor):
+            raise TypeError(
+                f"input is a {type(input).__name__}; pass a DTensor that is sharded along a "
+                f"spatial axis, or call convolt.{function}."
+            )
+        split = [(i, each) for i, each in enumerate(input.placements) if not each.is_replicate()]
+        if len(split) != 1 or type(placement := split[0][1]) is not Shard:
+            raise ValueError(
+                f"input has placements {input.placements}; redistribute it to one Shard, of a "
+                "spatial axis, and Replicate on any other axis of the mesh."
+            )
+        if input.device_mesh.get_coordinate() is None:
+            raise ValueError("input lies on a mesh without this rank; call only on its ranks.")
+        return cls(input.device_mesh, split[0][0], placement.dim % input.dim())
+
+    @property
+    def group(self) -> ProcessGroup:
+        return self.mesh.get_group(self.mesh_dim)
+
+    @property
+    def ranks(self) -> int:
+        return self.mesh.size(self.mesh_dim)
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.get_local_rank(self.mesh_dim)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        axes = range(self.mesh.ndim)
+        return tuple([Shard(self.dim) if axis == self.mesh_dim else Replicate() for axis in axes])
+
+    def spatial_axis(self, layout: Layout) -> int:
+        """Which of the layout's spatial axes is the sharded one."""
+        spatial = [dim for dim, letter in enumerate(layout.letters) if letter in "DHW"]
+        if self.dim not in spatial:
+            raise ValueError(
+                f"input is sharded along axis {self.dim}, the {layout.letters[self.dim]} of "
+                f"{layout.letters}, which is not spatial; redistribute it to Shard({spatial[0]}), "
+                "or name its axes with layout=."
+            )
+        return spatial.index(self.dim)
+
+    def check(self, name: str, tensor: object) -> None:
+        """That `tensor` is sharded like this."""
+        if not isinstance(tensor, DTensor):
+            raise TypeError(
+                f"{name} is a {type(tensor).__name__}; pass a DTensor with placements "
+                f"{self.placements}."
+            )
+        self._check_mesh(name, tensor)
+        if tuple(tensor.placements) != self.placements:
+            raise ValueError(
+                f"{name} has placements {tensor.placements}; redistribute it to {self.placements}."
+            )
+
+    def check_out(self, out: DTensor, shape: Shape, dtype: torch.dtype, *operands: Tensor) -> None:
+        self.check("out", out)
+        outputs.check_out(out, shape, *operands)
+        if out.dtype != dtype:
+            raise TypeError(
+                f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
+            )
+
+    def shard(self, name: str, tensor: DTensor) -> Tensor:
+        """This rank's part of a tensor that is sharded like this."""
+        local, shape = tensor.to_local(), list(tensor.shape)
+        shape[self.dim] = len(shard_of(shape[self.dim], self.ranks, self.rank))
+        if list(local.shape) != shape:
+            raise ValueError(
+                f"{name} of shape {tuple(tensor.shape)} has a shard of shape {tuple(local.shape)} "
+                f"on rank {self.rank}, where Shard implies {tuple(shape)}; split it as torch.chunk "
+                "does, and give DTensor.from_local the whole shape and stride."
+            )
+        return local
+
+    def replica(self, name: str, value: Any) -> Any:
+        """An argument that is the same on all ranks, with plain tensors for any DTensors in it."""
+        if isinstance(value, (list, tuple)):
+            return tuple([self.replica(name, entry) for entry in value])
+        if not isinstance(value, DTensor):
+            return value
+        self._check_mesh(name, value)
+        if not all(placement.is_replicate() for placement in value.placements):
+            raise ValueError(
+                f"{name} has placements {value.placements}, but every rank needs all of it; "
+                "redistribute it to Replicate, or pass a plain tensor."
+            )
+        return value.to_local()
+
+    def wrap(self, shard: Tensor, shape: Shape, order: tuple[int, ...]) -> DTensor:
+        """The DTensor of this shape whose axes lie in memory in this order."""
+        stride = torch.empty_permuted(shape, order, device="meta").stride()
+        return DTensor.from_local(
+            shard, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
+        )
+
+    def _check_mesh(self, name: str, tensor: DTensor) -> None:
+        if tensor.device_mesh != self.mesh:
+            raise ValueError(
+                f"{name} lies on {tensor.device_mesh}; pass one on the input's mesh, {self.mesh}."
+            )
+
+
+def has_channels_innermost(tensor: Tensor, layout: Layout) -> bool:
+    """By the whole tensor's strides, since ranks must agree and a thin shard's leave doubt."""
+    whole = layout.to_torch(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))
+    return is_channels_last(whole.shape, whole.stride())
+
+
+def memory_order(layout: Layout, channels_last: bool) -> tuple[int, ...]:
+    """A result's axes, from the outermost in memory to the innermost."""
+    letters = layout.letters
+    if not channels_last or "C" not in letters[:-1]:
+        return tuple(range(len(letters)))
+    return tuple(sorted(layout.order, key=lambda dim: letters[dim] == "C"))
