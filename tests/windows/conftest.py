@@ -1,6 +1,6 @@
 import pytest
 
-from convolt.algorithms.windows import triton_route
+from convolt.algorithms.windows import numba_route, torch_route, triton_route
 from convolt.functional import window_calls
 from convolt.planning import windows as planning
 
@@ -17,9 +17,18 @@ def quick_route(device, monkeypatch):
     yield from _forced("triton" if device.type == "cuda" else "torch", monkeypatch)
 
 
+@pytest.fixture
+def numba(monkeypatch):
+    """Force the Numba route, and fail a test that strays from it."""
+    pytest.importorskip("numba")
+    monkeypatch.setattr(torch_route, "prepare", lambda problem: pytest.fail(f"left: {problem}"))
+    yield from _forced("numba", monkeypatch)
+
+
 def _forced(name, monkeypatch):
     monkeypatch.setattr(window_calls, "_leaves_to_torch", lambda *_: False)
-    if name == "torch":
+    monkeypatch.setattr(numba_route, "gains", lambda *_: name == "numba")
+    if name != "triton":
         monkeypatch.setattr(triton_route, "applies", lambda _: False)
     planning._choose.cache_clear()
     yield name

@@ -16,6 +16,9 @@ from convolt.bench.case import Case
 from convolt.bench.layers import DeformLayer, WindowLayer
 from convolt.bench.operands import ConvOperands, empty, randomize, reordered
 from convolt.functional import deform
+from convolt.functional.window_calls import suits_cpu_kernel
+from convolt.planning.windows import prefers_numba
+from convolt.problems.sliding import Direction, Kind, Sliding
 from convolt.problems.window import Window
 from convolt.reference import deform as deform_reference
 from convolt.reference import windows as reference
@@ -93,7 +96,17 @@ class PatchCases(_WindowCases):
             expected = partial(reference.fold, operand, layer.window, size)
         theirs = calls[1] if len(size) == 2 else None
         peers = {"copy": self._copy}
-        return self._case(_route(self._device), (calls[0], theirs), operand, expected, peers=peers)
+        return self._case(
+            self._algorithm(pass_name), (calls[0], theirs), operand, expected, peers=peers
+        )
+
+    def _algorithm(self, pass_name: str) -> str:
+        route, layer = _route(self._device), self._layer
+        if route != "torch" or self._device.type != "cpu":
+            return route
+        direction = Direction.FORWARD if pass_name == "unfold" else Direction.ADJOINT
+        sliding = Sliding(Kind.PATCHES, layer.window, layer.input)
+        return "numba" if prefers_numba(sliding, direction, self._dtype) else route
 
     def _copy(self) -> Callable[[], Tensor]:
         """Moves as many bytes."""
@@ -108,6 +121,9 @@ class PoolCases(_WindowCases):
         pools = getattr(convolt, layer.op), getattr(F, f"{layer.op}{len(layer.stride)}d")
         calls: list[Any] = [partial(pool, x, **self._settings) for pool in pools]
         algorithm = _route(self._device) if x.is_cuda else "vendor"
+        sliding = Sliding(Kind.PICK, layer.window, layer.input)
+        if layer.op == "max_pool" and suits_cpu_kernel(sliding, x, with_indices=False):
+            algorithm = "numba"
         if pass_name != "backward":
             return self._case(algorithm, calls, x, lambda: self._exact(x.detach()))
 

@@ -13,10 +13,11 @@ from convolt.functional.entry import run_on_others
 from convolt.functional.memory_order import to_channels_first, to_channels_last
 from convolt.functional.window_requests import WindowRequest, read_fold, read_pool, read_unfold
 from convolt.ops.max_pool import max_pool
-from convolt.ops.routing import runs_directly
+from convolt.ops.routing import records_derivatives, runs_directly
 from convolt.ops.windows import lies_last, slide
 from convolt.planning.cache import CAPACITY
-from convolt.problems.sliding import FLOATS, INTEGERS, Kind
+from convolt.planning.windows import beats_torch_on_cpu
+from convolt.problems.sliding import FLOATS, INTEGERS, Kind, Sliding
 
 _TORCH_MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _TORCH_AVERAGE = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
@@ -61,7 +62,7 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     named_last = layout is not None and layout.has_channels_last
     channels_last = named_last or (keeps_order and lies_last(image))
 
-    if _leaves_to_torch(request, image):
+    if _leaves_to_torch(request, image, with_indices):
         results = _by_torch(request, image, with_indices, *settings[7:])
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
@@ -111,8 +112,8 @@ def _read_cached(
     return read(tuple(shape), *settings)
 
 
-def _leaves_to_torch(request: WindowRequest, image: Tensor) -> bool:
-    """Off the GPU, its pooling is faster than any that we could put together from its parts."""
+def _leaves_to_torch(request: WindowRequest, image: Tensor, with_indices: bool) -> bool:
+    """Without a kernel, its pooling is faster than any that we could put together from parts."""
     sliding, dtype = request.sliding, image.dtype
     if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
         return False
@@ -120,12 +121,28 @@ def _leaves_to_torch(request: WindowRequest, image: Tensor) -> bool:
         return True
     window, size = sliding.window, sliding.image[2:]
     if sliding.kind is Kind.PICK:
+        if suits_cpu_kernel(sliding, image, with_indices):
+            return False
         # Torch gives a window that misses the image an index, and so a gradient, outside its plane.
         return dtype in FLOATS and all(d <= n for d, n in zip(window.dilation, size, strict=True))
     if window.rank == 2:
         return dtype in FLOATS
     fits = all(n >= k for n, k in zip(size, window.kernel, strict=True))
     return fits and not sliding.divisor and dtype in FLOATS[2:]
+
+
+def suits_cpu_kernel(sliding: Sliding, image: Tensor, with_indices: bool) -> bool:
+    """Whether our max pooling beats torch's.
+
+    Traced programs keep torch's operator, which compilers fuse and other runtimes know.
+    """
+    if not (image.is_cpu and runs_directly(image) and beats_torch_on_cpu(sliding, image.dtype)):
+        return False
+    if sliding.window.rank == 1 and not (with_indices or records_derivatives(image)):
+        return False  # for this alone torch has a vectorised kernel
+    if sliding.window.rank == 3 and image.itemsize == 2 and torch.is_autocast_enabled("cpu"):
+        return False  # torch's then gives float32
+    return image.is_contiguous()
 
 
 def _by_torch(

@@ -15,20 +15,38 @@ if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild
     from convolt.runtime.program import Program
 
+_LEAST_CPU_BYTES = 1 << 20  # a smaller tensor stays in the cache, where torch copies it as fast
+
 
 def copy_into(source: Tensor, target: Tensor) -> None:
     """Copy between plain tensors of one shape, dtype and device, whatever their strides."""
     program = _program_for(source, target)
-    if program is None:
-        target.copy_(source)
-    else:
+    if program is not None:
         program.run(source, target)
+    elif copies_by_numba(source, target):
+        from convolt.algorithms.windows import numba_reorder
+
+        numba_reorder.reorder(source, target)
+    else:
+        target.copy_(source)
 
 
 def copy_builds(source: Tensor, target: Tensor) -> tuple[KernelBuild, ...]:
     """The kernels that `copy_into` would launch."""
     program = _program_for(source, target)
     return program.builds if program else ()
+
+
+def copies_by_numba(source: Tensor, target: Tensor) -> bool:
+    if not source.is_cpu or source.nbytes < _LEAST_CPU_BYTES or source.is_conj() or source.is_neg():
+        return False
+    from convolt.algorithms.windows.numba_route import has_numba
+
+    if not has_numba():
+        return False
+    from convolt.algorithms.windows import numba_reorder
+
+    return numba_reorder.applies(source, target)
 
 
 def _program_for(source: Tensor, target: Tensor) -> Program | None:

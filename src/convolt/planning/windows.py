@@ -1,6 +1,7 @@
 """From a map without weights, and its tensors, to a cached way of running it."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -103,5 +104,32 @@ def _choose(
     problem = SlidingProblem(
         sliding, direction, image, windows, taps, has_indices, dtype, describe(device)
     )
-    prepare = triton_route.prepare if triton_route.applies(problem) else torch_route.prepare
-    return _Choice(result, prepare(problem))
+    return _Choice(result, _route_for(problem)(problem))
+
+
+def _route_for(problem: SlidingProblem) -> Callable[[SlidingProblem], Runner]:
+    if triton_route.applies(problem):
+        return triton_route.prepare
+    is_cpu = problem.device.torch_device.type == "cpu"
+    if is_cpu and prefers_numba(problem.sliding, problem.direction, problem.dtype):
+        from convolt.algorithms.windows import numba_route
+
+        return numba_route.prepare
+    return torch_route.prepare
+
+
+def prefers_numba(sliding: Sliding, direction: Direction, dtype: torch.dtype) -> bool:
+    """On the CPU, to the route of torch operations."""
+    from convolt.algorithms.windows import numba_route
+
+    call = sliding, direction, dtype
+    return numba_route.applies(*call) and numba_route.gains(*call)
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def beats_torch_on_cpu(sliding: Sliding, dtype: torch.dtype) -> bool:
+    """Whether a search of a contiguous image is faster than torch's own max pooling."""
+    from convolt.algorithms.windows import numba_route
+
+    is_interpreted = describe(torch.device("cpu")).interpreted
+    return not is_interpreted and numba_route.beats_torch_pooling(sliding, dtype)

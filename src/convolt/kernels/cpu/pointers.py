@@ -44,6 +44,25 @@ def pointer_to(_: Any, address: Any, numpy_dtype: Any) -> Any:
 
 
 @intrinsic
+def address_of(_: Any, pointer: Any) -> Any:
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        return builder.ptrtoint(values[0], ir.IntType(64))
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def clear(_: Any, pointer: Any, cells: Any) -> Any:
+    """Write zeros by the system's `memset`, which need not read the lines first."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        size = builder.mul(values[1], ir.IntType(64)(pointer.cell_dtype.itemsize))
+        cgutils.memset(builder, values[0], size, 0)
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start to load a cache line. It need not be mapped."""
 

@@ -1,0 +1,179 @@
+"""Max pooling and its gradient, for windows that all meet the image, of up to 256 taps.
+
+`reaches` holds, for each tap, the number of cells from a window's corner to it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from convolt.kernels.cpu.inlining import inlined
+from convolt.kernels.cpu.lanes import (
+    LANES,
+    filled,
+    load_spaced,
+    rivals,
+    select,
+    store_up_to,
+    within,
+)
+from convolt.kernels.cpu.pointers import Pointer, address_of, clear, prefetch
+from convolt.kernels.cpu.vectors import Vector, add, load, store, zeros
+from convolt.kernels.cpu.window_tiles import (
+    PREFETCHED_BYTES,
+    Axis,
+    Job,
+    Span,
+    Tile,
+    cell_under,
+    length,
+    move_sums,
+    next_tile,
+    numbered_tile,
+    windows_over,
+)
+
+
+def search(
+    job: Job,
+    unclaimed: Pointer,
+    scratch: Pointer,
+    image: Pointer,
+    maxima: Pointer,
+    winners: Pointer,
+    indices: Pointer,
+    reaches: Pointer,
+    wanted: tuple[bool, bool],
+    is_volume: bool,
+) -> None:
+    """Tiles are of windows. `wanted` says whether to write `winners` and `indices`.
+
+    `scratch` is this thread's, in the dtype to compare in. Indices count the depth only if
+    `is_volume`.
+    """
+    depth, height, width = job.depth, job.height, job.width
+    windows = depth.windows * height.windows * width.windows
+    number = next_tile(job, unclaimed, -1)
+    while number < job.tiles:
+        tile = numbered_tile(job, number)
+        row = tile.plane * windows + tile.first
+        end, count = row + tile.cells, length(tile.width)
+        for slab in range(tile.depth.start, tile.depth.stop):
+            for line in range(tile.height.start, tile.height.stop):
+                z, y = cell_under(depth, slab, 0), cell_under(height, line, 0)
+                for window in range(0, count, LANES):
+                    x, place = cell_under(width, tile.width.start + window, 0), row + window
+                    best, taps = _search_lanes(job, image, scratch, tile.plane, z, y, x)
+                    store_up_to(maxima + place, best, end - place)
+                    if wanted[0]:
+                        store_up_to(winners + place, taps, end - place)
+                    if wanted[1]:
+                        store(scratch, taps)
+                        for lane in range(min(count - window, LANES)):
+                            corner = _cell_number(job, z * is_volume, y, x + lane * width.stride)
+                            indices[place + lane] = corner + reaches[int(scratch[lane])]
+                row += count
+        number = next_tile(job, unclaimed, number)
+
+
+@inlined
+def _search_lanes(
+    job: Job, image: Pointer, like: Pointer, plane: int, front: int, top: int, left: int
+) -> tuple[Vector, Vector]:
+    """The maxima of neighbouring windows, and their taps as floats.
+
+    Taps run backwards, so that one test finds the last NaN or else the first maximum, even -inf.
+    """
+    depth, height, width = job.depth, job.height, job.width
+    cells = job.planes * depth.size * height.size * width.size
+    best, winners, minus_one = filled(like, -math.inf), filled(like, 0), filled(like, -1)
+    for deep in range(depth.taps - 1, -1, -1):
+        z = front + deep * depth.dilation
+        for down in range(height.taps - 1, -1, -1):
+            y = top + down * height.dilation
+            if not (0 <= z < depth.size and 0 <= y < height.size):
+                continue
+            row = ((plane * depth.size + z) * height.size + y) * width.size
+            prefetch(address_of(image + (row + left)) + PREFETCHED_BYTES)
+            tap = filled(like, (deep * height.taps + down + 1) * width.taps)
+            for across in range(width.taps - 1, -1, -1):
+                x, tap = left + across * width.dilation, add(tap, minus_one)
+                found = load_spaced(image, row + x, width.stride, cells, best)
+                wins = rivals(within(x, width.stride, width.size), found, best)
+                best, winners = select(wins, found, best), select(wins, tap, winners)
+    return best, winners
+
+
+def scatter(
+    job: Job,
+    unclaimed: Pointer,
+    scratch: Pointer,
+    image: Pointer,
+    grads: Pointer,
+    winners: Pointer,
+    reaches: Pointer,
+) -> None:
+    """Add each window's gradient to its winner. Tiles are of the image.
+
+    `scratch` is this thread's, and holds the sums if the image's dtype is too narrow for them.
+    """
+    depth, height, width = job.depth, job.height, job.width
+    cells = depth.size * height.size * width.size
+    windows = depth.windows * height.windows * width.windows
+    number = next_tile(job, unclaimed, -1)
+    while number < job.tiles:
+        tile = numbered_tile(job, number)
+        first, target = tile.plane * windows, image + (tile.plane * cells + tile.first)
+        sums, is_in_place = _place_for_sums(target, scratch)
+        clear(sums, tile.cells)
+        _add_windows(job, tile, grads + first, winners + first, reaches, sums)
+        if not is_in_place:
+            move_sums(sums, target, 1, tile.cells)
+        number = next_tile(job, unclaimed, number)
+
+
+@intrinsic
+def _place_for_sums(_: Any, target: Any, scratch: Any) -> Any:
+    """The target if it has the scratch's dtype, or else the scratch; and whether it has."""
+    is_in_place = target == scratch
+    result = types.Tuple([scratch, types.boolean])
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        flag = context.get_constant(types.boolean, is_in_place)
+        return context.make_tuple(builder, result, [values[0 if is_in_place else 1], flag])
+
+    return result(target, scratch), emit
+
+
+@inlined
+def _add_windows(
+    job: Job, tile: Tile, grads: Pointer, winners: Pointer, reaches: Pointer, sums: Pointer
+) -> None:
+    depth, height, width = job.depth, job.height, job.width
+    slabs, lines = _windows_touching(depth, tile.depth), _windows_touching(height, tile.height)
+    across = _windows_touching(width, tile.width)
+    one_lane = zeros(sums, 0)
+    for slab in range(slabs.start, slabs.stop):
+        for line in range(lines.start, lines.stop):
+            z, y = cell_under(depth, slab, 0), cell_under(height, line, 0)
+            corner = _cell_number(job, z, y, cell_under(width, across.start, 0)) - tile.first
+            row = (slab * height.windows + line) * width.windows
+            for window in range(row + across.start, row + across.stop):
+                cell = corner + reaches[winners[window] & 0xFF]  # as an index, a byte has a sign
+                if np.uint64(cell) < np.uint64(tile.cells):  # one comparison for both ends
+                    term = load(grads + window, one_lane)
+                    store(sums + cell, add(load(sums + cell, one_lane), term))
+                corner += width.stride
+
+
+@inlined
+def _cell_number(job: Job, z: int, y: int, x: int) -> int:
+    return (z * job.height.size + y) * job.width.size + x
+
+
+@inlined
+def _windows_touching(axis: Axis, cells: Span) -> Span:
+    return Span(windows_over(axis, cells, axis.taps - 1).start, windows_over(axis, cells, 0).stop)
