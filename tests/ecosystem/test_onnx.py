@@ -64,6 +64,7 @@ def test_a_program_that_was_exported_before():
 def beyond_torch():
     """Calls that take more than one node, or for which torch has no arguments."""
     w, b = torch.randn(2, 2, 3, 2), torch.randn(2)
+    offset = torch.randn(2, 24, 4, 4)
     wide = {"padding": ((9, 1), (0, 2)), "stride": (2, 1)}
     return lambda x: [
         *[convolt.conv(x, w, b, **wide, padding_mode=mode) for mode in MODES],
@@ -72,6 +73,8 @@ def beyond_torch():
         convolt.conv(x, w, b, 2, "same", scale=b, activation="silu"),
         convolt.conv_transpose(x, w, b, 3, "same"),
         convolt.conv_transpose1d(x[:, :, 0], w[..., 0], b, 1, 0, 1, dilation=2),
+        convolt.deform_conv(x, offset, w, b, 2, "same"),
+        convolt.deform_conv(x, offset, w[:, :1], None, 2, "same", mask=offset[:, :12]),
         convolt.max_pool(x, 3, 2, "same"),
         *convolt.max_pool(x, 3, 2, 1, ceil_mode=True, return_indices=True),
         convolt.avg_pool(x, 3, 2, 1, ceil_mode=True),
@@ -111,6 +114,12 @@ def test_padding_that_depends_on_a_free_size():
     ("function", "cause"),
     [
         (lambda x: convolt.grad.conv_weight(x, (1, 1, 1), x), "conv_weight"),
+        (
+            lambda x: convolt.deform_conv(
+                x[None, None], x.new_zeros(1, 3, 1, 1, 4), x.new_ones(1, 1, 1, 1, 1)
+            ),
+            "deform_conv",
+        ),
         (lambda x: convolt.unfold(x, (2,)), "in 2-D"),
         (lambda x: convolt.max_pool(x, 3, 1, ((2, 0),), return_indices=True), "return_indices"),
     ],

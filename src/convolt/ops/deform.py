@@ -136,6 +136,19 @@ def _autocast(*args: Any) -> Any:
         return OPERATOR(*operands, bias, *args[5:])
 
 
-library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)
+def _standard(*args: Any) -> Tensor:
+    from convolt.ops.standard.deform import deform_conv
+
+    return deform_conv(*_read(args)[:3])
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=_vmap,
+    standard=_standard,
+)
 for _key in ("AutocastCPU", "AutocastCUDA"):
     library.LIBRARY.impl(OPERATOR, _autocast, _key)
