@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convolt.algorithms.windows import Runner
+from convolt.algorithms.windows import Runner, numba_reorder
 from convolt.kernels.cpu import patches, pooling
 from convolt.kernels.cpu.compiler import kernel
 from convolt.kernels.cpu.lanes import LANES
@@ -53,7 +53,7 @@ def runner(problem: SlidingProblem) -> Runner:
 
 def _unfold(schedule: _Schedule, image: Tensor, columns: Tensor, *_: Tensor | None) -> None:
     bits, flip = BITS[image.itemsize], bool(schedule.sliding.window.flip)
-    source, target = image.detach().view(bits).contiguous(), _contiguous_target(columns)
+    source, target = _contiguous_source(image.view(bits)), _contiguous_target(columns)
     _run(patches.unfold, schedule, 0, source, target.view(bits), flip)
     _deliver(target, columns)
 
@@ -62,7 +62,7 @@ def _fold(schedule: _Schedule, image: Tensor, columns: Tensor, *_: Tensor | None
     sliding, target = schedule.sliding, _contiguous_target(image)
     settings = patches.fold, schedule, _sums_cells(schedule)
     flip = bool(sliding.window.flip)
-    _run(*settings, target, columns.contiguous(), flip)
+    _run(*settings, target, _contiguous_source(columns), flip)
     if sliding.kind is Kind.MEAN_PATCHES:
         target.div_(_coverage(sliding, image))
     _deliver(target, image)
@@ -81,7 +81,15 @@ def _search(
         for dtype, result in results.items()
     ]
     flags = (winners is not None, indices is not None), schedule.sliding.window.rank == 3
-    _run(pooling.search, schedule, LANES, image.contiguous(), *targets, schedule.reaches, *flags)
+    _run(
+        pooling.search,
+        schedule,
+        LANES,
+        _contiguous_source(image),
+        *targets,
+        schedule.reaches,
+        *flags,
+    )
     for target, result in zip(targets, results.values(), strict=True):
         if result is not None:
             _deliver(target, result)
@@ -91,7 +99,7 @@ def _scatter(
     schedule: _Schedule, image: Tensor, grads: Tensor, winners: Tensor | None, _: Tensor | None
 ) -> None:
     assert winners is not None
-    target, sources = _contiguous_target(image), (grads.contiguous(), winners.contiguous())
+    target, sources = _contiguous_target(image), map(_contiguous_source, (grads, winners))
     _run(pooling.scatter, schedule, _sums_cells(schedule), target, *sources, schedule.reaches)
     _deliver(target, image)
 
@@ -112,8 +120,9 @@ def _run(
     ]
     threads = min(threads, job.tiles)
     sum_dtype = torch.float64 if image.dtype is torch.float64 else torch.float32
+    # Kernels clear their own: torch would wake its threads, which then spin beside ours.
     scratches = [
-        [TensorPointer(image.new_zeros(scratch_cells, dtype=sum_dtype))] if scratch_cells else []
+        [TensorPointer(image.new_empty(scratch_cells, dtype=sum_dtype))] if scratch_cells else []
         for _ in range(threads)
     ]
     share(lambda: compiled(job, unclaimed, *scratches.pop(), *arguments), threads)
@@ -125,10 +134,22 @@ def _contiguous_target(result: Tensor) -> Tensor:
     return target
 
 
-def _deliver(target: Tensor, result: Tensor) -> None:
-    if target is not result:
-        prefer_huge_pages(result, result.nbytes)
-        result.copy_(target)
+def _contiguous_source(source: Tensor) -> Tensor:
+    if source.is_contiguous():
+        return source
+    copy = source.new_empty(source.shape)
+    _deliver(source, copy)
+    return copy
+
+
+def _deliver(source: Tensor, target: Tensor) -> None:
+    if source is target:
+        return
+    if numba_reorder.applies(source, target):
+        numba_reorder.reorder(source, target)
+    else:
+        prefer_huge_pages(target, target.nbytes)
+        target.copy_(source)
 
 
 def _axes(slides: list[Slide], writes_image: bool) -> tuple[Axis, ...]:

@@ -2,7 +2,7 @@
 
 from convolt.kernels.cpu.inlining import inlined
 from convolt.kernels.cpu.lanes import LANES, filled, load_spaced, select, store_up_to, within
-from convolt.kernels.cpu.pointers import Pointer, address_of, prefetch
+from convolt.kernels.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.kernels.cpu.vectors import add, load, store, zeros
 from convolt.kernels.cpu.window_tiles import (
     PREFETCHED_BYTES,
@@ -41,11 +41,12 @@ def unfold(job: Job, unclaimed: Pointer, image: Pointer, columns: Pointer, flip:
 def fold(
     job: Job, unclaimed: Pointer, sums: Pointer, image: Pointer, columns: Pointer, flip: bool
 ) -> None:
-    """Tiles are of the image. `sums` is this thread's, and zeroed."""
+    """Tiles are of the image. `sums` is this thread's, with room for one."""
     depth, height, width = job.depth, job.height, job.width
     taps = depth.taps * height.taps * width.taps
     windows = depth.windows * height.windows * width.windows
     cells = depth.size * height.size * width.size
+    clear(sums, depth.tile * height.tile * sums_pitch(width.tile))
     number = next_tile(job, unclaimed, -1)
     while number < job.tiles:
         tile = numbered_tile(job, number)
