@@ -31,7 +31,8 @@ def assert_same(actual, whole, dim=None, **tolerances):
     """A DTensor must hold the very shard that torch's own rule gives this rank."""
     if isinstance(actual, DTensor):
         expected = spread(actual.device_mesh, whole, dim)
-        assert (actual.shape, actual.placements) == (expected.shape, expected.placements)
+        assert actual.shape == expected.shape, actual.shape
+        assert actual.placements == expected.placements, actual.placements
         actual, whole = actual.to_local(), expected.to_local()
     assert_close(actual, whole, **tolerances)
 
@@ -155,6 +156,15 @@ def layers_chain(mesh, checkpointed):
     assert_same(torch.autograd.grad(total, weights[1], retain_graph=True)[0], expected[2])
     for actual, whole in zip(torch.autograd.grad(total, [ours, *weights]), expected, strict=True):
         assert_same(actual, whole, 2)
+
+
+def compiled_code_may_call_them(mesh):
+    def block(library, x, w):
+        return library.gaussian_blur(library.conv(x, w, padding=1), 3, layout="NCW")
+
+    x, w = random(mesh, 2, 3, 17), random(mesh, 4, 3, 3)
+    actual = torch.compile(block, backend="eager")(distributed, spread(mesh, x, 2), w)
+    assert_same(actual, block(convolt, x, w), 2)
 
 
 def redistributed_operands_are_awaited(mesh):

@@ -45,7 +45,7 @@ class RankPool:
     def _start(self):
         # The ranks are forked from one fresh process, so torch is imported only once.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["convolt.distributed", "pytest", "torch._dynamo"])
+        context.set_forkserver_preload(["convolt.distributed", "pytest"])
         store = self._directories.mktemp("ranks") / "store"
         for rank in range(PROCESSES):
             ours, theirs = context.Pipe()
@@ -64,6 +64,7 @@ def _answer(pipe):
 
 def _serve(rank, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.pop("TRITON_INTERPRET", None)  # run as on a user's CPU
     torch.set_num_threads(1)
     # Each rank would compile Numba's kernels anew, for seconds a dtype and padding mode.
     registry.ROUTES = [route for route in registry.ROUTES if route.name == "torch"]

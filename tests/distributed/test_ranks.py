@@ -122,6 +122,7 @@ def test_layers_chain(pool, ranks, checkpointed):
         checks.int8_matches,
         checks.out_may_be_the_input,
         checks.memory_order_is_kept,
+        checks.compiled_code_may_call_them,
         checks.redistributed_operands_are_awaited,
         checks.only_halos_travel_while_the_interior_runs,
         checks.bad_calls_fail_on_every_rank,

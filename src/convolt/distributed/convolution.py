@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from convolt import functional
 from convolt.distributed.partition import Axis, Piece, Sides, shard_of
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order
-from convolt.distributed.sliding import slide
+from convolt.distributed.sliding import slide, uncompiled
 from convolt.functional.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
 from convolt.functional.calls import FORMS
 from convolt.functional.layouts import Layout
@@ -21,6 +21,7 @@ from convolt.problems.epilogue import LARGEST
 from convolt.runtime.foreign import is_foreign, to_tensors
 
 
+@uncompiled
 def conv(
     input: DTensor,
     weight: Array,

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from convolt.distributed.partition import Axis, Piece, Sides
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order
-from convolt.distributed.sliding import slide
+from convolt.distributed.sliding import slide, uncompiled
 from convolt.functional.arguments import PaddingMode
 from convolt.functional.filter_calls import FilterCall, stage_filter
 from convolt.functional.filters import Values
@@ -19,6 +19,7 @@ from convolt.ops.routing import is_intercepted
 from convolt.planning.options import current_options
 
 
+@uncompiled
 def gaussian_blur(
     input: DTensor,
     kernel_size: Values | None = None,

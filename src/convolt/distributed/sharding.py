@@ -1,5 +1,6 @@
 """Between DTensors and the plain tensors that a rank holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +92,8 @@ class Sharding:
 
     def shard(self, name: str, tensor: DTensor) -> Tensor:
         """This rank's part of a tensor that is sharded like this."""
-        local, shape = tensor.to_local(), list(tensor.shape)
+        to_shard: Callable[[DTensor], Tensor] = _ToShard.apply
+        local, shape = to_shard(tensor), list(tensor.shape)
         shape[self.dim] = len(shard_of(shape[self.dim], self.ranks, self.rank))
         if list(local.shape) != shape:
             raise ValueError(
@@ -127,6 +129,31 @@ class Sharding:
             raise ValueError(
                 f"{name} lies on {tensor.device_mesh}; pass one on the input's mesh, {self.mesh}."
             )
+
+
+class _ToShard(torch.autograd.Function):
+    """`to_local`, but the gradient has the tensor's strides.
+
+    Torch's own takes them from the shard, which is wrong if shards are uneven. To mend a leaf's
+    gradient, torch 2.11 then gathers all of it on every rank.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        local = tensor.to_local()
+        whole = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+        ctx.spread = tensor.device_mesh, tensor.placements
+        ctx.whole, ctx.local = torch.empty_like(whole), torch.empty_like(local, device="meta")
+        return local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> DTensor:
+        if grad.stride() != ctx.local.stride():
+            grad = torch.empty_like(ctx.local, device=grad.device).copy_(grad)
+        mesh, placements = ctx.spread
+        return DTensor.from_local(
+            grad, mesh, placements, shape=ctx.whole.shape, stride=ctx.whole.stride()
+        )
 
 
 def has_channels_innermost(tensor: Tensor, layout: Layout) -> bool:

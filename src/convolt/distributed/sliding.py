@@ -1,7 +1,7 @@
 """Running a single-device sliding-window operator on a sharded input, piece by piece."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from convolt.distributed.sharding import Sharding
 
 # From a piece, its cells, and the operands as keywords, to exactly the piece's outputs.
 Operator = Callable[..., Tensor]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compile` breaks its graph here, since it cannot trace messages that are under way."""
+    disable: Callable[[_Function], _Function] = torch.compiler.disable
+    return disable(function)
 
 
 def slide(
