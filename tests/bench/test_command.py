@@ -154,9 +154,10 @@ def test_bad_usage_is_refused_before_anything_runs(bench, monkeypatch, arguments
     assert Path("layers.toml").read_text() == LAYERS
 
 
-def test_no_vendor_is_refused_where_our_kernels_cannot_run(bench, monkeypatch):
+def test_an_algorithm_is_refused_where_it_cannot_run(bench, monkeypatch):
+    monkeypatch.setattr("convolt.cli.bench.Runner", None)
     monkeypatch.setattr("convolt.cli.bench.describe", lambda device: Device(device, "plain"))
-    result = bench("--no-vendor")
+    result = bench("--algorithm", "banded")
     assert result.exit_code == 2
     assert "need Triton and an NVIDIA GPU" in result.stderr
 

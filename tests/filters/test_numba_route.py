@@ -346,5 +346,5 @@ def test_refusals_give_the_way_out(monkeypatch):
     cpu, gpu = (Device(torch.device(kind), kind) for kind in ("cpu", "cuda"))
     assert ROUTE.why_not(cpu) is None
     assert "cuda" in ROUTE.why_not(gpu)
-    monkeypatch.setattr(numba_route, "_has_numba", lambda: False)
+    monkeypatch.setattr(numba_route, "has_numba", lambda: False)
     assert "convolt[cpu]" in ROUTE.why_not(cpu)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from convolt.algorithms import planes
 from convolt.algorithms.base import Prepared
 from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels, why_not_padded
 from convolt.problems.conv import ConvProblem, Pass
@@ -20,6 +21,8 @@ class Depthwise:
         window = problem.window
         if problem.group_in_channels != 1:
             return f"needs one input channel a group, got {problem.group_in_channels}"
+        if planes.runs_on_cpu(problem):
+            return planes.why_not(problem)
         if max(window.kernel[-1], window.stride[-1]) > _LONGEST_ROW:
             return f"needs a kernel and a stride of up to {_LONGEST_ROW} on the last axis"
         for operand in (problem.input, problem.output):
@@ -30,15 +33,21 @@ class Depthwise:
         return why_not_padded(problem) or why_no_kernels(problem)
 
     def widens_nonfinite(self, problem: ConvProblem) -> bool:
+        if planes.runs_on_cpu(problem):
+            return False
         # As for the implicit GEMM. A history and its input each read zeros in the other's place.
         return problem.computes is not Pass.FORWARD or problem.history is not None
 
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
+        if planes.runs_on_cpu(problem):
+            return (None,)
         from convolt.algorithms.lowering import strips
 
         return strips.candidates(Layer.of(problem))
 
     def prepare(self, problem: ConvProblem, config: Any) -> Prepared:
+        if planes.runs_on_cpu(problem):
+            return planes.prepare(problem)
         from convolt.algorithms.lowering import strips
 
         return record(problem, lambda program, layer: strips.lower(program, layer, config))

@@ -3,23 +3,18 @@
 Torch pads only with zeros, and equally on both sides. Any other padding is written out.
 """
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from convolt.algorithms.base import Prepared, Runner
-from convolt.algorithms.torch_epilogue import finish, working_dtype
-from convolt.algorithms.vendor_faults import Detours, same_cells
+from convolt.algorithms.base import Prepared
+from convolt.algorithms.steps import Step, completed, delivering, step_dtype
+from convolt.algorithms.vendor_faults import Detours
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import Operand
-
-# A `Runner`'s arguments without `out` -> a result in whatever memory order torch likes
-_Step = Callable[..., Tensor]
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -46,27 +41,13 @@ class Vendor:
         """The workspace counts the copies made here; torch does not tell its own."""
         padding = WrittenPadding(problem)
         detours = Detours(problem, padding.shape)
-        step = detours.around_torch(_torch_pass(problem, padding))
-        copied = 0
-        if problem.dtype.is_complex:
-            step = _by_parts(step)
-        if problem.window.flip:
-            step = _flipping(step, problem)
-            copied += problem.weight.numel
-        if padding.is_needed:
-            step = _padding(step, problem, padding)
-            copied += math.prod(padding.shape)
-        dtype = problem.dtype
-        if problem.has_epilogue:
-            dtype = working_dtype(dtype, problem.result_dtype, scaled=bool(problem.scale))
-            step = _finishing(step, problem, dtype)
-            copied += problem.result.numel
-            copied += sum(each.numel for each in problem.operands) * (dtype != problem.dtype)
-        workspace = copied * dtype.itemsize + detours.copied_bytes
-        return Prepared(_delivering(detours.around_all(step), problem), workspace)
+        core = detours.around_torch(_torch_pass(problem, padding))
+        step, copied_bytes = completed(core, problem, padding, step_dtype(problem))
+        workspace = copied_bytes + detours.copied_bytes
+        return Prepared(delivering(detours.around_all(step), problem), workspace)
 
 
-def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
+def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
     """The pass on an input that already holds its written padding."""
     window, groups = problem.window, problem.groups
     stride, dilation, padding = window.stride, window.dilation, written.left_to_torch
@@ -109,7 +90,7 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
         result: Tensor = _convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
         return result
 
-    step: _Step
+    step: Step
     if problem.computes is Pass.FORWARD:
         step = forward
     elif problem.computes is Pass.WEIGHT_GRAD:
@@ -121,72 +102,3 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> _Step:
     if lifted:
         return lambda a, b, bias: step(a.unsqueeze(2), b.unsqueeze(2), bias).squeeze_(2)
     return step
-
-
-def _by_parts(step: _Step) -> _Step:
-    """A complex pass as four real ones."""
-
-    def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        real_bias, imaginary_bias = (None, None) if bias is None else (bias.real, bias.imag)
-        return torch.complex(
-            step(a.real, b.real, real_bias) - step(a.imag, b.imag, None),
-            step(a.real, b.imag, imaginary_bias) + step(a.imag, b.real, None),
-        )
-
-    return run
-
-
-def _flipping(step: _Step, problem: ConvProblem) -> _Step:
-    taps = tuple(range(2, 2 + problem.window.rank))
-    if problem.computes is Pass.WEIGHT_GRAD:
-        return lambda input, output, bias: step(input, output, bias).flip(taps)
-    return lambda first, weight, bias: step(first, weight.flip(taps), bias)
-
-
-def _padding(step: _Step, problem: ConvProblem, padding: WrittenPadding) -> _Step:
-    if problem.computes is not Pass.INPUT_GRAD:
-        return lambda a, b, bias, *fused: step(padding.pad(a, *fused[2:]), b, bias)
-    per_channel = (-1,) + (1,) * problem.window.rank
-
-    def run(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # The bias comes last, or a border cell would get it once for each of its images.
-        result = padding.fold(step(output, weight, None))
-        return result if bias is None else result.add_(bias.view(per_channel))
-
-    return run
-
-
-def _finishing(step: _Step, problem: ConvProblem, dtype: torch.dtype) -> _Step:
-    """The pass in `dtype`, and then its epilogue."""
-    is_exact = problem.dtype is torch.int8
-
-    def run(first: Tensor, second: Tensor, bias: Tensor | None, *fused: Any) -> Tensor:
-        scale, residual, _ = fused or (None, None, None)
-        inner = None
-        if bias is not None and bias.dtype == dtype and scale is None and not is_exact:
-            inner, bias = bias, None
-        sums = step(first.to(dtype), second.to(dtype), inner, *(fused if problem.history else ()))
-        if is_exact:
-            sums = sums.round_()  # in case the vendor went by way of a transform
-        return finish(sums, bias, scale, residual, problem.activation, problem.result_dtype)
-
-    return run
-
-
-def _delivering(step: _Step, problem: ConvProblem) -> Runner:
-    """Give the result the promised strides, with a copy only if its cells lie elsewhere."""
-    shape, strides = problem.result.shape, problem.result.strides
-    is_fused = problem.has_epilogue or problem.history
-
-    def run(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *fused: Any) -> Tensor:
-        result = step(a, b, bias, *(fused if is_fused else ()))
-        if out is None:
-            found = result.stride()
-            if found == strides:
-                return result
-            if same_cells(shape, found, strides):
-                return result.as_strided_(shape, strides)
-            out = result.new_empty_strided(shape, strides)
-        return out.copy_(result)
-
-    return run

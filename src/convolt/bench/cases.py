@@ -18,7 +18,7 @@ from convolt.bench.operands import ConvOperands, empty, randomize
 from convolt.bench.window_cases import DeformCases, PatchCases, PoolCases
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plans import Plan
-from convolt.planning.copies import copy_builds
+from convolt.planning.copies import copies_by_numba, copy_builds
 from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import KernelBuild
 
@@ -101,8 +101,10 @@ class _LayoutCases:
             ordered = (result.movedim(1, -1) if to_last else result).is_contiguous()
             return 0.0 if ordered and torch.equal(result, source) else float("inf")
 
+        target = self._empty(pass_name.removeprefix("to_channels_"))
+        on_cpu = "numba" if copies_by_numba(source, target) else "vendor"
         return Case(
-            algorithm="transpose" if self.builds(pass_name, order) else "vendor",
+            algorithm="transpose" if self.builds(pass_name, order) else on_cpu,
             convolt=functools.partial(change, source),
             torch=by_torch,
             dtype=source.dtype,

@@ -11,6 +11,7 @@ from rich.console import Console
 from typer import Option
 
 import convolt
+from convolt.algorithms.planes import CPU_ALGORITHMS
 from convolt.bench import results
 from convolt.bench.blur_inputs import read_photos
 from convolt.bench.layer_files import SUITES, load_layers
@@ -128,10 +129,12 @@ def _check_algorithm(settings: Settings) -> None:
     if settings.algorithm == "vendor" and not settings.vendor:
         raise ValueError("--algorithm vendor contradicts --no-vendor; leave one out.")
     needs_ours = not settings.vendor or settings.algorithm not in (None, "vendor")
-    if needs_ours and not describe(settings.device).capability:
+    is_on_cpu = settings.device.type == "cpu" and settings.algorithm in (None, *CPU_ALGORITHMS)
+    if needs_ours and not (is_on_cpu or describe(settings.device).capability):
         raise ValueError(
-            f"convolt's own kernels need Triton and an NVIDIA GPU from Ampere on, so they cannot "
-            f"run on {settings.device}; leave out --no-vendor and --algorithm."
+            f"these kernels need Triton and an NVIDIA GPU from Ampere on, so they cannot run on "
+            f"{settings.device}; leave out --no-vendor and --algorithm. A CPU can run "
+            f"{' and '.join(CPU_ALGORITHMS)}."
         )
 
 

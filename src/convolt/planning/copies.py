@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from convolt.problems.operand import Operand
-from convolt.runtime.devices import describe
+from convolt.runtime.devices import describe, has_numba
 
 if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild
@@ -40,8 +40,6 @@ def copy_builds(source: Tensor, target: Tensor) -> tuple[KernelBuild, ...]:
 def copies_by_numba(source: Tensor, target: Tensor) -> bool:
     if not source.is_cpu or source.nbytes < _LEAST_CPU_BYTES or source.is_conj() or source.is_neg():
         return False
-    from convolt.algorithms.windows.numba_route import has_numba
-
     if not has_numba():
         return False
     from convolt.algorithms.windows import numba_reorder

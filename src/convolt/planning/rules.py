@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from convolt.algorithms.planes import runs_on_cpu
+from convolt.planning.cpu_rules import depthwise_beats_onednn
 from convolt.planning.suited import PLAIN, TILE_CHANNELS, suited_algorithms
 from convolt.planning.tasks import Geometry
 from convolt.planning.traits import (
@@ -55,6 +57,8 @@ def is_small(geometry: Geometry) -> bool:
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     device = problem.device
+    if runs_on_cpu(problem):
+        return depthwise_beats_onednn(problem)
     if problem.dtype in LARGEST:
         return True  # the vendor has to widen them, and int8 to float64
     if device.interpreted or device.capability not in MEASURED_CAPABILITIES:

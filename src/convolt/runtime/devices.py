@@ -30,6 +30,11 @@ def describe(device: torch.device) -> Device:
     return Device(device, device.type)
 
 
+@functools.cache
+def has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
 def check_precision(dtype: torch.dtype, device: torch.device) -> None:
     if dtype is FP8 and device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)

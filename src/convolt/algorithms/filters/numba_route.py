@@ -1,7 +1,6 @@
 """Separable filters on the CPU, by Numba kernels."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from convolt.problems.device import Device
 from convolt.problems.integers import ceil_div, round_up
 from convolt.problems.window import PADDING_MODES
 from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.devices import has_numba
 from convolt.runtime.pages import prefer_huge_pages
 from convolt.runtime.threads import share, threads_for
 
@@ -29,7 +29,7 @@ class NumbaRoute:
     def why_not(self, device: Device) -> str | None:
         if device.torch_device.type != "cpu":
             return f"needs the CPU, got {device.torch_device}"
-        if not _has_numba():
+        if not has_numba():
             return "needs Numba: pip install 'convolt[cpu]'"
         return None
 
@@ -73,11 +73,6 @@ class NumbaRoute:
 
         prefer_huge_pages(targets.tensors[0], schedule.cells * targets.dtype.itemsize)
         share(work, schedule.threads)
-
-
-@functools.cache
-def _has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None
 
 
 def _sum_dtype(filtering: Filtering) -> torch.dtype:

@@ -1,7 +1,5 @@
 """Patches and max pooling on the CPU, by Numba kernels. Only `prepare` imports Numba."""
 
-import functools
-import importlib.util
 import math
 
 import torch
@@ -10,6 +8,7 @@ from convolt.algorithms.windows import Runner
 from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import FLOATS, Direction, Kind, Sliding, SlidingProblem
+from convolt.runtime.devices import has_numba
 
 _WIDEST_ROW = 1 << 30  # the kernels mask a row's ends in int32
 _WIDEST_STRIDE = 1 << 24
@@ -72,8 +71,3 @@ def _visits(sliding: Sliding) -> int:
 
 def _always_meets_image(slide: Slide) -> bool:
     return max(slide.before, slide.after) < slide.span and slide.dilation <= slide.size
-
-
-@functools.cache
-def has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None

@@ -27,6 +27,12 @@ def subroutine(function: Function) -> Function:
     return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A `subroutine` that LLVM must inline. A call would pass each field of a tuple on its own."""
+    options = _OPTIONS | {"no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, register_jitable(**options)(function))
+
+
 def kernel(function: Function, variant: object) -> Function:
     """Compiled at its first call; it releases the GIL. `variant` names its arguments' types."""
     jit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True)

@@ -1,6 +1,6 @@
 """`unfold` and `fold`. Both pass through the columns in memory order, one tap after another."""
 
-from convolt.kernels.cpu.inlining import inlined
+from convolt.kernels.cpu.compiler import inlined
 from convolt.kernels.cpu.lanes import LANES, filled, load_spaced, select, store_up_to, within
 from convolt.kernels.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.kernels.cpu.vectors import add, load, store, zeros

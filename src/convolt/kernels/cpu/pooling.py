@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from convolt.kernels.cpu.inlining import inlined
+from convolt.kernels.cpu.compiler import inlined
 from convolt.kernels.cpu.lanes import (
     LANES,
     filled,

@@ -6,8 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from convolt.kernels.cpu.compiler import REGISTER_BYTES
-from convolt.kernels.cpu.inlining import inlined
+from convolt.kernels.cpu.compiler import REGISTER_BYTES, inlined
 from convolt.kernels.cpu.pointers import Pointer, address_of, claim, prefetch
 
 _PREFETCHED_BYTES = 128  # along each row: a tile has more rows than the processor follows

@@ -6,7 +6,7 @@ contiguous box of one written plane, so each cell has one writer whatever the nu
 
 from typing import NamedTuple
 
-from convolt.kernels.cpu.inlining import inlined
+from convolt.kernels.cpu.compiler import inlined
 from convolt.kernels.cpu.lanes import LANES, filled, store_up_to
 from convolt.kernels.cpu.pointers import Pointer, claim
 from convolt.kernels.cpu.vectors import load, store

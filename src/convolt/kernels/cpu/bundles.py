@@ -1,0 +1,118 @@
+"""Vectors whose registers lie a gap apart in memory, such as one column of several rows."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from convolt.kernels.cpu.casts import call_llvm, cell_type
+from convolt.kernels.cpu.compiler import REGISTER_BYTES
+
+_INDEX = ir.IntType(32)
+
+
+@intrinsic
+def load_spaced(_: Any, pointer: Any, gap: Any, like: Any) -> Any:
+    """Register `i` of a vector like the one given comes from `pointer + i * gap`."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        places = _places(builder, values[0], values[1], like)
+        return _joined(builder, [builder.load(place, align=1) for place in places])
+
+    return like(pointer, types.int64, like), emit
+
+
+@intrinsic
+def store_spaced(_: Any, pointer: Any, gap: Any, vector: Any) -> Any:
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        places = _places(builder, values[0], values[1], vector)
+        for place, register in zip(places, _split(builder, values[2], vector), strict=True):
+            builder.store(register, place, align=1)
+
+    return types.void(pointer, types.int64, vector), emit
+
+
+@intrinsic
+def slid(_: Any, vector: Any, register: Any) -> Any:
+    """Without its first register, and with another after its last."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        return _joined(builder, [*_split(builder, values[0], vector)[1:], values[1]])
+
+    return vector(vector, register), emit
+
+
+@intrinsic
+def add_products(_: Any, total: Any, left: Any, right: Any, real_lanes: Any) -> Any:
+    """One register, plus the products of two vectors' registers in its first `real_lanes`."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        sums = values[0]
+        for pair in zip(*(_split(builder, value, left) for value in values[1:3]), strict=True):
+            sums = call_llvm(builder, "fmuladd", *pair, sums)
+        lanes = ir.VectorType(_INDEX, total.lanes)(list(range(total.lanes)))
+        limit = _repeated(builder, builder.trunc(values[3], _INDEX), total.lanes)
+        return builder.select(builder.icmp_signed("<", lanes, limit), sums, values[0])
+
+    return total(total, left, right, types.int64), emit
+
+
+@intrinsic
+def add_total(_: Any, place: Any, register: Any) -> Any:
+    """Add the sum of the lanes to a float64 in memory."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        sums = values[1]
+        while half := sums.type.count // 2:
+            sums = builder.fadd(_lanes(builder, sums, 0, half), _lanes(builder, sums, half, half))
+        total = builder.fpext(builder.extract_element(sums, _INDEX(0)), ir.DoubleType())
+        builder.store(builder.fadd(builder.load(values[0]), total), values[0])
+
+    return types.void(place, register), emit
+
+
+@intrinsic
+def filled(_: Any, like: Any, value: Any) -> Any:
+    """A float64 value in every lane."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        cell = builder.fptrunc(values[1], cell_type(like.cell_dtype))
+        return _repeated(builder, cell, like.lanes)
+
+    return like(like, types.float64), emit
+
+
+def _width(vector: Any) -> int:
+    return int(REGISTER_BYTES // vector.cell_dtype.itemsize)
+
+
+def _repeated(builder: ir.IRBuilder, cell: ir.Value, lanes: int) -> ir.Value:
+    first = builder.insert_element(ir.VectorType(cell.type, lanes)(None), cell, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes)(None))
+
+
+def _places(builder: ir.IRBuilder, pointer: Any, gap: Any, vector: Any) -> list[ir.Value]:
+    register = ir.VectorType(cell_type(vector.cell_dtype), _width(vector)).as_pointer()
+    offsets = [builder.mul(gap, gap.type(i)) for i in range(vector.lanes // _width(vector))]
+    return [builder.bitcast(builder.gep(pointer, [offset]), register) for offset in offsets]
+
+
+def _lanes(builder: ir.IRBuilder, value: ir.Value, first: int, count: int) -> ir.Value:
+    chosen = ir.VectorType(_INDEX, count)(list(range(first, first + count)))
+    return builder.shuffle_vector(value, value, chosen)
+
+
+def _split(builder: ir.IRBuilder, value: ir.Value, vector: Any) -> list[ir.Value]:
+    width = _width(vector)
+    return [_lanes(builder, value, first, width) for first in range(0, vector.lanes, width)]
+
+
+def _joined(builder: ir.IRBuilder, registers: list[ir.Value]) -> ir.Value:
+    """Of a power of two of registers. LLVM takes them apart again at no cost."""
+    while len(registers) > 1:
+        count = 2 * registers[0].type.count
+        both = ir.VectorType(_INDEX, count)(list(range(count)))
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [builder.shuffle_vector(low, high, both) for low, high in pairs]
+    return registers[0]

@@ -1,0 +1,42 @@
+"""Where our CPU kernels beat oneDNN, fitted to `benchmarks/cpu-depthwise.toml` on x86."""
+
+import math
+
+import torch
+
+from convolt.planning.traits import is_channels_first
+from convolt.problems.conv import ConvProblem, Pass
+
+_FEWEST_PRODUCTS = 2**22  # below which the gain could never repay a compile
+_LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
+_FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
+_FULL_ROW = 28  # cells
+_LARGE_ELEMENTS = 2**20  # of which oneDNN's copies in its own order leave the cache
+_PLANE_PRODUCTS = 2**10, 2**12  # that repay copying a plane: channels-first, and in other orders
+
+
+def depthwise_beats_onednn(problem: ConvProblem) -> bool:
+    if problem.group_in_channels != 1 or problem.group_out_channels != 1:
+        return False
+    if problem.dtype not in (torch.float32, torch.float64) or problem.products < _FEWEST_PRODUCTS:
+        return False
+    window, row = problem.window, problem.output.shape[-1]
+    taps, is_first = math.prod(window.kernel), is_channels_first(problem)
+    if problem.dtype is torch.float64:  # which torch convolves one group at a time
+        return True
+    if problem.groups < _FEW_CHANNELS and row >= _FULL_ROW and window.rank > 1:
+        return True
+    if problem.computes is Pass.WEIGHT_GRAD:  # oneDNN's kernel ends at 3 taps, and at 2-D
+        is_worth_a_copy = (
+            taps * math.prod(problem.output.shape[2:]) >= _PLANE_PRODUCTS[not is_first]
+        )
+        return is_worth_a_copy and (window.kernel[-1] > 3 or window.rank == 3)
+    has_long_rows = window.kernel[-1] >= _LONG_ROW
+    is_plain = is_first and max(window.stride) == 1
+    is_large = is_plain and row >= 2 * _FULL_ROW and problem.input.numel >= _LARGE_ELEMENTS
+    if problem.computes is Pass.FORWARD:
+        is_volume = is_plain and window.rank == 3 and 2 * row >= _FULL_ROW
+        return is_large or is_volume or (is_first and has_long_rows)
+    if window.rank == 2:
+        return is_large or (has_long_rows and row >= _FULL_ROW)
+    return window.rank == 3

@@ -1,0 +1,107 @@
+"""`depthwise` and `direct` on the CPU's own kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convolt
+from convolt.algorithms import planes
+from convolt.check.convolutions import convolution
+from convolt.check.draws import Dice
+from convolt.planning import cache
+from convolt.planning.choice import choose
+from convolt.planning.options import Options
+from convolt.problems.conv import Pass
+from convolt.problems.device import Device
+from kernels.kernel_cases import Case, check
+
+CPU = Device(torch.device("cpu"), "cpu")
+DEPTHWISE = Case((19, 37), (1, 1), 5, before=2, groups=3, order="first", dtype=torch.float32)
+CASES = {
+    "plain": DEPTHWISE,
+    "1-D, with whole bundles and a rest": replace(DEPTHWISE, size=(300,)),
+    "3-D, chained along the depth": replace(DEPTHWISE, size=(17, 3, 20), kernel=(5, 1, 1)),
+    "strided": replace(DEPTHWISE, stride=(2, 3), order="last"),
+    "stride past the kernel": replace(DEPTHWISE, kernel=2, stride=(5, 40), before=0),
+    "dilated": replace(DEPTHWISE, dilation=(2, 3), stride=(2, 1), order="gaps"),
+    "kernel past the image": replace(DEPTHWISE, size=(3, 2), kernel=9, before=4),
+    "multiplier": replace(DEPTHWISE, channels=(1, 3), mode="reflect", flip=True),
+    "many blocks": replace(DEPTHWISE, size=(140_000,), batch=1, groups=1),
+    "bfloat16": replace(DEPTHWISE, mode="circular", dtype=torch.bfloat16),
+    "float64": replace(DEPTHWISE, dtype=torch.float64),
+}
+every_pass = pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+
+
+@pytest.fixture
+def real_cpu(monkeypatch):
+    """Without a GPU, the CPU otherwise stands for Triton's interpreter."""
+    monkeypatch.setattr(cache, "describe", lambda _: CPU)
+    cache._choose.cache_clear()
+    yield
+    cache._choose.cache_clear()
+
+
+@every_pass
+@pytest.mark.parametrize("name", CASES)
+def test_depthwise(name, computes):
+    check("depthwise", CASES[name].problem(computes, CPU))
+
+
+def test_direct_on_random_problems():
+    for number in range(60):
+        case = convolution(Dice(f"planes {number}"), CPU, lambda name, *_: name == "direct")
+        assert [probe.fault() for probe in case.probes] == [None], case.title
+
+
+@pytest.mark.usefixtures("real_cpu")
+@pytest.mark.parametrize("shape", [(2, 2, 11, 21), (2, 2, 150)], ids=str)
+def test_a_nan_reaches_only_what_depends_on_it(shape):
+    taps = (3,) * (len(shape) - 2)
+    for cell in (0, -1, shape[-1] - 1):
+        x, w = torch.randn(shape), torch.randn(2, 1, *taps, requires_grad=True)
+        x.view(-1)[cell] = torch.nan
+        with convolt.options(vendor=False, exact_nonfinite=True):
+            y = convolt.conv(x, w, groups=2)
+        expected = (F.conv1d, F.conv2d)[len(taps) - 1](x.double(), w.double(), groups=2)
+        assert torch.equal(y.isnan(), expected.isnan())
+        ours, theirs = (torch.autograd.grad(each.sum(), w)[0] for each in (y, expected))
+        assert torch.equal(ours.isnan(), theirs.isnan())
+
+
+@pytest.mark.usefixtures("real_cpu")
+def test_threads_change_no_bit(monkeypatch):
+    x, w = (torch.randn(shape, requires_grad=True) for shape in ((3, 4, 30, 40), (10, 2, 3, 3)))
+    found = []
+    for threads in (1, 3):
+        monkeypatch.setattr(planes, "threads_for", lambda _, threads=threads: threads)
+        with convolt.options(vendor=False):
+            y = convolt.conv(x, w, groups=2)
+        found.append([y, *torch.autograd.grad(y, (x, w), y)])
+    assert all(map(torch.equal, *found))
+
+
+def test_a_vast_padding_is_not_written_out():
+    sparse = replace(DEPTHWISE, kernel=3, dilation=2**20, before=2**20)
+    assert "write out the padding" in planes.why_not(sparse.problem(Pass.FORWARD, CPU))
+
+
+def chosen(case, computes, **options):
+    return choose(case.problem(computes, CPU), Options(**options)).algorithm
+
+
+@every_pass
+def test_the_default_choice(computes, monkeypatch):
+    large = replace(DEPTHWISE, size=(40, 40), kernel=21, before=10, groups=64)
+    assert chosen(large, computes) == "depthwise"
+    for others in (DEPTHWISE, replace(large, kernel=3, before=1, order="last", batch=64)):
+        assert chosen(others, computes) == "vendor"
+    dense = replace(large, channels=(16, 16), groups=1)
+    assert (chosen(dense, computes), chosen(dense, computes, vendor=False)) == ("vendor", "direct")
+
+    monkeypatch.setattr(planes, "has_numba", lambda: False)
+    assert chosen(large, computes) == "vendor"
+    with pytest.raises(ValueError, match=r"convolt\[cpu\]"):
+        chosen(large, computes, vendor=False)
