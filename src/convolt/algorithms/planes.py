@@ -72,11 +72,7 @@ class _PlanarPass:
         axes = list(map(adjoint_axis if is_adjoint else forward_axis, *sizes, *settings))
         self._flat = flat = Flat.of(axes, REGISTER_BYTES // dtype.itemsize, BUNDLE)
 
-        shape, strides = (
-            padding.shape if is_adjoint else problem.output.shape,
-            problem.result.strides,
-        )
-        self._target = Operand.dense(shape, channels_last=strides[1] < strides[-1])
+        self._target_shape = padding.shape if is_adjoint else problem.output.shape
         summed = problem.group_out_channels if is_adjoint else problem.group_in_channels
         # The last bundle reads on into the target, and at most one gap beyond it.
         beyond = max(flat.gaps[flat.along], math.prod(window.kernel) * flat.lanes)
@@ -85,10 +81,11 @@ class _PlanarPass:
     @property
     def workspace_bytes(self) -> int:
         """With as many threads as torch has now."""
-        cells = threads_for(self._problem.products) * self._scratch_cells
-        return (
-            cells * self._dtype.itemsize + 2 * self._problem.weight.numel * torch.float64.itemsize
-        )
+        problem, result = self._problem, self._problem.result
+        cells = threads_for(problem.products) * self._scratch_cells
+        if result.strides != Operand.dense(result.shape, channels_last=False).strides:
+            cells += result.numel
+        return cells * self._dtype.itemsize + 2 * problem.weight.numel * torch.float64.itemsize
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         if self._problem.computes is Pass.WEIGHT_GRAD:
@@ -98,7 +95,8 @@ class _PlanarPass:
     def _convolve(self, source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         from convolt.kernels.cpu.planes import convolve
 
-        target = source.new_empty_strided(self._target.shape, self._target.strides)
+        # Channels-first, or threads would write the same cache lines.
+        target = source.new_empty(self._target_shape)
         prefer_huge_pages(target, target.nbytes)
         tables = self._tables(source, target)
         weights = torch.unflatten(weight.flatten(2), 0, (self._problem.groups, -1))

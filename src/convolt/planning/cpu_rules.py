@@ -1,4 +1,4 @@
-"""Where our CPU kernels beat oneDNN, fitted to `benchmarks/cpu-depthwise.toml` on x86."""
+"""Where our CPU kernels beat oneDNN, fitted on one x86 processor."""
 
 import math
 
@@ -11,7 +11,6 @@ _FEWEST_PRODUCTS = 2**22  # below which the gain could never repay a compile
 _LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
 _FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
 _FULL_ROW = 28  # cells
-_LARGE_ELEMENTS = 2**20  # of which oneDNN's copies in its own order leave the cache
 _PLANE_PRODUCTS = 2**10, 2**12  # that repay copying a plane: channels-first, and in other orders
 
 
@@ -32,11 +31,9 @@ def depthwise_beats_onednn(problem: ConvProblem) -> bool:
         )
         return is_worth_a_copy and (window.kernel[-1] > 3 or window.rank == 3)
     has_long_rows = window.kernel[-1] >= _LONG_ROW
-    is_plain = is_first and max(window.stride) == 1
-    is_large = is_plain and row >= 2 * _FULL_ROW and problem.input.numel >= _LARGE_ELEMENTS
     if problem.computes is Pass.FORWARD:
-        is_volume = is_plain and window.rank == 3 and 2 * row >= _FULL_ROW
-        return is_large or is_volume or (is_first and has_long_rows)
-    if window.rank == 2:
-        return is_large or (has_long_rows and row >= _FULL_ROW)
-    return window.rank == 3
+        is_volume = window.rank == 3 and max(window.stride) == 1 and 2 * row >= _FULL_ROW
+        return is_first and (is_volume or has_long_rows)
+    if window.rank == 3:
+        return is_first or window.kernel[-1] > 3
+    return window.rank == 2 and has_long_rows and row >= _FULL_ROW
