@@ -1,5 +1,6 @@
 """`depthwise` and `direct` on the CPU's own kernels."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from convolt.planning.choice import choose
 from convolt.planning.options import Options
 from convolt.problems.conv import Pass
 from convolt.problems.device import Device
+from convolt.runtime.devices import has_numba
 from kernels.kernel_cases import Case, check
 
 CPU = Device(torch.device("cpu"), "cpu")
@@ -83,6 +85,23 @@ def test_threads_change_no_bit(monkeypatch):
     assert all(map(torch.equal, *found))
 
 
+@pytest.mark.usefixtures("real_cpu")
+def test_fsdp_can_still_free_the_parameters():
+    layer = convolt.nn.Conv2d(2, 2, 3, groups=2, dtype=torch.float64)
+    with convolt.options(vendor=False):
+        layer(torch.randn(1, 2, 5, 5, dtype=torch.float64)).sum().backward()
+    for tensor in (layer.weight, layer.bias, layer.weight.grad):
+        assert tensor.untyped_storage().resizable()
+
+
+def test_a_numba_that_cannot_compile_counts_as_absent(monkeypatch):
+    assert has_numba.__wrapped__()
+    monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
+    assert not has_numba.__wrapped__()
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert not has_numba.__wrapped__()
+
+
 def test_a_vast_padding_is_not_written_out():
     sparse = replace(DEPTHWISE, kernel=3, dilation=2**20, before=2**20)
     assert "write out the padding" in planes.why_not(sparse.problem(Pass.FORWARD, CPU))
@@ -98,6 +117,8 @@ def test_the_default_choice(computes, monkeypatch):
     assert chosen(large, computes) == "depthwise"
     for others in (DEPTHWISE, replace(large, kernel=3, before=1, order="last", batch=64)):
         assert chosen(others, computes) == "vendor"
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    assert chosen(replace(large, size=(900, 900), groups=1), computes) == "vendor"
     dense = replace(large, channels=(16, 16), groups=1)
     assert (chosen(dense, computes), chosen(dense, computes, vendor=False)) == ("vendor", "direct")
 

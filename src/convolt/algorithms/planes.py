@@ -58,6 +58,11 @@ def prepare(problem: ConvProblem) -> Prepared:
     return Prepared(delivering(step, problem), copied_bytes + core.workspace_bytes)
 
 
+def _array(tensor: Tensor) -> np.ndarray:
+    """A dense copy. FSDP could never again free a storage that NumPy has seen."""
+    return tensor.clone(memory_format=torch.contiguous_format).numpy(force=True)
+
+
 class _PlanarPass:
     """The pass on an input that already holds its written padding."""
 
@@ -102,9 +107,8 @@ class _PlanarPass:
         weights = torch.unflatten(weight.flatten(2), 0, (self._problem.groups, -1))
         if self._problem.computes is Pass.INPUT_GRAD:
             weights = weights.transpose(1, 2)
-        # Fresh arrays are dense and writable, so that Numba always sees the same types.
-        ordered = weights.numpy(force=True).take(tables.numbers, -1)
-        terms = np.zeros(target.shape[1]) if bias is None else bias.numpy(force=True).astype(float)
+        ordered = _array(weights).take(tables.numbers, -1)
+        terms = np.zeros(target.shape[1]) if bias is None else _array(bias.double())
         self._run(convolve, source, target, tables, len(source), ordered, terms)
         return target
 
@@ -114,9 +118,9 @@ class _PlanarPass:
         shape, tables = self._problem.weight.shape, self._tables(input, grad)
         totals = np.zeros((*shape[:2], len(tables.numbers)))
         self._run(correlate, input, grad, tables, 1, totals)
-        return (
-            torch.from_numpy(totals.take(tables.numbers.argsort(), -1)).to(self._dtype).view(shape)
-        )
+        return torch.tensor(
+            totals.take(tables.numbers.argsort(), -1), dtype=self._dtype, device=input.device
+        ).view(shape)
 
     def _tables(self, source: Tensor, target: Tensor) -> Tables:
         problem, strides = self._problem, (source.stride()[2:], target.stride()[2:])

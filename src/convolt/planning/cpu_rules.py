@@ -6,11 +6,14 @@ import torch
 
 from convolt.planning.traits import is_channels_first
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.runtime.threads import threads_for
 
 _FEWEST_PRODUCTS = 2**22  # below which the gain could never repay a compile
 _LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
 _FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
 _FULL_ROW = 28  # cells
+_MOST_PHASES = 64  # of a stride; each takes time to plan
+_MOST_THREADS_A_PLANE = 2  # that oneDNN could use, where we use one
 _PLANE_PRODUCTS = 2**10, 2**12  # that repay copying a plane: channels-first, and in other orders
 
 
@@ -21,8 +24,13 @@ def depthwise_beats_onednn(problem: ConvProblem) -> bool:
         return False
     window, row = problem.window, problem.output.shape[-1]
     taps, is_first = math.prod(window.kernel), is_channels_first(problem)
+    if math.prod(window.stride) > _MOST_PHASES:
+        return False
     if problem.dtype is torch.float64:  # which torch convolves one group at a time
         return True
+    samples = 1 if problem.computes is Pass.WEIGHT_GRAD else problem.input.shape[0]
+    if samples * problem.groups * _MOST_THREADS_A_PLANE < threads_for(problem.products):
+        return False
     if problem.groups < _FEW_CHANNELS and row >= _FULL_ROW and window.rank > 1:
         return True
     if problem.computes is Pass.WEIGHT_GRAD:  # oneDNN's kernel ends at 3 taps, and at 2-D

@@ -123,7 +123,7 @@ def prefers_numba(sliding: Sliding, direction: Direction, dtype: torch.dtype) ->
     from convolt.algorithms.windows import numba_route
 
     call = sliding, direction, dtype
-    return numba_route.applies(*call) and numba_route.gains(*call)
+    return numba_route.gains(*call) and numba_route.applies(*call)  # which imports Numba
 
 
 @functools.lru_cache(maxsize=CAPACITY)

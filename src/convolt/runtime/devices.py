@@ -32,7 +32,12 @@ def describe(device: torch.device) -> Device:
 
 @functools.cache
 def has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None
+    """Whether it can compile. Another package may have brought one that this NumPy breaks."""
+    try:
+        import numba
+    except ImportError:
+        return False
+    return not numba.config.DISABLE_JIT
 
 
 def check_precision(dtype: torch.dtype, device: torch.device) -> None:

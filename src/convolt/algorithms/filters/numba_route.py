@@ -60,7 +60,7 @@ class NumbaRoute:
             samples=len(targets.shapes) * int(targets.shapes[0, SAMPLE]),
             places=schedule.places,
             modes=schedule.modes,
-            taps=windows.taps.to(sum_dtype).numpy(force=True),
+            taps=windows.taps.to(sum_dtype, copy=True).numpy(force=True),
             spans=windows.spans.numpy(),
             tiling=schedule.tiling,
             unclaimed=np.zeros(1, np.int64),
