@@ -14,6 +14,7 @@ from convolt.distributed.sharding import Sharding, has_channels_innermost, memor
 from convolt.distributed.sliding import slide, uncompiled
 from convolt.functional.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
 from convolt.functional.calls import FORMS
+from convolt.functional.epilogues import check_broadcasts
 from convolt.functional.layouts import Layout
 from convolt.functional.requests import Settings, read_request
 from convolt.planning.tasks import Shape
@@ -73,7 +74,7 @@ def conv(
     replicated = {"weight": weight, "bias": bias, "scale": scale, "residual": residual}
     sharded, residual_outputs = {}, range(shape[dim])
     if residual is not None:
-        _check_broadcasts(residual, shape)
+        check_broadcasts(residual, shape)
         if isinstance(residual, DTensor) and any(p.is_shard() for p in residual.placements):
             sharded["residual"] = _residual_shard(residual, result_sharding, shape)
             residual_outputs = shard_of(shape[dim], sharding.ranks, sharding.rank)
@@ -123,15 +124,6 @@ def conv(
         return result
     out.copy_(result)
     return out
-
-
-def _check_broadcasts(residual: Tensor, shape: Shape) -> None:
-    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-    if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
-        raise ValueError(
-            f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
-            f"result's, {shape}."
-        )
 
 
 def _residual_shard(residual: DTensor, result_sharding: Sharding, shape: Shape) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from convolt.functional.arguments import check_tensor
 from convolt.functional.requests import Request
 from convolt.ops.fused_checks import check_fused
-from convolt.planning.tasks import Fused
+from convolt.planning.tasks import Fused, Shape
 from convolt.problems.epilogue import LARGEST
 
 Extras = tuple[Any, ...]  # the fields of `Fused`, unchecked, in the caller's axes
@@ -52,15 +52,19 @@ def _read_scale(scale: Any, first: Tensor, out_dtype: Any) -> Tensor:
     return tensor.to(first.device) if tensor.dim() == 0 else tensor  # as in torch's arithmetic
 
 
+def check_broadcasts(residual: Tensor, shape: Shape) -> None:
+    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
+    if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
+            f"result's, {shape}."
+        )
+
+
 def _read_residual(residual: Tensor, request: Request) -> Tensor:
     check_tensor("residual", residual)
     shape = request.shape
     if tuple(residual.shape) != shape:
-        sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-        if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
-            raise ValueError(
-                f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
-                f"result's, {shape}."
-            )
+        check_broadcasts(residual, shape)
         residual = residual.expand(shape)
     return residual if request.layouts is None else request.layouts[2].to_torch(residual)

@@ -16,9 +16,8 @@ from convolt.planning.cache import CAPACITY
 from convolt.planning.options import Options, current_options
 from convolt.planning.tasks import Shape
 from convolt.problems.conv import Pass
+from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import ALIGNMENT
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _convolution = torch.convolution
 _cudnn_enabled = torch._C._get_cudnn_enabled
@@ -82,7 +81,7 @@ def torch_arguments(
     from convolt.planning.decision import leaves_to_torch
 
     # Only the drop-ins promise torch's memory order.
-    if form.drop_in_rank is None or dtype not in _DTYPES or Options.parse(options) != Options():
+    if form.drop_in_rank is None or dtype not in FLOATS or Options.parse(options) != Options():
         return None
     request = read_request(form, first, second, None, settings)
     geometry = request.task.geometry
@@ -90,10 +89,8 @@ def torch_arguments(
     if request.layouts or window.flip or not window.pads_with_zeros:
         return None
     extra = (0,) * window.rank
-    if is_transposed:  # torch's `output_padding`
-        sizes = geometry.input[2:], geometry.output[2:]
-        axes = zip(*sizes, window.before, window.span, window.stride, strict=True)
-        extra = tuple(n + 2 * pad - span - (m - 1) * step for n, m, pad, span, step in axes)
+    if is_transposed:
+        extra = geometry.output_padding
         if not all(0 <= cells < step for cells, step in zip(extra, window.stride, strict=True)):
             return None
     elif window.before != window.after:

@@ -36,6 +36,13 @@ class Geometry:
     weight: Shape
     output: Shape
 
+    @property
+    def output_padding(self) -> Shape:
+        """The cells that torch's transposed convolution, padded by `before`, would have to add."""
+        window, sizes = self.window, (self.input[2:], self.output[2:])
+        axes = zip(*sizes, window.before, window.span, window.stride, strict=True)
+        return tuple([n + 2 * pad - span - (m - 1) * step for n, m, pad, span, step in axes])
+
     def shape(self, computed_by: Pass) -> Shape:
         if computed_by is Pass.FORWARD:
             return self.output

@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 from convolt.kernels.cpu.casts import call_llvm, cell_type
 from convolt.kernels.cpu.compiler import REGISTER_BYTES
+from convolt.kernels.cpu.vectors import broadcast
 
 _INDEX = ir.IntType(32)
 
@@ -52,7 +53,7 @@ def add_products(_: Any, total: Any, left: Any, right: Any, real_lanes: Any) -> 
         for pair in zip(*(_split(builder, value, left) for value in values[1:3]), strict=True):
             sums = call_llvm(builder, "fmuladd", *pair, sums)
         lanes = ir.VectorType(_INDEX, total.lanes)(list(range(total.lanes)))
-        limit = _repeated(builder, builder.trunc(values[3], _INDEX), total.lanes)
+        limit = broadcast(builder, builder.trunc(values[3], _INDEX), total.lanes)
         return builder.select(builder.icmp_signed("<", lanes, limit), sums, values[0])
 
     return total(total, left, right, types.int64), emit
@@ -78,18 +79,13 @@ def filled(_: Any, like: Any, value: Any) -> Any:
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
         cell = builder.fptrunc(values[1], cell_type(like.cell_dtype))
-        return _repeated(builder, cell, like.lanes)
+        return broadcast(builder, cell, like.lanes)
 
     return like(like, types.float64), emit
 
 
 def _width(vector: Any) -> int:
     return int(REGISTER_BYTES // vector.cell_dtype.itemsize)
-
-
-def _repeated(builder: ir.IRBuilder, cell: ir.Value, lanes: int) -> ir.Value:
-    first = builder.insert_element(ir.VectorType(cell.type, lanes)(None), cell, _INDEX(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes)(None))
 
 
 def _places(builder: ir.IRBuilder, pointer: Any, gap: Any, vector: Any) -> list[ir.Value]:

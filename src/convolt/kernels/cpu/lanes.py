@@ -13,7 +13,7 @@ from numba.extending import intrinsic, models, register_model
 
 from convolt.kernels.cpu.casts import cast, cell_type
 from convolt.kernels.cpu.compiler import REGISTER_BYTES
-from convolt.kernels.cpu.vectors import Vector
+from convolt.kernels.cpu.vectors import Vector, broadcast
 
 LANES = REGISTER_BYTES // 4
 _SHUFFLED_STEPS = (1, 2, 3, 4)
@@ -38,7 +38,7 @@ def filled(_: Any, pointer: Any, number: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
         scalar = getattr(types, str(dtype).removeprefix("torch."))
-        return _spread(builder, context.cast(builder, values[1], number, scalar))
+        return broadcast(builder, context.cast(builder, values[1], number, scalar), LANES)
 
     return Vector(dtype, LANES)(pointer, number), emit
 
@@ -48,7 +48,9 @@ def within(_: Any, first: Any, step: Any, size: Any) -> Any:
     """The lanes for which `0 <= first + lane * step < size`, all of which must fit in an int32."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        firsts, steps, sizes = (_spread(builder, builder.trunc(each, _INT32)) for each in values)
+        firsts, steps, sizes = (
+            broadcast(builder, builder.trunc(each, _INT32), LANES) for each in values
+        )
         places = builder.add(firsts, builder.mul(steps, _lane_numbers(1)))
         return builder.icmp_unsigned("<", places, sizes)
 
@@ -139,12 +141,6 @@ def _lane_loader(module: ir.Module, cell: ir.Type) -> ir.Function:
             builder.store(item, builder.gep(lanes, [loop.index]))
         builder.ret_void()
     return function
-
-
-def _spread(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    blank = ir.VectorType(scalar.type, LANES)(None)
-    first = builder.insert_element(blank, scalar, _INT32(0))
-    return builder.shuffle_vector(first, blank, _lane_numbers(0))
 
 
 def _lane_numbers(step: int) -> ir.Constant:

@@ -77,12 +77,17 @@ def multiply_add(_: Any, vector: Any, factor: Any, total: Any) -> Any:
     """`vector * factor + total` for a scalar factor; fused, where the processor can."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        blank = ir.Constant(values[0].type, None)
-        first = builder.insert_element(blank, values[1], ir.IntType(32)(0))
-        factors = builder.shuffle_vector(first, blank, _llvm_type(torch.int32, vector.lanes)(None))
+        factors = broadcast(builder, values[1], vector.lanes)
         return call_llvm(builder, "fmuladd", values[0], factors, values[2])
 
     return total(vector, factor, total), emit
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    """For the code of intrinsics: a vector with the scalar in every lane."""
+    blank = ir.VectorType(scalar.type, lanes)(None)
+    first = builder.insert_element(blank, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, blank, _llvm_type(torch.int32, lanes)(None))
 
 
 def _llvm_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:

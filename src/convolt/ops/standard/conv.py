@@ -51,10 +51,6 @@ def _output_padding(geometry: Geometry) -> tuple[int, ...] | None:
     if set(window.mode) != {"zeros"} or not all(type(width) is int for width in window.before):
         return None
     added: list[int] = []
-    sizes = geometry.input[2:], geometry.output[2:]
-    for n, m, width, span, step in zip(
-        *sizes, window.before, window.span, window.stride, strict=True
-    ):
-        missing = n + 2 * width - span - (m - 1) * step
+    for missing, step in zip(geometry.output_padding, window.stride, strict=True):
         added += [cells for cells in range(step) if statically_known_true(missing == cells)]
     return tuple(added) if len(added) == window.rank else None
