@@ -25,7 +25,12 @@ POOLS = {name: case for name, case in test_pooling.CASES.items() if name != "ove
     **{f"stride {n}": Case((2, 2, 5, 150), 3, n, before=1) for n in range(1, 6)},
 }
 PATCHES = {name: case for name, case in test_patches.CASES.items() if case.mode == "zeros"} | {
-    f"stride {n}": Case((2, 2, 5, 150), 3, n, before=2, flip=n == 2) for n in range(1, 6)
+    **{f"stride {n}": Case((2, 2, 5, 150), 3, n, before=2, flip=n == 2) for n in range(1, 6)},
+    "one block": Case((2, 3, 9, 9), 9, 9),
+    "blocks in 1-D": Case((2, 3, 30), 10, 10),
+    "blocks": Case((2, 3, 20, 32), (4, 8), (4, 8)),
+    "flipped blocks": Case((2, 3, 20, 32), (4, 8), (4, 8), flip=True),
+    "blocks in 3-D": Case((2, 2, 6, 6, 27), (2, 3, 9), (2, 3, 9)),
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from convolt.problems.integers import ceil_div, round_up
@@ -126,7 +127,7 @@ class Tables(NamedTuple):
     source_runs: Table
     target_runs: Table
     chains: Table
-    numbers: Table  # of the chains' taps, in a weight with one spatial axis
+    numbers: torch.Tensor  # of the chains' taps, in a weight with one spatial axis
     parts: Table
     bundles: Table
     singles: Table
@@ -160,7 +161,7 @@ def tables_of(
         np.concatenate(source_runs),
         np.concatenate(target_runs),
         np.array(chains, np.int64).reshape(-1, 3),
-        np.array(numbers, np.int64).reshape(-1, len(axes)) @ _pitches(kernel),
+        torch.from_numpy(np.array(numbers, np.int64).reshape(-1, len(axes)) @ _pitches(kernel)),
         np.array(parts, np.int64),
         *_covers(flat, exact),
     )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,14 +17,13 @@ from convolt.algorithms.plane_tables import (
 )
 from convolt.algorithms.steps import completed, delivering, step_dtype
 from convolt.algorithms.vendor_padding import WrittenPadding
-from convolt.kernels.cpu.tiling import CACHE_LINE
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS, LARGEST
 from convolt.problems.integers import ceil_div
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import has_numba
 from convolt.runtime.pages import prefer_huge_pages
-from convolt.runtime.threads import share, threads_for
+from convolt.runtime.threads import threads_for
 
 CPU_ALGORITHMS = ("depthwise", "direct")
 
@@ -58,11 +56,6 @@ def prepare(problem: ConvProblem) -> Prepared:
     return Prepared(delivering(step, problem), copied_bytes + core.workspace_bytes)
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    """A dense copy. FSDP could never again free a storage that NumPy has seen."""
-    return tensor.clone(memory_format=torch.contiguous_format).numpy(force=True)
-
-
 class _PlanarPass:
     """The pass on an input that already holds its written padding."""
 
@@ -81,7 +74,7 @@ class _PlanarPass:
         summed = problem.group_out_channels if is_adjoint else problem.group_in_channels
         # The last bundle reads on into the target, and at most one gap beyond it.
         beyond = max(flat.gaps[flat.along], math.prod(window.kernel) * flat.lanes)
-        self._scratch_cells = summed * flat.source_cells + flat.target_cells + beyond + CACHE_LINE
+        self._scratch_cells = summed * flat.source_cells + flat.target_cells + beyond
 
     @property
     def workspace_bytes(self) -> int:
@@ -107,8 +100,8 @@ class _PlanarPass:
         weights = torch.unflatten(weight.flatten(2), 0, (self._problem.groups, -1))
         if self._problem.computes is Pass.INPUT_GRAD:
             weights = weights.transpose(1, 2)
-        ordered = _array(weights).take(tables.numbers, -1)
-        terms = np.zeros(target.shape[1]) if bias is None else _array(bias.double())
+        ordered = weights[..., tables.numbers].contiguous()
+        terms = source.new_zeros(target.shape[1]) if bias is None else bias.contiguous()
         self._run(convolve, source, target, tables, len(source), ordered, terms)
         return target
 
@@ -116,11 +109,9 @@ class _PlanarPass:
         from convolt.kernels.cpu.planes import correlate
 
         shape, tables = self._problem.weight.shape, self._tables(input, grad)
-        totals = np.zeros((*shape[:2], len(tables.numbers)))
+        totals = input.new_zeros((*shape[:2], len(tables.numbers)), dtype=torch.float64)
         self._run(correlate, input, grad, tables, 1, totals)
-        return torch.tensor(
-            totals.take(tables.numbers.argsort(), -1), dtype=self._dtype, device=input.device
-        ).view(shape)
+        return totals.to(self._dtype)[..., tables.numbers.argsort()].reshape(shape)
 
     def _tables(self, source: Tensor, target: Tensor) -> Tables:
         problem, strides = self._problem, (source.stride()[2:], target.stride()[2:])
@@ -134,16 +125,17 @@ class _PlanarPass:
         target: Tensor,
         tables: Tables,
         tasks_a_group: int,
-        *arrays: object,
+        *others: Tensor,
     ) -> None:
-        from convolt.kernels.cpu.planes import Job, Planes, compiled
+        from convolt.kernels.cpu.launch import launch
+        from convolt.kernels.cpu.planes import Job, Planes
 
         groups, flat, row = self._problem.groups, self._flat, self._flat.axes[-1]
 
         def planes(tensor: Tensor, step: int, runs: Table) -> Planes:
             sample, channel, *_, cell = tensor.stride()
             channels = tensor.shape[1] // groups
-            return Planes(tensor.data_ptr(), sample, channel, channels, step * cell, runs)
+            return Planes(sample, channel, channels, step * cell, runs)
 
         threads, tasks = threads_for(self._problem.products), groups * tasks_a_group
         produced = target.shape[1] // groups
@@ -162,12 +154,7 @@ class _PlanarPass:
             samples=len(source),
             groups=groups,
             chunk=ceil_div(produced, chunks),
-            unclaimed=np.zeros(1, np.int64),
+            scratch_cells=self._scratch_cells,
         )
-        kernel = compiled(function, self._dtype)
-
-        def work(_alive: object = (source, target)) -> None:  # it may outlast an interrupted caller
-            memory = np.zeros(self._scratch_cells, f"f{self._dtype.itemsize}")
-            kernel(job, *arrays, memory[-memory.ctypes.data % CACHE_LINE // memory.itemsize :])
-
-        share(work, min(threads, tasks * produced))
+        threads, scratch = min(threads, tasks * produced), (self._scratch_cells, self._dtype)
+        launch(function, threads, job, source, target, *others, scratch=scratch)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from convolt.algorithms.base import Runner
 from convolt.algorithms.torch_epilogue import finish, working_dtype
-from convolt.algorithms.vendor_faults import same_cells
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.operand import same_cells
 
 # A `Runner`'s arguments without `out` -> a result in any memory order
 Step = Callable[..., Tensor]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.base import Prepared
-from convolt.algorithms.steps import Step, completed, delivering, step_dtype
+from convolt.algorithms.steps import Step, completed, delivering
 from convolt.algorithms.vendor_faults import Detours
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
@@ -42,7 +42,7 @@ class Vendor:
         padding = WrittenPadding(problem)
         detours = Detours(problem, padding.shape)
         core = detours.around_torch(_torch_pass(problem, padding))
-        step, copied_bytes = completed(core, problem, padding, step_dtype(problem))
+        step, copied_bytes = completed(core, problem, padding, detours.dtype)
         workspace = copied_bytes + detours.copied_bytes
         return Prepared(delivering(detours.around_all(step), problem), workspace)
 

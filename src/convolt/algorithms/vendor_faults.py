@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from convolt.algorithms.steps import Step, step_dtype
 from convolt.problems.conv import ConvProblem, Pass
-from convolt.problems.operand import Operand
-
-_Step = Callable[..., Tensor]
+from convolt.problems.operand import Operand, same_cells
 
 _SHORTEST_SAFE_ROW = 5
 
@@ -33,7 +32,8 @@ class Detours:
     def __init__(self, problem: ConvProblem, padded: Sequence[int]) -> None:
         """Torch gets an input of the `padded` shape."""
         self._problem = problem
-        self._transposes = self._widens = False
+        self._transposes = False
+        self.dtype = step_dtype(problem)  # in which torch is to compute
         if problem.device.torch_device.type != "cpu":
             # Some of cuDNN's gradients load vectors wherever a tensor starts, and fault.
             self._fixes = [None if each.aligned else _CLONE for each in problem.operands]
@@ -43,40 +43,33 @@ class Detours:
             # oneDNN's channels-last kernel overruns on some strided rows of a few cells.
             self._transposes = min(padded[-1], problem.output.shape[-1]) < _SHORTEST_SAFE_ROW
         if (
-            problem.dtype in (torch.float16, torch.bfloat16)
+            self.dtype in (torch.float16, torch.bfloat16)
             and problem.computes is not Pass.INPUT_GRAD
         ):
             # Its 16-bit kernels fail there in either order, on some axes shorter than the window,
             # and in some dilated weight gradients.
             is_short = any(n < span for n, span in zip(padded[2:], window.span, strict=True))
             is_dilated = problem.computes is Pass.WEIGHT_GRAD and max(window.dilation) > 1
-            self._widens = self._transposes or is_short or is_dilated
+            if self._transposes or is_short or is_dilated:
+                self.dtype = torch.float32
 
     @property
     def copied_bytes(self) -> int:
-        problem, size = self._problem, self._problem.dtype.itemsize
-        total = problem.result.numel * torch.float32.itemsize * self._widens
+        problem, total = self._problem, 0
         for operand, fix in zip(problem.operands, self._fixes, strict=True):
             moves = fix is not None and fix.copies
             first = Operand.dense(operand.shape, channels_last=False).strides
             turns = self._transposes and not same_cells(operand.shape, operand.strides, first)
-            total += operand.numel * (
-                (moves + turns) * size + self._widens * torch.float32.itemsize
-            )
+            total += operand.numel * (moves * problem.dtype.itemsize + turns * self.dtype.itemsize)
         return total
 
-    def around_torch(self, step: _Step) -> _Step:
+    def around_torch(self, step: Step) -> Step:
         def transposing(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
             return step(_channels_first(a), _channels_first(b), bias)
 
-        inner = transposing if self._transposes else step
+        return transposing if self._transposes else step
 
-        def widening(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-            return inner(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
-
-        return widening if self._widens else inner
-
-    def around_all(self, step: _Step) -> _Step:
+    def around_all(self, step: Step) -> Step:
         first, second = self._fixes
 
         def run(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -100,7 +93,3 @@ def _made_usual(operand: Operand) -> _Fix | None:
         return _Fix(lambda tensor: tensor.as_strided(shape, alike[0]), copies=False)
     strides = usual[operand.strides[1] < operand.strides[-1]]  # torch would copy it in any case
     return _Fix(lambda tensor: tensor.new_empty_strided(shape, strides).copy_(tensor), copies=True)
-
-
-def same_cells(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, one, other, strict=True))

@@ -1,6 +1,7 @@
 """The part of a tensor that a plan depends on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
 
@@ -40,3 +41,8 @@ class Operand:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+
+def same_cells(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two sets of strides put every cell in the same place."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, one, other, strict=True))

@@ -38,6 +38,12 @@ class Slide:
         return self.mode if self.is_padded else "zeros"
 
     @property
+    def is_partition(self) -> bool:
+        """Whether each cell lies under just one tap of one window, and no padding does."""
+        abuts = self.taps == self.stride == self.span and self.before == 0
+        return abuts and self.size == self.taps * self.output_size
+
+    @property
     def is_identity(self) -> bool:
         """Whether each output cell reads the input cell of the same index, and no other."""
         still = self.taps == self.stride == 1 and self.before == 0

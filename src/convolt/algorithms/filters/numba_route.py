@@ -41,7 +41,7 @@ class NumbaRoute:
         return ()
 
     def run(self, filtering: Filtering) -> None:
-        from convolt.kernels.cpu import pixels, separable
+        from convolt.kernels.cpu import compiler, pixels, separable
 
         sources, targets, windows, _ = filtering
         sum_dtype, schedule = _sum_dtype(filtering), _schedule(filtering)
@@ -65,7 +65,7 @@ class NumbaRoute:
             tiling=schedule.tiling,
             unclaimed=np.zeros(1, np.int64),
         )
-        kernel = separable.compiled(sum_dtype)
+        kernel = compiler.kernel(separable.filter_batch, sum_dtype)
 
         def work(_alive: Filtering = filtering) -> None:  # it may outlast an interrupted caller
             scratch = np.zeros(schedule.scratch_bytes, np.uint8)

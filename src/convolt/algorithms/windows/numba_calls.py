@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.windows import Runner, numba_reorder
+from convolt.algorithms.windows.torch_route import coverage, patches_of
 from convolt.kernels.cpu import patches, pooling
-from convolt.kernels.cpu.compiler import kernel
 from convolt.kernels.cpu.lanes import LANES
-from convolt.kernels.cpu.tensor_pointers import TensorPointer
+from convolt.kernels.cpu.launch import launch
 from convolt.kernels.cpu.window_tiles import Axis, Job, sums_pitch
 from convolt.problems.integers import ceil_div
 from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
 from convolt.runtime.pages import prefer_huge_pages
-from convolt.runtime.threads import share, threads_for
+from convolt.runtime.threads import threads_for
 
 _TILE_CELLS = 1 << 14  # so that a tile's sums stay in the second-level cache
 _CLAIM_CELLS = 1 << 19  # a huge page of float32, which two threads would wait for together
 _CLAIMS_PER_THREAD = 8
 _CELL_COST = 8  # of a tap of a window, in multiply-adds
-_compiled = functools.cache(kernel)
 
 
 class _Schedule(NamedTuple):
@@ -51,6 +50,23 @@ def runner(problem: SlidingProblem) -> Runner:
     return functools.partial(_scatter if is_adjoint else _search, schedule)
 
 
+def block_runner(problem: SlidingProblem) -> Runner:
+    """For patches that partition the image: copies, which run along the rows of each patch."""
+    sliding, rank = problem.sliding, problem.sliding.window.rank
+
+    def fold(image: Tensor, columns: Tensor, *_: Tensor | None) -> None:
+        blocks = patches_of(image, sliding)
+        blocks.copy_(columns.reshape(blocks.shape))
+
+    def unfold(image: Tensor, columns: Tensor, *_: Tensor | None) -> None:
+        blocks = patches_of(image, sliding).flatten(0, 1)
+        by_window = blocks.permute(0, *range(-rank, 0), *range(1, 1 + rank))
+        rows = by_window.reshape(len(blocks), -1, sliding.taps)
+        _deliver(rows.mT, columns.view(rows.mT.shape))
+
+    return fold if problem.direction is Direction.ADJOINT else unfold
+
+
 def _unfold(schedule: _Schedule, image: Tensor, columns: Tensor, *_: Tensor | None) -> None:
     bits, flip = BITS[image.itemsize], bool(schedule.sliding.window.flip)
     source, target = _contiguous_source(image.view(bits)), _contiguous_target(columns)
@@ -64,7 +80,7 @@ def _fold(schedule: _Schedule, image: Tensor, columns: Tensor, *_: Tensor | None
     flip = bool(sliding.window.flip)
     _run(*settings, target, _contiguous_source(columns), flip)
     if sliding.kind is Kind.MEAN_PATCHES:
-        target.div_(_coverage(sliding, image))
+        target.div_(coverage(sliding, image.device))
     _deliver(target, image)
 
 
@@ -113,19 +129,9 @@ def _run(
 ) -> None:
     threads = threads_for(schedule.work)
     job = _job(schedule.axes, schedule.planes, threads)
-    compiled = _compiled(function, image.dtype)
-    unclaimed = TensorPointer(image.new_zeros(1, dtype=torch.int64))
-    arguments = [
-        TensorPointer(each) if isinstance(each, Tensor) else each for each in (image, *rest)
-    ]
-    threads = min(threads, job.tiles)
     sum_dtype = torch.float64 if image.dtype is torch.float64 else torch.float32
-    # Kernels clear their own: torch would wake its threads, which then spin beside ours.
-    scratches = [
-        [TensorPointer(image.new_empty(scratch_cells, dtype=sum_dtype))] if scratch_cells else []
-        for _ in range(threads)
-    ]
-    share(lambda: compiled(job, unclaimed, *scratches.pop(), *arguments), threads)
+    scratch = (scratch_cells, sum_dtype) if scratch_cells else None
+    launch(function, min(threads, job.tiles), job, image, *rest, scratch=scratch)
 
 
 def _contiguous_target(result: Tensor) -> Tensor:
@@ -186,14 +192,3 @@ def _reaches(axes: tuple[Axis, ...]) -> Tensor:
         steps = range(0, axis.taps * axis.dilation, axis.dilation)
         reaches = [outer * axis.size + step for outer in reaches for step in steps]
     return torch.tensor(reaches + [0] * (256 - len(reaches)), device="cpu")
-
-
-def _coverage(sliding: Sliding, like: Tensor) -> Tensor:
-    """The number of taps that read each cell, or 1 if none does."""
-    counts = like.new_ones(())
-    for slide in sliding.slides:
-        along = like.new_zeros(slide.before + slide.size + slide.after)
-        for tap in range(slide.taps):
-            along[tap * slide.dilation :: slide.stride][: slide.output_size] += 1
-        counts = counts[..., None] * along[slide.before :][: slide.size]
-    return counts.clamp_(min=1)

@@ -1,18 +1,13 @@
 """Changes between channels-first and channels-last on the CPU, by a Numba kernel."""
 
-import functools
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
 from convolt.kernels.cpu import transpose
-from convolt.kernels.cpu.compiler import kernel
-from convolt.kernels.cpu.tensor_pointers import TensorPointer
+from convolt.kernels.cpu.launch import launch
 from convolt.problems.integers import ceil_div
 from convolt.problems.operand import BITS
 from convolt.runtime.pages import prefer_huge_pages
-from convolt.runtime.threads import share, threads_for
+from convolt.runtime.threads import threads_for
 
 _TILE_ROWS, _TILE_COLUMNS = 64, 256
 _CLAIM_BYTES = 2 << 20  # a huge page, which two threads would wait for together
@@ -40,11 +35,5 @@ def reorder(source: Tensor, target: Tensor) -> None:
     per_claim = ceil_div(claim_bytes + 1, tile[0] * tile[1] * source.itemsize)
     job = transpose.Job(matrices, rows, columns, square, *tile, per_claim)
     bits = BITS[source.itemsize]
-    tensors = source.new_zeros(1, dtype=torch.int64), source.view(bits), target.view(bits)
     prefer_huge_pages(target, target.nbytes)
-    share(functools.partial(_compiled(bits), job, *map(TensorPointer, tensors)), threads)
-
-
-@functools.cache
-def _compiled(bits: torch.dtype) -> Callable[..., None]:
-    return kernel(transpose.transpose, bits)
+    launch(transpose.transpose, threads, job, source.view(bits), target.view(bits))

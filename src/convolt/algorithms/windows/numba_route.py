@@ -17,6 +17,7 @@ _FEWEST_LANES = 4  # of a row of windows, for a vector to beat torch's loop over
 # Taps times windows. Below the first, a call saves too little to be worth importing Numba; below
 # the second, torch's pooling is over in about the time that our calls take to start.
 _LEAST_VISITS, _LEAST_POOLED_VISITS = 1 << 15, 1 << 19
+_FEW_WINDOWS = 8  # in a row; the kernels' loops over fewer cost more than they do
 _FRESH_BYTES = 32 << 20  # from here on `malloc` maps new pages, and huge ones save most of the time
 
 
@@ -42,6 +43,8 @@ def gains(sliding: Sliding, direction: Direction, dtype: torch.dtype) -> bool:
         return False
     if not _is_unfold(sliding, direction) or visits * dtype.itemsize >= _FRESH_BYTES:
         return True
+    if _has_few_blocks(sliding):
+        return True
     # Torch copies whole rows as fast, and far-apart cells and single bytes faster.
     has_work = stride > 1 or any(slide.is_padded for slide in sliding.slides)
     return has_work and stride <= _WIDEST_VECTOR_STRIDE and dtype.itemsize > 1
@@ -56,9 +59,18 @@ def beats_torch_pooling(sliding: Sliding, dtype: torch.dtype) -> bool:
 
 
 def prepare(problem: SlidingProblem) -> Runner:
-    from convolt.algorithms.windows.numba_calls import runner
+    from convolt.algorithms.windows import numba_calls
 
-    return runner(problem)
+    if _has_few_blocks(problem.sliding):
+        return numba_calls.block_runner(problem)
+    return numba_calls.runner(problem)
+
+
+def _has_few_blocks(sliding: Sliding) -> bool:
+    """Whether the patches are large blocks that partition the image."""
+    slides = sliding.slides
+    is_cut = sliding.keeps_taps and not sliding.window.flip and all(s.is_partition for s in slides)
+    return is_cut and slides[-1].output_size < _FEW_WINDOWS <= slides[-1].taps
 
 
 def _is_unfold(sliding: Sliding, direction: Direction) -> bool:

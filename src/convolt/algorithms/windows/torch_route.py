@@ -22,12 +22,19 @@ def prepare(problem: SlidingProblem) -> Runner:
     )
 
 
+def coverage(sliding: Sliding, device: torch.device) -> Tensor:
+    """The number of taps that read each cell, or 1 if none does."""
+    one = torch.ones((), dtype=torch.int64, device=device)
+    ones = one.expand(1, 1, *sliding.window.kernel, *sliding.positions)
+    return _folded(ones, sliding).clamp_(min=1)
+
+
 def _forward(
     sliding: Sliding, image: Tensor, windows: Tensor, winners: Tensor | None, _: Tensor | None
 ) -> None:
     if sliding.keeps_taps:
         bits = BITS.get(image.itemsize, image.dtype)
-        patches = _patches(_padded(image.view(bits), sliding), sliding)
+        patches = patches_of(_padded(image.view(bits), sliding), sliding)
         windows.view(bits).view(patches.shape).copy_(_flipped(patches, sliding))
         return
     padded = _padded(_widened(image), sliding)
@@ -57,8 +64,7 @@ def _adjoint(
         values = values.reshape(*sliding.image[:2], *shape)
     total = _folded(values, sliding)
     if sliding.kind is Kind.MEAN_PATCHES:
-        ones = torch.ones((), dtype=torch.int64, device=image.device).expand(1, 1, *shape)
-        total = _mean(total, _folded(ones, sliding).clamp_(min=1))
+        total = _mean(total, coverage(sliding, image.device))
     _store(image, total)
 
 
@@ -98,7 +104,7 @@ def _padded(image: Tensor, sliding: Sliding) -> Tensor:
     return image[:, :, *[slice((s.output_size - 1) * s.stride + s.span) for s in slides]]
 
 
-def _patches(padded: Tensor, sliding: Sliding) -> Tensor:
+def patches_of(padded: Tensor, sliding: Sliding) -> Tensor:
     """A view of (batch, channels, *taps, *positions)."""
     rank = sliding.window.rank
     for axis, slide in enumerate(sliding.slides, 2):
@@ -113,7 +119,7 @@ def _flipped(patches: Tensor, sliding: Sliding) -> Tensor:
 
 
 def _taps(padded: Tensor, sliding: Sliding) -> Iterator[Tensor]:
-    patches, rank = _patches(padded, sliding), sliding.window.rank
+    patches, rank = patches_of(padded, sliding), sliding.window.rank
     taps = itertools.product(*map(range, sliding.window.kernel))
     return (patches.movedim((0, 1), (-rank - 2, -rank - 1))[tap] for tap in taps)
 

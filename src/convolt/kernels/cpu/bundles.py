@@ -14,7 +14,7 @@ _INDEX = ir.IntType(32)
 
 
 @intrinsic
-def load_spaced(_: Any, pointer: Any, gap: Any, like: Any) -> Any:
+def load_bundle(_: Any, pointer: Any, gap: Any, like: Any) -> Any:
     """Register `i` of a vector like the one given comes from `pointer + i * gap`."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
@@ -25,7 +25,7 @@ def load_spaced(_: Any, pointer: Any, gap: Any, like: Any) -> Any:
 
 
 @intrinsic
-def store_spaced(_: Any, pointer: Any, gap: Any, vector: Any) -> Any:
+def store_bundle(_: Any, pointer: Any, gap: Any, vector: Any) -> Any:
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
         places = _places(builder, values[0], values[1], vector)
         for place, register in zip(places, _split(builder, values[2], vector), strict=True):
@@ -71,17 +71,6 @@ def add_total(_: Any, place: Any, register: Any) -> Any:
         builder.store(builder.fadd(builder.load(values[0]), total), values[0])
 
     return types.void(place, register), emit
-
-
-@intrinsic
-def filled(_: Any, like: Any, value: Any) -> Any:
-    """A float64 value in every lane."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        cell = builder.fptrunc(values[1], cell_type(like.cell_dtype))
-        return broadcast(builder, cell, like.lanes)
-
-    return like(like, types.float64), emit
 
 
 def _width(vector: Any) -> int:

@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 _NATIVE_FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+
+
+def item_type(dtype: torch.dtype) -> Any:
+    """Numba's type for one cell. It has none for floats of 16 bits or fewer."""
+    return getattr(types, str(dtype).removeprefix("torch."))
 
 
 def cell_type(dtype: torch.dtype) -> ir.Type:

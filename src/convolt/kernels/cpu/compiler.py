@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib import resources
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -33,10 +33,11 @@ def inlined(function: Function) -> Function:
     return cast(Function, register_jitable(**options)(function))
 
 
-def kernel(function: Function, variant: object) -> Function:
+@functools.cache
+def kernel(function: Callable[..., None], variant: Hashable) -> Callable[..., None]:
     """Compiled at its first call; it releases the GIL. `variant` names its arguments' types."""
     jit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True)
-    return cast(Function, _cached_on_disk(jit, function, variant))
+    return cast("Callable[..., None]", _cached_on_disk(jit, function, variant))
 
 
 def callback(function: Callable[..., None], *argument_types: Any) -> Any:

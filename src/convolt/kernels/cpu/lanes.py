@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from convolt.kernels.cpu.casts import cast, cell_type
+from convolt.kernels.cpu.casts import cast, cell_type, item_type
 from convolt.kernels.cpu.compiler import REGISTER_BYTES
 from convolt.kernels.cpu.vectors import Vector, broadcast
 
@@ -37,8 +37,7 @@ def filled(_: Any, pointer: Any, number: Any) -> Any:
     dtype = pointer.cell_dtype
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        scalar = getattr(types, str(dtype).removeprefix("torch."))
-        return broadcast(builder, context.cast(builder, values[1], number, scalar), LANES)
+        return broadcast(builder, context.cast(builder, values[1], number, item_type(dtype)), LANES)
 
     return Vector(dtype, LANES)(pointer, number), emit
 

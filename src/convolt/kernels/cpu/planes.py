@@ -7,23 +7,12 @@ Work goes by *bundles* of registers that lie a gap apart, and by *chains* of tap
 tap of a chain to the next, a bundle slides on by one register, so it needs only one new load.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
-from convolt.kernels.cpu.bundles import (
-    add_products,
-    add_total,
-    filled,
-    load_spaced,
-    slid,
-    store_spaced,
-)
-from convolt.kernels.cpu.compiler import REGISTERS, inlined, kernel
-from convolt.kernels.cpu.pointers import Pointer, claim, pointer_to
-from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, store, zeros
+from convolt.kernels.cpu.bundles import add_products, add_total, load_bundle, slid, store_bundle
+from convolt.kernels.cpu.compiler import REGISTERS, inlined
+from convolt.kernels.cpu.pointers import Pointer, claim, clear, pointer_to
+from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, splat, store, zeros
 
 BUNDLE = REGISTERS // 4  # two bundles are live at once
 _BLOCK = 1024  # bundles, whose sum loses little in the operands' dtype
@@ -34,7 +23,6 @@ Array = Any
 class Planes(NamedTuple):
     """A tensor's planes, and where their cells lie in flat memory."""
 
-    address: int
     sample_stride: int
     channel_stride: int
     channels: int  # of a group
@@ -56,58 +44,68 @@ class Job(NamedTuple):
     samples: int
     groups: int
     chunk: int  # target channels of one task
-    unclaimed: Array
+    scratch_cells: int
 
 
-@functools.cache
-def compiled(function: Callable[..., None], dtype: torch.dtype) -> Callable[..., None]:
-    return kernel(function, dtype)
-
-
-def convolve(job: Job, weights: Array, bias: Array, scratch: Array) -> None:
+def convolve(
+    job: Job,
+    unclaimed: Pointer,
+    flat: Pointer,
+    source_start: Pointer,
+    target_start: Pointer,
+    weights: Pointer,
+    bias: Pointer,
+) -> None:
     """Fill the target. `weights` is (target channel, source channel of the group, tap)."""
     source, target = job.source, job.target
-    flat = _pointer(scratch)
+    clear(flat, job.scratch_cells)
     sums = flat + source.channels * job.source_cells
     chunks = -(-target.channels // job.chunk)
     while True:
-        task = claim(_pointer(job.unclaimed), 1)
+        task = claim(unclaimed, 1)
         if task >= job.samples * job.groups * chunks:
             return
         sample, group = divmod(task // chunks, job.groups)
-        _stage_group(job, sample, group, flat, scratch.dtype)
+        _stage_group(job, source_start, sample, group, flat)
         first = task % chunks * job.chunk
         for member in range(first, min(first + job.chunk, target.channels)):
             channel = group * target.channels + member
-            plane = _plane(target, sample, channel, scratch.dtype)
-            filters = _pointer(weights) + channel * source.channels * job.taps
+            plane = target_start + _offset(target, sample, channel)
+            filters = weights + channel * source.channels * job.taps
             for part in range(len(job.parts) - 1):
                 _sum_taps(job, flat, filters, job.parts[part, 0], job.parts[part + 1, 0], sums)
                 for run in range(job.parts[part, 1], job.parts[part + 1, 1]):
                     there, here = plane + target.runs[run, 0], sums + target.runs[run, 1]
-                    _copy(here, 1, there, target.step, target.runs[run, 2], float(bias[channel]))
+                    _copy(here, 1, there, target.step, target.runs[run, 2], bias[channel])
 
 
-def correlate(job: Job, totals: Array, scratch: Array) -> None:
+def correlate(
+    job: Job,
+    unclaimed: Pointer,
+    flat: Pointer,
+    source_start: Pointer,
+    target_start: Pointer,
+    totals: Pointer,
+) -> None:
     """Add to the float64 weight gradient."""
     source, target = job.source, job.target
-    flat = _pointer(scratch)
+    clear(flat, job.scratch_cells)
     grads = flat + source.channels * job.source_cells
     sums = grads + job.target_cells  # a register for each tap
     chunks = -(-target.channels // job.chunk)
     while True:
-        task = claim(_pointer(job.unclaimed), 1)
+        task = claim(unclaimed, 1)
         if task >= job.groups * chunks:
             return
         group, first = task // chunks, task % chunks * job.chunk
         for sample in range(job.samples):  # in order, so that threads do not change the bits
-            _stage_group(job, sample, group, flat, scratch.dtype)
+            _stage_group(job, source_start, sample, group, flat)
             for member in range(first, min(first + job.chunk, target.channels)):
                 channel = group * target.channels + member
-                _stage(target, _plane(target, sample, channel, scratch.dtype), grads)
+                _stage(target, target_start + _offset(target, sample, channel), grads)
                 for plane in range(source.channels):
                     cells = flat + plane * job.source_cells
-                    into = _pointer(totals) + (channel * source.channels + plane) * job.taps
+                    into = totals + (channel * source.channels + plane) * job.taps
                     _sum_cells(job, job.bundles, zeros(flat, BUNDLE), cells, grads, sums, into)
                     _sum_cells(job, job.singles, zeros(flat, 1), cells, grads, sums, into)
 
@@ -123,11 +121,11 @@ def _sum_taps(
             weights = filters + plane * job.taps
             for chain in range(first_chain, end_chain):
                 place = flat + (plane * job.source_cells + start + chains[3 * chain])
-                cells = load_spaced(place, gap, total)
+                cells = load_bundle(place, gap, total)
                 for tap in range(chains[3 * chain + 1], chains[3 * chain + 2]):
                     total = multiply_add(cells, weights[tap], total)
                     cells, place = slid(cells, load(place + BUNDLE * gap, one)), place + gap
-        store_spaced(sums + start, gap, total)
+        store_bundle(sums + start, gap, total)
 
 
 @inlined
@@ -140,10 +138,10 @@ def _sum_cells(
     for block in range(0, len(cover), _BLOCK):
         for bundle in range(block, min(block + _BLOCK, len(cover))):
             start, real_lanes = cover[bundle, 0], cover[bundle, 1]
-            grad = load_spaced(grads + start, gap, like)
+            grad = load_bundle(grads + start, gap, like)
             for chain in range(len(job.chains)):
                 place = flat + (start + chains[3 * chain])
-                cells = load_spaced(place, gap, like)
+                cells = load_bundle(place, gap, like)
                 for tap in range(chains[3 * chain + 1], chains[3 * chain + 2]):
                     kept = sums + tap * lanes(one)
                     store(kept, add_products(load(kept, one), cells, grad, real_lanes))
@@ -155,16 +153,16 @@ def _sum_cells(
 
 
 @inlined
-def _stage_group(job: Job, sample: int, group: int, flat: Pointer, dtype: Any) -> None:
+def _stage_group(job: Job, start: Pointer, sample: int, group: int, flat: Pointer) -> None:
     source = job.source
     for member in range(source.channels):
-        plane = _plane(source, sample, group * source.channels + member, dtype)
+        plane = start + _offset(source, sample, group * source.channels + member)
         _stage(source, plane, flat + member * job.source_cells)
 
 
 @inlined
 def _stage(planes: Planes, plane: Pointer, flat: Pointer) -> None:
-    """The padding is never written, so it keeps the zeros of fresh scratch memory."""
+    """The padding is never written, so it keeps the zeros that the kernel began with."""
     runs = planes.runs
     for run in range(len(runs)):
         _copy(plane + runs[run, 0], planes.step, flat + runs[run, 1], 1, runs[run, 2], -0.0)
@@ -174,13 +172,13 @@ def _stage(planes: Planes, plane: Pointer, flat: Pointer) -> None:
 def _copy(
     source: Pointer, source_step: int, target: Pointer, target_step: int, cells: int, plus: float
 ) -> None:
-    wide = filled(zeros(source, 1), plus)
+    wide = splat(zeros(source, 1), plus)
     if source_step == 1 and target_step == 1 and cells >= lanes(wide):
         for start in range(0, cells, lanes(wide)):
             cell = min(start, cells - lanes(wide))  # the last register overlaps the one before
             store(target + cell, add(load(source + cell, wide), wide))
     else:
-        narrow = filled(zeros(source, 0), plus)
+        narrow = splat(zeros(source, 0), plus)
         for cell in range(cells):
             store(
                 target + cell * target_step, add(load(source + cell * source_step, narrow), narrow)
@@ -188,9 +186,8 @@ def _copy(
 
 
 @inlined
-def _plane(planes: Planes, sample: int, channel: int, dtype: Any) -> Any:
-    offset = sample * planes.sample_stride + channel * planes.channel_stride
-    return pointer_to(planes.address, dtype) + offset
+def _offset(planes: Planes, sample: int, channel: int) -> int:
+    return sample * planes.sample_stride + channel * planes.channel_stride
 
 
 @inlined

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from convolt.kernels.cpu.casts import cell_type
+from convolt.kernels.cpu.casts import cell_type, item_type
 
 
 class Pointer(types.Type):  # type: ignore[misc]
@@ -106,7 +106,9 @@ def _type_of_sum(_: Any) -> Any:
 
 @type_callable(operator.getitem)
 def _type_of_item(_: Any) -> Any:
-    return lambda pointer, cell: _item_type(pointer) if isinstance(pointer, Pointer) else None
+    return lambda pointer, cell: (
+        item_type(pointer.cell_dtype) if isinstance(pointer, Pointer) else None
+    )
 
 
 @type_callable(operator.setitem)
@@ -127,9 +129,5 @@ def _get(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
 @lower_builtin(operator.setitem, Pointer, types.Integer, types.Integer)
 def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
     pointer, _, integer = signature.args
-    item = context.cast(builder, values[2], integer, _item_type(pointer))
+    item = context.cast(builder, values[2], integer, item_type(pointer.cell_dtype))
     builder.store(item, builder.gep(values[0], [values[1]]))
-
-
-def _item_type(pointer: Pointer) -> Any:
-    return getattr(types, str(pointer.cell_dtype).removeprefix("torch."))

@@ -1,14 +1,11 @@
 """The separable filter's kernel: a thread claims tiles of a batch until none is left."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from convolt.kernels.cpu.compiler import kernel, subroutine
+from convolt.kernels.cpu.compiler import subroutine
 from convolt.kernels.cpu.pointers import claim, pointer_to
 from convolt.kernels.cpu.references import by_reference
 from convolt.kernels.cpu.tiles import Axis, Memory, Ring, Tile, filter_tile
@@ -40,11 +37,6 @@ class Job(NamedTuple):
     spans: NDArray[np.int32]  # (1 or samples, rank, 2): length and `before`
     tiling: Tiling
     unclaimed: NDArray[np.int64]  # (1,): the first tile that no thread has claimed
-
-
-@functools.cache
-def compiled(sum_dtype: torch.dtype) -> Callable[[Job, int], None]:
-    return kernel(filter_batch, sum_dtype)
 
 
 def filter_batch(job: Job, scratch: int) -> None:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from convolt.kernels.cpu.casts import call_llvm, cast, cell_type
+from convolt.kernels.cpu.casts import call_llvm, cast, cell_type, item_type
 from convolt.kernels.cpu.compiler import REGISTER_BYTES
 
 
@@ -37,6 +37,17 @@ def zeros(_: Any, sums: Any, registers: Any) -> Any:
     vector = Vector(dtype, registers.literal_value * REGISTER_BYTES // dtype.itemsize or 1)
     value = ir.Constant(_llvm_type(dtype, vector.lanes), [-0.0] * vector.lanes)
     return vector(sums, registers), lambda *_: value
+
+
+@intrinsic
+def splat(_: Any, like: Any, number: Any) -> Any:
+    """A vector like the one given, with the number in every lane."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+        cell = context.cast(builder, values[1], number, item_type(like.cell_dtype))
+        return broadcast(builder, cell, like.lanes)
+
+    return like(like, number), emit
 
 
 @intrinsic
