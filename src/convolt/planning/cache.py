@@ -14,6 +14,7 @@ from convolt.planning.tasks import READS, Fused, Task, is_channels_last
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.runtime.devices import check_precision, describe
+from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.planning.choice import Choice
@@ -58,7 +59,8 @@ def execute(
 def _run(choice: Choice, options: str, tensors: tuple[Tensor | None, ...]) -> Tensor:
     while True:
         try:
-            return choice.prepared.run(*tensors)
+            with profiled(choice.label, tensors):
+                return choice.prepared.run(*tensors)
         except torch.OutOfMemoryError:
             from convolt.planning.shortage import with_less_workspace
 

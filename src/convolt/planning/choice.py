@@ -1,5 +1,6 @@
 """Choosing the algorithm for a problem."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,11 @@ class Choice:
     algorithm: str
     prepared: Prepared
     trials: tuple[Trial, ...] = ()  # if it was tuned
+
+    @functools.cached_property
+    def label(self) -> str:
+        """Its name in the profiler."""
+        return f"convolt.conv_{self.problem.computes.value} ({self.algorithm})"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe, has_numba
+from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild
@@ -21,14 +22,15 @@ _LEAST_CPU_BYTES = 1 << 20  # a smaller tensor stays in the cache, where torch c
 def copy_into(source: Tensor, target: Tensor) -> None:
     """Copy between plain tensors of one shape, dtype and device, whatever their strides."""
     program = _program_for(source, target)
-    if program is not None:
-        program.run(source, target)
-    elif copies_by_numba(source, target):
-        from convolt.algorithms.windows import numba_reorder
+    with profiled("convolt.reorder", (source,)):
+        if program is not None:
+            program.run(source, target)
+        elif copies_by_numba(source, target):
+            from convolt.algorithms.windows import numba_reorder
 
-        numba_reorder.reorder(source, target)
-    else:
-        target.copy_(source)
+            numba_reorder.reorder(source, target)
+        else:
+            target.copy_(source)
 
 
 def copy_builds(source: Tensor, target: Tensor) -> tuple[KernelBuild, ...]:

@@ -11,6 +11,7 @@ from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
 from convolt.planning.options import Options
 from convolt.runtime.devices import describe
+from convolt.runtime.profiling import profiled
 
 
 class FilterTask(NamedTuple):
@@ -60,7 +61,8 @@ def execute(
     chosen = choose(task, terms, options, sources, targets, overlapping)
     if chosen is not None:
         route, work = chosen
-        work.run(route)
+        with profiled("convolt.separable_filter", sources.tensors[:1]):
+            work.run(route)
 
 
 def choose(

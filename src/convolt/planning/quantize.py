@@ -15,6 +15,7 @@ from convolt.problems.device import MEASURED_CAPABILITIES
 from convolt.problems.epilogue import MOST_INT8_TERMS
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe
+from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.runtime.program import Program
@@ -58,7 +59,8 @@ def quantize_by_kernels(
     program, joined = _program(*operands, input.dtype, dtype, input.device)
     levels = input.new_empty_strided(joined.shape, joined.strides, dtype=dtype)
     scale = weight_scale.new_empty(weight_scale.shape)
-    program.run(input, history, weight_scale, levels, scale)
+    with profiled("convolt.quantize", (input,)):
+        program.run(input, history, weight_scale, levels, scale)
     return levels, scale
 
 

@@ -12,9 +12,18 @@ from convolt.planning.cache import CAPACITY
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
 from convolt.runtime.devices import describe
+from convolt.runtime.profiling import profiled
 
 # (strides, whether the address is aligned)
 _Placement = tuple[tuple[int, ...], bool]
+
+# In the profiler: of the map, and of its adjoint
+_NAMES = {
+    Kind.PATCHES: ("convolt.unfold", "convolt.fold"),
+    Kind.MEAN_PATCHES: ("convolt.unfold", "convolt.fold"),
+    Kind.AVERAGE: ("convolt.avg_pool", "convolt.avg_pool_backward"),
+    Kind.PICK: ("convolt.max_pool", "convolt.max_pool_backward"),
+}
 
 
 class _Choice(NamedTuple):
@@ -27,7 +36,7 @@ def apply(
 ) -> Tensor:
     """The linear map or its adjoint, on plain tensors that have its shapes and one device."""
     if sliding.kind is Kind.MEAN_PATCHES and not adjoint:
-        input = input / _coverage(sliding, input)
+        input = input / torch_route.coverage(sliding, input.device)
     input = input.resolve_conj()
     direction = Direction.ADJOINT if adjoint else Direction.FORWARD
     placements = _placement(input), None if winners is None else _placement(winners)
@@ -37,7 +46,8 @@ def apply(
     result = input.new_empty_strided(operand.shape, operand.strides)
     if run is None:
         return result.zero_()
-    run(*((result, input) if adjoint else (input, result)), winners, None)
+    with profiled(_NAMES[sliding.kind][adjoint], (input,)):
+        run(*((result, input) if adjoint else (input, result)), winners, None)
     return result
 
 
@@ -62,24 +72,13 @@ def search(
     winners = input.new_empty_strided(*form, dtype=sliding.winner_dtype) if with_winners else None
     indices = input.new_empty_strided(*form, dtype=torch.int64) if with_indices else None
     if run is not None:
-        run(input, result, winners, indices)
+        with profiled("convolt.max_pool", (input,)):
+            run(input, result, winners, indices)
     return result.view(torch.bool) if is_bool else result, winners, indices
 
 
 def _placement(tensor: Tensor) -> _Placement:
     return tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0
-
-
-def _coverage(sliding: Sliding, like: Tensor) -> Tensor:
-    """The number of taps that read each cell, or 1 if none does."""
-    counting = _counting(sliding)
-    ones = like.new_ones((), dtype=torch.int32).expand(counting.windows)
-    return apply(counting, True, False, ones, None).clamp_(min=1)
-
-
-@functools.lru_cache(maxsize=CAPACITY)
-def _counting(sliding: Sliding) -> Sliding:
-    return Sliding(Kind.PATCHES, sliding.window, (1, 1, *sliding.image[2:]))
 
 
 @functools.lru_cache(maxsize=CAPACITY)
