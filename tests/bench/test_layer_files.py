@@ -120,7 +120,7 @@ def test_the_layout_suite_has_large_tensors_of_every_rank_and_element_size():
 @pytest.mark.parametrize("suite", SUITES)
 def test_shrinking_keeps_channels_and_leaves_an_output(suite):
     for layer in load_suite(suite):
-        small = layer.shrunk()
+        small = layer.shrunk(1)
         assert (small.input[1], small.output[1]) == (layer.input[1], layer.output[1])
         assert min(small.output) >= 1
         assert small.flops < 5e9

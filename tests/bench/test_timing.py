@@ -24,6 +24,17 @@ def test_the_host_timer_takes_the_median_after_a_warm_up(monkeypatch, seconds, p
     assert not seconds
 
 
+def test_calls_side_by_side_share_a_drift_of_the_processors_speed(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def call(seconds):
+        clock.now += seconds * (1 + 3 * (clock.now > 0.05))
+
+    timer = timing.Timer(torch.device("cpu"), budget_ms=40)
+    assert timer.side_by_side([lambda: call(1e-3), lambda: call(2e-3)]) == pytest.approx([1e3, 2e3])
+
+
 class Stream:
     """A GPU's queue: work starts once the host has launched it and earlier work has ended."""
 

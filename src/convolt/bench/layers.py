@@ -30,7 +30,7 @@ POOL_PASSES = ("inference", "training", "backward")  # the second also keeps wha
 DEFORM_PASSES = ("forward", "backward")
 ORDERS = ("first", "last")  # where the channels lie in memory
 
-# A layer of this size takes a laptop's CPU some milliseconds.
+# The unit of `shrunk`. A layer of this size takes a laptop's CPU some milliseconds.
 _SMALL_FLOPS = 5e8
 _SMALL_ELEMENTS = 2**20
 
@@ -59,12 +59,12 @@ class Layer(ABC):
     def flops(self) -> int:
         return 0
 
-    def shrunk(self) -> Self:
-        """This layer with its batch, and then its longest axes, halved until it suits a CPU."""
+    def shrunk(self, units: int) -> Self:
+        """This layer with its batch, and then its longest axes, halved until it is that small."""
         layer = self
         while (
-            layer.flops > _SMALL_FLOPS
-            or max(math.prod(layer.input), math.prod(layer.output)) > _SMALL_ELEMENTS
+            layer.flops > units * _SMALL_FLOPS
+            or max(math.prod(layer.input), math.prod(layer.output)) > units * _SMALL_ELEMENTS
         ):
             shape = list(layer.input)
             longest = max(range(2, len(shape)), key=shape.__getitem__)

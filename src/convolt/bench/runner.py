@@ -44,7 +44,7 @@ class Settings:
     passes: tuple[str, ...] = CONV_PASSES  # of convolutions
     orders: tuple[str, ...] = ORDERS
     budget_ms: float = 25.0
-    shrink: bool = False  # run each layer at a size that suits a CPU
+    shrink: int | None = None  # the most elements of a tensor, in units of 2**20
     photos: tuple[str, ...] = ()  # files to blur in place of the usual photo
 
 
@@ -100,7 +100,7 @@ class Runner:
     def _as_run(self, layer: Layer) -> Layer:
         usual = "bfloat16" if self._settings.device.type == "cuda" else "float32"
         layer = replace(layer, dtype=self._settings.dtype or layer.dtype or usual)
-        return layer.shrunk() if self._settings.shrink else layer
+        return layer.shrunk(self._settings.shrink) if self._settings.shrink else layer
 
     def _cases(self, layer: Layer) -> Cases:
         settings = self._settings
@@ -126,12 +126,13 @@ class Runner:
             return replace(found, failure=_reason(fault))
 
     def _timed(self, found: Measurement, case: Case) -> Measurement:
-        device = self._settings.device
+        device, floor_us = self._settings.device, case.floor_us(self._timer, self._ceilings)
+        ours, *theirs = self._timer.side_by_side([c for c in (case.convolt, case.torch) if c])
         found = replace(
             found,
-            floor_us=case.floor_us(self._timer, self._ceilings),
-            convolt_us=self._timer(case.convolt),
-            torch_us=self._timer(case.torch) if case.torch else None,
+            floor_us=floor_us,
+            convolt_us=ours,
+            torch_us=theirs[0] if theirs else None,
             uniform_us=self._timer(case.uniform) if case.uniform else None,
             host_us=launch_time(case.convolt, device),
             convolt_peak_bytes=peak_bytes(case.convolt, device),

@@ -51,8 +51,11 @@ def bench(
     passes: Annotated[list[Pass] | None, Option("--pass", help="Only this pass.")] = None,
     order: Annotated[list[Order] | None, Option(help="Only channels first, or last.")] = None,
     quick: Annotated[
-        bool, Option("--quick", help="One layer of each family; shrunk on a CPU.")
+        bool, Option("--quick", help="One layer of each family; on a CPU, with --shrink 1.")
     ] = False,
+    shrink: Annotated[
+        int | None, Option(min=1, help="Halve layers down to this many million elements.")
+    ] = None,
     device: DeviceName = None,
     dtype: Annotated[
         DType | None, Option(help="By default the layer's, or bfloat16 (float32 on a CPU).")
@@ -82,7 +85,8 @@ def bench(
             raise ValueError(f"--plot {plot} must end in one of: {', '.join(_PLOT_SUFFIXES)}.")
         check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
         if load:
-            if any((file, suite, passes, order, quick, device, dtype, algorithm, no_vendor, photo)):
+            of_a_run = file, suite, passes, order, quick, shrink, device, dtype, algorithm, photo
+            if no_vendor or any(of_a_run):
                 raise ValueError(
                     "--load takes only --family, --name, --exclude, --json and --plot."
                 )
@@ -101,7 +105,7 @@ def bench(
                 passes=tuple(map(str, passes or CONV_PASSES)),
                 orders=tuple(map(str, order or ORDERS)),
                 budget_ms=budget_ms,
-                shrink=quick and target.type == "cpu",
+                shrink=shrink or (1 if quick and target.type == "cpu" else None),
                 photos=tuple(map(str, photo or ())),
             )
             if photo:

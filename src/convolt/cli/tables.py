@@ -140,7 +140,7 @@ def _notes(report: Report, total: Summary) -> list[str]:
     if total.default_speedup:
         notes.append("Default: both sides get channels first. Best: each gets its better order.")
     if report.settings.get("shrink"):
-        notes.append("The layers were shrunk to suit a CPU.")
+        notes.append("The layers were shrunk.")
     if total.by_vendor:
         notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
     measurements = [each for layer in report.layers for each in layer.measurements]

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,21 @@ class Timer:
         if times[0] <= patience_ms * 1e3:
             times += self._times(call, min(max(runs, _FEWEST_RUNS), _MOST_RUNS) - 1)
         return statistics.median(times)
+
+    def side_by_side(self, calls: Sequence[Callable[[], object]]) -> list[float]:
+        """Each call's time. On a CPU they take turns, since its speed drifts with other load."""
+        if self._flush is not None:
+            return [self(call) for call in calls]
+        for call in calls:
+            call()
+        turns: list[tuple[Callable[[], object], list[float]]] = [(call, []) for call in calls]
+        end = time.perf_counter() + self._budget_seconds * len(calls)
+        for runs in range(1, _MOST_RUNS + 1):
+            for call, times in turns if runs % 2 else reversed(turns):  # none always goes first
+                times.append(_host_time(call))
+            if runs >= _FEWEST_RUNS and time.perf_counter() > end:
+                break
+        return [statistics.median(times) for _, times in turns]
 
     def _times(self, call: Callable[[], object], runs: int) -> list[float]:
         if self._flush is None:
