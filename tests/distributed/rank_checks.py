@@ -1,6 +1,7 @@
 """Checks that every rank runs. Each makes the same whole tensors, and compares its own shard."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -219,7 +220,11 @@ def bad_calls_fail_on_every_rank(mesh):
     x, conv, blur = spread(mesh, whole, 2), distributed.conv, distributed.gaussian_blur
     y = conv(x, w)
     partial = DTensor.from_local(whole, mesh, [Partial()])
-    misshapen = DTensor.from_local(whole, mesh, [Shard(2)], shape=x.shape, stride=x.stride())
+    is_last = mesh.get_local_rank() == mesh.size() - 1
+    short = x.to_local()[:, :, int(is_last) :]  # the other ranks see nothing amiss
+    misshapen = DTensor.from_local(short, mesh, [Shard(2)], shape=x.shape, stride=x.stride())
+    unsized = DTensor.from_local(short, mesh, [Shard(2)])
+    square, convolved = w[:3], functools.partial(conv, x)
     learned = w.clone().requires_grad_()
     # Only the last shard is thin, and only its neighbour would notice by itself.
     uneven = spread(mesh, random(mesh, {2: 5, 3: 7}[mesh.size()]), 0)
@@ -234,6 +239,10 @@ def bad_calls_fail_on_every_rank(mesh):
         (ValueError, "the C of NCHW", lambda: conv(spread(mesh, whole, 1), w)),
         (ValueError, "the F of NCFW", lambda: blur(x, 3, layout="NCFW")),
         (ValueError, "as torch.chunk does", lambda: conv(misshapen, w)),
+        (ValueError, "disagree about the shape of input", lambda: conv(unsized, w, stride=2)),
+        (ValueError, "disagree about the shape of input", lambda: blur(unsized, 3, layout="NCHW")),
+        (ValueError, "shape of residual", lambda: conv(x, square, padding=1, residual=unsized)),
+        (ValueError, "out of shape", lambda: blur(x, 3, layout="NCHW", out=misshapen)),
         (ValueError, "weight has placements", lambda: conv(x, spread(mesh, w, 0))),
         (TypeError, "weight is a NoneType", lambda: conv(x, None)),
         (ValueError, r"\(2, 3, 12, 6\) has 3 channels", lambda: conv(x, w[:, :2])),
@@ -250,6 +259,8 @@ def bad_calls_fail_on_every_rank(mesh):
         (ValueError, "out has shape", lambda: conv(x, w, out=x)),
         (TypeError, "out is torch.float32", lambda: conv(x, w, out=y.float())),
         (ValueError, "cannot record gradients", lambda: conv(x, learned, out=y)),
+        (RuntimeError, "nor torch.func", lambda: torch.func.jvp(convolved, (w,), (w,))),
+        (RuntimeError, "nor torch.func", lambda: torch.func.grad(convolved)(w)),
         (
             RuntimeError,
             "first derivatives only",

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from convolt import functional
 from convolt.distributed.partition import Axis, Piece, Sides, shard_of
-from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order
-from convolt.distributed.sliding import slide, uncompiled
+from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
+from convolt.distributed.sliding import eager_only, slide
 from convolt.functional.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
 from convolt.functional.calls import FORMS
 from convolt.functional.epilogues import check_broadcasts
@@ -22,7 +22,7 @@ from convolt.problems.epilogue import LARGEST
 from convolt.runtime.foreign import is_foreign, to_tensors
 
 
-@uncompiled
+@eager_only
 def conv(
     input: DTensor,
     weight: Array,
@@ -48,6 +48,7 @@ def conv(
     gradients. `residual` may instead be sharded like the result, as `out` must be.
     """
     sharding = Sharding.of_input(input, "conv")
+    sharding.check_shards(input=input, residual=residual, out=out)
     weight = _as_tensor("weight", weight)
     bias = None if bias is None else _as_tensor("bias", bias)
     residual = None if residual is None else _as_tensor("residual", residual)
@@ -115,7 +116,7 @@ def conv(
     channels_last = has_channels_innermost(input, input_layout)
     channels_last |= has_channels_innermost(weight, weight_layout)
     order = memory_order(result_layout, channels_last)
-    shard = sharding.shard("input", input)
+    shard = own_shard(input)
     # As on one device, `out` turns autocast off.
     with nullcontext() if out is None else torch.autocast(shard.device.type, enabled=False):
         local = slide(convolve, sharding, axis, shard, replicated, sharded, dim, order)
@@ -133,9 +134,8 @@ def _residual_shard(residual: DTensor, result_sharding: Sharding, shape: Shape) 
             f"residual of shape {tuple(residual.shape)} is sharded, but broadcasts along the "
             f"sharded axis of the result, {shape}; redistribute it to Replicate."
         )
-    sharding = dataclasses.replace(result_sharding, dim=dim)
-    sharding.check("residual", residual)
-    return sharding.shard("residual", residual)
+    dataclasses.replace(result_sharding, dim=dim).check("residual", residual)
+    return own_shard(residual)
 
 
 def _residual_of(piece: Piece, residual: Tensor, held: range, shape: Shape, dim: int) -> Tensor:

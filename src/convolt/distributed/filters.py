@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from convolt.distributed.partition import Axis, Piece, Sides
-from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order
-from convolt.distributed.sliding import slide, uncompiled
+from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
+from convolt.distributed.sliding import eager_only, slide
 from convolt.functional.arguments import PaddingMode
 from convolt.functional.filter_calls import FilterCall, stage_filter
 from convolt.functional.filters import Values
@@ -19,7 +19,7 @@ from convolt.ops.routing import is_intercepted
 from convolt.planning.options import current_options
 
 
-@uncompiled
+@eager_only
 def gaussian_blur(
     input: DTensor,
     kernel_size: Values | None = None,
@@ -36,6 +36,7 @@ def gaussian_blur(
     and gets the whole gradient of `sigma`.
     """
     sharding = Sharding.of_input(input, "gaussian_blur")
+    sharding.check_shards(input=input, out=out)
     parameters = (sharding.replica("kernel_size", kernel_size), sharding.replica("sigma", sigma))
     call = FilterCall("gaussian_blur", parameters, layout, padding_mode, out_dtype)
     # Staging reads no cells, and takes only the whole input's shape, which all ranks agree on.
@@ -64,7 +65,7 @@ def gaussian_blur(
         first = piece.outputs.start - piece.cells.start if piece.outputs else 0
         return result.narrow(dim, first, len(piece.outputs))
 
-    order, shard = memory_order(named, channels_last), sharding.shard("input", input)
+    order, shard = memory_order(named, channels_last), own_shard(input)
     local = slide(blur, sharding, axis, shard, {"taps": terms.taps}, {}, dim, order)
     result = sharding.wrap(local, shape, order)
     if out is None:

@@ -29,8 +29,7 @@ class Exchange:
             0 if before is None else shares[before].halos.after,
             0 if after is None else shares[after].halos.before,
         )
-        is_needed = any(any(each.halos) for each in shares)
-        self.links = Links(self.group, share.neighbours if is_needed else Sides(None, None))
+        self.links = Links(self.group, share.neighbours)
 
     def edges_of(self, shard: Tensor) -> Sides[Tensor]:
         before, after = self.edges

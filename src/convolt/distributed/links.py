@@ -24,8 +24,8 @@ class Links:
             like.new_empty((*like.shape[:dim], cells, *like.shape[dim + 1 :])) for cells in incoming
         ]
         # On a ring of two, both neighbours are one rank, and NCCL matches its messages by their
-        # order alone: what leaves backwards arrives from ahead. Empty slabs travel too, since
-        # NCCL needs every rank to take part in a group's first batch.
+        # order alone: what leaves backwards arrives from ahead. A rank may sit a batch out, since
+        # NCCL needs all of them only for a group's first call, and the check of shapes came first.
         messages = [
             (dist.isend, self._sent[0], self._neighbours.before, 0),
             (dist.isend, self._sent[1], self._neighbours.after, 1),
@@ -35,7 +35,7 @@ class Links:
         batch = [
             dist.P2POp(transfer, _as_bytes(slab), group=self._group, tag=tag, group_peer=peer)
             for transfer, slab, peer, tag in messages
-            if peer is not None
+            if peer is not None and slab.numel()
         ]
         self._pending = dist.batch_isend_irecv(batch) if batch else []
 

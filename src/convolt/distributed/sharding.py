@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from convolt.distributed.partition import shard_of
+from convolt.distributed import shapes
 from convolt.functional import outputs
 from convolt.functional.layouts import Layout
 from convolt.planning.tasks import Shape, is_channels_last
@@ -31,15 +31,14 @@ class Sharding:
                 f"input is a {type(input).__name__}; pass a DTensor that is sharded along a "
                 f"spatial axis, or call convolt.{function}."
             )
-        split = [(i, each) for i, each in enumerate(input.placements) if not each.is_replicate()]
-        if len(split) != 1 or type(placement := split[0][1]) is not Shard:
+        if (split := _split(input)) is None:
             raise ValueError(
                 f"input has placements {input.placements}; redistribute it to one Shard, of a "
                 "spatial axis, and Replicate on any other axis of the mesh."
             )
         if input.device_mesh.get_coordinate() is None:
             raise ValueError("input lies on a mesh without this rank; call only on its ranks.")
-        return cls(input.device_mesh, split[0][0], placement.dim % input.dim())
+        return cls(input.device_mesh, *split)
 
     @property
     def group(self) -> ProcessGroup:
@@ -90,18 +89,18 @@ class Sharding:
                 f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
             )
 
-    def shard(self, name: str, tensor: DTensor) -> Tensor:
-        """This rank's part of a tensor that is sharded like this."""
-        to_shard: Callable[[DTensor], Tensor] = _ToShard.apply
-        local, shape = to_shard(tensor), list(tensor.shape)
-        shape[self.dim] = len(shard_of(shape[self.dim], self.ranks, self.rank))
-        if list(local.shape) != shape:
-            raise ValueError(
-                f"{name} of shape {tuple(tensor.shape)} has a shard of shape {tuple(local.shape)} "
-                f"on rank {self.rank}, where Shard implies {tuple(shape)}; split it as torch.chunk "
-                "does, and give DTensor.from_local the whole shape and stride."
-            )
-        return local
+    def check_shards(self, **arguments: object) -> None:
+        """That the ranks agree on the arguments that are sharded over them. This communicates.
+
+        It precedes every check of a shape, which could otherwise fail on some ranks only.
+        """
+        tensors = {}
+        for name, value in arguments.items():
+            if isinstance(value, DTensor) and value.device_mesh == self.mesh:
+                split = _split(value)
+                if split is not None and split[0] == self.mesh_dim:
+                    tensors[name] = value, split[1]
+        shapes.check_shards(tensors, self.group)
 
     def replica(self, name: str, value: Any) -> Any:
         """An argument that is the same on all ranks, with plain tensors for any DTensors in it."""
@@ -129,6 +128,19 @@ class Sharding:
             raise ValueError(
                 f"{name} lies on {tensor.device_mesh}; pass one on the input's mesh, {self.mesh}."
             )
+
+
+def _split(tensor: DTensor) -> tuple[int, int] | None:
+    """The axis of the mesh and that of the tensor, if it has one `Shard` and else replicates."""
+    split = [(i, each) for i, each in enumerate(tensor.placements) if not each.is_replicate()]
+    if len(split) != 1 or type(placement := split[0][1]) is not Shard:
+        return None
+    return split[0][0], placement.dim % tensor.dim()
+
+
+def own_shard(tensor: DTensor) -> Tensor:
+    to_shard: Callable[[DTensor], Tensor] = _ToShard.apply
+    return to_shard(tensor)
 
 
 class _ToShard(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Running a single-device sliding-window operator on a sharded input, piece by piece."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,16 +10,27 @@ from torch import Tensor
 from convolt.distributed.halos import Exchange, Receive, Send, cut
 from convolt.distributed.partition import Axis, Piece, partition
 from convolt.distributed.sharding import Sharding
+from convolt.ops.routing import in_forward_mode
 
 # From a piece, its cells, and the operands as keywords, to exactly the piece's outputs.
 Operator = Callable[..., Tensor]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def uncompiled(function: _Function) -> _Function:
-    """`torch.compile` breaks its graph here, since it cannot trace messages that are under way."""
-    disable: Callable[[_Function], _Function] = torch.compiler.disable
-    return disable(function)
+def eager_only(function: _Function) -> _Function:
+    """Nothing can trace messages that are under way: `torch.compile` breaks its graph here."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if in_forward_mode() or torch._C._are_functorch_transforms_active():
+            raise RuntimeError(
+                f"convolt.distributed.{function.__name__} supports neither forward mode nor "
+                "torch.func; take gradients with backward() or torch.autograd.grad."
+            )
+        return function(*args, **kwargs)
+
+    disable: Callable[[Any], _Function] = torch.compiler.disable
+    return disable(checked)
 
 
 def slide(
