@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from convolt.algorithms.filters import registry
 
 PROCESSES = 3
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = datetime.timedelta(seconds=120)  # only a hang comes near it
 
 
@@ -63,7 +64,7 @@ def _answer(pipe):
 
 
 def _serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     os.environ.pop("TRITON_INTERPRET", None)  # run as on a user's CPU
     torch.set_num_threads(1)
     # Each rank would compile Numba's kernels anew, for seconds a dtype and padding mode.

@@ -4,13 +4,14 @@ import runpy
 import tracemalloc
 from pathlib import Path
 
-import dask
 import numpy as np
 import pytest
 
 import convolt
 from convolt.algorithms.filters import registry
 from convolt.problems.window import PADDING_MODES
+
+dask = pytest.importorskip("dask")
 
 
 @pytest.fixture

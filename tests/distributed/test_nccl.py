@@ -1,24 +1,49 @@
-"""One rank over NCCL. It has no neighbour, so only the gradients' sums pass through the backend."""
+"""One rank over NCCL."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 
-from convolt.problems.window import PADDING_MODES
+from convolt.distributed.links import Links
+from convolt.distributed.partition import Sides
 from distributed import rank_checks as checks
+from ecosystem.models import assert_our_kernels_train
+
+pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.gpu
-def test_one_rank_over_nccl(device, tmp_path, monkeypatch):
+@pytest.fixture
+def mesh(device, tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     store = (tmp_path / "store").as_uri()
     dist.init_process_group("nccl", init_method=store, rank=0, world_size=1, device_id=device)
-    try:
-        mesh = DeviceMesh("cuda", [0])
-        for mode in PADDING_MODES:
-            settings = {"stride": 2, "padding": "same", "padding_mode": mode}
-            checks.conv_matches(mesh, (2, 4, 23, 6), (6, 4, 5, 3), 2, **settings)
-            checks.blur_matches(mesh, (23, 6), 0, sigma=1.2, padding_mode=mode)
-        checks.sigma_is_learned(mesh, 11, 5, {"input": 1})
-    finally:
-        dist.destroy_process_group()
+    yield DeviceMesh("cuda", [0])
+    dist.destroy_process_group()
+
+
+def test_sharded_operators(mesh):
+    """With no neighbour, only the shapes and the gradients' sums pass through the backend."""
+    settings = {"stride": 2, "padding": "same", "padding_mode": "reflect"}
+    checks.conv_matches(mesh, (2, 4, 23, 6), (6, 4, 5, 3), 2, **settings)
+    checks.blur_matches(mesh, (23, 6), 0, sigma=1.2)
+    checks.sigma_is_learned(mesh, 11, 5, {"input": 1})
+
+
+def test_halos_arrive_on_the_right_side(mesh, device):
+    """The rank is both of its own neighbours, so that only their order tells messages apart."""
+    cells = torch.arange(12, dtype=torch.int16, device=device).view(2, 6)
+    links = Links(mesh.get_group(), Sides(0, 0))
+    links.start(Sides(cells[:, :2], cells[:, -2:]), 1, Sides(2, 2))
+    torch.testing.assert_close(links.finish(), [cells[:, -2:], cells[:, :2]])
+
+
+def test_distributed_data_parallel(mesh, device):
+    assert_our_kernels_train(lambda model, x: DistributedDataParallel(model), device)
+
+
+def test_fsdp2(mesh, device):
+    from torch.distributed.fsdp import fully_shard
+
+    assert_our_kernels_train(lambda model, x: fully_shard(model, mesh=mesh), device)

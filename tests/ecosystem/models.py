@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import convolt
+
 
 class StandardisedConv(nn.Conv2d):
     def forward(self, x):
@@ -29,3 +31,22 @@ def small_model():
 def gradients(model, x, call=None):
     (call or model)(x).square().mean().backward()
     return [parameter.grad for parameter in model.parameters()]
+
+
+def assert_our_kernels_train(wrap, device):
+    """`wrap(model, x)` must keep the gradients. One layer, so that few kernels are compiled."""
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, device=device))
+    x = torch.randn(2, 16, 12, 12, device=device, requires_grad=True)
+
+    def all_gradients(call):
+        call(x).square().mean().backward()
+        found = [x.grad, *(parameter.grad for parameter in model.parameters())]
+        x.grad = None
+        model.zero_grad()
+        return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
+
+    expected = all_gradients(model)
+    with convolt.options(vendor=False):
+        found = all_gradients(wrap(convolt.accelerate(model), x))
+    for actual, wanted in zip(found, expected, strict=True):
+        torch.testing.assert_close(actual, wanted, atol=1e-3 * wanted.abs().max().item(), rtol=0)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import convolt
+from distributed.rank_pool import LOOPBACK
 from ecosystem.models import small_model
 
 RANKS = 2
@@ -77,7 +78,8 @@ def run_cases(rank, store):
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_training_gives_the_same_model(tmp_path):
+def test_training_gives_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)  # the host's name may not resolve
     store = (tmp_path / "store").as_uri()
     with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as pool:
         ranks = list(pool.map(run_cases, range(RANKS), [store] * RANKS))

@@ -47,6 +47,11 @@ def test_no_requirement_replaces_torch_or_triton(installed):
     assert str(torch) == "torch>=2.11"
 
 
+def test_the_wheel_installs_the_command(installed):
+    (script,) = PathDistribution(next(installed.glob("*.dist-info"))).entry_points
+    assert (script.group, script.name, script.load()) == ("console_scripts", "convolt", cli.main)
+
+
 def test_the_library_works_without_extras(installed):
     script = f"""
 import sys

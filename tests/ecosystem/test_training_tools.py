@@ -1,14 +1,16 @@
-"""Accelerated models under activation checkpointing and `torch.export`."""
+"""Accelerated models under activation checkpointing, `torch.export` and the FLOP counter."""
 
+import contextlib
 import functools
 import io
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import convolt
-from ecosystem.models import gradients, small_model
+from ecosystem.models import assert_our_kernels_train, gradients, small_model
 
 KEEPING_CONVOLUTIONS = functools.partial(
     create_selective_checkpoint_contexts, [torch.ops.convolt.convolution.default]
@@ -46,3 +48,32 @@ def test_an_exported_program_is_saved_loaded_and_trained(device):
     x = torch.randn(3, 3, 33, 18, device=device)
     expected = gradients(small_model().to(device), x)
     torch.testing.assert_close(gradients(program.module(), x), expected)
+
+
+def recomputing_without_vendor():
+    """Backward has a thread of its own on a GPU, which no open `options` block reaches."""
+    return contextlib.nullcontext(), convolt.options(vendor=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: functools.partial(
+            checkpoint, model, use_reentrant=False, context_fn=recomputing_without_vendor
+        ),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+    ids=["checkpointed", "exported"],
+)
+def test_our_gpu_kernels_train(wrap, device):
+    assert_our_kernels_train(wrap, device)
+
+
+@pytest.mark.gpu
+def test_our_gpu_kernels_are_counted(device):
+    with FlopCounterMode(display=False) as counter:
+        assert_our_kernels_train(lambda model, x: model, device)
+    counts = counter.get_flop_counts()["Global"]
+    ours = counts.pop(torch.ops.convolt.convolution)
+    assert ours == sum(counts.values())  # those of the layer before it was accelerated
