@@ -63,10 +63,18 @@ WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def load_model(case: Case, random_weights: bool) -> nn.Module:
-    if random_weights:
-        return case.model_class(case.model_class.config_class(**case.settings))
-    return case.model_class.from_pretrained(case.checkpoint)
+def random_model(case: Case, device: torch.device) -> nn.Module:
+    with device:
+        model = case.model_class(case.model_class.config_class(**case.settings))
+    # New biases are zero and new norms change nothing, which would hide a fault in either.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.weight.uniform_(0.5, 1)
+            layer.running_var.uniform_(0.5, 2)
+            layer.running_mean.normal_(std=0.1)
+        if isinstance(layer, nn.BatchNorm2d | nn.Conv1d) and layer.bias is not None:
+            layer.bias.normal_(std=0.1)
+    return model
 
 
 def relative_difference(actual: Tensor, expected: Tensor) -> Tensor:
@@ -77,7 +85,11 @@ def relative_difference(actual: Tensor, expected: Tensor) -> Tensor:
 def compare(case: Case, random_weights: bool, device: torch.device) -> bool:
     torch.manual_seed(0)
     inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
-    model = load_model(case, random_weights).to(device, torch.float32).eval()
+    if random_weights:
+        model = random_model(case, device)
+    else:
+        model = case.model_class.from_pretrained(case.checkpoint)
+    model.to(device, torch.float32).eval()
     expected = model(**inputs)
 
     found = convolt.report(convolt.accelerate(model))
