@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from convolt.algorithms.deform import numba_route
 from convolt.planning import deform as planning
 from convolt.problems.device import Device
 
@@ -9,6 +10,7 @@ from convolt.problems.device import Device
 def without_kernels(monkeypatch):
     """Make every device one on which our kernels cannot run."""
     monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
+    monkeypatch.setattr(numba_route, "has_numba", lambda: False)
 
 
 @pytest.fixture(params=["triton", "torch"])

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from convolt.algorithms.deform import torch_route
+from convolt.algorithms.deform import numba_route, torch_route
 from convolt.algorithms.deform.operands import Gradients, Operands
+from convolt.planning.copies import copy_into
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.window import Window
 from convolt.runtime.devices import describe
@@ -33,6 +34,10 @@ def forward(
     """Fill a fresh output from plain tensors that have been checked."""
     if program := forward_program(window, operands, bias, output):
         program.run(*operands, bias, output)
+    elif numba_route.suits(window, operands):
+        from convolt.algorithms.deform import numba_calls
+
+        numba_calls.forward(window, operands, bias, output, copy_into)
     elif not output.is_meta:
         output.copy_(torch_route.forward(window, operands, bias))
 
@@ -47,7 +52,11 @@ def backward(
         program.run(*operands, grad_output, *by_kernels)
         left = Gradients(grads.input if by_kernels.input is None else None)
     wanted = [grad is not None for grad in left]
-    if any(wanted) and not grad_output.is_meta:
+    if any(wanted) and numba_route.suits(window, operands):
+        from convolt.algorithms.deform import numba_calls
+
+        numba_calls.backward(window, operands, grad_output, left, copy_into)
+    elif any(wanted) and not grad_output.is_meta:
         found = torch_route.backward(window, operands, grad_output, wanted)
         for grad, values in zip(left, found, strict=True):
             if grad is not None and values is not None:
