@@ -28,6 +28,7 @@ BLUR_PASSES = ("random", "photos")  # named for what the images hold
 PATCH_PASSES = ("unfold", "fold")
 POOL_PASSES = ("inference", "training", "backward")  # the second also keeps what the third needs
 DEFORM_PASSES = ("forward", "backward")
+MODEL_PASSES = ("eager", "compiled")
 ORDERS = ("first", "last")  # where the channels lie in memory
 
 # The unit of `shrunk`. A layer of this size takes a laptop's CPU some milliseconds.

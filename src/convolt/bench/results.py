@@ -1,9 +1,10 @@
 """What a run found, and its JSON form. Fields may be added, with defaults, but never changed."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+import math
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 FORMAT = "convolt-bench"
 VERSION = 1
@@ -30,6 +31,15 @@ class Measurement:
     uniform_us: float | None = None  # convolt's time for a ragged batch's pixels as one tensor
     peer_us: dict[str, float] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
+
+    def judged(self, error: float, tolerance: float) -> Self:
+        failure = f"Wrong result: error {error:.2g}, tolerance {tolerance:.2g}."
+        return replace(
+            self,
+            error=error if math.isfinite(error) else None,
+            tolerance=tolerance if math.isfinite(tolerance) else None,
+            failure=failure if error > tolerance or math.isinf(error) else None,
+        )
 
     @property
     def speedup(self) -> float | None:

@@ -1,38 +1,24 @@
-"""Running layers: compile ahead, check each result, then time it."""
+"""What runs of layers and of models share."""
 
 import contextlib
 import datetime
-import math
 import platform
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 import convolt
-from convolt.bench.case import Case, Cases
-from convolt.bench.cases import cases_of
-from convolt.bench.ceilings import Ceilings
-from convolt.bench.layers import (
-    CONV_PASSES,
-    DTYPES,
-    ORDERS,
-    ConvLayer,
-    Layer,
-    WindowLayer,
-    dtype_name,
-)
-from convolt.bench.results import LayerResult, Measurement, Report
+from convolt.bench.layers import CONV_PASSES, ORDERS
+from convolt.bench.results import LayerResult, Report
 from convolt.bench.switches import switched
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
 from convolt.runtime.devices import describe
-from convolt.runtime.timing import Timer, launch_time, peak_bytes
 from convolt.runtime.versions import library_versions
 
-# Some other libraries take seconds, and one such run says enough.
-_PEER_PATIENCE_MS = 200
+Work = TypeVar("Work")
 
 
 @dataclass(frozen=True)
@@ -41,145 +27,54 @@ class Settings:
     dtype: str | None = None  # overrides each layer's own
     algorithm: str | None = None
     vendor: bool = True
-    passes: tuple[str, ...] = CONV_PASSES  # of convolutions
+    passes: tuple[str, ...] = CONV_PASSES  # of convolutions, or of models
     orders: tuple[str, ...] = ORDERS
     budget_ms: float = 25.0
     shrink: int | None = None  # the most elements of a tensor, in units of 2**20
     photos: tuple[str, ...] = ()  # files to blur in place of the usual photo
 
+    @property
+    def usual_dtype(self) -> str:
+        return "bfloat16" if self.device.type == "cuda" else "float32"
 
-class Runner:
+    @contextlib.contextmanager
+    def conditions(self) -> Iterator[None]:
+        with (
+            torch.cuda.device(self.device if self.device.type == "cuda" else -1),
+            switched(torch.backends.cudnn, "benchmark", True),
+            convolt.options(algorithm=self.algorithm, vendor=self.vendor),
+        ):
+            yield
+
+
+class Runner(ABC, Generic[Work]):
     """A fault in one case is recorded in its measurement, and the other cases still run."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._timer = Timer(settings.device, settings.budget_ms)
-        self._ceilings = Ceilings(settings.device, self._timer)
         self._environment = _environment(settings.device)
 
+    @abstractmethod
+    def builds(self, work: Work) -> list[KernelBuild]:
+        """The kernels that `run` would launch."""
+
+    @abstractmethod
+    def run(self, work: Work) -> LayerResult: ...
+
     def compile(
-        self, layers: Sequence[Layer], on_progress: Callable[[int, int], None] | None = None
+        self, works: Sequence[Work], on_progress: Callable[[int, int], None] | None = None
     ) -> None:
-        builds: list[KernelBuild] = []
-        with self._conditions():
-            for layer in map(self._as_run, layers):
-                cases = self._cases(layer)
-                for pass_name, order in self._wanted(layer):
-                    with contextlib.suppress(Exception):  # `run` meets it again, and records it
-                        builds += cases.builds(pass_name, order)
+        with self._settings.conditions():
+            builds = [build for work in works for build in self.builds(work)]
         compile_in_parallel(builds, on_progress)
 
-    def run(self, layer: Layer) -> LayerResult:
-        layer = self._as_run(layer)
-        cases = self._cases(layer)
-        with self._conditions():
-            measurements = [self._measure(cases, *each) for each in self._wanted(layer)]
-        definition = asdict(layer)
-        identity = {key: definition.pop(key) for key in ("name", "family", "op", "dtype")}
-        return LayerResult(**identity, definition=definition, measurements=measurements)
-
-    def report(self, layers: list[LayerResult]) -> Report:
-        copy_speed, rates = self._ceilings.copy_bytes_per_us, self._ceilings.flops_per_us
-        ceilings = {
-            "copy_gb_per_s": copy_speed and copy_speed / 1e3,
-            "tflop_per_s": {dtype_name(dtype): rate / 1e6 for dtype, rate in rates.items()},
-        }
+    def report(self, results: list[LayerResult]) -> Report:
         settings = asdict(self._settings) | {"device": str(self._settings.device)}
-        return Report(self._environment | ceilings, settings, layers)
-
-    @contextlib.contextmanager
-    def _conditions(self) -> Iterator[None]:
-        settings = self._settings
-        with (
-            torch.cuda.device(settings.device if settings.device.type == "cuda" else -1),
-            switched(torch.backends.cudnn, "benchmark", True),
-            convolt.options(algorithm=settings.algorithm, vendor=settings.vendor),
-        ):
-            yield
-
-    def _as_run(self, layer: Layer) -> Layer:
-        usual = "bfloat16" if self._settings.device.type == "cuda" else "float32"
-        layer = replace(layer, dtype=self._settings.dtype or layer.dtype or usual)
-        return layer.shrunk(self._settings.shrink) if self._settings.shrink else layer
-
-    def _cases(self, layer: Layer) -> Cases:
-        settings = self._settings
-        return cases_of(layer, DTYPES[str(layer.dtype)], settings.device, settings.photos)
-
-    def _wanted(self, layer: Layer) -> list[tuple[str, str]]:
-        passes, orders = self._settings.passes, self._settings.orders
-        return [
-            (name, order)
-            for name, order in layer.cases
-            if not isinstance(layer, ConvLayer | WindowLayer)
-            or (order in orders and (name in passes or name not in CONV_PASSES))
-        ]
-
-    def _measure(self, cases: Cases, pass_name: str, order: str) -> Measurement:
-        found = Measurement(pass_name, order)
-        try:
-            case = cases.case(pass_name, order)
-            found = replace(found, algorithm=case.algorithm, tolerance=case.tolerance)
-            found = _checked(found, case)
-            return found if found.failure else self._timed(found, case)
-        except Exception as fault:
-            return replace(found, failure=_reason(fault))
-
-    def _timed(self, found: Measurement, case: Case) -> Measurement:
-        device, floor_us = self._settings.device, case.floor_us(self._timer, self._ceilings)
-        ours, *theirs = self._timer.side_by_side([c for c in (case.convolt, case.torch) if c])
-        found = replace(
-            found,
-            floor_us=floor_us,
-            convolt_us=ours,
-            torch_us=theirs[0] if theirs else None,
-            uniform_us=self._timer(case.uniform) if case.uniform else None,
-            host_us=launch_time(case.convolt, device),
-            convolt_peak_bytes=peak_bytes(case.convolt, device),
-            torch_peak_bytes=peak_bytes(case.torch, device) if case.torch else None,
-        )
-        for name, set_up in case.peers.items():
-            try:
-                found.peer_us[name] = self._timer(set_up(), _PEER_PATIENCE_MS)
-            except ModuleNotFoundError as fault:
-                found.peer_failures[name] = f"{fault.name} is not installed"
-            except Exception as fault:
-                found.peer_failures[name] = _reason(fault)
-        return found
+        return Report(self._environment, settings, results)
 
 
-def _reason(fault: Exception) -> str:
+def reason_of(fault: Exception) -> str:
     return f"{type(fault).__name__}: {fault}"
-
-
-def _tensors(result: Tensor | list[Tensor]) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else result
-
-
-def _poison(result: Tensor | list[Tensor]) -> None:
-    for tensor in _tensors(result):
-        tensor.fill_(math.nan if tensor.is_floating_point() else 0)
-
-
-def _checked(found: Measurement, case: Case) -> Measurement:
-    # PyTorch goes first because it keeps the first cuDNN plan that it makes for a shape, and the
-    # oracle's is made without a search. Its result stays alive so that ours cannot inherit it.
-    _theirs = case.torch and case.torch()
-    # Poison the memory that the next result will get, so that a tile left unwritten shows.
-    _poison(case.convolt())
-    result = case.convolt()
-    tensors = _tensors(result)
-    result_bytes = sum(tensor.nbytes for tensor in tensors)
-    found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result_bytes)
-    if tensors[0].dtype != case.dtype:
-        return replace(found, failure=f"Wrong result: {tensors[0].dtype} for {case.dtype}.")
-    error = case.error(result)
-    failure = f"Wrong result: error {error:.2g}, tolerance {case.tolerance:.2g}."
-    return replace(
-        found,
-        error=error if math.isfinite(error) else None,
-        failure=failure if error > case.tolerance else None,
-    )
 
 
 def _environment(device: torch.device) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Speed-ups over PyTorch and other libraries, by layer and by family."""
 
+import itertools
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
-from convolt.bench.layers import ORDERS
+from convolt.bench.layers import MODEL_PASSES, ORDERS
 from convolt.bench.results import LayerResult, Measurement
 
 
@@ -24,6 +26,19 @@ class Summary:
     worst_copy_share: float | None
     times_copy: float | None  # of blurs, as is the next
     peer_speedup: float | None  # over the fastest other library in each case
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """One pass of a model, with the memory order in which each side is faster."""
+
+    model: LayerResult
+    ours: Measurement
+    theirs: Measurement
+
+    @property
+    def speedup(self) -> float | None:
+        return replace(self.ours, torch_us=self.theirs.torch_us).speedup
 
 
 def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summary:
@@ -59,6 +74,17 @@ def summarize_families(layers: Sequence[LayerResult]) -> list[Summary]:
     for layer in layers:
         families.setdefault(layer.family, []).append(layer)
     return [*(summarize(group, name) for name, group in families.items()), summarize(layers)]
+
+
+def summarize_models(results: Sequence[LayerResult]) -> list[ModelSummary]:
+    """A pass that failed in either order has none."""
+    summaries = []
+    for model, name in itertools.product(results, MODEL_PASSES):
+        orders = _by_order(model, name).values()
+        if orders and not any(each.failure for each in orders):
+            ours, theirs = (min(orders, key=attrgetter(key)) for key in ("convolt_us", "torch_us"))
+            summaries.append(ModelSummary(model, ours, theirs))
+    return summaries
 
 
 def _by_order(layer: LayerResult, pass_name: str) -> dict[str, Measurement]:

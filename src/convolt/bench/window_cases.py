@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import convolt
+from convolt.algorithms.deform import numba_route
+from convolt.algorithms.deform.operands import Operands
 from convolt.bench import oracle
 from convolt.bench.case import Case
 from convolt.bench.layers import DeformLayer, WindowLayer
@@ -172,8 +174,14 @@ class DeformCases:
             calls = [_backward(call(), inputs, grad) for call in calls]
         operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
         tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
+        algorithm = _route(self._device)
+        input, offset, weight, *_ = inputs
+        if algorithm == "torch" and numba_route.suits(
+            window, Operands(input, offset, weight, None)
+        ):
+            algorithm = "numba"
         return Case(
-            algorithm=_route(self._device),
+            algorithm=algorithm,
             convolt=calls[0],
             torch=calls[1] if calls[1:] else None,
             dtype=dtype,

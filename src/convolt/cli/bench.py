@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -15,9 +15,12 @@ from convolt.algorithms.planes import CPU_ALGORITHMS
 from convolt.bench import results
 from convolt.bench.blur_inputs import read_photos
 from convolt.bench.layer_files import SUITES, load_layers
-from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, Layer
+from convolt.bench.layer_runner import LayerRunner
+from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, MODEL_PASSES, ORDERS, Layer
+from convolt.bench.models.runner import ModelRunner
+from convolt.bench.models.workloads import WORKLOADS
 from convolt.bench.runner import Runner, Settings
-from convolt.bench.selection import first_of_each_family, select
+from convolt.bench.selection import Named, first_of_each_family, select
 from convolt.bench.summary import summarize_families
 from convolt.cli.console import FAILED, INTERRUPTED, plain_console, progress_bar, refusing_bad_usage
 from convolt.cli.devices import DeviceName, find_device
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 else:
     Suite = enum.StrEnum("Suite", list(SUITES))
     DType = enum.StrEnum("DType", list(CONV_DTYPES))
-    Pass = enum.StrEnum("Pass", CONV_PASSES)
+    Pass = enum.StrEnum("Pass", CONV_PASSES + MODEL_PASSES)
     Order = enum.StrEnum("Order", ORDERS)
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -45,6 +48,9 @@ def bench(
     suite: Annotated[
         list[Suite] | None, Option(help="Built-in layers; 'models' unless a file is given.")
     ] = None,
+    models: Annotated[
+        bool, Option("--models", help="Whole models, before and after accelerate.")
+    ] = False,
     family: Annotated[list[str] | None, Option(help="Only this family.")] = None,
     name: Annotated[list[str] | None, Option(help="Only layers like this: 'rn50-*'.")] = None,
     exclude: Annotated[list[str] | None, Option(help="Leave out layers like this.")] = None,
@@ -86,14 +92,17 @@ def bench(
         check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
         if load:
             of_a_run = file, suite, passes, order, quick, shrink, device, dtype, algorithm, photo
-            if no_vendor or any(of_a_run):
+            if models or no_vendor or any(of_a_run):
                 raise ValueError(
                     "--load takes only --family, --name, --exclude, --json and --plot."
                 )
             report = results.load_report(load)
             report = replace(report, layers=select(report.layers, *filters))
         else:
-            layers = select(_layers(file, suite or ()), *filters)
+            if models and (file or suite or photo):
+                raise ValueError("--models takes no file, --suite or --photo.")
+            known: Sequence[Any] = WORKLOADS if models else _layers(file, suite or ())
+            layers = select(known, *filters)
             if quick and not name:
                 layers = first_of_each_family(layers)
             target = find_device(device)
@@ -102,7 +111,7 @@ def bench(
                 dtype=dtype and str(dtype),
                 algorithm=algorithm,
                 vendor=not no_vendor,
-                passes=tuple(map(str, passes or CONV_PASSES)),
+                passes=_passes(passes or (), models),
                 orders=tuple(map(str, order or ORDERS)),
                 budget_ms=budget_ms,
                 shrink=shrink or (1 if quick and target.type == "cpu" else None),
@@ -113,7 +122,8 @@ def bench(
             _check_algorithm(settings)
 
     if not load:
-        report = _run(layers, settings, console)
+        runner: Runner[Any] = ModelRunner(settings) if models else LayerRunner(settings)
+        report = _run(layers, runner, console)
     # Saving comes first, so that a closed pipe cannot cost the results.
     saved = _save(report, json_path, plot)
     print_report(console, report)
@@ -124,6 +134,15 @@ def bench(
 def _layers(file: Path | None, suites: Sequence[str]) -> list[Layer]:
     paths = [SUITES[suite] for suite in dict.fromkeys(suites)] + ([file] if file else [])
     return [layer for path in paths or [SUITES["models"]] for layer in load_layers(path)]
+
+
+def _passes(asked: Sequence[str], of_models: bool) -> tuple[str, ...]:
+    known = MODEL_PASSES if of_models else CONV_PASSES
+    for name in asked:
+        if name not in known:
+            remedy = "is for layers, not" if of_models else "needs"
+            raise ValueError(f"--pass {name} {remedy} --models; choose from: {', '.join(known)}.")
+    return tuple(map(str, asked or known))
 
 
 def _check_algorithm(settings: Settings) -> None:
@@ -142,8 +161,7 @@ def _check_algorithm(settings: Settings) -> None:
         )
 
 
-def _run(layers: Sequence[Layer], settings: Settings, console: Console) -> results.Report:
-    runner = Runner(settings)
+def _run(layers: Sequence[Named], runner: Runner[Named], console: Console) -> results.Report:
     finished: list[results.LayerResult] = []
     status = plain_console(stderr=True)
     # No refreshing thread: it would take the interpreter's lock in the middle of a timing.

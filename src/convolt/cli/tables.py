@@ -9,13 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from convolt.bench.results import LayerResult, Measurement, Report
-from convolt.bench.summary import Summary, summarize_families
+from convolt.bench.summary import ModelSummary, Summary, summarize_families, summarize_models
 
 Row = TypeVar("Row")
 Case = tuple[LayerResult, Measurement]
 Columns = dict[str, Callable[[Row], str | Text]]
 
-_TEXT_COLUMNS = ("layer", "pass", "data", "order", "algorithm", "family")
+_TEXT_COLUMNS = ("layer", "pass", "data", "order", "algorithm", "family", "model", "from")
 
 
 def _number(value: float | None, spec: str) -> str:
@@ -24,6 +24,10 @@ def _number(value: float | None, spec: str) -> str:
 
 def _microseconds(value: float | None) -> str:
     return _number(value, ".1f" if value and value < 100 else ".0f")
+
+
+def _milliseconds(microseconds: float | None) -> str:
+    return _number(microseconds and microseconds / 1e3, ".1f")
 
 
 def _speedup(value: float | None) -> Text:
@@ -74,6 +78,16 @@ _MEMORY_COLUMNS: Columns[Case] = {
         case[1].torch_peak_bytes, case[1].result_bytes
     ),
 }
+_MODEL_COLUMNS: Columns[ModelSummary] = {
+    "model": lambda row: row.model.name,
+    "from": lambda row: str(row.model.definition.get("source")),
+    "pass": lambda row: row.ours.pass_name,
+    "convolt\nms": lambda row: f"{_milliseconds(row.ours.convolt_us)} {row.ours.order}",
+    "torch\nms": lambda row: f"{_milliseconds(row.theirs.torch_us)} {row.theirs.order}",
+    "speed\n-up": lambda row: _speedup(row.speedup),
+    "peak\nMB": lambda row: _megabytes(row.ours.convolt_peak_bytes),
+    "torch's\npeak": lambda row: _megabytes(row.theirs.torch_peak_bytes),
+}
 _SUMMARY_COLUMNS: Columns[Summary] = {
     "family": lambda row: Text("all", "bold") if row.family is None else row.family,
     "layers": lambda row: str(row.layers),
@@ -95,7 +109,7 @@ def print_report(console: Console, report: Report) -> None:
     has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
     memory = _MEMORY_COLUMNS if has_memory else {}
     blurs = [case for case in cases if case[0].op == "blur"]
-    others = [case for case in cases if case[0].op != "blur"]
+    others = [case for case in cases if case[0].op not in ("blur", "model")]
     for rows, columns in ((others, _TIME_COLUMNS), (blurs, _BLUR_COLUMNS)):
         peers = {peer for _, each in rows for peer in (*each.peer_us, *each.peer_failures)}
         for peer in sorted(peers):
@@ -104,7 +118,8 @@ def print_report(console: Console, report: Report) -> None:
     for layer, each in report.failures:
         console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
     summaries = summarize_families(report.layers)
-    _print_table(console, summaries, _SUMMARY_COLUMNS)
+    _print_table(console, summaries if others or blurs else [], _SUMMARY_COLUMNS)
+    _print_table(console, summarize_models(report.layers), _MODEL_COLUMNS)
     for note in _notes(report, summaries[-1]):
         console.print(note)
 
@@ -137,10 +152,12 @@ def _notes(report: Report, total: Summary) -> list[str]:
     environment = report.environment
     dtypes = ", ".join(sorted({layer.dtype for layer in report.layers}))
     notes = [f"{environment.get('device')}, torch {environment.get('torch')}, {dtypes}."]
-    if total.default_speedup:
+    if any(layer.op == "model" for layer in report.layers):
+        notes.append("Each side is shown in its faster memory order: channels first, or last.")
+    elif total.default_speedup:
         notes.append("Default: both sides get channels first. Best: each gets its better order.")
     if report.settings.get("shrink"):
-        notes.append("The layers were shrunk.")
+        notes.append("The inputs were shrunk.")
     if total.by_vendor:
         notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
     measurements = [each for layer in report.layers for each in layer.measurements]

@@ -1,0 +1,1 @@
+"""Whole models, timed before and after `accelerate`."""
