@@ -50,8 +50,20 @@ def test_an_exported_program_is_saved_loaded_and_trained(device):
     torch.testing.assert_close(gradients(program.module(), x), expected)
 
 
+@pytest.mark.parametrize("trained", ["weight", "bias"])
+def test_a_small_layer_may_be_recomputed_under_other_options(trained, device):
+    """On a GPU, backward has a thread of its own, which no open `options` block reaches."""
+    layer = torch.nn.Conv2d(3, 4, 3, device=device).requires_grad_(False)
+    parameter = getattr(layer, trained).requires_grad_()
+    x = torch.randn(2, 3, 8, 8, device=device)
+    expected = torch.autograd.grad(layer(x).square().sum(), parameter)
+    convolt.accelerate(layer)
+    with convolt.options(algorithm="vendor"):
+        loss = checkpoint(lambda: layer(x).square().sum(), use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(loss, parameter), expected)
+
+
 def recomputing_without_vendor():
-    """Backward has a thread of its own on a GPU, which no open `options` block reaches."""
     return contextlib.nullcontext(), convolt.options(vendor=False)
 
 

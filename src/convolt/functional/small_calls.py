@@ -37,7 +37,9 @@ def run_if_small(
         or not (bias is None or (type(bias) in PLAIN_TYPES and bias.is_cuda))
     ):
         return None
-    is_recorded = _grad_enabled() and (first.requires_grad or second.requires_grad)
+    is_recorded = _grad_enabled() and (
+        second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
+    )
     # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
     if is_recorded and (
         not second.requires_grad or _is_misaligned(first) or _is_misaligned(second)

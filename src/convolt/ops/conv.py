@@ -128,7 +128,9 @@ class Convolution(library.Derivatives):
     ) -> Tensor:
         # An operand's gradient needs only the other operand: a frozen layer keeps no activations.
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None)
+        # A trained weight is kept as torch keeps it: a checkpoint may be recomputed by torch.
+        keeps_second = needs[0] or (needs[1] and task.computes is not Pass.WEIGHT_GRAD)
+        ctx.save_for_backward(first if needs[1] else None, second if keeps_second else None)
         ctx.save_for_forward(first, second)  # released when `apply` returns
         ctx.set_materialize_grads(False)
         ctx.call = task, options, first.stride(), second.stride()

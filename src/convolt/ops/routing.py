@@ -97,6 +97,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Whether forward mode or a transform of `torch.func` is active."""
+    return in_forward_mode() or _transforms()
+
+
 def has_tangent(tensor: Tensor) -> bool:
     """Slower than `in_forward_mode`, but right in compiled graphs, which bypass its counter."""
     return torch._unpack_dual(tensor, 0)[1] is not None
