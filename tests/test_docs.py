@@ -16,7 +16,6 @@ NOT_RUN = {
     "models.md",
     "tuning.md",
     "distributed.md",  # needs several processes
-    "deformable.md",  # takes seconds in Triton's interpreter
 }
 
 

@@ -63,10 +63,31 @@ def events(function):
     return {event.key: event.count for event in profiler.key_averages()}
 
 
-def test_the_profiler_lists_layers_that_record_gradients():
-    model, x = convolt.accelerate(small_model()), torch.randn(2, 3, 12, 12)
-    found = events(lambda: gradients(model, x))
-    assert found["Convolution"] == found["ConvolutionBackward"] == 5
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_profiler_names_each_layer_and_its_algorithm(context, device):
+    model = convolt.accelerate(small_model().to(device))
+    x = torch.randn(2, 3, 12, 12, device=device)
+    with context(), convolt.options(algorithm="vendor"):
+        found = events(lambda: model(x))
+    assert found["convolt.conv_forward (vendor)"] + found["convolt.conv_input_grad (vendor)"] == 5
+
+
+def test_the_profiler_names_every_operator(device):
+    x, weight = torch.randn(2, 4, 8, 8, device=device), torch.randn(4, 4, 3, 3, device=device)
+    x, weight = x.requires_grad_(), weight.requires_grad_()
+
+    def step():
+        y = convolt.conv(convolt.to_channels_last(x), weight, padding=1)
+        y = convolt.deform_conv(y, y.new_zeros(2, 18, 8, 8), weight, padding=1)
+        y = convolt.gaussian_blur(y, 3, layout="NCHW")
+        convolt.unfold(y, 3).sum().backward()
+
+    with convolt.options(algorithm="vendor"):
+        names = {name.removeprefix("convolt.") for name in events(step)}
+    assert names >= {
+        *(f"conv_{name} (vendor)" for name in ("forward", "input_grad", "weight_grad")),
+        *("deform_conv", "deform_conv_backward", "separable_filter", "unfold", "fold", "reorder"),
+    }
 
 
 def test_the_profiler_lists_the_operators_under_a_mode():

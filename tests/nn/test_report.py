@@ -126,3 +126,13 @@ def test_a_model_may_be_one_layer_or_have_none():
 def test_refuses_what_is_no_module():
     with pytest.raises(TypeError, match="model is a dict"):
         convolt.report({})
+
+
+class Pooling(torch.nn.Module):
+    @staticmethod
+    def pool(x):
+        return torch.nn.functional.avg_pool2d(x, 2)
+
+
+def test_a_call_in_a_static_method_is_found():
+    assert "avg_pool2d" in convolt.report(torch.nn.Sequential(Pooling())).left["0"]

@@ -156,5 +156,5 @@ class _PlanarPass:
             chunk=ceil_div(produced, chunks),
             scratch_cells=self._scratch_cells,
         )
-        threads, scratch = min(threads, tasks * produced), (self._scratch_cells, self._dtype)
+        threads, scratch = min(threads, tasks * produced), [(self._scratch_cells, self._dtype)]
         launch(function, threads, job, source, target, *others, scratch=scratch)

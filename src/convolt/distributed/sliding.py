@@ -10,7 +10,7 @@ from torch import Tensor
 from convolt.distributed.halos import Exchange, Receive, Send, cut
 from convolt.distributed.partition import Axis, Piece, partition
 from convolt.distributed.sharding import Sharding
-from convolt.ops.routing import in_forward_mode
+from convolt.ops.routing import is_transformed
 
 # From a piece, its cells, and the operands as keywords, to exactly the piece's outputs.
 Operator = Callable[..., Tensor]
@@ -22,7 +22,7 @@ def eager_only(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if in_forward_mode() or torch._C._are_functorch_transforms_active():
+        if is_transformed():
             raise RuntimeError(
                 f"convolt.distributed.{function.__name__} supports neither forward mode nor "
                 "torch.func; take gradients with backward() or torch.autograd.grad."

@@ -17,7 +17,10 @@ _WINDOW_FUNCTION = re.compile(
 def torch_calls(cls: type[Module]) -> list[str]:
     """The names of those functions, from the methods of the class and of its bases."""
     methods = (
-        method for base in cls.__mro__ if base is not Module for method in vars(base).values()
+        getattr(method, "__func__", method)  # of a static or class method
+        for base in cls.__mro__
+        if base is not Module
+        for method in vars(base).values()
     )
     functions = (inspect.unwrap(method) for method in methods if inspect.isfunction(method))
     names = {

@@ -15,6 +15,7 @@ from convolt.planning.copies import copy_into
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.window import Window
 from convolt.runtime.devices import describe
+from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.algorithms.deform.layer import DeformLayer
@@ -32,14 +33,15 @@ def forward(
     window: Window, operands: Operands[Tensor], bias: Tensor | None, output: Tensor
 ) -> None:
     """Fill a fresh output from plain tensors that have been checked."""
-    if program := forward_program(window, operands, bias, output):
-        program.run(*operands, bias, output)
-    elif numba_route.suits(window, operands):
-        from convolt.algorithms.deform import numba_calls
+    with profiled("convolt.deform_conv", operands[:3]):
+        if program := forward_program(window, operands, bias, output):
+            program.run(*operands, bias, output)
+        elif numba_route.suits(window, operands):
+            from convolt.algorithms.deform import numba_calls
 
-        numba_calls.forward(window, operands, bias, output, copy_into)
-    elif not output.is_meta:
-        output.copy_(torch_route.forward(window, operands, bias))
+            numba_calls.forward(window, operands, bias, output, copy_into)
+        elif not output.is_meta:
+            output.copy_(torch_route.forward(window, operands, bias))
 
 
 def backward(
@@ -48,19 +50,26 @@ def backward(
     """Fill the gradients, which are fresh."""
     left = grads
     by_kernels = repeatable_part(grads)
-    if program := backward_program(window, operands, grad_output, by_kernels):
-        program.run(*operands, grad_output, *by_kernels)
-        left = Gradients(grads.input if by_kernels.input is None else None)
-    wanted = [grad is not None for grad in left]
-    if any(wanted) and numba_route.suits(window, operands):
+    with profiled("convolt.deform_conv_backward", operands[:3]):
+        if program := backward_program(window, operands, grad_output, by_kernels):
+            program.run(*operands, grad_output, *by_kernels)
+            left = Gradients(grads.input if by_kernels.input is None else None)
+        if any(grad is not None for grad in left) and not grad_output.is_meta:
+            _backward_without_triton(window, operands, grad_output, left)
+
+
+def _backward_without_triton(
+    window: Window, operands: Operands[Tensor], grad_output: Tensor, grads: Gradients[Tensor]
+) -> None:
+    if numba_route.suits(window, operands):
         from convolt.algorithms.deform import numba_calls
 
-        numba_calls.backward(window, operands, grad_output, left, copy_into)
-    elif any(wanted) and not grad_output.is_meta:
-        found = torch_route.backward(window, operands, grad_output, wanted)
-        for grad, values in zip(left, found, strict=True):
-            if grad is not None and values is not None:
-                grad.copy_(values)
+        numba_calls.backward(window, operands, grad_output, grads, copy_into)
+        return
+    found = torch_route.backward(window, operands, grad_output, [g is not None for g in grads])
+    for grad, values in zip(grads, found, strict=True):
+        if grad is not None and values is not None:
+            grad.copy_(values)
 
 
 def repeatable_part(grads: Gradients[Tensor]) -> Gradients[Tensor]:

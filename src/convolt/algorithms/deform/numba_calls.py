@@ -15,14 +15,14 @@ from torch import Tensor
 from convolt.algorithms.deform.numba_staging import Copy, Staging
 from convolt.algorithms.deform.operands import Gradients, Operands
 from convolt.kernels.cpu import deform, products
-from convolt.kernels.cpu.compiler import callback, kernel
+from convolt.kernels.cpu.compiler import callback
 from convolt.kernels.cpu.deform_blocks import INDEX_CELLS, Layer, blocks_per_sample, float_cells
+from convolt.kernels.cpu.launch import launch
 from convolt.kernels.cpu.pointers import Pointer
-from convolt.kernels.cpu.tensor_pointers import TensorPointer
 from convolt.kernels.cpu.window_tiles import Axis
 from convolt.problems.integers import ceil_div
 from convolt.problems.window import Window
-from convolt.runtime.threads import share, threads_for
+from convolt.runtime.threads import threads_for
 
 _SAMPLE_COST = 16  # of interpolating one channel, in multiply-adds
 _TASKS = 16  # for a gradient; more would take more partial sums
@@ -132,17 +132,8 @@ def _run(
     threads = min(threads_for(samples * (layer.group_outputs + _SAMPLE_COST)), tasks)
     product = _product(input.dtype, layer.is_depthwise)
     job = deform.Job(tasks, channels, product.address)
-    compiled = kernel(function, input.dtype)
-    unclaimed = TensorPointer(input.new_zeros(1, dtype=torch.int64))
-    arguments = [TensorPointer(each) if isinstance(each, Tensor) else each for each in values]
-    scratches = [
-        (
-            TensorPointer(input.new_empty(INDEX_CELLS, dtype=torch.int32)),
-            TensorPointer(input.new_empty(float_cells(channels))),
-        )
-        for _ in range(threads)
-    ]
-    share(lambda: compiled(layer, job, unclaimed, *scratches.pop(), *arguments), threads)
+    scratch = (INDEX_CELLS, torch.int32), (float_cells(channels), input.dtype)
+    launch(function, threads, job, layer, *values, scratch=scratch)
 
 
 @functools.cache

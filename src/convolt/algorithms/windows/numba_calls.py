@@ -130,7 +130,7 @@ def _run(
     threads = threads_for(schedule.work)
     job = _job(schedule.axes, schedule.planes, threads)
     sum_dtype = torch.float64 if image.dtype is torch.float64 else torch.float32
-    scratch = (scratch_cells, sum_dtype) if scratch_cells else None
+    scratch = [(scratch_cells, sum_dtype)] if scratch_cells else []
     launch(function, min(threads, job.tiles), job, image, *rest, scratch=scratch)
 
 

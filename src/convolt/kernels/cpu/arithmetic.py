@@ -3,10 +3,11 @@
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.extending import intrinsic
 
-from convolt.kernels.cpu.casts import call_llvm, cell_type
-from convolt.kernels.cpu.vectors import Vector
+from convolt.kernels.cpu.casts import call_llvm, cast, cell_type
+from convolt.kernels.cpu.vectors import Vector, some_lanes
 
 
 @intrinsic
@@ -30,18 +31,18 @@ def add_product(_: Any, left: Any, right: Any, total: Any) -> Any:
 
 
 @intrinsic
-def sum_lanes(_: Any, vector: Any) -> Any:
-    """A vector of one lane. Halves are added to each other, so the order is fixed."""
+def add_lanes(_: Any, place: Any, vector: Any) -> Any:
+    """Add the sum of the lanes to a cell, which may be wider. Halves are added to each other."""
 
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        sums = values[0]
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        sums = values[1]
         while half := sums.type.count // 2:
-            numbers = ir.VectorType(ir.IntType(32), half)
-            halves = (numbers(list(range(first, first + half))) for first in (0, half))
-            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, each) for each in halves))
-        return sums
+            sums = builder.fadd(*(some_lanes(builder, sums, first, half) for first in (0, half)))
+        wide = cast(builder, sums, vector.cell_dtype, place.cell_dtype)
+        total = builder.extract_element(wide, ir.IntType(32)(0))
+        builder.store(builder.fadd(builder.load(values[0]), total), values[0])
 
-    return Vector(vector.cell_dtype, 1)(vector), emit
+    return types.void(place, vector), emit
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from numba.extending import intrinsic
 
 from convolt.kernels.cpu.casts import call_llvm, cell_type
 from convolt.kernels.cpu.compiler import REGISTER_BYTES
-from convolt.kernels.cpu.vectors import broadcast
+from convolt.kernels.cpu.vectors import broadcast, some_lanes
 
 _INDEX = ir.IntType(32)
 
@@ -59,20 +59,6 @@ def add_products(_: Any, total: Any, left: Any, right: Any, real_lanes: Any) -> 
     return total(total, left, right, types.int64), emit
 
 
-@intrinsic
-def add_total(_: Any, place: Any, register: Any) -> Any:
-    """Add the sum of the lanes to a float64 in memory."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        sums = values[1]
-        while half := sums.type.count // 2:
-            sums = builder.fadd(_lanes(builder, sums, 0, half), _lanes(builder, sums, half, half))
-        total = builder.fpext(builder.extract_element(sums, _INDEX(0)), ir.DoubleType())
-        builder.store(builder.fadd(builder.load(values[0]), total), values[0])
-
-    return types.void(place, register), emit
-
-
 def _width(vector: Any) -> int:
     return int(REGISTER_BYTES // vector.cell_dtype.itemsize)
 
@@ -83,14 +69,9 @@ def _places(builder: ir.IRBuilder, pointer: Any, gap: Any, vector: Any) -> list[
     return [builder.bitcast(builder.gep(pointer, [offset]), register) for offset in offsets]
 
 
-def _lanes(builder: ir.IRBuilder, value: ir.Value, first: int, count: int) -> ir.Value:
-    chosen = ir.VectorType(_INDEX, count)(list(range(first, first + count)))
-    return builder.shuffle_vector(value, value, chosen)
-
-
 def _split(builder: ir.IRBuilder, value: ir.Value, vector: Any) -> list[ir.Value]:
     width = _width(vector)
-    return [_lanes(builder, value, first, width) for first in range(0, vector.lanes, width)]
+    return [some_lanes(builder, value, first, width) for first in range(0, vector.lanes, width)]
 
 
 def _joined(builder: ir.IRBuilder, registers: list[ir.Value]) -> ir.Value:

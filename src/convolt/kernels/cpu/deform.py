@@ -38,11 +38,11 @@ class Job(NamedTuple):
 
 
 def forward(
-    layer: Layer,
     job: Job,
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
+    layer: Layer,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,
@@ -78,11 +78,11 @@ def forward(
 
 
 def weight_grad(
-    layer: Layer,
     job: Job,
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
+    layer: Layer,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,
@@ -123,11 +123,11 @@ def weight_grad(
 
 
 def data_grad(
-    layer: Layer,
     job: Job,
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
+    layer: Layer,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,

@@ -5,7 +5,7 @@ Ever narrower vectors take the channels of an offset group, so none is padded or
 
 from typing import NamedTuple
 
-from convolt.kernels.cpu.arithmetic import add_product, half_zeros, sum_lanes
+from convolt.kernels.cpu.arithmetic import add_lanes, add_product, half_zeros
 from convolt.kernels.cpu.compiler import inlined, subroutine
 from convolt.kernels.cpu.deform_blocks import (
     BLOCK,
@@ -17,7 +17,7 @@ from convolt.kernels.cpu.deform_blocks import (
 )
 from convolt.kernels.cpu.deform_corners import find_corners
 from convolt.kernels.cpu.pointers import Pointer, clear
-from convolt.kernels.cpu.vectors import Vector, add, lanes, load, multiply_add, store, zeros
+from convolt.kernels.cpu.vectors import Vector, lanes, load, multiply_add, store, zeros
 from convolt.kernels.cpu.window_tiles import Span, length
 
 
@@ -165,14 +165,8 @@ def _add_dots(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
                 dot2 = add_product(grad, load(cell2 + channel, zero), dot2)
                 dot3 = add_product(grad, load(cell3 + channel, zero), dot3)
                 channel += lanes(zero)
-            _add_lanes(scratch.dots + place, dot0)
-            _add_lanes(scratch.dots + (place + BLOCK), dot1)
-            _add_lanes(scratch.dots + (place + 2 * BLOCK), dot2)
-            _add_lanes(scratch.dots + (place + 3 * BLOCK), dot3)
+            add_lanes(scratch.dots + place, dot0)
+            add_lanes(scratch.dots + (place + BLOCK), dot1)
+            add_lanes(scratch.dots + (place + 2 * BLOCK), dot2)
+            add_lanes(scratch.dots + (place + 3 * BLOCK), dot3)
     return int(stop)
-
-
-@inlined
-def _add_lanes(total: Pointer, vector: Vector) -> None:
-    term = sum_lanes(vector)
-    store(total, add(load(total, term), term))

@@ -1,6 +1,6 @@
 """Running a kernel on tensors, with several threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,19 +15,19 @@ def launch(
     threads: int,
     job: object,
     *arguments: object,
-    scratch: tuple[int, torch.dtype] | None = None,
+    scratch: Sequence[tuple[int, torch.dtype]] = (),
 ) -> None:
-    """Each thread calls `function(job, unclaimed, [scratch,] *arguments)`; tensors become pointers.
+    """Each thread calls `function(job, unclaimed, *scratch, *arguments)`; tensors become pointers.
 
-    `unclaimed` is an int64 that starts at zero. `scratch` gives the cells and dtype of memory for
-    one thread. Kernels clear it themselves: torch would wake its threads, which spin beside ours.
+    `unclaimed` is an int64 that starts at zero. `scratch` gives the cells and dtypes of a thread's
+    own memory. Kernels clear that themselves: torch would wake its threads, which spin beside ours.
     """
-    dtypes = tuple([each.dtype for each in arguments if isinstance(each, Tensor)])
-    compiled = kernel(function, (dtypes, scratch and scratch[1]))
+    dtypes = [each.dtype for each in arguments if isinstance(each, Tensor)]
+    compiled = kernel(function, (*dtypes, *[dtype for _, dtype in scratch]))
     passed = [TensorPointer(each) if isinstance(each, Tensor) else each for each in arguments]
     unclaimed = TensorPointer(torch.zeros(1, dtype=torch.int64, device="cpu"))
     own = [
-        [TensorPointer(torch.empty(scratch[0], dtype=scratch[1], device="cpu"))] if scratch else []
+        [TensorPointer(torch.empty(cells, dtype=dtype, device="cpu")) for cells, dtype in scratch]
         for _ in range(threads)
     ]
     share(lambda: compiled(job, unclaimed, *own.pop(), *passed), threads)

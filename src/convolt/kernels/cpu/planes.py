@@ -9,7 +9,8 @@ tap of a chain to the next, a bundle slides on by one register, so it needs only
 
 from typing import Any, NamedTuple
 
-from convolt.kernels.cpu.bundles import add_products, add_total, load_bundle, slid, store_bundle
+from convolt.kernels.cpu.arithmetic import add_lanes
+from convolt.kernels.cpu.bundles import add_products, load_bundle, slid, store_bundle
 from convolt.kernels.cpu.compiler import REGISTERS, inlined
 from convolt.kernels.cpu.pointers import Pointer, claim, clear, pointer_to
 from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, splat, store, zeros
@@ -148,7 +149,7 @@ def _sum_cells(
                     cells, place = slid(cells, load(place + reach, one)), place + gap
         for tap in range(job.taps):
             kept = sums + tap * lanes(one)
-            add_total(totals + tap, load(kept, one))
+            add_lanes(totals + tap, load(kept, one))
             store(kept, one)
 
 

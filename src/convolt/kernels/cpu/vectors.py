@@ -101,5 +101,11 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(first, blank, _llvm_type(torch.int32, lanes)(None))
 
 
+def some_lanes(builder: ir.IRBuilder, vector: ir.Value, first: int, count: int) -> ir.Value:
+    """For the code of intrinsics."""
+    chosen = _llvm_type(torch.int32, count)(list(range(first, first + count)))
+    return builder.shuffle_vector(vector, vector, chosen)
+
+
 def _llvm_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
     return ir.VectorType(cell_type(dtype), lanes)
