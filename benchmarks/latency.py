@@ -18,6 +18,7 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -31,7 +32,8 @@ from convolt.runtime.compiler import compile_kernel
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 IMPORTS, TURNS, CALLS = 5, 60, 100
 SIZES, SHORTEST_SIDE, LONGEST_SIDE = 200, 160, 640
-USES = list(product((1, 8, 32), (False, True)))  # batch, and whether channels are last
+BATCHES = (1, 8, 32)
+USES = list(product(BATCHES, (False, True)))  # batch, and whether channels are last
 
 TIMED_IMPORT = """
 import time, torch
@@ -77,25 +79,34 @@ def images(batch: int, height: int, width: int, *, channels_last: bool) -> Tenso
     return torch.randn(batch, 3, height, width, device=GPU).to(BF16, memory_format=order)
 
 
+def random_sizes() -> list[tuple[int, int]]:
+    side = partial(random.Random(0).randint, SHORTEST_SIDE, LONGEST_SIDE)
+    return [(side(), side()) for _ in range(SIZES)]
+
+
 def kernels_used() -> int:
     return compile_kernel.cache_info().currsize
 
 
-def time_first_call(cache: str, batch: int, channels_last: bool, accelerated: bool) -> str:
+def time_first_call(
+    ready: Any, turn: Any, cache: str, size: tuple[int, int], channels_last: bool, accelerated: bool
+) -> str:
+    """The processes set up together, and are then timed one at a time."""
     os.environ["TRITON_CACHE_DIR"] = cache
     model = resnet50(channels_last=channels_last, accelerated=accelerated)
-    x = images(batch, 224, 224, channels_last=channels_last)
+    x = images(BATCHES[-1], *size, channels_last=channels_last)
     torch.cuda.synchronize()
-    began = time.perf_counter()
-    model(x)[0, 0].item()
-    return f"{time.perf_counter() - began:.2f} s ({kernels_used()} kernels)"
+    ready.wait()
+    with turn:
+        began = time.perf_counter()
+        model(x)[0, 0].item()
+        return f"{time.perf_counter() - began:.2f} s ({kernels_used()} kernels)"
 
 
 def count_kernels(batch: int, channels_last: bool) -> str:
-    model, generator, counts = resnet50(channels_last=channels_last), random.Random(0), []
-    for _ in range(SIZES):
-        height, width = (generator.randint(SHORTEST_SIDE, LONGEST_SIDE) for _ in range(2))
-        model(images(batch, height, width, channels_last=channels_last))
+    model, counts = resnet50(channels_last=channels_last), []
+    for size in random_sizes():
+        model(images(batch, *size, channels_last=channels_last))
         counts.append(kernels_used())
     return f"{counts[0]} kernels after one size, {counts[19]} after 20, {counts[-1]} after {SIZES}"
 
@@ -107,11 +118,15 @@ def in_new_processes(function: Callable[..., str], *calls: tuple[Any, ...]) -> l
 
 def first_call() -> None:
     """At the largest batch, which gives our kernels the most layers."""
-    for use in USES[-2:]:
-        with tempfile.TemporaryDirectory() as cache:
-            for name in ("cold cache", "warm cache", "PyTorch"):
-                (figure,) = in_new_processes(time_first_call, (cache, *use, name != "PyTorch"))
-                print(f"batch {use[0]}, channels_last={use[1]}, {name}: {figure}", flush=True)
+    uses = list(product(((224, 224), random_sizes()[0]), (False, True)))
+    with tempfile.TemporaryDirectory() as caches, multiprocessing.Manager() as manager:
+        shared = manager.Barrier(len(uses)), manager.Lock()
+        for name in ("cold cache", "warm cache", "PyTorch"):
+            calls = [
+                (*shared, f"{caches}/{i}", *use, name != "PyTorch") for i, use in enumerate(uses)
+            ]
+            for use, figure in zip(uses, in_new_processes(time_first_call, *calls), strict=True):
+                print(f"{use[0]}, channels_last={use[1]}, {name}: {figure}", flush=True)
 
 
 def sizes() -> None:

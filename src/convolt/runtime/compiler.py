@@ -4,6 +4,7 @@ import concurrent.futures  # its pools load late, and cannot once the main threa
 import contextlib
 import functools
 import importlib
+import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
@@ -19,7 +20,7 @@ _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
 _BARRIER_BYTES = 256
 
-_filled: set["KernelBuild"] = set()
+_attempted: set["KernelBuild"] = set()
 
 
 class Resources(NamedTuple):
@@ -102,15 +103,9 @@ def compile_kernel(build: KernelBuild) -> Any:
     """Triton's compiled kernel, from its cache on disk if it is there."""
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
 
     _hash_callees_first(build.kernel)
-    source = ASTSource(
-        build.kernel,
-        dict(zip(build.kernel.arg_names, build.signature, strict=True)),
-        dict(build.constants),
-        {path: [["tt.divisibility", multiple]] for path, multiple in build.multiples},
-    )
+    source = _source(build)
     options = {
         "num_warps": build.resources.warps,
         "maxnreg": build.resources.registers,
@@ -126,6 +121,17 @@ def compile_kernel(build: KernelBuild) -> Any:
     if build.poses_as_fp8 and not getattr(compiled.metadata, MARK, 0):
         raise RuntimeError(f"Triton gave {build.name} no fp8 product to turn into an int8 one.")
     return compiled
+
+
+def _source(build: KernelBuild) -> Any:
+    from triton.compiler import ASTSource
+
+    return ASTSource(
+        build.kernel,
+        dict(zip(build.kernel.arg_names, build.signature, strict=True)),
+        dict(build.constants),
+        {path: [["tt.divisibility", multiple]] for path, multiple in build.multiples},
+    )
 
 
 def _hash_callees_first(function: Any) -> str:
@@ -183,18 +189,20 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
 def compile_together(builds: Iterable[KernelBuild]) -> None:
     """Shorten a first call by compiling its kernels side by side. A launch reports any failure."""
 
-    def attempt(build: KernelBuild) -> None:
+    def attempt(step: Callable[[KernelBuild], object], build: KernelBuild) -> None:
         with contextlib.suppress(Exception):
-            _fill_cache(build)
+            step(build)
 
     _start_driver()
     # Not a pool, which takes no work once the main thread has ended.
-    threads = [Thread(target=attempt, args=(build,)) for build in set(builds) - _filled]
+    new, steps = set(builds) - _attempted, (_compile_launcher, compile_kernel)
+    threads = [Thread(target=attempt, args=each) for each in itertools.product(steps, new)]
     with contextlib.suppress(RuntimeError):  # Python is shutting down; the launch will compile
         for thread in threads:
             thread.start()
     for thread in filter(Thread.is_alive, threads):
         thread.join()
+    _attempted.update(new)
 
 
 def _start_driver() -> object:
@@ -205,8 +213,23 @@ def _start_driver() -> object:
 
 
 def _fill_cache(build: KernelBuild) -> None:
+    compile_kernel(build)
+    _compile_launcher(build)
+
+
+class _Unfinished:
+    """Stands in for the metadata of a kernel that is yet to be compiled."""
+
+    def __init__(self, build: KernelBuild) -> None:
+        names = [name for name in build.signature if isinstance(name, str)]
+        self.tensordesc_meta: list[object] = [{} for name in names if name.startswith("tensordesc")]
+
+    def __getattr__(self, name: str) -> int:
+        return 0
+
+
+def _compile_launcher(build: KernelBuild) -> None:
+    """Its C code takes as long as a small kernel, and depends on the signature alone."""
     from triton.backends.nvidia.driver import CudaLauncher
 
-    compiled = compile_kernel(build)
-    CudaLauncher(compiled.src, compiled.metadata)  # its C stub takes as long as a small kernel
-    _filled.add(build)
+    CudaLauncher(_source(build), _Unfinished(build))
