@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from convolt.bench.models import images
+from convolt.bench.models import images, runner
 from convolt.bench.models.workloads import WORKLOADS, Workload
 from convolt.bench.results import LayerResult, Measurement
 from convolt.bench.summary import summarize_models
@@ -59,6 +59,17 @@ def test_a_wrong_gradient_is_not_timed(factor, bench_tiny, monkeypatch):
     assert result.exit_code == 1
     assert "trained eager first: Wrong result" in result.stdout
     assert "speed" not in result.stdout
+
+
+def test_a_small_gradient_counts_like_a_large_one():
+    expected = [torch.ones(3), torch.ones(3), torch.full((3,), 1e-6), torch.zeros(3)]
+    results = [*expected[:2], -expected[2], expected[3]]
+    assert runner._errors(results, expected) == pytest.approx([0, math.sqrt(2)])
+
+
+def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_tiny, monkeypatch):
+    monkeypatch.setattr(runner, "_errors", lambda *_: [1.0])
+    assert "error 1, tolerance 0.75" in bench_tiny("--name", "trained", "--order", "first").stdout
 
 
 def test_each_side_gets_its_faster_order():

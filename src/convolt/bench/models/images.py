@@ -93,5 +93,8 @@ def replknet(kernels: Sequence[int] = (31, 29, 27, 13)) -> nn.Module:
             both = Residual(*_normed(width, width, kernel, 1, width), shortcut=small)
             spatial = [*activated(width, width), both, nn.ReLU(True), *_normed(width, width)]
             mixer = [*_normed(width, 4 * width), nn.GELU(), *_normed(4 * width, width)]
-            layers += [Residual(nn.BatchNorm2d(width), *body) for body in (spatial, mixer)]
+            for body in (spatial, mixer):
+                # At full strength, 48 untrained branches amplify rounding until no check can tell.
+                nn.init.constant_(body[-1].get_parameter("weight"), 0.03)
+                layers.append(Residual(nn.BatchNorm2d(width), *body))
     return nn.Sequential(*layers, nn.BatchNorm2d(width), *_head(width))

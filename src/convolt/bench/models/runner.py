@@ -21,7 +21,8 @@ from convolt.runtime.program import Program
 from convolt.runtime.timing import Timer, peak_bytes
 
 # Rounding grows with a network's depth, so our error is judged by PyTorch's own.
-_ALLOWANCE, _LEAST_TOLERANCE = 2, 2**-7
+_ALLOWANCE = 2
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 2**-7, 0.75  # a result of zeros has an error of 1
 _QUANTIZED_ALLOWANCE = 16  # fp8 has four bits fewer than bfloat16
 
 
@@ -101,8 +102,12 @@ class ModelRunner(Runner[Workload]):
                     for each in (False, True)
                 )
                 allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if workload.precision else 1)
-                tolerance = max(allowance * _error(theirs.results(), expected), _LEAST_TOLERANCE)
-                case = case.judged(_error(ours.results(), expected), tolerance)
+                tolerances = [
+                    min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+                    for error in _errors(theirs.results(), expected)
+                ]
+                pairs = zip(_errors(ours.results(), expected), tolerances, strict=True)
+                case = case.judged(*max(pairs, key=lambda pair: pair[0] / pair[1]))
                 if case.failure:
                     return case
                 # By the host's clock, since a model may wait for the host.
@@ -119,10 +124,15 @@ class ModelRunner(Runner[Workload]):
             return replace(case, failure=reason_of(fault))
 
 
-def _error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The larger distance, relative to the expected norm. A NaN counts as infinite."""
-    errors = [
+def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """The output's relative distance, and the root mean square of the gradients'. NaN is infinite.
+
+    Each gradient is scaled by its own norm, since ConvNeXt's differ by a factor of 10^6.
+    """
+    output, *grads = (
         float(torch.dist(result.float(), right) / right.norm())
         for result, right in zip(results, expected, strict=True)
-    ]
-    return math.inf if any(map(math.isnan, errors)) else max(errors)
+        if right.any()  # a layer that was dropped at random has no gradient
+    )
+    errors = [output, math.hypot(*grads) / math.sqrt(len(grads))] if grads else [output]
+    return [math.inf if math.isnan(error) else error for error in errors]

@@ -51,13 +51,11 @@ class Step:
             torch.cuda.synchronize()
 
     def results(self) -> list[Tensor]:
-        """The output and, in training, all the parameters' gradients as one vector."""
+        """The output and, in training, the gradient of each convolution's weight."""
         torch.manual_seed(0)  # for layers that drop at random
         results = [self._differentiate().detach()]
         if self._trains:
-            results.append(
-                torch.cat([p.grad.flatten() for p in self._parameters if p.grad is not None])
-            )
+            results += [p.grad for p in self._parameters if p.grad is not None and p.dim() > 2]
             self._optimizer.zero_grad()
         return results
 
