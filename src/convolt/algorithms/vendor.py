@@ -90,13 +90,15 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
         result: Tensor = _convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
         return result
 
+    is_cpu = problem.device.torch_device.type == "cpu"
     step: Step
     if problem.computes is Pass.FORWARD:
         step = forward
     elif problem.computes is Pass.WEIGHT_GRAD:
         step = weight_grad
-    elif groups > 1 and problem.bias is None and problem.dtype in FLOATS:
-        step = input_grad  # only this route reaches torch's depthwise kernels
+    elif (groups > 1 or is_cpu) and problem.bias is None and problem.dtype in FLOATS:
+        # Only this route reaches torch's depthwise kernels. On a CPU it can be twice as fast.
+        step = input_grad
     else:
         step = transposed
     if lifted:

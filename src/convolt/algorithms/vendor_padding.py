@@ -11,6 +11,7 @@ from torch import Tensor
 
 from convolt.problems.conv import ConvProblem
 from convolt.problems.operand import Operand
+from convolt.runtime.pages import prefer_huge_pages
 
 
 class BorderRun(NamedTuple):
@@ -49,7 +50,7 @@ class WrittenPadding:
         interior = [slice(None), slice(None)]
         left_to_torch = []
         self._runs: list[BorderRun] = []
-        self._has_zeros = False
+        self._zeros: list[tuple[slice, ...]] = []
         for index, mode in enumerate(window.mode):
             axis = index + 2
             length, outputs = input.shape[axis], problem.output.shape[axis]
@@ -67,7 +68,9 @@ class WrittenPadding:
             shape[axis] = before + length + after
             whole[axis] = before + length + max(after, 0)
             if mode == "zeros":
-                self._has_zeros = True
+                borders = slice(0, before), slice(before + length, whole[axis])
+                outer = (slice(None),) * axis
+                self._zeros += [(*outer, each) for each in borders if each.start < each.stop]
             else:
                 self._runs += border_runs(axis, mode, length, before, -before, 0)
                 self._runs += border_runs(axis, mode, length, before, length, length + after)
@@ -83,8 +86,12 @@ class WrittenPadding:
 
     def pad(self, input: Tensor, history: Tensor | None = None) -> Tensor:
         padded = input.new_empty_strided(self._whole.shape, self._whole.strides)
-        if self._has_zeros:
-            padded.zero_()
+        if padded.is_cpu:
+            prefer_huge_pages(padded, padded.nbytes)
+            for border in self._zeros:
+                padded[border].zero_()
+        elif self._zeros:
+            padded.zero_()  # in one launch
         padded[self._interior] = input
         if history is not None:
             start = self._interior[2].start
