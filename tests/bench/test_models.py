@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import convolt
 from convolt.bench.models import images, runner
 from convolt.bench.models.workloads import WORKLOADS, Workload
 from convolt.bench.results import LayerResult, Measurement
@@ -70,6 +71,13 @@ def test_a_small_gradient_counts_like_a_large_one():
 def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_tiny, monkeypatch):
     monkeypatch.setattr(runner, "_errors", lambda *_: [1.0])
     assert "error 1, tolerance 0.75" in bench_tiny("--name", "trained", "--order", "first").stdout
+
+
+def test_a_plan_made_while_compiling_ahead_launches_later(device):
+    x = torch.randn(1, 3, 7, 13, device=device)
+    with runner._launching_nothing():
+        convolt.max_pool(x, 3, stride=2)
+    assert torch.equal(convolt.max_pool(x, 3, stride=2), torch.max_pool2d(x, 3, 2))
 
 
 def test_each_side_gets_its_faster_order():

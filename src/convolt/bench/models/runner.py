@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,15 +30,10 @@ class ModelRunner(Runner[Workload]):
     def builds(self, work: Workload) -> list[KernelBuild]:
         """Only a run shows which layouts reach each layer, so this is one that launches nothing."""
         workload = self._as_run(work)
-        found: list[KernelBuild] = []
         if self._settings.device.type != "cuda":
-            return found
+            return []
         model, input = self._model_and_input(workload)
-
-        def note(program: Program, *_: object, **__: object) -> None:
-            found.extend(program.builds)
-
-        with switched(Program, "run", note), contextlib.suppress(Exception):  # `run` records it
+        with _launching_nothing() as found, contextlib.suppress(Exception):  # `run` records it
             for order in self._settings.orders:
                 Step(workload, model, input, order, accelerated=True)()
         return found
@@ -122,6 +117,21 @@ class ModelRunner(Runner[Workload]):
                 )
         except Exception as fault:
             return replace(case, failure=reason_of(fault))
+
+
+@contextlib.contextmanager
+def _launching_nothing() -> Iterator[list[KernelBuild]]:
+    """Gives the kernels that the block would have launched."""
+    found: list[KernelBuild] = []
+
+    def note(program: Program, *tensors: Tensor | None, programs: int | None = None) -> None:
+        if Program.run is note:
+            found.extend(program.builds)
+        else:  # a cached plan has kept this stand-in
+            program.run(*tensors, programs=programs)
+
+    with switched(Program, "run", note):
+        yield found
 
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
