@@ -76,8 +76,8 @@ def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_tiny, monkeypatch)
 def test_a_plan_made_while_compiling_ahead_launches_later(device):
     x = torch.randn(1, 3, 7, 13, device=device)
     with runner._launching_nothing():
-        convolt.max_pool(x, 3, stride=2)
-    assert torch.equal(convolt.max_pool(x, 3, stride=2), torch.max_pool2d(x, 3, 2))
+        convolt.unfold(x, 3)
+    assert torch.equal(convolt.unfold(x, 3), nn.functional.unfold(x, 3))
 
 
 def test_each_side_gets_its_faster_order():
