@@ -251,7 +251,9 @@ def test_threads_follow_torch_and_the_size_of_the_call(monkeypatch, set_threads)
     assert asked == [1, 3, 1]
 
 
-def test_a_helper_thread_runs_and_its_error_reaches_the_caller():
+@pytest.mark.parametrize("torch_threads", [2, 3], ids=["torch's team", "our pool"])
+def test_a_helper_thread_runs_and_its_error_reaches_the_caller(torch_threads, set_threads):
+    set_threads(torch_threads)
     caller, meeting = threading.current_thread(), threading.Barrier(2, timeout=60)
 
     def work():
@@ -275,6 +277,7 @@ def test_several_threads_may_call_at_once(set_threads):
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 def test_forked_loader_workers_get_threads_of_their_own(set_threads):
     def load(_):
+        torch.set_num_threads(2)  # a loader leaves its workers one
         share(threading.Barrier(2, timeout=60).wait, 2)
         return blurred_photo()
 
@@ -284,6 +287,22 @@ def test_forked_loader_workers_get_threads_of_their_own(set_threads):
         range(4), collate_fn=load, num_workers=2, multiprocessing_context="fork", timeout=120
     )
     assert [torch.equal(photo, expected) for photo in loader] == [True] * 4
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_bare_fork_may_be_the_first_to_share_work():
+    script = """
+import os, signal, threading, torch, convolt
+torch.set_num_threads(2)
+torch.ones(2**20).sum()  # starts the threads that the child lacks
+if os.fork():
+    raise SystemExit(bool(os.wait()[1]))
+signal.alarm(60)
+from convolt.runtime.threads import share
+share(threading.Barrier(2).wait, 2)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_new_sizes_windows_and_layouts_compile_nothing():

@@ -102,6 +102,12 @@ def test_a_numba_that_cannot_compile_counts_as_absent(monkeypatch):
     assert not has_numba.__wrapped__()
 
 
+def test_a_7x7_input_gradient_is_ours_only_channels_first():
+    layer = replace(DEPTHWISE, size=(40, 40), kernel=7, before=3, groups=64)
+    choices = [chosen(replace(layer, order=each), Pass.INPUT_GRAD) for each in ("first", "last")]
+    assert choices == ["depthwise", "vendor"]
+
+
 def test_a_vast_padding_is_not_written_out():
     sparse = replace(DEPTHWISE, kernel=3, dilation=2**20, before=2**20)
     assert "write out the padding" in planes.why_not(sparse.problem(Pass.FORWARD, CPU))

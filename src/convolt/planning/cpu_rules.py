@@ -10,6 +10,7 @@ from convolt.runtime.threads import threads_for
 
 _FEWEST_PRODUCTS = 2**22  # below which the gain could never repay a compile
 _LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
+_MANY_TAPS = 49  # from which our input gradient gains, as oneDNN's pays for two transposes
 _FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
 _FULL_ROW = 28  # cells
 _MOST_PHASES = 64  # of a stride; each takes time to plan
@@ -44,4 +45,5 @@ def depthwise_beats_onednn(problem: ConvProblem) -> bool:
         return is_first and (is_volume or has_long_rows)
     if window.rank == 3:
         return is_first or window.kernel[-1] > 3
-    return window.rank == 2 and has_long_rows and row >= _FULL_ROW
+    is_wide = has_long_rows or (is_first and max(window.stride) == 1 and taps >= _MANY_TAPS)
+    return window.rank == 2 and is_wide and row >= _FULL_ROW

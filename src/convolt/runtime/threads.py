@@ -1,18 +1,27 @@
 """The threads on which the CPU kernels run.
 
+Torch's OpenMP threads spin for milliseconds after each of its operators, and would halve the speed
+of other threads on their cores. So a job for all cores runs on those very threads. Smaller jobs and
+child processes use a pool: OpenMP ends the threads that a team leaves out, and hangs after a fork.
 Numba's own pools are of no use here: one kills forked children, another takes one caller at a time.
 """
 
 import contextlib
+import ctypes
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from convolt.runtime import IMPORTING_PROCESS
+
 # Waking a thread takes about as long as this many vectorised multiply-adds.
 _LEAST_WORK = 1 << 21
+
+_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def threads_for(multiply_adds: int) -> int:
@@ -26,6 +35,36 @@ def share(work: Callable[[], None], threads: int) -> None:
     Each call must release the GIL and claim parts of the job until none is left. So the job is done
     even if other callers keep the whole pool busy.
     """
+    is_child = os.getpid() != IMPORTING_PROCESS or multiprocessing.parent_process() is not None
+    if 1 < threads == torch.get_num_threads() and not is_child and (start_team := _openmp()):
+        _share_with_team(start_team, work, threads)
+    else:
+        _share_with_pool(work, threads)
+
+
+@functools.cache
+def _openmp() -> Callable[..., object] | None:
+    """The entry to a parallel region, in the library that torch has linked. Windows has none."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def _share_with_team(
+    start_team: Callable[..., object], work: Callable[[], None], threads: int
+) -> None:
+    faults: list[BaseException] = []
+
+    def member(_: object) -> None:
+        try:
+            work()
+        except BaseException as fault:  # which cannot pass through C
+            faults.append(fault)
+
+    start_team(_Member(member), None, threads, 0)
+    if faults:
+        raise faults[0]
+
+
+def _share_with_pool(work: Callable[[], None], threads: int) -> None:
     helpers: list[Future[None]] = []
     if threads > 1:
         with contextlib.suppress(RuntimeError):  # the pool is closed once the main thread ends
