@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-newest-triton sanitize lint
+.PHONY: demo test test-newest-triton test-installs sanitize lint
 
 demo: $(VENV)/.extra-cli
 	$(BIN)/python -m convolt bench --quick
@@ -18,6 +18,9 @@ test-newest-triton: $(VENV)/.extra-test
 	$(PIP) install --quiet --no-deps --no-compile --upgrade --target $(VENV)/newest triton
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/$(VENV)/newest $(BIN)/python -m pytest \
 		$(PYTEST_FLAGS) @tests/newest-triton.txt
+
+test-installs:
+	sh tests/installs.sh $(PYTHON)
 
 # Needs a GPU and CUDA's compute-sanitizer. Each tensor gets an allocation of its own, and the
 # kernels of torch (with C++ names) and cuDNN run unwatched.
