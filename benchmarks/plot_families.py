@@ -42,7 +42,7 @@ def draw(report: Report) -> Figure:
     axes.invert_yaxis()
     axes.set_xlabel("Times as fast as PyTorch. Bars are geometric means, and dots single layers.")
     axes.set_title(report.environment["device"])
-    axes.legend(loc="center right", frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     return figure
 
 
