@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 "$python" -m pip wheel --quiet --no-deps "git+file://$repository"
-for url in "file://$(echo "$work"/*.whl)" "git+file://$repository"; do
+for url in "file://$(echo "$work"/*.whl)" "git+file://localhost$repository"; do
     "$python" -m venv --clear env
     env/bin/pip install --quiet --no-compile "convolt[cli,cpu] @ $url"
     env/bin/convolt bench --quick
