@@ -12,8 +12,8 @@ def calls(monkeypatch):
     """The calls that carried a history, merged padding, an epilogue or 8-bit operands."""
     seen, layer_conv = [], layer_calls.layer_conv
 
-    def record(input, weight, *args, history=None, activation=None, **kwargs):
-        extras = {"history": history, "activation": activation}
+    def record(input, weight, *args, history=None, residual=None, activation=None, **kwargs):
+        extras = {"history": history, "residual": residual, "activation": activation}
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 

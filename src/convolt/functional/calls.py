@@ -140,7 +140,7 @@ def stage(
         if bias is not None:
             check_tensor("bias", bias)
     bias_shape = None if bias is None else bias.shape
-    read = _read_cached if direct else read_request  # symbolic sizes have no hash
+    read = read_cached if direct else read_request  # symbolic sizes have no hash
     request = read(form, first.shape, second.shape, bias_shape, settings)
 
     if first.dtype in LARGEST:
@@ -207,7 +207,7 @@ def _check_out_kind(
     check_device("out", out, form.operands[0], first)
 
 
-def _read_cached(
+def read_cached(
     form: Form, first: Shape, second: Shape, bias: Shape | None, settings: tuple[Any, ...]
 ) -> Request:
     try:

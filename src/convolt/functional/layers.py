@@ -1,16 +1,28 @@
 """What `convolt.nn` needs beyond the public functions."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
-from convolt.functional.calls import call
-from convolt.functional.epilogues import extras
+from convolt.functional.calls import FORMS, call, read_cached
+from convolt.functional.epilogues import Extras, extras
 from convolt.ops.quantize import quantized
+from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
+from convolt.planning.cache import CAPACITY, execute
+from convolt.planning.options import current_options
 from convolt.planning.quantize import quantizing_pays
+from convolt.planning.tasks import Fused, Shape, Task
+from convolt.problems.epilogue import ACTIVATIONS, FLOATS
+from convolt.problems.operand import Operand
 from convolt.runtime.devices import check_precision
 
-__all__ = ["check_precision", "layer_conv", "quantized", "quantizing_pays"]
+__all__ = ["check_precision", "is_like_result", "layer_conv", "quantized", "quantizing_pays"]
+
+_CONV = FORMS["conv"]
+_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def layer_conv(
@@ -26,6 +38,7 @@ def layer_conv(
     channels_last: bool,
     history: Tensor | None = None,
     scale: Tensor | None = None,
+    residual: Tensor | None = None,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -34,21 +47,81 @@ def layer_conv(
     `history` holds the frames that precede a batched input. They take the place of the last cells
     of the zero padding before the first spatial axis.
     """
-    settings = (
-        stride,
-        padding,
-        dilation,
-        groups,
-        padding_mode,
-        False,
-        None,
-        0,
-        None,
-        channels_last,
-    )
-    if history is None:
-        given = extras(scale, None, activation, out_dtype)
-    else:
-        given = (scale, None, history, activation, out_dtype)
+    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
+    given: Extras | None = (scale, residual, history, activation, out_dtype)
+    if history is None and scale is None and out_dtype is None:
+        given = extras(None, residual, activation, None)
+        if task := _plain_task(input, weight, bias, settings, residual, activation):
+            fused = None if given is None else Fused(*given)
+            return execute(task, current_options(), input, weight, bias, None, fused)
     result: Tensor = call("conv", input, weight, bias, settings, None, None, given)
     return result
+
+
+def is_like_result(
+    other: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    padding_mode: PaddingMode,
+    channels_last: bool,
+) -> bool:
+    """Whether `other` has the shape, strides, dtype and device of `layer_conv`'s result.
+
+    Then so has their sum, in either order and in place or not.
+    """
+    if other is None or not runs_directly(input, other):
+        return False
+    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
+    shape = read_cached(_CONV, input.shape, weight.shape, None, settings).shape
+    return bool(
+        other.shape == shape
+        and other.stride() == _dense_strides(shape, channels_last)
+        and not (channels_last and other.is_contiguous())  # torch's sum would say contiguous
+        and other.dtype is (autocast_dtype(input) if _autocast_enabled() else input.dtype)
+        and other.device == input.device
+    )
+
+
+def _settings(
+    stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, mode: Any, last: bool
+) -> tuple[Any, ...]:
+    return stride, padding, dilation, groups, mode, False, None, 0, None, last
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    return Operand.dense(shape, channels_last=channels_last).strides
+
+
+def _plain_task(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> Task | None:
+    """That of an inference call whose tensors are all alike, which needs few of `call`'s checks.
+
+    A fused model is quick enough on the GPU to wait for those.
+    """
+    if not runs_directly(input, weight, bias) or torch.is_grad_enabled():
+        return None
+    if _autocast_enabled() or in_forward_mode():
+        return None
+    dtype, device = input.dtype, input.device
+    if dtype not in FLOATS or not (activation is None or activation in ACTIVATIONS):
+        return None
+    if residual is not None and not runs_directly(residual):
+        return None
+    for tensor in (weight, bias, residual):
+        if tensor is not None and (tensor.dtype is not dtype or tensor.device != device):
+            return None
+    bias_shape = None if bias is None else bias.shape
+    request = read_cached(_CONV, input.shape, weight.shape, bias_shape, settings)
+    return request.task if residual is None or residual.shape == request.shape else None

@@ -19,6 +19,7 @@ from convolt.nn import conv, deform, windows
 from convolt.nn.fusion import fused_forward
 from convolt.nn.own_forwards import subclass_forward, wrapper_forward
 from convolt.nn.plain_code import Reading, attribute_values, read_forward
+from convolt.nn.roles import PARENTS
 from convolt.nn.snapshots import KeepsSnapshots
 
 _CONVOLUTIONS: dict[type[Module], type[Module]] = {
@@ -83,11 +84,13 @@ def is_wrapper(module: Module) -> bool:
 
 
 def is_parent(module: Module) -> bool:
-    """Whether a convolution is among the module's children, and its `forward` can be traced."""
-    if not any(map(is_convolution, module.children())):
+    """Whether the module's `forward` can be traced, and may hold something to fuse."""
+    if not any(map(is_convolution, module.modules())):
         return False
     reading = _read(module)
-    return reading is not None and reading.traceable
+    if reading is None or not reading.traceable:
+        return False
+    return reading.adds or any(map(is_convolution, module.children()))
 
 
 def accelerated_class(original: type[Module]) -> type[Module]:
@@ -104,7 +107,7 @@ def fused_class(original: type[Module]) -> type[Module]:
     """The subclass of a parent's class that fuses its children's calls."""
     if original not in _FUSED:
         derived = _with_forward(original, fused_forward(original), _new_fused)
-        _FUSED[original], _ORIGINALS[derived] = derived, original
+        _FUSED[original], _ORIGINALS[derived], PARENTS[derived] = derived, original, original
     return _FUSED[original]
 
 

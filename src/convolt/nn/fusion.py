@@ -1,120 +1,95 @@
-"""Runs a convolution, and the batch norm and activation that follow it, as one call.
+"""Runs a convolution, and the batch norm, addition and activation that follow it, as one call.
 
-The children are left as they are. Their parent runs a rewritten graph of its `forward`, which is
-looked up at each call by all that it depends on, so an edit to the model cannot make it stale.
+The children are left as they are. Their parent runs a rewritten graph of its `forward`. No call
+moves: where both terms of a sum come from convolutions, the later one adds the earlier's result.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.nn import Module, functional
+from torch.nn import Module
 
-from convolt.nn.derived_weights import Norm, folded_weights
 from convolt.nn.eager import is_inference, is_plain_tensor
-from convolt.nn.layer_calls import (
-    convolve_batch,
-    is_batch,
-    lies_channels_last,
-    result_is_channels_last,
-)
-from convolt.nn.plain_code import Reading, attribute_values, read_forward
-from convolt.nn.roles import Role, role_of_child, role_of_function
-from convolt.nn.tracing import call_child, trace
+from convolt.nn.fused_calls import run_fused, run_fused_sum
+from convolt.nn.outlines import CAPACITY, Part, joined, survey
+from convolt.nn.roles import read_sum, role_of
 
 Forward = Callable[..., Any]
 
-_CAPACITY = 1024  # an attribute that changes at each step makes a new graph each time
-_FORWARDS: dict[object, Forward] = {}
+_FORWARDS: dict[tuple[Part, ...], Forward | None] = {}
 
 
 def fused_forward(original: Any) -> Forward:
-    reading = read_forward(original)
-
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
             not (self.training or kwargs)
             and is_inference(self, args)
             and all(map(is_plain_tensor, args))
-            and reading is not None
-            and reading.traceable
         ):
-            return _look_up(self, original, reading, len(args))(self, *args)
+            modules: list[Module] = []
+            parts: list[Part] = []
+            survey(self, original, len(args), modules, parts)
+            if rewritten := _look_up(tuple(parts), len(args)):
+                return rewritten(*modules, *args)
         return original.forward(self, *args, **kwargs)
 
     return forward
 
 
-def _look_up(parent: Module, original: type[Module], reading: Reading, inputs: int) -> Forward:
-    values = attribute_values(parent, reading)
-    if values is None:
-        return original.forward
-    names, roles = tuple(parent._modules), tuple(map(role_of_child, parent._modules.values()))
-    key = (original, inputs, names, roles, values)
-    forward = _FORWARDS.get(key)
-    if forward is None:
-        try:
-            graph = trace(parent, original, reading, inputs)
-        except Exception:  # such as a branch on a tensor; the original raises any real fault
-            graph = Graph()
-        fused = _rewrite(graph, dict(zip(names, roles, strict=True)))
-        forward = GraphModule(Module(), graph).forward if fused else original.forward
-        if len(_FORWARDS) >= _CAPACITY:
-            _FORWARDS.clear()
-        _FORWARDS[key] = forward
+def _look_up(parts: tuple[Part, ...], inputs: int) -> Forward | None:
+    try:
+        return _FORWARDS[parts]
+    except KeyError:
+        pass
+    graph = joined(parts, inputs)
+    fused = [_fuse(graph, n) for n in list(graph.nodes) if role_of(n).kind == "convolution"]
+    forward = GraphModule(Module(), graph).forward if any(fused) else None
+    if len(_FORWARDS) >= CAPACITY:
+        _FORWARDS.clear()
+    _FORWARDS[parts] = forward
     return forward
 
 
-def _rewrite(graph: Graph, children: dict[str, Role | None]) -> bool:
-    """Fuse what can be fused, and say whether there was any."""
-
-    def role(node: Node) -> Role:
-        found = None
-        if node.target is not call_child:
-            found = role_of_function(node) if node.op != "output" else None
-        elif len(node.args) == 3 and isinstance(node.args[2], Node) and not node.kwargs:
-            found = children[str(node.args[1])]
-        return found or Role("other")
-
-    fused = False
-    for node in [node for node in graph.nodes if role(node).kind == "convolution"]:
-        last, passed, norm, activation = node, [], None, None
-        while len(last.users) == 1 and activation is None:
-            (user,) = last.users
-            kind, detail = role(user)
-            if kind == "norm" and norm is None and detail == role(node).detail:
-                norm = user.args[1]
-            elif kind == "activation":
-                activation = detail
-            elif kind != "identity":
-                break
-            passed.append(user)
-            last = user
-        if norm is None and activation is None:
-            continue
-        # The call stays where the convolution was, since a later step may overwrite its input.
-        node.target, node.args = _run_fused, (*node.args, norm, activation)
-        last.replace_all_uses_with(node)
-        for step in reversed(passed):
-            graph.erase_node(step)
-        fused = True
-    return fused
+def _fuse(graph: Graph, node: Node) -> bool:
+    """Merge the steps after a convolution into its call, and say whether there were any."""
+    steps = [node]
+    norm: tuple[Any, ...] = (None, None)  # its parent and its name
+    added: tuple[Any, ...] = ()
+    activation = None
+    while len(steps[-1].users) == 1 and activation is None:
+        (user,) = steps[-1].users
+        kind, detail = role_of(user)
+        if kind == "norm" and len(steps) == 1 and detail == role_of(node).detail:
+            norm = user.args[:2]
+        elif kind == "activation":
+            activation = detail
+        elif added or not (added := _addition(steps, user)):
+            break
+        steps.append(user)
+    if len(steps) == 1:
+        return False
+    # The call stays where the convolution was, since a later step may overwrite its input.
+    node.target = run_fused_sum if added else run_fused
+    node.args = (*node.args, *norm, activation, *added)
+    steps[-1].replace_all_uses_with(node)
+    for step in reversed(steps[1:]):
+        graph.erase_node(step)
+    return True
 
 
-def _run_fused(
-    parent: Any, name: str, input: Tensor, norm_name: str | None, activation: str | None
-) -> Any:
-    layer = parent._modules[name]
-    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-    norm = None if norm_name is None else Norm(norm_name, parent._modules[norm_name])
-    if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
-        output = layer(input) if norm is None else norm.module(layer(input))
-        return output if activation is None else getattr(functional, activation)(output)
-    if layer.transposed:
-        if norm is not None:
-            weight, bias = folded_weights(layer, weight, bias, norm)
-        return layer._convolve_transposed(input, weight, bias, layer.output_padding, activation)
-    call = layer._layer_call(input, weight, bias)
-    channels_last = result_is_channels_last(layer, call, lies_channels_last(input))
-    return convolve_batch(layer, call, channels_last, norm=norm, activation=activation)
+def _addition(steps: list[Node], user: Node) -> tuple[Any, ...]:
+    """The last arguments of `run_fused_sum`, if `user` is a sum that the call can take over."""
+    found = read_sum(user)
+    # A step in between might compute the other term, or change it.
+    if found is None or [step.next for step in steps] != [*steps[1:], user]:
+        return ()
+    is_left = found.left is steps[-1]
+    other = found.right if is_left else found.left
+    if other is steps[-1]:
+        return ()
+    # The call writes a new tensor, so nothing else may know the one that the code overwrites.
+    is_private = role_of(other).kind == "convolution" and len(other.users) == 1
+    if found.in_place and not (is_left or is_private):
+        return ()
+    return other, not is_left, found.in_place

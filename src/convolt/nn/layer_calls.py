@@ -38,7 +38,7 @@ def convolve_layer(layer: Module, rank: int, call: Call) -> Tensor:
     input = call.input
     if PRECISION in layer.__dict__ and is_batch(input, rank) and _quantizes(layer, call, None):
         channels_last = result_is_channels_last(layer, call, lies_channels_last(input))
-        return _convolve_quantized(layer, call, channels_last, None, None, None)
+        return _convolve_quantized(layer, call, channels_last, None, None, None, None)
     channels_last = wants_channels_last(layer)
     return convolve(rank, False, channels_last, *call[:-1], padding_mode=call.padding_mode)
 
@@ -50,11 +50,12 @@ def convolve_batch(
     *,
     history: Tensor | None = None,
     norm: Norm | None = None,
+    residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
     """The layer's convolution of a batch, and what follows it. `history` needs padding in pairs."""
     if PRECISION in layer.__dict__ and _quantizes(layer, call, history):
-        return _convolve_quantized(layer, call, channels_last, history, norm, activation)
+        return _convolve_quantized(layer, call, channels_last, history, norm, residual, activation)
     weight, bias = call.weight, call.bias
     if norm is not None:
         weight, bias = folded_weights(layer, weight, bias, norm)
@@ -69,6 +70,7 @@ def convolve_batch(
         padding_mode=call.padding_mode,
         channels_last=channels_last,
         history=history,
+        residual=residual,
         activation=activation,
     )
 
@@ -114,6 +116,7 @@ def _convolve_quantized(
     channels_last: bool,
     history: Tensor | None,
     norm: Norm | None,
+    residual: Tensor | None,
     activation: str | None,
 ) -> Tensor:
     dtype = PRECISIONS[getattr(layer, PRECISION)]
@@ -133,6 +136,7 @@ def _convolve_quantized(
         padding_mode=call.padding_mode,
         channels_last=channels_last,
         scale=scale,
+        residual=residual,
         activation=activation,
         out_dtype=autocast_dtype(call.input),
     )

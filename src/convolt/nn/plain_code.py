@@ -46,6 +46,8 @@ class Reading:
     attributes: list[str] = field(default_factory=list)  # of `self`
     methods: set[FunctionType] = field(default_factory=set)
     pads: bool = False  # or concatenates
+    adds: bool = False
+    expects_none: bool = False  # as an argument
     traceable: bool = True
 
 
@@ -146,6 +148,9 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, reading:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     steps.reverse()  # so that each step can pop those that belong to it
     is_given = False  # whether the last value was an argument or an attribute, not a result
+    is_argument = False
+    reading.adds |= any(step.argrepr in ("+", "+=") for step in steps)
+    reading.adds |= not {"add", "add_"}.isdisjoint(code.co_names)
     while steps:
         step = steps.pop()
         operation, variables = step.opname, _variables_loaded(step)
@@ -166,7 +171,9 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, reading:
             reading.traceable = False
         elif operation.endswith("_NONE"):  # a jump, and a traced result is never None
             reading.traceable &= is_given
+            reading.expects_none |= is_argument
         is_given = bool(variables) and variables[-1] in (this, *parameters)
+        is_argument = is_given and variables[-1] != this
 
 
 def _variables_loaded(step: dis.Instruction) -> tuple[str, ...]:

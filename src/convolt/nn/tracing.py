@@ -85,14 +85,14 @@ class _Value(Proxy):
         return _Attribute(self, name)
 
     def __rpow__(self, base: Any) -> Any:  # fx would write `-2 ** x`
-        return self.tracer.create_proxy("call_function", _apply, ("pow", base, self), {})
+        return self.tracer.create_proxy("call_function", apply_operator, ("pow", base, self), {})
 
     def __repr__(self) -> str:
         raise TraceError("the code turns a traced value into text")
 
     def _in_place(self, name: str, other: Any) -> Any:
         """`Proxy` records `a += b` as `a + b`, which other names for `a` would not see."""
-        return self.tracer.create_proxy("call_function", _apply, (name, self, other), {})
+        return self.tracer.create_proxy("call_function", apply_operator, (name, self, other), {})
 
 
 class _Attribute(_Value, Attribute):
@@ -104,7 +104,7 @@ class _Tracer(GraphAppendingTracer):
         return _Value(node, self)
 
 
-def _apply(name: str, target: Any, other: Any) -> Any:
+def apply_operator(name: str, target: Any, other: Any) -> Any:
     # Given the operator itself, fx would write `a += b`, and so change a number's other names.
     return getattr(operator, name)(target, other)
 

@@ -18,6 +18,11 @@ class Residual(nn.Module):
         return total
 
 
+class _Bottleneck(Residual):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).relu_()
+
+
 class _Move(nn.Module):
     def __init__(self, source: int, target: int) -> None:
         super().__init__()
@@ -56,7 +61,7 @@ def resnet50() -> nn.Module:
             body = [*_normed(inputs, width), nn.ReLU(True)]
             body += [*_normed(width, width, 3, stride), nn.ReLU(True), *_normed(width, 4 * width)]
             shortcut = None if block else nn.Sequential(*_normed(inputs, 4 * width, 1, stride))
-            layers += [Residual(*body, shortcut=shortcut), nn.ReLU(True)]
+            layers.append(_Bottleneck(*body, shortcut=shortcut))
             inputs = 4 * width
     return nn.Sequential(*layers, *_head(inputs))
 

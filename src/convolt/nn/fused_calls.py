@@ -1,0 +1,78 @@
+"""The calls in a fused parent's graph. Each names a child by its parent and its key there."""
+
+import operator
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from convolt.functional.layers import is_like_result
+from convolt.nn.derived_weights import Norm, folded_weights
+from convolt.nn.layer_calls import (
+    Call,
+    convolve_batch,
+    is_batch,
+    lies_channels_last,
+    result_is_channels_last,
+)
+
+
+def run_fused(
+    parent: Any,
+    name: str,
+    input: Tensor,
+    norm_parent: Any,
+    norm_name: str | None,
+    activation: str | None,
+) -> Any:
+    """`activation(norm(layer(input)))`."""
+    layer, norm = parent._modules[name], _norm(norm_parent, norm_name)
+    if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
+        return _activated(layer(input) if norm is None else norm.module(layer(input)), activation)
+    if layer.transposed:
+        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+        if norm is not None:
+            weight, bias = folded_weights(layer, weight, bias, norm)
+        return layer._convolve_transposed(input, weight, bias, layer.output_padding, activation)
+    return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
+
+
+def run_fused_sum(
+    parent: Any,
+    name: str,
+    input: Tensor,
+    norm_parent: Any,
+    norm_name: str | None,
+    activation: str | None,
+    other: Any,
+    other_is_left: bool,
+    in_place: bool,
+) -> Any:
+    """`activation(norm(layer(input)) + other)`."""
+    layer = parent._modules[name]
+    if is_batch(input, layer._rank) and not layer.transposed:
+        call, channels_last = _call(layer, input)
+        if is_like_result(other, *call, channels_last):
+            norm = _norm(norm_parent, norm_name)
+            return convolve_batch(
+                layer, call, channels_last, norm=norm, residual=other, activation=activation
+            )
+    # Torch broadcasts, promotes and picks a memory order by rules of its own.
+    output = run_fused(parent, name, input, norm_parent, norm_name, None)
+    add: Any = operator.iadd if in_place else operator.add
+    return _activated(add(other, output) if other_is_left else add(output, other), activation)
+
+
+def _norm(parent: Any, name: str | None) -> Norm | None:
+    return None if name is None else Norm(name, parent._modules[name])
+
+
+def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:
+    """The layer's call, and whether its result is channels-last."""
+    parameters = layer._parameters
+    call = layer._layer_call(input, parameters["weight"], parameters["bias"])
+    return call, result_is_channels_last(layer, call, lies_channels_last(input))
+
+
+def _activated(output: Any, activation: str | None) -> Any:
+    return output if activation is None else getattr(functional, activation)(output)
