@@ -191,7 +191,8 @@ def test_compiles_to_one_graph_of_our_operators(name, channels_last, device):
         fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)
     )
     torch.compiler.reset()
-    assert_matches(torch.compile(model, fullgraph=True, backend=backend), reference, x)
+    with convolt.options(vendor=not x.is_cuda):  # or a GPU leaves such small layers to torch
+        assert_matches(torch.compile(model, fullgraph=True, backend=backend), reference, x)
 
     assert len(graphs) == 2  # forward and backward
     assert all("ops.convolt" in code and "aten.convolution" not in code for code in graphs)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import Module
 from torch.overrides import handle_torch_function
@@ -28,6 +29,14 @@ def convolve(
     rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
+    if is_dynamo_compiling() and kwargs.get("activation") is None:
+        from convolt.functional import compiled_layers
+
+        if compiled_layers.applies(input, rank):
+            kwargs.pop("activation", None)
+            compiled: Any = compiled_layers.conv_transpose if transposed else compiled_layers.conv
+            result: Tensor = compiled(channels_last, input, *args, **kwargs)
+            return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         kind = (rank, transposed, channels_last)
         return handle_torch_function(convolve, (input,), *kind, input, *args, **kwargs)

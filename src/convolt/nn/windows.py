@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
@@ -21,6 +22,13 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
+    if rank == 2 and is_dynamo_compiling():
+        from convolt.functional import compiled_layers
+
+        if compiled_layers.applies(input, rank):
+            result = compiled_layers.pool_by_torch(is_max, input, *settings)
+            if result is not None:
+                return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         return handle_torch_function(_pool, (input,), is_max, rank, channels_last, input, *settings)
     pool: Any = (_MAX_POOLS if is_max else _AVG_POOLS)[rank - 1]

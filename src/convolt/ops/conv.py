@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from convolt.ops import library
+from convolt.ops.reorder import in_order
 from convolt.ops.routing import (
     autocast_dtype,
     is_exporting,
@@ -143,7 +145,10 @@ class Convolution(library.Derivatives):
         grads: list[Tensor | None] = [None] * 6
         if grad is None:
             return tuple(grads)
-        (geometry, computes, _), options, *strides = ctx.call
+        (geometry, computes, result_is_last), options, *strides = ctx.call
+        if result_is_last and isinstance(grad, FunctionalTensor):
+            # A compiler writes it in this order at no cost, where each pass would have to copy it.
+            grad = in_order(grad, True)
         needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
         for index, role in enumerate(roles):
             if needs[index]:

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convolt.ops import library
 from convolt.ops.routing import records_derivatives, runs_directly
 from convolt.planning.copies import copy_into
+from convolt.planning.tasks import is_channels_last
 
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
 OPERATOR = library.define("reorder(Tensor input, bool channels_last) -> Tensor")
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def reorder(input: Tensor, channels_last: bool) -> Tensor:
@@ -23,6 +27,18 @@ def reorder(input: Tensor, channels_last: bool) -> Tensor:
     else:
         result = _kernel(input, channels_last)
     return result
+
+
+def in_order(tensor: Tensor, channels_last: bool) -> Tensor:
+    """The tensor or a copy, by torch's operators, which a compiler fuses with their neighbours."""
+    if is_channels_last(tensor.shape, tensor.stride()) == channels_last:
+        return tensor
+    # Not `contiguous`, which keeps the strides of axes of size one; later layers read those.
+    if not channels_last:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.dim() in _CHANNELS_LAST:  # Inductor takes any tensor of four axes for an image
+        return tensor.clone(memory_format=_CHANNELS_LAST[tensor.dim()])
+    return tensor.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
 class _Reorder(library.Derivatives):

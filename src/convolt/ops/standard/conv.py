@@ -48,7 +48,7 @@ def _transposed(geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor 
 def _output_padding(geometry: Geometry) -> tuple[int, ...] | None:
     """Torch's, if its transposed convolution can state the whole pass."""
     window = geometry.window
-    if set(window.mode) != {"zeros"} or not all(type(width) is int for width in window.before):
+    if set(window.mode) != {"zeros"} or not all(isinstance(n, int) for n in window.before):
         return None
     added: list[int] = []
     for missing, step in zip(geometry.output_padding, window.stride, strict=True):

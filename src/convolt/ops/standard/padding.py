@@ -12,7 +12,10 @@ def pads_as_torch_does(window: Window) -> bool:
     """With zeros, by fixed widths that are the same on both sides."""
     axes = zip(window.before, window.after, window.mode, strict=True)
     return all(
-        type(before) is type(after) is int and before == after and (mode == "zeros" or not before)
+        isinstance(before, int)
+        and isinstance(after, int)
+        and before == after
+        and (mode == "zeros" or not before)
         for before, after, mode in axes
     )
 

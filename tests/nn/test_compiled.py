@@ -1,0 +1,189 @@
+"""Under `torch.compile` on a GPU, layers take the form that suits Inductor."""
+
+import copy
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounter
+
+import convolt
+from convolt.planning import compiling
+from convolt.planning.tasks import is_channels_last
+from nn.layer_checks import assert_matches, in_float64
+from nn.test_accelerate import build
+
+OURS = torch.ops.convolt.convolution.default
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_measured_gpu(monkeypatch):
+    is_free = compiling.is_free_to_choose
+    constant = torch.compiler.assume_constant_result
+    on_gpu = constant(lambda _, options: is_free(torch.device("cuda"), options))
+    monkeypatch.setattr(compiling, "is_free_to_choose", on_gpu)
+    monkeypatch.setattr(compiling, "_is_measured", constant(lambda _: True))
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    monkeypatch.setattr(compiling, "is_small", lambda _: False)
+
+
+def compiled(model):
+    """The compiled model, and the list that gets the steps of its forward and backward graphs."""
+    steps = []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: steps.extend(graph.graph.nodes) or make_boxed_func(graph)
+    )
+    return torch.compile(model, fullgraph=True, backend=backend), steps
+
+
+def has_ours(steps):
+    return any(getattr(step.target, "namespace", None) == "convolt" for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "is_ours"),
+    [
+        (lambda: nn.Conv2d(256, 256, 3), (64, 256, 56, 56), False),
+        (lambda: nn.Conv2d(32, 192, 1), (64, 32, 112, 112), False),
+        (lambda: nn.Conv2d(256, 256, 3, dilation=2), (64, 256, 56, 56), True),
+        (lambda: nn.Conv2d(3, 64, 7, 2), (64, 3, 224, 224), True),
+        (lambda: nn.Conv2d(96, 96, 7, groups=96), (64, 96, 56, 56), True),
+        (lambda: nn.Conv2d(96, 96, 7, groups=96), (1, 96, 8, 8), False),
+        (lambda: nn.ConvTranspose2d(256, 128, 4, 2), (64, 256, 56, 56), True),
+        (lambda: nn.Conv3d(128, 128, 3), (2, 128, 32, 32, 32), True),
+        (lambda: nn.MaxPool2d(3, 2, 1), (64, 64, 112, 112), False),
+        (lambda: nn.AvgPool2d(2), (64, 64, 112, 112), False),
+        (lambda: convolt.nn.MaxPool2d(2, 1, "same"), (64, 64, 112, 112), True),
+    ],
+)
+def test_which_layers_stay_ours(layer, shape, is_ours):
+    with torch.device("meta"):
+        model, steps = compiled(convolt.accelerate(layer().bfloat16()))
+        x = torch.empty(shape, dtype=torch.bfloat16)
+    with torch.no_grad():
+        model(x)
+    assert has_ours(steps) == is_ours
+
+
+@pytest.mark.parametrize("name", ["network", "Causal", "Standardised", "Trimmed"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_values_gradients_and_strides_are_eagers(
+    name, channels_last, by_torch, device, monkeypatch
+):
+    monkeypatch.setattr(compiling, "torch_keeps_up", lambda *_: by_torch)
+    model, reference, x = build(name, device)
+    fast, steps = compiled(convolt.accelerate(model, channels_last=channels_last))
+    assert_matches(fast, reference, x)
+    assert any(step.target is OURS for step in steps) != by_torch
+    x = x.detach().requires_grad_()
+    assert fast(x).stride() == model(x).stride()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(4, 1, 3, padding=1, padding_mode="reflect"),
+        lambda: convolt.nn.Conv2d(4, 4, 2, 2, "same", padding_mode="symmetric"),
+        lambda: nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2),
+        lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+        lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+    ],
+)
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_torchs_operators_state_the_same_layer(layer, order, device):
+    model = convolt.accelerate(layer().to(device))
+    x = torch.randn(2, 4, 5, 6, device=device).to(memory_format=order).requires_grad_()
+    fast, steps = compiled(model)
+    torch.testing.assert_close(fast(x), model(x), check_stride=True)
+    assert not has_ours(steps)
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_our_2d_passes_are_channels_last_and_have_no_bias(device):
+    layer = nn.Conv2d(4, 4, 3, groups=4)
+    reference = in_float64(layer)
+    fast, steps = compiled(convolt.accelerate(layer.to(device)))
+    assert_matches(fast, reference, torch.randn(2, 4, 5, 6, device=device))
+    forward, input_grad, weight_grad = (step.args for step in steps if step.target is OURS)
+    images = (forward[0], input_grad[0], *weight_grad[:2])
+    assert all(is_channels_last(n.meta["val"].shape, n.meta["val"].stride()) for n in images)
+    assert forward[2] is None
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("groups", [1, 4])
+def test_autocast(groups, device):
+    layer = nn.Conv2d(4, 4, 1, groups=groups).to(device)
+    fast, _ = compiled(convolt.accelerate(copy.deepcopy(layer)))
+    x = torch.randn(2, 4, 5, 6, device=device)
+    with torch.autocast(device.type, torch.float16):
+        torch.testing.assert_close(fast(x), layer(x), rtol=0.01, atol=0.01)
+
+
+def test_other_options_and_export_keep_our_operators(device):
+    model, _, x = build("network", device)
+    fast, steps = compiled(convolt.accelerate(model))
+    with convolt.options(vendor=True, algorithm=None):
+        fast(x)
+    assert not any(step.target is OURS for step in steps)
+    with convolt.options(vendor=False):
+        fast(x)
+    assert any(step.target is OURS for step in steps)
+    assert has_ours(torch.export.export(model, (x,), strict=True).graph.nodes)
+
+
+def test_dynamic_sizes_need_one_graph():
+    with torch.device("meta"):
+        layers = nn.Conv2d(8, 8, 3, groups=8), nn.MaxPool2d(2), nn.ConvTranspose2d(8, 8, 3, 2)
+        model = convolt.accelerate(nn.Sequential(*layers))
+    counter = CompileCounter()
+    fast = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for shape in [(2, 8, 12, 14), (64, 8, 500, 400)]:
+        x = torch.empty(shape, device="meta")
+        assert fast(x).shape == model(x).shape
+    assert counter.frame_count == 1
+
+
+def test_each_layer_has_its_own_route_and_an_edit_recompiles():
+    with torch.device("meta"):
+        layers = nn.Conv2d(3, 64, 7), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 5, groups=64)
+        model = convolt.accelerate(nn.Sequential(*layers).bfloat16())
+        x = torch.empty(64, 3, 128, 128, dtype=torch.bfloat16)
+    fast, steps = compiled(model)
+    with torch.no_grad():
+        assert fast(x).shape == model(x).shape
+        assert sum(step.target is OURS for step in steps) == 2
+        model[2].stride, model[0].padding = (2, 1), (3, 3)
+        assert fast(x).shape == model(x).shape
+        for size in (100, 90):
+            assert fast(x[..., :size]).shape == model(x[..., :size]).shape
+
+
+def test_an_output_size_may_vary_alone(device):
+    layer = convolt.accelerate(nn.ConvTranspose2d(4, 4, 3, 3).to(device))
+    fast, x = compiled(layer)[0], torch.randn(2, 4, 3, 3, device=device)
+    for size in ([9, 9], [10, 9], [11, 9]):
+        torch.testing.assert_close(fast(x, size), layer(x, size))
+
+
+def test_a_bad_input_gets_eagers_error(device):
+    fast = torch.compile(convolt.accelerate(nn.Conv2d(4, 4, 3).to(device)), backend="eager")
+    with pytest.raises(ValueError, match="has 3 channels"):
+        fast(torch.ones(2, 3, 5, 5, device=device))
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_vmap(device):
+    layer = nn.Conv2d(4, 4, 3, groups=4).to(device)
+    x = torch.randn(3, 2, 4, 5, 6, device=device)
+    expected = torch.vmap(layer)(x)
+    convolt.accelerate(layer)
+    fast, _ = compiled(torch.vmap(lambda sample: layer(sample)))
+    torch.testing.assert_close(fast(x), expected)
