@@ -2,6 +2,8 @@
 
 import json
 import math
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import convolt
 from convolt.bench.models import images, runner
 from convolt.bench.models.workloads import WORKLOADS, Workload
 from convolt.bench.results import LayerResult, Measurement
+from convolt.bench.runner import Settings
 from convolt.bench.summary import summarize_models
 from convolt.nn import routing
 
@@ -78,6 +81,25 @@ def test_a_plan_made_while_compiling_ahead_launches_later(device):
     with runner._launching_nothing():
         convolt.unfold(x, 3)
     assert torch.equal(convolt.unfold(x, 3), nn.functional.unfold(x, 3))
+
+
+def test_workloads_of_one_model_share_pytorchs_side(device):
+    built = []
+    plain = Workload("plain", "inference", (2, 3, 8, 8), (), lambda: built.append(1) or tiny())
+    models = runner.ModelRunner(Settings(device, passes=("eager",), orders=("last",), budget_ms=1))
+    models.compile([plain])
+    (one,), (two,) = (models.run(w).measurements for w in (plain, replace(plain, fuse=True)))
+    assert (one.failure, two.failure, len(built)) == (None, None, 1)
+    assert one.torch_us == two.torch_us
+    assert one.convolt_us != two.convolt_us
+
+
+def test_a_long_step_is_timed_once(monkeypatch):
+    monkeypatch.setattr(runner, "_LONG_STEP_MS", 200)
+    runs = []
+    times = runner._times([lambda: runs.append(time.sleep(0.2)), lambda: runs.append("short")], 1)
+    assert runs.count(None) == 1 < runs.count("short")
+    assert times[0] >= 2e5 > times[1]
 
 
 def test_each_side_gets_its_faster_order():

@@ -22,4 +22,4 @@ def prepare(problem: SlidingProblem) -> Runner:
 
     program = Program(problem.device)
     lower(program, problem)
-    return program.run
+    return lambda *tensors: program.run(*tensors)  # a dry run replaces the method

@@ -2,8 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,9 +16,9 @@ from convolt.bench.models.steps import Step
 from convolt.bench.models.workloads import Workload
 from convolt.bench.operands import empty, randomize
 from convolt.bench.results import LayerResult, Measurement
-from convolt.bench.runner import Runner, reason_of
+from convolt.bench.runner import Runner, Settings, reason_of
 from convolt.bench.switches import switched
-from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.compiler import KernelBuild, compile_together
 from convolt.runtime.program import Program
 from convolt.runtime.timing import Timer, peak_bytes
 
@@ -24,18 +26,42 @@ from convolt.runtime.timing import Timer, peak_bytes
 _ALLOWANCE = 2
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 2**-7, 0.75  # a result of zeros has an error of 1
 _QUANTIZED_ALLOWANCE = 16  # fp8 has four bits fewer than bfloat16
+_LONG_STEP_MS = 400  # from which one timing will do
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """PyTorch's side of a case."""
+
+    errors: list[float]
+    us: float
+    peak_bytes: int | None
+
+
+@dataclass
+class _Subject:
+    """What the workloads of one architecture and input share, whatever `accelerate` is given."""
+
+    model: Module
+    input: Tensor
+    expected: list[Tensor] | None = None
+    baselines: dict[tuple[str, str], _Baseline] = field(default_factory=dict)  # by pass and order
 
 
 class ModelRunner(Runner[Workload]):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._subjects: dict[Hashable, _Subject] = {}
+
     def builds(self, work: Workload) -> list[KernelBuild]:
         """Only a run shows which layouts reach each layer, so this is one that launches nothing."""
-        workload = self._as_run(work)
-        if self._settings.device.type != "cuda":
+        workload, settings = self._as_run(work), self._settings
+        if settings.device.type != "cuda" or "eager" not in settings.passes:
             return []
-        model, input = self._model_and_input(workload)
         with _launching_nothing() as found, contextlib.suppress(Exception):  # `run` records it
-            for order in self._settings.orders:
-                Step(workload, model, input, order, accelerated=True)()
+            subject = self._subject(workload)
+            for order in settings.orders:
+                Step(workload, subject.model, subject.input, order, accelerated=True).results()
         return found
 
     def run(self, work: Workload) -> LayerResult:
@@ -47,16 +73,19 @@ class ModelRunner(Runner[Workload]):
             if name in settings.passes
         ]
         try:
-            model, input = self._model_and_input(workload)
-            with (
-                switched(torch.backends.cudnn, "allow_tf32", False),
-                switched(torch.backends.cudnn, "benchmark", False),
-            ):
-                expected = Step(workload, model, input.float()).results()
+            subject = self._subject(workload)
+            if subject.expected is None:
+                with (
+                    switched(torch.backends.cudnn, "allow_tf32", False),
+                    switched(torch.backends.cudnn, "benchmark", False),
+                ):
+                    subject.expected = Step(
+                        workload, subject.model, subject.input.float()
+                    ).results()
         except Exception as fault:
             cases = [replace(case, failure=reason_of(fault)) for case in cases]
         else:
-            cases = [self._measure(case, workload, model, input, expected) for case in cases]
+            cases = [self._measure(case, workload, subject) for case in cases]
         definition = {
             "input": workload.input,
             "source": workload.source[0],
@@ -72,51 +101,73 @@ class ModelRunner(Runner[Workload]):
     def _as_run(self, workload: Workload) -> Workload:
         return workload.shrunk() if self._settings.shrink else workload
 
-    def _model_and_input(self, workload: Workload) -> tuple[Module, Tensor]:
-        dtype, device = DTYPES[self._dtype], self._settings.device
-        torch.manual_seed(0)
-        with device:
-            model = workload.source[1]().to(dtype)
-        return model, randomize(empty(workload.input, dtype, device, "first"))
+    def _subject(self, workload: Workload) -> _Subject:
+        build = workload.source[1]
+        key = build, workload.input, workload.family
+        if key not in self._subjects:
+            dtype, device = DTYPES[self._dtype], self._settings.device
+            torch.manual_seed(0)
+            with device:
+                model = build().to(dtype)
+            input = randomize(empty(workload.input, dtype, device, "first"))
+            self._subjects[key] = _Subject(model, input)
+        return self._subjects[key]
 
-    def _measure(
-        self,
-        case: Measurement,
-        workload: Workload,
-        model: Module,
-        input: Tensor,
-        expected: Sequence[Tensor],
-    ) -> Measurement:
-        compiled, device = case.pass_name == "compiled", self._settings.device
+    def _measure(self, case: Measurement, workload: Workload, subject: _Subject) -> Measurement:
         try:
-            if compiled:
-                torch.compiler.reset()  # or earlier models would use up the limit on recompiles
             with self._settings.conditions():
-                theirs, ours = (
-                    Step(workload, model, input, case.order, accelerated=each, compiled=compiled)
-                    for each in (False, True)
-                )
-                allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if workload.precision else 1)
-                tolerances = [
-                    min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE)
-                    for error in _errors(theirs.results(), expected)
-                ]
-                pairs = zip(_errors(ours.results(), expected), tolerances, strict=True)
-                case = case.judged(*max(pairs, key=lambda pair: pair[0] / pair[1]))
-                if case.failure:
-                    return case
-                # By the host's clock, since a model may wait for the host.
-                timer = Timer(torch.device("cpu"), self._settings.budget_ms)
-                convolt_us, torch_us = timer.side_by_side([ours, theirs])
-                return replace(
-                    case,
-                    convolt_us=convolt_us,
-                    torch_us=torch_us,
-                    convolt_peak_bytes=peak_bytes(ours, device),
-                    torch_peak_bytes=peak_bytes(theirs, device),
-                )
+                return self._compare(case, workload, subject)
         except Exception as fault:
             return replace(case, failure=reason_of(fault))
+
+    def _compare(self, case: Measurement, workload: Workload, subject: _Subject) -> Measurement:
+        compiled, device = case.pass_name == "compiled", self._settings.device
+        if compiled:
+            torch.compiler.reset()  # or earlier models would use up the limit on recompiles
+        step = partial(Step, workload, subject.model, subject.input, case.order, compiled=compiled)
+        steps, expected = [step(accelerated=True)], subject.expected or []
+        baseline = subject.baselines.get((case.pass_name, case.order))
+        if baseline is None:
+            steps.append(step())
+        their_errors = baseline.errors if baseline else _errors(steps[1].results(), expected)
+
+        if compiled and device.type == "cuda":  # its kernels differ from those of `builds`
+            with _launching_nothing() as found:
+                steps[0].results()
+            compile_together(found)
+        allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if workload.precision else 1)
+        tolerances = [
+            min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE) for error in their_errors
+        ]
+        pairs = zip(_errors(steps[0].results(), expected), tolerances, strict=True)
+        case = case.judged(*max(pairs, key=lambda pair: pair[0] / pair[1]))
+        if case.failure:
+            return case
+
+        peaks = [peak_bytes(each, device) for each in steps]  # on a GPU, also the warm-up
+        times = _times(steps, self._settings.budget_ms)
+        if baseline is None:
+            baseline = _Baseline(their_errors, times[1], peaks[1])
+            subject.baselines[case.pass_name, case.order] = baseline
+        return replace(
+            case,
+            convolt_us=times[0],
+            torch_us=baseline.us,
+            convolt_peak_bytes=peaks[0],
+            torch_peak_bytes=baseline.peak_bytes,
+        )
+
+
+def _times(steps: Sequence[Callable[[], None]], budget_ms: float) -> list[float]:
+    """Of steps that have run before, in µs by the host's clock, since a GPU may wait for it."""
+    times = {}
+    for step in steps:
+        began = time.perf_counter()
+        step()
+        times[step] = (time.perf_counter() - began) * 1e6
+    short = [step for step in steps if times[step] < max(budget_ms, _LONG_STEP_MS) * 1e3]
+    times.update(zip(short, Timer(torch.device("cpu"), budget_ms).side_by_side(short), strict=True))
+    return [times[step] for step in steps]
 
 
 @contextlib.contextmanager
@@ -125,10 +176,7 @@ def _launching_nothing() -> Iterator[list[KernelBuild]]:
     found: list[KernelBuild] = []
 
     def note(program: Program, *tensors: Tensor | None, programs: int | None = None) -> None:
-        if Program.run is note:
-            found.extend(program.builds)
-        else:  # a cached plan has kept this stand-in
-            program.run(*tensors, programs=programs)
+        found.extend(program.builds)
 
     with switched(Program, "run", note):
         yield found
