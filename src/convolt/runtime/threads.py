@@ -22,6 +22,7 @@ from convolt.runtime import IMPORTING_PROCESS
 _LEAST_WORK = 1 << 21
 
 _Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Starter = ctypes.CFUNCTYPE(None, _Member, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 
 def threads_for(multiply_adds: int) -> int:
@@ -35,17 +36,25 @@ def share(work: Callable[[], None], threads: int) -> None:
     Each call must release the GIL and claim parts of the job until none is left. So the job is done
     even if other callers keep the whole pool busy.
     """
-    is_child = os.getpid() != IMPORTING_PROCESS or multiprocessing.parent_process() is not None
-    if 1 < threads == torch.get_num_threads() and not is_child and (start_team := _openmp()):
-        _share_with_team(start_team, work, threads)
+    if start_team := team_starter(threads):
+        _share_with_team(_Starter(start_team), work, threads)
     else:
         _share_with_pool(work, threads)
 
 
+def team_starter(threads: int) -> int:
+    """The address of `GOMP_parallel` if a job is to run on torch's threads, or else 0."""
+    if not 1 < threads == torch.get_num_threads():
+        return 0
+    is_child = os.getpid() != IMPORTING_PROCESS or multiprocessing.parent_process() is not None
+    return 0 if is_child else _openmp()
+
+
 @functools.cache
-def _openmp() -> Callable[..., object] | None:
+def _openmp() -> int:
     """The entry to a parallel region, in the library that torch has linked. Windows has none."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 def _share_with_team(
