@@ -21,6 +21,8 @@ from convolt.algorithms.windows import numba_calls, numba_reorder
 
 CPU = torch.device("cpu")
 POOLS = {name: case for name, case in test_pooling.CASES.items() if name != "over 256 taps"} | {
+    "planes that take turns, and a rest": Case((1, 11, 6, 7), 5, 1, before=2),
+    "slabs that take turns": Case((1, 2, 19, 4, 5), 3, (2, 1, 1), before=1),
     "256 taps": Case((1, 2, 33, 50), 16, (16, 2)),
     **{f"stride {n}": Case((2, 2, 5, 150), 3, n, before=1) for n in range(1, 6)},
 }

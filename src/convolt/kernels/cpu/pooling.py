@@ -36,6 +36,8 @@ from convolt.kernels.cpu.window_tiles import (
     windows_over,
 )
 
+_TURNS = 4
+
 
 def search(
     job: Job,
@@ -152,21 +154,44 @@ def _place_for_sums(_: Any, target: Any, scratch: Any) -> Any:
 def _add_windows(
     job: Job, tile: Tile, grads: Pointer, winners: Pointer, reaches: Pointer, sums: Pointer
 ) -> None:
+    """Neighbouring windows often share a winner, and each sum would wait for the one before. So
+    several slabs take turns."""
+    slabs = _windows_touching(job.depth, tile.depth)
+    rest = slabs.stop - length(slabs) % _TURNS
+    for slab in range(slabs.start, rest, _TURNS):
+        _add_slabs(job, tile, slab, _TURNS, grads, winners, reaches, sums)
+    for slab in range(rest, slabs.stop):
+        _add_slabs(job, tile, slab, 1, grads, winners, reaches, sums)
+
+
+@inlined
+def _add_slabs(
+    job: Job,
+    tile: Tile,
+    slab: int,
+    count: int,
+    grads: Pointer,
+    winners: Pointer,
+    reaches: Pointer,
+    sums: Pointer,
+) -> None:
     depth, height, width = job.depth, job.height, job.width
-    slabs, lines = _windows_touching(depth, tile.depth), _windows_touching(height, tile.height)
-    across = _windows_touching(width, tile.width)
+    lines, across = _windows_touching(height, tile.height), _windows_touching(width, tile.width)
+    slab_windows, slab_cells = height.windows * width.windows, _cell_number(job, depth.stride, 0, 0)
     one_lane = zeros(sums, 0)
-    for slab in range(slabs.start, slabs.stop):
-        for line in range(lines.start, lines.stop):
-            z, y = cell_under(depth, slab, 0), cell_under(height, line, 0)
-            corner = _cell_number(job, z, y, cell_under(width, across.start, 0)) - tile.first
-            row = (slab * height.windows + line) * width.windows
-            for window in range(row + across.start, row + across.stop):
-                cell = corner + reaches[winners[window] & 0xFF]  # as an index, a byte has a sign
+    for line in range(lines.start, lines.stop):
+        z, y = cell_under(depth, slab, 0), cell_under(height, line, 0)
+        corner = _cell_number(job, z, y, cell_under(width, across.start, 0)) - tile.first
+        row = slab * slab_windows + line * width.windows
+        for first in range(row + across.start, row + across.stop):
+            for turn in range(count):
+                window = first + turn * slab_windows
+                tap = winners[window] & 0xFF  # as an index, a byte has a sign
+                cell = corner + turn * slab_cells + reaches[tap]
                 if np.uint64(cell) < np.uint64(tile.cells):  # one comparison for both ends
                     term = load(grads + window, one_lane)
                     store(sums + cell, add(load(sums + cell, one_lane), term))
-                corner += width.stride
+            corner += width.stride
 
 
 @inlined
