@@ -26,6 +26,13 @@ CASES = {
     "1-D, with whole bundles and a rest": replace(DEPTHWISE, size=(300,)),
     "3-D, chained along the depth": replace(DEPTHWISE, size=(17, 3, 20), kernel=(5, 1, 1)),
     "strided": replace(DEPTHWISE, stride=(2, 3), order="last"),
+    "stride 2, by whole registers": replace(DEPTHWISE, size=(9, 75), stride=2),
+    "stride 2 in float64": replace(DEPTHWISE, size=(32,), stride=2, dtype=torch.float64),
+    "rows of under a register": replace(DEPTHWISE, size=(14, 14)),
+    "more zeros after": replace(DEPTHWISE, size=(8, 64), kernel=3, stride=2, before=0, after=1),
+    "more zeros before": replace(DEPTHWISE, before=(4, 7), after=0),
+    "zeros on one axis": replace(DEPTHWISE, before=1, after=3, mode=("zeros", "reflect")),
+    "several planes a claim": replace(DEPTHWISE, size=(5, 9), groups=67),
     "stride past the kernel": replace(DEPTHWISE, kernel=2, stride=(5, 40), before=0),
     "dilated": replace(DEPTHWISE, dilation=(2, 3), stride=(2, 1), order="gaps"),
     "kernel past the image": replace(DEPTHWISE, size=(3, 2), kernel=9, before=4),
@@ -85,6 +92,25 @@ def test_threads_change_no_bit(monkeypatch):
     assert all(map(torch.equal, *found))
 
 
+@every_pass
+def test_a_team_of_torchs_threads(computes, monkeypatch):
+    before = torch.get_num_threads()
+    monkeypatch.setattr(planes, "threads_for", lambda _: 3)
+    torch.set_num_threads(3)
+    try:
+        check("depthwise", replace(DEPTHWISE, groups=200).problem(computes, CPU))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("real_cpu")
+def test_a_first_call_with_a_bool_for_groups_fixes_no_type(monkeypatch):
+    monkeypatch.setattr("convolt.kernels.cpu.launch._compiled", {})
+    with convolt.options(vendor=False):
+        convolt.conv(torch.randn(1, 1, 23), torch.randn(1, 1, 6), groups=True)
+    check("depthwise", DEPTHWISE.problem(Pass.FORWARD, CPU))
+
+
 @pytest.mark.usefixtures("real_cpu")
 def test_fsdp_can_still_free_the_parameters():
     layer = convolt.nn.Conv2d(2, 2, 3, groups=2, dtype=torch.float64)
@@ -102,10 +128,20 @@ def test_a_numba_that_cannot_compile_counts_as_absent(monkeypatch):
     assert not has_numba.__wrapped__()
 
 
-def test_a_7x7_input_gradient_is_ours_only_channels_first():
-    layer = replace(DEPTHWISE, size=(40, 40), kernel=7, before=3, groups=64)
-    choices = [chosen(replace(layer, order=each), Pass.INPUT_GRAD) for each in ("first", "last")]
-    assert choices == ["depthwise", "vendor"]
+@every_pass
+def test_few_taps_are_ours_only_channels_first_on_long_rows(computes):
+    layer = replace(DEPTHWISE, size=(40, 40), kernel=3, before=1, groups=512)
+    assert chosen(layer, computes) == "depthwise"
+    for other in ({"order": "last"}, {"size": (160, 10)}, {"size": (120, 120), "stride": 3}):
+        assert chosen(replace(layer, **other), computes) == "vendor"
+
+
+@every_pass
+def test_unequal_zeros_are_ours_and_take_no_copy(computes):
+    layer = replace(DEPTHWISE, size=(32, 32), kernel=3, stride=2, before=0, after=1, groups=1024)
+    choice = choose(layer.problem(computes, CPU), Options())
+    assert choice.algorithm == "depthwise"
+    assert choice.prepared.workspace_bytes < choice.problem.input.numel
 
 
 def test_a_vast_padding_is_not_written_out():

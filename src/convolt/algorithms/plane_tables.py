@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from convolt.problems.integers import ceil_div, round_up
@@ -127,14 +126,12 @@ class Tables(NamedTuple):
     source_runs: Table
     target_runs: Table
     chains: Table
-    numbers: torch.Tensor  # of the chains' taps, in a weight with one spatial axis
+    numbers: Table  # of the chains' taps, in a weight with one spatial axis
     parts: Table
     bundles: Table
     singles: Table
 
 
-# Apart from the plans, of which far more are kept, since a volume's tables take megabytes.
-@functools.lru_cache(maxsize=128)
 def tables_of(
     flat: Flat, kernel: Sequence[int], source: Sequence[int], target: Sequence[int], exact: bool
 ) -> Tables:
@@ -161,7 +158,7 @@ def tables_of(
         np.concatenate(source_runs),
         np.concatenate(target_runs),
         np.array(chains, np.int64).reshape(-1, 3),
-        torch.from_numpy(np.array(numbers, np.int64).reshape(-1, len(axes)) @ _pitches(kernel)),
+        np.array(numbers, np.int64).reshape(-1, len(axes)) @ _pitches(kernel),
         np.array(parts, np.int64),
         *_covers(flat, exact),
     )

@@ -1,7 +1,8 @@
 """`depthwise` and `direct` on the CPU, by Numba kernels."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from convolt.algorithms.base import Prepared
 from convolt.algorithms.plane_tables import (
     Flat,
     Table,
-    Tables,
     adjoint_axis,
     forward_axis,
     tables_of,
@@ -28,7 +28,11 @@ from convolt.runtime.threads import threads_for
 CPU_ALGORITHMS = ("depthwise", "direct")
 
 _TASKS_A_THREAD = 4  # so that threads end together
+_CLAIMS_A_THREAD = 16  # each of neighbouring planes, so that a thread prefetches its own
+_LINE_BYTES, _MOST_PREFETCHED_BYTES = 64, 1 << 17
 _MOST_PADDED_CELLS, _MOST_GROWTH = 2**26, 64
+
+Strides = tuple[int, ...]
 
 
 def runs_on_cpu(problem: ConvProblem) -> bool:
@@ -49,7 +53,7 @@ def why_not(problem: ConvProblem) -> str | None:
 
 
 def prepare(problem: ConvProblem) -> Prepared:
-    padding = WrittenPadding(problem)
+    padding = WrittenPadding(problem, leaves_zeros=True)
     dtype = torch.promote_types(step_dtype(problem), torch.float32)
     core = _PlanarPass(problem, padding, dtype)
     step, copied_bytes = completed(core, problem, padding, dtype)
@@ -61,7 +65,8 @@ class _PlanarPass:
 
     def __init__(self, problem: ConvProblem, padding: WrittenPadding, dtype: torch.dtype) -> None:
         from convolt.kernels.cpu.compiler import REGISTER_BYTES
-        from convolt.kernels.cpu.planes import BUNDLE
+        from convolt.kernels.cpu.launch import launch
+        from convolt.kernels.cpu.planes import BUNDLE, convolve, correlate
 
         self._problem, self._dtype, window = problem, dtype, problem.window
         is_adjoint = problem.computes is Pass.INPUT_GRAD
@@ -70,11 +75,15 @@ class _PlanarPass:
         axes = list(map(adjoint_axis if is_adjoint else forward_axis, *sizes, *settings))
         self._flat = flat = Flat.of(axes, REGISTER_BYTES // dtype.itemsize, BUNDLE)
 
-        self._target_shape = padding.shape if is_adjoint else problem.output.shape
+        shapes = padding.shape, problem.output.shape
+        self._source_shape, self._target_shape = shapes[::-1] if is_adjoint else shapes
         summed = problem.group_out_channels if is_adjoint else problem.group_in_channels
         # The last bundle reads on into the target, and at most one gap beyond it.
         beyond = max(flat.gaps[flat.along], math.prod(window.kernel) * flat.lanes)
         self._scratch_cells = summed * flat.source_cells + flat.target_cells + beyond
+        self._products = problem.products
+        kernel = correlate if problem.computes is Pass.WEIGHT_GRAD else convolve
+        self._launch = functools.partial(launch, kernel, scratch=[(self._scratch_cells, dtype)])
 
     @property
     def workspace_bytes(self) -> int:
@@ -87,74 +96,74 @@ class _PlanarPass:
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         if self._problem.computes is Pass.WEIGHT_GRAD:
-            return self._weight_grad(first, second)
-        return self._convolve(first, second, bias)
-
-    def _convolve(self, source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        from convolt.kernels.cpu.planes import convolve
-
+            totals = first.new_zeros(self._problem.weight.shape, dtype=torch.float64)
+            self._run(first, second, totals)
+            return totals.to(self._dtype)
         # Channels-first, or threads would write the same cache lines.
-        target = source.new_empty(self._target_shape)
+        target = first.new_empty(self._target_shape)
         prefer_huge_pages(target, target.nbytes)
-        tables = self._tables(source, target)
-        weights = torch.unflatten(weight.flatten(2), 0, (self._problem.groups, -1))
-        if self._problem.computes is Pass.INPUT_GRAD:
-            weights = weights.transpose(1, 2)
-        ordered = weights[..., tables.numbers].contiguous()
-        terms = source.new_zeros(target.shape[1]) if bias is None else bias.contiguous()
-        self._run(convolve, source, target, tables, len(source), ordered, terms)
+        weight = second.contiguous()
+        terms = weight if bias is None else bias.contiguous()
+        self._run(first, target, weight, terms, bias is not None)
         return target
 
-    def _weight_grad(self, input: Tensor, grad: Tensor) -> Tensor:
-        from convolt.kernels.cpu.planes import correlate
+    def _run(self, source: Tensor, target: Tensor, *others: object) -> None:
+        threads, job = _job(self, source.stride(), target.stride(), threads_for(self._products))
+        self._launch(threads, job, source, target, *others)
 
-        shape, tables = self._problem.weight.shape, self._tables(input, grad)
-        totals = input.new_zeros((*shape[:2], len(tables.numbers)), dtype=torch.float64)
-        self._run(correlate, input, grad, tables, 1, totals)
-        return totals.to(self._dtype)[..., tables.numbers.argsort()].reshape(shape)
-
-    def _tables(self, source: Tensor, target: Tensor) -> Tables:
-        problem, strides = self._problem, (source.stride()[2:], target.stride()[2:])
-        is_exact = problem.computes is Pass.WEIGHT_GRAD
-        return tables_of(self._flat, problem.window.kernel, *strides, is_exact)
-
-    def _run(
-        self,
-        function: Callable[..., None],
-        source: Tensor,
-        target: Tensor,
-        tables: Tables,
-        tasks_a_group: int,
-        *others: Tensor,
-    ) -> None:
-        from convolt.kernels.cpu.launch import launch
+    def job(self, source: Strides, target: Strides, threads: int) -> tuple[int, object]:
+        """For tensors with these strides; and how many of the threads it has work for."""
         from convolt.kernels.cpu.planes import Job, Planes
 
-        groups, flat, row = self._problem.groups, self._flat, self._flat.axes[-1]
+        problem, flat, row = self._problem, self._flat, self._flat.axes[-1]
+        is_exact, groups = problem.computes is Pass.WEIGHT_GRAD, int(problem.groups)
+        tables = tables_of(flat, problem.window.kernel, source[2:], target[2:], is_exact)
+        bundles = len(tables.bundles) * (len(tables.parts) - 1)
 
-        def planes(tensor: Tensor, step: int, runs: Table) -> Planes:
-            sample, channel, *_, cell = tensor.stride()
-            channels = tensor.shape[1] // groups
-            return Planes(sample, channel, channels, step * cell, runs)
+        def planes(shape: Sequence[int], strides: Strides, step: int, runs: Table) -> Planes:
+            sample, channel, *_, cell = strides
+            lines = _prefetched_lines(shape, strides, self._dtype, bundles)
+            return Planes(sample, channel, shape[1] // groups, step * cell, runs, lines)
 
-        threads, tasks = threads_for(self._problem.products), groups * tasks_a_group
-        produced = target.shape[1] // groups
-        chunks = ceil_div(_TASKS_A_THREAD * threads, tasks) if threads > 1 else 1
-        job = Job(
-            source=planes(source, row.source_step, tables.source_runs),
-            target=planes(target, row.target_step, tables.target_runs),
+        samples, produced = self._target_shape[0], self._target_shape[1] // groups
+        tasks = groups if is_exact else groups * samples
+        chunk = ceil_div(produced, ceil_div(_TASKS_A_THREAD * threads, tasks) if threads > 1 else 1)
+        tasks *= ceil_div(produced, chunk)
+        taps, inputs = math.prod(problem.window.kernel), problem.group_in_channels
+        within = (
+            (taps, inputs * taps) if problem.computes is Pass.INPUT_GRAD else (inputs * taps, taps)
+        )
+        return min(threads, tasks), Job(
+            source=planes(self._source_shape, source, row.source_step, tables.source_runs),
+            target=planes(self._target_shape, target, row.target_step, tables.target_runs),
             source_cells=flat.source_cells,
             target_cells=flat.target_cells,
             gap=flat.gaps[flat.along],
             taps=len(tables.numbers),
             chains=tables.chains,
+            numbers=tables.numbers,
             parts=tables.parts,
             bundles=tables.bundles,
             singles=tables.singles,
-            samples=len(source),
+            samples=samples,
             groups=groups,
-            chunk=ceil_div(produced, chunks),
+            chunk=chunk,
+            tasks_per_claim=max(tasks // (_CLAIMS_A_THREAD * threads), 1),
             scratch_cells=self._scratch_cells,
+            filter_strides=(problem.group_out_channels * inputs * taps, *within),
         )
-        threads, scratch = min(threads, tasks * produced), [(self._scratch_cells, self._dtype)]
-        launch(function, threads, job, source, target, *others, scratch=scratch)
+
+
+# Apart from the plans, of which far more are kept, since a volume's tables take megabytes.
+_job = functools.lru_cache(maxsize=256)(_PlanarPass.job)
+
+
+def _prefetched_lines(
+    shape: Sequence[int], strides: Strides, dtype: torch.dtype, bundles: int
+) -> int:
+    """For each bundle. None, unless a plane lies in one piece that the cache can keep."""
+    cells = math.prod(shape[2:])
+    span = 1 + sum((n - 1) * stride for n, stride in zip(shape[2:], strides[2:], strict=True))
+    if not bundles or span > 2 * cells or span * dtype.itemsize > _MOST_PREFETCHED_BYTES:
+        return 0
+    return ceil_div(span * dtype.itemsize, _LINE_BYTES * bundles)

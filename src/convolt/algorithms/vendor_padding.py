@@ -44,7 +44,8 @@ class BorderRun(NamedTuple):
 class WrittenPadding:
     """Splits a window's padding into the part that torch does and the part to write out."""
 
-    def __init__(self, problem: ConvProblem) -> None:
+    def __init__(self, problem: ConvProblem, *, leaves_zeros: bool = False) -> None:
+        """`leaves_zeros` is for a pass that takes unequal zero padding too."""
         window, input = problem.window, problem.input
         shape, whole = list(input.shape), list(input.shape)
         interior = [slice(None), slice(None)]
@@ -59,7 +60,7 @@ class WrittenPadding:
             reads_border = before > 0 or after > 0
             torch_outputs = (length + 2 * before - span) // stride + 1
             is_zeros = mode == "zeros" and not (problem.history and index == 0)
-            if torch_outputs == outputs and (is_zeros or not reads_border):
+            if (leaves_zeros or torch_outputs == outputs) and (is_zeros or not reads_border):
                 left_to_torch.append(before)
                 interior.append(slice(None))
                 continue

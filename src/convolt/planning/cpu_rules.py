@@ -4,13 +4,15 @@ import math
 
 import torch
 
+from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.planning.traits import is_channels_first
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.runtime.threads import threads_for
 
 _FEWEST_PRODUCTS = 2**22  # below which the gain could never repay a compile
 _LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
-_MANY_TAPS = 49  # from which our input gradient gains, as oneDNN's pays for two transposes
+_MOST_TAPS = 81  # beyond which transposes hardly count in oneDNN's forward pass
+_WIDEST_STRIDE = 2  # beyond it, our kernels copy cell by cell
 _FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
 _FULL_ROW = 28  # cells
 _MOST_PHASES = 64  # of a stride; each takes time to plan
@@ -34,6 +36,8 @@ def depthwise_beats_onednn(problem: ConvProblem) -> bool:
         return False
     if problem.groups < _FEW_CHANNELS and row >= _FULL_ROW and window.rank > 1:
         return True
+    if is_first and window.rank < 3 and _beats_transposing(problem):
+        return True
     if problem.computes is Pass.WEIGHT_GRAD:  # oneDNN's kernel ends at 3 taps, and at 2-D
         is_worth_a_copy = (
             taps * math.prod(problem.output.shape[2:]) >= _PLANE_PRODUCTS[not is_first]
@@ -45,5 +49,21 @@ def depthwise_beats_onednn(problem: ConvProblem) -> bool:
         return is_first and (is_volume or has_long_rows)
     if window.rank == 3:
         return is_first or window.kernel[-1] > 3
-    is_wide = has_long_rows or (is_first and max(window.stride) == 1 and taps >= _MANY_TAPS)
-    return window.rank == 2 and is_wide and row >= _FULL_ROW
+    return window.rank == 2 and has_long_rows and row >= _FULL_ROW
+
+
+def _beats_transposing(problem: ConvProblem) -> bool:
+    """oneDNN's own kernels are faster than ours, but it transposes both channels-first tensors."""
+    window, row = problem.window, problem.output.shape[-1]
+    stride = max(window.stride)
+    if stride > _WIDEST_STRIDE or 2 * row < _FULL_ROW:
+        return False
+    if max(window.dilation) > 1:  # it has a kernel only for the forward pass
+        return problem.computes is not Pass.FORWARD
+    if window.pads_with_zeros and WrittenPadding(problem).is_needed:  # which costs it a third copy
+        return True
+    if problem.computes is Pass.WEIGHT_GRAD:
+        return row >= stride * _FULL_ROW
+    if problem.computes is Pass.FORWARD:
+        return row >= _FULL_ROW and math.prod(window.kernel) <= _MOST_TAPS
+    return row >= _FULL_ROW or (stride == 1 and window.rank == 2 and window.kernel[-1] < _LONG_ROW)

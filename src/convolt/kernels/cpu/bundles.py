@@ -35,6 +35,35 @@ def store_bundle(_: Any, pointer: Any, gap: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def load_alternate(_: Any, pointer: Any, like: Any) -> Any:
+    """Every second cell. Nothing past the last of them is read."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        halves = [builder.load(place, align=1) for place in _halves(builder, values[0], like)]
+        cells = [cell + (cell >= like.lanes) for cell in range(0, 2 * like.lanes, 2)]
+        return builder.shuffle_vector(*halves, ir.VectorType(_INDEX, like.lanes)(cells))
+
+    return like(pointer, like), emit
+
+
+@intrinsic
+def store_alternate(_: Any, pointer: Any, vector: Any) -> Any:
+    """To every second cell. Those between are written back, so no other thread may own them."""
+    count = vector.lanes
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
+        places = _halves(builder, values[0], vector)
+        halves = [builder.load(place, align=1) for place in places]
+        for place, half, first in zip(places, halves, (0, count - 1), strict=True):
+            cells = enumerate(range(first, first + count))
+            chosen = [lane if cell % 2 else count + cell // 2 for lane, cell in cells]
+            mixed = builder.shuffle_vector(half, values[1], ir.VectorType(_INDEX, count)(chosen))
+            builder.store(mixed, place, align=1)
+
+    return types.void(pointer, vector), emit
+
+
+@intrinsic
 def slid(_: Any, vector: Any, register: Any) -> Any:
     """Without its first register, and with another after its last."""
 
@@ -67,6 +96,14 @@ def _places(builder: ir.IRBuilder, pointer: Any, gap: Any, vector: Any) -> list[
     register = ir.VectorType(cell_type(vector.cell_dtype), _width(vector)).as_pointer()
     offsets = [builder.mul(gap, gap.type(i)) for i in range(vector.lanes // _width(vector))]
     return [builder.bitcast(builder.gep(pointer, [offset]), register) for offset in offsets]
+
+
+def _halves(builder: ir.IRBuilder, pointer: Any, vector: Any) -> list[ir.Value]:
+    """The places of two vectors that share one cell."""
+    whole = ir.VectorType(cell_type(vector.cell_dtype), vector.lanes).as_pointer()
+    return [
+        builder.bitcast(builder.gep(pointer, [_INDEX(n)]), whole) for n in (0, vector.lanes - 1)
+    ]
 
 
 def _split(builder: ir.IRBuilder, value: ir.Value, vector: Any) -> list[ir.Value]:

@@ -5,18 +5,27 @@ apart. A tap is then a constant offset, so the kernels know nothing of rank, str
 
 Work goes by *bundles* of registers that lie a gap apart, and by *chains* of taps that do. From one
 tap of a chain to the next, a bundle slides on by one register, so it needs only one new load.
+Between bundles the next planes are prefetched, so that their copies need not wait for memory.
 """
 
 from typing import Any, NamedTuple
 
-from convolt.kernels.cpu.arithmetic import add_lanes
-from convolt.kernels.cpu.bundles import add_products, load_bundle, slid, store_bundle
+from convolt.kernels.cpu.arithmetic import add_lanes, half_zeros
+from convolt.kernels.cpu.bundles import (
+    add_products,
+    load_alternate,
+    load_bundle,
+    slid,
+    store_alternate,
+    store_bundle,
+)
 from convolt.kernels.cpu.compiler import REGISTERS, inlined
-from convolt.kernels.cpu.pointers import Pointer, claim, clear, pointer_to
+from convolt.kernels.cpu.pointers import Pointer, address_of, claim, clear, pointer_to, prefetch
 from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, splat, store, zeros
 
 BUNDLE = REGISTERS // 4  # two bundles are live at once
 _BLOCK = 1024  # bundles, whose sum loses little in the operands' dtype
+_LINE_BYTES = 64
 
 Array = Any
 
@@ -29,6 +38,7 @@ class Planes(NamedTuple):
     channels: int  # of a group
     step: int  # between the tensor's cells of one run
     runs: Array  # rows of (offset in the plane, offset in flat memory, cells)
+    lines: int  # of the cache, to prefetch for each bundle
 
 
 class Job(NamedTuple):
@@ -39,13 +49,16 @@ class Job(NamedTuple):
     gap: int
     taps: int
     chains: Array  # rows of (offset, first tap, end of the taps)
+    numbers: Array  # of the chains' taps, within a filter
     parts: Array  # rows of (first chain, first run of the target); a last row holds their ends
     bundles: Array  # rows of (offset, lanes that hold the target), which cover a flat target
     singles: Array  # the same of lone registers, for a cover that must not overhang
     samples: int
     groups: int
     chunk: int  # target channels of one task
+    tasks_per_claim: int
     scratch_cells: int
+    filter_strides: tuple[int, int, int]  # in the weight: of a group, a target and a source channel
 
 
 def convolve(
@@ -56,28 +69,28 @@ def convolve(
     target_start: Pointer,
     weights: Pointer,
     bias: Pointer,
+    has_bias: bool,
 ) -> None:
-    """Fill the target. `weights` is (target channel, source channel of the group, tap)."""
+    """Fill the target."""
     source, target = job.source, job.target
     clear(flat, job.scratch_cells)
     sums = flat + source.channels * job.source_cells
     chunks = -(-target.channels // job.chunk)
-    while True:
-        task = claim(unclaimed, 1)
-        if task >= job.samples * job.groups * chunks:
-            return
+    task = _next_task(job, unclaimed, -1)
+    while task < job.samples * job.groups * chunks:
         sample, group = divmod(task // chunks, job.groups)
         _stage_group(job, source_start, sample, group, flat)
+        following = source_start + _offset(source, sample, (group + 1) * source.channels)
         first = task % chunks * job.chunk
         for member in range(first, min(first + job.chunk, target.channels)):
             channel = group * target.channels + member
             plane = target_start + _offset(target, sample, channel)
-            filters = weights + channel * source.channels * job.taps
+            filters = weights + (group * job.filter_strides[0] + member * job.filter_strides[1])
+            term = bias[channel] if has_bias else 0
             for part in range(len(job.parts) - 1):
-                _sum_taps(job, flat, filters, job.parts[part, 0], job.parts[part + 1, 0], sums)
-                for run in range(job.parts[part, 1], job.parts[part + 1, 1]):
-                    there, here = plane + target.runs[run, 0], sums + target.runs[run, 1]
-                    _copy(here, 1, there, target.step, target.runs[run, 2], bias[channel])
+                _sum_taps(job, part, flat, filters, sums, following, plane)
+                _unstage(target, job.parts[part, 1], job.parts[part + 1, 1], sums, plane, term)
+        task = _next_task(job, unclaimed, task)
 
 
 def correlate(
@@ -92,52 +105,86 @@ def correlate(
     source, target = job.source, job.target
     clear(flat, job.scratch_cells)
     grads = flat + source.channels * job.source_cells
-    sums = grads + job.target_cells  # a register for each tap
     chunks = -(-target.channels // job.chunk)
-    while True:
-        task = claim(unclaimed, 1)
-        if task >= job.groups * chunks:
-            return
+    task = _next_task(job, unclaimed, -1)
+    while task < job.groups * chunks:
         group, first = task // chunks, task % chunks * job.chunk
         for sample in range(job.samples):  # in order, so that threads do not change the bits
             _stage_group(job, source_start, sample, group, flat)
+            next_sample, next_group = (
+                (sample + 1, group) if sample + 1 < job.samples else (0, group + 1)
+            )
             for member in range(first, min(first + job.chunk, target.channels)):
                 channel = group * target.channels + member
                 _stage(target, target_start + _offset(target, sample, channel), grads)
+                ahead = (
+                    source_start + _offset(source, next_sample, next_group * source.channels),
+                    target_start + _offset(target, next_sample, next_group * target.channels),
+                )
                 for plane in range(source.channels):
                     cells = flat + plane * job.source_cells
                     into = totals + (channel * source.channels + plane) * job.taps
-                    _sum_cells(job, job.bundles, zeros(flat, BUNDLE), cells, grads, sums, into)
-                    _sum_cells(job, job.singles, zeros(flat, 1), cells, grads, sums, into)
+                    _sum_cells(job, job.bundles, zeros(flat, BUNDLE), cells, grads, into, ahead)
+                    _sum_cells(job, job.singles, zeros(flat, 1), cells, grads, into, ahead)
+        task = _next_task(job, unclaimed, task)
+
+
+@inlined
+def _next_task(job: Job, unclaimed: Pointer, last: int) -> int:
+    """`last` is -1 at first."""
+    if (last + 1) % job.tasks_per_claim:
+        return last + 1
+    return int(claim(unclaimed, job.tasks_per_claim))
 
 
 @inlined
 def _sum_taps(
-    job: Job, flat: Pointer, filters: Pointer, first_chain: int, end_chain: int, sums: Pointer
+    job: Job,
+    part: int,
+    flat: Pointer,
+    filters: Pointer,
+    sums: Pointer,
+    next_source: Pointer,
+    target: Pointer,
 ) -> None:
-    chains, gap, one = _pointer(job.chains), job.gap, zeros(flat, 1)
+    chains, numbers = _pointer(job.chains), _pointer(job.numbers)
+    first_chain, end_chain = job.parts[part, 0], job.parts[part + 1, 0]
+    gap, one = job.gap, zeros(flat, 1)
     for bundle in range(len(job.bundles)):
+        _prefetch_share(job.source, next_source, part * len(job.bundles) + bundle)
+        _prefetch_share(job.target, target, part * len(job.bundles) + bundle)
         start, total = job.bundles[bundle, 0], zeros(flat, BUNDLE)
         for plane in range(job.source.channels):
-            weights = filters + plane * job.taps
+            weights = filters + plane * job.filter_strides[2]
             for chain in range(first_chain, end_chain):
                 place = flat + (plane * job.source_cells + start + chains[3 * chain])
                 cells = load_bundle(place, gap, total)
                 for tap in range(chains[3 * chain + 1], chains[3 * chain + 2]):
-                    total = multiply_add(cells, weights[tap], total)
+                    total = multiply_add(cells, weights[numbers[tap]], total)
                     cells, place = slid(cells, load(place + BUNDLE * gap, one)), place + gap
         store_bundle(sums + start, gap, total)
 
 
 @inlined
 def _sum_cells(
-    job: Job, cover: Array, like: Any, flat: Pointer, grads: Pointer, sums: Pointer, totals: Pointer
+    job: Job,
+    cover: Array,
+    like: Any,
+    flat: Pointer,
+    grads: Pointer,
+    totals: Pointer,
+    ahead: tuple[Pointer, Pointer],
 ) -> None:
     """Lanes past the end of a row are left out, since their zero gradient would spread a NaN."""
-    chains, gap, one = _pointer(job.chains), job.gap, zeros(flat, 1)
+    chains, numbers = _pointer(job.chains), _pointer(job.numbers)
+    gap, one = job.gap, zeros(flat, 1)
+    sums = grads + job.target_cells  # a register for each tap
     reach = lanes(like) // lanes(one) * gap
     for block in range(0, len(cover), _BLOCK):
         for bundle in range(block, min(block + _BLOCK, len(cover))):
+            if lanes(like) > lanes(one):
+                _prefetch_share(job.source, ahead[0], bundle)
+                _prefetch_share(job.target, ahead[1], bundle)
             start, real_lanes = cover[bundle, 0], cover[bundle, 1]
             grad = load_bundle(grads + start, gap, like)
             for chain in range(len(job.chains)):
@@ -149,8 +196,14 @@ def _sum_cells(
                     cells, place = slid(cells, load(place + reach, one)), place + gap
         for tap in range(job.taps):
             kept = sums + tap * lanes(one)
-            add_lanes(totals + tap, load(kept, one))
+            add_lanes(totals + numbers[tap], load(kept, one))
             store(kept, one)
+
+
+@inlined
+def _prefetch_share(planes: Planes, plane: Pointer, bundle: int) -> None:
+    for line in range(bundle * planes.lines, (bundle + 1) * planes.lines):
+        prefetch(address_of(plane) + line * _LINE_BYTES)
 
 
 @inlined
@@ -164,26 +217,54 @@ def _stage_group(job: Job, start: Pointer, sample: int, group: int, flat: Pointe
 @inlined
 def _stage(planes: Planes, plane: Pointer, flat: Pointer) -> None:
     """The padding is never written, so it keeps the zeros that the kernel began with."""
-    runs = planes.runs
-    for run in range(len(runs)):
-        _copy(plane + runs[run, 0], planes.step, flat + runs[run, 1], 1, runs[run, 2], -0.0)
+    _copy_runs(planes, 0, len(planes.runs), plane, flat, True, -0.0)
 
 
 @inlined
-def _copy(
-    source: Pointer, source_step: int, target: Pointer, target_step: int, cells: int, plus: float
+def _unstage(
+    planes: Planes, first: int, end: int, flat: Pointer, plane: Pointer, plus: float
 ) -> None:
-    wide = splat(zeros(source, 1), plus)
-    if source_step == 1 and target_step == 1 and cells >= lanes(wide):
-        for start in range(0, cells, lanes(wide)):
-            cell = min(start, cells - lanes(wide))  # the last register overlaps the one before
-            store(target + cell, add(load(source + cell, wide), wide))
+    _copy_runs(planes, first, end, plane, flat, False, plus)
+
+
+@inlined
+def _copy_runs(
+    planes: Planes, first: int, end: int, plane: Pointer, flat: Pointer, inward: bool, plus: float
+) -> None:
+    runs, step = _pointer(planes.runs), planes.step
+    wide, narrow = splat(zeros(flat, 1), plus), splat(zeros(flat, 0), plus)
+    half = splat(half_zeros(wide), plus)
+    for run in range(first, end):
+        there, here, cells = plane + runs[3 * run], flat + runs[3 * run + 1], runs[3 * run + 2]
+        if step == 1 and cells >= lanes(wide):
+            _copy(there, 1, here, cells, inward, wide)
+        elif step == 2 and cells >= lanes(wide):
+            _copy(there, 2, here, cells, inward, wide)
+        elif step == 1 and cells >= lanes(half):
+            _copy(there, 1, here, cells, inward, half)
+        else:
+            for cell in range(cells):
+                _move(there + cell * step, 1, here + cell, inward, narrow)
+
+
+@inlined
+def _copy(there: Pointer, step: int, here: Pointer, cells: int, inward: bool, plus: Any) -> None:
+    cell, last = 0, cells - lanes(plus)
+    while cell < last:
+        _move(there + cell * step, step, here + cell, inward, plus)
+        cell += lanes(plus)
+    _move(there + last * step, step, here + last, inward, plus)  # it overlaps the one before
+
+
+@inlined
+def _move(there: Pointer, step: int, here: Pointer, inward: bool, plus: Any) -> None:
+    """One vector, between a tensor's cells at a step of 1 or 2 and flat memory."""
+    if inward:
+        store(here, load(there, plus) if step == 1 else load_alternate(there, plus))
+    elif step == 1:
+        store(there, add(load(here, plus), plus))
     else:
-        narrow = splat(zeros(source, 0), plus)
-        for cell in range(cells):
-            store(
-                target + cell * target_step, add(load(source + cell * source_step, narrow), narrow)
-            )
+        store_alternate(there, add(load(here, plus), plus))
 
 
 @inlined
