@@ -120,7 +120,8 @@ def first_call() -> None:
     """At the largest batch, which gives our kernels the most layers."""
     uses = list(product(((224, 224), random_sizes()[0]), (False, True)))
     with tempfile.TemporaryDirectory() as caches, multiprocessing.Manager() as manager:
-        shared = manager.Barrier(len(uses)), manager.Lock()
+        # With no timeout, the others would wait for ever for a process that failed to set up.
+        shared = manager.Barrier(len(uses), timeout=300), manager.Lock()
         for name in ("cold cache", "warm cache", "PyTorch"):
             calls = [
                 (*shared, f"{caches}/{i}", *use, name != "PyTorch") for i, use in enumerate(uses)

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
+from convolt.bench.plot import COLORS, scale_for_ratios
 from convolt.bench.results import Report, load_report
 from convolt.bench.summary import summarize, summarize_families
 
 # For each figure of a summary: its label, its colour, and its place in a family's row.
 SERIES = {
-    "default_speedup": ("Channels-first", "#0072b2", -0.2),
-    "best_speedup": ("Each side's better memory order", "#e69f00", 0.2),
+    "default_speedup": ("Channels-first", COLORS[0], -0.2),
+    "best_speedup": ("Each side's better memory order", COLORS[1], 0.2),
 }
 
 
@@ -24,7 +24,8 @@ def draw(report: Report) -> Figure:
     *families, whole = summarize_families(report.layers)
     rows = [*sorted(families, key=lambda row: -row.default_speedup), whole]
     figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.add_subplot(xscale="log")
+    axes = figure.add_subplot()
+    scale_for_ratios(axes)
     for name, (label, color, shift) in SERIES.items():
         places = {row.family: index + shift for index, row in enumerate(rows)}
         means = [getattr(row, name) for row in rows]
@@ -36,8 +37,6 @@ def draw(report: Report) -> Figure:
         axes.scatter(speedups, [places[layer.family] for layer in report.layers], 6, "black")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xticks([1, 2, 5, 10, 20, 50])
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_locator(NullLocator())
     axes.set_yticks(range(len(rows)), [f"{row.family or 'all'} ({row.layers})" for row in rows])
     axes.invert_yaxis()
     axes.set_xlabel("Times as fast as PyTorch. Bars are geometric means, and dots single layers.")

@@ -13,11 +13,11 @@ from convolt.problems.window import Window
 from convolt.reference import conv as reference
 from convolt.runtime.compiler import _hash_callees_first, compile_kernel
 from convolt.runtime.devices import describe
+from convolt.runtime.guarded import Guarded
 
 # The largest error allowed, as a share of the largest value of the result.
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-5, torch.float64: 1e-13}
 TF32_TOLERANCE = 2e-3
-GUARD = 64  # elements of NaN around every tensor
 
 CUDA = torch.device("cuda", 0)
 GPUS = {
@@ -76,15 +76,8 @@ class Case:
         return dense
 
 
-def guarded(operand, dtype, device):
-    """A tensor of NaN inside a buffer of NaN, so that a stray read or write shows."""
-    reach = 1 + sum((n - 1) * step for n, step in zip(operand.shape, operand.strides, strict=True))
-    buffer = torch.full((reach + 2 * GUARD,), torch.nan, dtype=dtype, device=device)
-    return buffer, buffer.as_strided(operand.shape, operand.strides, GUARD + (not operand.aligned))
-
-
 def random_tensor(operand, dtype, device):
-    return guarded(operand, dtype, device)[1].copy_(torch.randn(operand.shape, device=device))
+    return Guarded(operand, dtype, device).tensor.copy_(torch.randn(operand.shape, device=device))
 
 
 def expected(problem, first, second, bias):
@@ -114,21 +107,22 @@ def check(name, problem, configs=None):
     tolerance = TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]
     for config in configs or algorithm.configs(problem)[:1]:
         prepared = algorithm.prepare(problem, config)
-        buffer, out = guarded(problem.result, dtype, device)
+        out = Guarded(problem.result, dtype, device)
         if prepared.sums_bias:
-            bias_buffer, bias = guarded(problem.bias, dtype, device)
-        prepared.run(first, second, bias, out)
-        assert_filled(buffer, out, want, tolerance * want.abs().max().item(), config)
+            sums = Guarded(problem.bias, dtype, device)
+            bias = sums.tensor
+        prepared.run(first, second, bias, out.tensor)
+        assert_filled(out, want, tolerance * want.abs().max().item(), config)
         if prepared.sums_bias:
             terms = second.double().transpose(0, 1).flatten(1)
             scale = max(terms.norm(dim=1).max().item(), terms.sum(1).abs().max().item())
-            assert_filled(bias_buffer, bias, terms.sum(1), TOLERANCE[dtype] * scale, config)
+            assert_filled(sums, terms.sum(1), TOLERANCE[dtype] * scale, config)
 
 
-def assert_filled(buffer, out, want, tolerance, config):
-    error = (out.double() - want).abs().max().item()
+def assert_filled(out, want, tolerance, config):
+    error = (out.tensor.double() - want).abs().max().item()
     assert error <= tolerance, f"{config} is off by {error}"
-    assert buffer.isnan().sum() == buffer.numel() - out.numel(), f"{config} wrote outside"
+    assert out.wipe(), f"{config} wrote outside"
 
 
 def shared_bytes_and_ptx(build):

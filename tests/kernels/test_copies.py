@@ -10,7 +10,8 @@ from convolt.reference import conv as reference
 from convolt.runtime.devices import describe
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-from kernels.kernel_cases import GUARD
+
+GUARD = 64  # elements around every tensor
 
 
 def run(record, source, target, *more):

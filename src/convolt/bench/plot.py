@@ -13,7 +13,7 @@ from convolt.bench.layers import BLUR_PASSES
 from convolt.bench.results import LayerResult, Measurement, Report
 from convolt.bench.summary import summarize
 
-_COLORS = ("#0072b2", "#e69f00")  # distinct with any kind of colour blindness
+COLORS = ("#0072b2", "#e69f00")  # distinct with any kind of colour blindness
 _ROW_INCHES = 0.3
 _BAR_HEIGHT = 0.4
 
@@ -42,15 +42,20 @@ def render(report: Report, file_format: str) -> bytes:
     return image.getvalue()
 
 
+def scale_for_ratios(axes: Axes) -> None:
+    """Make x logarithmic, so that a gain and an equal loss have bars of one length."""
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
 def _speedups(axes: Axes, layers: list[LayerResult]) -> None:
     means = [summarize([layer]) for layer in layers]
     bars: Bars = {
         "default (channels first)": [mean.default_speedup for mean in means],
         "best (each side's better order)": [mean.best_speedup for mean in means],
     }
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_locator(NullLocator())
+    scale_for_ratios(axes)
     _draw(axes, layers, bars, origin=1.0)
     known = [length for lengths in bars.values() for length in lengths if length]
     axes.set_xlim(min([0.7, *known]) / 1.4, max([1.5, *known]) * 1.4)
@@ -84,13 +89,13 @@ def _draw(axes: Axes, layers: list[LayerResult], bars: Bars, origin: float) -> N
             [length - origin for length in known.values()],
             height=_BAR_HEIGHT,
             left=origin,
-            color=_COLORS[index],
+            color=COLORS[index],
         )
         axes.bar_label(drawn, [f"{length:.2f}" for length in known.values()], padding=2, size=7)
     axes.axvline(1.0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(layers)), [_label(layer) for layer in layers], size=8)
     axes.set_ylim(len(layers) - 0.4, -0.6)
-    keys = [Patch(color=color, label=label) for color, label in zip(_COLORS, bars, strict=True)]
+    keys = [Patch(color=color, label=label) for color, label in zip(COLORS, bars, strict=True)]
     axes.legend(handles=keys, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
 
 

@@ -10,14 +10,8 @@ from convolt.problems.window import Window
 
 def pads_as_torch_does(window: Window) -> bool:
     """With zeros, by fixed widths that are the same on both sides."""
-    axes = zip(window.before, window.after, window.mode, strict=True)
-    return all(
-        isinstance(before, int)
-        and isinstance(after, int)
-        and before == after
-        and (mode == "zeros" or not before)
-        for before, after, mode in axes
-    )
+    is_fixed = all(isinstance(width, int) for width in (*window.before, *window.after))
+    return is_fixed and window.before == window.after and window.pads_with_zeros
 
 
 def padded(image: Tensor, window: Window, fill: float = 0) -> Tensor:
