@@ -93,6 +93,18 @@ class KeepsTheSum(Basic):
         return F.relu(y) * y
 
 
+class Listed(Basic):
+    def forward(self, x):
+        return [self.bn(self.conv(x))]
+
+
+class ExtendsAList(Basic):
+    def forward(self, x):
+        alias = features = self.downsample(x)
+        features += self.downsample(-x)
+        return torch.cat(alias)
+
+
 def projection(*first):
     return nn.Sequential(*first, conv(), norm())
 
@@ -118,6 +130,7 @@ def sums(calls):
         (lambda: Nested(Unit()), ["relu"]),
         (lambda: Nested(Nested()), ["relu"]),
         (Function, ["silu", None]),
+        (lambda: ExtendsAList(Listed()), []),
         (KeepsTheSum, [None]),
         (Scaled, []),
         (Doubles, []),

@@ -46,7 +46,8 @@ def accelerate(
         model: Any module, which may itself be such a layer.
         channels_last: Keep weights and the outputs of convolutions channels-last, in every rank.
             This saves transposes, but code that calls `.view` on them may need `.reshape`.
-        fuse: In inference, run a convolution and the batch norm and activation after it as one.
+        fuse: In inference, run a convolution as one call with the batch norm, residual addition
+            and activation after it.
         precision: `"int8"` or `"fp8"`: in inference, quantise the convolutions that gain by it.
     """
     layers = _layers(model)

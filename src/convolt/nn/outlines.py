@@ -85,12 +85,14 @@ def _look_up(module: Module, original: Any, inputs: int, is_inner: bool) -> Part
         return None
     children = module._modules
     names, roles = tuple(children), tuple(map(role_of_child, children.values()))
-    key = (original, inputs, names, roles, values)
+    key = (original, inputs, names, roles, values, is_inner)
     try:
         return _OUTLINES[key]
     except KeyError:
         pass
     outline = _outline(module, original, reading, inputs, dict(zip(names, roles, strict=True)))
+    if outline and is_inner and not isinstance(outline.graph.output_node().args[0], Node):
+        outline = None  # each use of a returned list would get its own copy
     if len(_OUTLINES) >= CAPACITY:
         _OUTLINES.clear()
     _OUTLINES[key] = outline
