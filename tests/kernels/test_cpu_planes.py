@@ -168,3 +168,9 @@ def test_the_default_choice(computes, monkeypatch):
     assert chosen(large, computes) == "vendor"
     with pytest.raises(ValueError, match=r"convolt\[cpu\]"):
         chosen(large, computes, vendor=False)
+
+
+@pytest.mark.parametrize("taps", [3, 4])
+def test_onednn_takes_a_channels_last_1d_weight_gradient_in_either_rank(taps):
+    layer = Case((40,), (1, 1), taps, before=3, groups=20, dtype=torch.float32)
+    check("vendor", layer.problem(Pass.WEIGHT_GRAD, CPU))

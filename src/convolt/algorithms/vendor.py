@@ -18,6 +18,9 @@ from convolt.problems.operand import Operand
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
+# Of a row. Beyond it, a depthwise weight gradient takes a route that is slower channels-last.
+_ONEDNN_DEPTHWISE_TAPS = 3
+
 
 class Vendor:
     name = "vendor"
@@ -60,7 +63,10 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
     channels_last = leader.strides[1] < leader.strides[-1]
 
     # Torch makes 1-D tensors contiguous, but keeps 2-D ones channels-last.
+    is_cpu = problem.device.torch_device.type == "cpu"
     lifted = window.rank == 1 and channels_last
+    if is_cpu and problem.computes is Pass.WEIGHT_GRAD and problem.group_in_channels == 1 < groups:
+        lifted &= window.kernel[-1] <= _ONEDNN_DEPTHWISE_TAPS
     if lifted:
         stride, dilation = (1, *stride), (1, *dilation)
         padding, unread = (0, *padding), (0, *unread)
@@ -90,7 +96,6 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
         result: Tensor = _convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
         return result
 
-    is_cpu = problem.device.torch_device.type == "cpu"
     step: Step
     if problem.computes is Pass.FORWARD:
         step = forward

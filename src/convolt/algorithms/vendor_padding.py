@@ -7,6 +7,7 @@ direction has a limit on the width or on the number of samples.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from convolt.problems.conv import ConvProblem
@@ -110,7 +111,12 @@ class WrittenPadding:
             padded = whole
         for run in reversed(self._runs):
             run.add_to_sources(padded)
-        return padded[self._interior].clone()
+        interior = padded[self._interior]
+        if not interior.is_cpu:
+            return interior.clone()
+        result = torch.empty_like(interior)
+        prefer_huge_pages(result, result.nbytes)
+        return result.copy_(interior)
 
 
 def border_runs(
