@@ -4,7 +4,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from convolt.algorithms.vendor import Vendor
 from convolt.planning import cache, rules
 from convolt.problems.conv import Pass
 from convolt.reference import conv as reference
-from convolt.runtime import compiler
 
 X, W = torch.randn(2, 3, 9), torch.randn(4, 3, 3)
 
@@ -245,22 +243,3 @@ def test_tf32_follows_torchs_switch(device, monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         assert convolt.plan(convolt.conv, x, w).problem.tf32 is allowed
         assert not convolt.plan(convolt.conv, x.half(), w.half()).problem.tf32
-
-
-@pytest.mark.gpu
-def test_launchers_built_beside_their_kernels_are_those_that_run(device, monkeypatch):
-    from triton.backends.nvidia import driver
-
-    x, w = (torch.randn(shape, device=device).half() for shape in ((2, 64, 9, 9), (64, 64, 3, 3)))
-    with convolt.options(algorithm="implicit_gemm"):
-        builds = convolt.plan(convolt.conv, x, w).builds
-    compiler.compile_together(builds)
-    make_launcher = Mock(wraps=driver.make_launcher)
-    monkeypatch.setattr(driver, "make_launcher", make_launcher)
-    assert builds
-    for build in builds:
-        compiler._compile_launcher(build)
-        kernel = compiler.compile_kernel(build)
-        driver.CudaLauncher(kernel.src, kernel.metadata)
-        ahead, used = make_launcher.call_args_list[-2:]
-        assert make_launcher(*ahead.args) == make_launcher(*used.args)

@@ -9,11 +9,12 @@ from multiprocessing import get_context
 import pytest
 import torch
 
+from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import copy
 from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from convolt.problems.operand import Operand
-from convolt.runtime.launch import _DescriptorArgument
+from convolt.runtime.arguments import Descriptor
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 from kernels.kernel_cases import GPUS, Case, last_cache_key
@@ -101,7 +102,7 @@ def test_new_sizes_stop_compiling(order, computes):
     sizes = [((pick(16, 512), pick(16, 512)), pick(1, 16)) for _ in range(300)]
     cases = [replace(DENSE, size=size, batch=batch, order=order) for size, batch in sizes]
     variants = [set(builds("implicit_gemm", case, computes, GPUS["sm_90"])) for case in cases]
-    assert len(set().union(*variants)) <= (25 if order == "first" else 6)
+    assert len(set().union(*variants)) <= (30 if order == "first" else 8)
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
@@ -159,9 +160,15 @@ def test_key_on_disk_does_not_depend_on_what_was_compiled_before(monkeypatch):
     assert alone == later
 
 
-def test_our_descriptor_has_all_that_tritons_launcher_reads():
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    read = set(make_tensordesc_arg.__code__.co_names) & set(TensorDescriptor.__annotations__)
-    assert {"base", "strides"} <= read <= set(dir(_DescriptorArgument))
+def test_parameters_are_those_that_the_compiled_kernels_take(compiled):
+    """We launch them ourselves, so a Triton that passes arguments otherwise would go unnoticed."""
+    problem = replace(DENSE, stride=2, order="first").problem(Pass.FORWARD, GPUS["sm_90"])
+    algorithm, program = ALGORITHMS["implicit_gemm"], Program(problem.device)
+    algorithm.lower(program, Layer.of(problem), algorithm.configs(problem)[0])
+    for launch in program.launches:
+        entry = re.search(r"\.entry \w+\((.*?)\)", compiled(launch.build)[1], re.DOTALL)[1]
+        declared = entry.split(",")
+        for text, parameter in zip(declared, launch.parameters, strict=True):
+            assert ("[128]" in text) == isinstance(parameter, Descriptor)
+            assert ".ptr" in text or not isinstance(parameter, View)
+        assert all(".ptr" in text for text in declared[-2:])

@@ -146,8 +146,8 @@ def test_a_search_that_meets_a_mishap_goes_on_but_is_not_stored(flaw, monkeypatc
 
 def test_a_call_runs_untuned_if_triton_cannot_start(monkeypatch, tensors):
     log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
-    monkeypatch.setattr(trials, "compile_for", Mock(side_effect=RuntimeError("no C compiler")))
-    with pytest.warns(UserWarning, match="runs untuned: no C compiler"):
+    monkeypatch.setattr(trials, "compile_for", Mock(side_effect=RuntimeError("no ptxas")))
+    with pytest.warns(UserWarning, match="runs untuned: no ptxas"):
         assert winner(log, *tensors)[0] == "vendor"
 
 
@@ -258,11 +258,9 @@ with convolt.options(tune=True, algorithm="implicit_gemm"):
 
 def test_compiles_stop_starting_when_the_time_is_up(monkeypatch):
     events = []
-    monkeypatch.setattr(compiler, "_start_driver", lambda: events.append("driver"))
-    monkeypatch.setattr(compiler, "_fill_cache", lambda b: (events.append(b), time.sleep(0.05)))
+    monkeypatch.setattr(compiler, "_attempt", lambda b: (events.append(b), time.sleep(0.05)))
     ended = compiler.compile_for(0.01, range(10_000))
-    assert events[0] == "driver"
-    assert 0 in ended and set(events[1:]) == ended
+    assert 0 in ended and set(events) == ended
     assert len(ended) < 10_000
 
 

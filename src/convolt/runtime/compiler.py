@@ -4,7 +4,6 @@ import concurrent.futures  # its pools load late, and cannot once the main threa
 import contextlib
 import functools
 import importlib
-import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
@@ -162,7 +161,7 @@ def compile_in_parallel(
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
-        pending = [pool.submit(_fill_cache, build) for build in distinct]
+        pending = [pool.submit(_attempt, build) for build in distinct]
         for done, _ in enumerate(concurrent.futures.as_completed(pending), 1):
             if on_progress:
                 on_progress(done, len(distinct))
@@ -176,10 +175,9 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
     distinct = dict.fromkeys(builds)
     if not distinct:
         return set()
-    _start_driver()
     pool = concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
     try:
-        futures = {build: pool.submit(_fill_cache, build) for build in distinct}
+        futures = {build: pool.submit(_attempt, build) for build in distinct}
         concurrent.futures.wait(futures.values(), seconds)
     finally:
         pool.shutdown(cancel_futures=True)  # those under way end first, or they would skew timings
@@ -188,48 +186,16 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
 
 def compile_together(builds: Iterable[KernelBuild]) -> None:
     """Shorten a first call by compiling its kernels side by side. A launch reports any failure."""
-
-    def attempt(step: Callable[[KernelBuild], object], build: KernelBuild) -> None:
-        with contextlib.suppress(Exception):
-            step(build)
-
-    _start_driver()
     # Not a pool, which takes no work once the main thread has ended.
-    new, steps = set(builds) - _attempted, (_compile_launcher, compile_kernel)
-    threads = [Thread(target=attempt, args=each) for each in itertools.product(steps, new)]
+    threads = [Thread(target=_attempt, args=(build,)) for build in set(builds) - _attempted]
     with contextlib.suppress(RuntimeError):  # Python is shutting down; the launch will compile
         for thread in threads:
             thread.start()
     for thread in filter(Thread.is_alive, threads):
         thread.join()
-    _attempted.update(new)
 
 
-def _start_driver() -> object:
-    """A launcher that is loaded before Triton's driver rejects every TMA descriptor for good."""
-    from triton.runtime import driver
-
-    return driver.active
-
-
-def _fill_cache(build: KernelBuild) -> None:
-    compile_kernel(build)
-    _compile_launcher(build)
-
-
-class _Unfinished:
-    """Stands in for the metadata of a kernel that is yet to be compiled."""
-
-    def __init__(self, build: KernelBuild) -> None:
-        names = [name for name in build.signature if isinstance(name, str)]
-        self.tensordesc_meta: list[object] = [{} for name in names if name.startswith("tensordesc")]
-
-    def __getattr__(self, name: str) -> int:
-        return 0
-
-
-def _compile_launcher(build: KernelBuild) -> None:
-    """Its C code takes as long as a small kernel, and depends on the signature alone."""
-    from triton.backends.nvidia.driver import CudaLauncher
-
-    CudaLauncher(_source(build), _Unfinished(build))
+def _attempt(build: KernelBuild) -> None:
+    with contextlib.suppress(Exception):
+        compile_kernel(build)
+    _attempted.add(build)

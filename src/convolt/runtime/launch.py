@@ -1,6 +1,8 @@
 """Launching one kernel: on the GPU with little host time, or in Triton's interpreter."""
 
+import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from convolt.runtime import driver
 from convolt.runtime.arguments import Const, Descriptor, Int, Path, map_leaves
 from convolt.runtime.compiler import KernelBuild, compile_kernel
 from convolt.runtime.view import View
 
-_TMA_TYPE_TF32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: rounds where the tensor cores truncate
+_SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours use neither
 
 
 @dataclass(frozen=True)
@@ -22,80 +25,68 @@ class Launch:
     arguments: tuple[Any, ...]
     starts_early: bool  # by programmatic dependent launch; the kernel itself waits for its inputs
 
+    @property
+    def parameters(self) -> list[int | View | Descriptor]:
+        """The arguments as the compiled kernel takes them."""
+        found: list[int | View | Descriptor] = []
+
+        def flatten(argument: Any, _: Path) -> None:
+            if isinstance(argument, Descriptor):
+                found.extend((argument, *argument.view.shape, *argument.view.strides))
+            elif not isinstance(argument, Const):
+                found.append(argument.value if isinstance(argument, Int) else argument)
+
+        map_leaves(flatten, self.arguments)
+        return found + [0] * _SCRATCH_POINTERS
+
 
 class LoadedLaunch:
-    """A launch whose kernel is on the current GPU and whose arguments lack only addresses."""
+    """A launch whose kernel is on the current GPU and whose parameters lack only addresses."""
 
     def __init__(self, launch: Launch, device_index: int) -> None:
-        descriptors = [a for a in launch.arguments if isinstance(a, Descriptor)]
-        boxes = tuple((d.box, d.round_to_tf32) for d in descriptors)
-        kernel = _load(launch.build, device_index)
-        self._launcher = _launcher(launch.build, boxes, launch.starts_early)
-        self._programs = launch.programs
-        self._handles = (kernel.function, kernel.packed_metadata, None, None, None)  # no hooks
-        self._arguments = list(map_leaves(_plain_value, launch.arguments))
-        self._pointers = [(i, a) for i, a in enumerate(launch.arguments) if isinstance(a, View)]
-        self._descriptors = [
-            (i, a.view) for i, a in enumerate(launch.arguments) if isinstance(a, Descriptor)
-        ]
+        metadata, parameters = compile_kernel(launch.build).metadata, launch.parameters
+        self._function, self._programs = _load(launch.build, device_index), launch.programs
+        self._config = driver.LaunchConfig.of(
+            32 * metadata.num_warps, metadata.shared, starts_early=launch.starts_early
+        )
+        self._grid = self._config.grid
+        # A 32-bit parameter is the low half of its word.
+        self._words = (ctypes.c_int64 * len(parameters))()
+        self._locations = (ctypes.c_void_p * len(parameters))()
+        self._pointers: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[driver.TensorMap, int, int]] = []
+        self._lock = threading.Lock()
+        for index, parameter in enumerate(parameters):
+            self._locations[index] = ctypes.addressof(self._words) + 8 * index
+            if isinstance(parameter, Descriptor):
+                layout = metadata.tensordesc_meta[len(self._maps)]
+                # The last axis stays as compiled: Triton cuts it to the swizzle's width.
+                box = (*parameter.box[:-1], layout["block_size"][-1])
+                tensor_map = driver.TensorMap(parameter, box, layout["swizzle"])
+                self._locations[index] = tensor_map.location
+                self._maps.append((tensor_map, parameter.view.slot, parameter.view.offset))
+            elif isinstance(parameter, View):
+                self._pointers.append((index, parameter.slot, parameter.offset))
+            else:
+                self._words[index] = parameter
 
     def __call__(self, addresses: Sequence[int], stream: int, programs: int | None) -> None:
-        arguments = self._arguments.copy()
-        for index, view in self._pointers:
-            arguments[index] = addresses[view.slot] + view.offset
-        for index, view in self._descriptors:
-            arguments[index] = _DescriptorArgument(addresses[view.slot] + view.offset, view)
-        self._launcher(programs or self._programs, 1, 1, stream, *self._handles, *arguments)
-
-
-class _DescriptorArgument:
-    """What Triton's launcher reads of a `TensorDescriptor`, with no tensor to build."""
-
-    __slots__ = ("_address", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False  # which later Tritons read; `_launcher` sets the element type itself
-
-    def __init__(self, address: int, view: View) -> None:
-        self._address, self.shape, self.strides = address, view.shape, view.strides
-
-    @property
-    def base(self) -> "_DescriptorArgument":
-        return self
-
-    def data_ptr(self) -> int:
-        return self._address
-
-
-def _plain_value(argument: Any, _: object) -> Any:
-    return argument.value if isinstance(argument, Int | Const) else argument
+        with self._lock:
+            for index, slot, offset in self._pointers:
+                self._words[index] = addresses[slot] + offset
+            for tensor_map, slot, offset in self._maps:
+                tensor_map.point_at(addresses[slot] + offset)
+            self._grid[0] = count = programs or self._programs
+            self._config.stream = stream
+            if count:
+                driver.launch(self._config, self._function, self._locations)
 
 
 @functools.cache
-def _load(build: KernelBuild, device_index: int) -> Any:
-    from triton.compiler import CompiledKernel
-
+def _load(build: KernelBuild, device_index: int) -> ctypes.c_void_p:
+    """Onto the current device, whose index keeps each device's handles apart."""
     compiled = compile_kernel(build)
-    # A compiled kernel holds the handles of one device, so each device gets its own.
-    kernel = CompiledKernel(compiled.src, compiled.metadata_group, compiled.hash)
-    kernel._init_handles()
-    return kernel
-
-
-@functools.cache
-def _launcher(
-    build: KernelBuild, boxes: tuple[tuple[tuple[int, ...], bool], ...], starts_early: bool
-) -> Any:
-    """Triton's launcher, set to encode each descriptor with its run-time box."""
-    from triton.backends.nvidia.driver import CudaLauncher
-
-    compiled = compile_kernel(build)
-    layouts = []
-    for layout, (box, round_to_tf32) in zip(compiled.metadata.tensordesc_meta, boxes, strict=True):
-        # The last axis stays as compiled: Triton cuts it into pieces of the swizzle's width.
-        changes = {"block_size": [*box[:-1], layout["block_size"][-1]]}
-        layouts.append(layout | changes | ({"elem_type": _TMA_TYPE_TF32} if round_to_tf32 else {}))
-    metadata = compiled.metadata._replace(tensordesc_meta=layouts, launch_pdl=starts_early)
-    return CudaLauncher(compiled.src, metadata)
+    return driver.load(compiled.kernel, compiled.name, compiled.metadata.shared)
 
 
 def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: int | None) -> None:

@@ -1,8 +1,9 @@
 """A sequence of launches and the scratch memory that they share."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,9 @@ class Program:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._scratch_in_use = 0
         self.launches: list[Launch] = []
+        self._first_of_chain = 0
         self._loaded: list[LoadedLaunch] | None = None
 
     @property
@@ -39,10 +41,19 @@ class Program:
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         """A contiguous piece of uninitialised memory that lasts for one run."""
-        offset = round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
-        self.scratch_bytes = offset + math.prod(shape) * dtype.itemsize
+        offset = round_up(self._scratch_in_use, _SCRATCH_ALIGNMENT)
+        self._scratch_in_use = offset + math.prod(shape) * dtype.itemsize
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(_SCRATCH_SLOT, dtype, tuple(shape), strides, offset)
+
+    @contextlib.contextmanager
+    def temporary_scratch(self) -> Iterator[None]:
+        """Launches that are recorded later may reuse the scratch that the block takes."""
+        in_use = self._scratch_in_use
+        yield
+        self._scratch_in_use = in_use
+        self._first_of_chain = len(self.launches)  # which must not start while that is being read
 
     @staticmethod
     def is_scratch(view: View) -> bool:
@@ -69,7 +80,7 @@ class Program:
             for name in kernel.arg_names
         )
         build = KernelBuild.of(kernel, arguments, resources, self.device)
-        starts_early = early and chained and bool(self.launches)
+        starts_early = early and chained and len(self.launches) > self._first_of_chain
         self.launches.append(Launch(build, programs, arguments, starts_early))
 
     def run(self, *tensors: torch.Tensor | None, programs: int | None = None) -> None:
@@ -94,7 +105,7 @@ class Program:
         self, tensors: Sequence[torch.Tensor | None], device_index: int, programs: int | None
     ) -> None:
         if not hasattr(_thread, "has_context"):
-            # A new thread, such as autograd's, has no CUDA context; encoding descriptors needs one.
+            # A new thread, such as autograd's, has no CUDA context, which the driver's calls need.
             torch.cuda.set_device(device_index)
             _thread.has_context = True
         if self._loaded is None:

@@ -45,10 +45,14 @@ class View:
         return math.gcd(ALIGNMENT, self.offset) if self.aligned else self.dtype.itemsize
 
     @property
+    def reach(self) -> int:
+        """Elements from the lowest address to the highest."""
+        return sum((n - 1) * abs(step) for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
     def is_wide(self) -> bool:
         """Whether offsets need 64 bits. The margin leaves room for a tile's overhang."""
-        reach = sum((n - 1) * abs(step) for n, step in zip(self.shape, self.strides, strict=True))
-        return max(reach, *self.shape) >= INT32_LIMIT - 2**16
+        return max(self.reach, *self.shape) >= INT32_LIMIT - 2**16
 
     def run_alignment(self, axis: int) -> int:
         """Elements, up to ALIGNMENT bytes, that every run along `axis` starts at a multiple of."""

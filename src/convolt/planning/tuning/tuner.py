@@ -74,7 +74,7 @@ def _searched(untuned: Choice, options: Options) -> Search:
         return Search([], [])
     try:
         return run_trials(problem, found, seconds)
-    except Exception as error:  # no memory for the sample, say, or no C compiler for Triton
+    except Exception as error:  # no memory for the sample, say
         return Search([], [error.with_traceback(None)])
 
 
