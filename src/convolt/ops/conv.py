@@ -16,6 +16,7 @@ from convolt.ops.routing import (
     records_derivatives,
     runs_directly,
 )
+from convolt.planning.bias_grad import sum_bias_grad
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
 from convolt.planning.tasks import READS, Geometry, Shape, Task, check_alike, is_channels_last
@@ -163,7 +164,10 @@ class Convolution(library.Derivatives):
                 else:
                     grads[index] = convolve(task, options, first, second, None)
         if needs[2] and grads[2] is None:
-            grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
+            if _is_plain_call(grad, grad):
+                grads[2] = sum_bias_grad(grad, grad.new_empty(grad.shape[1]))
+            else:
+                grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
         return tuple(grads)
 
     @staticmethod

@@ -12,6 +12,7 @@ from convolt.algorithms.base import Prepared
 from convolt.algorithms.registry import ALGORITHMS
 from convolt.algorithms.torch_epilogue import finish
 from convolt.planning import rules
+from convolt.planning.bias_grad import sum_bias_grad
 from convolt.planning.options import Options
 from convolt.planning.tasks import NO_ALGORITHM
 from convolt.planning.tuning.store import Trial
@@ -116,10 +117,10 @@ def _with_bias_grad(problem: ConvProblem, prepared: Prepared) -> Prepared:
     """Where a weight gradient's kernels do not sum the bias's gradient on the way, torch does."""
     if problem.computes is not Pass.WEIGHT_GRAD or not problem.bias or prepared.sums_bias:
         return prepared
-    axes = (0, *range(2, len(problem.output.shape)))
 
     def run(input: Tensor, output: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        torch.sum(output, axes, out=bias)
+        assert bias is not None
+        sum_bias_grad(output, bias)
         return prepared.run(input, output, None, out)
 
     return replace(prepared, run=run, sums_bias=True)
