@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import convolt
+from convolt.algorithms.layer import Layer
+from convolt.algorithms.lowering import bands
+from convolt.algorithms.lowering.slabs import slabs
 from convolt.algorithms.registry import ALGORITHMS
 from convolt.problems.conv import Pass
 from kernels.kernel_cases import Case, check, problem_on
@@ -21,6 +24,8 @@ BANDED = {
     "stride-3-grouped": Case((30,), (2, 16), kernel=5, stride=3, before=2, groups=2),
     "stride-3-whole-blocks": Case((96,), (3, 16), kernel=3, stride=3, dilation=2, before=2),
     "padding-past-the-window": Case((8,), (16, 32), kernel=2, stride=2, before=4),
+    "pairs-of-96": Case((2, 10), (96, 96), kernel=(1, 3), before=(0, 1), batch=1),
+    "pairs-of-phases": Case((2, 12), (128, 32), kernel=(1, 3), stride=2, before=(0, 1), batch=1),
     "grouped": Case((3, 16), (4, 4), kernel=(1, 3), before=(0, 1), groups=2),
 }
 BLOCK_DIAGONAL = {
@@ -42,9 +47,31 @@ def test_banded(name, order, computes, device):
 @pytest.mark.parametrize("name", ["stem", "padding-past-the-window"])
 def test_each_length_of_block(name, computes, device):
     problem = problem_on(BANDED[name], computes, device)
-    lengths = {bands.cells: bands for bands in ALGORITHMS["banded"].configs(problem)[::-1]}
+    lengths = {config.cells: config for config in ALGORITHMS["banded"].configs(problem)[::-1]}
     assert len(lengths) > 1
     check("banded", problem, lengths.values())
+
+
+@orders
+@pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.INPUT_GRAD], ids=lambda c: c.value)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((98, 6), (3, 16), kernel=3, before=(2, 1), after=(0, 1), batch=1),
+        Case((99, 6), (16, 3), kernel=(2, 3), dilation=(2, 1), before=0, after=(1, 2), flip=True),
+        Case((20,), (3, 16), kernel=3, before=1, batch=5),
+    ],
+    ids=["rows", "dilated rows", "samples"],
+)
+def test_slabs_share_their_scratch(case, computes, order, device, monkeypatch):
+    problem = problem_on(replace(case, order=order), computes, device)
+    banded = ALGORITHMS["banded"]
+    config = banded.configs(problem)[0]
+    whole = banded.prepare(problem, config)
+    monkeypatch.setattr(bands, "_MOST_WHOLE_BYTES", 0)
+    assert len(slabs(Layer.of(problem))) == 4
+    assert banded.prepare(problem, config).workspace_bytes <= whole.workspace_bytes
+    check("banded", problem, [config])
 
 
 @passes

@@ -68,8 +68,31 @@ def test_an_unmeasured_gpu_keeps_the_vendor(kind):
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
 def test_a_bare_channels_last_layer_stays_with_cudnn(computes):
-    assert chosen(replace(DENSE, order="last", bias=False), computes) == "vendor"
-    assert chosen(replace(DENSE, order="last"), computes) == "implicit_gemm"
+    wide = replace(DENSE, channels=(384, 512), order="last")
+    assert chosen(replace(wide, bias=False), computes) == "vendor"
+    assert chosen(wide, computes) == "implicit_gemm"
+
+
+def test_a_weight_gradient_of_few_channels_is_ours_in_either_order():
+    assert chosen(replace(DENSE, order="last", bias=False), Pass.WEIGHT_GRAD) == "implicit_gemm"
+
+
+@pytest.mark.parametrize(
+    ("changes", "computes", "algorithm"),
+    [
+        ({"channels": (128, 64)}, Pass.FORWARD, "banded"),
+        ({"channels": (128, 64), "order": "last", "bias": False}, Pass.FORWARD, "banded"),
+        ({"channels": (128, 64), "batch": 16}, Pass.FORWARD, "implicit_gemm"),
+        ({"channels": (128, 64), "mode": "reflect"}, Pass.FORWARD, "implicit_gemm"),
+        ({"channels": (128, 64)}, Pass.INPUT_GRAD, "implicit_gemm"),
+        ({"channels": (96, 96)}, Pass.INPUT_GRAD, "banded"),
+        ({"channels": (96, 96), "order": "last"}, Pass.INPUT_GRAD, "implicit_gemm"),
+        ({"channels": (128, 256), "stride": 2}, Pass.INPUT_GRAD, "banded"),
+        ({"channels": (128, 256), "stride": 2, "kernel": 4}, Pass.INPUT_GRAD, "implicit_gemm"),
+    ],
+)
+def test_pairs_of_cells_fill_the_rows_of_a_tile(changes, computes, algorithm):
+    assert chosen(replace(DENSE, **{"batch": 96} | changes), computes) == algorithm
 
 
 def test_long_sums_hide_the_passes_that_torch_adds():
@@ -80,7 +103,6 @@ def test_long_sums_hide_the_passes_that_torch_adds():
     assert chosen(wide) == "vendor"
     assert chosen(replace(wide, mode="replicate")) == "implicit_gemm"
     assert chosen(wide, Pass.WEIGHT_GRAD) == "implicit_gemm"
-    assert chosen(replace(DENSE, channels=(448, 576)), Pass.WEIGHT_GRAD) == "vendor"
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)

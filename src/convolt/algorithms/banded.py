@@ -8,7 +8,7 @@ from convolt.algorithms.layer import Layer, why_not_padded
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.runtime.program import Program
 
-_MOST_CHANNELS = 64  # on the narrower side; wider layers fill the tensor cores as they are
+_MOST_CHANNELS = 128  # on the narrower side; wider layers fill the tensor cores as they are
 _LONGEST_SPAN = 512  # since the band holds a weight for every cell that a block reads
 _LONGEST_STRIDE = 64  # since a block holds whole strides, in the rows of one tile
 _FEWEST_SUMMED = 16  # channels; fewer are read as windows, which phases would have to share

@@ -39,11 +39,14 @@ class ImplicitGemm:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
         if layer.computes is Pass.WEIGHT_GRAD:
+            layer = gemm_weight_grad.with_wide_side_as_rows(layer)
             return gemm_weight_grad.candidates(program, layer)
         return gemm.candidates(program, layer)
 
     def lower(self, program: Program, layer: Layer, config: Any) -> None:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
-        lowering = gemm_weight_grad if layer.computes is Pass.WEIGHT_GRAD else gemm
-        lowering.lower(program, layer, config)
+        if layer.computes is Pass.WEIGHT_GRAD:
+            gemm_weight_grad.lower(program, gemm_weight_grad.with_wide_side_as_rows(layer), config)
+        else:
+            gemm.lower(program, layer, config)

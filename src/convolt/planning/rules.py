@@ -32,8 +32,8 @@ _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, howev
 
 # From these on, torch's extra passes over memory cost less than our partly filled waves of tiles.
 _TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
-_REUSE_THAT_HIDES_A_COPY = 2**12  # products for each element of the three tensors
-_REUSE_THAT_HIDES_A_RAGGED_COPY = 1200  # in a weight gradient whose channels overhang its tiles
+_REUSE_THAT_HIDES_A_COPY = 2**12
+_REUSE_THAT_HIDES_PARTIAL_SUMS = 1200  # below it, cuDNN's 2-D weight gradients trail ours
 
 
 def preference(problem: ConvProblem) -> tuple[str, ...]:
@@ -94,6 +94,11 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     return is_narrow and "strip_gemm" in suited
 
 
+def _reuse(problem: ConvProblem) -> float:
+    """The products for each element of the three tensors."""
+    return problem.products / (problem.input.numel + problem.weight.numel + problem.output.numel)
+
+
 def _runs_cudnn_alone(problem: ConvProblem) -> bool:
     """Whether torch would launch one of cuDNN's kernels, and nothing else that counts."""
     window = problem.window
@@ -101,12 +106,9 @@ def _runs_cudnn_alone(problem: ConvProblem) -> bool:
         return False
     if not window.pads_with_zeros or window.before != window.after:
         return False
-    reuse = problem.products / (problem.input.numel + problem.weight.numel + problem.output.numel)
     if problem.computes is Pass.WEIGHT_GRAD:
-        is_ragged = any(channels % (2 * TILE_CHANNELS) for channels in problem.weight.shape[:2])
-        hides_copies = is_ragged and reuse >= _REUSE_THAT_HIDES_A_RAGGED_COPY
-        return hides_copies or (is_channels_last(problem) and not problem.bias)
-    if reuse >= _REUSE_THAT_HIDES_A_COPY:
+        return is_channels_last(problem) and not problem.bias
+    if _reuse(problem) >= _REUSE_THAT_HIDES_A_COPY:
         return True
     hides_bias = problem.products >= _TERMS_THAT_HIDE_A_BIAS * problem.result.numel
     is_in_order = is_channels_last(problem) and problem.weight.strides[1] == 1
@@ -122,6 +124,8 @@ def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
         return problem.computes is Pass.INPUT_GRAD  # a plain product
     if channels % 8 or (problem.groups > 1 and channels not in (8, 16, 32)):
         return False
+    if problem.computes is Pass.WEIGHT_GRAD and window.rank == 2:
+        return _reuse(problem) >= _REUSE_THAT_HIDES_PARTIAL_SUMS
     # Ours skip the zeros that a stride inserts, and the frames that an unpadded clip lacks.
     is_short = 3 * problem.output.shape[2] <= 2 * problem.input.shape[2]
     return problem.computes is not Pass.INPUT_GRAD or not (max(window.stride) > 1 or is_short)

@@ -23,6 +23,8 @@ _LONGEST_STRIP_STRIDE = 4
 _MOST_SHALLOW_LINES = 384
 _FEWEST_DEEP_PIXELS = 2**17  # that give every processor its fill of warps
 _SHORT_ROW = 32  # cells, below which the lanes of `depthwise` load mostly their neighbours' cells
+_FEWEST_PAIRED_PRODUCTS = 2**33  # beside which the launches that make a band hardly count
+_FEWEST_PAIRED_RESULTS = 2**23  # which give each processor two of the larger tiles
 _FEWEST_BANDED_ELEMENTS = 2**24  # of a stem, which a plain GEMM can gather without any copy
 
 
@@ -32,6 +34,8 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
         if problem.dtype.itemsize > 2:
             return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
+    elif _pairs_of_cells_fill_tiles(problem):
+        return ("banded",)
     elif problem.fewest_channels >= TILE_CHANNELS:
         return ()
     elif problem.groups > 1:
@@ -39,6 +43,34 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
     else:
         wants_strips, others = _thin_wants_strips(problem), _for_thin(problem)
     return ("strip_gemm", *others) if wants_strips and _fits_strips(problem) else others
+
+
+def _pairs_of_cells_fill_tiles(problem: ConvProblem) -> bool:
+    """A band multiplies a third more, but in tiles of 128 or 192 rows, with aligned stores."""
+    window, summed, produced = problem.window, problem.group_in_channels, problem.group_out_channels
+    if problem.computes is Pass.INPUT_GRAD:
+        summed, produced = produced, summed
+    if (
+        problem.computes is Pass.WEIGHT_GRAD
+        or problem.products < _FEWEST_PAIRED_PRODUCTS
+        or problem.result.numel < _FEWEST_PAIRED_RESULTS
+        or summed < 2 * STEP_CHANNELS
+        or problem.groups > 1
+        or window.kernel[-1] < 3
+        or window.dilation[-1] > 1
+        or problem.dtype.itemsize > 2
+        or problem.history
+        or not window.pads_with_zeros
+    ):
+        return False
+    is_first = is_channels_first(problem)  # whose input is copied in any case
+    if window.stride[-1] == 1:
+        gains_by_a_copy = is_first or problem.dtype.itemsize == 1
+        return produced == TILE_CHANNELS or (produced == summed == 96 and gains_by_a_copy)
+    has_uneven_phases = window.stride[-1] == 2 and window.kernel[-1] % 2 == 1
+    most = 2 * TILE_CHANNELS if is_first else TILE_CHANNELS
+    is_input_grad = problem.computes is Pass.INPUT_GRAD
+    return is_input_grad and has_uneven_phases and TILE_CHANNELS <= produced <= most
 
 
 def _fits_strips(problem: ConvProblem) -> bool:

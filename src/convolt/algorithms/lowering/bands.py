@@ -18,7 +18,8 @@ from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.padding import written_out
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.product import Product
-from convolt.algorithms.lowering.staging import readable
+from convolt.algorithms.lowering.slabs import slabs
+from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, readable, step_channels
 from convolt.algorithms.lowering.tiles import STEP_CHANNELS, Tiles, fetch_clocks, timed_tiles
 from convolt.kernels.gpu.targets import is_planar
 from convolt.kernels.gpu.walks import Walk
@@ -32,6 +33,7 @@ from convolt.runtime.view import BATCH, CHANNEL, View
 _ROWS = 64  # of one tensor-core instruction
 _STEPS = (64, 32, 16)  # channels that the GEMM sums at a time
 _COPY_CLOCKS = 0.001  # for the whole GPU to fill one byte of scratch memory
+_MOST_WHOLE_BYTES = 250_000_000  # of scratch; beside more, further launches hardly count
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,14 @@ def lower(program: Program, layer: Layer, bands: Bands) -> None:
         if has_bias and layer.bias_grad and bias_by_cell:
             sum_axes(program, bias_by_cell, layer.bias_grad.split(0, layer.out_channels))
         return
-    product, result = _banded_product(program, layer, bands.cells)
-    gemm_launch.launch(program, product, bands.tiling, tf32=layer.tf32)
-    if program.is_scratch(result):
-        copy(program, result, Product.unstaged(layer).target)
+    trial = Program(program.device)
+    _banded_product(trial, layer, bands.cells)
+    for part in slabs(layer) if trial.scratch_bytes > _MOST_WHOLE_BYTES else [layer]:
+        with program.temporary_scratch():
+            product, result = _banded_product(program, part, bands.cells)
+            gemm_launch.launch(program, product, bands.tiling, tf32=layer.tf32)
+            if program.is_scratch(result):
+                copy(program, result, Product.unstaged(part).target)
 
 
 def _readable(program: Program, layer: Layer) -> Layer:
@@ -193,7 +199,8 @@ def _band(program: Program, weight: View, walk: Walk, blocks: Walk, cells: int, 
 
 def _wants_windows(source: View) -> bool:
     """Whether a cell's channels make short steps, or shortish ones and need a copy in any case."""
-    return source.shape[CHANNEL] % _STEPS[0 if is_planar(source) else 1] != 0
+    step = _STEPS[0 if is_planar(source) else 1] * step_channels(source.dtype) // FEWEST_CHANNELS
+    return source.shape[CHANNEL] % step != 0
 
 
 def _in_blocks(view: View, cells: int) -> View | None:

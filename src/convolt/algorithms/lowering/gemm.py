@@ -13,13 +13,18 @@ from convolt.algorithms.lowering.gemm_launch import launch
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import readable_output, reads_boxes_in_place
 from convolt.algorithms.lowering.tiles import Tiles, timed_tiles
+from convolt.algorithms.lowering.windowed import Windowed
+from convolt.algorithms.lowering.windows import spread
+from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.conv import Pass
-from convolt.problems.epilogue import sum_dtype
+from convolt.problems.epilogue import FLOATS, sum_dtype
 from convolt.problems.integers import ceil_div
+from convolt.problems.slide import Slide
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
 _SMALL_BUFFER_BYTES = 2**22  # not worth further launches
+_LONGEST_SPREAD_ROW_BYTES = 256
 
 _Cut = Callable[[View], View]
 
@@ -27,7 +32,7 @@ _Cut = Callable[[View], View]
 def candidates(program: Program, layer: Layer) -> dict[Tiles, float]:
     if _folds(layer):
         layer = next(_unfolded_pieces(program, layer))[0]
-    layer = _without_edges(program, layer) or layer
+    layer = _without_edges(program, layer) or _compact(program, layer) or layer
     return dict(timed_tiles(Product.of(program, layer), program.device, tf32=layer.tf32))
 
 
@@ -40,6 +45,10 @@ def lower(program: Program, layer: Layer, tiles: Tiles) -> None:
     elif inner := _without_edges(program, layer):
         launch(program, Product.of(program, inner), tiles, tf32=layer.tf32)
         lower_with_best_tiles(program, padding.edges(program, layer))
+    elif compact := _compact(program, layer):
+        launch(program, Product.of(program, compact), tiles, tf32=layer.tf32)
+        image, cells = (each.input.flatten(0, BATCH) for each in (layer, compact))
+        spread(program, Windowed(image, cells, layer.slides, divisor=1))
     else:
         launch(program, Product.of(program, layer), tiles, tf32=layer.tf32)
 
@@ -52,6 +61,29 @@ def lower_with_best_tiles(program: Program, layer: Layer) -> None:
 def _without_edges(program: Program, layer: Layer) -> Layer | None:
     inner = padding.without_edges(layer) if layer.computes is Pass.FORWARD else None
     return inner if inner and reads_boxes_in_place(program.device, inner.simplified()) else None
+
+
+def _compact(program: Program, layer: Layer) -> Layer | None:
+    """A strided 1x1 input gradient without its zeros, which a second kernel then puts between.
+
+    Tiles of one phase each would write short channels-first rows in parts of sectors.
+    """
+    result, slides = layer.input, layer.slides
+    if (
+        layer.computes is not Pass.INPUT_GRAD
+        or layer.taps > 1
+        or all(slide.stride == 1 for slide in slides)
+        or any(slide.before or slide.after for slide in slides)
+        or layer.epilogue != Epilogue()
+        or not {result.dtype, layer.output.dtype} <= set(FLOATS)
+        or not is_planar(result)
+        or result.shape[-1] * result.dtype.itemsize > _LONGEST_SPREAD_ROW_BYTES
+    ):
+        return None
+    batch, *size = (slide.output_size for slide in slides)
+    # With channels outermost, all pixels make one axis, whose runs are aligned.
+    cells = program.scratch((*result.shape[:BATCH], batch, *size), result.dtype)
+    return replace(layer, input=cells, slides=tuple(Slide(n, n) for n in (batch, *size)))
 
 
 def _folds(layer: Layer) -> bool:

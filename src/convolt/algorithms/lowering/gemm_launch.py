@@ -31,15 +31,17 @@ def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> N
     paired = tiles.interleave is Interleave.PAIRED
     boxes = product.boxes(tiles.pixels, product.cells + paired)
     operands = _operands(program, product, tiles, boxes, tf32=tf32)
-    row_blocks = ceil_div(product.rows, tiles.rows)
+    row_blocks, own_boxes = tiles.row_blocks(product), tiles.own_boxes(boxes)
     phases = product.phases // (1 + paired)
-    count = product.count_tiles(tiles.rows, boxes) // (1 + paired)
+    count = tiles.count(product, boxes)
     depth = product.source.shape[CHANNEL]
     schedule = Schedule(
         count,
         Divisor.of(row_blocks),
         Const(phases),
-        Divisor.of(boxes.total),
+        Divisor.of(own_boxes),
+        boxes.total,
+        int(program.is_scratch(product.source)),
         Const(product.groups > 1),
         Divisor.of(depth if product.loader == "flat" else ceil_div(depth, tiles.depth)),
     )
@@ -56,6 +58,8 @@ def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> N
         ROWS=tiles.rows,
         PIXELS=tiles.pixels,
         DEPTH=tiles.depth,
+        ANNEX_ROWS=tiles.annex_rows,
+        ANNEX_PIXELS=tiles.annex_pixels,
         MERGED=product.cells,
         PAIRED=paired,
         PARTS=tiles.parts,
@@ -83,7 +87,14 @@ def _operands(
         for index, mode in product.borders
     }
     activations, described = source_arguments(source, *reading, tf32=tf32, borders=borders)
+    annex = None
+    if tiles.annex_rows:
+        annex = weight_arguments(weight, weight_loader, tiles.annex_rows, tiles.depth, tf32=tf32)[0]
+    elif tiles.annex_pixels:
+        part = boxes.part(tiles.pixels // tiles.annex_pixels)
+        annex = source_arguments(source, *reading[:2], part, tiles.depth, tf32=tf32)[0]
     return {
+        "annex_operand": annex,
         "activations": activations,
         "source": described,
         "history": past and source_arguments(past, *reading, tf32=tf32)[0],

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, Layer
 from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.correlation import Correlation
 from convolt.algorithms.lowering.panels import Panels, timed_panels
@@ -14,12 +14,36 @@ from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_g
 from convolt.kernels.gpu.sources import source_arguments
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.integers import ceil_div
+from convolt.problems.slide import Slide
 from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
+_BLOCK_ALIGNMENT = 16
+_NARROW_ROWS = 64  # tiles of which wait for shared memory
 _MOST_TILES_WITH_BIAS = 8
 _LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold further sums
+
+
+def with_wide_side_as_rows(layer: Layer) -> Layer:
+    """At stride 1 the gradient may as well slide over the input, which swaps a tile's sides."""
+    befores = [slide.span - 1 - slide.before for slide in layer.slides]
+    if (
+        not _NARROW_ROWS == layer.out_channels <= layer.in_channels // 2
+        or layer.taps == 1
+        or layer.borders
+        or any(slide.stride > 1 for slide in layer.slides)
+        or min(befores) < 0
+    ):
+        return layer
+    slides = tuple(
+        Slide(slide.output_size, slide.size, slide.taps, 1, slide.dilation, before)
+        for slide, before in zip(layer.slides, befores, strict=True)
+    )
+    weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2)
+    return replace(
+        layer, input=layer.output, weight=weight, output=layer.input, slides=slides, bias_grad=None
+    )
 
 
 def candidates(program: Program, layer: Layer) -> dict[Panels, float]:
@@ -54,6 +78,12 @@ def _has_room_for_bias(correlation: Correlation, panels: Panels) -> bool:
     return is_exact and tiles <= _MOST_TILES_WITH_BIAS and area <= _LARGEST_TILE_WITH_BIAS
 
 
+def _last_start(channels: int, length: int) -> Int:
+    """The last block overlaps its neighbour if it can. One that overhangs costs up to 45%."""
+    overlaps = channels >= length and channels % _BLOCK_ALIGNMENT == 0
+    return Int(channels - length if overlaps else LONGEST_AXIS, _BLOCK_ALIGNMENT)
+
+
 def _launch(program: Program, correlation: Correlation, panels: Panels, result: View) -> None:
     layer, walks = correlation.layer, correlation.walks
     still = [Walk(walk.pixels) for walk in walks]
@@ -83,7 +113,15 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         ceil_div(layer.out_channels, panels.rows),
         ceil_div(correlation.count_panels(panels.columns), panels.panels),
     )
+    steps = ceil_div(boxes.total, panels.splits)
+    # Splits take turns along the memory. Narrow tiles are up to 25% faster on runs of their own.
+    box_pitches = (steps, 1) if panels.rows <= _NARROW_ROWS else (1, panels.splits)
+    last_row = _last_start(layer.out_channels, panels.rows)
+    last_column = _last_start(layer.in_channels, panels.columns)
     split, group, row_block, panel_set = digits(counts)
+    shares = Shares(
+        split, group, row_block, panel_set, boxes.total, steps, *box_pitches, last_row, last_column
+    )
     program.launch(
         weight_grad_gemm,
         math.prod(counts),
@@ -98,9 +136,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         walk=tuple(walk.axis() for walk in walks),
         still=tuple(walk.axis() for walk in still),
         boxes=boxes.axes(),
-        shares=Shares(
-            split, group, row_block, panel_set, boxes.total, ceil_div(boxes.total, panels.splits)
-        ),
+        shares=shares,
         ROWS=panels.rows,
         COLUMNS=panels.columns,
         PIXELS=panels.pixels,

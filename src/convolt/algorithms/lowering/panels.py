@@ -39,15 +39,15 @@ class _Shape(NamedTuple):
 
 _TMA_SHAPES = (
     _Shape(128, 256, 1, 8, 1, 14.1),
-    _Shape(256, 128, 1, 8, 1, 14.3),
+    _Shape(256, 128, 1, 8, 1, 15.5),
     _Shape(128, 128, 3, 8, 1, 21.7),
     _Shape(128, 128, 1, 4, 2, 7.3),
     _Shape(128, 128, 1, 8, 1, 8.2),
-    _Shape(128, 64, 3, 8, 1, 14.2),
-    _Shape(128, 64, 1, 4, 3, 4.8),
-    _Shape(64, 128, 1, 4, 2, 5.8),
-    _Shape(64, 64, 3, 4, 2, 8.4),
-    _Shape(64, 64, 1, 4, 3, 3.4),
+    _Shape(128, 64, 3, 4, 1, 13.5),
+    _Shape(128, 64, 1, 4, 3, 5.8),
+    _Shape(64, 128, 1, 4, 2, 6.8),
+    _Shape(64, 64, 3, 4, 2, 9.4),
+    _Shape(64, 64, 1, 4, 3, 3.8),
 )
 _GATHER_SHAPES = (
     _Shape(128, 128, 1, 8, 1, 16),
@@ -59,6 +59,9 @@ _EXACT_SHAPES = (_Shape(64, 64, 1, 4, 2, 64), _Shape(16, 64, 1, 4, 2, 24))
 _START_CLOCKS = 1500  # for a program to fill its pipeline
 _STORE_CLOCKS = 0.2  # for a program to store one sum
 _FOLD_CLOCKS = 0.004  # for the whole GPU to add one partial sum
+_PLANAR_ROW_CLOCKS = 0.007  # more for a pixel, where each row of the gradient is a run of its own
+_DILATED_COLUMN_CLOCKS = 0.04  # the same for each column, where taps share no cached rows
+_SHALLOW_STRIDED = 1.15  # times as slow, since few of a strided layer's loads hit the L2 cache
 _MOST_WAVES = 6
 _FEWEST_STEPS = 4  # of a split
 
@@ -73,6 +76,9 @@ def timed_panels(correlation: Correlation, device: Device) -> Iterator[tuple[Pan
         shapes = _EXACT_SHAPES
     pixels = LINE_BYTES // itemsize
     boxes = correlation.boxes(pixels).total
+    row_clocks = _PLANAR_ROW_CLOCKS * (correlation.gradient_loader == "planar")
+    column_clocks = _DILATED_COLUMN_CLOCKS * any(slide.dilation > 1 for slide in layer.slides[:-1])
+    is_strided = any(slide.stride > 1 for slide in layer.slides)
     for shape in shapes:
         resources = Resources(shape.warps, 5 if uses_tma else 3, shape.resident)
         stage_bytes = (shape.rows + shape.columns * shape.panels) * LINE_BYTES
@@ -82,9 +88,13 @@ def timed_panels(correlation: Correlation, device: Device) -> Iterator[tuple[Pan
         panel_sets = ceil_div(correlation.count_panels(shape.columns), shape.panels)
         tiles = layer.groups * ceil_div(layer.out_channels, shape.rows) * panel_sets
         slots = shape.resident * device.processors
+        loading = shape.rows * row_clocks + shape.columns * shape.panels * column_clocks
+        pixel_clocks = shape.pixel_clocks + loading
+        if is_strided and uses_tma and shape.panels == 1 and resources.stages <= 3:
+            pixel_clocks *= _SHALLOW_STRIDED
         for waves in range(_MOST_WAVES + 1):
             splits = max(min(waves * slots // tiles, boxes // _FEWEST_STEPS), 1)
-            summing = ceil_div(boxes, splits) * pixels * shape.pixel_clocks
+            summing = ceil_div(boxes, splits) * pixels * pixel_clocks
             program = _START_CLOCKS + summing + shape.area * _STORE_CLOCKS
             clocks = ceil_div(tiles * splits, slots) * shape.resident * program
             clocks += layer.weight.numel * splits * _FOLD_CLOCKS if splits > 1 else 0

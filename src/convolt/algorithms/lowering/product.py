@@ -12,6 +12,7 @@ from convolt.kernels.gpu.targets import is_planar, target_descriptor
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.conv import Pass
 from convolt.problems.integers import ceil_div
+from convolt.problems.operand import ALIGNMENT
 from convolt.runtime.arguments import Descriptor
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
@@ -20,6 +21,8 @@ _MOST_MERGED_CELLS = 16
 _WORTH_TRIMMING = 0.06  # of an axis's reads
 _MOST_TRIMMED_TAPS = 256  # since planning looks at each
 _PLANAR_RUN = 16  # cells: a sector of 16-bit elements
+_FULL_RUN = 64  # cells, from which a longer run is stored no faster
+_RAGGED_RUN_TERMS = 10_000  # products of a row that take as long as storing one unaligned run
 
 
 @dataclass(frozen=True)
@@ -137,15 +140,19 @@ class Product:
             tuple(walk.steps(1 << bits, size) for bits in range(pixels.bit_length()))
             for walk, size in zip(self.walks, self.trimmed_sizes, strict=True)
         )
+        vector_bytes = self.target.vector(-1) * self.target.dtype.itemsize
+        if is_planar(self.target) and vector_bytes < ALIGNMENT:
+            terms = self.depth * self.taps // self.phases
+            with_stores = (
+                steps * (terms + _RAGGED_RUN_TERMS // min(cells << bits, _FULL_RUN))
+                for bits, steps in enumerate(costs[-1])
+            )
+            costs = (*costs[:-1], tuple(with_stores))
         return cover(extent, pixels, run, costs, self.thin_axes)
 
     def count_taps(self, boxes: Boxes) -> int:
         """Over all boxes and phases."""
         return math.prod(map(Walk.steps, self.walks, boxes.shape, self.trimmed_sizes))
-
-    def count_tiles(self, rows: int, boxes: Boxes) -> int:
-        """With each phase apart."""
-        return self.groups * boxes.total * self.phases * ceil_div(self.rows, rows)
 
     @property
     def has_equal_tiles(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from convolt.algorithms.lowering.product import Product
 from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, step_channels
+from convolt.kernels.gpu.boxes import Boxes
 from convolt.kernels.gpu.sources import needs_whole_blocks
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.device import Device
@@ -37,6 +38,19 @@ class Tiles:
     tma_store: bool
     interleave: Interleave
     parts: int = 1  # in which TMA stores a tile, since it needs room for each
+    annex_rows: int = 0  # see `conv_gemm`
+    annex_pixels: int = 0
+
+    def row_blocks(self, product: Product) -> int:
+        return ceil_div(product.rows, self.rows + self.annex_rows)
+
+    def own_boxes(self, boxes: Boxes) -> int:
+        """Those that a tile takes whole. Annexes share out the rest."""
+        return ceil_div(boxes.total * self.pixels, self.pixels + self.annex_pixels)
+
+    def count(self, product: Product, boxes: Boxes) -> int:
+        phases = product.phases // (2 if self.interleave is Interleave.PAIRED else 1)
+        return product.groups * self.own_boxes(boxes) * phases * self.row_blocks(product)
 
 
 class _Shape(NamedTuple):
@@ -46,16 +60,30 @@ class _Shape(NamedTuple):
     resident: int
     channel_clocks: float  # of a processor, to add one channel of one tap to one tile
     most_depth_bytes: int = LINE_BYTES
+    annex_rows: int = 0
+    annex_pixels: int = 0
+
+    @property
+    def height(self) -> int:
+        return self.rows + self.annex_rows
+
+    @property
+    def width(self) -> int:
+        return self.pixels + self.annex_pixels
 
 
 _TMA_SHAPES = (
-    _Shape(128, 256, 8, 1, 11.2),
+    _Shape(128, 256, 8, 1, 11.0),
     _Shape(128, 128, 4, 2, 6.65),
     _Shape(128, 128, 8, 1, 6.7),
-    _Shape(128, 64, 4, 3, 4.6),
-    _Shape(64, 256, 8, 1, 6.9),
+    _Shape(64, 256, 8, 1, 6.75),
     _Shape(64, 256, 4, 2, 6.7, LINE_BYTES // 2),
     _Shape(64, 128, 4, 3, 4.5),
+    _Shape(256, 128, 8, 1, 11.6),
+    _Shape(128, 256, 8, 1, 16.8, annex_rows=64),
+    _Shape(256, 128, 8, 1, 15.8, annex_rows=64),
+    _Shape(128, 256, 8, 1, 14.0, annex_pixels=64),
+    _Shape(128, 128, 8, 1, 9.1, annex_pixels=64),
 )
 _GATHER_SHAPES = (_Shape(128, 128, 8, 1, 14), _Shape(64, 128, 4, 2, 8))
 _EXACT_SHAPES = (_Shape(64, 64, 4, 2, 48), _Shape(16, 64, 4, 2, 20))
@@ -90,8 +118,9 @@ def timed_tiles(product: Product, device: Device, *, tf32: bool) -> Iterator[tup
 def fetch_clocks(product: Product, tiles: Tiles, device: Device) -> float:
     """The time that TMA alone needs. It is the limit where few rows use each fetched pixel."""
     boxes = product.boxes(tiles.pixels, product.cells)
-    blocks = ceil_div(product.rows, tiles.rows) * ceil_div(product.depth, tiles.depth)
-    runs = product.groups * product.count_taps(boxes) * blocks * (tiles.rows + tiles.pixels)
+    blocks = tiles.row_blocks(product) * ceil_div(product.depth, tiles.depth)
+    lines = tiles.rows + tiles.annex_rows + tiles.pixels
+    runs = product.groups * product.count_taps(boxes) * blocks * lines
     run_bytes = max(tiles.depth * product.source.dtype.itemsize, _SHORTEST_RUN_BYTES)
     return runs * run_bytes * _FETCH_CLOCKS / device.processors
 
@@ -102,6 +131,13 @@ def _fitted(
     """The shape with the deepest pipeline that fits, if it suits the product."""
     area, itemsize = shape.rows * shape.pixels, product.source.dtype.itemsize
     if shape.rows < product.cells:
+        return None
+    has_annex = shape.annex_rows or shape.annex_pixels
+    # With an annex, a persistent program takes up to twice as long.
+    if has_annex and (persistent or way is Interleave.PAIRED):
+        return None
+    # A second box would need taps and frames of its own.
+    if shape.annex_pixels and (any(product.trimmed_sizes) or product.borders):
         return None
     if persistent and not (product.uses_tma and product.fills_phases and shape.resident < 3):
         return None
@@ -115,7 +151,7 @@ def _fitted(
         return None
 
     depth = _depth(product, shape.most_depth_bytes // itemsize)
-    stage_bytes = (shape.rows + shape.pixels) * depth * itemsize
+    stage_bytes = (shape.height + shape.width) * depth * itemsize
     most = Resources(shape.warps, 6 if product.uses_tma else 3, shape.resident)
     interleaved = way is not Interleave.APART or product.cells > 1
     may_use_tma = persistent and not interleaved
@@ -126,9 +162,10 @@ def _fitted(
     turned = is_planar(product.target) or interleaved
     turning_bytes = shape.warps * (4096 if turned else 512)
     resources = most.fitted(device, stage_bytes, turning_bytes if persistent else 0)
-    if resources.stages < (3 if product.uses_tma else 2):
+    if resources.stages < (4 if has_annex else 3 if product.uses_tma else 2):
         return None
-    return Tiles(shape.rows, shape.pixels, depth, resources, persistent, False, way)
+    annex = shape.annex_rows, shape.annex_pixels
+    return Tiles(shape.rows, shape.pixels, depth, resources, persistent, False, way, 1, *annex)
 
 
 def _tma_store(
@@ -142,11 +179,13 @@ def _tma_store(
     # Loads that miss the L2 cache need a deeper pipeline.
     rereads = product.has_equal_tiles and all(walk.stride == 1 for walk in product.walks)
     is_plain = not residual and product.source.dtype == product.target.dtype
-    for parts in (1,) if is_plain else (1, 2, 4):
-        resources = most.fitted(device, stage_bytes, shape.rows * shape.pixels * itemsize // parts)
-        if resources.stages >= (3 if rereads else 4):
-            return resources, parts
-    return None
+    fits = [
+        (most.fitted(device, stage_bytes, shape.rows * shape.pixels * itemsize // parts), parts)
+        for parts in ((1, 2) if is_plain else (1, 2, 4))
+    ]
+    if is_plain:
+        return max(fits, key=lambda fit: fit[0].stages) if fits[-1][0].stages >= 3 else None
+    return next((fit for fit in fits if fit[0].stages >= (3 if rereads else 4)), None)
 
 
 def _depth(product: Product, most: int) -> int:
@@ -170,13 +209,13 @@ def _clocks(product: Product, shape: _Shape, tiles: Tiles, device: Device) -> fl
     depth = tiles.depth * FEWEST_CHANNELS // step_channels(product.source.dtype)
     summing = steps * (depth + STEP_CHANNELS) * shape.channel_clocks
 
-    ends = tiles.rows * tiles.pixels * _STORE_CLOCKS
+    ends = shape.height * shape.width * _STORE_CLOCKS
     if is_planar(product.target) and product.walks[-1].phases > members:
         ends *= _STRIDED_STORE * product.walks[-1].phases
     ends += 0 if tiles.persistent else _START_CLOCKS
     ends *= _SHOWN_ENDS if shape.resident > 1 else 1
 
-    count = product.count_tiles(tiles.rows, boxes) // members
+    count = tiles.count(product, boxes)
     turns: float = ceil_div(count, device.processors)
     if not product.has_equal_tiles:
         turns = max(count / device.processors + 0.5, 1)

@@ -33,7 +33,7 @@ def lower(program: Program, problem: SlidingProblem) -> None:
     if problem.direction is Direction.ADJOINT and work.keeps_taps:
         fold(program, work, mean=kind is Kind.MEAN_PATCHES)
     elif problem.direction is Direction.ADJOINT:
-        _spread(program, work)
+        spread(program, work)
     elif work.keeps_taps:
         unfold(program, work)
     else:
@@ -157,7 +157,7 @@ def _pool(program: Program, work: Windowed, *, search: bool) -> None:
     )
 
 
-def _spread(program: Program, work: Windowed) -> None:
+def spread(program: Program, work: Windowed) -> None:
     """By blocks if their registers hold the windows, and otherwise cell by cell."""
     strides = [slide.stride for slide in work.slides]
     if math.prod(strides) > _MOST_BLOCK_CELLS or work.taps > MOST_UNROLLED_TAPS:

@@ -21,7 +21,11 @@ class Shares(NamedTuple):
     row_block: Digit
     panel_set: Digit
     boxes: int
-    boxes_per_split: int
+    steps: int  # the most boxes of one split
+    split_pitch: int  # in boxes, as is the next
+    step_pitch: int
+    last_row: Scalar  # at which a tile may start, and the same for a panel
+    last_column: Scalar
 
 
 class Partials(NamedTuple):
@@ -54,7 +58,7 @@ def weight_grad_gemm(
     PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Sum PANELS tiles of ROWS output channels by COLUMNS input channels over a run of boxes.
+    """Sum PANELS tiles of ROWS output channels by COLUMNS input channels over a share of the boxes.
 
     Tiles: gradient [ROWS, PIXELS] @ input [PIXELS, COLUMNS], with the input shifted by the panel's
     tap. Each split of the pixels has its own partial sums, so no atomics are needed.
@@ -65,7 +69,7 @@ def weight_grad_gemm(
     program = tl.program_id(0)
     split = digit(program, shares.split)
     group = digit(program, shares.group)
-    row = digit(program, shares.row_block) * ROWS
+    row = tl.minimum(digit(program, shares.row_block) * ROWS, shares.last_row)
     first_panel = digit(program, shares.panel_set) * PANELS
     zeros = split_phase(tl.zeros((), tl.int32), walk)
     ranges = tap_ranges(zeros, zeros, walk, boxes)[0]
@@ -82,16 +86,17 @@ def weight_grad_gemm(
             tap, shift, _ = nth_tap(index, ranges, zeros, walk)
         else:
             tap, shift, block = nth_tap(first_panel + panel, ranges, zeros, walk)
-            channel = block * COLUMNS
+            channel = tl.minimum(block * COLUMNS, shares.last_column)
         taps += (tap,)
         channels += (channel,)
         shifts += (shift,)
         sums += (tl.zeros((ROWS, COLUMNS), sum_type(result.dtype.element_ty)),)
     totals = tl.zeros((ROWS, 16), sums[0].dtype)
 
-    first_box = split * shares.boxes_per_split
-    for box in range(first_box, tl.minimum(first_box + shares.boxes_per_split, shares.boxes)):
-        origin = box_origin(box, boxes)
+    # From the end of memory, which a copy has left in the L2 cache.
+    remaining = shares.boxes - split * shares.split_pitch
+    for step in range(tl.minimum(tl.cdiv(remaining, shares.step_pitch), shares.steps)):
+        origin = box_origin(remaining - 1 - step * shares.step_pitch, boxes)
         left = load_pixels(
             gradients, gradient_source, still, boxes, origin, zeros, group, row, ROWS, PIXELS
         )
