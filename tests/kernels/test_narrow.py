@@ -74,6 +74,19 @@ def test_slabs_share_their_scratch(case, computes, order, device, monkeypatch):
     check("banded", problem, [config])
 
 
+def test_an_annex_keeps_its_taps_in_a_slab_that_is_mostly_padding(device, monkeypatch):
+    case = Case((1056, 16), (32, 16), (2, 1), dilation=(32, 1), before=(32, 0), after=0, batch=1)
+    problem = problem_on(case, Pass.FORWARD, device)
+    configs = ALGORITHMS["banded"].configs(problem)
+    monkeypatch.setattr(bands, "_MOST_WHOLE_BYTES", 0)
+    check("banded", problem, [next(c for c in configs if c.tiling.annex_pixels and c.cells == 1)])
+
+
+def test_no_slab_is_left_without_windows(device):
+    case = Case((4, 4, 6), (16, 16), (1, 3, 3), before=(0, 1, 1), after=(-1, 1, 1), batch=1)
+    assert len(slabs(Layer.of(problem_on(case, Pass.INPUT_GRAD, device)))) == 1
+
+
 @passes
 def test_banded_without_tma(computes, device):
     check("banded", problem_on(BANDED["stem"], computes, device, tma=False))

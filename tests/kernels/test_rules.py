@@ -105,6 +105,13 @@ def test_long_sums_hide_the_passes_that_torch_adds():
     assert chosen(wide, Pass.WEIGHT_GRAD) == "implicit_gemm"
 
 
+def test_the_plain_gemm_stands_in_for_a_band():
+    layer = replace(DENSE, channels=(64, 64), batch=96, order="last")
+    assert chosen(layer) == "banded"
+    assert chosen(layer, workspace_limit=0) == "implicit_gemm"
+    assert chosen(replace(layer, size=(4096,), kernel=513, order="first")) == "implicit_gemm"
+
+
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
 @pytest.mark.parametrize("kernel", [11, 31])
 def test_a_float32_blur_is_as_exact_as_in_torch_where_tf32_is_allowed(kernel, computes):

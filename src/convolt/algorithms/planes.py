@@ -161,7 +161,7 @@ _job = functools.lru_cache(maxsize=256)(_PlanarPass.job)
 def _prefetched_lines(
     shape: Sequence[int], strides: Strides, dtype: torch.dtype, bundles: int
 ) -> int:
-    """For each bundle. None, unless a plane lies in one piece that the cache can keep."""
+    """For each bundle. Zero, unless a plane lies in one piece that the cache can keep."""
     cells = math.prod(shape[2:])
     span = 1 + sum((n - 1) * stride for n, stride in zip(shape[2:], strides[2:], strict=True))
     if not bundles or span > 2 * cells or span * dtype.itemsize > _MOST_PREFETCHED_BYTES:

@@ -35,7 +35,7 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
             return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
     elif _pairs_of_cells_fill_tiles(problem):
-        return ("banded",)
+        return ("banded", *PLAIN)
     elif problem.fewest_channels >= TILE_CHANNELS:
         return ()
     elif problem.groups > 1:
@@ -61,6 +61,7 @@ def _pairs_of_cells_fill_tiles(problem: ConvProblem) -> bool:
         or problem.dtype.itemsize > 2
         or problem.history
         or not window.pads_with_zeros
+        or ALGORITHMS["banded"].why_not(problem)
     ):
         return False
     is_first = is_channels_first(problem)  # whose input is copied in any case

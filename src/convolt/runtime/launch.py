@@ -45,6 +45,11 @@ class LoadedLaunch:
 
     def __init__(self, launch: Launch, device_index: int) -> None:
         metadata, parameters = compile_kernel(launch.build).metadata, launch.parameters
+        if metadata.global_scratch_size or metadata.profile_scratch_size:
+            raise RuntimeError(
+                f"Triton compiled {launch.build.name} to use scratch memory of its own, which "
+                "convolt does not supply; turn off Triton's instrumentation."
+            )
         self._function, self._programs = _load(launch.build, device_index), launch.programs
         self._config = driver.LaunchConfig.of(
             32 * metadata.num_warps, metadata.shared, starts_early=launch.starts_early

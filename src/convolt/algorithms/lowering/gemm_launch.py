@@ -48,11 +48,13 @@ def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> N
     capacity = tiles.resources.resident * program.device.processors
     if count > capacity and not product.has_equal_tiles:
         capacity = _prime_up_to(capacity)  # so that no program keeps drawing the longest tiles
+    # An annex has the taps of its tile's own box, so none may be skipped for that box alone.
+    trimmed = (None,) * len(product.walks) if tiles.annex_pixels else product.trimmed_sizes
     program.launch(
         conv_gemm,
         min(count, capacity) if tiles.persistent else count,
         tiles.resources,
-        walk=tuple(map(Walk.axis, product.walks, product.trimmed_sizes)),
+        walk=tuple(map(Walk.axis, product.walks, trimmed)),
         boxes=boxes.axes(),
         schedule=schedule,
         ROWS=tiles.rows,

@@ -24,7 +24,9 @@ def slabs(layer: Layer) -> list[Layer]:
 
 def _can_cut(slide: Slide, length: int) -> bool:
     is_long = length >= _SLABS * (1 if slide.span == 1 else _FEWEST_SPANS * slide.span)
-    return is_long and slide.stride == 1 and max(slide.before, slide.after) < slide.span
+    # So that every window meets a cell, and every cell a window.
+    after = slide.output_size - 1 + slide.span - slide.before - slide.size
+    return is_long and slide.stride == 1 and slide.before < slide.span and 0 <= after < slide.span
 
 
 def _slab(layer: Layer, index: int, own: range) -> Layer:

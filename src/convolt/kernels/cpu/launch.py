@@ -46,9 +46,8 @@ def launch(
     memory = torch.empty(threads * pitch, dtype=torch.uint8, device="cpu")
     counters = np.zeros(2, np.int64)
 
-    def work(
-        start_team: int = 0,
-    ) -> None:  # it keeps the tensors alive if the caller is interrupted
+    def work(start_team: int = 0) -> None:
+        """Holds the tensors, which thus stay alive if the caller is interrupted."""
         own = tuple([memory.data_ptr() + offset for offset in offsets])
         passed = tuple(
             [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
