@@ -88,7 +88,7 @@ def compare(case: Case, random_weights: bool, device: torch.device) -> bool:
     if random_weights:
         model = random_model(case, device)
     else:
-        model = case.model_class.from_pretrained(case.checkpoint)
+        model = case.model_class.from_pretrained(case.checkpoint, use_kernels=False)
     model.to(device, torch.float32).eval()
     expected = model(**inputs)
 
