@@ -87,12 +87,16 @@ def pytest_configure(config):
 # Large grids, which take most of the time where kernels are interpreted or cross-compiled.
 SAMPLED = (
     "api/test_passes.py",
+    "deform/test_results.py",
     "filters/test_triton_route.py",
+    "fused/test_eight_bits.py",
     "fused/test_epilogues.py",
     "fused/test_padding_in_place.py",
     "kernels/test_compiling.py",
+    "kernels/test_depthwise.py",
     "kernels/test_im2col.py",
     "kernels/test_narrow.py",
+    "kernels/test_random_layers.py",
     "kernels/test_routes.py",
     "kernels/test_strip_gemm.py",
 )
