@@ -29,7 +29,7 @@ from convolt.functional import (
 )
 from convolt.functional.plans import plan
 from convolt.nn import accelerate, report, restore
-from convolt.ops.flops import register_formulas as _register_flop_formulas
+from convolt.ops.after_import import extend_torch as _extend_torch
 from convolt.planning.options import options, set_options
 
 __all__ = [
@@ -67,4 +67,4 @@ __all__ = [
     "unfold",
 ]
 
-_register_flop_formulas()
+_extend_torch()

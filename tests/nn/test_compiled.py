@@ -1,21 +1,26 @@
 """Under `torch.compile` on a GPU, layers take the form that suits Inductor."""
 
 import copy
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.utils import run_and_get_code
 
 import convolt
 from convolt.planning import compiling
 from convolt.planning.tasks import is_channels_last
 from nn.layer_checks import assert_matches, in_float64
 from nn.test_accelerate import build
+from nn.test_deferred_padding import Cached
 
-OURS = torch.ops.convolt.convolution.default
+OURS = torch.ops.convolt._packed_convolution.default
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +111,7 @@ def test_torchs_operators_state_the_same_layer(layer, order, device):
 
 
 @pytest.mark.usefixtures("nothing_is_small")
-def test_our_2d_passes_are_channels_last_and_have_no_bias(device):
+def test_our_2d_passes_are_channels_last(device):
     layer = nn.Conv2d(4, 4, 3, groups=4)
     reference = in_float64(layer)
     fast, steps = compiled(convolt.accelerate(layer.to(device)))
@@ -114,7 +119,27 @@ def test_our_2d_passes_are_channels_last_and_have_no_bias(device):
     forward, input_grad, weight_grad = (step.args for step in steps if step.target is OURS)
     images = (forward[0], input_grad[0], *weight_grad[:2])
     assert all(is_channels_last(n.meta["val"].shape, n.meta["val"].stride()) for n in images)
-    assert forward[2] is None
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_bias_is_apart_only_in_inference(trains, device):
+    fast, steps = compiled(convolt.accelerate(nn.Conv3d(4, 4, 3).to(device)))
+    with torch.set_grad_enabled(trains):
+        fast(torch.randn(2, 4, 3, 5, 6, device=device))
+    (forward,) = (step for step in steps if step.target is OURS)
+    assert (forward.args[2] is not None) == trains
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("nothing_is_small")
+def test_inductor_writes_an_outputs_gradient_once(device):
+    model = nn.Sequential(nn.Conv3d(8, 8, 3), nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU())
+    fast = torch.compile(convolt.accelerate(model.to(device, torch.bfloat16)))
+    x = torch.randn(2, 8, 12, 12, 12, device=device, dtype=torch.bfloat16, requires_grad=True)
+    _, (_, backward) = run_and_get_code(lambda: fast(x).square().sum().backward())
+    input_grad, weight_grad = re.findall(r"convolution\.default\((\w+), (\w+),", backward)
+    assert input_grad[0] == weight_grad[1]
 
 
 @pytest.mark.usefixtures("nothing_is_small")
@@ -187,3 +212,79 @@ def test_vmap(device):
     convolt.accelerate(layer)
     fast, _ = compiled(torch.vmap(lambda sample: layer(sample)))
     torch.testing.assert_close(fast(x), expected)
+
+
+class Edits(nn.Conv3d):
+    def forward(self, x, edit):
+        return super().forward(edit(x))
+
+
+def with_padding_pass(layer):
+    """The layer after Inductor's pass, and the list that gets its operators."""
+    operators = []
+
+    def backend(graph, _):
+        post_grad.pass_patterns[1].apply(graph)
+        graph.recompile()
+        operators.extend(node.target for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    fast = torch.compile(layer, fullgraph=True, backend=aot_autograd(fw_compiler=backend))
+    return fast, operators
+
+
+def clip(frames, height, device):
+    return torch.randn(2, 4, frames, height, 6, device=device, dtype=torch.float16)
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_cache_and_zero_padding_are_read_in_place(channels_last, device):
+    layer = Cached(4, 4, 3).to(device, torch.float16)
+    fast, operators = with_padding_pass(
+        convolt.accelerate(copy.deepcopy(layer), channels_last=channels_last)
+    )
+    order = convolt.to_channels_last if channels_last else convolt.to_channels_first
+    for frames, cached, height in [(3, 0, 5), (3, 1, 5), (4, 2, 7)]:  # the last with dynamic sizes
+        x = order(clip(frames, height, device))
+        cache = order(clip(cached, height, device)) if cached else None
+        torch.testing.assert_close(fast(x, cache), layer(x, cache), rtol=0.01, atol=0.01)
+    assert operators.count(torch.ops.convolt.fused_convolution.default) == 3
+    assert not {torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default} & set(operators)
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize(
+    ("edit", "mode", "is_copied"),
+    [
+        (lambda x: F.pad(x, (1, 2)), "zeros", False),
+        (lambda x: F.pad(torch.cat([x, x], 3), (1, 2)), "zeros", False),
+        (lambda x: F.pad(torch.cat([x, -x, x], 2), (1, 2)), "zeros", False),
+        (lambda x: F.pad(torch.cat([x, -x], -3), (0, 0, 0, 0, 1, 1)), "zeros", False),
+        (lambda x: F.pad(x, (1, 2)), "reflect", True),
+        (lambda x: F.pad(x, (1, 2), value=1), "zeros", True),
+        (lambda x: F.pad(x, (1, -1)), "zeros", True),
+        (lambda x: F.pad(x[:, 1:], (0, 0, 0, 0, 0, 0, 1, 0)), "zeros", True),
+        (lambda x: F.pad(x, (1, 2)).add_(1), "zeros", True),
+    ],
+)
+def test_only_zero_padding_moves_into_the_convolution(edit, mode, is_copied, device):
+    layer = Edits(4, 4, 3, stride=2, padding=1, padding_mode=mode).to(device, torch.float16)
+    fast, operators = with_padding_pass(convolt.accelerate(copy.deepcopy(layer)))
+    x = clip(3, 5, device)
+    torch.testing.assert_close(fast(x, edit), layer(x, edit), rtol=0.01, atol=0.01)
+    assert (torch.ops.aten.constant_pad_nd.default in operators) == is_copied
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+@pytest.mark.usefixtures("nothing_is_small")
+def test_inductor_runs_the_padding_pass(device):
+    layer = Cached(4, 4, 3).to(device, torch.float16)
+    fast = torch.compile(convolt.accelerate(copy.deepcopy(layer)), dynamic=True)
+    x, cache = clip(3, 5, device), clip(2, 5, device)
+    result, (code,) = run_and_get_code(fast, x, cache)
+    torch.testing.assert_close(result, layer(x, cache), rtol=0.01, atol=0.01)
+    assert "convolt.fused_convolution.default(" in code

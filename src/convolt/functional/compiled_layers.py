@@ -16,7 +16,7 @@ from convolt.functional.calls import FORMS
 from convolt.functional.requests import read_request
 from convolt.ops.conv import convolve_by_operator
 from convolt.ops.reorder import in_order
-from convolt.ops.routing import autocast_dtype, is_exporting, is_transformed
+from convolt.ops.routing import autocast_dtype, is_exporting, is_transformed, records_derivatives
 from convolt.ops.standard.conv import convolution
 from convolt.planning import compiling
 from convolt.planning.options import current_options
@@ -112,11 +112,12 @@ def _convolve(
     if follows_inductor:
         input = in_order(input, True)
     task = Task(geometry, computes, channels_last or follows_inductor)
+    options = current_options()
+    if bias is None or records_derivatives(input, weight, bias):  # whose sum shares the gradient
+        return in_order(convolve_by_operator(task, options, input, weight, bias), channels_last)
     # Apart, the bias is free in the next kernel, and costs no pass where the rules choose cuDNN.
-    result = convolve_by_operator(task, current_options(), input, weight, None)
-    if bias is not None:
-        result = result + bias.view(-1, *[1] * rank)
-    return in_order(result, channels_last)
+    result = convolve_by_operator(task, options, input, weight, None)
+    return in_order(result + bias.view(-1, *[1] * rank), channels_last)
 
 
 def _route(

@@ -1,10 +1,28 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Extends parts of torch once someone imports them, which takes too long to do it for all."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+# By torch's module: ours, whose `register` takes it.
+_EXTENSIONS = {
+    "torch.utils.flop_counter": "convolt.ops.flops",
+    "torch._inductor.fx_passes.post_grad": "convolt.ops.padding_pass",
+}
+
+
+def extend_torch() -> None:
+    """Call it once the operators are defined."""
+    for theirs, ours in _EXTENSIONS.items():
+        after_import(theirs, functools.partial(_register, ours))
+
+
+def _register(ours: str, theirs: ModuleType) -> None:
+    importlib.import_module(ours).register(theirs)
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:

@@ -1,56 +1,36 @@
 """The three passes of a convolution as one differentiable operator."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from convolt.ops import library
-from convolt.ops.reorder import in_order
+from convolt.ops.conv_compiled import packed_call, written_once
+from convolt.ops.conv_settings import (
+    SETTINGS_SCHEMA,
+    Settings,
+    check_and_execute,
+    read_settings,
+    settings_of,
+    task_of,
+)
 from convolt.ops.routing import (
     autocast_dtype,
-    is_exporting,
     records_derivatives,
     runs_directly,
 )
 from convolt.planning.bias_grad import sum_bias_grad
-from convolt.planning.cache import CAPACITY, execute
-from convolt.planning.options import current_options
-from convolt.planning.tasks import READS, Geometry, Shape, Task, check_alike, is_channels_last
+from convolt.planning.cache import execute
+from convolt.planning.tasks import READS, Task, is_channels_last
 from convolt.problems.conv import Pass
-from convolt.problems.window import PADDING_MODES, Window
 
-# Exported programs store these names and schemas: add arguments only at the end, with defaults.
-# They hold no word such as "same" and no rule for memory order, so that their meaning cannot drift.
-SETTINGS_SCHEMA = (
-    "str computes, SymInt[] shape, SymInt[] stride, SymInt[] dilation, SymInt[] before,"
-    " SymInt[] after, str padding_mode, SymInt groups, bool flip, bool channels_last, str? options"
-)
+# Exported programs store this name and schema: add arguments only at the end, with defaults.
 OPERATOR = library.define(
     f"convolution(Tensor first, Tensor second, Tensor? bias, {SETTINGS_SCHEMA}) -> Tensor"
 )
-
-
-class Settings(NamedTuple):
-    """The schema's arguments after the tensors."""
-
-    computes: str  # a `Pass` value
-    shape: Sequence[int]  # of the result
-    stride: Sequence[int]
-    dilation: Sequence[int]
-    before: Sequence[int]
-    after: Sequence[int]
-    padding_mode: str  # one per axis, with commas between
-    groups: int
-    flip: bool
-    channels_last: bool
-    options: str | None  # None: those in force when the operator runs
-
-    def resolved_options(self) -> str:
-        return current_options() if self.options is None else self.options
 
 
 def convolve(
@@ -76,30 +56,6 @@ def convolve_by_operator(
     return call_operator(OPERATOR, first, second, bias, *settings_of(task, options, first, second))
 
 
-def settings_of(task: Task, options: str, first: Tensor, second: Tensor) -> Settings:
-    geometry, computes, channels_last = task
-    if channels_last is None:
-        channels_last = _is_channels_last(first) or _is_channels_last(second)
-    window = geometry.window
-    return Settings(
-        computes=computes.value,
-        shape=geometry.shape(computes),
-        stride=window.stride,
-        dilation=window.dilation,
-        before=window.before,
-        after=window.after,
-        padding_mode=",".join(window.mode),
-        groups=geometry.groups,
-        flip=window.flip,
-        channels_last=channels_last,
-        options=None if is_exporting() else options,
-    )
-
-
-def read_settings(args: Sequence[Any]) -> Settings:
-    return Settings(*[tuple(arg) if type(arg) is list else arg for arg in args])  # type: ignore[arg-type]
-
-
 def call_operator(operator: Callable[..., Tensor], first: Tensor, *args: Any) -> Tensor:
     if autocast_dtype(first) == first.dtype:
         return operator(first, *args)
@@ -110,10 +66,6 @@ def call_operator(operator: Callable[..., Tensor], first: Tensor, *args: Any) ->
 
 def _is_plain_call(first: Tensor, second: Tensor) -> bool:
     return runs_directly(first, second) and not records_derivatives(first, second)
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    return is_channels_last(tensor.shape, tensor.stride())
 
 
 class Convolution(library.Derivatives):
@@ -147,9 +99,8 @@ class Convolution(library.Derivatives):
         if grad is None:
             return tuple(grads)
         (geometry, computes, result_is_last), options, *strides = ctx.call
-        if result_is_last and isinstance(grad, FunctionalTensor):
-            # A compiler writes it in this order at no cost, where each pass would have to copy it.
-            grad = in_order(grad, True)
+        if isinstance(grad, FunctionalTensor):
+            grad = written_once(grad, result_is_last)
         needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
         for index, role in enumerate(roles):
             if needs[index]:
@@ -189,58 +140,8 @@ class Convolution(library.Derivatives):
             return tangent + convolve(task, options, d_first, second, None)
 
 
-def task_of(first: Shape, second: Shape, settings: Settings) -> Task:
-    computes = Pass(settings.computes)
-    first_role, second_role = READS[computes]
-    shapes = {first_role: tuple(first), second_role: tuple(second), computes: tuple(settings.shape)}
-    weight = shapes[Pass.WEIGHT_GRAD]
-    window = Window(
-        kernel=weight[2:],
-        stride=tuple(settings.stride),
-        dilation=tuple(settings.dilation),
-        before=tuple(settings.before),
-        after=tuple(settings.after),
-        mode=tuple(settings.padding_mode.split(",")),
-        flip=settings.flip,
-    )
-    geometry = Geometry(
-        window, settings.groups, shapes[Pass.INPUT_GRAD], weight, shapes[Pass.FORWARD]
-    )
-    return Task(geometry, computes, settings.channels_last)
-
-
-@functools.lru_cache(maxsize=CAPACITY)
-def checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: Any) -> Task:
-    """A traced program may be run on tensors that it was not traced for."""
-    task = task_of(first, second, Settings(*settings))
-    geometry, window = task.geometry, task.geometry.window
-    input, weight, groups = geometry.input, geometry.weight, geometry.groups
-    fits = (
-        len(input) == len(weight) == len(window.mode) + 2
-        and set(window.mode) <= set(PADDING_MODES)
-        and min(groups, *window.kernel, *window.stride, *window.dilation) > 0
-        and min(window.before) >= 0
-        and (input[1], 0) == (weight[1] * groups, weight[0] % groups)
-        and geometry.output == (input[0], weight[0], *window.output_size(input[2:]))
-    )
-    if bias is not None:
-        fits &= task.computes is not Pass.WEIGHT_GRAD and bias == geometry.shape(task.computes)[1:2]
-    if not fits:
-        raise ValueError(
-            f"convolt::convolution got tensors that do not fit its arguments: {geometry}, "
-            f"bias {bias}. Trace the program again for these shapes."
-        )
-    return task
-
-
 def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    settings = read_settings(args)
-    check_alike("second", second, "first", first)
-    if bias is not None:
-        check_alike("bias", bias, "first", first)
-    task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
-    result = execute(task, settings.resolved_options(), first, second, bias)
-    return result.detach() if result._is_view() else result
+    return check_and_execute(first, second, bias, read_settings(args))
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
@@ -308,6 +209,7 @@ library.register(
     differentiate=_differentiate,
     vmap=_vmap,
     standard=_standard,
+    compiled=packed_call,
 )
 for _key in ("AutocastCPU", "AutocastCUDA"):
     library.LIBRARY.impl(OPERATOR, _autocast, _key)

@@ -1,7 +1,7 @@
 """Formulas for torch's FLOP counter.
 
 Like torch's own, they count two operations for each product with a weight, and nothing for a bias,
-an epilogue or pooling. The counter's module imports Triton, so they wait until someone loads it.
+an epilogue or pooling.
 """
 
 import math
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from convolt.ops import conv
-from convolt.ops.after_import import after_import
+from convolt.ops.conv_compiled import unpacked
+from convolt.ops.conv_settings import Settings, task_of
 from convolt.planning.tasks import Shape
 
 
@@ -22,9 +22,13 @@ def _products(weight: Sequence[int], output: Sequence[int]) -> int:
 
 def _convolution(first: Shape, second: Shape, *args: Any, **_: Any) -> int:
     """All three passes of a layer take the same products. Both schemas end in the settings."""
-    settings = conv.Settings(*args[-len(conv.Settings._fields) :])
-    geometry = conv.task_of(first, second, settings).geometry
+    settings = Settings(*args[-len(Settings._fields) :])
+    geometry = task_of(first, second, settings).geometry
     return _products(geometry.weight, geometry.output)
+
+
+def _packed_convolution(first: Shape, second: Shape, bias: Any, *packed: str, **_: Any) -> int:
+    return _convolution(first, second, *unpacked(*packed))
 
 
 def _deform_conv(input: Shape, offset: Shape, weight: Shape, *_: Any, out_shape: Shape) -> int:
@@ -38,13 +42,9 @@ def _deform_conv_backward(*args: Any, **_: Any) -> int:
     return passes * _products(weight, grad_output)
 
 
-def _register(flop_counter: ModuleType) -> None:
-    operators, register = torch.ops.convolt, flop_counter.register_flop_formula
-    register([operators.convolution, operators.fused_convolution])(_convolution)
-    register(operators.deform_conv)(_deform_conv)
-    register(operators.deform_conv_backward)(_deform_conv_backward)
-
-
-def register_formulas() -> None:
-    """Call it once the operators are defined."""
-    after_import("torch.utils.flop_counter", _register)
+def register(flop_counter: ModuleType) -> None:
+    operators, formula = torch.ops.convolt, flop_counter.register_flop_formula
+    formula([operators.convolution, operators.fused_convolution])(_convolution)
+    formula(operators._packed_convolution)(_packed_convolution)
+    formula(operators.deform_conv)(_deform_conv)
+    formula(operators.deform_conv_backward)(_deform_conv_backward)

@@ -13,13 +13,11 @@ from torch import Tensor
 
 from convolt.algorithms.torch_epilogue import finish, working_dtype
 from convolt.ops import library
-from convolt.ops.conv import (
+from convolt.ops.conv import Convolution, call_operator, convolve
+from convolt.ops.conv_settings import (
     SETTINGS_SCHEMA,
-    Convolution,
     Settings,
-    call_operator,
     checked_task,
-    convolve,
     read_settings,
     settings_of,
     task_of,

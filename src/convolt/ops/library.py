@@ -49,6 +49,7 @@ def register(
     differentiate: Callable[..., Result],
     vmap: Callable[..., tuple[Result, Any]] | None,
     standard: Callable[..., Result] | None = None,
+    compiled: Callable[..., tuple[Any, tuple[Any, ...]] | None] = lambda *_: None,
 ) -> None:
     """Give an operator its kernels; each takes the schema's arguments. Only the first of those
     may be a list of tensors.
@@ -58,6 +59,9 @@ def register(
 
     `standard` computes the same with torch's operators, for ONNX export. It is no entry in torch's
     table of decompositions, which `torch.compile` reads too.
+
+    `compiled` may give another operator and its arguments, to stand for the call once a compiler
+    has taken the derivatives. It needs `standard`.
     """
 
     def autograd_kernel(keys: Any, *args: Any) -> Result:
@@ -90,18 +94,24 @@ def register(
     if vmap is not None:
         torch.library.register_vmap(operator, vmap, lib=LIBRARY)
     if standard is not None:
-        rule = functools.partial(_functionalize, standard)
+        rule = functools.partial(_functionalize, standard, compiled)
         torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=LIBRARY)
 
 
 def _functionalize(
-    standard: Callable[..., Any], mode: Any, operator: Any, types: Any, args: Any, kwargs: Any
+    standard: Callable[..., Any],
+    compiled: Callable[..., Any],
+    mode: Any,
+    operator: Any,
+    types: Any,
+    args: Any,
+    kwargs: Any,
 ) -> Any:
-    """Under `inference_mode`, ONNX export passes over the autograd kernel."""
-    if not is_exporting_to_onnx():
-        return mode.__torch_dispatch__(operator, types, args, kwargs)
-    with mode:
-        return standard(*args)
+    if is_exporting_to_onnx():  # under `inference_mode`, that passes over the autograd kernel
+        with mode:
+            return standard(*args)
+    operator, args = compiled(*args) or (operator, args)
+    return mode.__torch_dispatch__(operator, types, args, kwargs)
 
 
 @contextlib.contextmanager

@@ -60,6 +60,12 @@ def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool
     return min(inputs, outputs) >= TILE_CHANNELS or groups == math.prod(window.kernel) == 1
 
 
+def reads_padding_in_place(input: torch.Tensor, options: str) -> bool:
+    """Whether our kernels would. The vendor makes the copy itself, and with nothing fused."""
+    is_narrow = input.dtype in (torch.float16, torch.bfloat16)
+    return is_narrow and is_free_to_choose(input.device, options) and _is_measured(input.device)
+
+
 def inductor_pools_well(kernel: Sequence[int], dilation: Sequence[int]) -> bool:
     """Whether it writes a 2-D kernel of its own, which takes its neighbours' memory order."""
     return math.prod(kernel) <= _MOST_UNROLLED_TAPS and max(dilation) == 1
