@@ -78,6 +78,23 @@ def test_a_weight_gradient_of_few_channels_is_ours_in_either_order():
 
 
 @pytest.mark.parametrize(
+    ("changes", "computes", "is_ours"),
+    [
+        ({"channels": (64, 64), "batch": 128}, Pass.WEIGHT_GRAD, True),
+        ({"channels": (64, 64), "batch": 1024}, Pass.WEIGHT_GRAD, False),
+        ({"channels": (320, 320)}, Pass.WEIGHT_GRAD, True),
+        ({"channels": (320, 320)}, Pass.FORWARD, True),
+        ({"channels": (320, 320)}, Pass.INPUT_GRAD, False),
+        ({"channels": (320, 320), "stride": 2}, Pass.FORWARD, False),
+        ({"channels": (256, 256), "size": (8, 28, 28)}, Pass.WEIGHT_GRAD, True),
+    ],
+)
+def test_bare_channels_last_passes_that_cudnn_does_not_tie(changes, computes, is_ours):
+    layer = replace(DENSE, order="last", bias=False, **changes)
+    assert (chosen(layer, computes) != "vendor") == is_ours
+
+
+@pytest.mark.parametrize(
     ("changes", "computes", "algorithm"),
     [
         ({"channels": (128, 64)}, Pass.FORWARD, "banded"),

@@ -29,7 +29,7 @@ def _as_on_a_measured_gpu(monkeypatch):
     constant = torch.compiler.assume_constant_result
     on_gpu = constant(lambda _, options: is_free(torch.device("cuda"), options))
     monkeypatch.setattr(compiling, "is_free_to_choose", on_gpu)
-    monkeypatch.setattr(compiling, "_is_measured", constant(lambda _: True))
+    monkeypatch.setattr(compiling, "is_measured", constant(lambda _: True))
     torch.compiler.reset()
 
 

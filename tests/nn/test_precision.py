@@ -176,6 +176,6 @@ def test_only_layers_that_gain_are_quantized(shape, weight, paying_orders, monke
     inputs = {"first": first, "last": first.contiguous(memory_format=torch.channels_last)}
     rest = (weight, (1, 1), shape[1] // weight[1])
     assert not any(quantize.quantizing_pays(x, *rest) for x in inputs.values())
-    monkeypatch.setattr(quantize, "_is_measured", lambda _: True)
+    monkeypatch.setattr(quantize, "is_measured", lambda _: True)
     paying = {order for order, x in inputs.items() if quantize.quantizing_pays(x, *rest)}
     assert paying == paying_orders

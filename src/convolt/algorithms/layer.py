@@ -145,6 +145,17 @@ class Layer:
         )
         return replace(self, input=input, output=output, slides=(Slide(batch, batch), *slides))
 
+    def swapped(self) -> "Layer":
+        """At stride 1, the layer from the output to the input, with the same weight gradient."""
+        slides = tuple(
+            Slide(s.output_size, s.size, s.taps, 1, s.dilation, s.span - 1 - s.before)
+            for s in self.slides
+        )
+        weight = self.weight.flip(range(KERNEL, self.weight.rank)).move(1, 2)
+        return replace(
+            self, input=self.output, weight=weight, output=self.input, bias_grad=None, slides=slides
+        )
+
     def with_slides(self, start: int, count: int, slide: Slide) -> "Layer":
         """Put one slide in the place of `count`."""
         return replace(self, slides=(*self.slides[:start], slide, *self.slides[start + count :]))

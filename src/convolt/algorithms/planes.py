@@ -18,6 +18,7 @@ from convolt.algorithms.plane_tables import (
 from convolt.algorithms.steps import completed, delivering, step_dtype
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.device import CPU_LINE_BYTES
 from convolt.problems.epilogue import FLOATS, LARGEST
 from convolt.problems.integers import ceil_div
 from convolt.problems.operand import Operand
@@ -29,7 +30,7 @@ CPU_ALGORITHMS = ("depthwise", "direct")
 
 _TASKS_A_THREAD = 4  # so that threads end together
 _CLAIMS_A_THREAD = 16  # each of neighbouring planes, so that a thread prefetches its own
-_LINE_BYTES, _MOST_PREFETCHED_BYTES = 64, 1 << 17
+_MOST_PREFETCHED_BYTES = 1 << 17
 _MOST_PADDED_CELLS, _MOST_GROWTH = 2**26, 64
 
 Strides = tuple[int, ...]
@@ -166,4 +167,4 @@ def _prefetched_lines(
     span = 1 + sum((n - 1) * stride for n, stride in zip(shape[2:], strides[2:], strict=True))
     if not bundles or span > 2 * cells or span * dtype.itemsize > _MOST_PREFETCHED_BYTES:
         return 0
-    return ceil_div(span * dtype.itemsize, _LINE_BYTES * bundles)
+    return ceil_div(span * dtype.itemsize, CPU_LINE_BYTES * bundles)

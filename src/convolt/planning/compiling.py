@@ -17,8 +17,7 @@ from convolt.planning.rules import is_small
 from convolt.planning.suited import TILE_CHANNELS
 from convolt.planning.tasks import Task
 from convolt.problems.conv import Pass
-from convolt.problems.device import MEASURED_CAPABILITIES
-from convolt.runtime.devices import describe
+from convolt.runtime.devices import is_measured
 
 _MOST_UNROLLED_TAPS = 25  # Inductor calls torch's eager kernel for a larger pooling window
 
@@ -28,11 +27,6 @@ def is_free_to_choose(device: torch.device, options: str) -> bool:
     """Whether this is a GPU with cuDNN, and the user has not asked for any algorithm."""
     is_default = Options.parse(options) == Options()
     return device.type == "cuda" and is_default and torch.backends.cudnn.enabled
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_measured(device: torch.device) -> bool:
-    return describe(device).capability in MEASURED_CAPABILITIES
 
 
 def is_static(value: object) -> bool:
@@ -48,7 +42,7 @@ def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool
     """Whether the layer's compiled passes gain too little to pay for an opaque operator."""
     geometry = task.geometry
     window, groups = geometry.window, geometry.groups
-    if not _is_measured(device) or (is_static(geometry.input) and is_small(geometry)):
+    if not is_measured(device) or (is_static(geometry.input) and is_small(geometry)):
         return True
     if window.rank != 2:  # Inductor keeps the memory order, so our own rules hold
         return False
@@ -63,7 +57,7 @@ def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool
 def reads_padding_in_place(input: torch.Tensor, options: str) -> bool:
     """Whether our kernels would. The vendor makes the copy itself, and with nothing fused."""
     is_narrow = input.dtype in (torch.float16, torch.bfloat16)
-    return is_narrow and is_free_to_choose(input.device, options) and _is_measured(input.device)
+    return is_narrow and is_free_to_choose(input.device, options) and is_measured(input.device)
 
 
 def inductor_pools_well(kernel: Sequence[int], dilation: Sequence[int]) -> bool:

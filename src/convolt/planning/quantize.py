@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from convolt.planning.cache import CAPACITY
-from convolt.problems.device import MEASURED_CAPABILITIES
 from convolt.problems.epilogue import MOST_INT8_TERMS
 from convolt.problems.operand import Operand
-from convolt.runtime.devices import describe
+from convolt.runtime.devices import describe, is_measured
 from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def quantizing_pays(
     input: Tensor, weight_shape: Sequence[int], stride: Sequence[int], groups: int
 ) -> bool:
     """Whether 8-bit products save more time than it takes to read the input twice and write it."""
-    if not _is_measured(input.device):
+    if not is_measured(input.device):
         return False
     outputs, depth = weight_shape[0] // groups, math.prod(weight_shape[1:])
     if min(outputs, weight_shape[1]) < _FEWEST_CHANNELS or depth > MOST_INT8_TERMS:
@@ -41,14 +40,6 @@ def quantizing_pays(
     is_copied = input.stride(1) != 1 and weight_shape[-1] * stride[-1] > 1
     moved = input.numel() * (1 if is_copied else 2 * input.element_size() + 1)
     return products * _SAVED_PER_PRODUCT > moved * _PER_MOVED_BYTE + _LAUNCHES
-
-
-def _is_measured(device: torch.device) -> bool:
-    return device.type == "cuda" and describe(device).capability in MEASURED_CAPABILITIES
-
-
-# What `torch.compiler.assume_constant_result` does, without its slow import of Dynamo.
-_is_measured._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def quantize_by_kernels(

@@ -34,6 +34,9 @@ _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, howev
 _TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
 _REUSE_THAT_HIDES_A_COPY = 2**12
 _REUSE_THAT_HIDES_PARTIAL_SUMS = 1200  # below it, cuDNN's 2-D weight gradients trail ours
+_PRODUCTS_THAT_HIDE_PARTIAL_SUMS = 2**35  # of a 2-D weight gradient that has one tile
+
+_CUDNN_TILE_CHANNELS = 128
 
 
 def preference(problem: ConvProblem) -> tuple[str, ...]:
@@ -124,11 +127,28 @@ def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
         return problem.computes is Pass.INPUT_GRAD  # a plain product
     if channels % 8 or (problem.groups > 1 and channels not in (8, 16, 32)):
         return False
-    if problem.computes is Pass.WEIGHT_GRAD and window.rank == 2:
-        return _reuse(problem) >= _REUSE_THAT_HIDES_PARTIAL_SUMS
+    if problem.computes is Pass.WEIGHT_GRAD:
+        return _cudnn_ties_weight_grad(problem)
+    if problem.computes is Pass.FORWARD:
+        return not _overhangs_cudnns_tiles(problem)
     # Ours skip the zeros that a stride inserts, and the frames that an unpadded clip lacks.
     is_short = 3 * problem.output.shape[2] <= 2 * problem.input.shape[2]
-    return problem.computes is not Pass.INPUT_GRAD or not (max(window.stride) > 1 or is_short)
+    return not (max(window.stride) > 1 or is_short)
+
+
+def _cudnn_ties_weight_grad(problem: ConvProblem) -> bool:
+    if problem.window.rank == 3:
+        return max(problem.window.stride) > 1
+    if max(problem.group_in_channels, problem.group_out_channels) <= TILE_CHANNELS:
+        return problem.products >= _PRODUCTS_THAT_HIDE_PARTIAL_SUMS  # so small a tile is slower
+    is_hidden = _reuse(problem) >= _REUSE_THAT_HIDES_PARTIAL_SUMS
+    return is_hidden and not _overhangs_cudnns_tiles(problem)
+
+
+def _overhangs_cudnns_tiles(problem: ConvProblem) -> bool:
+    """Whether a last tile of outputs is half empty, which ours add to another as an annex."""
+    tiles, rest = divmod(problem.group_out_channels, _CUDNN_TILE_CHANNELS)
+    return tiles in (1, 2) and rest == TILE_CHANNELS and max(problem.window.stride) == 1
 
 
 def _cudnn_ties_depthwise(problem: ConvProblem) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 # The GPUs on which the default choices were measured. Elsewhere the vendor is the safer guess.
 MEASURED_CAPABILITIES = (90,)
+CPU_LINE_BYTES = 64  # of its caches
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from convolt.problems.device import Device
+from convolt.problems.device import MEASURED_CAPABILITIES, Device
 from convolt.problems.epilogue import FP8, FP8_CAPABILITY
 
 _OLDEST_CAPABILITY = 80  # Triton's own limit
@@ -28,6 +28,15 @@ def describe(device: torch.device) -> Device:
         # A Hopper with few processors, so that small problems still loop over several tiles.
         return Device(device, "Triton interpreter", 90, 3, 227 * 1024, True, interpreted=True)
     return Device(device, device.type)
+
+
+def is_measured(device: torch.device) -> bool:
+    """Whether it is a GPU of the kind to which the default choices were fitted."""
+    return device.type == "cuda" and describe(device).capability in MEASURED_CAPABILITIES
+
+
+# What `torch.compiler.assume_constant_result` does, without its slow import of Dynamo.
+is_measured._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -14,7 +14,6 @@ from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_g
 from convolt.kernels.gpu.sources import source_arguments
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.integers import ceil_div
-from convolt.problems.slide import Slide
 from convolt.runtime.arguments import Const, Int, pitches
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
@@ -27,23 +26,9 @@ _LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold further sums
 
 def with_wide_side_as_rows(layer: Layer) -> Layer:
     """At stride 1 the gradient may as well slide over the input, which swaps a tile's sides."""
-    befores = [slide.span - 1 - slide.before for slide in layer.slides]
-    if (
-        not _NARROW_ROWS == layer.out_channels <= layer.in_channels // 2
-        or layer.taps == 1
-        or layer.borders
-        or any(slide.stride > 1 for slide in layer.slides)
-        or min(befores) < 0
-    ):
-        return layer
-    slides = tuple(
-        Slide(slide.output_size, slide.size, slide.taps, 1, slide.dilation, before)
-        for slide, before in zip(layer.slides, befores, strict=True)
-    )
-    weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2)
-    return replace(
-        layer, input=layer.output, weight=weight, output=layer.input, slides=slides, bias_grad=None
-    )
+    gains = _NARROW_ROWS == layer.out_channels <= layer.in_channels // 2 and layer.taps > 1
+    can_swap = all(slide.stride == 1 and slide.before < slide.span for slide in layer.slides)
+    return layer.swapped() if gains and can_swap and not layer.borders else layer
 
 
 def candidates(program: Program, layer: Layer) -> dict[Panels, float]:

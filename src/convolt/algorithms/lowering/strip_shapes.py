@@ -194,7 +194,7 @@ def _tile_work(
 def _panels(layer: Layer, device: Device) -> Iterator[tuple[StripPanels, _Work]]:
     can_swap = all(slide.stride == 1 for slide in layer.slides)
     for swaps in (False, True) if can_swap and layer.out_channels < layer.in_channels else (False,):
-        turned = strip_weight_grad.swapped(layer) if swaps else layer
+        turned = layer.swapped() if swaps else layer
         *outer, walk = map(Walk.forward, turned.slides)
         for block in _blocks(outer, turned.out_channels):
             walks = [*strip_weight_grad.block_walks(outer, block), walk]

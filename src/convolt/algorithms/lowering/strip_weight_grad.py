@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from convolt.algorithms.layer import KERNEL, Layer
+from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import sum_axes
 from convolt.algorithms.lowering.planes import channel_vector, in_planes, widest_load
 from convolt.kernels.gpu.digits import digits
@@ -14,7 +14,6 @@ from convolt.kernels.gpu.strips import Field, chunks_of, tables
 from convolt.kernels.gpu.walks import Walk
 from convolt.problems.device import Device
 from convolt.problems.integers import ceil_div
-from convolt.problems.slide import Slide
 from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, View
@@ -30,18 +29,6 @@ class StripPanels:
     block: tuple[int, ...]  # rows of the gradient, on each outer axis, that count as channels
     swapped: bool  # whether the gradient slides over the input, and not the reverse
     resources: Resources
-
-
-def swapped(layer: Layer) -> Layer:
-    """At stride 1, the layer from the output to the input, whose weight gradient is the same."""
-    slides = tuple(
-        Slide(s.output_size, s.size, s.taps, 1, s.dilation, s.span - 1 - s.before)
-        for s in layer.slides
-    )
-    weight = layer.weight.flip(range(KERNEL, layer.weight.rank)).move(1, 2)
-    return replace(
-        layer, input=layer.output, weight=weight, output=layer.input, bias_grad=None, slides=slides
-    )
 
 
 def block_walks(outer: list[Walk], block: tuple[int, ...]) -> list[Walk]:
@@ -66,7 +53,7 @@ def count_splits(tiles: int, strips: int, resources: Resources, device: Device) 
 
 
 def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
-    layer = swapped(layer) if panels.swapped else layer
+    layer = layer.swapped() if panels.swapped else layer
     source = in_planes(program, layer.input.flatten(0, BATCH))
     gradient = layer.output.flatten(0, BATCH)
     loaded = loaded_channels(layer, panels.block, panels.rows)

@@ -126,7 +126,12 @@ class ModelRunner(Runner[Workload]):
             torch.compiler.reset()  # or earlier models would use up the limit on recompiles
         step = partial(Step, workload, subject.model, subject.input, case.order, compiled=compiled)
         steps, expected = [step(accelerated=True)], subject.expected or []
-        baseline = subject.baselines.get((case.pass_name, case.order))
+        key = case.pass_name, case.order
+        if compiled and workload.breaks_graphs and key not in subject.baselines:
+            # Side by side, the two would share each module's limit, and one would run eagerly.
+            subject.baselines[key] = self._alone(step(), expected)
+            torch.compiler.reset()
+        baseline = subject.baselines.get(key)
         if baseline is None:
             steps.append(step())
         their_errors = baseline.errors if baseline else _errors(steps[1].results(), expected)
@@ -147,8 +152,7 @@ class ModelRunner(Runner[Workload]):
         peaks = [peak_bytes(each, device) for each in steps]  # on a GPU, also the warm-up
         times = _times(steps, self._settings.budget_ms)
         if baseline is None:
-            baseline = _Baseline(their_errors, times[1], peaks[1])
-            subject.baselines[case.pass_name, case.order] = baseline
+            baseline = subject.baselines[key] = _Baseline(their_errors, times[1], peaks[1])
         return replace(
             case,
             convolt_us=times[0],
@@ -156,6 +160,11 @@ class ModelRunner(Runner[Workload]):
             convolt_peak_bytes=peaks[0],
             torch_peak_bytes=baseline.peak_bytes,
         )
+
+    def _alone(self, step: Step, expected: Sequence[Tensor]) -> _Baseline:
+        step()  # the next call compiles what preceded the first break
+        errors, peak = _errors(step.results(), expected), peak_bytes(step, self._settings.device)
+        return _Baseline(errors, _times([step], self._settings.budget_ms)[0], peak)
 
 
 def _times(steps: Sequence[Callable[[], None]], budget_ms: float) -> list[float]:

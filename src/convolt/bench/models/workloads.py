@@ -21,6 +21,7 @@ class Workload:
     usual: tuple[str, Callable[[], Module]] | None = None  # a package, and the model from it
     fuse: bool = False
     precision: str | None = None
+    breaks_graphs: bool = False  # so that `torch.compile` takes its modules one by one
 
     @property
     def trains(self) -> bool:
@@ -45,7 +46,12 @@ _VOLUMES = (2, 1, 128, 128, 128), (1, 1, 64, 32, 32)
 _PHOTOS = (128, 3, 224, 224), (2, 3, 64, 64)
 _LATENTS = (1, 16, 5, 60, 104), (1, 16, 2, 4, 4)  # 17 frames of 480 x 832
 _VAE = Workload(
-    "video-vae", "inference", *_LATENTS, videos.causal_decoder, ("diffusers", videos.WanDecoder)
+    "video-vae",
+    "inference",
+    *_LATENTS,
+    videos.causal_decoder,
+    ("diffusers", videos.WanDecoder),
+    breaks_graphs=True,
 )
 
 WORKLOADS = (

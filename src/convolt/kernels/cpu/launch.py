@@ -11,10 +11,9 @@ from torch import Tensor
 from convolt.kernels.cpu import team
 from convolt.kernels.cpu.compiler import callback, kernel
 from convolt.kernels.cpu.pointers import Pointer
+from convolt.problems.device import CPU_LINE_BYTES
 from convolt.problems.integers import round_up
 from convolt.runtime.threads import share, team_starter
-
-_LINE_BYTES = 64
 
 # For a function and its dtypes: the kernel, and the way into it from Python
 _compiled: dict[Hashable, tuple[Any, Callable[..., None]]] = {}
@@ -42,7 +41,7 @@ def launch(
     pitch, offsets = 0, []
     for cells, dtype in scratch:
         offsets.append(pitch)
-        pitch += round_up(cells * dtype.itemsize, _LINE_BYTES)
+        pitch += round_up(cells * dtype.itemsize, CPU_LINE_BYTES)
     memory = torch.empty(threads * pitch, dtype=torch.uint8, device="cpu")
     counters = np.zeros(2, np.int64)
 

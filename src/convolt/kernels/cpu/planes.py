@@ -22,10 +22,10 @@ from convolt.kernels.cpu.bundles import (
 from convolt.kernels.cpu.compiler import REGISTERS, inlined
 from convolt.kernels.cpu.pointers import Pointer, address_of, claim, clear, pointer_to, prefetch
 from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, splat, store, zeros
+from convolt.problems.device import CPU_LINE_BYTES
 
 BUNDLE = REGISTERS // 4  # two bundles are live at once
 _BLOCK = 1024  # bundles, whose sum loses little in the operands' dtype
-_LINE_BYTES = 64
 
 Array = Any
 
@@ -203,7 +203,7 @@ def _sum_cells(
 @inlined
 def _prefetch_share(planes: Planes, plane: Pointer, bundle: int) -> None:
     for line in range(bundle * planes.lines, (bundle + 1) * planes.lines):
-        prefetch(address_of(plane) + line * _LINE_BYTES)
+        prefetch(address_of(plane) + line * CPU_LINE_BYTES)
 
 
 @inlined
