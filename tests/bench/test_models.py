@@ -1,5 +1,6 @@
 """`convolt bench --models`."""
 
+import itertools
 import json
 import math
 import time
@@ -92,6 +93,18 @@ def test_workloads_of_one_model_share_pytorchs_side(device):
     assert (one.failure, two.failure, len(built)) == (None, None, 1)
     assert one.torch_us == two.torch_us
     assert one.convolt_us != two.convolt_us
+
+
+def test_sides_that_break_their_graph_do_not_share_the_compilers_cache(device, monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.compiler, "reset", lambda: events.append("reset"))
+    monkeypatch.setattr(torch, "compile", lambda m: lambda x: events.append(id(m)) or m(x))
+    broken = Workload("broken", "inference", (2, 3, 8, 8), (), tiny, breaks_graphs=True)
+    settings = Settings(device, passes=("compiled",), orders=("first",), budget_ms=1)
+    (case,) = runner.ModelRunner(settings).run(broken).measurements
+    assert case.failure is None
+    _, theirs, between, ours = (event for event, _ in itertools.groupby(events))
+    assert between == "reset" and theirs != ours
 
 
 def test_a_long_step_is_timed_once(monkeypatch):

@@ -14,7 +14,7 @@ from convolt.problems.conv import Pass
 from convolt.problems.epilogue import FP8, FP8_CAPABILITY
 from convolt.problems.operand import Operand
 from convolt.runtime.int8_products import fp8_products_as_int8
-from kernels.kernel_cases import GPUS, Case
+from kernels.kernel_cases import GPUS, Case, is_pipelined
 
 DENSE = Case((128, 128), (128, 128), before=1, batch=8, bias=False)
 INSTRUCTIONS = {torch.int8: ("s32.s8.s8", "kind::i8"), FP8: ("f32.e4m3.e4m3", "kind::f8f6f4")}
@@ -45,12 +45,14 @@ def test_eight_bits_run_on_their_own_tensor_cores(dtype, gpu, compiled):
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
-def test_video_stream_is_one_launch(gpu, compiled):
+def test_video_stream_is_one_pipelined_launch(gpu, compiled):
     case = replace(DENSE, size=(4, 256, 256), before=(2, 1, 1), after=(0, 1, 1), batch=1)
     problem = replace(case, mode=("zeros", "reflect", "zeros")).problem(Pass.FORWARD, GPUS[gpu])
     history = Operand.dense((1, 128, 2, 256, 256), channels_last=True)
     [build] = builds(replace(problem, history=history))
-    assert compiled(build)[0] <= GPUS[gpu].shared_bytes
+    shared_bytes, ptx = compiled(build)
+    assert shared_bytes <= GPUS[gpu].shared_bytes
+    assert is_pipelined(ptx)
 
 
 def test_threads_replace_their_own_products_side_by_side():

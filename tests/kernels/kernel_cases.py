@@ -1,5 +1,6 @@
 """Problems built by hand, and their check against the float64 reference."""
 
+import re
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -128,6 +129,11 @@ def assert_filled(out, want, tolerance, config):
 def shared_bytes_and_ptx(build):
     compiled = compile_kernel(build)
     return compiled.metadata.shared, compiled.asm["ptx"]
+
+
+def is_pipelined(ptx):
+    """Whether TMA loads tiles ahead of the loop as well as in it. Triton gives up silently."""
+    return len(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.shared", ptx)) >= 6
 
 
 def last_cache_key(kernels):

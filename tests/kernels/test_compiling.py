@@ -17,7 +17,7 @@ from convolt.problems.operand import Operand
 from convolt.runtime.arguments import Descriptor
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
-from kernels.kernel_cases import GPUS, Case, last_cache_key
+from kernels.kernel_cases import GPUS, Case, is_pipelined, last_cache_key
 
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
@@ -63,6 +63,8 @@ def test_layer_compiles_and_fits(layer, gpu, compiled):
             if "gemm" in build.name and layer in ("dense", "strided", "tf32"):
                 assert TENSOR_CORES[gpu.capability] in ptx
                 assert ("cp.async.bulk.tensor" in ptx) == gpu.has_tma
+            if "gemm" in build.name and "cp.async.bulk.tensor" in ptx:
+                assert is_pipelined(ptx)
             assert not re.search(r"\s(atom|red)\.", ptx)
 
 

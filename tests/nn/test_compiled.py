@@ -21,6 +21,7 @@ from nn.test_accelerate import build
 from nn.test_deferred_padding import Cached
 
 OURS = torch.ops.convolt._packed_convolution.default
+COPIES = {torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default}
 
 
 @pytest.fixture(autouse=True)
@@ -239,19 +240,31 @@ def clip(frames, height, device):
 
 @torch.no_grad()
 @pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("order", [convolt.to_channels_first, convolt.to_channels_last])
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_a_cache_and_zero_padding_are_read_in_place(channels_last, device):
+def test_a_cache_and_zero_padding_are_read_in_place(channels_last, order, device):
     layer = Cached(4, 4, 3).to(device, torch.float16)
     fast, operators = with_padding_pass(
         convolt.accelerate(copy.deepcopy(layer), channels_last=channels_last)
     )
-    order = convolt.to_channels_last if channels_last else convolt.to_channels_first
     for frames, cached, height in [(3, 0, 5), (3, 1, 5), (4, 2, 7)]:  # the last with dynamic sizes
         x = order(clip(frames, height, device))
         cache = order(clip(cached, height, device)) if cached else None
         torch.testing.assert_close(fast(x, cache), layer(x, cache), rtol=0.01, atol=0.01)
     assert operators.count(torch.ops.convolt.fused_convolution.default) == 3
-    assert not {torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default} & set(operators)
+    assert not COPIES & set(operators)
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("quantizing_always_pays")
+def test_they_are_quantised_in_place_too(device):
+    layer = convolt.accelerate(Cached(4, 4, 3).to(device, torch.float16).eval(), precision="int8")
+    fast, operators = with_padding_pass(layer)
+    for cached, height in [(0, 5), (1, 5), (2, 7)]:
+        x, cache = clip(3, height, device), clip(cached, height, device) if cached else None
+        torch.testing.assert_close(fast(x, cache), layer(x, cache), rtol=0.02, atol=0.02)
+    assert operators.count(torch.ops.convolt._quantize.default) == 3
+    assert not COPIES & set(operators)
 
 
 @torch.no_grad()
@@ -280,11 +293,13 @@ def test_only_zero_padding_moves_into_the_convolution(edit, mode, is_copied, dev
 
 @pytest.mark.gpu
 @torch.no_grad()
-@pytest.mark.usefixtures("nothing_is_small")
-def test_inductor_runs_the_padding_pass(device):
-    layer = Cached(4, 4, 3).to(device, torch.float16)
-    fast = torch.compile(convolt.accelerate(copy.deepcopy(layer)), dynamic=True)
+@pytest.mark.usefixtures("nothing_is_small", "quantizing_always_pays")
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_inductor_runs_the_padding_pass(precision, device):
+    layer = Cached(4, 4, 3).to(device, torch.float16).eval()
+    fast = torch.compile(convolt.accelerate(layer, precision=precision), dynamic=True)
     x, cache = clip(3, 5, device), clip(2, 5, device)
     result, (code,) = run_and_get_code(fast, x, cache)
-    torch.testing.assert_close(result, layer(x, cache), rtol=0.01, atol=0.01)
+    torch.testing.assert_close(result, layer(x, cache), rtol=0.05, atol=0.05)
     assert "convolt.fused_convolution.default(" in code
+    assert "aten.constant_pad_nd" not in code

@@ -136,12 +136,12 @@ def _on_joined_input(task: Task, frames: int) -> Task:
     return task._replace(geometry=joined)
 
 
-def _split(args: Sequence[Any]) -> tuple[Fused, Settings]:
+def split(args: Sequence[Any]) -> tuple[Fused, Settings]:
     return Fused(*args[:_FUSED_ARGUMENTS]), read_settings(args[_FUSED_ARGUMENTS:])
 
 
 def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    fused, settings = _split(args)
+    fused, settings = split(args)
     check_alike("second", second, "first", first)
     task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
     check_fused(task, first, bias, fused)
@@ -150,13 +150,13 @@ def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> T
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    fused, settings = _split(args)
+    fused, settings = split(args)
     like = first.new_empty(0, dtype=fused.result_dtype(first, bias))
     return library.empty(like, settings.shape, settings.channels_last)
 
 
 def _decomposed(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    fused, settings = _split(args)
+    fused, settings = split(args)
     task = task_of(first.shape, second.shape, settings)
     return _composed(task, settings.resolved_options(), first, second, bias, fused)
 
@@ -170,7 +170,7 @@ def _differentiate(compute: Callable[..., Tensor], *args: Any) -> Tensor:
 
 def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Any:
     """For stored programs. The public functions have cast already."""
-    fused, settings = _split(args)
+    fused, settings = split(args)
     if fused.history is not None:
         fused = fused._replace(history=fused.history.to(autocast_dtype(fused.history)))
     first, second = first.to(autocast_dtype(first)), second.to(autocast_dtype(second))

@@ -4,10 +4,17 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.torch_epilogue import rounded
-from convolt.ops.routing import runs_directly
+from convolt.ops import library
+from convolt.ops.routing import is_exporting, is_transformed, runs_directly
 from convolt.planning.quantize import quantize_by_kernels
 from convolt.problems.epilogue import LARGEST, SMALLEST_PEAK
 from convolt.runtime.devices import describe
+
+# Only for `torch.compile`, whose cache holds this schema: it must not change.
+OPERATOR = library.define(
+    "_quantize(Tensor input, Tensor? history, Tensor weight_scale, ScalarType dtype)"
+    " -> (Tensor, Tensor)"
+)
 
 
 def quantized(
@@ -17,11 +24,27 @@ def quantized(
 
     A NaN or Inf makes that scale NaN, since int8 could not carry it.
     """
+    if torch.compiler.is_dynamo_compiling() and not is_exporting() and not is_transformed():
+        result: tuple[Tensor, Tensor] = OPERATOR(input, history, weight_scale, dtype)
+        return result
     if runs_directly(input, history, weight_scale) and describe(input.device).capability:
         return quantize_by_kernels(input, history, weight_scale, dtype)
-    # A compiler can fuse these with the operators that produce the input.
     values = (input if history is None else torch.cat([history, input], 2)).float()
     peak = values.abs().amax().clamp(min=SMALLEST_PEAK)
     step = torch.where(peak.isinf(), torch.nan, peak / LARGEST[dtype])
     levels = rounded(values * (LARGEST[dtype] / peak), dtype)
     return levels.movedim(1, -1).contiguous().movedim(-1, 1), step * weight_scale
+
+
+def _fake(
+    input: Tensor, history: Tensor | None, weight_scale: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    shape = list(input.shape)
+    if history is not None:
+        shape[2] += history.shape[2]
+    levels = library.empty(input.new_empty(0, dtype=dtype), shape, True)
+    return levels, weight_scale.new_empty(weight_scale.shape)
+
+
+library.LIBRARY.impl(OPERATOR, quantized, "CompositeExplicitAutograd")
+torch.library.register_fake(OPERATOR, _fake, lib=library.LIBRARY)

@@ -68,9 +68,10 @@ def load_pixels(
         for i in tl.static_range(len(walk)):
             cell = origin[i] + walk[i].base + shifts[i] // source.axes[i].period
             if i == 1 and history is not None:
+                # A branch with arithmetic in it would keep Triton from pipelining the loop.
                 if cell < 0:
                     data = history
-                    cell += source.axes[i].size
+                cell += tl.where(cell < 0, source.axes[i].size, 0)
             index += (repeated_cell(cell, source.axes[i].size, source.axes[i].mode),)
             inner += shifts[i] % source.axes[i].period * source.axes[i].pitch
         tile = data.load(index + (inner,)).reshape(PIXELS, CHANNELS).T
