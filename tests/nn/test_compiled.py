@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.utils import run_and_get_code
+from torch.export.experimental import _export_forward_backward
 
 import convolt
 from convolt.planning import compiling
@@ -39,13 +40,13 @@ def nothing_is_small(monkeypatch):
     monkeypatch.setattr(compiling, "is_small", lambda _: False)
 
 
-def compiled(model):
+def compiled(model, **settings):
     """The compiled model, and the list that gets the steps of its forward and backward graphs."""
     steps = []
     backend = aot_autograd(
         fw_compiler=lambda graph, _: steps.extend(graph.graph.nodes) or make_boxed_func(graph)
     )
-    return torch.compile(model, fullgraph=True, backend=backend), steps
+    return torch.compile(model, fullgraph=True, backend=backend, **settings), steps
 
 
 def has_ours(steps):
@@ -130,6 +131,58 @@ def test_the_bias_is_apart_only_in_inference(trains, device):
         fast(torch.randn(2, 4, 3, 5, 6, device=device))
     (forward,) = (step for step in steps if step.target is OURS)
     assert (forward.args[2] is not None) == trains
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_is_told_only_static_strides(dynamic, device):
+    """It fails to sort symbolic ones."""
+    fast, steps = compiled(lambda x, w: convolt.conv2d(x, w, stride=2), dynamic=dynamic)
+    x, w = torch.randn(2, 4, 7, 9, device=device), torch.randn(5, 4, 3, 3, device=device)
+    fast(x, w.requires_grad_()).sum().backward()
+    assert any("force_stride_order" in str(step.target) for step in steps) != dynamic
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_inductor_trains_on_sizes_that_vary(channels_last, device):
+    model = nn.Sequential(nn.Conv3d(4, 4, 3, 2, 1), nn.Tanh())
+    reference = in_float64(model)
+    fast = torch.compile(
+        convolt.accelerate(model.to(device), channels_last=channels_last), dynamic=True
+    )
+    assert_matches(fast, reference, torch.randn(2, 4, 7, 9, 11, device=device))
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_a_traced_gradient_penalty(device):
+    def penalty_grad(x, w):
+        (grad,) = torch.autograd.grad(convolt.conv2d(x, w).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), w)[0].detach()
+
+    x, w = (torch.randn(2, 4, n, n, device=device, requires_grad=True) for n in (5, 3))
+    torch.testing.assert_close(compiled(penalty_grad)[0](x, w), penalty_grad(x, w))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_masked_batch_trains_channels_last(device):
+    def loss(x, w):
+        return convolt.conv2d(x[x[:, 0, 0, 0] > 0], w).sum()
+
+    x = torch.randn(5, 4, 5, 6, device=device)
+    w = convolt.to_channels_last(torch.randn(2, 4, 3, 3, device=device)).requires_grad_()
+    ours, eager = (torch.autograd.grad(each(x, w), w) for each in (compiled(loss)[0], loss))
+    torch.testing.assert_close(ours, eager)
+
+
+def test_an_exported_backward_pass_holds_no_private_operator(device):
+    class Loss(convolt.nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).sin().sum()
+
+    x = torch.randn(2, 4, 5, 6, device=device)
+    program = _export_forward_backward(torch.export.export(Loss(4, 4, 3).to(device), (x,)))
+    names = {str(node.target) for node in program.graph.nodes}
+    assert {n for n in names if re.match("convolt|prims", n)} == {"convolt.convolution.default"}
 
 
 @pytest.mark.gpu

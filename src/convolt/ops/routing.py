@@ -113,6 +113,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_compiling_to_run() -> bool:
+    """Whether `torch.compile` is making a graph, which no one stores but its own cache."""
+    return torch._guards.CompileContext.try_get() is not None and not is_exporting()
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

@@ -83,7 +83,8 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
         return False
     extent = 0
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        if strides[axis] < extent or shape[axis] == 0 or (axis == 0 and extent == strides[1]):
+        is_empty = type(shape[axis]) is int and shape[axis] == 0  # a mask's count cannot be asked
+        if strides[axis] < extent or is_empty or (axis == 0 and extent == strides[1]):
             return False
         extent = strides[axis] * shape[axis]
     return True
