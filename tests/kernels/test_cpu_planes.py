@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 
+import numba
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ import convolt
 from convolt.algorithms import planes
 from convolt.check.convolutions import convolution
 from convolt.check.draws import Dice
+from convolt.kernels.cpu import vectors
+from convolt.kernels.cpu.bundles import add_products
+from convolt.kernels.cpu.pointers import pointer_to
 from convolt.planning import cache
 from convolt.planning.choice import choose
 from convolt.planning.options import Options
@@ -149,6 +153,20 @@ def test_a_vast_padding_is_not_written_out():
     assert "write out the padding" in planes.why_not(sparse.problem(Pass.FORWARD, CPU))
 
 
+def test_products_are_added_without_a_masked_store():
+    @numba.njit
+    def add(address, cells, real_lanes):
+        kept = pointer_to(address, cells.dtype)
+        one = vectors.zeros(kept, 1)
+        total, factor = vectors.load(kept, one), vectors.load(kept + vectors.lanes(one), one)
+        vectors.store(kept, add_products(total, factor, factor, real_lanes))
+
+    cells = torch.full((64,), 3.0).numpy()
+    add(cells.ctypes.data, cells, 2)
+    assert cells.tolist() == [12] * 2 + [3] * 62
+    assert "maskmov" not in add.inspect_asm(add.signatures[0])  # which is slow on Zen
+
+
 def chosen(case, computes, **options):
     return choose(case.problem(computes, CPU), Options(**options)).algorithm
 
@@ -168,6 +186,16 @@ def test_the_default_choice(computes, monkeypatch):
     assert chosen(large, computes) == "vendor"
     with pytest.raises(ValueError, match=r"convolt\[cpu\]"):
         chosen(large, computes, vendor=False)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [("AVX512", "depthwise"), ("AVX2", "vendor")])
+def test_strides_and_long_1d_windows_gain_only_on_wide_registers(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    strided = replace(DEPTHWISE, size=(80, 80), stride=2, groups=128)
+    long = replace(DEPTHWISE, size=(800,), kernel=25, before=12, groups=256)
+    assert chosen(strided, Pass.FORWARD) == chosen(strided, Pass.INPUT_GRAD) == expected
+    assert chosen(long, Pass.INPUT_GRAD) == expected
+    assert chosen(strided, Pass.WEIGHT_GRAD) == chosen(long, Pass.FORWARD) == "depthwise"
 
 
 @pytest.mark.parametrize("taps", [3, 4])

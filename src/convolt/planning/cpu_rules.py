@@ -1,4 +1,4 @@
-"""Where our CPU kernels beat oneDNN, fitted on one x86 processor."""
+"""Where our CPU kernels beat oneDNN, fitted on x86 processors with AVX2 and AVX-512."""
 
 import math
 
@@ -64,6 +64,12 @@ def _beats_transposing(problem: ConvProblem) -> bool:
         return True
     if problem.computes is Pass.WEIGHT_GRAD:
         return row >= stride * _FULL_ROW
+    if (stride > 1 or window.kernel[-1] >= _LONG_ROW) and not _has_avx512():
+        return False  # splitting phases, or a load for each tap, then costs more than transposing
     if problem.computes is Pass.FORWARD:
         return row >= _FULL_ROW and math.prod(window.kernel) <= _MOST_TAPS
     return row >= _FULL_ROW or (stride == 1 and window.rank == 2 and window.kernel[-1] < _LONG_ROW)
+
+
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"

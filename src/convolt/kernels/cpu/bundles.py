@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from convolt.kernels.cpu.casts import call_llvm, cell_type
-from convolt.kernels.cpu.compiler import REGISTER_BYTES
+from convolt.kernels.cpu.compiler import HAS_MASK_REGISTERS, REGISTER_BYTES
 from convolt.kernels.cpu.vectors import broadcast, some_lanes
 
 _INDEX = ir.IntType(32)
@@ -78,12 +78,17 @@ def add_products(_: Any, total: Any, left: Any, right: Any, real_lanes: Any) -> 
     """One register, plus the products of two vectors' registers in its first `real_lanes`."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        sums = values[0]
-        for pair in zip(*(_split(builder, value, left) for value in values[1:3]), strict=True):
+        pairs = list(zip(*(_split(builder, value, left) for value in values[1:3]), strict=True))
+        sums = values[0] if HAS_MASK_REGISTERS else builder.fmul(*pairs.pop(0))
+        for pair in pairs:
             sums = call_llvm(builder, "fmuladd", *pair, sums)
         lanes = ir.VectorType(_INDEX, total.lanes)(list(range(total.lanes)))
         limit = broadcast(builder, builder.trunc(values[3], _INDEX), total.lanes)
-        return builder.select(builder.icmp_signed("<", lanes, limit), sums, values[0])
+        is_real = builder.icmp_signed("<", lanes, limit)
+        if HAS_MASK_REGISTERS:
+            return builder.select(is_real, sums, values[0])
+        # LLVM would turn that choice into AVX's masked store, which takes a dozen clocks on Zen.
+        return builder.fadd(values[0], builder.select(is_real, sums, sums.type(None)))
 
     return total(total, left, right, types.int64), emit
 

@@ -17,6 +17,7 @@ _TRIPLE, _MODEL, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _HAS_AVX512, _HAS_AVX = (feature in _FEATURES.split(",") for feature in ("+avx512f", "+avx"))
 REGISTER_BYTES = 64 if _HAS_AVX512 else 32 if _HAS_AVX else 16
 REGISTERS = 32 if _HAS_AVX512 or _TRIPLE.startswith(("aarch64", "arm64")) else 16
+HAS_MASK_REGISTERS = _HAS_AVX512
 
 # Kernels allocate nothing and raise nothing, so they count no references and check no divisors.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}

@@ -19,12 +19,12 @@ from convolt.kernels.cpu.bundles import (
     store_alternate,
     store_bundle,
 )
-from convolt.kernels.cpu.compiler import REGISTERS, inlined
+from convolt.kernels.cpu.compiler import inlined
 from convolt.kernels.cpu.pointers import Pointer, address_of, claim, clear, pointer_to, prefetch
 from convolt.kernels.cpu.vectors import add, lanes, load, multiply_add, splat, store, zeros
 from convolt.problems.device import CPU_LINE_BYTES
 
-BUNDLE = REGISTERS // 4  # two bundles are live at once
+BUNDLE = 8  # sums that keep two multipliers busy; faster than 4 even where some registers spill
 _BLOCK = 1024  # bundles, whose sum loses little in the operands' dtype
 
 Array = Any
