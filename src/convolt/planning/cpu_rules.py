@@ -72,4 +72,5 @@ def _beats_transposing(problem: ConvProblem) -> bool:
 
 
 def _has_avx512() -> bool:
+    """Asked of torch, since `kernels.cpu.compiler` needs Numba, which may not be installed."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
