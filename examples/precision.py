@@ -99,13 +99,13 @@ def milliseconds(model: nn.Module, batch: Tensor) -> float:
     return 1000 * statistics.median(times)
 
 
-def count_quantized(model: nn.Module) -> str:
-    """A layer that has run in 8 bits keeps a snapshot of its quantised weight."""
+def count_quantized(model: nn.Module, batch: Tensor) -> str:
+    """The profiler shows each input that an accelerated layer quantises."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(batch)
     layers = [each for each in model.modules() if isinstance(each, nn.Conv2d | EightBitConv)]
-    count = sum(
-        isinstance(layer, EightBitConv) or any("quantized" in name for name in vars(layer))
-        for layer in layers
-    )
+    count = sum(event.name == "convolt.quantize" for event in profile.events())
+    count += sum(isinstance(layer, EightBitConv) for layer in layers)
     return f"{count} of {len(layers)}"
 
 
@@ -165,7 +165,7 @@ def main() -> None:
     def report(name: str, variant: nn.Module, *, timed: bool = True) -> None:
         figures = accuracy(classify(variant, batches), bf16, float32, confident)
         duration = f"{milliseconds(variant, batches[0]):.2f}" if timed else ""
-        print_row(name, count_quantized(variant), *figures, duration)
+        print_row(name, count_quantized(variant, batches[0]), *figures, duration)
 
     print(f"{MODEL} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}, channels-last")
     print(f"{len(images)} crops of {len(photos)} photos, in batches of {arguments.batch_size}")

@@ -46,7 +46,7 @@ CASES = [
 
 def train(model):
     """The outputs of each step, which show the steps before, and of inference after each."""
-    model.eval()  # as with frozen norms; `train()` would drop any stale snapshot
+    model.eval()  # as with frozen norms
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     generator, outputs = torch.Generator().manual_seed(dist.get_rank()), []
     for x in torch.randn(3, 2, 3, 12, 12, generator=generator):
@@ -71,8 +71,6 @@ def run_cases(rank, store):
         wrap = WRAPPERS[name]
         model = wrap(small_model(), lambda model, o=options: convolt.accelerate(model, **o))
         results.append((train(model), expected, convolt.report(model)))
-        if name != "DDP":  # no rank keeps a whole folded weight
-            assert not [key for key in vars(model[0]) if "snapshot" in key]
     dist.destroy_process_group()
     return results
 

@@ -25,6 +25,26 @@ def convolves_with(model, *args, **kwargs):
     return seen.libraries
 
 
+def _through_numpy(tensor):
+    if tensor.is_cuda:  # DLPack shares its memory as NumPy does a CPU's
+        torch.from_dlpack(tensor.detach()).mul_(2).add_(0.5)
+    else:
+        array = tensor.detach().numpy()
+        array[...] = 2 * array + 0.5
+
+
+def _as_adapters_merge(tensor):
+    tensor.data += tensor.data + 0.5
+
+
+# Ways to turn `t` into `2 * t + 0.5` that leave the tensor's version as it is.
+WRITES = {
+    "in place": _as_adapters_merge,
+    "new data": lambda tensor: setattr(tensor, "data", 2 * tensor.data + 0.5),
+    "shared memory": _through_numpy,
+}
+
+
 def in_float64(model):
     """An independent copy on the CPU, to serve as the reference."""
     return copy.deepcopy(model).to("cpu", torch.float64)

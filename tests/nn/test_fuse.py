@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from nn.layer_checks import assert_close, assert_matches, in_float64, is_channels_last, reloaded
+from nn.layer_checks import (
+    WRITES,
+    assert_close,
+    assert_matches,
+    in_float64,
+    is_channels_last,
+    reloaded,
+)
 
 
 def norm(rank=2, **settings):
@@ -200,12 +207,6 @@ def _train(model):
     model.bn1.eval()
 
 
-def _write_through_data(model):
-    model.train()
-    model.conv1.weight.data.mul_(2)
-    model.eval()
-
-
 def _step_fused(model):
     for parameter in model.bn1.parameters():
         parameter.grad = torch.ones_like(parameter)
@@ -218,7 +219,6 @@ EDITS = {
     "new bias": lambda m: setattr(m.conv1, "bias", nn.Parameter(m.conv1.bias * 2)),
     "statistics": _train,
     "eps": lambda m: setattr(m.bn1, "eps", 0.5),
-    "training": _write_through_data,
     "training norm": lambda m: m.bn1.train(),
     "load": lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
     "round trip": lambda m: [m.to(dtype) for dtype in (torch.bfloat16, m.conv1.weight.dtype)],
@@ -251,18 +251,20 @@ def test_loading_into_inference_tensors(device):
 
 
 @torch.no_grad()
-def test_a_snapshot_is_kept_until_the_next_accelerate(device, calls):
-    model, reference, x = prepare(stack(), device)
-    model(x), model(x)
-    torch.optim.SGD(conv().parameters()).step()
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_any_write_to_any_tensor_takes_effect(kind, write, device, monkeypatch):
+    model, reference, x = prepare(nn.Sequential(kind(4, 4, 3), norm(), nn.SiLU()), device)
     model(x)
-    assert calls[0].weight is calls[1].weight is calls[2].weight
-    assert list(model.state_dict()) == list(reference.state_dict())
-    assert len(list(model.buffers())) == len(list(reference.buffers()))
-    assert_same(model[0], reference[0], x)
-    for twin in (model, reference):
-        twin[1].bias.data.add_(1)
-    assert_same(convolt.accelerate(model, fuse=True), reference, x)
+    for tensors in zip(
+        *[[*m.parameters(), *m.buffers()][:6] for m in (model, reference)], strict=True
+    ):
+        for tensor in tensors:
+            WRITES[write](tensor)
+        expected = reference(x.cpu().double())
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "batch_norm", None)  # the norm is still fused
+            assert_close(model(x), expected)
 
 
 def test_global_hooks_see_every_child(device, calls):
@@ -325,7 +327,6 @@ def test_copies_stay_fused_when_the_model_does_not(duplicate, undo, device, call
     assert_same(model, reference, x)
     twin = duplicate(model)
     assert type(undo(model)) is Block
-    assert b"snapshot" not in pickle.dumps(model)
     assert (b"convolt" in pickle.dumps(model)) == (undo is convolt.accelerate)
     nn.init.zeros_(model.conv1.weight)
     calls.clear()

@@ -11,7 +11,7 @@ from torch import nn
 import convolt
 from convolt.nn import acceleration
 from convolt.planning import quantize
-from nn.layer_checks import assert_matches, in_float64, reloaded
+from nn.layer_checks import WRITES, assert_matches, in_float64, reloaded
 
 pytestmark = pytest.mark.usefixtures("quantizing_always_pays")
 
@@ -64,7 +64,6 @@ def test_values_dtype_and_memory_order(cls, precision, device, calls):
     assert_near(y, reference, x, precision)
     assert y.dtype == torch.bfloat16
     assert [call.weight.dtype for call in calls] == [DTYPES[precision]] * 3
-    assert len({call.weight.data_ptr() for call in calls}) == 1
     assert calls[0].weight.stride(1) == 1
 
 
@@ -104,18 +103,18 @@ def test_other_calls_keep_their_precision(device, calls, monkeypatch):
 
 
 @torch.no_grad()
-def test_snapshots_follow_the_weight(device):
-    layer, reference, x = prepare(nn.Conv2d(16, 16, 3), device)
-    for edit in (
-        lambda m: m.weight.neg_(),
-        lambda m: m.load_state_dict({k: v * 2 for k, v in m.state_dict().items()}),
-        lambda m: (m.train(), m.weight.data.neg_(), m.eval()),
-        lambda m: [m.to(dtype) for dtype in (torch.float16, m.weight.dtype)],
-    ):
-        layer(x)
-        edit(layer), edit(reference)
-        assert_near(layer(x), reference, x)
-    assert list(layer.state_dict()) == ["weight", "bias"]
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("fuse", [False, True])
+def test_any_write_to_any_tensor_takes_effect(fuse, write, device, calls):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16))
+    model, reference, x = prepare(model, device, fuse=fuse)
+    model(x)
+    tensors = [[*each.parameters(), *each.buffers()][:6] for each in (model, reference)]
+    for pair in zip(*tensors, strict=True):
+        for tensor in pair:
+            WRITES[write](tensor)
+        assert_near(model(x), reference, x)
+    assert {call.weight.dtype for call in calls} == {torch.int8}
 
 
 @torch.no_grad()
@@ -135,7 +134,6 @@ def test_a_graph_derives_its_own_weights(cls, precision, device):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     exported = torch.export.export(layer, (x,)).module()
-    assert b"snapshot" not in pickle.dumps(layer)
     for other in (compiled, exported):
         torch.testing.assert_close(other(x), layer(x))
     layer.weight.data.neg_(), reference.weight.neg_()

@@ -11,6 +11,7 @@ import convolt
 # `torch.save(build())` by release 0.1. Never write it again: for a new format, add a file.
 STORED = Path(__file__).with_name("model-0.1.pt")
 STORED_FUSED = Path(__file__).with_name("fused-model-0.1.pt")  # likewise, of `build_fused()`
+STORED_USED = Path(__file__).with_name("used-model-0.1.pt")  # and of `build_used()`
 
 NAMES = [f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose") for rank in (1, 2, 3)]
 CAUSAL_NAMES = ["CausalConv1d", "CausalConv3d"]
@@ -36,6 +37,17 @@ def build_fused():
     return convolt.accelerate(model.eval(), fuse=True, precision="int8")
 
 
+@torch.no_grad()
+def build_used():
+    """Release 0.1 reordered such a model's weights, and left attributes on it at the first call."""
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
+    model[0].weight.copy_(torch.linspace(-1, 2, 24).view(3, 2, 2, 2))
+    model[0].bias.fill_(1)
+    convolt.accelerate(model.eval(), fuse=True, channels_last=True)(torch.ones(1, 2, 3, 3))
+    return model
+
+
 def test_a_stored_model_opens_and_runs():
     model = torch.load(STORED, weights_only=False)
     assert [type(layer) for layer in model.values()] == [type(layer) for layer in build().values()]
@@ -59,6 +71,17 @@ def test_a_stored_fused_model_opens_and_runs():
     assert model["block"][0]._convolt_precision == fresh["block"][0]._convolt_precision
     assert model["CausalConv1d"].step(x)[0].tolist() == [[[12, 34, 56]] * 2]
     assert type(convolt.restore(model)["block"]) is torch.nn.Sequential
+
+
+@torch.no_grad()
+def test_a_stored_model_that_had_run_follows_its_weights():
+    model, plain = torch.load(STORED_USED, weights_only=False), convolt.restore(build_used())
+    x = torch.randn(2, 2, 5, 5)
+    for _ in range(2):
+        torch.testing.assert_close(model(x), plain(x))
+        for each in (model, plain):
+            each[0].weight.data.neg_()
+    torch.testing.assert_close(convolt.restore(model)(x), plain(x))
 
 
 def test_pickles_name_no_inner_module():

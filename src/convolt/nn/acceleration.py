@@ -24,7 +24,6 @@ from convolt.nn.classes import (
 )
 from convolt.nn.layer_calls import PRECISION, PRECISIONS
 from convolt.nn.routing import CHANNELS_LAST
-from convolt.nn.snapshots import forget_snapshots
 
 Model = TypeVar("Model", bound=Module)
 
@@ -104,7 +103,6 @@ def _check_precision(precision: object, layers: Sequence[Module]) -> None:
 def _leave_precision(layers: list[Module]) -> None:
     for layer in layers:
         vars(layer).pop(PRECISION, None)
-        forget_snapshots(layer)
 
 
 def _enter_channels_last(model: Module, layers: list[Module]) -> None:

@@ -20,7 +20,6 @@ from convolt.nn.fusion import fused_forward
 from convolt.nn.own_forwards import subclass_forward, wrapper_forward
 from convolt.nn.plain_code import Reading, attribute_values, read_forward
 from convolt.nn.roles import PARENTS
-from convolt.nn.snapshots import KeepsSnapshots
 
 _CONVOLUTIONS: dict[type[Module], type[Module]] = {
     torch.nn.Conv1d: conv.Conv1d,
@@ -192,7 +191,7 @@ def _derive(original: type[Module]) -> type[Module]:
     if original is base:
         bases = (replacement,)
     elif base in _CONVOLUTIONS and has_own_forward(original):
-        bases = (KeepsSnapshots, original)
+        bases = (original,)
         namespace["forward"] = _with_own_code(subclass_forward(original), original)
     else:  # the replacement also serves any `super().forward`
         bases = (original, replacement)

@@ -13,10 +13,9 @@ from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
 from convolt.nn.layer_calls import Call
 from convolt.nn.redirect import convolve_or_hand_over
 from convolt.nn.routing import convolve, wants_channels_last
-from convolt.nn.snapshots import KeepsSnapshots
 
 
-class _Layer(KeepsSnapshots, _ConvNd):
+class _Layer(_ConvNd):
     """What all six layers share. It holds torch's attributes and no others.
 
     That lets an instance of torch's layer take on the class, and a later release open its pickle.

@@ -1,58 +1,34 @@
-"""A layer's weights with a batch norm folded in, or quantised, or both."""
+"""A layer's weights with a batch norm folded in, or quantised, or both.
 
-from typing import Any, NamedTuple
+They are derived at each call: a write through `.data` or NumPy leaves no trace on a tensor.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from convolt.nn.snapshots import Tensors, snapshot
 from convolt.problems.epilogue import LARGEST
 
 
-class Norm(NamedTuple):
-    """An eval-mode batch norm that follows a layer."""
-
-    name: str  # tells a shared layer's norms apart
-    module: Any
-
-
-def folded_weights(layer: Module, weight: Tensor, bias: Tensor | None, norm: Norm) -> Any:
-    """The weight and bias with which the layer alone gives the norm's result."""
-
-    def derive() -> Tensors:
-        wide_weight, wide_bias = _fold(layer, weight, bias, norm.module)
-        # The weight's memory order decides the result's.
-        return torch.empty_like(weight).copy_(wide_weight), wide_bias.to(weight.dtype)
-
-    sources = (weight, bias, *_tensors_of(norm.module))
-    return snapshot(layer, f"folded_{norm.name}", sources, norm.module.eps, derive)
+def folded_weights(
+    layer: Module, weight: Tensor, bias: Tensor | None, norm: Module
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias with which the layer alone gives an eval-mode batch norm's result."""
+    wide_weight, wide_bias = _fold(layer, weight, bias, norm)
+    # The weight's memory order decides the result's.
+    return torch.empty_like(weight).copy_(wide_weight), wide_bias.to(weight.dtype)
 
 
 def quantized_weights(
-    layer: Module, weight: Tensor, bias: Tensor | None, norm: Norm | None, dtype: torch.dtype
+    layer: Module, weight: Tensor, bias: Tensor | None, norm: Module | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The channels-last 8-bit weight, its scale for each output channel, and the bias."""
-
-    def derive() -> Tensors:
-        if norm is None:
-            return *_quantize(weight.float(), dtype), None
-        wide_weight, wide_bias = _fold(layer, weight, bias, norm.module)
-        return *_quantize(wide_weight, dtype), wide_bias
-
-    kept: Any
     if norm is None:
-        kept = snapshot(layer, "quantized", (weight,), dtype, derive)
-    else:
-        sources = (weight, bias, *_tensors_of(norm.module))
-        kept = snapshot(layer, f"quantized_{norm.name}", sources, (dtype, norm.module.eps), derive)
-        bias = kept[2]
-    return kept[0], kept[1], bias
-
-
-def _tensors_of(norm: Module) -> Tensors:
-    # Training updates the statistics without changing their version, but it counts the batch.
-    return *norm._parameters.values(), *norm._buffers.values()
+        return *_quantize(weight.float(), dtype), bias
+    wide_weight, wide_bias = _fold(layer, weight, bias, norm)
+    return *_quantize(wide_weight, dtype), wide_bias
 
 
 def _fold(layer: Any, weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:

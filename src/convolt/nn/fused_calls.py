@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convolt.functional.layers import is_like_result
-from convolt.nn.derived_weights import Norm, folded_weights
+from convolt.nn.derived_weights import folded_weights
 from convolt.nn.layer_calls import (
     Call,
     convolve_batch,
@@ -28,7 +28,7 @@ def run_fused(
     """`activation(norm(layer(input)))`."""
     layer, norm = parent._modules[name], _norm(norm_parent, norm_name)
     if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
-        return _activated(layer(input) if norm is None else norm.module(layer(input)), activation)
+        return _activated(layer(input) if norm is None else norm(layer(input)), activation)
     if layer.transposed:
         weight, bias = layer._parameters["weight"], layer._parameters["bias"]
         if norm is not None:
@@ -63,8 +63,8 @@ def run_fused_sum(
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
 
 
-def _norm(parent: Any, name: str | None) -> Norm | None:
-    return None if name is None else Norm(name, parent._modules[name])
+def _norm(parent: Any, name: str | None) -> Any:
+    return None if name is None else parent._modules[name]
 
 
 def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:

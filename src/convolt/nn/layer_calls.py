@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from convolt.functional import arguments
 from convolt.functional.layers import layer_conv, quantized, quantizing_pays
-from convolt.nn.derived_weights import Norm, folded_weights, quantized_weights
+from convolt.nn.derived_weights import folded_weights, quantized_weights
 from convolt.nn.routing import convolve, wants_channels_last
 from convolt.ops.routing import autocast_dtype, records_derivatives
 from convolt.planning.tasks import is_channels_last
@@ -49,7 +49,7 @@ def convolve_batch(
     channels_last: bool,
     *,
     history: Tensor | None = None,
-    norm: Norm | None = None,
+    norm: Module | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
@@ -96,7 +96,7 @@ def result_is_channels_last(layer: Module, call: Call, input_is_channels_last: b
 
 def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:
     input, weight = call.input, call.weight
-    # A computed weight is new at each call, so nothing would show that its snapshot is stale.
+    # A subclass may also convolve with something else, such as a fixed blur.
     if layer.training or weight is not layer._parameters.get("weight"):
         return False
     if records_derivatives(input, weight, call.bias) or (
@@ -115,7 +115,7 @@ def _convolve_quantized(
     call: Call,
     channels_last: bool,
     history: Tensor | None,
-    norm: Norm | None,
+    norm: Module | None,
     residual: Tensor | None,
     activation: str | None,
 ) -> Tensor:
