@@ -108,6 +108,7 @@ def compile_kernel(build: KernelBuild) -> Any:
     options = {
         "num_warps": build.resources.warps,
         "maxnreg": build.resources.registers,
+        "enable_fp_fusion": True,  # no longer the default from Triton 3.10 on
         "sanitize_overflow": False,  # checks that slow the compile, and run only in debug mode
     }
     target = GPUTarget("cuda", build.capability, 32)

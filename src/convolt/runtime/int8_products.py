@@ -1,6 +1,6 @@
 """Keeping int8 products in flight on Hopper.
 
-Triton 3.6 lets only products with float32 sums run on while a loop starts its next step, so int8
+Triton lets only products with float32 sums run on while a loop starts its next step, so int8
 ones leave the tensor cores idle in between. But Hopper's int8 and fp8 instructions take the same
 operands and registers. A kernel can therefore be compiled for fp8, and have that one instruction
 replaced; its float32 sums then hold the bits of int32 ones.
@@ -21,9 +21,9 @@ _FP8_PRODUCT = re.compile(r"(wgmma\.mma_async[\w.]+)\.f32\.e4m3\.e4m3( [^;]+), 1
 
 
 def can_pose_as_fp8(device: Device) -> bool:
-    import triton
+    from convolt.compat.triton import INT8_CAN_POSE_AS_FP8
 
-    return device.capability == 90 and not device.interpreted and triton.__version__[:4] == "3.6."
+    return device.capability == 90 and not device.interpreted and INT8_CAN_POSE_AS_FP8
 
 
 class _Hook:
@@ -34,17 +34,25 @@ class _Hook:
         self._threads: set[int] = set()
         self._outer: Any = None
 
-    def __call__(self, backend: Any, stages: dict[str, Any], *others: Any) -> None:
-        if self._outer is not None:
-            self._outer(backend, stages, *others)
+    def __call__(self, *arguments: Any) -> Any:
+        """Without arguments, Triton asks what to add to its cache's key.
+
+        That is nothing, since a kernel that poses has a constant that says so.
+        """
+        answer = ("", "") if self._outer is None else self._outer(*arguments)
+        if arguments and threading.get_ident() in self._threads:
+            self._replace_products(stages=arguments[1])
+        return answer
+
+    @staticmethod
+    def _replace_products(stages: dict[str, Any]) -> None:
         make_ptx = stages["ptx"]
 
         def replacing(source: str, metadata: dict[str, Any]) -> str:
             ptx, metadata[MARK] = _FP8_PRODUCT.subn(r"\1.s32.s8.s8\2;", make_ptx(source, metadata))
             return ptx
 
-        if threading.get_ident() in self._threads:
-            stages["ptx"] = replacing
+        stages["ptx"] = replacing
 
     @contextlib.contextmanager
     def for_this_thread(self) -> Iterator[None]:

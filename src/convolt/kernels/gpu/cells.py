@@ -105,7 +105,13 @@ def load_four(pointer: tl.tensor) -> tl.tuple:
             values += (tl.load(pointer + i),)
     else:
         text: tl.constexpr = "ld.global.nc.L1::evict_last.v4.f32 {$0, $1, $2, $3}, [$4];"
-        kinds: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
         address = pointer.to(tl.int64, bitcast=True)
-        values = tl.inline_asm_elementwise(text, "=f,=f,=f,=f,l", [address], kinds, False, 1)
+        values = tl.inline_asm_elementwise(
+            text,
+            "=f,=f,=f,=f,l",
+            [address],
+            (tl.float32, tl.float32, tl.float32, tl.float32),
+            False,
+            1,
+        )
     return values

@@ -11,7 +11,10 @@ Each warp has its own product, in a batch, which is also what keeps Triton from 
 import triton
 import triton.language as tl
 
+from convolt.compat.triton import JOIN_WIDENS_OPERANDS
 from convolt.kernels.gpu.sources import round_to_tf32
+
+_JOINED_BITS = tl.constexpr(64 if JOIN_WIDENS_OPERANDS else 32)
 
 
 @triton.constexpr_function
@@ -33,10 +36,11 @@ def roles(
 def operand(values: tl.tensor, WARPS: tl.constexpr, JOINED: tl.constexpr) -> tl.tensor:
     """[eights * lanes, depths] as [WARPS, rows, depth]: row `8 * value + quad` of each warp.
 
-    A lane holds 4 bytes of neighbouring depths, or 8 where `tl.join` led to either operand.
+    A lane holds 4 bytes of neighbouring depths; before Triton 3.8, 8 where `tl.join` led to either
+    operand.
     """
     eights: tl.constexpr = values.shape[0] // (WARPS * 32)
-    held: tl.constexpr = (64 if JOINED else 32) // values.dtype.primitive_bitwidth
+    held: tl.constexpr = (_JOINED_BITS if JOINED else 32) // values.dtype.primitive_bitwidth
     tile = values.reshape(eights, WARPS, 8, 4, values.shape[1] // held, held)
     tile = tile.permute(1, 0, 2, 4, 3, 5).reshape(WARPS, eights * 8, values.shape[1] * 4)
     return round_to_tf32(tile) if values.dtype == tl.float32 else tile

@@ -53,8 +53,9 @@ def read_words(address: tl.tensor) -> tl.tuple:
             words += (read(address + 4 * i, tl.int32),)
     else:
         text: tl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
-        kinds: tl.constexpr = (tl.int32, tl.int32, tl.int32, tl.int32)
-        words = tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [address], kinds, False, 1)
+        words = tl.inline_asm_elementwise(
+            text, "=r,=r,=r,=r,r", [address], (tl.int32, tl.int32, tl.int32, tl.int32), False, 1
+        )
     return words
 
 
