@@ -29,7 +29,7 @@ X, W = torch.zeros(2, 4, 8, 8), torch.zeros(6, 4, 3, 3)
         ({"bias": True}, TypeError, ["bias", "bool"]),
         ({"stride": 0}, ValueError, ["stride=0"]),
         ({"stride": 1.5}, TypeError, ["stride=1.5"]),
-        ({"stride": [1, 2, 3]}, ValueError, ["stride=(1, 2, 3)", "2 spatial axes"]),
+        ({"stride": [1, 2, 3]}, ValueError, ["stride=[1, 2, 3]", "2 spatial axes"]),
         ({"stride": {1}}, TypeError, ["stride={1}"]),
         ({"dilation": (1, -1)}, ValueError, ["dilation=(1, -1)"]),
         ({"groups": 0}, ValueError, ["groups=0"]),

@@ -22,7 +22,7 @@ PLAIN |= {"flip": False, "layout": None, "output_padding": 0, "size": None}
 def arguments(name="conv2d", input=(2, 4, 9, 8), dtype=torch.float32, options="", **changes):
     weight = (4, 4, 3, 3)
     settings = tuple((PLAIN | changes).values())
-    return torch_arguments(FORMS[name], input, weight, dtype, settings, options)
+    return torch_arguments(FORMS[name], input, weight, dtype, options, settings)
 
 
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
@@ -34,7 +34,7 @@ def test_torch_is_told_the_same_layer(name):
         if name == "conv_transpose1d" and padding == 2:
             settings["output_padding"] = stride - 1
         w, raw = torch.randn(4, 2, taps), tuple((PLAIN | settings).values())
-        if rest := torch_arguments(FORMS[name], x.shape, w.shape, x.dtype, raw, ""):
+        if rest := torch_arguments(FORMS[name], x.shape, w.shape, x.dtype, "", raw):
             told += 1
             general = getattr(convolt, name)(x, w, **settings)
             torch.testing.assert_close(torch.convolution(x, w, None, *rest), general)

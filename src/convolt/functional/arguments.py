@@ -35,13 +35,14 @@ def check_tensor(name: str, value: object) -> None:
         )
 
 
-def with_tuples(value: Any) -> Any:
-    """In place of lists, so that it can key a cache."""
-    return tuple(map(with_tuples, value)) if isinstance(value, (tuple, list)) else value
+def is_bool(value: object) -> bool:
+    return isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype is torch.bool)
 
 
 def integer(name: str, whole: object, value: Any, minimum: int) -> int:
     """Read `value`, which is the argument `whole` or an entry of it."""
+    if is_bool(value):  # most likely a flag in the wrong place
+        raise TypeError(f"{name}={whole!r} holds a bool; pass whole numbers.")
     if not isinstance(value, (int, torch.SymInt)):
         try:
             value = operator.index(value)

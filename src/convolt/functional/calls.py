@@ -1,7 +1,5 @@
 """The one route from a public convolution function to a result."""
 
-import contextlib
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +7,18 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from convolt.functional.arguments import check_tensor, with_tuples
+from convolt.functional.arguments import check_tensor
 from convolt.functional.epilogues import NO_EXTRAS, Extras, arrays_of, read_fused
 from convolt.functional.outputs import check_out, check_writable, may_overlap
+from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, Request, read_request
 from convolt.functional.small_calls import run_if_small
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
-from convolt.planning.cache import CAPACITY, execute
+from convolt.planning.cache import execute
 from convolt.planning.options import current_options
-from convolt.planning.tasks import Fused, Shape, Task, check_alike, check_device, is_channels_last
+from convolt.planning.tasks import Fused, Task, check_alike, check_device, is_channels_last
 from convolt.problems.conv import Pass
 from convolt.problems.epilogue import LARGEST
 from convolt.runtime.foreign import call_with_tensors, holds_foreign
@@ -40,7 +39,7 @@ FORMS = {
     )
 }
 
-_cached_request = functools.lru_cache(maxsize=CAPACITY)(read_request)
+read_cached = cached_by_settings(read_request)
 _autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -205,18 +204,6 @@ def _check_out_kind(
             f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype}."
         )
     check_device("out", out, form.operands[0], first)
-
-
-def read_cached(
-    form: Form, first: Shape, second: Shape, bias: Shape | None, settings: tuple[Any, ...]
-) -> Request:
-    try:
-        return _cached_request(form, first, second, bias, settings)
-    except TypeError:  # a list, which cannot be hashed, or a fault that is raised again below
-        pass
-    with contextlib.suppress(TypeError):
-        return _cached_request(form, first, second, bias, with_tuples(settings))
-    return read_request(form, first, second, bias, settings)
 
 
 def _torch_is_contiguous(form: Form, first: Tensor) -> bool:

@@ -3,8 +3,6 @@
 # The kind of array that comes back is settled at run time.
 # mypy: warn-return-any=False
 
-import contextlib
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,18 +12,18 @@ from convolt.algorithms.deform.operands import Operands
 from convolt.functional.arguments import Array, ArrayT, Padding, PerAxis, check_tensor
 from convolt.functional.deform_requests import DeformRequest, read_request
 from convolt.functional.entry import run_on_others
+from convolt.functional.request_cache import cached_by_settings
 from convolt.ops import deform_tensors
 from convolt.ops.deform import deform_by_operator, deform_directly
 from convolt.ops.routing import runs_directly
 from convolt.planning import deform as planning
-from convolt.planning.cache import CAPACITY
 
 if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild
 
 _NAMES = ("input", "offset", "weight", "bias", "mask")
 
-_cached_request = functools.lru_cache(maxsize=CAPACITY, typed=True)(read_request)
+_read_cached = cached_by_settings(read_request)
 
 
 def deform_conv(
@@ -117,7 +115,7 @@ def _stage(
             check_tensor(name, tensor)
     shapes = [None if tensor is None else tensor.shape for tensor in tensors]
     read: Any = _read_cached if direct else read_request  # symbolic sizes cannot be hashed
-    request: DeformRequest = read(*shapes, *settings)
+    request: DeformRequest = read(*shapes, settings)
 
     input, offset, weight, bias, mask = tensors
     if not request.layout.is_torch:
@@ -134,9 +132,3 @@ def _stage(
         or deform_tensors.has_channels_last(weight)
     )
     return request, operands, bias, channels_last
-
-
-def _read_cached(*shapes_and_settings: Any) -> DeformRequest:
-    with contextlib.suppress(TypeError):  # a list, or a fault that is raised again below
-        return _cached_request(*shapes_and_settings)
-    return read_request(*shapes_and_settings)

@@ -25,11 +25,9 @@ def read_request(
     weight: Shape,
     bias: Shape | None,
     mask: Shape | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    layout: Any,
+    settings: tuple[Any, ...],
 ) -> DeformRequest:
+    stride, padding, dilation, layout = settings
     input, offset, weight = tuple(input), tuple(offset), tuple(weight)
     axes = _read_layout(input, weight, layout)
     batch, channels, *size = axes.shape_to_torch(input)

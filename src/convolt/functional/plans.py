@@ -12,6 +12,7 @@ from convolt.functional.epilogues import arrays_of, extras
 from convolt.functional.filter_calls import FILTERS
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plan_kinds import NOT_PLAIN, check_kind, kind_of
+from convolt.functional.request_cache import frozen
 from convolt.functional.requests import Form, Settings
 from convolt.ops.routing import runs_directly
 from convolt.planning.cache import find
@@ -37,7 +38,8 @@ class Plan:
         self._names = [name for name in arguments if name in form.operands]
         given = {name: arguments[name] for name in Settings._fields if name in arguments}
         settings = Settings(**given, size=form.size and arguments[form.size])
-        self._settings = settings[:-1]  # as the function passes them, so that both share a choice
+        # As the function passes them, so that both share a choice.
+        self._settings = frozen(settings[:-1])
         self._scale, self._residual = arguments.get("scale"), arguments.get("residual")
         self._words = arguments.get("activation"), arguments.get("out_dtype")
 

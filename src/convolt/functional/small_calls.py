@@ -4,15 +4,14 @@ The rules would give each of their passes to cuDNN, and they take less time on t
 host. So all that counts is how few attributes are read before torch is called.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, read_request
 from convolt.ops.routing import PLAIN_TYPES, is_intercepted, runs_directly
-from convolt.planning.cache import CAPACITY
 from convolt.planning.options import Options, current_options
 from convolt.planning.tasks import Shape
 from convolt.problems.conv import Pass
@@ -48,7 +47,7 @@ def run_if_small(
     if options is None:
         options = current_options()
     try:
-        rest = torch_arguments(form, first.shape, second.shape, first.dtype, settings, options)
+        rest = torch_arguments(form, first.shape, second.shape, first.dtype, options, settings)
         if rest is None:
             return None
         result = _convolution(first, second, bias, *rest)
@@ -70,14 +69,14 @@ def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
     return None
 
 
-@functools.lru_cache(maxsize=CAPACITY)
+@cached_by_settings
 def torch_arguments(
     form: Form,
     first: Shape,
     second: Shape,
     dtype: torch.dtype,
-    settings: tuple[Any, ...],
     options: str,
+    settings: tuple[Any, ...],
 ) -> tuple[Any, ...] | None:
     """Those of `torch.convolution` after the bias, if the layer is small and torch can say it."""
     from convolt.planning.decision import leaves_to_torch

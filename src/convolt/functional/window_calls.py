@@ -1,6 +1,5 @@
 """The routes from `unfold`, `fold` and the pooling functions to a result."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convolt.functional.arguments import check_tensor, with_tuples
+from convolt.functional.arguments import check_tensor
 from convolt.functional.entry import run_on_others
 from convolt.functional.memory_order import to_channels_first, to_channels_last
+from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.window_requests import WindowRequest, read_fold, read_pool, read_unfold
 from convolt.ops.max_pool import max_pool
 from convolt.ops.routing import records_derivatives, runs_directly
 from convolt.ops.windows import lies_last, slide
-from convolt.planning.cache import CAPACITY
+from convolt.planning.tasks import Shape
 from convolt.planning.windows import beats_torch_on_cpu
 from convolt.problems.sliding import FLOATS, INTEGERS, Kind, Sliding
 
@@ -49,9 +49,9 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     """`settings` are those of `read_pool`."""
     if not isinstance(input, Tensor):
         return _on_other(call_pool, input, with_indices, *settings)
-    request = _read(read_pool, input, settings)
+    is_max = settings[2] is Kind.PICK
+    request = _read(_read_pool, input, (is_max, *settings[:2], *settings[3:]))
     sliding, layout, drop_in_rank = request.sliding, request.layout, settings[1]
-    is_max = sliding.kind is Kind.PICK
     image = input if layout is None else layout.to_torch(input)
     if not is_max and sliding.window.rank == 3 and image.is_cpu:
         is_cast = image.dtype in FLOATS[:2] and torch.is_autocast_enabled("cpu")
@@ -95,21 +95,23 @@ def _read(
     read: Callable[..., WindowRequest], input: Tensor, settings: tuple[Any, ...]
 ) -> WindowRequest:
     if runs_directly(input):  # symbolic sizes cannot be hashed
-        try:
-            return _read_cached(read, input.shape, *settings)
-        except TypeError:  # a list, which cannot be hashed, or a fault that is raised again below
-            settings = with_tuples(settings)
-            if all(type(each).__hash__ for each in settings):
-                return _read_cached(read, input.shape, *settings)
+        return _read_cached(read, input.shape, settings)
     check_tensor("input", input)
     return read(tuple(input.shape), *settings)
 
 
-@functools.lru_cache(maxsize=CAPACITY, typed=True)
+@cached_by_settings
 def _read_cached(
-    read: Callable[..., WindowRequest], shape: torch.Size, *settings: Any
+    read: Callable[..., WindowRequest], shape: torch.Size, settings: tuple[Any, ...]
 ) -> WindowRequest:
     return read(tuple(shape), *settings)
+
+
+def _read_pool(
+    shape: Shape, is_max: bool, layout: Any, drop_in_rank: int | None, *window: Any
+) -> WindowRequest:
+    """With a flag for the kind, since a cache's key holds only built-in types."""
+    return read_pool(shape, layout, drop_in_rank, Kind.PICK if is_max else Kind.AVERAGE, *window)
 
 
 def _leaves_to_torch(request: WindowRequest, image: Tensor, with_indices: bool) -> bool:
