@@ -115,4 +115,4 @@ def test_other_spellings_of_a_setting_share_its_plans():
 
     zeros = enum.StrEnum("Mode", ["ZEROS"]).ZEROS
     for stride in (torch.Size([2, 2]), (np.int32(2), torch.tensor(2)), [2, 2]):
-        assert read(stride, zeros) is read((2, 2), "zeros")
+        assert read(stride, zeros) is read(stride, "zeros") is read((2, 2), "zeros")

@@ -61,7 +61,7 @@ class Case:
 
     def expect(self, tensors):
         shapes = [None if tensors[name] is None else tensors[name].shape for name in NAMES]
-        window = read_request(*shapes, self.stride, self.padding, self.dilation, None).window
+        window = read_request(*shapes, (self.stride, self.padding, self.dilation, None)).window
         return reference.forward(**tensors, window=window)
 
     def check(self, tensors, wanted=NAMES, tolerance=None):

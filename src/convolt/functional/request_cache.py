@@ -28,8 +28,11 @@ def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.lru_cache(maxsize=CAPACITY)
     def by_encoding(known: tuple[Any, ...], encoded: bytes) -> Result:
+        settings = frozen(marshal.loads(encoded))
+        if (with_tuples := marshal.dumps(settings, _FORMAT)) != encoded:
+            return by_encoding(known, with_tuples)  # one result, since plans go by its identity
         try:
-            return read(*known, marshal.loads(encoded))
+            return read(*known, settings)
         except (TypeError, ValueError):  # also for NumPy's integers, which come back as bytes
             return _REFUSED  # type: ignore[no-any-return]
 
