@@ -24,6 +24,12 @@ def exact_blur_with_alpha(pixels):
     return np.concatenate([colours, alpha], -1)
 
 
+def exact_blur_around(pixels, holes, sigma):
+    """The holes keep their values, and the rest is averaged without them."""
+    sums, weights = exact_blur(np.where(holes, 0, pixels), sigma), exact_blur(~holes, sigma)
+    return np.divide(sums, weights, out=pixels.astype(float), where=~holes)
+
+
 def assert_close(result, exact):
     result = np.asarray(result)
     assert result.shape == exact.shape

@@ -1,12 +1,20 @@
 import pytest
 from typer.testing import CliRunner
 
+from convolt.algorithms.filters import registry
 from convolt.cli.app import app
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _on_a_quick_route(monkeypatch, device):
+    """These tests are about files, and Triton's interpreter would take most of their time."""
+    if device.type == "cpu":
+        monkeypatch.setattr(registry, "ROUTES", [r for r in registry.ROUTES if r.name == "torch"])
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ import convolt
 from blur.blur_checks import assert_blurred, noise
 from convolt.cli.images import jobs, png
 
+pytest.importorskip("imagecodecs")
+
 
 def save(name, shape=(7, 9, 3)):
     Path(name).parent.mkdir(exist_ok=True)
@@ -52,8 +54,10 @@ WRITERS = {
     "a.png": lambda name: save(name, (40, 50, 3)),
     "deep.png": lambda name: Image.fromarray(noise((40, 50), np.uint16)).save(name),
     "a.jpg": lambda name: save(name, (40, 50, 3)),
+    "a.webp": lambda name: save(name, (40, 50, 3)),
+    "a.bmp": lambda name: save(name, (40, 50, 3)),
     "a.npy": lambda name: np.save(name, STACK[0]),
-    "shaped.tif": lambda name: tifffile.imwrite(name, STACK),
+    "shaped.tif": lambda name: tifffile.imwrite(name, STACK, metadata={"axes": "ZYX"}),
     "imagej.tif": lambda name: tifffile.imwrite(name, STACK, imagej=True),
     "a.ome.tif": lambda name: tifffile.imwrite(name, STACK),
     "pages.tif": lambda name: tifffile.imwrite(name, STACK, metadata=None, compression="zlib"),
@@ -67,6 +71,13 @@ def test_a_truncated_file_is_named_and_skipped(blur, name, share):
     os.truncate(name, int(os.path.getsize(name) * share))
     assert f"Skipped {name}: " in blur(name, status=1).stderr
     assert not os.listdir("out")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_sigma_0_changes_nothing(blur, name):
+    WRITERS[name](name)
+    blur(name, "--sigma", "0")
+    assert Path("out", name).read_bytes() == Path(name).read_bytes()
 
 
 def test_the_other_files_are_still_blurred(blur):
@@ -143,6 +154,7 @@ def test_no_input_is_replaced_through_a_link(blur, make_link, target, link):
         (["--sigma", "1,1,1,1"], "1 to 3 numbers"),
         (["--layout", "ZYX"], "--layout ZYX must name"),
         (["--layout", "HHW"], "--layout HHW must name"),
+        (["--layout", "HWCA"], "--layout HWCA must name"),
         (["--layout", "NC"], "--layout NC must name"),
         (["--device", "cuda:99"], "--device cuda:99"),
     ],

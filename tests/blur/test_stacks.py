@@ -1,8 +1,5 @@
 """TIFF files and NumPy arrays, whose axes have to be told apart."""
 
-from importlib.util import find_spec
-
-import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -23,7 +20,14 @@ GREY = {"photometric": "minisblack"}
         ((3, 7, 4), GREY | {"metadata": None}, None, (0, 1, 1)),
         ((3, 7, 4), GREY | {"metadata": None}, "DHW", (1, 1, 1)),
         ((7, 9, 5), GREY, "hwc", (1, 1, 0)),
-        ((5, 1, 7, 9), GREY, None, (0, 0, 1, 1)),
+        ((5, 1, 7, 9), GREY, "FCHW", (0, 0, 1, 1)),
+        ((1, 7, 9), GREY, None, (0, 1, 1)),
+        ((7, 9, 5), GREY | {"metadata": {"axes": "YXC"}}, None, (1, 1, 0)),
+        ((7, 9, 5), GREY | {"planarconfig": "contig"}, None, (1, 1, 0)),
+        ((7, 9, 5), GREY | {"planarconfig": "contig"}, "DHW", (1, 1, 1)),
+        ((7, 9), GREY, "NW", (0, 1)),
+        ((5, 16, 16), GREY | {"volumetric": True, "metadata": None}, None, (1, 1, 1)),
+        ((5, 7, 9), GREY | {"truncate": True}, "DHW", (1, 1, 1)),
         ((5, 7, 9), {"metadata": {"axes": "ZYX"}}, None, (1, 1, 1)),
         ((5, 7, 9), {"metadata": {"axes": "ZYX"}}, "FHW", (0, 1, 1)),
         ((5, 7, 9, 3), {"photometric": "rgb"}, "DHW", (1, 1, 1, 0)),
@@ -39,6 +43,65 @@ def test_a_tiffs_axes_come_from_its_tags_or_the_layout(blur, shape, tags, layout
         assert result.series[0].axes == source.series[0].axes
         for tag in ("photometric", "planarconfig", "compression"):
             assert getattr(result.pages[0], tag) == getattr(source.pages[0], tag)
+
+
+@pytest.mark.filterwarnings("ignore:.*stored as RGB")
+@pytest.mark.parametrize(
+    ("layout", "metadata", "sigma"),
+    [
+        (None, {}, (0, 1, 1)),
+        ("CHW", {}, (0, 1, 1)),
+        ("FHW", {}, (0, 1, 1)),
+        ("DHW", {}, (1, 1, 1)),
+        (None, {"axes": "ZYX"}, (1, 1, 1)),
+        ("FHW", None, (0, 1, 1)),
+    ],
+)
+def test_a_fourth_plane_is_not_taken_for_alpha(blur, layout, metadata, sigma):
+    stack = noise((4, 64, 64), np.uint16)
+    stack[3, 8:] = 0
+    tags = {"photometric": "rgb", "planarconfig": "separate"}  # what tifffile picks for this shape
+    tifffile.imwrite("a.tif", stack, metadata=metadata, **tags)
+    blur("a.tif", *(["--layout", layout] if layout else []))
+    assert_blurred(tifffile.imread("out/a.tif"), stack, sigma)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tags"),
+    [
+        ((32, 32, 5), GREY),
+        ((8, 9, 20), GREY),
+        ((7, 9, 4), {"photometric": "rgb"}),
+        ((7, 9, 5), GREY | {"metadata": {"axes": "HWC"}}),  # not tifffile's letters
+    ],
+)
+def test_an_array_with_unnamed_axes_is_ambiguous(blur, shape, tags):
+    pixels = noise(shape, np.uint16)
+    tifffile.imwrite("a.tif", pixels, **tags)
+    assert f"shape {shape} is ambiguous" in blur("a.tif", status=1).stderr
+    blur("a.tif", "--layout", "HWC")
+    assert_blurred(tifffile.imread("out/a.tif"), pixels, (1, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("a.tif", np.uint8, []),
+        ("a.tif", np.uint16, ["--layout", "HWA"]),
+        ("a.npy", np.uint16, ["--layout", "HWA"]),
+    ],
+)
+def test_an_array_with_alpha(blur, name, dtype, options):
+    save, load = (np.save, np.load) if name == "a.npy" else (tifffile.imwrite, tifffile.imread)
+    save(name, noise((7, 9, 4), dtype))
+    blur(name, *options)
+    assert_close(load(f"out/{name}"), exact_blur_with_alpha(noise((7, 9, 4), dtype)))
+
+
+def test_the_layout_overrules_the_alpha_that_tifffile_chose(blur):
+    tifffile.imwrite("a.tif", noise((7, 9, 4)))
+    blur("a.tif", "--layout", "HWC")
+    assert_blurred(tifffile.imread("out/a.tif"), noise((7, 9, 4)), (1, 1, 0))
 
 
 @pytest.mark.parametrize("layout", ["HW", "HWC", "NCHW"])
@@ -81,42 +144,41 @@ def test_pages_of_different_sizes_keep_their_order(blur):
         assert_blurred(tifffile.imread("out/a.tiff", key=index), page, (1, 1, 0)[: page.ndim])
 
 
-def test_lzw_keeps_16_bits_of_colour_in_every_strip_and_page(blur):
-    pages = noise((2, 23, 9, 3), np.uint16)
-    options = [cv2.IMWRITE_TIFF_COMPRESSION, 5, cv2.IMWRITE_TIFF_ROWSPERSTRIP, 8]
-    cv2.imwritemulti("a.tif", list(pages), options)
-    blur("a.tif")
-    assert_blurred(tifffile.imread("out/a.tif"), pages[..., ::-1], (0, 1, 1, 0))
-
-
-@pytest.mark.parametrize(("mode", "shown"), [("1", "L"), ("P", "RGB"), ("CMYK", "CMYK")])
-def test_lzw_in_other_modes(blur, mode, shown):
-    image = Image.fromarray(noise((7, 9, 3))).convert(mode)
-    image.save("a.tif", compression="tiff_lzw")
-    blur("a.tif")
-    pixels = np.array(image.convert(shown))
-    assert_blurred(tifffile.imread("out/a.tif"), pixels, (1, 1, 0)[: pixels.ndim])
-
-
-def test_damaged_lzw_is_named(blur):
-    Image.fromarray(noise((70, 90))).save("a.tif", compression="tiff_lzw")
-    with open("a.tif", "r+b") as file:
-        file.seek(100)
-        file.write(b"\xff" * 100)
-    assert "a.tif: its pixels are damaged" in blur("a.tif", status=1).stderr
-
-
-@pytest.mark.skipif(find_spec("imagecodecs") is not None, reason="it reads them")
-def test_a_missing_codec_is_named(blur):
-    Image.fromarray(noise((8, 8))).save("a.tif", compression="jpeg")
-    assert "pip install imagecodecs" in blur("a.tif", status=1).stderr
-
-
 def test_pages_written_one_by_one_are_a_stack(blur):
     for page in noise((5, 7, 9)):
         tifffile.imwrite("a.tif", page, append=True)
     blur("a.tif", "--layout", "DHW")
-    assert_blurred(tifffile.imread("out/a.tif"), noise((5, 7, 9)), (1, 1, 1))
+    assert_blurred(tifffile.imread("out/a.tif", key=range(5)), noise((5, 7, 9)), (1, 1, 1))
+
+
+def test_a_smaller_page_is_not_taken_for_a_reduced_copy(blur):
+    pages = [noise((side, side)) for side in (256, 128, 64)]
+    with tifffile.TiffWriter("a.tif") as file:
+        for page in pages:
+            file.write(page, metadata=None)
+    blur("a.tif")
+    for index, page in enumerate(pages):
+        assert_blurred(tifffile.imread("out/a.tif", key=index), page, (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "axes", "in_subifds"),
+    [("a.ome.tif", "ZYX", True), ("a.tif", "ZYX", True), ("a.tif", "", True), ("a.tif", "", False)],
+)
+def test_each_level_of_a_pyramid_is_blurred_at_its_scale(blur, name, axes, in_subifds):
+    full = noise((5, 32, 48)) if axes else noise((32, 48))
+    levels = {1: full, 2: full[..., ::2, ::2], 4: full[..., ::4, ::4]}
+    metadata = {"axes": axes} if axes else None
+    with tifffile.TiffWriter(name) as file:
+        file.write(full, metadata=metadata, subifds=2 * in_subifds, tile=(16, 16))
+        for step in (2, 4):
+            file.write(levels[step], metadata=metadata, subfiletype=1, tile=(16, 16))
+    blur(name, "--sigma", "2")
+    with tifffile.TiffFile(f"out/{name}") as result:
+        found = [level for series in result.series for level in series.levels]
+        for level, (step, pixels) in zip(found, levels.items(), strict=True):
+            assert_blurred(level.asarray(), pixels, (2, 2 / step, 2 / step)[-full.ndim :])
+            assert level.keyframe.tile == (16, 16)
 
 
 def test_imagejs_palette_is_kept_and_its_intensities_blurred(blur):
@@ -132,6 +194,7 @@ def test_imagejs_palette_is_kept_and_its_intensities_blurred(blur):
 def test_a_tiffs_alpha_weighs_the_colours(blur, planar):
     pixels = noise((7, 9, 4), np.uint16)
     tags = {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"}
+    tags["metadata"] = None
     axis = 0 if planar else -1
     tifffile.imwrite("a.tif", np.moveaxis(pixels, -1, axis), extrasamples=["unassalpha"], **tags)
     blur("a.tif")
@@ -209,7 +272,7 @@ def test_an_empty_array_stays_so(blur):
 @pytest.mark.parametrize(
     ("array", "options", "message"),
     [
-        (np.zeros((7, 9, 3)), [], "shape (7, 9, 3) needs a --layout"),
+        (np.zeros((7, 9, 3)), [], "shape (7, 9, 3) is ambiguous, and needs a --layout"),
         (np.zeros((7, 9, 3)), ["--layout", "NHWC"], "each of its 3 axes"),
         (np.zeros((7, 9)), ["--sigma", "1,2,2"], "--sigma has 3 values"),
         (np.zeros((7, 9), complex), [], "complex128"),

@@ -1,7 +1,6 @@
 """`convolt blur`."""
 
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +11,9 @@ from typer import Option
 
 from convolt.cli.console import FAILED, INTERRUPTED, plain_console, progress_bar, refusing_bad_usage
 from convolt.cli.devices import DeviceName, find_device
-from convolt.cli.images.formats import SUFFIXES
+from convolt.cli.images.formats import FORMAT_NAMES, has_known_suffix
 from convolt.cli.images.jobs import BlurJob
+from convolt.cli.images.layouts import parse_layout
 from convolt.cli.outputs import check_outputs
 
 # Far wider than any image; a slip of the finger beyond it would run for hours.
@@ -21,7 +21,7 @@ _MOST_SIGMA = 10_000
 
 
 def blur(
-    files: Annotated[list[Path], typer.Argument(help="PNG, JPEG, TIFF and .npy files.")],
+    files: Annotated[list[Path], typer.Argument(help=f"{FORMAT_NAMES} files.")],
     sigma: Annotated[
         str, Option(help="In pixels: one number, or one for each axis, outermost first: 0.5,2,2.")
     ],
@@ -29,7 +29,7 @@ def blur(
         Path, Option("--output", "-o", help="The folder for the results; made if need be.")
     ],
     layout: Annotated[
-        str | None, Option(help="The axes of arrays and TIFF stacks: HWC, DHW, FHW...")
+        str | None, Option(help="The axes of arrays and stacks: HWC, DHW, FHW...")
     ] = None,
     device: DeviceName = None,
     max_mb: Annotated[int, Option(min=1, help="Skip files that are larger once decoded.")] = 2000,
@@ -43,7 +43,7 @@ def blur(
         inputs = list({os.path.abspath(path): path for path in files}.values())
         outputs = _outputs(inputs, output)
         job = BlurJob(
-            outputs, _sigmas(sigma), layout and _layout(layout), find_device(device), max_mb
+            outputs, _sigmas(sigma), layout and parse_layout(layout), find_device(device), max_mb
         )
         output.mkdir(parents=True, exist_ok=True)
         check_outputs(outputs.values(), inputs)
@@ -52,7 +52,7 @@ def blur(
     written = 0
     try:
         with progress_bar(status) as progress, warnings.catch_warnings():
-            # Pillow warns of damaged EXIF, which is dropped anyway, and names no file.
+            # Pillow warns of damaged EXIF, which is passed over, and names no file.
             warnings.filterwarnings("ignore", module="PIL")
             for path, fault in progress.track(job.run(inputs), len(inputs), description="files"):
                 if fault is None:
@@ -81,22 +81,11 @@ def _sigmas(text: str) -> list[float]:
     return sigmas
 
 
-def _layout(text: str) -> str:
-    layout = text.upper()
-    is_known = re.fullmatch("[NFCDHW]*[DHW][NFC]*", layout)
-    if not is_known or len(set(layout)) < len(layout):
-        raise ValueError(
-            f"--layout {text} must name each axis once, as in HWC, DHW or FCHW. D, H and W are "
-            "blurred; N (samples), F (frames) and C (channels) are not."
-        )
-    return layout
-
-
 def _outputs(inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """The result's path for each input that can have one."""
     owners: dict[str, Path] = {}
     for path in inputs:
-        if path.suffix.lower() in SUFFIXES:
+        if has_known_suffix(path):
             # Many file systems take names that differ in case for one.
             owner = owners.setdefault(path.name.casefold(), path)
             if owner != path:

@@ -33,8 +33,8 @@ def _explaining_damage() -> Iterator[None]:
     """The decoders' low-level errors do not mention the file."""
     try:
         yield
-    except (EOFError, IndexError, SyntaxError, struct.error, zlib.error) as fault:
-        raise ValueError(f"it is damaged or incomplete: {fault}") from fault
+    except (EOFError, RuntimeError, SyntaxError, struct.error, zlib.error) as fault:
+        raise ValueError(f"it cannot be decoded: {fault}") from fault
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ class BlurJob:
                 else:
                     documents[path] = document
 
+            if not any(self.sigma):
+                # Encoding again would change a JPEG's pixels, or expand a palette.
+                yield from (Outcome(path, _attempt(self._copy, path)) for path in documents)
+                return
+
             blurred = _attempt(self._blur, documents)
             if isinstance(blurred, Exception):
                 yield from (Outcome(path, blurred) for path in documents)
@@ -103,6 +108,9 @@ class BlurJob:
                     f"give 1 or {len(axes)}, or name the axes with --layout."
                 )
         return document
+
+    def _copy(self, path: Path) -> None:
+        write_atomically(self.outputs[path], path.read_bytes())
 
     def _blur(self, documents: Mapping[Path, Document]) -> dict[Path, list[Pixels]]:
         pictures = [picture for each in documents.values() for picture in each.pictures]

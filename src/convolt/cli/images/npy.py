@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from convolt.cli.images.layouts import with_layout, with_unnamed_axes
 from convolt.cli.images.pictures import Document, Header, Picture, Pixels
 
 _PLAIN_LAYOUTS = {1: "W", 2: "HW"}
@@ -18,20 +19,17 @@ def headers(path: Path) -> list[Header]:
 
 def read(path: Path, layout: str | None) -> Document:
     array = np.load(path)
-    if layout is None or len(layout) != array.ndim:
-        layout = _PLAIN_LAYOUTS.get(array.ndim)
-    if layout is None:
-        raise ValueError(
-            f"its shape {array.shape} needs a --layout that names each of its {array.ndim} axes, "
-            "such as HWC for an image or DHW for a volume."
-        )
     in_input_order = np.asfortranarray if np.isfortran(array) else np.ascontiguousarray
     if array.dtype == bool:
         array = array.astype(np.float32)  # a blurred mask holds fractions
+    if array.ndim in _PLAIN_LAYOUTS:
+        picture = with_layout(Picture(array, _PLAIN_LAYOUTS[array.ndim]), layout)
+    else:
+        picture = with_unnamed_axes(array, layout)
 
     def encode(blurred: Sequence[Pixels]) -> bytes:
         file = io.BytesIO()
         np.save(file, in_input_order(blurred[0]))
         return file.getvalue()
 
-    return Document([Picture(array, layout)], encode)
+    return Document([picture], encode)

@@ -1,28 +1,15 @@
 """What a file holds, whatever its format."""
 
-import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
 
 Pixels = NDArray[Any]
 
 SPATIAL_AXES = "DHW"
-
-# For each EXIF orientation: whether height and width swap, and the axes that are then reversed.
-_ORIENTATIONS = {
-    2: (False, "W"),
-    3: (False, "HW"),
-    4: (False, "H"),
-    5: (True, ""),
-    6: (True, "W"),
-    7: (True, "HW"),
-    8: (True, "H"),
-}
 
 
 class Picture(NamedTuple):
@@ -31,6 +18,9 @@ class Picture(NamedTuple):
     pixels: Pixels
     layout: str  # a letter for each axis; only `SPATIAL_AXES` are blurred
     alpha: int | None = None  # the place along C of an opacity that has not multiplied the colours
+    no_data: np.generic | None = None  # the value that marks a missing pixel
+    missing: Pixels | None = None  # booleans that do the same, in the shape of the pixels
+    scale: float = 1.0  # of a reduced copy, such as a pyramid's level: its width over the full one
 
     @property
     def spatial_axes(self) -> str:
@@ -47,7 +37,7 @@ class Header(NamedTuple):
 
     values: int
     dtype: np.dtype[Any]
-    has_alpha: bool = False
+    is_weighted: bool = False  # it has alpha or missing pixels
 
 
 class Format(Protocol):
@@ -57,26 +47,3 @@ class Format(Protocol):
 
     def read(self, path: Path, layout: str | None) -> Document:
         """`layout` is the user's name for the axes of stacks and arrays."""
-
-
-def orientation_of(image: Image.Image) -> int:
-    """Like a viewer, pass over EXIF that is damaged."""
-    try:
-        orientation: int = image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):
-        return 1
-    return orientation
-
-
-def swaps_axes(orientation: int) -> bool:
-    return _ORIENTATIONS.get(orientation, (False, ""))[0]
-
-
-def upright(pixels: Pixels, layout: str, orientation: int) -> Pixels:
-    """The pixels as a viewer shows them under this EXIF orientation."""
-    if orientation not in _ORIENTATIONS:
-        return pixels
-    swaps, reversed_axes = _ORIENTATIONS[orientation]
-    if swaps:
-        pixels = pixels.swapaxes(layout.index("H"), layout.index("W"))
-    return np.flip(pixels, [layout.index(axis) for axis in reversed_axes]).copy()

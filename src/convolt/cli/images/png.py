@@ -1,113 +1,106 @@
-"""PNG files. Pillow handles up to 8 bits a value; OpenCV handles 16, where Pillow drops half."""
+"""PNG files. The pixels go through imagecodecs, since Pillow cuts 16-bit colours to 8 bits."""
 
+import contextlib
 import io
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image, PngImagePlugin
-from PIL.PngImagePlugin import ChunkStream, PngImageFile, putchunk
+from PIL import PngImagePlugin
+from PIL.PngImagePlugin import PngImageFile, PngStream, putchunk
 
-from convolt.cli.images.pictures import (
-    Document,
-    Header,
-    Picture,
-    Pixels,
-    orientation_of,
-    swaps_axes,
-    upright,
-)
+from convolt.cli.images.exif import PhotoTags, photo_tags
+from convolt.cli.images.orientation import swaps_axes, upright
+from convolt.cli.images.photos import photo_header, refuse_animation
+from convolt.cli.images.pictures import Document, Header, Picture, Pixels
+
+Chunk = tuple[bytes, bytes]  # its type and its content
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 _HEADER_END = 33  # the signature and the IHDR chunk
-_BIT_DEPTH, _COLOUR_TYPE = 8, 9  # places in IHDR
-_HAS_COLOUR = 2  # a bit of the colour type
+_BIT_DEPTH, _COLOUR_TYPE = 24, 25  # places in the file
 
-# The colour space and the resolution.
-_KEPT_CHUNKS = (b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"pHYs")
+# The standard marks these as unsafe to copy to other pixels, but a blur leaves them true.
+_STILL_TRUE = (b"iCCP", b"sRGB", b"gAMA", b"cHRM", b"cICP", b"mDCV", b"cLLI", b"pCAL", b"sCAL")
+_STILL_TRUE_IN_ONE_PIXEL_FORMAT = (b"bKGD", b"sBIT")
+
+_TEXTS = (b"tEXt", b"zTXt", b"iTXt")
+_XMP = b"XML:com.adobe.xmp\0"
+_EXIF_AS_TEXT = b"Raw profile type exif\0"
 
 # Printers' profiles and Photoshop's notes outgrow the megabyte that Pillow allows a chunk.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
+# libpng warns of flaws in chunks that are only copied, and names no file.
+logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+
 
 def headers(path: Path) -> list[Header]:
-    chunks = _leading_chunks(path)
-    with PngImageFile(path) as image:
-        mode = _mode(image)
-        dtype = np.dtype(np.uint16 if _is_deep(chunks) else np.uint8)
-        return [Header(image.height * image.width * len(mode), dtype, mode.endswith("A"))]
+    with path.open("rb") as file:
+        image = PngImageFile(file)
+        refuse_animation(image)
+        file.seek(_BIT_DEPTH)
+        dtype = np.dtype(np.uint16 if file.read(1)[0] == 16 else np.uint8)
+        return [photo_header(image)._replace(dtype=dtype)]
 
 
 def read(path: Path, layout: str | None) -> Document:
-    chunks = _leading_chunks(path)
-    with PngImageFile(path) as image:
-        if image.is_animated:
-            raise ValueError("animated PNGs are not supported; save the frames as a TIFF stack.")
-        image.load()  # for 16 bits too: it explains damage, and finds EXIF after the pixels
-        orientation = orientation_of(image)
-        mode = _mode(image)
-        if _is_deep(chunks):
-            pixels = _decode_deep(path, image.info.get("transparency"))
-        else:
-            pixels = np.atleast_3d(np.array(image.convert(mode)))
-    pixels = upright(pixels, "HWC", orientation)
+    from imagecodecs import png_decode, png_encode
+
+    content = path.read_bytes()
+    pixel_format = content[_BIT_DEPTH : _COLOUR_TYPE + 1]
+    chunks, tags = _metadata(content)
+    # libpng widens palettes and few bits to 8, and makes alpha of a transparent colour.
+    pixels = upright(np.atleast_3d(png_decode(content)), "HWC", tags.orientation)
     channels = pixels.shape[-1]
 
-    kept = {name: chunks[name] for name in _KEPT_CHUNKS if name in chunks}
-    if b"pHYs" in kept and swaps_axes(orientation):
-        kept[b"pHYs"] = kept[b"pHYs"][4:8] + kept[b"pHYs"][:4] + kept[b"pHYs"][8:]
-    if channels > 2 and not chunks[b"IHDR"][_COLOUR_TYPE] & _HAS_COLOUR:
-        kept.pop(b"iCCP", None)  # OpenCV has no grey with alpha, and a grey profile fits no RGBA
+    def encode(blurred: Sequence[Pixels]) -> bytes:
+        bare = png_encode(np.ascontiguousarray(blurred[0]))
+        is_alike = bare[_BIT_DEPTH : _COLOUR_TYPE + 1] == pixel_format
+        file = io.BytesIO()
+        file.write(bare[:_HEADER_END])
+        for name, data in chunks:
+            if is_alike or name not in _STILL_TRUE_IN_ONE_PIXEL_FORMAT:
+                putchunk(file, name, data)
+        file.write(bare[_HEADER_END:])
+        return file.getvalue()
 
-    picture = Picture(pixels, "HWC", channels - 1 if mode.endswith("A") else None)
-    return Document([picture], lambda blurred: _encode(blurred, kept))
-
-
-def _leading_chunks(path: Path) -> dict[bytes, bytes]:
-    chunks = {}
-    with path.open("rb") as file:
-        file.seek(len(SIGNATURE))
-        stream = ChunkStream(file)
-        while (chunk := stream.read())[0] != b"IDAT":
-            name, _, length = chunk
-            chunks[name] = file.read(length)
-            stream.crc(name, chunks[name])
-    return chunks
+    return Document([Picture(pixels, "HWC", channels - 1 if channels in (2, 4) else None)], encode)
 
 
-def _is_deep(chunks: dict[bytes, bytes]) -> bool:
-    return chunks[b"IHDR"][_BIT_DEPTH] == 16
+def _metadata(content: bytes) -> tuple[list[Chunk], PhotoTags]:
+    """The result's ancillary chunks, from before and after the pixels."""
+    file = io.BytesIO(content)
+    file.seek(len(SIGNATURE))
+    stream = PngStream(file)
+    chunks = []
+    while (chunk := stream.read())[0] != b"IEND":
+        name, start, length = chunk
+        data = content[start : start + length]
+        is_safe_to_copy = name[:1].islower() and name[3:].islower()
+        if name == b"eXIf" or (name in _TEXTS and data.startswith((_XMP, _EXIF_AS_TEXT))):
+            with contextlib.suppress(SyntaxError):  # damaged, and so passed over
+                stream.call(name, start, length)
+        elif is_safe_to_copy or name in (*_STILL_TRUE, *_STILL_TRUE_IN_ONE_PIXEL_FORMAT, b"tIME"):
+            chunks.append((name, data))
+        file.seek(start + length + 4)  # past the checksum
+
+    tags = photo_tags(stream.im_info)
+    if swaps_axes(tags.orientation):
+        chunks = [(name, _swapped(name, data)) for name, data in chunks]
+    if tags.exif:
+        chunks.append((b"eXIf", tags.exif.removeprefix(b"Exif\0\0")))
+    if tags.xmp:
+        chunks.append((b"iTXt", _XMP + bytes(4) + tags.xmp))  # not compressed, in no language
+    return chunks, tags
 
 
-def _mode(image: Image.Image) -> str:
-    """A blur needs true colours in place of a palette's, and alpha in place of a clear colour."""
-    colours = "RGB" if image.mode in ("P", "RGB", "RGBA") else "L"
-    return f"{colours}A" if image.has_transparency_data else colours
-
-
-def _decode_deep(path: Path, clear_colour: object) -> Pixels:
-    """The colours stay in OpenCV's order, which a blur does not mind."""
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise ValueError("its pixels are damaged.")
-    if pixels.ndim == 2 and clear_colour is not None:  # OpenCV heeds it in RGB only
-        alpha = np.where(pixels == clear_colour, 0, 0xFFFF).astype(np.uint16)
-        return np.dstack([pixels, pixels, pixels, alpha])
-    return np.atleast_3d(pixels)
-
-
-def _encode(blurred: Sequence[Pixels], chunks: dict[bytes, bytes]) -> bytes:
-    (pixels,) = blurred
-    bare = io.BytesIO()
-    if pixels.dtype == np.uint16:
-        bare.write(cv2.imencode(".png", pixels)[1].data)
-    else:
-        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(bare, "PNG")
-    file = io.BytesIO()
-    file.write(bare.getbuffer()[:_HEADER_END])
-    for name, content in chunks.items():
-        putchunk(file, name, content)
-    file.write(bare.getbuffer()[_HEADER_END:])
-    return file.getvalue()
+def _swapped(name: bytes, data: bytes) -> bytes:
+    """A pixel's width and height trade places."""
+    if name == b"pHYs":
+        return data[4:8] + data[:4] + data[8:]
+    if name == b"sCAL":
+        return data[:1] + b"\0".join(data[1:].split(b"\0")[::-1])
+    return data
