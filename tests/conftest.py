@@ -96,6 +96,7 @@ SAMPLED = (
     "kernels/test_depthwise.py",
     "kernels/test_im2col.py",
     "kernels/test_narrow.py",
+    "kernels/test_nonfinite.py",
     "kernels/test_random_layers.py",
     "kernels/test_routes.py",
     "kernels/test_strip_gemm.py",

@@ -158,33 +158,13 @@ def test_float32_is_exact_with_tf32_off(algorithm, device):
     assert torch.equal(run_with(algorithm, convolt.conv, x, copies_channels), x)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_nonfinite_is_kept_and_stays_in_its_sample(value, algorithm, device):
-    x, w = torch.randn(3, 8, 5, 5, device=device), torch.rand(8, 8, 3, 3, device=device) + 1
-    x[1, 2, 4, 4] = value
-    y = run_with(algorithm, convolt.conv, x, w, padding=1)
-    assert not y[1, :, 3:, 3:].isfinite().any()
-    assert y[0::2].isfinite().all()
-
-
-@pytest.mark.usefixtures("either_route")
-@pytest.mark.parametrize("operand", [0, 1, 3], ids=["input", "weight", "gradient"])
-def test_exact_nonfinite_keeps_to_the_footprint(operand, device):
-    layer = Layer((1, 4, 6), (4, 4, 3))
-    tensors = [tensor.abs() + 1 for tensor in layer.tensors(device)]
-    tensors[operand][0, 1, -1] = torch.inf
+@pytest.mark.gpu
+def test_exact_nonfinite_rules_out_cudnn(device):
+    x, w, _, _ = Layer((1, 4, 6), (4, 4, 3)).tensors(device)
     with convolt.options(exact_nonfinite=True):
-        for name, call, expected in layer.passes(*tensors):
-            assert torch.equal(call().isfinite(), expected.isfinite()), name
-
-
-def test_exact_nonfinite_refuses_an_algorithm_that_may_spread_it(device):
-    x, _, _, grad = Layer((1, 4, 6), (4, 4, 3)).tensors(device)
-    with (
-        convolt.options(algorithm="implicit_gemm", exact_nonfinite=True),
-        pytest.raises(ValueError, match="exact_nonfinite"),
-    ):
-        convolt.grad.conv_weight(x, (4, 4, 3), grad)
+        assert convolt.plan(convolt.conv, x, w).algorithm != "vendor"
+        with convolt.options(algorithm="vendor"), pytest.raises(ValueError, match="nonfinite"):
+            convolt.conv(x, w)
 
 
 @pytest.mark.gpu

@@ -65,7 +65,7 @@ def test_layer_compiles_and_fits(layer, gpu, compiled):
                 assert ("cp.async.bulk.tensor" in ptx) == gpu.has_tma
             if "gemm" in build.name and "cp.async.bulk.tensor" in ptx:
                 assert is_pipelined(ptx)
-            assert not re.search(r"\s(atom|red)\.", ptx)
+            assert not re.search(r"\s(atom|red)\.\S*f\d", ptx)
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)

@@ -26,9 +26,6 @@ class StandIn:
     def why_not(self, problem):
         return None if self.offers else "is left out"
 
-    def widens_nonfinite(self, problem):
-        return False
-
     def configs(self, problem):
         return self.offers
 

@@ -33,9 +33,6 @@ class Banded(ImplicitGemm):
             return f"needs {_FEWEST_SUMMED} output channels a group for a strided input gradient"
         return why_not_padded(problem) or super().why_not(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return True  # along a block of the last axis
-
     def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering import bands
 

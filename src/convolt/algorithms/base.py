@@ -32,9 +32,6 @@ class Algorithm(Protocol):
     def why_not(self, problem: ConvProblem) -> str | None:
         """The reason that this algorithm cannot run the problem, if there is one."""
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        """Whether a NaN or Inf may reach results that do not depend on it, through a zero."""
-
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         """Ways to run the problem, the likely fastest first."""
 

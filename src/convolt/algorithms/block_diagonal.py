@@ -22,9 +22,6 @@ class BlockDiagonal(ImplicitGemm):
             return f"needs several groups that fit {_MERGED_CHANNELS} channels together"
         return super().why_not(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return True  # to the other groups of a block
-
     def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering.groups import merged_groups
 

@@ -32,12 +32,6 @@ class Depthwise:
                 return f"cannot index a tensor of shape {operand.shape}"
         return why_not_padded(problem) or why_no_kernels(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        if planes.runs_on_cpu(problem):
-            return False
-        # As for the implicit GEMM. A history and its input each read zeros in the other's place.
-        return problem.computes is not Pass.FORWARD or problem.history is not None
-
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         if planes.runs_on_cpu(problem):
             return (None,)

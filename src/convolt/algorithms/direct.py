@@ -16,9 +16,6 @@ class Direct:
     def why_not(self, problem: ConvProblem) -> str | None:
         return planes.why_not(problem) if planes.runs_on_cpu(problem) else why_no_kernels(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return False
-
     def configs(self, problem: ConvProblem) -> Sequence[None]:
         return (None,)
 

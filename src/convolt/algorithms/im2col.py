@@ -36,9 +36,6 @@ class Im2col:
             return "cannot read a stream's earlier frames"
         return ImplicitGemm().why_not(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return False
-
     def configs(self, problem: ConvProblem) -> Sequence[Extent]:
         """The largest pieces that fit, or else the smallest."""
         limit = problem.workspace_limit

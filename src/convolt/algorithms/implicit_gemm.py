@@ -23,10 +23,6 @@ class ImplicitGemm:
             return f"needs axes shorter than {LONGEST_AXIS}, got {longest}"
         return why_no_kernels(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        # Both gradients read zeros past the output's edge, where the definition has no term.
-        return problem.computes is not Pass.FORWARD
-
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         clocks = self.candidates(Program(problem.device), Layer.of(problem))
         return sorted(clocks, key=clocks.__getitem__)
@@ -39,7 +35,7 @@ class ImplicitGemm:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
         if layer.computes is Pass.WEIGHT_GRAD:
-            layer = gemm_weight_grad.with_wide_side_as_rows(layer)
+            layer = gemm_weight_grad.with_wide_side_as_rows(program, layer)
             return gemm_weight_grad.candidates(program, layer)
         return gemm.candidates(program, layer)
 
@@ -47,6 +43,7 @@ class ImplicitGemm:
         from convolt.algorithms.lowering import gemm, gemm_weight_grad
 
         if layer.computes is Pass.WEIGHT_GRAD:
-            gemm_weight_grad.lower(program, gemm_weight_grad.with_wide_side_as_rows(layer), config)
+            layer = gemm_weight_grad.with_wide_side_as_rows(program, layer)
+            gemm_weight_grad.lower(program, layer, config)
         else:
             gemm.lower(program, layer, config)

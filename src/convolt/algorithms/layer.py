@@ -145,8 +145,13 @@ class Layer:
         )
         return replace(self, input=input, output=output, slides=(Slide(batch, batch), *slides))
 
+    @property
+    def can_swap(self) -> bool:
+        """Whether `swapped` exists, and reads all of the output."""
+        return all(s.stride == 1 and s.reads_input_in_every_window for s in self.slides)
+
     def swapped(self) -> "Layer":
-        """At stride 1, the layer from the output to the input, with the same weight gradient."""
+        """The layer from the output to the input, with the same weight gradient."""
         slides = tuple(
             Slide(s.output_size, s.size, s.taps, 1, s.dilation, s.span - 1 - s.before)
             for s in self.slides
@@ -228,7 +233,12 @@ def why_not_padded(problem: ConvProblem) -> str | None:
 def record(problem: ConvProblem, lower: Callable[[Program, Layer], None]) -> Prepared:
     """Turn the launches that `lower` records for a problem into something that runs."""
     program = Program(problem.device)
-    lower(program, Layer.of(problem))
+    layer = Layer.of(problem)
+    lower(program, layer)
+    if program.alarm:
+        from convolt.algorithms.lowering.repair import repair
+
+        repair(program, layer, program.alarm)
     shape, strides = problem.result.shape, problem.result.strides
     dtype, device = problem.result_dtype, problem.device.torch_device
 

@@ -44,9 +44,6 @@ class StripGemm(ImplicitGemm):
                 return f"cannot index a tensor of shape {operand.shape}"
         return why_not_padded(problem) or super().why_not(problem)
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return True  # to the other cells of a block
-
     def candidates(self, program: Program, layer: Layer) -> Mapping[Any, float]:
         from convolt.algorithms.lowering.strip_shapes import timed_shapes
 

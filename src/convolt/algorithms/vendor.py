@@ -34,9 +34,6 @@ class Vendor:
             return "needs cuDNN, which is off (torch.backends.cudnn.enabled is False)"
         return None
 
-    def widens_nonfinite(self, problem: ConvProblem) -> bool:
-        return problem.device.torch_device.type == "cuda"  # cuDNN may pick Winograd or an FFT
-
     def configs(self, problem: ConvProblem) -> Sequence[Hashable]:
         return (None,)
 

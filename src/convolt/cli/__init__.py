@@ -5,7 +5,6 @@ import sys
 
 # The package that provides each module.
 _NEEDED = {
-    "cv2": "opencv-python-headless",
     "matplotlib": "matplotlib",
     "PIL": "pillow",
     "rich": "rich",

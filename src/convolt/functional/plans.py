@@ -110,8 +110,7 @@ class Plan:
         return call(name, first, second, bias, self._settings, out, self._options, epilogue)
 
     def __repr__(self) -> str:
-        from convolt.algorithms.registry import ALGORITHMS
-        from convolt.planning.choice import verdicts
+        from convolt.planning.choice import may_spread_nonfinite, verdicts
 
         problem = self.problem
         operands = zip(self._names, self._kinds, strict=True)
@@ -130,8 +129,7 @@ class Plan:
                 size = verdict.prepared.workspace_bytes
                 rows[verdict.algorithm] = f"applies; workspace {size:,} bytes"
             rows[verdict.algorithm] += _outcome(verdict.algorithm, self._choice.trials)
-            widens = ALGORITHMS[verdict.algorithm].widens_nonfinite(problem)
-            if widens and verdict.objection is None:
+            if may_spread_nonfinite(verdict.algorithm, problem) and verdict.objection is None:
                 rows[verdict.algorithm] += "; may spread NaN or Inf"
         width = max(map(len, rows))
         return "\n".join(lines + [f"  {name:<{width}}  {text}" for name, text in rows.items()])

@@ -95,9 +95,14 @@ def objection_to(name: str, problem: ConvProblem, options: Options) -> str | Non
     if name == "vendor" and not options.vendor:
         return "excluded by vendor=False"
     objection = ALGORITHMS[name].why_not(problem)
-    if not objection and options.exact_nonfinite and ALGORITHMS[name].widens_nonfinite(problem):
+    if not objection and options.exact_nonfinite and may_spread_nonfinite(name, problem):
         return "may spread NaN or Inf, which exact_nonfinite=True rules out"
     return objection
+
+
+def may_spread_nonfinite(name: str, problem: ConvProblem) -> bool:
+    """To results that do not depend on it, as cuDNN does where it picks Winograd or an FFT."""
+    return name == "vendor" and problem.device.torch_device.type == "cuda"
 
 
 def has_nothing_to_sum(problem: ConvProblem) -> bool:

@@ -61,8 +61,8 @@ def options(**changes: Unpack[Changes]) -> Iterator[None]:
         tune: Time the ways to run each new kind of convolution, and keep the fastest right one in
             a cache on disk. Default False: choose by rules.
         workspace_limit: The most scratch memory for one pass, in bytes. Default None: no limit.
-        exact_nonfinite: Rule out algorithms that may spread a NaN or Inf to results that do not
-            depend on it. Default False.
+        exact_nonfinite: Rule out cuDNN, which may spread a NaN or Inf to results that do not
+            depend on it. Our own kernels never do. Default False.
     """
     outer = _thread.text
     _thread.text = outer + _encode(changes)

@@ -29,6 +29,17 @@ class Slide:
         return self.before > 0 or self.after > 0
 
     @property
+    def has_input_past_end(self) -> bool:
+        """Whether one more window, after the last, would read more than zeros."""
+        return self.mode != "zeros" or self.output_size * self.stride - self.before < self.size
+
+    @property
+    def reads_input_in_every_window(self) -> bool:
+        return max(self.before, self.after) < self.span and (
+            self.taps == 1 or self.dilation <= self.size
+        )
+
+    @property
     def repeats_cells(self) -> bool:
         """Whether some tap reads padding that is not zeros."""
         return self.is_padded and self.mode != "zeros"

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,13 @@ _SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a
 _thread = threading.local()
 
 
+class Alarm(NamedTuple):
+    """Scratch in which kernels report a non-finite accumulator, for a last launch to repair."""
+
+    words: View
+    doubts_finite: bool  # whether a finite result may be wrong then, and not only a NaN
+
+
 class Program:
     """Recorded once from views, then run on any tensors that fit them.
 
@@ -31,7 +38,8 @@ class Program:
         self.device = device
         self.scratch_bytes = self._scratch_in_use = 0
         self.launches: list[Launch] = []
-        self._first_of_chain = 0
+        self.alarm: Alarm | None = None
+        self._first_of_chain, self._has_released = 0, False
         self._loaded: list[LoadedLaunch] | None = None
 
     @property
@@ -41,6 +49,8 @@ class Program:
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> View:
         """A contiguous piece of uninitialised memory that lasts for one run."""
+        if self._has_released:  # the next launch must not start while this is still being read
+            self._first_of_chain, self._has_released = len(self.launches), False
         offset = round_up(self._scratch_in_use, _SCRATCH_ALIGNMENT)
         self._scratch_in_use = offset + math.prod(shape) * dtype.itemsize
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
@@ -52,8 +62,7 @@ class Program:
         """Launches that are recorded later may reuse the scratch that the block takes."""
         in_use = self._scratch_in_use
         yield
-        self._scratch_in_use = in_use
-        self._first_of_chain = len(self.launches)  # which must not start while that is being read
+        self._scratch_in_use, self._has_released = in_use, True
 
     @staticmethod
     def is_scratch(view: View) -> bool:

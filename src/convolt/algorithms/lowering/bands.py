@@ -18,6 +18,7 @@ from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.padding import written_out
 from convolt.algorithms.lowering.panels import Panels
 from convolt.algorithms.lowering.product import Product
+from convolt.algorithms.lowering.repair import arm, arm_for_overhang
 from convolt.algorithms.lowering.slabs import slabs
 from convolt.algorithms.lowering.staging import FEWEST_CHANNELS, readable, step_channels
 from convolt.algorithms.lowering.tiles import STEP_CHANNELS, Tiles, fetch_clocks, timed_tiles
@@ -64,12 +65,14 @@ def candidates(program: Program, layer: Layer) -> dict[Bands, float]:
 def lower(program: Program, layer: Layer, bands: Bands) -> None:
     layer = _readable(program, layer)
     if isinstance(bands.tiling, Panels):
+        arm_for_overhang(program, layer, (1,) * (len(layer.slides) - 1) + (bands.cells,))
         banded, diagonals, bias_by_cell = _banded_layer(program, layer, bands.cells)
         has_bias = gemm_weight_grad.lower(program, banded, bands.tiling)
         sum_axes(program, diagonals, layer.weight)
         if has_bias and layer.bias_grad and bias_by_cell:
             sum_axes(program, bias_by_cell, layer.bias_grad.split(0, layer.out_channels))
         return
+    arm(program, layer)
     trial = Program(program.device)
     _banded_product(trial, layer, bands.cells)
     for part in slabs(layer) if trial.scratch_bytes > _MOST_WHOLE_BYTES else [layer]:
@@ -81,7 +84,6 @@ def lower(program: Program, layer: Layer, bands: Bands) -> None:
 
 
 def _readable(program: Program, layer: Layer) -> Layer:
-    """The batch stays apart, since a band spreads a NaN along the last axis."""
     return written_out(program, layer.simplified(keep_batch=True))
 
 

@@ -6,9 +6,15 @@ from typing import Any
 
 from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, TIME, Layer
 from convolt.kernels.gpu.borders import Repeats, mode_argument
-from convolt.kernels.gpu.boxes import cover
+from convolt.kernels.gpu.boxes import Boxes, cover
 from convolt.kernels.gpu.digits import Divisor
-from convolt.kernels.gpu.direct import Channels, DirectAxis, conv_direct, weight_grad_direct
+from convolt.kernels.gpu.direct import (
+    Channels,
+    DirectAxis,
+    Operands,
+    conv_direct,
+    weight_grad_direct,
+)
 from convolt.kernels.gpu.epilogue import epilogue_arguments
 from convolt.kernels.gpu.targets import is_planar
 from convolt.problems.conv import Pass
@@ -18,16 +24,57 @@ from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import BATCH, CHANNEL, View
 
-# (rows, pixels), by whether memory is contiguous along the pixels. The weight gradient has one
-# program for each tile of weights, so it takes few rows and many pixels.
+# (rows, pixels) of a tile, by whether memory is contiguous along the pixels
+TileShapes = dict[bool, tuple[int, int]]
+
 _TILES = {True: (4, 256), False: (32, 32)}
+# The weight gradient has one program for each tile of weights, so few rows and many pixels.
 _WEIGHT_GRAD_TILES = {True: (1, 2048), False: (8, 256)}
 
 
 def lower(program: Program, layer: Layer) -> None:
-    transposed = layer.computes is Pass.INPUT_GRAD
-    own, other = (layer.input, layer.output) if transposed else (layer.output, layer.input)
-    weight = layer.weight.move(1, 2) if transposed else layer.weight
+    if layer.computes is not Pass.WEIGHT_GRAD:
+        arguments, tiles = conv_arguments(layer, _TILES)
+        program.launch(conv_direct, tiles, Resources(), **arguments)
+        return
+    arguments, _ = weight_grad_arguments(layer, _WEIGHT_GRAD_TILES)
+    programs = arguments["row_blocks"].value * layer.taps * layer.in_channels
+    program.launch(weight_grad_direct, programs, Resources(warps=8), **arguments)
+
+
+def conv_arguments(layer: Layer, shapes: TileShapes) -> tuple[dict[str, Any], int]:
+    """Those of `conv_direct`, and its number of tiles."""
+    own, other, weight = _sides(layer)
+    transposed, history = layer.computes is Pass.INPUT_GRAD, layer.history
+    arguments, boxes = _tile_arguments(layer, shapes)
+    copies = [axis.repeats.copies for axis in arguments["axes"]] if transposed else []
+    operands = Operands(
+        Const(history is not None),
+        _pitches(history)[0] if history else Const(0),
+        _axes(_on_history(layer, history), wide=_is_wide(layer)) if history else (),
+        _pitches(layer.epilogue.residual) if layer.epilogue.residual else (),
+    )
+    arguments |= epilogue_arguments(**vars(layer.epilogue)) | {
+        "activations": other,
+        "filters": weight,
+        "history": history,
+        "result": own,
+        "operands": operands,
+        "taps": Divisor.of(layer.taps * math.prod(n for n in copies if isinstance(n, int))),
+        "TRANSPOSED": transposed,
+    }
+    return arguments, arguments["row_blocks"].value * boxes.total
+
+
+def weight_grad_arguments(layer: Layer, shapes: TileShapes) -> tuple[dict[str, Any], int]:
+    """Those of `weight_grad_direct`, and its number of boxes."""
+    arguments, boxes = _tile_arguments(layer, shapes)
+    tensors = {"inputs": layer.input, "gradients": layer.output, "result": layer.weight}
+    return arguments | tensors | {"box_count": boxes.total}, boxes.total
+
+
+def _tile_arguments(layer: Layer, shapes: TileShapes) -> tuple[dict[str, Any], Boxes]:
+    own, other, weight = _sides(layer)
     group_rows, depth = weight.shape[1:KERNEL]
     channels = Channels(
         layer.groups * group_rows,
@@ -37,51 +84,29 @@ def lower(program: Program, layer: Layer) -> None:
         _pitches(other)[0],
         *pitches(weight, None)[:KERNEL],
     )
-    wide = any(s.before + s.size + s.after >= LONGEST_AXIS for s in layer.slides)
-    axes = _axes(layer, wide=wide)
-
-    planar = is_planar(own)
-    rows, pixels = (_WEIGHT_GRAD_TILES if layer.computes is Pass.WEIGHT_GRAD else _TILES)[planar]
+    planar, wide = is_planar(own), _is_wide(layer)
+    rows, pixels = shapes[planar]
     boxes = cover(own.shape[BATCH:], pixels, run=32 if planar else 1)
-    row_blocks = ceil_div(channels.rows, rows)
-    shared: dict[str, Any] = {
+    return {
         "channels": channels,
-        "axes": axes,
+        "axes": _axes(layer, wide=wide),
         "boxes": boxes.axes(wide=wide),
-        "row_blocks": Divisor.of(row_blocks),
+        "row_blocks": Divisor.of(ceil_div(channels.rows, rows)),
         "ROWS": rows,
         "PIXELS": pixels,
         "PLANAR": planar,
-    }
-    if layer.computes is Pass.WEIGHT_GRAD:
-        program.launch(
-            weight_grad_direct,
-            row_blocks * layer.taps * depth,
-            Resources(warps=8),
-            inputs=layer.input,
-            gradients=layer.output,
-            result=weight,
-            box_count=boxes.total,
-            **shared,
-        )
-    else:
-        repeats = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
-        program.launch(
-            conv_direct,
-            row_blocks * boxes.total,
-            Resources(),
-            activations=other,
-            filters=weight,
-            history=layer.history,
-            result=own,
-            history_pitch=layer.history and _pitches(layer.history)[0],
-            history_axes=layer.history and _axes(_on_history(layer, layer.history), wide=wide),
-            residual_pitches=layer.epilogue.residual and _pitches(layer.epilogue.residual),
-            terms=layer.taps * (repeats if transposed else 1),
-            TRANSPOSED=transposed,
-            **epilogue_arguments(**vars(layer.epilogue)),
-            **shared,
-        )
+    }, boxes
+
+
+def _sides(layer: Layer) -> tuple[View, View, View]:
+    """The activation whose channels are the rows, the other one, and the weight with those rows."""
+    if layer.computes is Pass.INPUT_GRAD:
+        return layer.input, layer.output, layer.weight.move(1, 2)
+    return layer.output, layer.input, layer.weight
+
+
+def _is_wide(layer: Layer) -> bool:
+    return any(slide.before + slide.size + slide.after >= LONGEST_AXIS for slide in layer.slides)
 
 
 def _on_history(layer: Layer, history: View) -> Layer:

@@ -54,6 +54,7 @@ def launch(program: Program, product: Product, tiles: Tiles, *, tf32: bool) -> N
         conv_gemm,
         min(count, capacity) if tiles.persistent else count,
         tiles.resources,
+        alarm=program.alarm and program.alarm.words,
         walk=tuple(map(Walk.axis, product.walks, trimmed)),
         boxes=boxes.axes(),
         schedule=schedule,

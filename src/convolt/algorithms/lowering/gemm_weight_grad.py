@@ -9,6 +9,7 @@ from convolt.algorithms.layer import KERNEL, LONGEST_AXIS, Layer
 from convolt.algorithms.lowering.copies import copy, sum_axes
 from convolt.algorithms.lowering.correlation import Correlation
 from convolt.algorithms.lowering.panels import Panels, timed_panels
+from convolt.algorithms.lowering.repair import arm_for_overhang, swapped, weight_grad_alarm
 from convolt.kernels.gpu.digits import Divisor, digits
 from convolt.kernels.gpu.gemm_weight_grad import Partials, Shares, weight_grad_gemm
 from convolt.kernels.gpu.sources import source_arguments
@@ -24,11 +25,10 @@ _MOST_TILES_WITH_BIAS = 8
 _LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold further sums
 
 
-def with_wide_side_as_rows(layer: Layer) -> Layer:
+def with_wide_side_as_rows(program: Program, layer: Layer) -> Layer:
     """At stride 1 the gradient may as well slide over the input, which swaps a tile's sides."""
     gains = _NARROW_ROWS == layer.out_channels <= layer.in_channels // 2 and layer.taps > 1
-    can_swap = all(slide.stride == 1 and slide.before < slide.span for slide in layer.slides)
-    return layer.swapped() if gains and can_swap and not layer.borders else layer
+    return swapped(program, layer) if gains and layer.can_swap and not layer.borders else layer
 
 
 def candidates(program: Program, layer: Layer) -> dict[Panels, float]:
@@ -73,6 +73,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
     layer, walks = correlation.layer, correlation.walks
     still = [Walk(walk.pixels) for walk in walks]
     boxes = correlation.boxes(panels.pixels)
+    arm_for_overhang(program, layer, boxes.shape)
     inputs, input_source = source_arguments(
         layer.input, correlation.input_loader, walks, boxes, panels.columns, tf32=layer.tf32
     )
@@ -127,6 +128,7 @@ def _launch(program: Program, correlation: Correlation, panels: Panels, result: 
         PIXELS=panels.pixels,
         PANELS=panels.panels,
         PRECISION="tf32" if layer.tf32 else "ieee",
+        **weight_grad_alarm(program, layer),
     )
     if layer.bias_grad and bias_partials:
         sum_axes(program, bias_partials, layer.bias_grad)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import copy
+from convolt.algorithms.lowering.repair import arm
 from convolt.problems.conv import Pass
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
@@ -17,6 +18,7 @@ def merged_groups(program: Program, layer: Layer, members: int) -> Iterator[Laye
     weight = layer.weight.split(0, members).move(3, -1)  # (group, member, out, *taps, in)
     blocks = program.scratch((*weight.shape[:-1], members, layer.in_channels), weight.dtype)
     if layer.computes is not Pass.WEIGHT_GRAD:
+        arm(program, layer)
         # Each member sees the same blocks of zeros around its own, shifted by one.
         padded = program.scratch(
             (*weight.shape[:-1], 2 * members - 1, layer.in_channels), weight.dtype

@@ -14,6 +14,7 @@ from convolt.algorithms.lowering.planes import (
     widest_load,
 )
 from convolt.algorithms.lowering.product import Product
+from convolt.algorithms.lowering.repair import arm
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.strip_gemm import BlockAxis, Spread, conv_strip_gemm, pack_fragments
 from convolt.kernels.gpu.strips import Field, tables
@@ -78,6 +79,8 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
     epilogue = layer.epilogue.reshaped(lambda view: view.flatten(0, BATCH))
     finishing = strip_epilogue(program, epilogue, tiles.cells * tiles.block[-1], stored)
 
+    if math.prod(tiles.block) > 1:  # each result has zeros for the rows that only others read
+        arm(program, layer)
     run, steps = run_and_steps(product, outer)
     unrolls = steps <= _MOST_UNROLLED_STEPS
     column_blocks = ceil_div(product.rows * math.prod(tiles.block), tiles.columns)
@@ -98,6 +101,7 @@ def lower(program: Program, layer: Layer, tiles: StripTiles) -> None:
         activations=source,
         filters=filters,
         result=target,
+        alarm=program.alarm and program.alarm.words,
         source=Field.of(source, step, loaded),
         target=Field.of(target, tiles.cells * tiles.block[-1], stored),
         summed=Int(product.depth, max(loaded, 1)),

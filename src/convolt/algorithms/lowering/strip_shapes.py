@@ -192,8 +192,8 @@ def _tile_work(
 
 
 def _panels(layer: Layer, device: Device) -> Iterator[tuple[StripPanels, _Work]]:
-    can_swap = all(slide.stride == 1 for slide in layer.slides)
-    for swaps in (False, True) if can_swap and layer.out_channels < layer.in_channels else (False,):
+    may_gain = layer.can_swap and layer.out_channels < layer.in_channels
+    for swaps in (False, True) if may_gain else (False,):
         turned = layer.swapped() if swaps else layer
         *outer, walk = map(Walk.forward, turned.slides)
         for block in _blocks(outer, turned.out_channels):

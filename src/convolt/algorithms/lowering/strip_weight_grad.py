@@ -8,6 +8,7 @@ import torch
 from convolt.algorithms.layer import Layer
 from convolt.algorithms.lowering.copies import sum_axes
 from convolt.algorithms.lowering.planes import channel_vector, in_planes, widest_load
+from convolt.algorithms.lowering.repair import arm_for_overhang, swapped, weight_grad_alarm
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.strip_weight_grad import Shares, Sums, weight_grad_strip_gemm
 from convolt.kernels.gpu.strips import Field, chunks_of, tables
@@ -53,7 +54,7 @@ def count_splits(tiles: int, strips: int, resources: Resources, device: Device) 
 
 
 def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
-    layer = layer.swapped() if panels.swapped else layer
+    layer = swapped(program, layer) if panels.swapped else layer
     source = in_planes(program, layer.input.flatten(0, BATCH))
     gradient = layer.output.flatten(0, BATCH)
     loaded = loaded_channels(layer, panels.block, panels.rows)
@@ -65,6 +66,7 @@ def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
     cells, step = panels.cells, panels.cells * walk.stride
     counts = (*(each.pixels for each in windows), ceil_div(walk.pixels, cells))
 
+    arm_for_overhang(program, layer, (*panels.block, cells))
     window = [each.taps for each in windows]
     rows, columns = count_lines(layer, windows, panels.block)
     groups = layer.groups
@@ -108,6 +110,7 @@ def lower(program: Program, layer: Layer, panels: StripPanels) -> None:
         CHUNKS=chunks,
         GRADIENT_CHUNKS=chunks_of(range(cells), widest)[0],
         TERMS=terms,
+        **weight_grad_alarm(program, layer),
     )
     summed = 1 + len(block)
     sum_axes(program, _diagonals(partials, outer, panels.block), layer.weight, summed)

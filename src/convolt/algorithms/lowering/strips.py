@@ -16,6 +16,7 @@ from convolt.algorithms.lowering.planes import (
     strip_epilogue,
     widest_load,
 )
+from convolt.algorithms.lowering.repair import arm_for_overhang, weight_grad_alarm
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.stencil import conv_strips, weight_grad_strips
 from convolt.kernels.gpu.strips import Field, chunks_of, tables
@@ -194,6 +195,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
     splits = max(strips.processor_lanes * program.device.processors // owners, 1)
     splits = min(round_up(splits, _WARP if planar else 1), math.prod(counts))
 
+    arm_for_overhang(program, layer, (1,) * (len(layer.slides) - 1) + (cells,))
     weight = _channels(layer.weight)
     partials = _partial_sums(program, weight, splits, planar)
     bias_partials = layer.bias_grad and _partial_sums(program, layer.bias_grad, splits, planar)
@@ -226,6 +228,7 @@ def _weight_grad(program: Program, layer: Layer, strips: Strips) -> None:
         CHUNKS=chunks,
         GRADIENT_CHUNKS=chunks_of(range(cells), widest_load(gradient, cells, planar=planar))[0],
         TERMS=terms,
+        **weight_grad_alarm(program, layer),
     )
     sum_axes(program, partials, weight)
     if layer.bias_grad and bias_partials:

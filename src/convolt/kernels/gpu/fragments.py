@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from convolt.compat.triton import JOIN_WIDENS_OPERANDS
+from convolt.kernels.gpu.interleave import columns_of
 from convolt.kernels.gpu.sources import round_to_tf32
 
 _JOINED_BITS = tl.constexpr(64 if JOIN_WIDENS_OPERANDS else 32)
@@ -57,6 +58,13 @@ def by_lane(sums: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     else:
         tile = tile.permute(3, 1, 0, 2, 5, 4, 6)
     return tile.reshape(sums.numel // RUN, RUN)
+
+
+@triton.jit
+def lane_columns(sums: tl.tensor) -> tl.tuple:
+    """A [lanes, 1] tensor for each of a lane's sums. Its rows change fastest."""
+    lanes: tl.constexpr = sums.shape[0] * 32
+    return columns_of(by_lane(sums, 1).reshape(sums.numel // lanes, lanes).T)
 
 
 @triton.jit

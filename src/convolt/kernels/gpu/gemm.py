@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.alarms import raise_unless_finite
 from convolt.kernels.gpu.boxes import BoxAxis, box_origin, lane_cells
 from convolt.kernels.gpu.digits import Divisor, divide
 from convolt.kernels.gpu.epilogue import Finish, finished
-from convolt.kernels.gpu.hardware import product_sum_type
+from convolt.kernels.gpu.hardware import admit_next, product_sum_type
 from convolt.kernels.gpu.sources import Source, load_pixels
 from convolt.kernels.gpu.targets import Target, fetch_pixels, store_pixels
 from convolt.kernels.gpu.walks import (
@@ -49,6 +50,7 @@ def conv_gemm(
     scale: tl.tensor,
     residual: "tl.tensor | tl.tensor_descriptor",
     result: "tl.tensor | tl.tensor_descriptor",
+    alarm: tl.tensor,  # None unless the weights hold zeros that the layer's do not
     source: Source,
     weights: Weights,
     finish: Finish,
@@ -68,6 +70,7 @@ def conv_gemm(
     PARTS: tl.constexpr,  # of a tile, that pass through shared memory in turn on their way out
     PRECISION: tl.constexpr,
     POSES_AS_FP8: tl.constexpr,  # see `runtime.int8_products`
+    CHAINED: tl.constexpr,
 ) -> None:
     """Compute tiles of ROWS channels by one box of PIXELS.
 
@@ -85,6 +88,9 @@ def conv_gemm(
     members: tl.constexpr = 2 if PAIRED else 1
     jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members
     partner = tl.zeros((ROWS, PIXELS), element if residual is None else wide)
+    if alarm is not None:
+        admit_next(CHAINED)
+        checksums = tl.zeros((ROWS // 2,), wide)
     for job in tl.range(jobs, flatten=PERSISTENT):
         tile = tl.program_id(0) + job // members * tl.num_programs(0)
         tile = tl.where(schedule.backwards == 1, schedule.tiles - 1 - tile, tile)
@@ -143,6 +149,10 @@ def conv_gemm(
                 )  # fmt: skip
                 annex = tl.dot(left, further, annex, PRECISION, out_dtype=annex.dtype)
 
+        if alarm is not None:
+            checksums += _checksums(total)
+            if ANNEX_PIXELS:
+                checksums += _checksums(annex)
         blocks = ((total, row, origin),)
         if annex_operand is not None:
             blocks += ((annex, annex_row, annex_origin),)
@@ -165,6 +175,20 @@ def conv_gemm(
                     result, bias, scale, residual, finish, target, residual_cells, boxes, start,
                     phase, group, first_row // MERGED, cells, PARTS, MERGED * members, element,
                 )  # fmt: skip
+    if alarm is not None:
+        raise_unless_finite(alarm, checksums)
+
+
+@triton.jit
+def _checksums(tile: tl.tensor) -> tl.tensor:
+    """Non-finite if some accumulator is, for one instruction in every four of them.
+
+    A NaN or Inf in a pixel reaches all rows, so one of each lane's two will do; and a multiply-add
+    takes in two columns. One that overflows raises a false alarm, which costs only time.
+    """
+    upper, _ = tile.reshape(tile.shape[0] // 16, 2, 8, tile.shape[1]).permute(0, 2, 3, 1).split()
+    even, odd = upper.reshape(tile.shape[0] // 2, tile.shape[1] // 2, 2).split()
+    return tl.sum(even * odd, 1)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ as vectors. Either way a strip has a [LANES, VECTOR] tensor for each cell.
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.alarms import raise_unless_finite, sum_of
 from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.epilogue import Finish
 from convolt.kernels.gpu.hardware import admit_next, await_previous, product_sum_type
@@ -134,6 +135,8 @@ def weight_grad_strips(
     gradients: tl.tensor,
     partials: tl.tensor,
     bias_partials: tl.tensor,
+    alarm: tl.tensor,
+    is_armed: tl.tensor,
     source: Field,
     gradient: Field,
     partial_pitches: tl.tuple,  # of splits, channels, rows of taps, and taps
@@ -194,6 +197,11 @@ def weight_grad_strips(
         for tap in tl.static_range(len(TERMS)):
             offset = (first_row + row) * partial_pitches[2] + tap * partial_pitches[3]
             tl.store(partials + offset, sums[row][tap], lane < lanes)
+    if is_armed == 1:
+        checksums = tl.zeros((LANES, VECTOR), wide)
+        for row in tl.static_range(ROWS):
+            checksums += sum_of(sums[row])
+        raise_unless_finite(alarm, checksums)
     if bias_partials is not None:
         bias_partials += split * bias_pitches[0] + channel * bias_pitches[1]
         tl.store(bias_partials, total, (lane < lanes) & (first_row == 0))

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.alarms import raise_unless_finite, sum_of
 from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.epilogue import Finish
 from convolt.kernels.gpu.fragments import (
     by_lane,
+    lane_columns,
     operand,
     place_in_runs,
     roles,
@@ -64,6 +66,7 @@ def conv_strip_gemm(
     scale: tl.tensor,
     residual: tl.tensor,
     result: tl.tensor,
+    alarm: tl.tensor,  # None unless a block puts zeros among the weights
     source: Field,
     residual_cells: Field,
     target: Field,
@@ -111,6 +114,8 @@ def conv_strip_gemm(
     for _cell in tl.static_range(len(TERMS)):
         sums += (tl.zeros((WARPS, 16, COLUMNS), tl.float32),)
     await_previous(CHAINED)
+    if alarm is not None:
+        admit_next(CHAINED)
     tl.assume(spread.steps > 0)
     for step in tl.range(spread.steps, loop_unroll_factor=UNROLL):
         shifts, runs = every_tap(step * 16 // RUN + line // RUN, walk)[1:]
@@ -138,6 +143,9 @@ def conv_strip_gemm(
                 total = tl.dot(cells[TERMS[i][j][1]], weights[TERMS[i][j][0]], total)
             updated += (total,)
         sums = updated
+
+    if alarm is not None:  # a NaN or Inf in a strip reaches all columns, so one will do
+        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(sums))[:2]))
 
     stored: tl.constexpr = VECTOR if VECTOR else BLOCK[len(walk)]
     warp, row, channel = sum_roles(16, COLUMNS, stored, WARPS)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.kernels.gpu.alarms import raise_unless_finite, sum_of
 from convolt.kernels.gpu.digits import Digit, digit
-from convolt.kernels.gpu.fragments import by_lane, operand, roles, sum_roles
+from convolt.kernels.gpu.fragments import by_lane, lane_columns, operand, roles, sum_roles
 from convolt.kernels.gpu.hardware import admit_next
 from convolt.kernels.gpu.interleave import tile_of
 from convolt.kernels.gpu.strips import Field, load_strip, place_of, shifted
@@ -93,6 +94,8 @@ def weight_grad_strip_gemm(
     gradients: tl.tensor,
     partials: tl.tensor,
     bias_partials: tl.tensor,  # of (split, group, row)
+    alarm: tl.tensor,
+    is_armed: tl.tensor,
     source: Field,
     gradient: Field,
     in_channels: tl.tensor,  # of a group
@@ -177,6 +180,8 @@ def weight_grad_strip_gemm(
     partials += (matrix * layout.rows + row) * layout.columns + column
     for tap in tl.static_range(len(TERMS)):
         tl.store(partials + tap * layout.rows * layout.columns, by_lane(sums[tap], 1), inside)
+    if is_armed == 1:
+        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(sums))))
     if bias_partials is not None:
         warp, row, column = sum_roles(ROWS, 8, 1, WARPS)
         group, split, blocks, has_share = _share(warp, shares, WARPS)

@@ -42,7 +42,7 @@ def tuned(untuned: Choice, options: Options, *, may_measure: bool) -> Choice:
     """The stored winner of the problem's bucket, which is measured now if there is none."""
     problem = untuned.problem
     has_no_rival = not problem.device.capability or options.algorithm == "vendor"
-    if options.exact_nonfinite or has_no_rival or untuned.algorithm == NO_ALGORITHM:
+    if has_no_rival or untuned.algorithm == NO_ALGORITHM:
         return untuned
     store, name = store_for(problem.device), bucket(problem, options)
     stored = store.get(name)
