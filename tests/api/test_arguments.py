@@ -143,7 +143,6 @@ def test_drop_ins_give_torchs_memory_order(last, channels, rank, dtype, device):
     x, w = channels_last(x) if "x" in last else x, channels_last(w) if "w" in last else w
     name = f"conv{rank}d"
     expected = getattr(F, name)(x, w)
-    expected = expected.contiguous() if rank == 1 else expected
     assert getattr(convolt, name)(x, w).stride() == expected.stride()
 
 

@@ -394,14 +394,36 @@ def test_memory_order_is_torchs_unless_asked(name, device):
     assert convolt.accelerate(model)(x).stride() == expected
 
 
-@pytest.mark.parametrize("name", ["Conv1d", "Conv2d", "ConvTranspose3d", "Named"])
-def test_channels_last_reorders_weights(name, device):
-    model, reference, _ = build(name, device)
-    with torch.inference_mode():
-        convolt.accelerate(model, channels_last=True)
-    model.load_state_dict(reference.state_dict())
-    assert is_channels_last(model.weight)
-    assert not model.weight.is_inference()
+@every_model
+def test_channels_last_leaves_parameters_alone(name, device):
+    model, _, x = build(name, device)
+    model(x).sum().backward()
+
+    def placements():
+        return [(t.data_ptr(), t.stride()) for p in model.parameters() for t in (p, p.grad)]
+
+    before = placements()
+    convolt.accelerate(model, channels_last=True)(x).sum().backward()
+    assert placements() == before
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_fused_optimizers_state_still_fits(reloads, device):
+    """It pairs a weight with its moments by their places in memory."""
+    model, _, x = build("network", device)
+    plain = copy.deepcopy(model)
+    for each in (model, plain):
+        optimizer = torch.optim.Adam(each.parameters(), lr=0.01, eps=1e-3, fused=True)
+        for step in range(3):
+            optimizer.zero_grad()
+            each(x).square().mean().backward()
+            optimizer.step()
+            if step == 0 and each is model:
+                state = copy.deepcopy(optimizer.state_dict())
+                convolt.accelerate(model, channels_last=True)
+                if reloads:
+                    optimizer.load_state_dict(state)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
 
 
 def test_restore_keeps_an_order_that_the_user_chose(device):
@@ -410,19 +432,11 @@ def test_restore_keeps_an_order_that_the_user_chose(device):
     assert is_channels_last(model.weight)
 
 
-def test_channels_last_keeps_shared_memory_shared(device):
-    model, _, _ = build("network", device)
-    model[3][0].weight = nn.Parameter(model[0].weight.detach())
-    convolt.accelerate(model, channels_last=True)
-    nn.init.ones_(model[0].weight)
-    assert model[3][0].weight.eq(1).all()
-
-
 def test_a_model_on_the_meta_device():
     model, _, x = build("Conv2d", "cpu")
     y = convolt.accelerate(model.to("meta"), channels_last=True)(x.to("meta"))
     assert y.shape == x.shape
-    assert is_channels_last(model.weight)
+    assert is_channels_last(y)
 
 
 @pytest.mark.parametrize("function", [convolt.accelerate, convolt.restore])

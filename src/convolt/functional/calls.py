@@ -13,6 +13,7 @@ from convolt.functional.outputs import check_out, check_writable, may_overlap
 from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, Request, read_request
 from convolt.functional.small_calls import run_if_small
+from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
@@ -171,11 +172,24 @@ def stage(
         _check_out_kind(out, dtype, form, first, fused)
 
     task = request.task
-    if task.channels_last is None and _torch_is_contiguous(form, first):
-        task = Task(task.geometry, task.computes, False)
     if request.layouts is not None:
         first, second = request.layouts[0].to_torch(first), request.layouts[1].to_torch(second)
+    if form.drop_in_rank is not None and task.channels_last is None:
+        channels_last = convolves_last(task, first, second, lies_last(first), first.dtype)
+        task = Task(task.geometry, task.computes, channels_last)
     return Staged(request, task, first, second, bias, fused)
+
+
+def layer_is_last(
+    input_is_last: bool, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> bool:
+    """Whether a drop-in's result is channels-last. `settings` end with the padding mode."""
+    if not (input_is_last or lies_last(weight)):
+        return False
+    read = read_cached if runs_directly(input, weight) else read_request
+    task = read(FORMS["conv"], input.shape, weight.shape, None, (*settings, False, None)).task
+    dtype = autocast_dtype(input) if _autocast_enabled() else input.dtype
+    return convolves_last(task, input, weight, input_is_last, dtype)
 
 
 def direct_target(staged: Staged, out: Tensor) -> Tensor | None:
@@ -204,10 +218,3 @@ def _check_out_kind(
             f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype}."
         )
     check_device("out", out, form.operands[0], first)
-
-
-def _torch_is_contiguous(form: Form, first: Tensor) -> bool:
-    """In float64, torch has channels-last kernels only for 2-D on the CPU."""
-    if first.dtype is not torch.float64 or form.drop_in_rank is None:
-        return False
-    return first.is_cuda or form.drop_in_rank == 3

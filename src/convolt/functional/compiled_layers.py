@@ -14,13 +14,14 @@ from convolt.functional import arguments
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
 from convolt.functional.calls import FORMS
 from convolt.functional.requests import read_request
+from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator
 from convolt.ops.reorder import in_order
 from convolt.ops.routing import autocast_dtype, is_exporting, is_transformed, records_derivatives
 from convolt.ops.standard.conv import convolution
 from convolt.planning import compiling
 from convolt.planning.options import current_options
-from convolt.planning.tasks import Geometry, Task, check_alike, is_channels_last
+from convolt.planning.tasks import Geometry, Task, check_alike
 from convolt.problems.window import Window
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -100,8 +101,9 @@ def _convolve(
 
     if channels_last:
         input = in_order(input, True)
-    elif rank > 1:
-        channels_last = _lies_last(input) or _lies_last(weight)
+    else:
+        task = Task(geometry, computes, None)
+        channels_last = convolves_last(task, input, weight, lies_last(input), input.dtype)
     if by_torch:
         return in_order(
             convolution(Task(geometry, computes, None), input, weight, bias), channels_last
@@ -153,7 +155,3 @@ def pool_by_torch(is_max: bool, input: Tensor, *settings: Any) -> Any:
         return None
     pool: Any = F.max_pool2d if is_max else F.avg_pool2d
     return pool(input, kernel, settings[1], before, *settings[3:])
-
-
-def _lies_last(tensor: Tensor) -> bool:
-    return is_channels_last(tensor.shape, tensor.stride())

@@ -99,8 +99,6 @@ def read_request(
     channels_last = settings.channels_last
     if data_layout.has_channels_last:
         channels_last = True
-    elif form.drop_in_rank == 1:
-        channels_last = False
     task = Task(geometry, form.computes, channels_last)
     return Request(task, shape, None if data_layout.is_torch else layouts)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, read_request
+from convolt.functional.torch_orders import lies_last
 from convolt.ops.routing import PLAIN_TYPES, is_intercepted, runs_directly
 from convolt.planning.options import Options, current_options
 from convolt.planning.tasks import Shape
@@ -48,14 +49,15 @@ def run_if_small(
         options = current_options()
     try:
         rest = torch_arguments(form, first.shape, second.shape, first.dtype, options, settings)
-        if rest is None:
+        # In another mode torch's layer copies its input, even if it pads by nothing.
+        if rest is None or (settings[4] != "zeros" and lies_last(first)):
             return None
         result = _convolution(first, second, bias, *rest)
     except (TypeError, ValueError, RuntimeError):
         return None
     if is_recorded and (node := result.grad_fn) is not None:
         node.register_prehook(_aligned)
-    return result.contiguous() if form.drop_in_rank == 1 else result  # as on the general route
+    return result
 
 
 def _is_misaligned(tensor: Tensor) -> bool:

@@ -11,10 +11,11 @@ from convolt.functional.arguments import check_tensor
 from convolt.functional.entry import run_on_others
 from convolt.functional.memory_order import to_channels_first, to_channels_last
 from convolt.functional.request_cache import cached_by_settings
+from convolt.functional.torch_orders import lies_last, pools_last
 from convolt.functional.window_requests import WindowRequest, read_fold, read_pool, read_unfold
 from convolt.ops.max_pool import max_pool
 from convolt.ops.routing import records_derivatives, runs_directly
-from convolt.ops.windows import lies_last, slide
+from convolt.ops.windows import slide
 from convolt.planning.tasks import Shape
 from convolt.planning.windows import beats_torch_on_cpu
 from convolt.problems.sliding import FLOATS, INTEGERS, Kind, Sliding
@@ -56,11 +57,11 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     if not is_max and sliding.window.rank == 3 and image.is_cpu:
         is_cast = image.dtype in FLOATS[:2] and torch.is_autocast_enabled("cpu")
         image = image.float() if is_cast else image  # as torch's autocast does, for this one alone
-    # Torch's functions give channels-last results only for some batches.
-    keeps_order = drop_in_rank in (None, 2) or (drop_in_rank == 3 and is_max)
-    keeps_order &= drop_in_rank is None or layout is None
     named_last = layout is not None and layout.has_channels_last
-    channels_last = named_last or (keeps_order and lies_last(image))
+    if drop_in_rank is None:
+        channels_last = named_last or lies_last(image)
+    else:
+        channels_last = named_last or pools_last(is_max, with_indices, layout is None, image)
 
     if _leaves_to_torch(request, image, with_indices):
         results = _by_torch(request, image, with_indices, *settings[7:])

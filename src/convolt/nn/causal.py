@@ -92,7 +92,8 @@ class _CausalConv(_Conv):
             padding = tuple(zip(before, after, strict=True))
             settings = (stride, padding, self.dilation, self.groups, modes)
             call = Call(frames, self.weight, self.bias, *settings)
-            order = result_is_channels_last(self, call, channels_last)
+            as_forward = call._replace(padding_mode=self.padding_mode)
+            order = result_is_channels_last(self, as_forward, channels_last)
             output = convolve_batch(self, call, order, history=history)
 
         if state is None and size[0] == 0:  # there is no first frame to repeat yet

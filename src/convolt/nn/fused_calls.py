@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from convolt.functional.layers import is_like_result
+from convolt.functional.torch_orders import lies_last
 from convolt.nn.derived_weights import folded_weights
 from convolt.nn.layer_calls import (
     Call,
@@ -15,6 +16,7 @@ from convolt.nn.layer_calls import (
     lies_channels_last,
     result_is_channels_last,
 )
+from convolt.nn.routing import wants_channels_last
 
 
 def run_fused(
@@ -27,7 +29,7 @@ def run_fused(
 ) -> Any:
     """`activation(norm(layer(input)))`."""
     layer, norm = parent._modules[name], _norm(norm_parent, norm_name)
-    if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
+    if not _can_fuse(layer, input):
         return _activated(layer(input) if norm is None else norm(layer(input)), activation)
     if layer.transposed:
         weight, bias = layer._parameters["weight"], layer._parameters["bias"]
@@ -50,7 +52,7 @@ def run_fused_sum(
 ) -> Any:
     """`activation(norm(layer(input)) + other)`."""
     layer = parent._modules[name]
-    if is_batch(input, layer._rank) and not layer.transposed:
+    if _can_fuse(layer, input) and not layer.transposed:
         call, channels_last = _call(layer, input)
         if is_like_result(other, *call, channels_last):
             norm = _norm(norm_parent, norm_name)
@@ -61,6 +63,17 @@ def run_fused_sum(
     output = run_fused(parent, name, input, norm_parent, norm_name, None)
     add: Any = operator.iadd if in_place else operator.add
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
+
+
+def _can_fuse(layer: Any, input: Tensor) -> bool:
+    if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
+        return False
+    if layer._rank > 1 or wants_channels_last(layer):
+        return True
+    # Few 1-D results are channels-last, and only some of torch's norms keep them so.
+    return not (
+        lies_last(layer._parameters["weight"]) or (lies_last(input) and input.is_contiguous())
+    )
 
 
 def _norm(parent: Any, name: str | None) -> Any:

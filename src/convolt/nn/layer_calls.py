@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from convolt.functional import arguments
+from convolt.functional.calls import layer_is_last
 from convolt.functional.layers import layer_conv, quantized, quantizing_pays
 from convolt.nn.derived_weights import folded_weights, quantized_weights
 from convolt.nn.routing import convolve, wants_channels_last
@@ -85,13 +86,7 @@ def lies_channels_last(tensor: Tensor) -> bool:
 
 def result_is_channels_last(layer: Module, call: Call, input_is_channels_last: bool) -> bool:
     """The order that the layer gives a batch: torch's, unless `accelerate` was told otherwise."""
-    if wants_channels_last(layer):
-        return True
-    weight = call.weight
-    rank = weight.dim() - 2
-    if rank == 1 or (weight.dtype is torch.float64 and (rank == 3 or weight.is_cuda)):
-        return False
-    return input_is_channels_last or lies_channels_last(weight)
+    return wants_channels_last(layer) or layer_is_last(input_is_channels_last, *call)
 
 
 def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:

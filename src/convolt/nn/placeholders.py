@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convolt.nn.layer_calls import lies_channels_last
+from convolt.functional.torch_orders import lies_last, pad_keeps_order
 from convolt.ops.routing import records_derivatives, runs_directly
 from convolt.runtime.devices import describe
 
@@ -76,7 +76,7 @@ class Placeholders:
                 history,
                 ((first[2], 0), *((0, 0),) * (rank - 1)),
                 ("zeros",) * rank,
-                lies_channels_last(history) and lies_channels_last(source),
+                lies_last(history) and lies_last(source),
                 lambda: torch.cat((history, source), 2),
             )
         )
@@ -92,13 +92,12 @@ class Placeholders:
         merged = inner.merged(padding, (_MODES[mode],) * rank)
         if merged is None:
             return None
-        keeps_order = mode == "constant" or (mode != "circular" and input.is_cpu)
         return self._new(
             Padded(
                 inner.source,
                 inner.history,
                 *merged,
-                inner.channels_last and keeps_order,
+                inner.channels_last and pad_keeps_order(mode, input),
                 lambda: functional.pad(inner.compute(), widths, mode),
             )
         )
@@ -115,7 +114,7 @@ class Placeholders:
 
 def _as_it_is(tensor: Tensor) -> Padded:
     rank = tensor.dim() - 2
-    order = lies_channels_last(tensor)
+    order = lies_last(tensor)
     return Padded(tensor, None, ((0, 0),) * rank, ("zeros",) * rank, order, lambda: tensor)
 
 

@@ -100,8 +100,8 @@ class DeferPadding(RedirectConvolutions):
         merged = _with_own_padding(padded, call, rank)
         if merged is None:
             return None
-        call = call._replace(input=padded.source, padding=merged[0], padding_mode=merged[1])
         channels_last = result_is_channels_last(layer, call, padded.channels_last)
+        call = call._replace(input=padded.source, padding=merged[0], padding_mode=merged[1])
         return convolve_batch(layer, call, channels_last, history=padded.history)
 
 

@@ -6,6 +6,7 @@ Torch has no public way to ask most of this, so its private names are gathered h
 import sys
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,6 +121,22 @@ def is_compiling_to_run() -> bool:
 
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def cudnn_enabled() -> bool:
+    return torch._C._get_cudnn_enabled()
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch would now give oneDNN convolutions of this dtype."""
+    onednn: Any = torch.backends.mkldnn
+    if not (onednn.is_available() and onednn.enabled):
+        return False
+    if dtype is torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype is torch.float32
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

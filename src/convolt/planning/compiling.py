@@ -7,7 +7,7 @@ Dynamo traces these functions, with sizes that may be symbolic. They add no guar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -27,6 +27,12 @@ def is_free_to_choose(device: torch.device, options: str) -> bool:
     """Whether this is a GPU with cuDNN, and the user has not asked for any algorithm."""
     is_default = Options.parse(options) == Options()
     return device.type == "cuda" and is_default and torch.backends.cudnn.enabled
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant_result(function: Callable[..., object], *args: object) -> object:
+    """Dynamo runs the call, and does not trace it."""
+    return function(*args)
 
 
 def is_static(value: object) -> bool:
