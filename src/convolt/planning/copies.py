@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from convolt.planning.fallback import fallback
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe, has_numba
 from convolt.runtime.profiling import profiled
@@ -23,14 +24,14 @@ def copy_into(source: Tensor, target: Tensor) -> None:
     """Copy between plain tensors of one shape, dtype and device, whatever their strides."""
     program = _program_for(source, target)
     with profiled("convolt.reorder", (source,)):
-        if program is not None:
-            program.run(source, target)
-        elif copies_by_numba(source, target):
-            from convolt.algorithms.windows import numba_reorder
+        with fallback:
+            if program is not None:
+                return program.run(source, target)
+            if copies_by_numba(source, target):
+                from convolt.algorithms.windows import numba_reorder
 
-            numba_reorder.reorder(source, target)
-        else:
-            target.copy_(source)
+                return numba_reorder.reorder(source, target)
+        target.copy_(source)
 
 
 def copy_builds(source: Tensor, target: Tensor) -> tuple[KernelBuild, ...]:

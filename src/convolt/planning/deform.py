@@ -12,6 +12,7 @@ from torch import Tensor
 from convolt.algorithms.deform import numba_route, torch_route
 from convolt.algorithms.deform.operands import Gradients, Operands
 from convolt.planning.copies import copy_into
+from convolt.planning.fallback import fallback
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.window import Window
 from convolt.runtime.devices import describe
@@ -34,13 +35,14 @@ def forward(
 ) -> None:
     """Fill a fresh output from plain tensors that have been checked."""
     with profiled("convolt.deform_conv", operands[:3]):
-        if program := forward_program(window, operands, bias, output):
-            program.run(*operands, bias, output)
-        elif numba_route.suits(window, operands):
-            from convolt.algorithms.deform import numba_calls
+        with fallback:
+            if program := forward_program(window, operands, bias, output):
+                return program.run(*operands, bias, output)
+            if numba_route.suits(window, operands):
+                from convolt.algorithms.deform import numba_calls
 
-            numba_calls.forward(window, operands, bias, output, copy_into)
-        elif not output.is_meta:
+                return numba_calls.forward(window, operands, bias, output, copy_into)
+        if not output.is_meta:
             output.copy_(torch_route.forward(window, operands, bias))
 
 
@@ -52,8 +54,9 @@ def backward(
     by_kernels = repeatable_part(grads)
     with profiled("convolt.deform_conv_backward", operands[:3]):
         if program := backward_program(window, operands, grad_output, by_kernels):
-            program.run(*operands, grad_output, *by_kernels)
-            left = Gradients(grads.input if by_kernels.input is None else None)
+            with fallback:
+                program.run(*operands, grad_output, *by_kernels)
+                left = Gradients(grads.input if by_kernels.input is None else None)
         if any(grad is not None for grad in left) and not grad_output.is_meta:
             _backward_without_triton(window, operands, grad_output, left)
 
@@ -64,8 +67,8 @@ def _backward_without_triton(
     if numba_route.suits(window, operands):
         from convolt.algorithms.deform import numba_calls
 
-        numba_calls.backward(window, operands, grad_output, grads, copy_into)
-        return
+        with fallback:
+            return numba_calls.backward(window, operands, grad_output, grads, copy_into)
     found = torch_route.backward(window, operands, grad_output, [g is not None for g in grads])
     for grad, values in zip(grads, found, strict=True):
         if grad is not None and values is not None:

@@ -9,6 +9,7 @@ from convolt.algorithms.filters import passes
 from convolt.algorithms.filters.base import Route, sum_dtype
 from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
+from convolt.planning.fallback import Fallback
 from convolt.planning.options import Options
 from convolt.runtime.devices import describe
 from convolt.runtime.profiling import profiled
@@ -62,7 +63,11 @@ def execute(
     if chosen is not None:
         route, work = chosen
         with profiled("convolt.separable_filter", sources.tensors[:1]):
-            work.run(route)
+            with Fallback(options):
+                return work.run(route)
+            from convolt.algorithms.filters.torch_route import TorchRoute
+
+            work.run(TorchRoute())
 
 
 def choose(

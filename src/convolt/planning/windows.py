@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from convolt.algorithms.windows import Runner, torch_route, triton_route
 from convolt.planning.cache import CAPACITY
+from convolt.planning.fallback import fallback
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
 from convolt.runtime.devices import describe
@@ -103,7 +104,14 @@ def _choose(
     problem = SlidingProblem(
         sliding, direction, image, windows, taps, has_indices, dtype, describe(device)
     )
-    return _Choice(result, _route_for(problem)(problem))
+    run = _route_for(problem)(problem)
+
+    def with_fallback(*tensors: Any) -> None:
+        with fallback:
+            return run(*tensors)
+        torch_route.prepare(problem)(*tensors)
+
+    return _Choice(result, with_fallback)
 
 
 def _route_for(problem: SlidingProblem) -> Callable[[SlidingProblem], Runner]:

@@ -3,7 +3,7 @@
 `kernel[grid](...)` specialises on whether each integer is 1 or a multiple of 16, so new sizes keep
 compiling new variants. Here a plain `int` is never specialised: a variant depends only on what is
 wrapped in `Const` or promised by `Int`. A `View` is a pointer. Tuples, named or not, may hold
-anything but pointers, descriptors and None.
+anything but descriptors and None.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from threading import Thread
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from convolt.problems.device import Device
 from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
+from convolt.runtime.failures import KernelError, attempting
 from convolt.runtime.int8_products import MARK, fp8_products_as_int8
 
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
@@ -20,6 +22,7 @@ _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
 _BARRIER_BYTES = 256
 
 _attempted: set["KernelBuild"] = set()
+_failures: dict["KernelBuild", tuple[str, str]] = {}  # which would take as long to meet again
 
 
 class Resources(NamedTuple):
@@ -100,8 +103,20 @@ class KernelBuild:
 @functools.cache
 def compile_kernel(build: KernelBuild) -> Any:
     """Triton's compiled kernel, from its cache on disk if it is there."""
+    if build in _failures:
+        raise KernelError(*_failures[build])
+    try:
+        with attempting(f"compile its kernel {build.name} for sm_{build.capability}"):
+            return _compiled(build)
+    except KernelError as failure:
+        _failures[build] = failure.args
+        raise
+
+
+def _compiled(build: KernelBuild) -> Any:
     import triton
-    from triton.backends.compiler import GPUTarget
+
+    from convolt.compat.triton import GPUTarget
 
     _hash_callees_first(build.kernel)
     source = _source(build)
@@ -124,7 +139,7 @@ def compile_kernel(build: KernelBuild) -> Any:
 
 
 def _source(build: KernelBuild) -> Any:
-    from triton.compiler import ASTSource
+    from convolt.compat.triton import ASTSource
 
     return ASTSource(
         build.kernel,
@@ -139,7 +154,7 @@ def _hash_callees_first(function: Any) -> str:
 
     The key would thus depend on what else the process has compiled, and miss the cache on disk.
     """
-    from triton.runtime.jit import JITCallable
+    from convolt.compat.triton import JITCallable
 
     for name in function.fn.__code__.co_names:
         callee = function.fn.__globals__.get(name)
@@ -158,7 +173,7 @@ def compile_in_parallel(
     distinct = list(dict.fromkeys(builds))
     if not distinct:
         return
-    workers = min(len(distinct), len(os.sched_getaffinity(0)))
+    workers = min(len(distinct), _cores())
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
@@ -176,7 +191,7 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
     distinct = dict.fromkeys(builds)
     if not distinct:
         return set()
-    pool = concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "convolt-compiler")
+    pool = concurrent.futures.ThreadPoolExecutor(_cores(), "convolt-compiler")
     try:
         futures = {build: pool.submit(_attempt, build) for build in distinct}
         concurrent.futures.wait(futures.values(), seconds)
@@ -197,6 +212,11 @@ def compile_together(builds: Iterable[KernelBuild]) -> None:
 
 
 def _attempt(build: KernelBuild) -> None:
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(KernelError):
         compile_kernel(build)
     _attempted.add(build)
+
+
+def _cores() -> int:
+    """Only Linux says which of them this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

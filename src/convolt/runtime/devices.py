@@ -8,6 +8,7 @@ import torch
 
 from convolt.problems.device import MEASURED_CAPABILITIES, Device
 from convolt.problems.epilogue import FP8, FP8_CAPABILITY
+from convolt.runtime.failures import KernelError, attempting
 
 _OLDEST_CAPABILITY = 80  # Triton's own limit
 
@@ -19,7 +20,8 @@ def describe(device: torch.device) -> Device:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         capability = gpu.major * 10 + gpu.minor
-        if not has_triton or torch.version.hip or capability < _OLDEST_CAPABILITY:
+        is_supported = has_triton and not torch.version.hip and capability >= _OLDEST_CAPABILITY
+        if not (is_supported and _triton_imports()):
             return Device(device, gpu.name)
         processors = gpu.multi_processor_count
         shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
@@ -28,6 +30,16 @@ def describe(device: torch.device) -> Device:
         # A Hopper with few processors, so that small problems still loop over several tiles.
         return Device(device, "Triton interpreter", 90, 3, 227 * 1024, True, interpreted=True)
     return Device(device, device.type)
+
+
+def _triton_imports() -> bool:
+    try:
+        with attempting("import Triton"):
+            importlib.import_module("convolt.compat.triton")
+    except KernelError as failure:
+        failure.warn_once()
+        return False
+    return True
 
 
 def is_measured(device: torch.device) -> bool:

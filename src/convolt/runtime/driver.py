@@ -49,14 +49,14 @@ class LaunchConfig(Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
 def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
+    if status := getattr(library(), name)(*arguments):
         text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
+        library().cuGetErrorString(status, byref(text))
         raise RuntimeError(f"CUDA error in {name}: {(text.value or b'unknown').decode()}")
 
 

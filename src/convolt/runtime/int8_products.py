@@ -56,7 +56,7 @@ class _Hook:
 
     @contextlib.contextmanager
     def for_this_thread(self) -> Iterator[None]:
-        from triton import knobs
+        from convolt.compat.triton import knobs
 
         with self._lock:
             if not self._threads:

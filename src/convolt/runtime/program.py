@@ -10,8 +10,10 @@ import torch
 
 from convolt.problems.device import Device
 from convolt.problems.integers import round_up
+from convolt.runtime import driver
 from convolt.runtime.arguments import Const
 from convolt.runtime.compiler import KernelBuild, Resources, compile_together
+from convolt.runtime.failures import KernelError, attempting
 from convolt.runtime.launch import Launch, LoadedLaunch, interpret
 from convolt.runtime.view import View
 
@@ -41,6 +43,7 @@ class Program:
         self.alarm: Alarm | None = None
         self._first_of_chain, self._has_released = 0, False
         self._loaded: list[LoadedLaunch] | None = None
+        self._failure: tuple[str, str] | None = None
 
     @property
     def builds(self) -> tuple[KernelBuild, ...]:
@@ -118,9 +121,21 @@ class Program:
             torch.cuda.set_device(device_index)
             _thread.has_context = True
         if self._loaded is None:
-            compile_together(self.builds)
-            self._loaded = [LoadedLaunch(launch, device_index) for launch in self.launches]
+            self._loaded = self._load(device_index)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         stream = torch._C._cuda_getCurrentRawStream(device_index)
         for launch in self._loaded:
             launch(addresses, stream, programs)
+
+    def _load(self, device_index: int) -> list[LoadedLaunch]:
+        """All kernels or none, so that a failure leaves the results untouched."""
+        if self._failure is not None:
+            raise KernelError(*self._failure)
+        try:
+            with attempting("load its kernels"):
+                driver.library()  # before any compile, on a platform that has none
+                compile_together(self.builds)
+                return [LoadedLaunch(launch, device_index) for launch in self.launches]
+        except KernelError as failure:
+            self._failure = failure.args
+            raise

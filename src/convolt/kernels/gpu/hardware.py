@@ -2,9 +2,10 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from convolt.compat.triton import gdc_launch_dependents, gdc_wait, knobs
+
+INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 
 
 @triton.constexpr_function
