@@ -45,15 +45,21 @@ class Route:
         return reference.forward(*geometry)
 
     def run(self, x, w, bias=None, **keywords):
-        keywords |= self.layer.settings
+        function, settings = self._call()
+        return run_with(self.algorithm, function, x, w, bias, **keywords, **settings)
+
+    def plan(self, x, w, bias=None, **keywords):
+        function, settings = self._call()
+        return convolt.plan(function, x, w, bias, **keywords, **settings)
+
+    def _call(self):
         if not self.transposed:
-            return run_with(self.algorithm, convolt.conv, x, w, bias, **keywords)
+            return convolt.conv, self.layer.settings
         window = self.layer.window
         axes = zip(self.shape[2:], window.before, window.after, window.span, strict=True)
         reach = [size + before + after - span for size, before, after, span in axes]
         unread = [cells % stride for cells, stride in zip(reach, window.stride, strict=True)]
-        keywords["output_padding"] = unread
-        return run_with(self.algorithm, convolt.conv_transpose, x, w, bias, **keywords)
+        return convolt.conv_transpose, self.layer.settings | {"output_padding": unread}
 
 
 _DENSE = Layer((2, 32, 6, 8), (48, 32, 3, 3), padding=1)

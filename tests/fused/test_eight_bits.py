@@ -6,7 +6,7 @@ import torch
 import convolt
 from api.checks import Layer, assert_matches, channels_last, raises
 from convolt.algorithms.registry import ALGORITHMS
-from convolt.functional.layers import quantized
+from convolt.functional.layers import quantized, quantized_weight
 from convolt.problems.epilogue import LARGEST
 from convolt.runtime.devices import check_precision
 from fused.fused_checks import FP8, ROUTES, Route, arranged, defined, random
@@ -142,6 +142,23 @@ def test_quantizing_joins_and_keeps_the_values(dtype, order, device):
     torch.testing.assert_close(scale, weight_scale * 9 / LARGEST[dtype])
     atol, rtol = (0.501 * 9 / 127, 0) if dtype is torch.int8 else (1e-3, 2**-4)
     torch.testing.assert_close(levels.float() * scale[0], clip.float(), atol=atol, rtol=rtol)
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize("dtype", LARGEST, ids=str)
+def test_each_output_channel_of_a_weight_has_its_own_step(dtype, order, device):
+    weight = arranged(random((4, 300, 3, 3), device, torch.float16), order)
+    weight[1] *= 100
+    weight[2] = 0
+    weight[3, 299, 2, 2] = torch.inf
+    levels, steps = quantized_weight(weight, dtype)
+    assert levels.dtype is dtype and levels.stride() == channels_last(weight).stride()
+    peaks = weight[:2].float().abs().amax((1, 2, 3))
+    torch.testing.assert_close(steps[:2], peaks / LARGEST[dtype])
+    restored = levels.float() * steps.view(-1, 1, 1, 1)
+    error = (restored - weight)[:2].abs().amax((1, 2, 3)) / peaks
+    assert (error <= (0.501 / 127 if dtype is torch.int8 else 2**-4)).all()
+    assert (restored[2] == 0).all() and restored[3].isnan().all()
 
 
 @pytest.mark.parametrize("value", [0.0, torch.inf, torch.nan])

@@ -1,12 +1,15 @@
 """`activation(conv * scale + bias + residual)` in every algorithm."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import convolt
 from api.checks import DISTINCT, Layer, assert_matches
 from convolt.algorithms.registry import ALGORITHMS
-from convolt.problems.epilogue import ACTIVATIONS
+from convolt.problems.epilogue import ACTIVATIONS, Norm
+from convolt.problems.operand import Operand
 from fused.fused_checks import DEFINITIONS, ROUTES, Route, arranged, defined, random
 
 
@@ -25,6 +28,27 @@ def test_whole_epilogue(name, order, device):
     result = route.run(x, w, bias.half(), **terms)
     assert result.dtype is torch.float16
     assert_matches(result, defined(route.sums(x, w), bias.half(), **terms))
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_batch_norm_is_read_in_the_epilogue(name, device):
+    """Its terms are wider than the operands, as under autocast."""
+    route, order, is_affine = ROUTES[name], ["last", "first"][len(name) % 2], len(name) % 3
+    x, w = route.operands(device, torch.float16, order)
+    bias, mean, gain, shift = torch.randn(4, route.shape[1], device=device)
+    norm = Norm(mean, torch.rand_like(mean), *((gain, shift) if is_affine else (None, None)), 0.1)
+    residual = arranged(random(route.shape, device, torch.float16), order)
+    problem = route.plan(x, w, bias, residual=residual, activation="relu").problem
+    term = replace(Operand.of(mean), dtype=torch.float32)
+    problem, algorithm = (
+        replace(problem, norm=norm.map(lambda _: term)),
+        ALGORITHMS[route.algorithm],
+    )
+    run = algorithm.prepare(problem, algorithm.configs(problem)[0]).run
+    result = run(x, w, bias, None, None, residual, None, *norm.terms)
+    factor = (gain if is_affine else 1) / (norm.variance.double() + 0.1).sqrt()
+    folded = (bias - mean) * factor + (shift if is_affine else 0)
+    assert_matches(result, defined(route.sums(x, w), folded, factor, residual, "relu"))
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -55,10 +79,7 @@ def test_every_tiling_takes_a_residual(name, order, device):
     x, w = route.operands(device, torch.float16, order)
     residual = arranged(random(route.shape, device, torch.float16) * 4, order)
     expected = defined(route.sums(x, w), residual=residual, activation="relu")
-    function = convolt.conv_transpose if route.transposed else convolt.conv
-    extra = {"output_padding": 1} if name == "gemm-phases" else {}
-    terms = {"residual": residual, "activation": "relu"}
-    problem = convolt.plan(function, x, w, **terms, **route.layer.settings, **extra).problem
+    problem = route.plan(x, w, residual=residual, activation="relu").problem
     algorithm, kinds = ALGORITHMS[route.algorithm], {}
     for config in algorithm.configs(problem):
         tiles = getattr(config, "tiling", config)

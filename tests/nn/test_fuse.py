@@ -189,7 +189,7 @@ def test_every_kind_of_layer(kind, channels_last, device, monkeypatch):
     model, reference, x = prepare(model, device, rank, channels_last=channels_last)
     expected = reference(x.cpu().double())
     monkeypatch.setattr(F, "batch_norm", None)
-    with torch.no_grad():
+    with torch.no_grad(), convolt.options(vendor=False):
         y = model(x)
     assert_close(y, expected)
     assert is_channels_last(y) == channels_last
@@ -262,7 +262,8 @@ def test_any_write_to_any_tensor_takes_effect(kind, write, device, monkeypatch):
         for tensor in tensors:
             WRITES[write](tensor)
         expected = reference(x.cpu().double())
-        with monkeypatch.context() as patch:
+        assert_close(model(x), expected)
+        with monkeypatch.context() as patch, convolt.options(algorithm="direct"):
             patch.setattr(torch, "batch_norm", None)  # the norm is still fused
             assert_close(model(x), expected)
 

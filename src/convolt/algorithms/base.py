@@ -9,8 +9,9 @@ from torch import Tensor
 from convolt.problems.conv import ConvProblem
 from convolt.runtime.compiler import KernelBuild
 
-# (first operand, second operand, bias, out) -> result. A fused call adds scale, residual, history.
-# Without `out`, it allocates a result with the shape and strides of `problem.result`.
+# (first operand, second operand, bias, out) -> result. A fused call adds scale, residual, history,
+# and the terms of a norm if there is one. Without `out`, it allocates a result with the shape and
+# strides of `problem.result`.
 Runner = Callable[..., Tensor]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from convolt.algorithms import planes
 from convolt.algorithms.base import Prepared
 from convolt.algorithms.layer import LONGEST_AXIS, Layer, record, why_no_kernels, why_not_padded
-from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.conv import ConvProblem
 
 _LONGEST_ROW = 64  # taps, or cells of a stride, that the kernels unroll
 _MOST_ELEMENTS = 2**32  # keeps the number of lanes within 31 bits

@@ -11,7 +11,7 @@ from torch import Tensor
 from convolt.algorithms.base import Prepared
 from convolt.algorithms.epilogue import Epilogue
 from convolt.problems.conv import ConvProblem, Pass
-from convolt.problems.epilogue import FLOATS, LARGEST
+from convolt.problems.epilogue import FLOATS, LARGEST, Norm
 from convolt.problems.integers import ceil_div, next_power_of_2, round_up
 from convolt.problems.operand import Operand
 from convolt.problems.slide import Slide
@@ -25,7 +25,7 @@ LONGEST_AXIS = 2**30  # cells, padding included, that 32-bit coordinates are sur
 
 _NOMINAL_AXIS = 64  # cells, from which an axis is long enough for any strip or block
 _SMALL_LAYER, _LARGE_LAYER = 2**24, 2**27  # elements of both activations
-_BIAS_SLOT, _SCALE_SLOT, _RESIDUAL_SLOT, _HISTORY_SLOT = 2, 4, 5, 6
+_BIAS_SLOT, _SCALE_SLOT, _RESIDUAL_SLOT, _HISTORY_SLOT, _FIRST_NORM_SLOT = 2, 4, 5, 6, 7
 # The slots of (input, weight, output), in the order of a `Runner`'s arguments.
 _SLOTS = {Pass.FORWARD: (0, 1, 3), Pass.INPUT_GRAD: (3, 1, 0), Pass.WEIGHT_GRAD: (0, 3, 1)}
 
@@ -65,6 +65,7 @@ class Layer:
             problem.scale and View.of(_SCALE_SLOT, problem.scale, dtype),
             problem.residual and activation(_RESIDUAL_SLOT, problem.residual),
             problem.activation,
+            problem.norm and _norm_views(problem.norm, dtype),
         )
         return cls(
             problem.computes,
@@ -190,6 +191,13 @@ class Layer:
         return layer.with_slides(index, 2, Slide(size, size))
 
 
+def _norm_views(norm: Norm[Operand], dtype: torch.dtype) -> Norm[View]:
+    terms = enumerate(norm.terms, _FIRST_NORM_SLOT)
+    mean, variance, weight, bias = (term and View.of(slot, term, dtype) for slot, term in terms)
+    assert mean and variance
+    return Norm(mean, variance, weight, bias, norm.eps)
+
+
 def _nominal_slide(slide: Slide, vector: int) -> Slide:
     """Each size keeps its common factor with `vector`."""
     cells = min(next_power_of_2(slide.output_size), _NOMINAL_AXIS)
@@ -217,7 +225,8 @@ def why_no_kernels(problem: ConvProblem) -> str | None:
     if problem.dtype not in (*FLOATS, *LARGEST):
         return f"has no kernel for {problem.dtype}"
     terms = (problem.result, problem.bias, problem.scale, problem.residual)
-    dtypes = (problem.dtype, *(operand.dtype for operand in terms if operand))
+    norm = problem.norm.terms if problem.norm else ()
+    dtypes = (problem.dtype, *(operand.dtype for operand in (*terms, *norm) if operand))
     if device.interpreted and torch.bfloat16 in dtypes:
         return "Triton's interpreter cannot compute in bfloat16"
     return None

@@ -1,7 +1,7 @@
 """Making a whole algorithm of a pass that knows only real floats, a bias and equal zero padding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from convolt.algorithms.base import Runner
 from convolt.algorithms.torch_epilogue import finish, working_dtype
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.epilogue import Norm
 from convolt.problems.operand import same_cells
 
 # A `Runner`'s arguments without `out` -> a result in any memory order
@@ -66,7 +67,7 @@ def _flipping(step: Step, problem: ConvProblem) -> Step:
 
 def _padding(step: Step, problem: ConvProblem, padding: WrittenPadding) -> Step:
     if problem.computes is not Pass.INPUT_GRAD:
-        return lambda a, b, bias, *fused: step(padding.pad(a, *fused[2:]), b, bias)
+        return lambda a, b, bias, *fused: step(padding.pad(a, *fused[2:3]), b, bias)
     per_channel = (-1,) + (1,) * problem.window.rank
 
     def run(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,7 +83,7 @@ def _finishing(step: Step, problem: ConvProblem, dtype: torch.dtype) -> Step:
     is_exact = problem.dtype is torch.int8
 
     def run(first: Tensor, second: Tensor, bias: Tensor | None, *fused: Any) -> Tensor:
-        scale, residual, _ = fused or (None, None, None)
+        scale = fused[0] if fused else None
         inner = None
         if problem.computes is Pass.WEIGHT_GRAD:
             bias = None  # it is a gradient, which the caller sums
@@ -91,9 +92,18 @@ def _finishing(step: Step, problem: ConvProblem, dtype: torch.dtype) -> Step:
         sums = step(first.to(dtype), second.to(dtype), inner, *(fused if problem.history else ()))
         if is_exact:
             sums = sums.round_()  # in case the vendor went by way of a transform
-        return finish(sums, bias, scale, residual, problem.activation, problem.result_dtype)
+        return with_epilogue(problem, sums, bias, fused)
 
     return run
+
+
+def with_epilogue(
+    problem: ConvProblem, sums: Tensor, bias: Tensor | None, fused: Sequence[Any]
+) -> Tensor:
+    """By torch's operators. `fused` holds a `Runner`'s last arguments."""
+    scale, residual = fused[:2] or (None, None)
+    norm = Norm[Tensor]._make((*fused[3:], problem.norm.eps)) if problem.norm else None
+    return finish(sums, bias, scale, residual, problem.activation, problem.result_dtype, norm)
 
 
 def delivering(step: Step, problem: ConvProblem) -> Runner:

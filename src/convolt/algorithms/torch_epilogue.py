@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convolt.problems.epilogue import FLOATS, FP8, LARGEST, LEAKY_SLOPE
+from convolt.problems.epilogue import FLOATS, FP8, LARGEST, LEAKY_SLOPE, Norm
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -37,8 +37,9 @@ def finish(
     residual: Tensor | None,
     activation: str | None,
     dtype: torch.dtype,
+    norm: Norm[Tensor] | None = None,
 ) -> Tensor:
-    """`activation(sums * scale + bias + residual)` as `dtype`. The sums are floats."""
+    """`activation(norm(sums * scale + bias) + residual)` as `dtype`. The sums are floats."""
     per_channel = (-1,) + (1,) * (sums.dim() - 2)
     wide = torch.promote_types(sums.dtype, torch.float32)
     if scale is not None:
@@ -47,6 +48,10 @@ def finish(
         sums = sums.to(wide)  # 16 bits may not hold the term
     if bias is not None:
         sums = sums + bias.to(sums.dtype).reshape(per_channel)
+    if norm is not None:
+        if any(term is not None and term.dtype != sums.dtype for term in norm.terms):
+            norm = norm.map(lambda term: term.to(wide))
+        sums = F.batch_norm(sums, norm.mean, norm.variance, norm.weight, norm.bias, eps=norm.eps)
     if residual is not None:
         sums = sums + residual.to(sums.dtype)
     return rounded(sums if activation is None else _FUNCTIONS[activation](sums), dtype)

@@ -17,7 +17,7 @@ from convolt.planning.choice import prepare
 from convolt.planning.samples import Sample
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.device import Device
-from convolt.problems.epilogue import ACTIVATIONS, FP8, FP8_CAPABILITY, LARGEST, sum_dtype
+from convolt.problems.epilogue import ACTIVATIONS, FP8, FP8_CAPABILITY, LARGEST, Norm, sum_dtype
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 from convolt.reference import conv as reference
@@ -135,6 +135,10 @@ def _with_epilogue(random: Random, problem: ConvProblem, last: bool) -> ConvProb
     if dtype is torch.int8 and random.random() < 0.4:  # exact sums
         result = replace(result, dtype=torch.int32)
         problem = replace(problem, bias=None, scale=None, residual=None, activation=None)
+    elif random.random() < 0.3:
+        term = Operand(result.shape[1:2], (1,), dtype=random.choice((floats, torch.float32)))
+        affine = random.choice((term, None))
+        problem = replace(problem, norm=Norm(term, term, affine, affine, 0.25))
     is_forward = problem.computes is Pass.FORWARD
     return replace(problem, output=result) if is_forward else replace(problem, input=result)
 
@@ -151,7 +155,7 @@ def _expected(problem: ConvProblem, sample: Sample) -> list[Tensor]:
     else:
         sums = reference.input_grad(first, second, window, problem.groups, problem.input.shape)
     terms = (sample.bias, sample.scale, sample.residual)
-    return [finish(sums, *terms, problem.activation, torch.float64)]
+    return [finish(sums, *terms, problem.activation, torch.float64, sample.norm)]
 
 
 def _joined(history: Tensor, input: Tensor, window: Window) -> tuple[Tensor, Window]:

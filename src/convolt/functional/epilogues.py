@@ -20,7 +20,7 @@ NO_EXTRAS: Extras = tuple(Fused())
 def extras(scale: Any, residual: Any, activation: Any, out_dtype: Any) -> Extras | None:
     if scale is None and residual is None and activation is None and out_dtype is None:
         return None
-    return scale, residual, None, activation, out_dtype
+    return scale, residual, None, activation, out_dtype, None
 
 
 def arrays_of(given: Extras) -> tuple[Any, ...]:
@@ -31,14 +31,14 @@ def arrays_of(given: Extras) -> tuple[Any, ...]:
 def read_fused(
     request: Request, first: Tensor, bias: Tensor | None, given: Extras, out: Tensor | None
 ) -> Fused:
-    scale, residual, history, activation, out_dtype = given
+    scale, residual, history, activation, out_dtype, norm = given
     if scale is not None:
         scale = _read_scale(scale, first, out_dtype)
     if residual is not None:
         residual = _read_residual(residual, request)
     if out_dtype is None and out is not None and first.dtype in LARGEST:
         out_dtype = out.dtype
-    fused = Fused(scale, residual, history, activation, out_dtype)
+    fused = Fused(scale, residual, history, activation, out_dtype, norm)
     check_fused(request.task, first, bias, fused)
     return fused
 

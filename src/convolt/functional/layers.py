@@ -8,18 +8,25 @@ from torch import Tensor
 
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
 from convolt.functional.calls import FORMS, call, read_cached
-from convolt.functional.epilogues import Extras, extras
-from convolt.ops.quantize import quantized
+from convolt.ops.quantize import quantized, quantized_weight
 from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
 from convolt.planning.quantize import quantizing_pays
 from convolt.planning.tasks import Fused, Shape, Task
-from convolt.problems.epilogue import ACTIVATIONS, FLOATS
+from convolt.problems.epilogue import ACTIVATIONS, FLOATS, Norm
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import check_precision
 
-__all__ = ["check_precision", "is_like_result", "layer_conv", "quantized", "quantizing_pays"]
+__all__ = [
+    "check_precision",
+    "is_like_result",
+    "layer_conv",
+    "layer_conv_transpose",
+    "quantized",
+    "quantized_weight",
+    "quantizing_pays",
+]
 
 _CONV = FORMS["conv"]
 _autocast_enabled = torch._C._is_any_autocast_enabled
@@ -38,6 +45,7 @@ def layer_conv(
     channels_last: bool,
     history: Tensor | None = None,
     scale: Tensor | None = None,
+    norm: Norm[Tensor] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
@@ -45,16 +53,39 @@ def layer_conv(
     """`conv`, with the result's memory order stated.
 
     `history` holds the frames that precede a batched input. They take the place of the last cells
-    of the zero padding before the first spatial axis.
+    of the zero padding before the first spatial axis. The caller has checked `norm`.
     """
     settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
-    given: Extras | None = (scale, residual, history, activation, out_dtype)
+    given: Fused | None = Fused(scale, residual, history, activation, out_dtype, norm)
     if history is None and scale is None and out_dtype is None:
-        given = extras(None, residual, activation, None)
+        if norm is None and residual is None and activation is None:
+            given = None
         if task := _plain_task(input, weight, bias, settings, residual, activation):
-            fused = None if given is None else Fused(*given)
-            return execute(task, current_options(), input, weight, bias, None, fused)
+            return execute(task, current_options(), input, weight, bias, None, given)
     result: Tensor = call("conv", input, weight, bias, settings, None, None, given)
+    return result
+
+
+def layer_conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+    *,
+    padding_mode: PaddingMode,
+    channels_last: bool,
+    norm: Norm[Tensor] | None,
+    activation: str | None,
+) -> Tensor:
+    """The drop-in for a batch, and what follows it. Unless `channels_last`, in torch's order."""
+    order = channels_last or None
+    settings = _settings(stride, padding, dilation, groups, padding_mode, order, output_padding)
+    name, given = f"conv_transpose{weight.dim() - 2}d", Fused(activation=activation, norm=norm)
+    result: Tensor = call(name, input, weight, bias, settings, None, None, given)
     return result
 
 
@@ -88,9 +119,15 @@ def is_like_result(
 
 
 def _settings(
-    stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, mode: Any, last: bool
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    mode: Any,
+    last: bool | None,
+    output_padding: PerAxis = 0,
 ) -> tuple[Any, ...]:
-    return stride, padding, dilation, groups, mode, False, None, 0, None, last
+    return stride, padding, dilation, groups, mode, False, None, output_padding, None, last
 
 
 @functools.lru_cache(maxsize=CAPACITY)

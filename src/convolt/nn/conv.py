@@ -133,25 +133,19 @@ class _ConvTranspose(_Layer):
         added = self.output_padding
         if output_size is not None:
             added = self._cells_to_add(input, output_size)
-        return self._convolve_transposed(input, self.weight, self.bias, added, None)
-
-    def _convolve_transposed(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, added: Ints, activation: Any
-    ) -> Tensor:
         return convolve(
             self._rank,
             True,
             wants_channels_last(self),
             input,
-            weight,
-            bias,
+            self.weight,
+            self.bias,
             self.stride,
             self.padding,
             added,
             self.groups,
             self.dilation,
             padding_mode=self.padding_mode,
-            activation=activation,
         )
 
     def _cells_to_add(self, input: Tensor, output_size: Sequence[int]) -> Ints:

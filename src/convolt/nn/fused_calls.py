@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from convolt.functional.layers import is_like_result
+from convolt.functional.layers import is_like_result, layer_conv_transpose
 from convolt.functional.torch_orders import lies_last
-from convolt.nn.derived_weights import folded_weights
+from convolt.nn.eager import is_plain_tensor
 from convolt.nn.layer_calls import (
     Call,
     convolve_batch,
@@ -17,6 +17,7 @@ from convolt.nn.layer_calls import (
     result_is_channels_last,
 )
 from convolt.nn.routing import wants_channels_last
+from convolt.problems.epilogue import FLOATS, Norm
 
 
 def run_fused(
@@ -28,15 +29,26 @@ def run_fused(
     activation: str | None,
 ) -> Any:
     """`activation(norm(layer(input)))`."""
-    layer, norm = parent._modules[name], _norm(norm_parent, norm_name)
-    if not _can_fuse(layer, input):
-        return _activated(layer(input) if norm is None else norm(layer(input)), activation)
-    if layer.transposed:
-        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-        if norm is not None:
-            weight, bias = folded_weights(layer, weight, bias, norm)
-        return layer._convolve_transposed(input, weight, bias, layer.output_padding, activation)
-    return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
+    layer, module = parent._modules[name], _child(norm_parent, norm_name)
+    norm = _terms(module, layer)
+    if not _can_fuse(layer, input) or (norm is None and module is not None):
+        return _activated(layer(input) if module is None else module(layer(input)), activation)
+    if not layer.transposed:
+        return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
+    return layer_conv_transpose(
+        input,
+        layer._parameters["weight"],
+        layer._parameters["bias"],
+        layer.stride,
+        layer.padding,
+        layer.output_padding,
+        layer.groups,
+        layer.dilation,
+        padding_mode=layer.padding_mode,
+        channels_last=wants_channels_last(layer),
+        norm=norm,
+        activation=activation,
+    )
 
 
 def run_fused_sum(
@@ -51,11 +63,11 @@ def run_fused_sum(
     in_place: bool,
 ) -> Any:
     """`activation(norm(layer(input)) + other)`."""
-    layer = parent._modules[name]
-    if _can_fuse(layer, input) and not layer.transposed:
+    layer, module = parent._modules[name], _child(norm_parent, norm_name)
+    norm = _terms(module, layer)
+    if _can_fuse(layer, input) and not layer.transposed and (module is None or norm is not None):
         call, channels_last = _call(layer, input)
         if is_like_result(other, *call, channels_last):
-            norm = _norm(norm_parent, norm_name)
             return convolve_batch(
                 layer, call, channels_last, norm=norm, residual=other, activation=activation
             )
@@ -76,8 +88,29 @@ def _can_fuse(layer: Any, input: Tensor) -> bool:
     )
 
 
-def _norm(parent: Any, name: str | None) -> Any:
+def _child(parent: Any, name: str | None) -> Any:
     return None if name is None else parent._modules[name]
+
+
+def _terms(module: Any, layer: Any) -> Norm[Tensor] | None:
+    """A batch norm's own tensors, if a kernel can read them as they are."""
+    if module is None:
+        return None
+    weight, buffers, parameters = layer._parameters["weight"], module._buffers, module._parameters
+    mean, variance = buffers["running_mean"], buffers["running_var"]
+    norm = Norm(mean, variance, parameters["weight"], parameters["bias"], module.eps)
+    shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
+    device = weight.device
+    for term in norm.terms:
+        if term is not None and not (
+            is_plain_tensor(term)
+            and term.shape == shape
+            and term.device == device
+            and term.dtype in FLOATS
+            and term.is_contiguous()
+        ):
+            return None
+    return norm
 
 
 def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:

@@ -8,11 +8,11 @@ from torch.nn import Module
 
 from convolt.functional import arguments
 from convolt.functional.calls import layer_is_last
-from convolt.functional.layers import layer_conv, quantized, quantizing_pays
-from convolt.nn.derived_weights import folded_weights, quantized_weights
+from convolt.functional.layers import layer_conv, quantized, quantized_weight, quantizing_pays
 from convolt.nn.routing import convolve, wants_channels_last
 from convolt.ops.routing import autocast_dtype, records_derivatives
 from convolt.planning.tasks import is_channels_last
+from convolt.problems.epilogue import Norm
 
 # Set on a layer by `accelerate(precision=...)`, to a key of `PRECISIONS`. Pickles hold this name.
 PRECISION = "_convolt_precision"
@@ -50,20 +50,17 @@ def convolve_batch(
     channels_last: bool,
     *,
     history: Tensor | None = None,
-    norm: Module | None = None,
+    norm: Norm[Tensor] | None = None,
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
     """The layer's convolution of a batch, and what follows it. `history` needs padding in pairs."""
     if PRECISION in layer.__dict__ and _quantizes(layer, call, history):
         return _convolve_quantized(layer, call, channels_last, history, norm, residual, activation)
-    weight, bias = call.weight, call.bias
-    if norm is not None:
-        weight, bias = folded_weights(layer, weight, bias, norm)
     return layer_conv(
         call.input,
-        weight,
-        bias,
+        call.weight,
+        call.bias,
         call.stride,
         call.padding,
         call.dilation,
@@ -71,6 +68,7 @@ def convolve_batch(
         padding_mode=call.padding_mode,
         channels_last=channels_last,
         history=history,
+        norm=norm,
         residual=residual,
         activation=activation,
     )
@@ -110,12 +108,12 @@ def _convolve_quantized(
     call: Call,
     channels_last: bool,
     history: Tensor | None,
-    norm: Module | None,
+    norm: Norm[Tensor] | None,
     residual: Tensor | None,
     activation: str | None,
 ) -> Tensor:
     dtype = PRECISIONS[getattr(layer, PRECISION)]
-    weight, weight_scale, bias = quantized_weights(layer, call.weight, call.bias, norm, dtype)
+    weight, weight_scale = quantized_weight(call.weight, dtype)
     cells, scale = quantized(call.input, history, weight_scale, dtype)
     padding = call.padding
     if history is not None:  # which is now part of the cells
@@ -123,7 +121,7 @@ def _convolve_quantized(
     return layer_conv(
         cells,
         weight,
-        bias,
+        call.bias,
         call.stride,
         padding,
         call.dilation,
@@ -131,6 +129,7 @@ def _convolve_quantized(
         padding_mode=call.padding_mode,
         channels_last=channels_last,
         scale=scale,
+        norm=norm,
         residual=residual,
         activation=activation,
         out_dtype=autocast_dtype(call.input),

@@ -29,11 +29,10 @@ def convolve(
     rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
-    if is_dynamo_compiling() and kwargs.get("activation") is None:
+    if is_dynamo_compiling():
         from convolt.functional import compiled_layers
 
         if compiled_layers.applies(input, rank):
-            kwargs.pop("activation", None)
             compiled: Any = compiled_layers.conv_transpose if transposed else compiled_layers.conv
             result: Tensor = compiled(channels_last, input, *args, **kwargs)
             return result

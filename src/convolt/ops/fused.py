@@ -39,7 +39,7 @@ OPERATOR = library.define(
     f" Tensor? history, str? activation, ScalarType? out_dtype, {SETTINGS_SCHEMA}) -> Tensor"
 )
 
-_FUSED_ARGUMENTS = len(Fused._fields)
+_FUSED_ARGUMENTS = len(Fused().arguments)
 _SLOPE_SHOWS_IN_RESULT = (None, "relu", "relu6", "leaky_relu")
 
 
@@ -53,10 +53,10 @@ def convolve_fused(
     direct: bool,
 ) -> Tensor:
     """Run a task whose tensors have been checked. `direct`: none of them needs the dispatcher."""
-    if not direct:
+    if not direct and fused.norm is None:
         settings = settings_of(task, options, first, second)
-        return call_operator(OPERATOR, first, second, bias, *fused, *settings)
-    if not any_records_derivatives(_present(first, second, bias, *fused.tensors)):
+        return call_operator(OPERATOR, first, second, bias, *fused.arguments, *settings)
+    if direct and not any_records_derivatives(_present(first, second, bias, *fused.tensors)):
         return execute(task, options, first, second, bias, None, fused)
     if in_forward_mode() or not _result_gives_derivatives(first, bias, fused):
         return _composed(task, options, first, second, bias, fused)
@@ -79,6 +79,7 @@ def _result_gives_derivatives(first: Tensor, bias: Tensor | None, fused: Fused) 
     return (
         fused.scale is None
         and fused.history is None
+        and fused.norm is None
         and fused.activation in _SLOPE_SHOWS_IN_RESULT
         and dtypes == {fused.result_dtype(first, bias)}
         and first.dtype in FLOATS
@@ -113,7 +114,7 @@ class _Finished(library.Derivatives):
 def _composed(
     task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None, fused: Fused
 ) -> Tensor:
-    scale, residual, history, activation, _ = fused
+    scale, residual, history, activation, _, norm = fused
     result_dtype = fused.result_dtype(first, bias)
     dtype = working_dtype(first.dtype, result_dtype, scaled=scale is not None)
     input = first.to(dtype)
@@ -123,7 +124,7 @@ def _composed(
     inner, outer = (bias, None) if scale is None else (None, bias)
     inner = None if inner is None else inner.to(dtype)
     sums = convolve(task, options, input, second.to(dtype), inner)
-    return finish(sums, outer, scale, residual, activation, result_dtype)
+    return finish(sums, outer, scale, residual, activation, result_dtype, norm)
 
 
 def _on_joined_input(task: Task, frames: int) -> Task:
@@ -175,7 +176,7 @@ def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) ->
         fused = fused._replace(history=fused.history.to(autocast_dtype(fused.history)))
     first, second = first.to(autocast_dtype(first)), second.to(autocast_dtype(second))
     with torch._C._DisableAutocast():
-        return OPERATOR(first, second, bias, *fused, *settings)
+        return OPERATOR(first, second, bias, *fused.arguments, *settings)
 
 
 library.register(

@@ -20,7 +20,7 @@ _OPERAND_DTYPES = (*FLOATS, *LARGEST)
 
 
 def check_fused(task: Task, first: Tensor, bias: Tensor | None, fused: Fused) -> None:
-    scale, residual, history, activation, out_dtype = fused
+    scale, residual, history, activation, out_dtype = fused.arguments
     shape = task.geometry.shape(task.computes)
     if task.computes is Pass.WEIGHT_GRAD or first.dtype not in _OPERAND_DTYPES:
         raise TypeError(

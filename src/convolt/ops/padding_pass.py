@@ -67,7 +67,7 @@ def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: An
     else:
         _call(quantizer, quantize.OPERATOR, parts.source, parts.history, *quantizer.args[2:])
         input.meta["val"] = _value(quantizer)[0]
-    _call(node, fused.OPERATOR, input, weight, bias, *extras, *settings)
+    _call(node, fused.OPERATOR, input, weight, bias, *extras.arguments, *settings)
     for copy in parts.copies:
         match.graph.erase_node(copy)
 

@@ -1,4 +1,4 @@
-"""Quantising an activation by its own peak."""
+"""Quantising an activation or a weight by its own peak."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,8 @@ from torch import Tensor
 from convolt.algorithms.torch_epilogue import rounded
 from convolt.ops import library
 from convolt.ops.routing import is_exporting, is_transformed, runs_directly
-from convolt.planning.quantize import quantize_by_kernels
+from convolt.planning.fallback import fallback
+from convolt.planning.quantize import quantize_input, quantize_weight
 from convolt.problems.epilogue import LARGEST, SMALLEST_PEAK
 from convolt.runtime.devices import describe
 
@@ -28,12 +29,29 @@ def quantized(
         result: tuple[Tensor, Tensor] = OPERATOR(input, history, weight_scale, dtype)
         return result
     if runs_directly(input, history, weight_scale) and describe(input.device).capability:
-        return quantize_by_kernels(input, history, weight_scale, dtype)
-    values = (input if history is None else torch.cat([history, input], 2)).float()
-    peak = values.abs().amax().clamp(min=SMALLEST_PEAK)
+        with fallback:
+            return quantize_input(input, history, weight_scale, dtype)
+    values = input if history is None else torch.cat([history, input], 2)
+    levels, step = _by_torch(values, 0, dtype)
+    return levels, step * weight_scale
+
+
+def quantized_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The weight as a channels-last tensor of `dtype`, and each output channel's step."""
+    if runs_directly(weight) and describe(weight.device).capability:
+        with fallback:
+            return quantize_weight(weight, dtype)
+    return _by_torch(weight, 1, dtype)
+
+
+def _by_torch(values: Tensor, kept_axes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The levels, and a step for each index of the first `kept_axes`."""
+    values = values.float()
+    axes = list(range(kept_axes, values.dim()))
+    peak = values.abs().amax(axes, keepdim=True).clamp(min=SMALLEST_PEAK)
     step = torch.where(peak.isinf(), torch.nan, peak / LARGEST[dtype])
     levels = rounded(values * (LARGEST[dtype] / peak), dtype)
-    return levels.movedim(1, -1).contiguous().movedim(-1, 1), step * weight_scale
+    return levels.movedim(1, -1).contiguous().movedim(-1, 1), step.flatten()
 
 
 def _fake(

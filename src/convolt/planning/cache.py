@@ -12,8 +12,10 @@ from torch import Tensor
 from convolt.planning.options import Options
 from convolt.planning.tasks import READS, Fused, Task, is_channels_last
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.problems.epilogue import Norm
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.runtime.devices import check_precision, describe
+from convolt.runtime.failures import KernelError
 from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
@@ -68,6 +70,10 @@ def _run(choice: Choice, options: str, tensors: tuple[Tensor | None, ...]) -> Te
             if leaner is None:
                 raise
             choice = leaner
+        except KernelError as failure:
+            from convolt.planning.choice import on_torch
+
+            choice = on_torch(choice, failure, options)
 
 
 def find(
@@ -109,17 +115,24 @@ def _fused_key(first: Tensor, bias: Tensor | None, fused: Fused) -> tuple[Any, .
         None if t is None else (t.shape, t.stride(), t.data_ptr() % ALIGNMENT == 0, t.dtype)
         for t in (bias, *fused.tensors)
     ]
-    return fused.result_dtype(first, bias), fused.activation, *operands
+    return (
+        fused.result_dtype(first, bias),
+        fused.activation,
+        fused.norm and fused.norm.eps,
+        *operands,
+    )
 
 
 def _with_fused(problem: ConvProblem, key: tuple[Any, ...]) -> ConvProblem:
-    dtype, activation, *operands = key
-    bias, scale, residual, history = (o and Operand(tuple(o[0]), *o[1:]) for o in operands)
+    dtype, activation, eps, *operands = key
+    bias, scale, residual, history, *norm = (o and Operand(tuple(o[0]), *o[1:]) for o in operands)
     if scale and scale.numel == 1:
         scale = replace(scale, shape=problem.result.shape[1:2], strides=(0,))
     check_precision(problem.dtype, problem.device.torch_device)
     check_precision(dtype, problem.device.torch_device)
     result = replace(problem.result, dtype=dtype)
+    if norm:
+        problem = replace(problem, norm=Norm._make((*norm, eps)))
     if problem.computes is Pass.FORWARD:
         problem = replace(problem, output=result, history=history)
     else:

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from convolt.algorithms.base import Prepared
 from convolt.algorithms.registry import ALGORITHMS
-from convolt.algorithms.torch_epilogue import finish
+from convolt.algorithms.steps import with_epilogue
 from convolt.planning import rules
 from convolt.planning.bias_grad import sum_bias_grad
+from convolt.planning.fallback import allow_torch
 from convolt.planning.options import Options
 from convolt.planning.tasks import NO_ALGORITHM
 from convolt.planning.tuning.store import Trial
 from convolt.problems.conv import ConvProblem, Pass
+from convolt.runtime.failures import KernelError
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Choice:
     def label(self) -> str:
         """Its name in the profiler."""
         return f"convolt.conv_{self.problem.computes.value} ({self.algorithm})"
+
+    @functools.cached_property
+    def vendor(self) -> "Choice":
+        """Torch's way to run the same problem. Without cuDNN, it has plain kernels of its own."""
+        return Choice(self.problem, "vendor", prepare("vendor", self.problem, None))
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,17 @@ def choose(problem: ConvProblem, options: Options) -> Choice:
     raise ValueError(
         f"{cause} leaves no algorithm for this {_title(problem)}; pass {cure}.{reasons}"
     )
+
+
+def on_torch(failed: Choice, failure: KernelError, options: str) -> Choice:
+    """In place of a choice whose kernels cannot be compiled or loaded."""
+    problem = failed.problem
+    if failed.algorithm == "vendor" or (
+        Options.parse(options).exact_nonfinite and may_spread_nonfinite("vendor", problem)
+    ):
+        raise failure
+    allow_torch(failure, options)
+    return failed.vendor
 
 
 def verdicts(problem: ConvProblem, options: Options) -> Iterator[Verdict]:
@@ -142,8 +160,8 @@ def _without_sums(problem: ConvProblem) -> Prepared:
             out = first.new_empty_strided(result.shape, result.strides, dtype=dtype)
         if not fused:
             return out.zero_() if bias is None else out.copy_(bias.view(-1, *cell[2:]))
-        zero = first.new_zeros(cell, dtype=torch.float64)
-        return out.copy_(finish(zero, bias, fused[0], fused[1], problem.activation, dtype))
+        zeros = first.new_zeros((1, result.shape[1], *cell[2:]), dtype=torch.float64)
+        return out.copy_(with_epilogue(problem, zeros, bias, fused))
 
     return Prepared(run)
 

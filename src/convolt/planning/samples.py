@@ -42,6 +42,9 @@ class Sample:
         self.scale = problem.scale and self._drawn(problem.scale, wanted / sums / 8, wanted / sums)
         self.residual = problem.residual and self._drawn(problem.residual, wanted)
         self.history = problem.history and self._drawn(problem.history, deviation)
+        # Terms near 1 suit a variance, and leave the sums at their scale.
+        norm = problem.norm
+        self.norm = norm.map(lambda term: self._drawn(term, 0.1, 1.0)) if norm else None
         self._results = [Guarded(problem.result, problem.result_dtype, self._device)]
         if problem.bias and problem.computes is Pass.WEIGHT_GRAD:
             self._results.append(Guarded(problem.bias, problem.dtype, self._device))
@@ -53,7 +56,8 @@ class Sample:
     def fused(self) -> tuple[Tensor | None, ...]:
         """A runner's last arguments."""
         is_fused = self._problem.has_epilogue or self._problem.history
-        return (self.scale, self.residual, self.history) if is_fused else ()
+        norm = self.norm.terms if self.norm else ()
+        return (self.scale, self.residual, self.history, *norm) if is_fused else ()
 
     def run(self, prepared: Prepared, out: Tensor | None = None) -> None:
         prepared.run(self.first, self.second, self.bias, out, *self.fused)

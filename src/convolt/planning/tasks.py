@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from convolt.problems.conv import Pass
-from convolt.problems.epilogue import FP8, keeps_integers
+from convolt.problems.epilogue import FP8, Norm, keeps_integers
 from convolt.problems.window import Window
 
 Shape = tuple[int, ...]
@@ -63,10 +63,16 @@ class Fused(NamedTuple):
     history: Tensor | None = None
     activation: str | None = None
     out_dtype: torch.dtype | None = None
+    norm: Norm[Tensor] | None = None  # only in eager inference, so no operator takes one
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of the operator `fused_convolution`."""
+        return self[:-1]
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.scale, self.residual, self.history
+        return self.scale, self.residual, self.history, *(self.norm.terms if self.norm else ())
 
     def result_dtype(self, first: Tensor, bias: Tensor | None) -> torch.dtype:
         if self.out_dtype is not None:

@@ -75,7 +75,9 @@ def _filters(weight: Shape, groups: int, window: Window) -> Hashable:
 
 
 def _use(problem: ConvProblem) -> Hashable:
-    terms = map(bool, (problem.bias, problem.scale, problem.residual, problem.history))
+    terms = map(
+        bool, (problem.bias, problem.scale, problem.norm, problem.residual, problem.history)
+    )
     return (
         *(problem.computes, is_channels_last(problem), problem.device, problem.tf32),
         *(problem.dtype, problem.result_dtype, problem.activation, *terms),

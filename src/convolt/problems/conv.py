@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from convolt.problems.device import Device
-from convolt.problems.epilogue import LARGEST
+from convolt.problems.epilogue import LARGEST, Norm
 from convolt.problems.operand import Operand
 from convolt.problems.window import Window
 
@@ -44,12 +44,13 @@ class ConvProblem:
     device: Device
     tf32: bool = False  # float32 operands may be rounded to TF32
     workspace_limit: int | None = None  # for the algorithms that can make do with less
-    # The result is activation(sums * scale + bias + residual). WEIGHT_GRAD has none of these.
+    # The result is activation(norm(sums * scale + bias) + residual), but not for WEIGHT_GRAD.
     scale: Operand | None = None  # one value per channel of the result
     residual: Operand | None = None
     activation: str | None = None
     # For FORWARD: the last frames of the zero padding before the first spatial axis.
     history: Operand | None = None
+    norm: Norm[Operand] | None = None
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -75,7 +76,7 @@ class ConvProblem:
         """Whether there is more to do than add a bias of the operands' dtype, and round to it."""
         others = (self.result_dtype, self.bias and self.bias.dtype)
         converts = self.dtype in LARGEST or any(each not in (None, self.dtype) for each in others)
-        return converts or bool(self.scale or self.residual or self.activation)
+        return converts or bool(self.scale or self.norm or self.residual or self.activation)
 
     @property
     def products(self) -> int:

@@ -1,6 +1,12 @@
-"""The dtypes of `activation(conv * scale + bias + residual)`."""
+"""The terms and dtypes of `activation(norm(conv * scale + bias) + residual)`."""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
+
+Term = TypeVar("Term")
+Other = TypeVar("Other")
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish")
 LEAKY_SLOPE = 0.01  # torch's default
@@ -14,6 +20,24 @@ RESULT_DTYPES = (*FLOATS, FP8, torch.int8, torch.int32)
 
 # A sum of this many products of int8 values, each up to 128 * 128, is sure to fit int32.
 MOST_INT8_TERMS = (2**31 - 1) // 2**14
+
+
+class Norm(NamedTuple, Generic[Term]):
+    """A batch norm in inference. Each term is contiguous, with one value per channel."""
+
+    mean: Term
+    variance: Term
+    weight: Term | None
+    bias: Term | None
+    eps: float
+
+    @property
+    def terms(self) -> tuple[Term | None, ...]:
+        return self[:4]
+
+    def map(self, convert: Callable[[Term], Other]) -> "Norm[Other]":
+        weight, bias = (None if term is None else convert(term) for term in self[2:4])
+        return Norm(convert(self.mean), convert(self.variance), weight, bias, self.eps)
 
 
 def sum_dtype(operands: torch.dtype) -> torch.dtype:

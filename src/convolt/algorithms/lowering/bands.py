@@ -131,16 +131,12 @@ def _banded_product(program: Program, layer: Layer, cells: int) -> tuple[Product
 
 
 def _epilogue_in_blocks(program: Program, plain: Epilogue, channels: int, cells: int) -> Epilogue:
-    bias, scale = (
-        view and _repeated(program, view.split(0, channels), cells)
-        for view in (plain.bias, plain.scale)
-    )
     residual = plain.residual and _in_blocks(plain.residual, cells)
     if plain.residual and not residual:
         buffer = _block_buffer(program, plain.residual, cells)
         copy(program, plain.residual, buffer)
         residual = _in_blocks(buffer, cells)
-    return Epilogue(bias, scale, residual, plain.activation)
+    return replace(plain, residual=residual, repeats=(cells, channels))
 
 
 def _writable(program: Program, target: View, cells: int) -> tuple[View, View | None]:
@@ -172,14 +168,6 @@ def _by_cell(program: Program, band: View) -> View:
     packed = program.scratch(source.shape, band.dtype)
     copy(program, source, packed)
     return packed.flatten(1, 3).expand(2)
-
-
-def _repeated(program: Program, bias: View, times: int) -> View:
-    """A bias of (group, channel), with one axis in the order (group, cell, channel)."""
-    source = bias.expand(1, times)
-    repeated = program.scratch(source.shape, bias.dtype)
-    copy(program, source, repeated)
-    return repeated.flatten(0, 3)
 
 
 def _band(program: Program, weight: View, walk: Walk, blocks: Walk, cells: int, depth: int) -> View:

@@ -99,10 +99,8 @@ def tiles_of(program: Program, view: View) -> tuple[tuple[CopyAxis, ...], tuple[
 
 
 def _finishing(work: _Copy, epilogue: Epilogue) -> dict[str, Any]:
-    first = work.channels.offset
-    bias, scale = (v and v.slice(0, first, v.numel) for v in (epilogue.bias, epilogue.scale))
-    residual = epilogue.residual and work.residual
-    return epilogue_arguments(bias, scale, residual, epilogue.activation)
+    own = epilogue.from_channel(work.channels.offset).reshaped(lambda _: work.residual)
+    return epilogue_arguments(**vars(own))
 
 
 def _copy_tiles(program: Program, work: _Copy, finishing: dict[str, Any]) -> None:

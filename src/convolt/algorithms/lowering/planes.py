@@ -1,6 +1,7 @@
 """The two memory orders in which kernels that work on strips read an activation."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from convolt.algorithms.epilogue import Epilogue
@@ -64,5 +65,5 @@ def strip_epilogue(program: Program, epilogue: Epilogue, cells: int, vector: int
             residual = in_planes(program, residual, planar=not vector)
         field = Field.of(residual, cells, vector and math.gcd(vector, residual.vector(0)))
         chunks = chunks_of(range(cells), widest_load(residual, cells, planar=not vector))[0]
-    arguments = epilogue_arguments(epilogue.bias, epilogue.scale, residual, epilogue.activation)
+    arguments = epilogue_arguments(**vars(replace(epilogue, residual=residual)))
     return arguments | {"residual_cells": field, "RESIDUAL_CHUNKS": chunks}

@@ -1,22 +1,25 @@
-"""Launching the passes that quantise an activation: its peak, its scale, and one copy."""
+"""Launching the passes that quantise an activation or a weight."""
 
 import torch
 
 from convolt.algorithms.epilogue import Epilogue
 from convolt.algorithms.lowering.copies import convert, tiles_of
-from convolt.kernels.gpu.peaks import derive_scales, find_peaks
+from convolt.kernels.gpu.digits import digits
+from convolt.kernels.gpu.peaks import derive_scales, find_peaks, quantize_filters
 from convolt.problems.epilogue import LARGEST
 from convolt.problems.integers import next_power_of_2
 from convolt.problems.operand import Operand
+from convolt.runtime.arguments import pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Program
 from convolt.runtime.view import View
 
 _RESIDENT = 8  # programs of a processor, whose loads together keep the memory busy
 _FRAMES = 2  # the axis
+_FILTER_BLOCK = 2048
 
 
-def record(
+def record_input(
     program: Program,
     input: Operand,
     history: Operand | None,
@@ -68,3 +71,28 @@ def record(
         convert(program, part, own, Epilogue(scale=factor))
         start += part.shape[_FRAMES]
     return joined
+
+
+def record_weight(
+    program: Program, weight: Operand, source: torch.dtype, target: torch.dtype
+) -> Operand:
+    """The slots are the weight, its levels, which are returned, and each output channel's step."""
+    view = View.of(0, weight, source).move(1, -1)
+    filters, *shape = view.shape
+    filter_pitch, *others = pitches(view, None)
+    levels = Operand.dense(weight.shape, channels_last=True)
+    program.launch(
+        quantize_filters,
+        filters,
+        Resources(warps=8),
+        weight=view,
+        levels=View.of(1, levels, target),
+        steps=View.of(2, Operand.dense((filters,)), torch.float32),
+        filter_pitch=filter_pitch,
+        length=view.numel // filters,
+        places=digits(shape),
+        pitches=tuple(others),
+        BLOCK=_FILTER_BLOCK,
+        LARGEST=int(LARGEST[target]),
+    )
+    return levels

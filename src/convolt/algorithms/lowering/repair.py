@@ -23,7 +23,7 @@ from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Alarm, Program
 
 _RESOURCES = Resources(warps=8, resident=2)
-_TILES = {True: (16, 256), False: (32, 64)}
+_TILES = {True: (8, 256), False: (32, 64)}
 # (side, pixels) of a weight gradient's tile. Nothing splits a tile's pixels, so a small weight
 # takes small tiles and long steps.
 _SMALL_WEIGHT_TILE, _LARGE_WEIGHT_TILE = (16, 128), (64, 32)

@@ -1,10 +1,12 @@
-"""The scale that quantises a tensor, found without the host."""
+"""The scales that quantise a tensor, found without the host."""
 
 import triton
 import triton.language as tl
 
 from convolt.kernels.gpu.copy import CopyAxis, target_offsets, tile_cells
+from convolt.kernels.gpu.digits import Digit, digit
 from convolt.kernels.gpu.hardware import admit_next, await_previous
+from convolt.kernels.gpu.rounding import narrowed
 from convolt.problems.epilogue import SMALLEST_PEAK
 
 _SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
@@ -20,6 +22,12 @@ def _peak(magnitudes: tl.tensor) -> tl.tensor:
     """Their bits order them as their values do, with NaN above all."""
     bits = tl.max(magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _step(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """The value of one level. Levels cannot carry a NaN or Inf, so this does."""
+    return tl.where(peak == float("inf"), float("nan"), peak / LARGEST)
 
 
 @triton.jit
@@ -64,8 +72,50 @@ def derive_scales(
     lane = tl.arange(0, BLOCK)
     peak = _larger(_peak(tl.load(peaks + lane, lane < count, 0.0)), _SMALLEST_PEAK)
     tl.store(factor, LARGEST / peak)
-    step = tl.where(peak == float("inf"), float("nan"), peak / LARGEST)
+    step = _step(peak, LARGEST)
     for first in range(0, channels, BLOCK):
         channel = first + lane
         own = tl.load(weight_scale + channel * weight_pitch, channel < channels)
         tl.store(scale + channel, step * own, channel < channels)
+
+
+@triton.jit
+def _load_filter(
+    weight: tl.tensor,
+    index: tl.tensor,
+    length: tl.tensor,
+    places: "tuple[Digit, ...]",
+    pitches: tl.tuple,
+) -> tl.tensor:
+    offsets = 0
+    for i in tl.static_range(len(places)):
+        offsets += digit(index, places[i]) * pitches[i]
+    return tl.load(weight + offsets, index < length, 0.0).to(tl.float32)
+
+
+@triton.jit
+def quantize_filters(
+    weight: tl.tensor,
+    levels: tl.tensor,  # channels-last
+    steps: tl.tensor,
+    filter_pitch: tl.tensor,
+    length: tl.tensor,  # of a filter
+    places: "tuple[Digit, ...]",  # of an index into it: its taps, and then its input channel
+    pitches: tl.tuple,
+    BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    """Quantise one output channel's weights by their own peak. The second read hits the cache."""
+    weight += tl.program_id(0) * filter_pitch
+    levels += tl.program_id(0).to(tl.int64) * length
+    lane = tl.arange(0, BLOCK)
+    largest = tl.full((BLOCK,), _SMALLEST_PEAK, tl.float32)
+    for first in range(0, length, BLOCK):
+        values = _load_filter(weight, first + lane, length, places, pitches)
+        largest = _larger(largest, tl.abs(values))
+    peak = _peak(largest)
+    tl.store(steps + tl.program_id(0), _step(peak, LARGEST))
+    for first in range(0, length, BLOCK):
+        values = _load_filter(weight, first + lane, length, places, pitches) * (LARGEST / peak)
+        rounded = narrowed(values, levels.dtype.element_ty)
+        tl.store(levels + first + lane, rounded, first + lane < length)

@@ -31,6 +31,7 @@ def bucket(problem: ConvProblem, options: Options) -> str:
         "result": problem.result_dtype,
         "order": _joined(*(_order(each, problem) for each in tensors)),
         **{name: each and _term(each, problem) for name, each in terms.items()},
+        "norm": problem.norm is not None,
         "activation": problem.activation,
         "algorithm": options.algorithm,
         "no_vendor": objection_to("vendor", problem, options) is not None,

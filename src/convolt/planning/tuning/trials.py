@@ -125,7 +125,7 @@ def _trusted(problem: ConvProblem, sample: Sample, dtype: torch.dtype) -> list[T
     roles = ("input", "weight", "output", "bias", "scale", "residual", "history")
     operands = {role: getattr(problem, role) for role in roles}
     dense: dict[str, Any] = {role: each and _dense(each) for role, each in operands.items()}
-    wide = replace(problem, dtype=dtype, **dense)
+    wide = replace(problem, dtype=dtype, norm=problem.norm and problem.norm.map(_dense), **dense)
     result = prepare("vendor", wide, None).run(first, second, bias, None, *fused)
     if bias is not None and problem.computes is Pass.WEIGHT_GRAD:
         return [result, bias]
