@@ -1,6 +1,5 @@
 """The CPU kernels for separable filters, called without the public functions."""
 
-import functools
 import mmap
 import os
 import random
@@ -25,7 +24,7 @@ from convolt.runtime.threads import share
 
 numba = pytest.importorskip("numba")
 
-from convolt.kernels.cpu import compiler, pixels, separable  # noqa: E402
+from convolt.kernels.cpu import launch  # noqa: E402
 
 ROUTE = NumbaRoute()
 IDENTITY = torch.ones(1)
@@ -243,7 +242,7 @@ def test_offsets_may_pass_32_bits():
 
 def test_threads_follow_torch_and_the_size_of_the_call(monkeypatch, set_threads):
     asked = []
-    monkeypatch.setattr(numba_route, "share", lambda work, threads: asked.append(threads))
+    monkeypatch.setattr(launch, "launch", lambda _, threads, *__, **___: asked.append(threads))
     for threads in (1, 3):
         set_threads(threads)
         blurred_photo()
@@ -251,9 +250,7 @@ def test_threads_follow_torch_and_the_size_of_the_call(monkeypatch, set_threads)
     assert asked == [1, 3, 1]
 
 
-@pytest.mark.parametrize("torch_threads", [2, 3], ids=["torch's team", "our pool"])
-def test_a_helper_thread_runs_and_its_error_reaches_the_caller(torch_threads, set_threads):
-    set_threads(torch_threads)
+def test_a_helper_thread_runs_and_its_error_reaches_the_caller():
     caller, meeting = threading.current_thread(), threading.Barrier(2, timeout=60)
 
     def work():
@@ -326,29 +323,6 @@ with tests["numba"].core.event.install_recorder("numba:run_pass") as passes:
 assert not passes.buffer
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_cache_misses_once_any_source_changes(monkeypatch, tmp_path):
-    def hits():
-        compiled = pixels.compiled.__wrapped__(pixels.read_pixels, torch.float32, torch.float32)
-        return compiled.cache_hits
-
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    assert [hits(), hits()] == [0, 1]
-    sources = compiler._sources()
-    assert Path(separable.__file__).read_bytes() in sources
-    monkeypatch.setattr(compiler, "_sources", lambda: sources + b"# changed")
-    assert hits() == 0
-
-
-def test_kernels_compile_where_no_folder_is_writable(monkeypatch):
-    def refuse(locator):
-        raise PermissionError
-
-    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    monkeypatch.setattr(pixels, "compiled", functools.cache(pixels.compiled.__wrapped__))
-    values = torch.rand(9)
-    assert torch.equal(filtered(values, "W", [IDENTITY]), values)
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")

@@ -72,6 +72,7 @@ def test_a_kill_in_mid_write_leaves_the_results_and_frees_the_lock(folder):
         lambda text: text[:-20],
         lambda text: b"\xff\xfe\xfd" + text,
         lambda text: b"[]",
+        lambda text: b"[" * 100_000,
         lambda text: text.replace(b"4.5", b'"fast"'),
         lambda text: text.replace(b'"config"', b'"konfig"'),
     ],

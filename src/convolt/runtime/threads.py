@@ -11,8 +11,10 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
@@ -21,8 +23,7 @@ from convolt.runtime import IMPORTING_PROCESS
 # Waking a thread takes about as long as this many vectorised multiply-adds.
 _LEAST_WORK = 1 << 21
 
-_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_Starter = ctypes.CFUNCTYPE(None, _Member, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+Result = TypeVar("Result")
 
 
 def threads_for(multiply_adds: int) -> int:
@@ -31,19 +32,40 @@ def threads_for(multiply_adds: int) -> int:
 
 
 def share(work: Callable[[], None], threads: int) -> None:
-    """Call `work` on this thread, and on up to `threads - 1` others.
+    """Call `work` on this thread, and on up to `threads - 1` of the pool's.
 
     Each call must release the GIL and claim parts of the job until none is left. So the job is done
     even if other callers keep the whole pool busy.
     """
-    if start_team := team_starter(threads):
-        _share_with_team(_Starter(start_team), work, threads)
-    else:
-        _share_with_pool(work, threads)
+    helpers: list[Future[None]] = []
+    try:
+        if threads > 1:
+            with contextlib.suppress(RuntimeError):  # the pool is closed once the main thread ends
+                helpers.extend(_pool().submit(work) for _ in range(threads - 1))
+        work()
+    finally:
+        for started in [helper for helper in helpers if not helper.cancel()]:
+            started.result()
+
+
+def apart_from_signals(function: Callable[..., Result], *args: object) -> Result:
+    """Call a function off the main thread, where Python raises `KeyboardInterrupt`.
+
+    For code that C calls back into, such as LLVM's: an exception cannot pass through it, and is
+    dropped. An interrupt ends the wait at once, and leaves the function to finish.
+    """
+    pending = None
+    if threading.current_thread() is threading.main_thread():
+        with contextlib.suppress(RuntimeError):
+            pending = _pool().submit(function, *args)
+    return function(*args) if pending is None else pending.result()
 
 
 def team_starter(threads: int) -> int:
-    """The address of `GOMP_parallel` if a job is to run on torch's threads, or else 0."""
+    """The address of `GOMP_parallel` if a job is to run on torch's threads, or else 0.
+
+    The team must run no Python, which would drop a `KeyboardInterrupt`; see `kernels.cpu.team`.
+    """
     if not 1 < threads == torch.get_num_threads():
         return 0
     is_child = os.getpid() != IMPORTING_PROCESS or multiprocessing.parent_process() is not None
@@ -55,34 +77,6 @@ def _openmp() -> int:
     """The entry to a parallel region, in the library that torch has linked. Windows has none."""
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
-
-
-def _share_with_team(
-    start_team: Callable[..., object], work: Callable[[], None], threads: int
-) -> None:
-    faults: list[BaseException] = []
-
-    def member(_: object) -> None:
-        try:
-            work()
-        except BaseException as fault:  # which cannot pass through C
-            faults.append(fault)
-
-    start_team(_Member(member), None, threads, 0)
-    if faults:
-        raise faults[0]
-
-
-def _share_with_pool(work: Callable[[], None], threads: int) -> None:
-    helpers: list[Future[None]] = []
-    if threads > 1:
-        with contextlib.suppress(RuntimeError):  # the pool is closed once the main thread ends
-            helpers.extend(_pool().submit(work) for _ in range(threads - 1))
-    try:
-        work()
-    finally:
-        for started in [helper for helper in helpers if not helper.cancel()]:
-            started.result()
 
 
 @functools.cache

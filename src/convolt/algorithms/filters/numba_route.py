@@ -5,19 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from convolt.algorithms.filters.base import Filtering
 from convolt.algorithms.filters.batches import AXES, CHANNEL, DEPTH, FRAME, SAMPLE, Batch
-from convolt.kernels.cpu.tiling import CACHE_LINE, Box, Tiling
+from convolt.kernels.cpu.tiling import Box, Tiling
 from convolt.problems.device import Device
-from convolt.problems.integers import ceil_div, round_up
+from convolt.problems.integers import ceil_div
 from convolt.problems.window import PADDING_MODES
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.devices import has_numba
 from convolt.runtime.pages import prefer_huge_pages
-from convolt.runtime.threads import share, threads_for
+from convolt.runtime.threads import threads_for
 
 # Beyond this, even a sum in parts could drift by a 16-bit level.
 _MOST_FLOAT32_TAPS = 4096
@@ -35,13 +34,14 @@ class NumbaRoute:
 
     def workspace_bytes(self, filtering: Filtering) -> int:
         schedule = _schedule(filtering)
-        return schedule.threads * schedule.scratch_bytes
+        return schedule.threads * schedule.tiling.scratch_bytes
 
     def builds(self, filtering: Filtering) -> tuple[KernelBuild, ...]:
         return ()
 
     def run(self, filtering: Filtering) -> None:
-        from convolt.kernels.cpu import compiler, pixels, separable
+        from convolt.kernels.cpu import pixels, separable
+        from convolt.kernels.cpu.launch import launch
 
         sources, targets, windows, _ = filtering
         sum_dtype, schedule = _sum_dtype(filtering), _schedule(filtering)
@@ -63,16 +63,10 @@ class NumbaRoute:
             taps=windows.taps.to(sum_dtype, copy=True).numpy(force=True),
             spans=windows.spans.numpy(),
             tiling=schedule.tiling,
-            unclaimed=np.zeros(1, np.int64),
         )
-        kernel = compiler.kernel(separable.filter_batch, sum_dtype)
-
-        def work(_alive: Filtering = filtering) -> None:  # it may outlast an interrupted caller
-            scratch = np.zeros(schedule.scratch_bytes, np.uint8)
-            kernel(job, round_up(scratch.ctypes.data, CACHE_LINE))
-
+        scratch = [(schedule.tiling.scratch_bytes // sum_dtype.itemsize, sum_dtype)]
         prefer_huge_pages(targets.tensors[0], schedule.cells * targets.dtype.itemsize)
-        share(work, schedule.threads)
+        launch(separable.filter_batch, schedule.threads, job, scratch=scratch, owner=filtering)
 
 
 def _sum_dtype(filtering: Filtering) -> torch.dtype:
@@ -86,10 +80,6 @@ class _Schedule(NamedTuple):
     tiling: Tiling
     cells: int
     threads: int
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.tiling.scratch_bytes + CACHE_LINE
 
 
 def _schedule(filtering: Filtering) -> _Schedule:

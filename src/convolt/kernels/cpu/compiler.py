@@ -2,14 +2,20 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable
 from importlib import resources
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
+
+from convolt.kernels.cpu.disk_cache import cache_for
+from convolt.runtime.threads import apart_from_signals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +27,12 @@ HAS_MASK_REGISTERS = _HAS_AVX512
 
 # Kernels allocate nothing and raise nothing, so they count no references and check no divisors.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+if hasattr(os, "register_at_fork"):  # a child would wait for ever on a compile that it lacks
+    _lock = global_compiler_lock
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def subroutine(function: Function) -> Function:
@@ -35,19 +47,24 @@ def inlined(function: Function) -> Function:
 
 
 @functools.cache
-def kernel(function: Callable[..., None], variant: Hashable) -> Callable[..., None]:
-    """Compiled at its first call; it releases the GIL. `variant` names its arguments' types."""
-    jit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True)
-    return cast("Callable[..., None]", _cached_on_disk(jit, function, variant))
+def entry(function: Callable[..., None], *argument_types: Any) -> Callable[..., None]:
+    """A function for Python to call, which releases the GIL. It trusts its arguments' types."""
+    build = _renamed(function, argument_types)
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(build)
+    dispatcher._cache = cache_for(build)
+    return cast("Callable[..., None]", apart_from_signals(dispatcher.compile, argument_types))
 
 
 def callback(function: Callable[..., None], *argument_types: Any) -> Any:
     """A function that kernels `call` by its `address`, and so need not be compiled for."""
-    jit = functools.partial(numba.cfunc, numba.void(*argument_types))
-    return _cached_on_disk(jit, function, argument_types)
+    build = _renamed(function, argument_types)
+    compiled = CFunc(build, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
+    compiled._cache = cache_for(build)
+    apart_from_signals(compiled.compile)
+    return compiled
 
 
-def _cached_on_disk(jit: Any, function: Callable[..., Any], variant: object) -> Any:
+def _renamed(function: Callable[..., Any], variant: object) -> FunctionType:
     """Numba names its cache files after the function, so each build gets a name of its own.
 
     Otherwise a change to a subroutine in another file would go unseen, and two processes that
@@ -56,15 +73,7 @@ def _cached_on_disk(jit: Any, function: Callable[..., Any], variant: object) -> 
     build = repr((variant, _TRIPLE, _MODEL, _FEATURES)).encode() + _sources()
     renamed = FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
-    return jit(cache=_can_cache(renamed), **_OPTIONS)(renamed)
-
-
-def _can_cache(function: Callable[..., Any]) -> bool:
-    try:
-        numba.njit(cache=True)(function)
-    except RuntimeError:  # no folder is writable
-        return False
-    return True
+    return renamed
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from convolt.kernels.cpu import team
-from convolt.kernels.cpu.compiler import callback, kernel
+from convolt.kernels.cpu.compiler import callback, entry
 from convolt.kernels.cpu.pointers import Pointer
 from convolt.problems.device import CPU_LINE_BYTES
 from convolt.problems.integers import round_up
@@ -25,12 +25,14 @@ def launch(
     job: object,
     *arguments: object,
     scratch: Sequence[tuple[int, torch.dtype]] = (),
+    owner: object = None,
 ) -> None:
     """Each thread calls `function(job, unclaimed, *scratch, *arguments)`; tensors become pointers.
 
     `unclaimed` is an int64 that starts at zero. `scratch` gives the cells and dtypes of a thread's
     own memory. Kernels clear that themselves: torch would wake its threads, which spin beside ours.
     Only the dtypes may differ between calls of a function; other types are read at the first.
+    `owner` holds any memory that the job knows only by its address.
     """
     dtypes = [each.dtype for each in arguments if isinstance(each, Tensor)]
     key = function, *dtypes, *[dtype for _, dtype in scratch]
@@ -45,7 +47,7 @@ def launch(
     memory = torch.empty(threads * pitch, dtype=torch.uint8, device="cpu")
     counters = np.zeros(2, np.int64)
 
-    def work(start_team: int = 0) -> None:
+    def work(start_team: int = 0, _owner: object = owner) -> None:
         """Holds the tensors, which thus stay alive if the caller is interrupted."""
         own = tuple([memory.data_ptr() + offset for offset in offsets])
         passed = tuple(
@@ -72,5 +74,4 @@ def _compile(
     member = callback(function, job_type, Pointer(torch.int64), *own, *passed)
     tuples = numba.types.Tuple(own), numba.types.Tuple(passed)
     signature = integer, integer, integer, integer[::1], integer, job_type, *tuples
-    dispatcher: Any = kernel(team.enter, signature)
-    return member, dispatcher.compile(signature)
+    return member, entry(team.enter, *signature)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convolt.kernels.cpu.compiler import subroutine
-from convolt.kernels.cpu.pointers import claim, pointer_to
+from convolt.kernels.cpu.pointers import Pointer, address_of, claim, clear, pointer_to
 from convolt.kernels.cpu.references import by_reference
 from convolt.kernels.cpu.tiles import Axis, Memory, Ring, Tile, filter_tile
 from convolt.kernels.cpu.tiling import Box, RingLayout, Tiling
@@ -36,13 +36,13 @@ class Job(NamedTuple):
     taps: NDArray[Any]  # (1 or samples, rank, longest), in the dtype of the sums
     spans: NDArray[np.int32]  # (1 or samples, rank, 2): length and `before`
     tiling: Tiling
-    unclaimed: NDArray[np.int64]  # (1,): the first tile that no thread has claimed
 
 
-def filter_batch(job: Job, scratch: int) -> None:
-    """`scratch` is the address of this thread's memory, which is zeroed and starts a cache line."""
+def filter_batch(job: Job, unclaimed: Pointer, memory: Pointer) -> None:
+    """`memory` is this thread's own. It has the dtype of the sums, and starts a cache line."""
     tiling, shared = job.tiling, by_reference(job)
-    unclaimed = pointer_to(job.unclaimed.ctypes.data, np.int64)
+    clear(memory, tiling.scratch_bytes // job.taps.itemsize)
+    scratch = address_of(memory)
     tile = claimed = first = 0  # tiles are numbered through the batch
     for sample in range(job.samples):
         tiles = 1

@@ -67,7 +67,7 @@ def read(path: Path) -> Contents:
             for bucket, trials in saved["results"].items()
         }
         return Contents(dict(saved["environment"]), results)
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it holds no tuning results ({error!r})") from error
 
 

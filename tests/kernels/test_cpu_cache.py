@@ -1,0 +1,88 @@
+"""Numba's cache on disk: whatever is wrong with it costs a compile, and never the call."""
+
+import ctypes
+import errno
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from numba.core import caching
+
+from convolt.kernels.cpu import compiler, separable
+from convolt.kernels.cpu.pointers import pointer_to
+
+MARK = 0x1122334455667788
+
+
+def write_mark(address):
+    pointer_to(address, np.int64)[0] = MARK
+
+
+def by_entry():
+    return compiler.entry.__wrapped__(write_mark, numba.int64)
+
+
+def by_callback():
+    compiled = compiler.callback(write_mark, numba.int64)
+    return lambda address: compiled.ctypes(address)
+
+
+@pytest.fixture(params=[by_entry, by_callback])
+def compiles(request, monkeypatch, tmp_path):
+    """Builds the kernel as a new process would, checks it, and says whether that took a compile."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def build():
+        with numba.core.event.install_recorder("numba:run_pass") as passes:
+            run = request.param()
+        result = ctypes.c_int64()
+        run(ctypes.addressof(result))
+        assert result.value == MARK
+        return bool(passes.buffer)
+
+    return build
+
+
+def test_the_cache_misses_once_any_source_changes(compiles, monkeypatch):
+    assert [compiles(), compiles()] == [True, False]
+    sources = compiler._sources()
+    assert Path(separable.__file__).read_bytes() in sources
+    monkeypatch.setattr(compiler, "_sources", lambda: sources + b"# changed")
+    assert compiles()
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_file_is_replaced(suffix, compiles, tmp_path):
+    assert compiles()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    whole = path.read_bytes()
+    for damaged in (b"", whole[: len(whole) // 2], whole[::-1]):
+        path.write_bytes(damaged)
+        assert [compiles(), compiles()] == [True, False]
+
+
+def test_damaged_machine_code_never_runs(compiles, tmp_path):
+    assert compiles()
+    (path,) = tmp_path.rglob("*.nbc")
+    whole = path.read_bytes()
+    start = whole.index(MARK.to_bytes(8, "little"))
+    path.write_bytes(whole[:start] + b"\0" + whole[start + 1 :])
+    assert [compiles(), compiles()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "code"),
+    [
+        (caching.IndexDataCacheFile, "_open_for_write", errno.ENOSPC),
+        (caching.IndexDataCacheFile, "_load_index", errno.EACCES),
+        (caching._CacheLocator, "ensure_cache_path", errno.EROFS),
+    ],
+    ids=["full", "unreadable", "read-only"],
+)
+def test_a_cache_that_cannot_be_used_is_passed_over(owner, method, code, compiles, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, errno.errorcode[code])
+
+    monkeypatch.setattr(owner, method, refuse)
+    assert [compiles(), compiles()] == [True, True]
