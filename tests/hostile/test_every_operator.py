@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -143,3 +144,42 @@ assert not torch.cuda.is_initialized()
 assert not (set(sys.modules) - before) & {heavy}, (set(sys.modules) - before) & {heavy}
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_masked_operand_is_refused(name):
+    function, shapes = OPERATORS[name]
+    for masked in range(len(shapes)):
+        arrays = [np.ones(shape, np.float32) for shape in shapes]
+        arrays[masked] = np.ma.masked_array(arrays[masked], True)
+        with raises(TypeError, "MaskedArray", "mask"):
+            function(*arrays)
+
+
+ROW, CUBE = np.ones(3, np.float32), np.ones((1, 1, 3), np.float32)
+SQUARE, OFFSET = np.ones((1, 1, 1, 1), np.float32), np.ones((1, 2, 1, 1), np.float32)
+# Each is given the function that masks an array.
+MASKED = {
+    "input[1]": lambda m: convolt.gaussian_blur([ROW, m(ROW)], 3),
+    "out": lambda m: convolt.conv(CUBE, CUBE, padding=1, out=m(CUBE)),
+    "out[0]": lambda m: convolt.laplacian([ROW], out=[m(ROW)]),
+    "residual": lambda m: convolt.conv(CUBE, CUBE, padding=1, residual=m(CUBE)),
+    "grad_output": lambda m: convolt.grad.conv_weight(CUBE, (1, 1, 1), m(CUBE)),
+    "mask": lambda m: convolt.deform_conv(SQUARE, OFFSET, SQUARE, mask=m(SQUARE)),
+    "stride": lambda m: convolt.conv(CUBE, CUBE, stride=m(np.array(1))),
+    "kernel_size": lambda m: convolt.max_pool(CUBE, m(np.array(1))),
+    "windows": lambda m: convolt.separable_filter(ROW, m(ROW)),
+    "windows, in a list": lambda m: convolt.separable_filter(ROW, [m(ROW)]),
+    "windows, as taps": lambda m: convolt.separable_filter(ROW, [list(m(ROW))]),
+    "scale": lambda m: convolt.separable_filter(ROW, ROW, scale=m(ROW[:1])),
+    "sigma": lambda m: convolt.nn.GaussianBlur(3, m(ROW[:1]))(ROW),
+    "input, planning": lambda m: convolt.plan(convolt.laplacian, m(ROW)),
+    "input, of a plan": lambda m: convolt.plan(convolt.conv, CUBE, CUBE)(m(CUBE), CUBE),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_any_other_masked_argument_is_refused(name):
+    MASKED[name](np.copy)
+    with raises(TypeError, name.partition(",")[0] + " is a Masked", "mask"):
+        MASKED[name](lambda array: np.ma.masked_array(array, True))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from convolt.problems.window import PADDING_MODES
+from convolt.runtime.foreign import check_unmasked
 
 
 class Array(Protocol):
@@ -44,6 +45,7 @@ def integer(name: str, whole: object, value: Any, minimum: int) -> int:
     if is_bool(value):  # most likely a flag in the wrong place
         raise TypeError(f"{name}={whole!r} holds a bool; pass whole numbers.")
     if not isinstance(value, (int, torch.SymInt)):
+        check_unmasked(name, value)
         try:
             value = operator.index(value)
         except TypeError:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from convolt.functional.arguments import is_bool
 from convolt.planning.cache import CAPACITY
+from convolt.runtime.foreign import is_masked
 
 Result = TypeVar("Result")
 
@@ -58,7 +59,7 @@ def frozen(value: Any) -> Any:
         return tuple(map(frozen, value))
     if isinstance(value, str):
         return str.__str__(value)
-    if hasattr(value, "__index__") and not is_bool(value):
+    if hasattr(value, "__index__") and not is_bool(value) and not is_masked(value):
         with contextlib.suppress(TypeError):
             return operator.index(value)
     return value

@@ -22,6 +22,20 @@ def is_foreign(value: object) -> bool:
     return not isinstance(value, _NATIVE) and hasattr(type(value), "__dlpack__")
 
 
+def is_masked(value: object) -> bool:
+    """NumPy's masked arrays, and others like them."""
+    return is_foreign(value) and hasattr(type(value), "mask")
+
+
+def check_unmasked(name: str, value: object) -> None:
+    if is_masked(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose mask convolt would ignore; pass a plain "
+            "array. `.filled(np.nan)` makes one in which NaN marks what is missing, and `.data` "
+            "one with the hidden values."
+        )
+
+
 def holds_foreign(*values: object) -> bool:
     """Whether any value is a foreign array, or a list that holds one."""
     return any(is_foreign(item) for value in values for item in _items(value))
@@ -30,9 +44,11 @@ def holds_foreign(*values: object) -> bool:
 def to_tensors(name: str, value: Any) -> Any:
     """An array as a tensor that shares its memory if it can, or a list of them; others as given."""
     if isinstance(value, (list, tuple)):
-        return [to_tensors(name, item) if is_foreign(item) else item for item in value]
+        items = enumerate(value)
+        return [to_tensors(f"{name}[{i}]", item) if is_foreign(item) else item for i, item in items]
     if not is_foreign(value):
         return value
+    check_unmasked(name, value)
     if not _can_share(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
