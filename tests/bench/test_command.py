@@ -12,6 +12,7 @@ import torch
 import convolt
 from bench.saved_results import measurements
 from convolt.bench import cases
+from convolt.bench.switches import switched
 from convolt.problems.device import Device
 
 LAYERS = """\
@@ -202,3 +203,22 @@ def test_the_package_runs_as_a_module():
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "to_channels_first" in done.stdout
+
+
+def test_torchs_newer_tf32_switch(bench):
+    conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    only = "--name", "plain", "--pass", "forward", "--order", "last", "--dtype", "float32"
+    # Torch then refuses to read either `allow_tf32`.
+    with switched(conv, "fp32_precision", "tf32"), switched(matmul, "fp32_precision", "tf32"):
+        result = bench("layers.toml", *only, "--json", "out.json")
+        assert conv.fp32_precision == matmul.fp32_precision == "tf32"
+    assert result.exit_code == 0, result.output
+    assert [each["failure"] for each in measurements().values()] == [None]
+
+
+def test_a_terminal_without_utf8():
+    saved = Path(__file__).with_name("results-v1.json")
+    command = [sys.executable, "-m", "convolt", "bench", "--load", saved]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    assert b" us " in shown and b"?" not in shown

@@ -7,6 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 import convolt
+from convolt.bench.switches import switched
 from convolt.check.runner import Checker
 from convolt.cli.app import app
 from tuning.stand_ins import Config, install
@@ -106,3 +107,10 @@ def test_check_fails_if_it_ran_nothing(monkeypatch):
     result = run("check", "--problems", 2, "--algorithm", "banded")
     assert result.exit_code == 1
     assert "applies to none" in result.output
+
+
+def test_check_follows_torchs_newer_tf32_switch():
+    with switched(torch.backends.cudnn.conv, "fp32_precision", "tf32"):
+        result = run("check", "--problems", 2, "--algorithm", "vendor")
+        assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+    assert result.exit_code == 0, result.output

@@ -39,8 +39,8 @@ def test_the_fastest_configuration_wins(monkeypatch, tensors):
     assert winner(log, *tensors) == ("implicit_gemm", FAST)
     with convolt.options(tune=True):
         text = str(convolt.plan(convolt.conv, *tensors))
-    assert "chosen; workspace 0 bytes; timed at 5.0 µs, the best of 2" in text
-    assert "timed at 10.0 µs" in text
+    assert "chosen; workspace 0 bytes; timed at 5.0 us, the best of 2" in text
+    assert "timed at 10.0 us" in text
 
 
 @pytest.mark.parametrize("ours", [Config(device_us=5, host_us=11), Config(device_us=9.9), SLOW])

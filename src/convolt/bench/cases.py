@@ -15,6 +15,7 @@ from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.case import Case, Cases
 from convolt.bench.layers import BlurLayer, ConvLayer, DeformLayer, Layer, WindowLayer
 from convolt.bench.operands import ConvOperands, empty, randomize
+from convolt.bench.switches import convolutions_use_tf32
 from convolt.bench.window_cases import DeformCases, PatchCases, PoolCases
 from convolt.functional.filter_plans import FilterPlan
 from convolt.functional.plans import Plan
@@ -61,7 +62,7 @@ class _ConvCases:
         operands = self._operands if order == "first" else self._operands.reordered(order)
         call = convolt_call(layer, pass_name, operands)
         algorithm = _plan(call).algorithm
-        tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
+        tf32 = convolutions_use_tf32(self._device)
         moved_bytes = layer.elements * dtype.itemsize
         return Case(
             algorithm=algorithm,

@@ -5,7 +5,7 @@ import math
 import torch
 
 from convolt.bench.operands import randomize
-from convolt.bench.switches import switched
+from convolt.bench.switches import convolutions_use_tf32, switched
 from convolt.runtime.timing import Timer
 
 
@@ -42,6 +42,6 @@ class Ceilings:
             for seed in range(3)
         )
         # The product may use the tensor cores exactly when a convolution may.
-        tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
-        with switched(torch.backends.cuda.matmul, "allow_tf32", tf32):
+        precision = "tf32" if convolutions_use_tf32(self._device) else "ieee"
+        with switched(torch.backends.cuda.matmul, "fp32_precision", precision):
             return 2 * size**3 / self._timer(lambda: torch.mm(left, right.T, out=product))

@@ -6,7 +6,7 @@ from torch import Tensor
 from convolt.bench.calls import torch_call
 from convolt.bench.layers import ConvLayer
 from convolt.bench.operands import ConvOperands
-from convolt.bench.switches import switched
+from convolt.bench.switches import exact_float32, switched
 from convolt.reference.errors import TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 
 # The wide types need room for the rounding within sums of millions of terms.
@@ -21,8 +21,7 @@ def expected(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> Tensor
     dtype = operands.input.dtype
     affordable = dtype == torch.float32 and layer.flops <= _MOST_FLOAT64_FLOPS
     wide = torch.float64 if affordable or dtype == torch.float64 else torch.float32
-    cudnn = torch.backends.cudnn
-    with switched(cudnn, "benchmark", False), switched(cudnn, "allow_tf32", False):
+    with switched(torch.backends.cudnn, "benchmark", False), exact_float32():
         return torch_call(layer, pass_name, operands.to(wide))()
 
 

@@ -13,7 +13,7 @@ import torch
 import convolt
 from convolt.bench.layers import CONV_PASSES, ORDERS
 from convolt.bench.results import LayerResult, Report
-from convolt.bench.switches import switched
+from convolt.bench.switches import convolutions_use_tf32, switched
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
 from convolt.runtime.devices import describe
 from convolt.runtime.versions import library_versions
@@ -78,12 +78,11 @@ def reason_of(fault: Exception) -> str:
 
 
 def _environment(device: torch.device) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "device": describe(device).name,
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         **library_versions(device),
-        "tf32": on_gpu and torch.backends.cudnn.allow_tf32,
+        "tf32": convolutions_use_tf32(device),
     }

@@ -17,6 +17,7 @@ from convolt.bench import oracle
 from convolt.bench.case import Case
 from convolt.bench.layers import DeformLayer, WindowLayer
 from convolt.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.bench.switches import convolutions_use_tf32
 from convolt.functional import deform
 from convolt.functional.window_calls import suits_cpu_kernel
 from convolt.planning.windows import prefers_numba
@@ -173,7 +174,7 @@ class DeformCases:
         if is_backward:
             calls = [_backward(call(), inputs, grad) for call in calls]
         operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
-        tf32 = self._device.type == "cuda" and torch.backends.cudnn.allow_tf32
+        tf32 = convolutions_use_tf32(self._device)
         algorithm = _route(self._device)
         input, offset, weight, *_ = inputs
         if algorithm == "torch" and numba_route.suits(

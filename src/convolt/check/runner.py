@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from convolt.bench.switches import switched
+from convolt.bench.switches import exact_float32
 from convolt.check.cases import Case
 from convolt.check.convolutions import convolution
 from convolt.check.draws import Dice
@@ -76,7 +76,7 @@ class Checker:
         outcomes = []
         for probe in case.probes:
             try:
-                with switched(torch.backends.cudnn, "allow_tf32", False):
+                with exact_float32():
                     fault = probe.fault()
             except Exception as error:
                 fault = f"failed with {type(error).__name__}: {error}"

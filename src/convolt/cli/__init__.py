@@ -19,5 +19,7 @@ def main() -> None:
         sys.exit(f"The convolt command needs its `cli` extra: pip install {' '.join(missing)}")
 
     from convolt.cli.app import app
+    from convolt.cli.console import tolerate_any_encoding
 
+    tolerate_any_encoding()
     app(prog_name="convolt")

@@ -1,6 +1,9 @@
 """What the commands share in talking to their user."""
 
+import codecs
 import contextlib
+import io
+import sys
 from collections.abc import Iterator
 
 import typer
@@ -8,6 +11,24 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
+
+_IN_ASCII = {"µ": "u", "…": "~"}  # one for one, so that tables stay aligned
+
+
+def tolerate_any_encoding() -> None:
+    """Print a stand-in for each character that the terminal lacks, where Python would raise."""
+    codecs.register_error("convolt", _stand_in)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="convolt")
+
+
+def _stand_in(error: UnicodeError) -> tuple[str | bytes, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    if "\udc80" <= character <= "\udcff":  # a byte of a file's name that Python could not decode
+        return character.encode("ascii", "surrogateescape"), error.start + 1
+    return _IN_ASCII.get(character, "?"), error.start + 1
 
 
 def plain_console(*, stderr: bool = False) -> Console:

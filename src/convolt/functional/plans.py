@@ -138,7 +138,7 @@ class Plan:
 def _outcome(algorithm: str, trials: Sequence[Trial]) -> str:
     own = [trial for trial in trials if trial.algorithm == algorithm]
     times = [trial.microseconds for trial in own if trial.microseconds is not None]
-    timed = f"; timed at {min(times):,.1f} µs, the best of {len(times)}" if times else ""
+    timed = f"; timed at {min(times):,.1f} us, the best of {len(times)}" if times else ""
     return timed + "".join(f"; dropped one that {trial.fault}" for trial in own if trial.fault)
 
 

@@ -17,7 +17,7 @@ from convolt.bench.models.workloads import Workload
 from convolt.bench.operands import empty, randomize
 from convolt.bench.results import LayerResult, Measurement
 from convolt.bench.runner import Runner, Settings, reason_of
-from convolt.bench.switches import switched
+from convolt.bench.switches import exact_float32, switched
 from convolt.runtime.compiler import KernelBuild, compile_together
 from convolt.runtime.program import Program
 from convolt.runtime.timing import Timer, peak_bytes
@@ -75,10 +75,7 @@ class ModelRunner(Runner[Workload]):
         try:
             subject = self._subject(workload)
             if subject.expected is None:
-                with (
-                    switched(torch.backends.cudnn, "allow_tf32", False),
-                    switched(torch.backends.cudnn, "benchmark", False),
-                ):
+                with exact_float32(), switched(torch.backends.cudnn, "benchmark", False):
                     subject.expected = Step(
                         workload, subject.model, subject.input.float()
                     ).results()
