@@ -223,7 +223,7 @@ BLUR, SEPARABLE, LAPLACIAN = convolt.gaussian_blur, convolt.separable_filter, co
         (lambda: BLUR(IMAGE, 3, layout="NC"), ValueError, "no axis to filter"),
         (lambda: BLUR([BATCH], 3, layout="NHW"), ValueError, "one sample"),
         (lambda: BLUR(IMAGE, 3, padding_mode="wrap"), ValueError, "padding_mode='wrap'"),
-        (lambda: BLUR(IMAGE.long(), 3), TypeError, "input is torch.int64"),
+        (lambda: BLUR(IMAGE.cfloat(), 3), TypeError, "input is torch.complex64"),
         (lambda: BLUR(IMAGE, 3, out_dtype="int8"), TypeError, "out_dtype='int8'"),
         (lambda: BLUR(None, 3), TypeError, "input is a NoneType"),
         (lambda: BLUR([1.0, 2.0], 3), TypeError, "input[0] is a float"),
@@ -261,3 +261,24 @@ BLUR, SEPARABLE, LAPLACIAN = convolt.gaussian_blur, convolt.separable_filter, co
 def test_errors(call, kind, words):
     with raises(kind, words):
         call()
+
+
+@pytest.mark.parametrize(
+    ("valid", "equal"), [(3, 3.0), (1, True), ((3, 3), (3, 3.0)), (((3,), (3,)), ((3,), (3.0,)))]
+)
+def test_a_size_is_refused_whatever_came_before(valid, equal):
+    images = torch.rand(2, 4, 5)
+    BLUR(images, valid, 1.0, layout="NHW")
+    with pytest.raises(TypeError, match="kernel_size holds"):
+        BLUR(images, equal, 1.0, layout="NHW")
+
+
+def test_a_parameter_that_changes_in_place_is_read_again():
+    image = torch.rand(6, 7)
+    for sigma in (torch.ones(2), np.ones(2), [1.0, 1.0], (torch.tensor(1.0), 1.0)):
+        BLUR(image, 5, sigma)
+        if isinstance(sigma, tuple):
+            sigma[0].add_(1)
+        else:
+            sigma[0] += 1
+        torch.testing.assert_close(BLUR(image, 5, sigma), BLUR(image, 5, (2.0, 1.0)))

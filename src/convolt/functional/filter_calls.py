@@ -86,14 +86,14 @@ def stage_filter(
     if not direct or len(samples) > 1:
         check_samples(samples, is_list, direct)
     settings = (call.layout, call.padding_mode, call.out_dtype, first.dim(), first.dtype, is_list)
-    is_hashable = direct and _is_constant(settings[:3])
+    is_hashable = direct and _constant_types(settings[:3])
     task = in_order_of(first, (_cached_task if is_hashable else read_task)(*settings))
 
     count = first.shape[task.places.index(SAMPLE)] if SAMPLE in task.places else len(samples)
     sums = sum_dtype(first.dtype, task.dtype)
     extent = Extent(count, len(task.modes), sums, first.device, direct)
-    if direct and _is_constant(call.parameters):
-        terms = _cached_terms(call.name, extent, *call.parameters)
+    if direct and (types := _constant_types(call.parameters)):
+        terms = _cached_terms(call.name, extent, call.parameters, types)
     else:
         terms = FILTERS[call.name](extent, *call.parameters)
     if outs is not None:
@@ -101,18 +101,22 @@ def stage_filter(
     return task, terms
 
 
-def _is_constant(values: tuple[Any, ...]) -> bool:
-    """Whether they can key a cache; tensors cannot, since their values change."""
-    return all(
-        type(value) in _CONSTANTS or (type(value) is tuple and _is_constant(value))
-        for value in values
-    )
+def _constant_types(values: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """None unless the values can key a cache; tensors cannot, since they change.
+
+    The types complete such a key: 3.0 and True equal ints that are valid where they are not.
+    """
+    types: tuple[Any, ...] = tuple(map(type, values))
+    if _CONSTANTS.issuperset(types):
+        return types
+    types = tuple([_constant_types(v) if type(v) is tuple else type(v) for v in values])
+    return types if all(type(each) is tuple or each in _CONSTANTS for each in types) else None
 
 
 _cached_task = functools.lru_cache(maxsize=CAPACITY)(read_task)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _cached_terms(name: str, extent: Extent, *parameters: Any) -> Terms:
+@functools.lru_cache(maxsize=256)
+def _cached_terms(name: str, extent: Extent, parameters: tuple[Any, ...], _types: object) -> Terms:
     with torch.inference_mode(False):  # a later call may save the taps for backward
         return FILTERS[name](extent, *parameters)

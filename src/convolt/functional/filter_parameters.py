@@ -77,8 +77,8 @@ def odd_sizes(name: str, value: Any, extent: Extent, least: int, most: int) -> C
     columns = on_host(read(name, value, extent))
     if columns is None:
         raise ValueError(f"{name} is on a GPU or being traced; pass Python ints.")
-    for size in {size for column in columns for size in column}:
-        if size is not None and not isinstance(size, numbers.Integral):
+    for kind, size in {(type(size), size) for column in columns for size in column}:
+        if size is not None and (kind is bool or not issubclass(kind, numbers.Integral)):
             raise TypeError(f"{name} holds {size!r}; pass whole numbers.")
         if size is not None and (size % 2 == 0 or not least <= int(size) <= most):
             raise ValueError(f"{name} holds {size}; pass odd sizes from {least} to {most:,}.")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convolt.algorithms.filters.base import DTYPES
+from convolt.algorithms.filters.base import ALL_DTYPES
 from convolt.algorithms.filters.batches import AXES, CHANNEL, DEPTH, FRAME, SAMPLE
 from convolt.functional import arguments
 from convolt.functional.layouts import Layout
@@ -25,8 +25,8 @@ def read_task(
     places = [_UNFILTERED[a] if a in _UNFILTERED else first + filtered.index(a) for a in letters]
     result_dtype = dtype if out_dtype is None else _torch_dtype(out_dtype)
     for name, given in (("input is ", dtype), ("out_dtype=", result_dtype)):
-        if given not in DTYPES:
-            names = ", ".join([str(known).removeprefix("torch.") for known in DTYPES])
+        if given not in ALL_DTYPES:
+            names = ", ".join([str(known).removeprefix("torch.") for known in ALL_DTYPES])
             raise TypeError(f"{name}{given!r}, which filters do not take; use one of {names}.")
     modes = arguments.padding_modes(padding_mode, len(filtered))
     return FilterTask(tuple(places), modes, result_dtype, False, (0,) * len(filtered))

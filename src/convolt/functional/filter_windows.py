@@ -132,7 +132,7 @@ def _end_to_end(rows: Sequence[Sequence[Any]], extent: Extent) -> Tensor:
     if len({(window.device, window.dtype) for window in windows}) > 1:
         windows = [parameters.to_tensor("windows", window, extent) for window in windows]
         windows = parameters.together(windows, extent)
-    return parameters.to_tensor("windows", torch.cat(windows), extent)
+    return parameters.to_tensor("windows", torch.cat(windows), extent).to(extent.dtype)
 
 
 def _binomial(size: int) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convolt.algorithms.filters.base import DTYPES
+from convolt.algorithms.filters.base import ALL_DTYPES
 from convolt.algorithms.filters.batches import AXES, SAMPLE, Batch
 from convolt.algorithms.filters.terms import Terms
 from convolt.ops import library
@@ -71,7 +71,7 @@ def _check(samples: list[Tensor], taps: Tensor, lengths: Tensor, settings: Setti
         check_alike("a sample", sample, "the first", first)
     fits = (
         {sample.dim() for sample in samples} == {len(settings.places)}
-        and {first.dtype, settings.dtype} <= set(DTYPES)
+        and {first.dtype, settings.dtype} <= set(ALL_DTYPES)
         and set(modes) <= set(PADDING_MODES)
         and (taps.dim(), lengths.shape, lengths.dtype) == (4, taps.shape[:3], torch.int32)
         and taps.dtype in (torch.float32, torch.float64)

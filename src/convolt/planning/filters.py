@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from convolt.algorithms.filters import passes
-from convolt.algorithms.filters.base import Route, sum_dtype
+from convolt.algorithms.filters.base import CONVERTED_DTYPES, Route, sum_dtype
 from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
 from convolt.planning.fallback import Fallback
@@ -83,6 +83,10 @@ def choose(
         windows = terms.shifted(task.growth) if any(task.growth) else terms.windows
         work = passes.forward(sources, targets, windows, task.modes, overlapping)
     route, limit = choose_route(first.device), _workspace_limit(options)
+    if first.dtype in CONVERTED_DTYPES or sources.dtype in CONVERTED_DTYPES:
+        from convolt.algorithms.filters.conversions import Converting
+
+        route = Converting(route)
     if limit is not None and (needed := work.workspace_bytes(route)) > limit:
         raise ValueError(
             f"workspace_limit={limit} is too small for this filter; it needs {needed} bytes. "

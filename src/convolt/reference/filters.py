@@ -43,8 +43,16 @@ def rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Integers round to nearest, with ties to even; they saturate, and NaN becomes 0."""
     if dtype.is_floating_point:
         return exact.to(dtype)
-    limits = torch.iinfo(dtype)
-    return exact.nan_to_num(0.0).round().clamp(limits.min, limits.max).to(dtype)
+    if dtype is torch.bool:
+        return exact > 0.5
+    limits, whole = torch.iinfo(dtype), exact.nan_to_num(0.0).round_()
+    if dtype.itemsize < 8:
+        return whole.clamp_(limits.min, limits.max).to(dtype)
+    # Float64 lacks the maximum of 64 bits, and torch cannot fill a uint64.
+    beyond = float(limits.max + 1)
+    result = whole.clamp(float(limits.min), math.nextafter(beyond, 0)).to(dtype)
+    result.view(torch.int64).masked_fill_(whole >= beyond, limits.max if dtype.is_signed else -1)
+    return result
 
 
 def gaussian_window(sigma: float, length: int | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from convolt.problems.device import Device
 if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild
 
+# Those that every route reads and writes itself.
 DTYPES = (
     torch.uint8,
     torch.int8,
@@ -24,12 +25,16 @@ DTYPES = (
     torch.float32,
     torch.float64,
 )
+# Those that `conversions` adds.
+CONVERTED_DTYPES = (torch.bool, torch.uint32, torch.int64, torch.uint64)
+ALL_DTYPES = (*DTYPES, *CONVERTED_DTYPES)
+
+_WIDE = frozenset((torch.int32, torch.uint32, torch.int64, torch.uint64, torch.float64))
 
 
 def sum_dtype(source: torch.dtype, target: torch.dtype) -> torch.dtype:
     """Float32 cannot tell the levels of an int32 apart."""
-    is_wide = not {source, target}.isdisjoint((torch.int32, torch.float64))
-    return torch.float64 if is_wide else torch.float32
+    return torch.float64 if source in _WIDE or target in _WIDE else torch.float32
 
 
 class Windows(NamedTuple):
