@@ -67,7 +67,7 @@ def execute(
                 return work.run(route)
             from convolt.algorithms.filters.torch_route import TorchRoute
 
-            work.run(TorchRoute())
+            work.run(_for_dtypes(TorchRoute(), sources, targets))
 
 
 def choose(
@@ -82,17 +82,22 @@ def choose(
     else:
         windows = terms.shifted(task.growth) if any(task.growth) else terms.windows
         work = passes.forward(sources, targets, windows, task.modes, overlapping)
-    route, limit = choose_route(first.device), _workspace_limit(options)
-    if first.dtype in CONVERTED_DTYPES or sources.dtype in CONVERTED_DTYPES:
-        from convolt.algorithms.filters.conversions import Converting
-
-        route = Converting(route)
+    route = _for_dtypes(choose_route(first.device), sources, targets)
+    limit = _workspace_limit(options)
     if limit is not None and (needed := work.workspace_bytes(route)) > limit:
         raise ValueError(
             f"workspace_limit={limit} is too small for this filter; it needs {needed} bytes. "
             "Raise the limit, or filter fewer samples at a time."
         )
     return route, work
+
+
+def _for_dtypes(route: Route, sources: Batch, targets: Batch) -> Route:
+    if sources.dtype in CONVERTED_DTYPES or targets.dtype in CONVERTED_DTYPES:
+        from convolt.algorithms.filters.conversions import Converting
+
+        return Converting(route)
+    return route
 
 
 @functools.lru_cache(maxsize=256)
