@@ -11,6 +11,7 @@ from numba.core import caching
 
 from convolt.kernels.cpu import compiler, separable
 from convolt.kernels.cpu.pointers import pointer_to
+from convolt.runtime.failures import KernelError
 
 MARK = 0x1122334455667788
 
@@ -86,3 +87,8 @@ def test_a_cache_that_cannot_be_used_is_passed_over(owner, method, code, compile
 
     monkeypatch.setattr(owner, method, refuse)
     assert [compiles(), compiles()] == [True, True]
+
+
+def test_a_failed_compile_is_the_error_on_which_calls_fall_back():
+    with pytest.raises(KernelError, match="compile write_mark with Numba"):
+        compiler.callback(write_mark, numba.types.unicode_type)

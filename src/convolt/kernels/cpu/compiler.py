@@ -15,6 +15,7 @@ from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from convolt.kernels.cpu.disk_cache import cache_for
+from convolt.runtime.failures import attempting
 from convolt.runtime.threads import apart_from_signals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,7 +53,7 @@ def entry(function: Callable[..., None], *argument_types: Any) -> Callable[..., 
     build = _renamed(function, argument_types)
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(build)
     dispatcher._cache = cache_for(build)
-    return cast("Callable[..., None]", apart_from_signals(dispatcher.compile, argument_types))
+    return cast("Callable[..., None]", _compile(function, dispatcher.compile, argument_types))
 
 
 def callback(function: Callable[..., None], *argument_types: Any) -> Any:
@@ -60,8 +61,13 @@ def callback(function: Callable[..., None], *argument_types: Any) -> Any:
     build = _renamed(function, argument_types)
     compiled = CFunc(build, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
     compiled._cache = cache_for(build)
-    apart_from_signals(compiled.compile)
+    _compile(function, compiled.compile)
     return compiled
+
+
+def _compile(function: Callable[..., None], step: Callable[..., Any], *args: object) -> Any:
+    with attempting(f"compile {function.__name__} with Numba"):
+        return apart_from_signals(step, *args)
 
 
 def _renamed(function: Callable[..., Any], variant: object) -> FunctionType:
