@@ -30,7 +30,8 @@ def completed(
         copied += problem.weight.numel
     if padding.is_needed:
         step = _padding(step, problem, padding)
-        copied += math.prod(padding.shape)
+        widens = problem.computes is Pass.INPUT_GRAD and padding.widens_to_fold(dtype)
+        copied += math.prod(padding.shape) * (3 if widens else 1)
     if problem.has_epilogue or dtype != problem.dtype:
         step = _finishing(step, problem, dtype)
         copied += problem.result.numel

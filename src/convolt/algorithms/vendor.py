@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.base import Prepared
-from convolt.algorithms.steps import Step, completed, delivering
-from convolt.algorithms.vendor_faults import Detours
+from convolt.algorithms.steps import Step, completed, delivering, step_dtype
+from convolt.algorithms.vendor_faults import Detours, has_16_bit_cpu_sums, onednn_takes
 from convolt.algorithms.vendor_padding import WrittenPadding
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import Operand
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
+_onednn_enabled = torch._C._get_mkldnn_enabled
 
 # Of a row. Beyond it, a depthwise weight gradient takes a route that is slower channels-last.
 _ONEDNN_DEPTHWISE_TAPS = 3
@@ -39,12 +40,27 @@ class Vendor:
 
     def prepare(self, problem: ConvProblem, config: None) -> Prepared:
         """The workspace counts the copies made here; torch does not tell its own."""
-        padding = WrittenPadding(problem)
-        detours = Detours(problem, padding.shape)
-        core = detours.around_torch(_torch_pass(problem, padding))
-        step, copied_bytes = completed(core, problem, padding, detours.dtype)
-        workspace = copied_bytes + detours.copied_bytes
-        return Prepared(delivering(detours.around_all(step), problem), workspace)
+        if not has_16_bit_cpu_sums(problem):
+            return _prepare(problem, widens=False)
+        # Only oneDNN keeps them in float32. Torch's own loops add straight into the result.
+        wide = _prepare(problem, widens=True)
+        if not onednn_takes(step_dtype(problem)):
+            return wide
+        narrow = _prepare(problem, widens=False)
+
+        def run(*operands: Tensor | None) -> Tensor:  # a plan may outlive the switch's setting
+            return (narrow if _onednn_enabled() else wide).run(*operands)
+
+        return Prepared(run, (narrow if _onednn_enabled() else wide).workspace_bytes)
+
+
+def _prepare(problem: ConvProblem, *, widens: bool) -> Prepared:
+    padding = WrittenPadding(problem)
+    detours = Detours(problem, padding.shape, widens=widens)
+    core = detours.around_torch(_torch_pass(problem, padding))
+    step, copied_bytes = completed(core, problem, padding, detours.dtype)
+    workspace = copied_bytes + detours.copied_bytes
+    return Prepared(delivering(detours.around_all(step), problem), workspace)
 
 
 def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:

@@ -14,6 +14,7 @@ from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.operand import Operand, same_cells
 
 _SHORTEST_SAFE_ROW = 5
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Fix(NamedTuple):
@@ -26,14 +27,25 @@ class _Fix(NamedTuple):
 _CLONE = _Fix(torch.clone, copies=True)
 
 
+def has_16_bit_cpu_sums(problem: ConvProblem) -> bool:
+    return problem.device.torch_device.type == "cpu" and step_dtype(problem) in _HALVES
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether torch gives it this 16-bit dtype, on this processor."""
+    name = "bf16" if dtype is torch.bfloat16 else "fp16"
+    is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
+    return is_supported is not None and bool(is_supported())
+
+
 class Detours:
     """The wrappers that one problem needs, and the bytes of the copies that they make."""
 
-    def __init__(self, problem: ConvProblem, padded: Sequence[int]) -> None:
-        """Torch gets an input of the `padded` shape."""
+    def __init__(self, problem: ConvProblem, padded: Sequence[int], *, widens: bool) -> None:
+        """Torch gets an input of the `padded` shape; in float32 if the caller `widens` it."""
         self._problem = problem
         self._transposes = False
-        self.dtype = step_dtype(problem)  # in which torch is to compute
+        self.dtype = torch.float32 if widens else step_dtype(problem)  # in which torch computes
         if problem.device.torch_device.type != "cpu":
             # Some of cuDNN's gradients load vectors wherever a tensor starts, and fault.
             self._fixes = [None if each.aligned else _CLONE for each in problem.operands]
@@ -42,10 +54,7 @@ class Detours:
         if problem.computes is Pass.FORWARD and window.stride[-1] > 1:
             # oneDNN's channels-last kernel overruns on some strided rows of a few cells.
             self._transposes = min(padded[-1], problem.output.shape[-1]) < _SHORTEST_SAFE_ROW
-        if (
-            self.dtype in (torch.float16, torch.bfloat16)
-            and problem.computes is not Pass.INPUT_GRAD
-        ):
+        if self.dtype in _HALVES and problem.computes is not Pass.INPUT_GRAD:
             # Its 16-bit kernels fail there in either order, on some axes shorter than the window,
             # and in some dilated weight gradients.
             is_short = any(n < span for n, span in zip(padded[2:], window.span, strict=True))

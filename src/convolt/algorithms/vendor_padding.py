@@ -84,6 +84,7 @@ class WrittenPadding:
         channels_last = input.strides[1] < input.strides[-1]
         self._whole = Operand.dense(tuple(whole), channels_last=channels_last)
         self._interior = tuple(interior)
+        self._is_cpu = problem.device.torch_device.type == "cpu"
         self._read = tuple([slice(0, length) for length in shape])
 
     def pad(self, input: Tensor, history: Tensor | None = None) -> Tensor:
@@ -103,18 +104,25 @@ class WrittenPadding:
             run.fill(padded)
         return padded[self._read]
 
+    def widens_to_fold(self, dtype: torch.dtype) -> bool:
+        """Whether `fold` takes a float32 copy, so that it rounds no partial sum to 16 bits."""
+        return self._is_cpu and dtype.itemsize == 2 and bool(self._runs)
+
     def fold(self, padded: Tensor) -> Tensor:
         """Add each border cell to its source. Overwrites `padded`."""
         if self.shape != self._whole.shape:
             whole = padded.new_empty_strided(self._whole.shape, self._whole.strides).zero_()
             whole[self._read] = padded
             padded = whole
+        dtype = padded.dtype
+        if self.widens_to_fold(dtype):
+            padded = padded.float()
         for run in reversed(self._runs):
             run.add_to_sources(padded)
         interior = padded[self._interior]
         if not interior.is_cpu:
             return interior.clone()
-        result = torch.empty_like(interior)
+        result = torch.empty_like(interior, dtype=dtype)
         prefer_huge_pages(result, result.nbytes)
         return result.copy_(interior)
 

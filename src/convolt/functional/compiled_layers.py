@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convolt.functional import arguments
+from convolt.functional import arguments, torch_pooling
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
 from convolt.functional.calls import FORMS
 from convolt.functional.requests import read_request
@@ -153,5 +153,8 @@ def pool_by_torch(is_max: bool, input: Tensor, *settings: Any) -> Any:
     before, after = arguments.fixed_padding(padding, 2)
     if before != after or 2 * before[0] > kernel[0] or 2 * before[1] > kernel[1]:
         return None
-    pool: Any = F.max_pool2d if is_max else F.avg_pool2d
-    return pool(input, kernel, settings[1], before, *settings[3:])
+    if is_max:
+        return F.max_pool2d(input, kernel, settings[1], before, *settings[3:])
+    stride = kernel if settings[1] in (None, (), []) else settings[1]
+    stride = arguments.integers("stride", stride, 2, 1)
+    return torch_pooling.average(input, kernel, stride, before, *settings[3:])

@@ -1,12 +1,12 @@
 """The routes from `unfold`, `fold` and the pooling functions to a result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from convolt.functional import torch_pooling
 from convolt.functional.arguments import check_tensor
 from convolt.functional.entry import run_on_others
 from convolt.functional.memory_order import to_channels_first, to_channels_last
@@ -19,9 +19,6 @@ from convolt.ops.windows import slide
 from convolt.planning.tasks import Shape
 from convolt.planning.windows import beats_torch_on_cpu
 from convolt.problems.sliding import FLOATS, INTEGERS, Kind, Sliding
-
-_TORCH_MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
-_TORCH_AVERAGE = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
 def call_unfold(input: Any, *settings: Any) -> Any:
@@ -64,7 +61,7 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
         channels_last = named_last or pools_last(is_max, with_indices, layout is None, image)
 
     if _leaves_to_torch(request, image, with_indices):
-        results = _by_torch(request, image, with_indices, *settings[7:])
+        results = torch_pooling.pool(request, image, with_indices, *settings[7:])
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
     elif image.dtype not in (*FLOATS, *INTEGERS) and not (is_max and image.dtype is torch.bool):
@@ -146,20 +143,3 @@ def suits_cpu_kernel(sliding: Sliding, image: Tensor, with_indices: bool) -> boo
     if sliding.window.rank == 3 and image.itemsize == 2 and torch.is_autocast_enabled("cpu"):
         return False  # torch's then gives float32
     return image.is_contiguous()
-
-
-def _by_torch(
-    request: WindowRequest,
-    image: Tensor,
-    with_indices: bool,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-) -> Sequence[Tensor]:
-    window = request.sliding.window
-    shared: Any = image, window.kernel, window.stride, request.torch_padding
-    if request.sliding.kind is Kind.PICK:
-        found = _TORCH_MAX[window.rank - 1](*shared, window.dilation, bool(ceil_mode), with_indices)
-        return found if with_indices else [found]
-    flags: Any = bool(ceil_mode), bool(count_include_pad), *([divisor] if divisor else [])
-    return [_TORCH_AVERAGE[window.rank - 1](*shared, *flags)]

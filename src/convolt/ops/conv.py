@@ -22,7 +22,7 @@ from convolt.ops.routing import (
     records_derivatives,
     runs_directly,
 )
-from convolt.planning.bias_grad import sum_bias_grad
+from convolt.planning.bias_grad import bias_grad_of, sum_bias_grad
 from convolt.planning.cache import execute
 from convolt.planning.tasks import READS, Task, is_channels_last
 from convolt.problems.conv import Pass
@@ -118,7 +118,7 @@ class Convolution(library.Derivatives):
             if _is_plain_call(grad, grad):
                 grads[2] = sum_bias_grad(grad, grad.new_empty(grad.shape[1]))
             else:
-                grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype)
+                grads[2] = bias_grad_of(grad)
         return tuple(grads)
 
     @staticmethod

@@ -15,6 +15,7 @@ from convolt.ops import deform_tensors, library
 from convolt.ops.deform_backward import gradients
 from convolt.ops.routing import any_records_derivatives, has_tangent, in_forward_mode
 from convolt.planning import deform as planning
+from convolt.planning.bias_grad import bias_grad_of
 from convolt.problems.window import Window
 
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
@@ -87,7 +88,7 @@ class _Deformation(library.Derivatives):
         grads: Sequence[Tensor | None] = [None] * 4
         if any(needs[:4]):
             grads = gradients(ctx.window, Operands(*ctx.saved_tensors), grad, needs[:4])
-        bias_grad = grad.sum((0, *range(2, grad.dim())), dtype=grad.dtype) if needs[4] else None
+        bias_grad = bias_grad_of(grad) if needs[4] else None
         return *grads, bias_grad, None, None, None
 
 
