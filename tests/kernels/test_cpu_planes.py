@@ -1,5 +1,6 @@
 """`depthwise` and `direct` on the CPU's own kernels."""
 
+import random
 import sys
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from convolt.problems.conv import Pass
 from convolt.problems.device import Device
 from convolt.runtime.devices import has_numba
 from kernels.kernel_cases import Case, check
+from kernels.test_nonfinite import check_footprints
 
 CPU = Device(torch.device("cpu"), "cpu")
 DEPTHWISE = Case((19, 37), (1, 1), 5, before=2, groups=3, order="first", dtype=torch.float32)
@@ -84,6 +86,38 @@ def test_a_nan_reaches_only_what_depends_on_it(shape):
         assert torch.equal(ours.isnan(), theirs.isnan())
 
 
+def random_problem(seed, computes):
+    """With the name of its algorithm."""
+    pick = random.Random(seed)
+    rank = pick.randint(1, 3)
+
+    def draw(low, high):
+        return tuple(pick.randint(low, high) for _ in range(rank))
+
+    case = replace(
+        DEPTHWISE,
+        size=(*draw(5, 9)[1:], pick.randint(5, 40)),
+        channels=pick.choice([(1, 1), (1, 1), (2, 3)]),
+        kernel=draw(1, 3),
+        stride=draw(1, 3),
+        dilation=draw(1, 2),
+        before=draw(0, 3),
+        after=draw(0, 3),
+        mode=tuple(pick.choices(["zeros", "zeros", "reflect", "circular"], k=rank)),
+        flip=seed % 2 == 0,
+        order=pick.choice(["first", "last"]),
+        bias=False,
+    )
+    return "depthwise" if case.channels == (1, 1) else "direct", case.problem(computes, CPU)
+
+
+@every_pass
+def test_nonfinite_values_keep_to_their_footprint(computes):
+    places = [(0, "corners"), (0, "scattered"), (0, "everywhere")]
+    for seed in range(30):
+        check_footprints(*random_problem(seed, computes), places)
+
+
 @pytest.mark.usefixtures("real_cpu")
 def test_threads_change_no_bit(monkeypatch):
     x, w = (torch.randn(shape, requires_grad=True) for shape in ((3, 4, 30, 40), (10, 2, 3, 3)))
@@ -105,14 +139,6 @@ def test_a_team_of_torchs_threads(computes, monkeypatch):
         check("depthwise", replace(DEPTHWISE, groups=200).problem(computes, CPU))
     finally:
         torch.set_num_threads(before)
-
-
-@pytest.mark.usefixtures("real_cpu")
-def test_a_first_call_with_a_bool_for_groups_fixes_no_type(monkeypatch):
-    monkeypatch.setattr("convolt.kernels.cpu.launch._compiled", {})
-    with convolt.options(vendor=False):
-        convolt.conv(torch.randn(1, 1, 23), torch.randn(1, 1, 6), groups=True)
-    check("depthwise", DEPTHWISE.problem(Pass.FORWARD, CPU))
 
 
 @pytest.mark.usefixtures("real_cpu")

@@ -25,6 +25,12 @@ def numba(monkeypatch):
     yield from _forced("numba", monkeypatch)
 
 
+@pytest.fixture(params=["numba", "torch"])
+def cpu_route(request, monkeypatch):
+    """Each of the CPU's own routes. Where Numba has no kernel, the other still runs."""
+    yield from _forced(request.param, monkeypatch)
+
+
 def _forced(name, monkeypatch):
     monkeypatch.setattr(window_calls, "_leaves_to_torch", lambda *_: False)
     monkeypatch.setattr(numba_route, "gains", lambda *_: name == "numba")

@@ -72,7 +72,8 @@ def _differentiate(compute: Callable[..., Any], *args: Any) -> Any:
     window, operands, grad_output, wanted = _read(args)
     tensors = _present((*operands, grad_output))
     if any_records_derivatives(tensors) or any(map(has_tangent, tensors)):
-        return _results(torch_route.backward(window, operands, grad_output, wanted), grad_output)
+        found = torch_route.backward(window, operands, grad_output, wanted, differentiable=True)
+        return _results(found, grad_output)
     return compute()
 
 

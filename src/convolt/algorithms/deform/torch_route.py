@@ -21,12 +21,8 @@ _PIECE_ELEMENTS = 2**19  # of an activation, unless one sample has more
 def forward(
     window: Window, operands: Operands[Tensor], bias: Tensor | None, *, differentiable: bool = False
 ) -> Tensor:
-    """The result, with any strides.
-
-    A corner with no share in its sample is read only if the result is to be `differentiable`: the
-    slope needs it, but it could bring a NaN from outside the footprint.
-    """
-    results = []
+    """The result, with any strides."""
+    results, bias = [], None if bias is None else _widened(bias)
     with torch._C._DisableAutocast():
         for _, piece in _pieces(window, operands):
             total = _sum(
@@ -41,14 +37,21 @@ def forward(
 
 
 def backward(
-    window: Window, operands: Operands[Tensor], grad_output: Tensor, wanted: Sequence[bool]
+    window: Window,
+    operands: Operands[Tensor],
+    grad_output: Tensor,
+    wanted: Sequence[bool],
+    *,
+    differentiable: bool = False,
 ) -> Gradients[Tensor]:
     """The gradients of the `wanted` operands, with any strides."""
     inputs, offsets, masks, weight = [], [], [], None
+    # Guarding takes further passes, which only a look at the values can spare.
+    guards = differentiable or not grad_output.is_cpu or not _are_finite(grad_output, *operands)
     with torch._C._DisableAutocast():
         for samples, piece in _pieces(window, operands):
             gradient = piece.by_group(piece.by_pixel(grad_output[samples]))
-            grads = _piece_backward(piece, gradient, wanted)
+            grads = _piece_backward(piece, gradient, wanted, differentiable, guards)
             if grads.input is not None:
                 inputs.append(grads.input.to(operands.input.dtype))
             if grads.offset is not None:
@@ -65,28 +68,50 @@ def backward(
         )
 
 
-def _piece_backward(piece: Piece, gradient: Tensor, wanted: Sequence[bool]) -> Gradients[Tensor]:
+def _are_finite(*tensors: Tensor | None) -> bool:
+    return all(math.isfinite(each.detach().sum()) for each in tensors if each is not None)
+
+
+def _piece_backward(
+    piece: Piece, gradient: Tensor, wanted: Sequence[bool], differentiable: bool, guards: bool
+) -> Gradients[Tensor]:
+    """If it `guards`, no NaN or Inf passes a corner that lies outside or has no share."""
+
+    def counted(values: Tensor, corner: Corner, factor: Tensor) -> Tensor:
+        if not guards:
+            return values
+        return _counted(values, (factor != 0) & (corner.rows != piece.outside))
+
+    def weighted(products: list[tuple[Corner, Tensor]], axis: int | None) -> Iterator[Tensor]:
+        for corner, product in products:
+            factor = corner.share() if axis is None else corner.slope(axis)
+            yield counted(product, corner, factor) * factor
+
     wants_input, wants_offset, wants_weight, wants_mask = wanted
     table, offsets, weights, masks = None, [], [], []
     for tap, corners in enumerate(piece.corners()):
         if wants_weight:
-            weights.append(gradient.mT @ piece.by_group(_samples(piece, tap, corners, True)))
+            samples = _samples(piece, tap, corners, differentiable)
+            if guards:
+                weights.append(_guarded_weight_grad(piece, gradient, samples, corners))
+            else:
+                weights.append(gradient.mT @ piece.by_group(samples))
         if not (wants_input or wants_offset or wants_mask):
             continue
         sample_grads = piece.by_offset_group((gradient @ piece.filters[tap]).transpose(0, 1))
         if wants_input:
             for corner in corners:
-                terms = (sample_grads * piece.masked(corner.share(), tap)).flatten(0, 1)
+                share = corner.share()
+                terms = counted(sample_grads * piece.masked(share, tap), corner, share)
                 if table is None:
                     table = terms.new_zeros(piece.table.shape)
-                table.index_add_(0, corner.rows.flatten(), terms)
+                table.index_add_(0, corner.rows.flatten(), terms.flatten(0, 1))
         if wants_offset or wants_mask:
             products = [(c, (sample_grads * piece.read(c.rows)).sum(2, True)) for c in corners]
             if wants_mask:
-                masks.append(_sum(product * corner.share() for corner, product in products))
+                masks.append(_sum(weighted(products, None)))
             for axis in range(piece.window.rank) if wants_offset else ():
-                slope = _sum(product * corner.slope(axis) for corner, product in products)
-                offsets.append(piece.masked(slope, tap))
+                offsets.append(piece.masked(_sum(weighted(products, axis)), tap))
 
     input = offset = weight = mask = None
     if table is not None:
@@ -102,18 +127,45 @@ def _piece_backward(piece: Piece, gradient: Tensor, wanted: Sequence[bool]) -> G
     return Gradients(input, offset, weight, mask)
 
 
-def _samples(piece: Piece, tap: int, corners: list[Corner], reads_all: bool) -> Tensor:
+def _guarded_weight_grad(
+    piece: Piece, gradient: Tensor, samples: Tensor, corners: list[Corner]
+) -> Tensor:
+    """One tap's. A non-finite gradient counts only where the tap reads some of the input."""
+    reads = [(corner.rows != piece.outside) & (corner.share() != 0) for corner in corners]
+    is_read = functools.reduce(torch.logical_or, reads).expand_as(samples)
+    is_finite = gradient.isfinite()
+    hits = (~is_finite).to(piece.dtype).mT @ piece.by_group(is_read.to(piece.dtype))
+    total = gradient.where(is_finite, 0).mT @ piece.by_group(samples)
+    return total.masked_fill(hits != 0, torch.nan)
+
+
+def _samples(piece: Piece, tap: int, corners: list[Corner], differentiable: bool) -> Tensor:
+    """A corner with no share gives no NaN. It is read at all only for the sake of the slope."""
+
     def term(corner: Corner) -> Tensor:
         share = corner.share()
-        rows = corner.rows if reads_all else corner.rows.where(share != 0, piece.outside)
-        return piece.read(rows) * piece.masked(share, tap)
+        if differentiable:
+            values = _counted(piece.read(corner.rows), share != 0)
+        else:
+            values = piece.read(corner.rows.where(share != 0, piece.outside))
+        return values * piece.masked(share, tap)
 
     return _sum(map(term, corners))
 
 
+def _counted(values: Tensor, counts: Tensor) -> Tensor:
+    """Without the non-finite ones that do not count. Finite ones stay, for derivatives."""
+    return values.where(counts | values.isfinite(), 0)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Once for all pieces, or autograd would add their gradients in 16 bits."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def _pieces(window: Window, operands: Operands[Tensor]) -> Iterator[tuple[slice, Piece]]:
     """An empty batch is one piece, which gives the results their shapes."""
-    input, offset, weight, mask = operands
+    input, offset, weight, mask = operands._replace(weight=_widened(operands.weight))
     channels = max(input.shape[1], offset.shape[1], weight.shape[0])
     cells = max(math.prod(input.shape[2:]), math.prod(offset.shape[2:]))
     count = max(_PIECE_ELEMENTS // (channels * cells), 1)

@@ -163,7 +163,7 @@ def data_grad(
             for tap in range(layer.taps):
                 _fill_column_grads(layer, job, scratch, block, grads, weight, channels, tap)
                 for group in range(groups.start, groups.stop):
-                    find_corners(layer, scratch, block, offsets, masks, group, tap, True)
+                    find_corners(layer, scratch, block, offsets, masks, group, tap)
                     if wants_input:
                         scatter_columns(layer, scratch, block, input_grad, channels, group)
                     if wants_offset or wants_mask:

@@ -9,7 +9,7 @@ from convolt.kernels.cpu.window_tiles import Axis, Span, cell_under
 
 BLOCK = 96  # pixels: whole vectors, and whole tiles of a product
 _MOST_AXES, _MOST_CORNERS = 3, 8
-INDEX_CELLS = (_MOST_AXES + _MOST_CORNERS) * BLOCK
+INDEX_CELLS = (_MOST_AXES + 2 * _MOST_CORNERS) * BLOCK
 _TABLE_CELLS = (2 * _MOST_AXES + 2 * _MOST_CORNERS + 1) * BLOCK
 
 
@@ -45,6 +45,7 @@ class Scratch(NamedTuple):
 
     origins: Pointer  # int32 [axis]: the cell under the first tap
     cells: Pointer  # int32 [corner]: within the sample, or -1 outside it
+    sharing: Pointer  # the same, with -1 also where the corner has no share
     sides: Pointer  # [axis, side]: the shares of the lower and the upper cell
     shares: Pointer  # [corner], times the mask
     dots: Pointer  # [corner]: its channels times the gradient of the samples
@@ -76,7 +77,8 @@ def divide_scratch(indices: Pointer, floats: Pointer, channels: int) -> Scratch:
     discard, columns = blank + pitch, blank + 2 * pitch
     clear(blank, 2 * pitch)
     cells = indices + _MOST_AXES * BLOCK
-    return Scratch(indices, cells, floats, shares, dots, masks, blank, discard, columns, pitch)
+    tables = indices, cells, cells + _MOST_CORNERS * BLOCK, floats, shares, dots, masks
+    return Scratch(*tables, blank, discard, columns, pitch)
 
 
 @inlined

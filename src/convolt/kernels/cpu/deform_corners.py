@@ -28,12 +28,10 @@ def find_corners(
     masks: Pointer,
     group: int,
     tap: int,
-    reads_all: bool,
 ) -> None:
     """Fill the tables for one tap of one offset group.
 
-    Unless it `reads_all`, a corner with no share counts as outside: it could bring a NaN from
-    beyond the footprint.
+    A corner with no share must neither give nor get a NaN, but an offset's slope needs its value.
     """
     plane = _plane(layer, block, group, tap)
     one, origin = filled(scratch.shares, 1), filled(scratch.cells, 0)
@@ -65,8 +63,7 @@ def find_corners(
             place = corner * BLOCK + pixel
             share = load(scratch.shares + place, one)
             store(scratch.shares + place, multiply(share, mask))
-            if not reads_all:
-                store(scratch.cells + place, _if_shared(load(scratch.cells + place, origin), share))
+            store(scratch.sharing + place, _if_shared(load(scratch.cells + place, origin), share))
 
 
 @subroutine
@@ -76,7 +73,7 @@ def store_slopes(
     """From the dots, the offsets' gradient along an axis; or the mask's, if `along` is -1."""
     plane = _plane(layer, block, group, tap)
     target = grads + (plane if along < 0 else plane * layer.rank + along) * layer.pixels
-    zero = filled(grads, 0)
+    zero, origin = filled(grads, 0), filled(scratch.cells, 0)
     for pixel in range(0, block.pixels, LANES):
         total = zero
         for corner in range(1 << layer.rank):
@@ -85,7 +82,10 @@ def store_slopes(
                 side = corner >> (layer.rank - 1 - axis) & 1
                 share = load(scratch.sides + ((2 * axis + side) * BLOCK + pixel), zero)
                 factor = multiply(factor, filled(grads, 2 * side - 1) if axis == along else share)
-            total = add_product(load(scratch.dots + (corner * BLOCK + pixel), zero), factor, total)
+            place = corner * BLOCK + pixel
+            counted = _if_shared(load(scratch.cells + place, origin), factor)
+            dots = _if_inside(load(scratch.dots + place, zero), counted)
+            total = add_product(dots, factor, total)
         if along >= 0:
             total = multiply(total, load(scratch.masks + pixel, zero))
         store_up_to(target + (block.first + pixel), total, block.pixels - pixel)
@@ -155,3 +155,15 @@ def _if_shared(_: Any, cells: Any, shares: Any) -> Any:
         return builder.select(is_unshared, _CELLS([-1] * LANES), cells)
 
     return cells(cells, shares), emit
+
+
+@intrinsic
+def _if_inside(_: Any, values: Any, cells: Any) -> Any:
+    """The values, with zero where the cell is -1."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, arguments: Any) -> ir.Value:
+        values, cells = arguments
+        is_inside = builder.icmp_signed(">=", cells, _CELLS(None))
+        return builder.select(is_inside, values, values.type(None))
+
+    return values(values, cells), emit

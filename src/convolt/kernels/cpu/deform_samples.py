@@ -46,7 +46,7 @@ def fill_columns(
     register = zeros(input, 1)
     groups = groups_over(channels, layer.offset_channels)
     for group in range(groups.start, groups.stop):
-        find_corners(layer, scratch, block, offsets, masks, group, tap, False)
+        find_corners(layer, scratch, block, offsets, masks, group, tap)
         run = _run(layer, scratch, block, input, channels, group)
         done = _gather(scratch, run, 0, register)
         done = _gather(scratch, run, done, half_zeros(register))
@@ -91,10 +91,10 @@ def _run(
 
 @inlined
 def _four_cells(
-    scratch: Scratch, run: _Run, place: int, outside: Pointer
+    cells: Pointer, run: _Run, outside: Pointer
 ) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """The corners in one plane, from the place of the first in the tables."""
-    cells, image, pitch = scratch.cells + place, run.image, run.cell_pitch
+    """The corners in one plane, from the first one's entry in a table."""
+    image, pitch = run.image, run.cell_pitch
     cell0, cell1, cell2, cell3 = cells[0], cells[BLOCK], cells[2 * BLOCK], cells[3 * BLOCK]
     return (
         outside if cell0 < 0 else image + cell0 * pitch,
@@ -117,7 +117,7 @@ def _gather(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch, run, place, scratch.blank)
+            cell0, cell1, cell2, cell3 = _four_cells(scratch.sharing + place, run, scratch.blank)
             share0, share1, share2, share3 = _four_shares(scratch, place)
             channel = start
             while channel < stop:
@@ -136,7 +136,7 @@ def _scatter(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch, run, place, scratch.discard)
+            cell0, cell1, cell2, cell3 = _four_cells(scratch.sharing + place, run, scratch.discard)
             share0, share1, share2, share3 = _four_shares(scratch, place)
             channel = start
             while channel < stop:
@@ -155,7 +155,7 @@ def _add_dots(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch, run, place, scratch.blank)
+            cell0, cell1, cell2, cell3 = _four_cells(scratch.cells + place, run, scratch.blank)
             dot0 = dot1 = dot2 = dot3 = zero
             channel = start
             while channel < stop:

@@ -1,0 +1,62 @@
+"""On a CPU, a NaN or Inf reaches just the gradients whose terms hold it.
+
+A corner that lies outside the input, or has no share, is no term.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convolt.algorithms.deform import numba_route
+from convolt.planning import deform as planning
+from convolt.problems.device import Device
+from deform.deform_checks import NAMES, Case, leaves
+
+DENSE = Case((5, 6), (4, 6), groups=2, offset_groups=4)
+CASES = {
+    "dense": DENSE,
+    "depthwise": replace(DENSE, channels=(4, 4), groups=4, offset_groups=2, stride=2),
+    "volume": Case((3, 3, 4), (2, 2), (2, 1, 2), mask=False),
+}
+
+
+@pytest.fixture(params=["numba", "torch", "differentiable"])
+def create_graph(request, monkeypatch):
+    """Forces each route in turn, the last of them by this argument of `torch.autograd.grad`."""
+    monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
+    monkeypatch.setattr(numba_route, "suits", lambda *_: request.param == "numba")
+    return request.param == "differentiable"
+
+
+def both_passes(function, tensors, grad, create_graph=False):
+    tensors = leaves(tensors)
+    result = function(tensors)
+    given = {name: tensors[name] for name in NAMES if tensors[name] is not None}
+    grads = torch.autograd.grad(result, list(given.values()), grad, create_graph=create_graph)
+    return dict(zip(["result", *given], [result, *grads], strict=True))
+
+
+@pytest.mark.parametrize("spoilt", ["input", "grad"])
+@pytest.mark.parametrize("name", CASES)
+def test_only_what_depends_on_a_value_is_spoilt(name, spoilt, create_graph):
+    case = CASES[name]
+    for value in (torch.nan, torch.inf, -torch.inf):
+        tensors = replace(case, dtype=torch.float64).tensors()
+        offset = tensors["offset"]
+        offset.copy_(offset.where(torch.rand_like(offset) < 0.5, offset.round()))  # no share
+        grad = torch.randn_like(case.expect(tensors))
+        target = (grad if spoilt == "grad" else tensors["input"]).view(-1)
+        places = [0, *torch.randint(len(target), (2,)).tolist()]
+
+        # The reference multiplies by zeros, so it is asked what changes with finite values.
+        before = both_passes(case.expect, tensors, grad)
+        target[places] += torch.rand(3) + 1
+        after = both_passes(case.expect, tensors, grad)
+        target[places] = value
+        narrow = leaves(tensors, dtype=torch.float32)
+        for key, found in both_passes(case.run, narrow, grad.float(), create_graph).items():
+            is_reached = (after[key] - before[key]).abs() > 1e-13
+            assert torch.equal(~found.isfinite(), is_reached), key
+            kept = found[~is_reached].double(), before[key][~is_reached]
+            torch.testing.assert_close(*kept, atol=1e-4, rtol=1e-4)
