@@ -1,6 +1,7 @@
 """Pooling on each route, against the float64 reference and torch."""
 
 import itertools
+from fractions import Fraction
 from dataclasses import replace
 
 import pytest
@@ -87,6 +88,16 @@ def test_integer_means_round_to_even(route, device):
     x = torch.tensor([[[1, 2, 2, 3, -2, -3, 127, 127]]], dtype=torch.int8, device=device)
     assert convolt.avg_pool(x, 2).tolist() == [[[2, 2, -2, 127]]]
     assert convolt.avg_pool(x, 2, divisor_override=-1).tolist() == [[[-3, -5, 5, -128]]]
+
+
+@pytest.mark.parametrize("divisor", [None, -7])
+def test_means_of_int64_do_not_overflow(divisor, device):
+    values = [2**63 - 1] * 4 + [-(2**63)] * 4 + torch.randint(-(2**63), 2**63 - 1, (60,)).tolist()
+    x = torch.tensor([[values]], device=device)
+    sums = [sum(values[first : first + 4]) for first in range(len(values) - 3)]
+    means = convolt.avg_pool(x, 4, 1, divisor_override=divisor)
+    assert means.flatten().tolist() == [round(Fraction(each, divisor or 4)) for each in sums]
+    assert torch.equal(convolt.fold(convolt.unfold(x, 4), x.shape[2:], 4, reduce="mean"), x)
 
 
 @pytest.mark.parametrize("window", [(3, 2, 1), (7, 8, 2)], ids=str)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from convolt.algorithms.windows import Runner
 from convolt.problems.operand import BITS
 from convolt.problems.slide import Slide
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
+
+_LOW_HALF = 2**32 - 1
 
 
 def prepare(problem: SlidingProblem) -> Runner:
@@ -42,9 +44,14 @@ def _forward(
         for number, cells in enumerate(_taps(padded, sliding)):
             windows.copy_(cells.where(winners == number, windows) if number else cells)
         return
+    add_up = functools.partial(_window_sums, sliding=sliding)
+    _store(windows, _mean(add_up, padded, _window_counts(sliding, image.device), image.dtype))
+
+
+def _window_sums(padded: Tensor, sliding: Sliding) -> Tensor:
     for axis, slide in enumerate(sliding.slides, 2):
         padded = padded.unfold(axis, slide.taps, slide.stride).sum(-1)
-    _store(windows, _mean(padded, _window_counts(sliding, image.device)))
+    return padded
 
 
 def _adjoint(
@@ -62,10 +69,11 @@ def _adjoint(
         )
         values = values[:, :, None].where(winners[:, :, None] == numbers, 0)
         values = values.reshape(*sliding.image[:2], *shape)
-    total = _folded(values, sliding)
+    add_up = functools.partial(_folded, sliding=sliding)
     if sliding.kind is Kind.MEAN_PATCHES:
-        total = _mean(total, coverage(sliding, image.device))
-    _store(image, total)
+        _store(image, _mean(add_up, values, coverage(sliding, image.device), image.dtype))
+    else:
+        _store(image, add_up(values))
 
 
 def _search(
@@ -159,10 +167,23 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.long()
 
 
-def _mean(total: Tensor, count: Tensor) -> Tensor:
-    """Integers round to nearest, with ties to even."""
-    if total.dtype is not torch.int64:
-        return total / count
+def _mean(
+    add_up: Callable[[Tensor], Tensor], values: Tensor, count: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`add_up(values) / count`, for values that were widened from `dtype`."""
+    if values.dtype is not torch.int64:
+        return add_up(values) / count
+    if dtype.itemsize < 8:
+        return _nearest_quotient(add_up(values), count)
+    # A sum may overflow where its mean does not, so this is a long division of the two halves.
+    high = add_up(values >> 32 if dtype.is_signed else values >> 32 & _LOW_HALF)
+    quotient = high.div(count, rounding_mode="trunc")
+    rest = (high - quotient * count) * 2**32 + add_up(values & _LOW_HALF)
+    return quotient * 2**32 + _nearest_quotient(rest, count)
+
+
+def _nearest_quotient(total: Tensor, count: Tensor) -> Tensor:
+    """Ties go to even."""
     quotient, rest = total.abs() // count.abs(), total.abs() % count.abs()
     return (quotient + (2 * rest + quotient % 2 > count.abs())) * total.sign() * count.sign()
 

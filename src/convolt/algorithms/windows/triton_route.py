@@ -3,7 +3,7 @@
 import torch
 
 from convolt.algorithms.windows import Runner
-from convolt.problems.sliding import FLOATS, INTEGERS, Direction, SlidingProblem
+from convolt.problems.sliding import FLOATS, INTEGERS, Direction, Kind, SlidingProblem
 
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 
@@ -13,6 +13,8 @@ def applies(problem: SlidingProblem) -> bool:
     if not device.capability or (device.interpreted and dtype is torch.bfloat16):
         return False
     moves_bits = problem.sliding.keeps_taps and problem.direction is Direction.FORWARD
+    if dtype is torch.int64 and problem.sliding.kind in (Kind.AVERAGE, Kind.MEAN_PATCHES):
+        return False  # the kernels' sums could overflow where the mean does not
     return moves_bits or dtype in (*INTEGERS, *FLOATS, *_COMPLEX)
 
 
