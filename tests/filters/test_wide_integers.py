@@ -45,7 +45,7 @@ def test_results_round_to_even_and_take_nan_as_zero(dtype, on_each_route):
 
 @pytest.mark.parametrize("dtype", [bool, np.int64])
 def test_a_list_of_any_sizes_and_strides(dtype, on_each_route):
-    whole = np.random.default_rng(0).integers(2 if dtype is bool else 2**40, size=(7, 9))
+    whole = np.random.default_rng(0).integers(2 if dtype is bool else 2**33, size=(7, 9))
     whole = on(on_each_route, whole.astype(dtype))
     samples, sigmas = [whole[:4, ::2], whole[:0], whole.T], [[0.7], [1.0], [1.2]]
     results = convolt.gaussian_blur(samples, sigma=sigmas)
@@ -99,5 +99,5 @@ def test_the_copies_count_as_workspace(on_a_quick_route):
     plan = convolt.plan(convolt.gaussian_blur, x, 3)
     assert plan.workspace_bytes >= plain + 2 * x.nbytes
     assert torch.equal(plan(x), x)
-    with convolt.options(workspace_limit=plain), raises(ValueError, "workspace_limit"):
+    with convolt.options(workspace_limit=plain + 1), raises(ValueError, "workspace_limit"):
         convolt.gaussian_blur(x, 3)

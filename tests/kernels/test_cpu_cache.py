@@ -66,9 +66,9 @@ def test_a_damaged_file_is_replaced(suffix, compiles, tmp_path):
 def test_damaged_machine_code_never_runs(compiles, tmp_path):
     assert compiles()
     (path,) = tmp_path.rglob("*.nbc")
-    whole = path.read_bytes()
-    start = whole.index(MARK.to_bytes(8, "little"))
-    path.write_bytes(whole[:start] + b"\0" + whole[start + 1 :])
+    damaged = bytearray(path.read_bytes())
+    damaged[len(damaged) // 2] ^= 1  # it still unpickles
+    path.write_bytes(damaged)
     assert [compiles(), compiles()] == [True, False]
 
 

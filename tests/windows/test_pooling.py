@@ -1,8 +1,8 @@
 """Pooling on each route, against the float64 reference and torch."""
 
 import itertools
-from fractions import Fraction
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 import torch
