@@ -26,7 +26,8 @@ signal.signal(signal.SIGALRM, signal.default_int_handler)
 hook, hooked = codegen.CPUCodeLibrary._object_getbuffer_hook, []
 def interrupting(module):
     if not hooked:
-        hooked.append(signal.setitimer(signal.ITIMER_REAL, 1e-6))
+        hooked.append(module)
+        signal.setitimer(signal.ITIMER_REAL, 1e-6)
         sum(range(100_000))
     return hook(module)
 from convolt.kernels.cpu.compiler import cpu_target
