@@ -23,15 +23,6 @@ PROBLEMS = 400
 MOST_PROCESSES = 8
 
 
-def all_kernels():
-    """The Triton functions that no other one calls."""
-    names = [f"{gpu.__name__}.{module.name}" for module in pkgutil.iter_modules(gpu.__path__)]
-    members = [each for name in names for each in vars(importlib.import_module(name)).values()]
-    functions = [each.fn for each in members if isinstance(each, JITFunction)]
-    called = {name for function in functions for name in function.__code__.co_names}
-    return {function.__name__ for function in functions} - called
-
-
 def run_share(numbers):
     guarded._BAND_BYTES = 0  # so that a stray access leaves the allocation
     launches, run = Counter(), Program.run

@@ -1,12 +1,14 @@
 """Problems built by hand, and their check against the float64 reference."""
 
+import importlib
+import pkgutil
 import re
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
 
 import torch
 
 from convolt.algorithms.registry import ALGORITHMS
+from convolt.kernels import gpu
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.device import Device
 from convolt.problems.operand import Operand
@@ -137,4 +139,15 @@ def is_pipelined(ptx):
 
 
 def last_cache_key(kernels):
-    return [_hash_callees_first(resolve_name(f"convolt.kernels.gpu.{k}")) for k in kernels][-1]
+    return [_hash_callees_first(pkgutil.resolve_name(f"convolt.kernels.gpu.{k}")) for k in kernels][
+        -1
+    ]
+
+
+def all_kernels():
+    """The names of the Triton functions that no other one calls."""
+    names = [f"{gpu.__name__}.{module.name}" for module in pkgutil.iter_modules(gpu.__path__)]
+    members = [each for name in names for each in vars(importlib.import_module(name)).values()]
+    functions = [each.fn for each in members if hasattr(each, "warmup")]
+    called = {name for function in functions for name in function.__code__.co_names}
+    return {function.__name__ for function in functions} - called

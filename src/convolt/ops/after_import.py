@@ -3,10 +3,13 @@
 import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+import torch
 
 # By torch's module: ours, whose `register` takes it.
 _EXTENSIONS = {
@@ -22,7 +25,15 @@ def extend_torch() -> None:
 
 
 def _register(ours: str, theirs: ModuleType) -> None:
-    importlib.import_module(ours).register(theirs)
+    """A failure must not break the import of torch's module, which others need too."""
+    try:
+        importlib.import_module(ours).register(theirs)
+    except (ImportError, AttributeError, LookupError, TypeError) as error:
+        warnings.warn(
+            f"convolt cannot extend {theirs.__name__} in torch {torch.__version__}, and runs "
+            f"without {ours}: {error}",
+            stacklevel=1,
+        )
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:

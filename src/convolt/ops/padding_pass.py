@@ -5,14 +5,15 @@ Inductor's kernel for that copy can take longer than the convolution.
 """
 
 import operator
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import pattern_matcher
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
 
+from convolt.compat import inductor
 from convolt.ops import conv, fused, quantize
 from convolt.ops.conv_compiled import PACKED, unpacked
 from convolt.ops.conv_settings import Settings
@@ -34,8 +35,11 @@ class _Parts(NamedTuple):
 
 
 def register(post_grad: ModuleType) -> None:
-    pattern: Any = pattern_matcher.CallFunctionVarArgs([conv.OPERATOR, PACKED, fused.OPERATOR])
-    pattern_matcher.register_graph_pattern(pattern, pass_dict=post_grad.pass_patterns[1])(_rewrite)
+    # The operators' derivatives shape a compiled graph too.
+    inductor.add_to_cache_key(
+        [*sorted(Path(__file__).parent.glob("*.py")), Path(compiling.__file__)]
+    )
+    inductor.add_pattern(post_grad, [conv.OPERATOR, PACKED, fused.OPERATOR], _rewrite)
 
 
 def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: Any) -> None:
@@ -111,7 +115,7 @@ def _parts(reader: Node) -> _Parts | None:
 
 def _is_made_for(reader: Node, node: Node, target: Any) -> bool:
     """Whether the target made this for one use, and its operands still hold the same values."""
-    regions = {pattern_matcher.get_mutation_region_id(node.graph, n) for n in (node, reader)}
+    regions = {inductor.get_mutation_region_id(node.graph, n) for n in (node, reader)}
     return (
         node.target is target
         and list(node.users) == [reader]

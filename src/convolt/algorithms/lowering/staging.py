@@ -104,9 +104,11 @@ def readable(
             loader, in_place = "gather", view.vector(CHANNEL) == unit
     if in_place and not borders:
         return view, loader
-    staged = channels_last_scratch(program, (groups, channels, *sizes), view.dtype, pitch_multiple)
+    # The gaps get zeros too. A tile may overhang them, and a leftover NaN would start a repair.
+    filled = round_up(channels, pitch_multiple)
+    staged = channels_last_scratch(program, (groups, filled, *sizes), view.dtype)
     copy_padded(program, view, staged, borders, layer.history)
-    return staged, loader
+    return staged.slice(CHANNEL, 0, channels), loader
 
 
 def _planar_pays(layer: Layer, view: View, reuse: int) -> bool:

@@ -123,24 +123,22 @@ def weight_grad_gemm(
             ones = tl.full((PIXELS, 16), 1, left.dtype)
             totals = tl.dot(left, ones, totals, PRECISION, out_dtype=totals.dtype)
 
+    if is_armed == 1:
+        checksums = tl.sum(sums[0], 1)
+        for panel in tl.static_range(1, PANELS):
+            checksums += tl.sum(sums[panel], 1)
+        raise_unless_finite(alarm, checksums)
     rows = (row + tl.arange(0, ROWS))[:, None]
     start = split * partials.pitches[0] + group * partials.pitches[1] + rows * partials.pitches[3]
-    columns = ()
     for panel in tl.static_range(PANELS):
         if input_source.loader == "flat":
-            columns += (channels[panel].T,)
+            columns = channels[panel].T
+            offsets = taps[panel].T * partials.pitches[2]
         else:
-            columns += ((channels[panel] + tl.arange(0, COLUMNS))[None, :],)
-    if is_armed == 1:  # an overhang of channels may have read uninitialised memory
-        checksums = tl.zeros((ROWS, COLUMNS), sums[0].dtype)
-        for panel in tl.static_range(PANELS):
-            checksums += tl.where(columns[panel] < partials.channels, sums[panel], 0)
-        checksums = tl.sum(checksums, 1, keep_dims=True)
-        raise_unless_finite(alarm, tl.where(rows < partials.rows, checksums, 0))
-    for panel in tl.static_range(PANELS):
-        tap = taps[panel].T if input_source.loader == "flat" else taps[panel]
-        offsets = start + tap * partials.pitches[2] + columns[panel] * partials.pitches[4]
-        inside = (rows < partials.rows) & (columns[panel] < partials.channels)
+            columns = (channels[panel] + tl.arange(0, COLUMNS))[None, :]
+            offsets = taps[panel] * partials.pitches[2]
+        offsets += start + columns * partials.pitches[4]
+        inside = (rows < partials.rows) & (columns < partials.channels)
         tl.store(result + offsets, sums[panel], inside)
     if bias_partials is not None:
         bias_partials += (split * shares.group.radix.value + group) * partials.rows + rows
