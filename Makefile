@@ -4,8 +4,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 PYTEST_FLAGS := --numprocesses auto --maxprocesses 8
+# What `pip install torch` brings, with its own Triton.
+CURRENT_TORCH := torch==2.14.*
 
-.PHONY: demo test test-newest-triton test-installs sanitize lint
+.PHONY: demo test test-current-torch test-newest-triton test-installs sanitize lint
 
 demo: $(VENV)/.extra-cli
 	$(BIN)/python -m convolt bench --quick
@@ -13,21 +15,23 @@ demo: $(VENV)/.extra-cli
 test: $(VENV)/.extra-test $(VENV)/.triton
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-# Compiles and interprets a sample of each kind of kernel, to show early what an upgrade breaks.
+# Both compile every kernel, and interpret a sample. The first also samples what rests on torch.
+test-current-torch: $(VENV)/.extra-test
+	test -d $(VENV)/current || $(PIP) install --quiet --no-compile --target $(VENV)/current '$(CURRENT_TORCH)'
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/$(VENV)/current $(BIN)/python -m pytest \
+		$(PYTEST_FLAGS) @tests/other-tritons.txt @tests/other-torches.txt
+
 test-newest-triton: $(VENV)/.extra-test
 	$(PIP) install --quiet --no-deps --no-compile --upgrade --target $(VENV)/newest triton
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/$(VENV)/newest $(BIN)/python -m pytest \
-		$(PYTEST_FLAGS) @tests/newest-triton.txt
+		$(PYTEST_FLAGS) @tests/other-tritons.txt
 
 test-installs:
 	sh tests/installs.sh $(PYTHON)
 
-# Needs a GPU and CUDA's compute-sanitizer. Each tensor gets an allocation of its own, and the
-# kernels of torch (with C++ names) and cuDNN run unwatched.
+# Needs a GPU and CUDA's compute-sanitizer.
 sanitize: $(VENV)/.extra-test
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --padding 256 \
-		--report-api-errors no --kernel-name-exclude kns=_Z --kernel-name-exclude kns=cudnn \
-		$(BIN)/python tests/sanitize.py
+	$(BIN)/python tests/sanitize.py
 
 lint: $(VENV)/.extra-dev
 	$(BIN)/ruff check .

@@ -85,7 +85,9 @@ def main() -> None:
     convolutions = load_suite("models")
     layers, timer = [*convolutions, *load_suite("filters")], Timer(GPU, BUDGET_MS)
     planned = [(layer, cases_of(layer, dtype_of(layer), GPU)) for layer in layers]
-    compile_in_parallel(b for layer, of in planned for case in layer.cases for b in of.builds(*case))
+    compile_in_parallel(
+        b for layer, of in planned for case in layer.cases for b in of.builds(*case)
+    )
 
     found, overflow = times(layers, timer), defaultdict(dict)
     for layer in convolutions if args.overflow else ():

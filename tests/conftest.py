@@ -87,6 +87,7 @@ def pytest_configure(config):
 # Large grids, which take most of the time where kernels are interpreted or cross-compiled.
 SAMPLED = (
     "api/test_passes.py",
+    "deform/test_footprints.py",
     "deform/test_results.py",
     "filters/test_triton_route.py",
     "fused/test_eight_bits.py",

@@ -1,30 +1,66 @@
-"""The workload of `make sanitize`: problems of `convolt check` that launch every kernel."""
+"""`make sanitize`: problems that launch every kernel, under CUDA's compute-sanitizer.
 
-import importlib
-import multiprocessing
+Kernels compile first, unwatched. Each share of the problems then has a sanitizer of its own, which
+follows no child process, so a crash names its share and spares the others.
+"""
+
+import json
 import os
-import pkgutil
+import subprocess
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from triton.runtime.jit import JITFunction
 
+from convolt.algorithms.registry import ALGORITHMS
 from convolt.check.runner import Checker
-from convolt.kernels import gpu
-from convolt.ops.quantize import quantized
+from convolt.ops.quantize import quantized, quantized_weight
+from convolt.problems.conv import Pass
 from convolt.problems.epilogue import LARGEST
 from convolt.runtime import guarded
+from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.program import Program
+from kernels import test_nonfinite
+from kernels.kernel_cases import all_kernels
 
 GPU = torch.device("cuda", 0)
 PROBLEMS = 400
-MOST_PROCESSES = 8
+SHARES = 16
+# Each tensor gets an allocation of its own. The kernels of torch and cuDNN run unwatched.
+ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+SANITIZER = """compute-sanitizer --error-exitcode 1 --padding 256 --report-api-errors no
+    --target-processes application-only --kernel-name-exclude kns=_Z --kernel-name-exclude kns=cudnn
+"""
 
 
-def run_share(numbers):
+def new_checker():
+    return Checker(GPU, seed=0, algorithm=None, most_configs=1)
+
+
+def spoilt_problems():
+    """Those whose NaNs make the repair kernels work."""
+    found = [
+        (name, test_nonfinite.problem_of(case, computes, GPU))
+        for name, case in test_nonfinite.LAYERS.values()
+        for computes in Pass
+    ]
+    return [(name, problem) for name, problem in found if not ALGORITHMS[name].why_not(problem)]
+
+
+def builds():
+    checker = new_checker()
+    for number in range(PROBLEMS):
+        for probe in checker.case(number).probes:
+            yield from probe.builds
+    for name, problem in spoilt_problems():
+        yield from ALGORITHMS[name].prepare(problem, ALGORITHMS[name].configs(problem)[0]).builds
+
+
+def run_share(share):
+    """Prints the launches and the mismatches as one line of JSON."""
     guarded._BAND_BYTES = 0  # so that a stray access leaves the allocation
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
     launches, run = Counter(), Program.run
 
     def counted(program, *tensors, **more):
@@ -34,27 +70,39 @@ def run_share(numbers):
     Program.run = counted
     for dtype in LARGEST:  # `check` does not quantise
         input, history = (
-            torch.randn(2, 19, frames, 5, numbers.start + 7, device=GPU).bfloat16()
-            for frames in (3, 2)
+            torch.randn(2, 19, frames, 5, share + 7, device=GPU).bfloat16() for frames in (3, 2)
         )
         quantized(input, history, torch.ones(5, device=GPU), dtype)
-    checker = Checker(GPU, seed=0, algorithm=None, most_configs=1)
+        quantized_weight(input, dtype)
+    for name, problem in spoilt_problems()[share::SHARES]:
+        test_nonfinite.check_footprints(name, problem)
+    checker, numbers = new_checker(), range(share, PROBLEMS, SHARES)
     outcomes = [each for n in numbers for each in checker.outcomes(n, checker.case(n))]
     torch.cuda.synchronize()
-    return launches, [each for each in outcomes if each.fault]
+    print(json.dumps([launches, [str(each) for each in outcomes if each.fault]]))
+
+
+def watch_share(share):
+    command = [*SANITIZER.split(), sys.executable, __file__, str(share)]
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode or "ERROR SUMMARY: 0 errors" not in done.stdout:
+        return {}, [f"Share {share} ended with {done.returncode}:\n{done.stdout}{done.stderr}"]
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("[{")))
 
 
 def main():
-    processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
-    shares = [range(first, PROBLEMS, processes) for first in range(processes)]
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        counts, mismatches = zip(*pool.map(run_share, shares), strict=True)
-    launches = sum(counts, Counter())
+    compile_in_parallel(builds())
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        counts, faults = zip(*pool.map(watch_share, range(SHARES)), strict=True)
+    launches = sum(map(Counter, counts), Counter())
     print(f"{launches.total()} launches of {len(launches)} kernels: {dict(launches)}")
-    complaints = [str(each) for share in mismatches for each in share]
+    complaints = [each for share in faults for each in share]
     complaints += [f"{name} was never launched." for name in all_kernels() - set(launches)]
     sys.exit("\n".join(complaints) or None)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        run_share(int(sys.argv[1]))
+    else:
+        main()

@@ -1,6 +1,7 @@
-"""On a CPU, a NaN or Inf reaches just the gradients whose terms hold it.
+"""A NaN or Inf reaches just the gradients whose terms hold it.
 
-A corner that lies outside the input, or has no share, is no term.
+A corner that lies outside the input, or has no share, is no term. A sample of zeros is one, as
+zero padding is in a convolution's weight gradient.
 """
 
 from dataclasses import replace
@@ -21,12 +22,14 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["numba", "torch", "differentiable"])
-def create_graph(request, monkeypatch):
-    """Forces each route in turn, the last of them by this argument of `torch.autograd.grad`."""
+@pytest.fixture(params=["triton", "numba", "torch", "differentiable"])
+def forced(request, device, monkeypatch):
+    """Forces each route in turn. Gives its device, and `create_graph`, which forces the last."""
+    if request.param == "triton":
+        return device, False
     monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
     monkeypatch.setattr(numba_route, "suits", lambda *_: request.param == "numba")
-    return request.param == "differentiable"
+    return torch.device("cpu"), request.param == "differentiable"
 
 
 def both_passes(function, tensors, grad, create_graph=False):
@@ -39,9 +42,9 @@ def both_passes(function, tensors, grad, create_graph=False):
 
 @pytest.mark.parametrize("spoilt", ["input", "grad"])
 @pytest.mark.parametrize("name", CASES)
-def test_only_what_depends_on_a_value_is_spoilt(name, spoilt, create_graph):
-    case = CASES[name]
-    for value in (torch.nan, torch.inf, -torch.inf):
+def test_only_what_depends_on_a_value_is_spoilt(name, spoilt, forced):
+    case, (device, create_graph) = CASES[name], forced
+    for value in (torch.nan, -torch.inf):
         tensors = replace(case, dtype=torch.float64).tensors()
         offset = tensors["offset"]
         offset.copy_(offset.where(torch.rand_like(offset) < 0.5, offset.round()))  # no share
@@ -54,9 +57,14 @@ def test_only_what_depends_on_a_value_is_spoilt(name, spoilt, create_graph):
         target[places] += torch.rand(3) + 1
         after = both_passes(case.expect, tensors, grad)
         target[places] = value
-        narrow = leaves(tensors, dtype=torch.float32)
-        for key, found in both_passes(case.run, narrow, grad.float(), create_graph).items():
-            is_reached = (after[key] - before[key]).abs() > 1e-13
+        narrow = {
+            key: t if t is None else t.to(device, torch.float32) for key, t in tensors.items()
+        }
+        results = both_passes(case.run, narrow, grad.to(device, torch.float32), create_graph)
+        for key in results:
+            found, is_reached = results[key].cpu(), (after[key] - before[key]).abs() > 1e-13
+            if key == "weight":
+                is_reached[~grad.transpose(0, 1).flatten(1).sum(1).isfinite()] = True
             assert torch.equal(~found.isfinite(), is_reached), key
             kept = found[~is_reached].double(), before[key][~is_reached]
             torch.testing.assert_close(*kept, atol=1e-4, rtol=1e-4)

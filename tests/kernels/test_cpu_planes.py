@@ -22,8 +22,8 @@ from convolt.planning.options import Options
 from convolt.problems.conv import Pass
 from convolt.problems.device import Device
 from convolt.runtime.devices import has_numba
-from kernels.kernel_cases import Case, check, expected, random_tensor
-from kernels.test_nonfinite import assert_same_footprint, check_footprints, spoil
+from kernels.kernel_cases import Case, check
+from kernels.test_nonfinite import check_footprints
 
 CPU = Device(torch.device("cpu"), "cpu")
 DEPTHWISE = Case((19, 37), (1, 1), 5, before=2, groups=3, order="first", dtype=torch.float32)
@@ -80,9 +80,9 @@ def test_a_nan_reaches_only_what_depends_on_it(shape):
         x.view(-1)[cell] = torch.nan
         with convolt.options(vendor=False, exact_nonfinite=True):
             y = convolt.conv(x, w, groups=2)
-        exact = (F.conv1d, F.conv2d)[len(taps) - 1](x.double(), w.double(), groups=2)
-        assert torch.equal(y.isnan(), exact.isnan())
-        ours, theirs = (torch.autograd.grad(each.sum(), w)[0] for each in (y, exact))
+        expected = (F.conv1d, F.conv2d)[len(taps) - 1](x.double(), w.double(), groups=2)
+        assert torch.equal(y.isnan(), expected.isnan())
+        ours, theirs = (torch.autograd.grad(each.sum(), w)[0] for each in (y, expected))
         assert torch.equal(ours.isnan(), theirs.isnan())
 
 
@@ -116,20 +116,6 @@ def test_nonfinite_values_keep_to_their_footprint(computes):
     places = [(0, "corners"), (0, "scattered"), (0, "everywhere")]
     for seed in range(30):
         check_footprints(*random_problem(seed, computes), places)
-
-
-@pytest.mark.parametrize("where", ["corners", "scattered", "everywhere"])
-def test_a_nonfinite_gradient_misses_the_taps_that_read_padding_under_it(where):
-    for seed in range(30):
-        _, problem = random_problem(seed, Pass.WEIGHT_GRAD)
-        x, grad = (random_tensor(each, problem.dtype, "cpu") for each in problem.operands)
-        spoil(grad, where)
-        # The reference multiplies by the padding's zeros, so it is given only finite values.
-        is_reached = expected(problem, torch.ones_like(x), ~grad.isfinite(), None) > 0
-        want = expected(problem, x, grad.nan_to_num(0, 0, 0), None)
-        want[is_reached] = torch.nan
-        found = planes.prepare(problem).run(x, grad, None, None)
-        assert_same_footprint(found, want, 2e-5, same_kind=False)
 
 
 @pytest.mark.usefixtures("real_cpu")

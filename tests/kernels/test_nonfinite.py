@@ -64,9 +64,16 @@ def assert_same_footprint(found, want, tolerance, *, same_kind):
     assert (found - want).abs().max() <= tolerance * want.abs().max()
 
 
-def check_footprints(name, problem, places, configs=1):
+def problem_of(case, computes, device):
+    return problem_on(replace(case, bias=computes is Pass.FORWARD), computes, device)
+
+
+def check_footprints(name, problem, configs=1):
     algorithm, dtype, device = ALGORITHMS[name], problem.dtype, problem.device.torch_device
     sums_pixels = problem.computes is Pass.WEIGHT_GRAD
+    places = [(0, "scattered"), (0, "everywhere")]
+    if sums_pixels:
+        places = [(0, "corners"), (1, "corners"), (1, "everywhere")]
     for config in algorithm.configs(problem)[:configs]:
         prepared = algorithm.prepare(problem, config)
         for operand, where in places:
@@ -84,13 +91,10 @@ def check_footprints(name, problem, places, configs=1):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_footprint(layer, computes, device):
     name, case = LAYERS[layer]
-    problem = problem_on(replace(case, bias=computes is Pass.FORWARD), computes, device)
+    problem = problem_of(case, computes, device)
     if reason := ALGORITHMS[name].why_not(problem):
         pytest.skip(reason)
-    places = [(0, "scattered"), (0, "everywhere")]
-    if computes is Pass.WEIGHT_GRAD:
-        places = [(0, "corners"), (1, "corners"), (1, "everywhere")]
-    check_footprints(name, problem, places, configs=2 if device.type == "cuda" else 1)
+    check_footprints(name, problem, configs=2 if device.type == "cuda" else 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from convolt.algorithms.windows import numba_route, torch_route, triton_route
 from convolt.functional import window_calls
@@ -25,10 +26,11 @@ def numba(monkeypatch):
     yield from _forced("numba", monkeypatch)
 
 
-@pytest.fixture(params=["numba", "torch"])
-def cpu_route(request, monkeypatch):
-    """Each of the CPU's own routes. Where Numba has no kernel, the other still runs."""
-    yield from _forced(request.param, monkeypatch)
+@pytest.fixture(params=["triton", "numba", "torch"])
+def route_device(request, device, monkeypatch):
+    """Forces each route, and gives its device. Where Numba has no kernel, torch's route runs."""
+    for name in _forced(request.param, monkeypatch):
+        yield device if name == "triton" else torch.device("cpu")
 
 
 def _forced(name, monkeypatch):

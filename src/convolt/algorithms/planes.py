@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.base import Prepared
-from convolt.algorithms.nonfinite import exact_weight_grad
 from convolt.algorithms.plane_tables import (
     Flat,
     Table,
@@ -98,11 +97,9 @@ class _PlanarPass:
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         if self._problem.computes is Pass.WEIGHT_GRAD:
-            return exact_weight_grad(
-                second,
-                lambda grad: self._correlate(first, grad),
-                lambda grad: self._correlate(torch.ones_like(first), grad),
-            )
+            totals = first.new_zeros(self._problem.weight.shape, dtype=torch.float64)
+            self._run(first, second, totals)
+            return totals.to(self._dtype)
         # Channels-first, or threads would write the same cache lines.
         target = first.new_empty(self._target_shape)
         prefer_huge_pages(target, target.nbytes)
@@ -110,11 +107,6 @@ class _PlanarPass:
         terms = weight if bias is None else bias.contiguous()
         self._run(first, target, weight, terms, bias is not None)
         return target
-
-    def _correlate(self, input: Tensor, grad: Tensor) -> Tensor:
-        totals = input.new_zeros(self._problem.weight.shape, dtype=torch.float64)
-        self._run(input, grad, totals)
-        return totals.to(self._dtype)
 
     def _run(self, source: Tensor, target: Tensor, *others: object) -> None:
         threads, job = _job(self, source.stride(), target.stride(), threads_for(self._products))
@@ -125,7 +117,7 @@ class _PlanarPass:
         from convolt.kernels.cpu.planes import Job, Planes
 
         problem, flat, row = self._problem, self._flat, self._flat.axes[-1]
-        is_exact, groups = problem.computes is Pass.WEIGHT_GRAD, problem.groups
+        is_exact, groups = problem.computes is Pass.WEIGHT_GRAD, int(problem.groups)
         tables = tables_of(flat, problem.window.kernel, source[2:], target[2:], is_exact)
         bundles = len(tables.bundles) * (len(tables.parts) - 1)
 

@@ -12,9 +12,8 @@ import numba
 import torch
 from torch import Tensor
 
-from convolt.algorithms.deform.numba_staging import Copy, Staging, sum_in_turn
+from convolt.algorithms.deform.numba_staging import Copy, Staging
 from convolt.algorithms.deform.operands import Gradients, Operands
-from convolt.algorithms.nonfinite import exact_weight_grad
 from convolt.kernels.cpu import deform, products
 from convolt.kernels.cpu.compiler import callback
 from convolt.kernels.cpu.deform_blocks import INDEX_CELLS, Layer, blocks_per_sample, float_cells
@@ -69,22 +68,12 @@ def _weight_grad(
     channels = min(n for n in _task_widths(layer) if n >= min(_WIDE_TASK, layer.channels))
     parts = layer.channels // channels
     splits = min(ceil_div(_TASKS, parts), layer.batch * blocks_per_sample(layer))
-
-    def correlate(sources: tuple[Tensor, ...], layer: Layer, grads: Tensor) -> Tensor:
-        partials = staging.empty(grad, splits, *grad.shape[1:], layer.outputs)
-        grads = staging.source(grads, channels_last=True)
-        _run(deform.weight_grad, layer, splits * parts, channels, *sources, grads, partials)
-        return sum_in_turn(partials)
-
-    def reach(grads: Tensor) -> Tensor:
-        ones = torch.ones_like(sources[0])
-        return correlate((ones, *sources[1:]), layer._replace(has_mask=False), grads)
-
-    total = exact_weight_grad(grad_output, functools.partial(correlate, sources, layer), reach)
-    total = total.movedim(-1, 0)
+    partials = staging.empty(grad, splits, *grad.shape[1:], layer.outputs)
+    _run(deform.weight_grad, layer, splits * parts, channels, *sources, grad_output, partials)
+    partials = partials.movedim(-1, 1)
     if grad.is_contiguous():  # a plain transpose, for which there is a kernel
-        total, grad = _as_matrix(total), _as_matrix(grad)
-    staging.deliver(total, grad)
+        partials, grad = partials.flatten(2)[:, None], _as_matrix(grad)
+    staging.deliver_sum(partials, grad)
 
 
 def _data_grad(
@@ -108,7 +97,7 @@ def _data_grad(
         staging.deliver(input_sums, input)
     for terms, grad in zip(partials, (offset, mask), strict=True):
         if grad is not None:
-            staging.deliver(sum_in_turn(terms), grad)
+            staging.deliver_sum(terms, grad)
 
 
 def _data_task_channels(layer: Layer) -> int:

@@ -46,10 +46,9 @@ class Staging(NamedTuple):
         if source.data_ptr() != target.data_ptr():
             self.copy(source.to(target.dtype), target)
 
-
-def sum_in_turn(partials: Tensor) -> Tensor:
-    """Into the first. The order of torch's `sum` may depend on the number of threads."""
-    total, *others = partials.unbind()
-    for term in others:
-        total.add_(term)
-    return total
+    def deliver_sum(self, partials: Tensor, target: Tensor) -> None:
+        """Adds in turn, since the order of torch's `sum` may depend on the number of threads."""
+        total, *others = partials.unbind()
+        for term in others:
+            total.add_(term)
+        self.deliver(total, target)

@@ -92,10 +92,7 @@ def _piece_backward(
     for tap, corners in enumerate(piece.corners()):
         if wants_weight:
             samples = _samples(piece, tap, corners, differentiable)
-            if guards:
-                weights.append(_guarded_weight_grad(piece, gradient, samples, corners))
-            else:
-                weights.append(gradient.mT @ piece.by_group(samples))
+            weights.append(gradient.mT @ piece.by_group(samples))
         if not (wants_input or wants_offset or wants_mask):
             continue
         sample_grads = piece.by_offset_group((gradient @ piece.filters[tap]).transpose(0, 1))
@@ -125,18 +122,6 @@ def _piece_backward(
     if masks:
         mask = piece.with_torch_axes(torch.cat(masks, 2), piece.output_size)
     return Gradients(input, offset, weight, mask)
-
-
-def _guarded_weight_grad(
-    piece: Piece, gradient: Tensor, samples: Tensor, corners: list[Corner]
-) -> Tensor:
-    """One tap's. A non-finite gradient counts only where the tap reads some of the input."""
-    reads = [(corner.rows != piece.outside) & (corner.share() != 0) for corner in corners]
-    is_read = functools.reduce(torch.logical_or, reads).expand_as(samples)
-    is_finite = gradient.isfinite()
-    hits = (~is_finite).to(piece.dtype).mT @ piece.by_group(is_read.to(piece.dtype))
-    total = gradient.where(is_finite, 0).mT @ piece.by_group(samples)
-    return total.masked_fill(hits != 0, torch.nan)
 
 
 def _samples(piece: Piece, tap: int, corners: list[Corner], differentiable: bool) -> Tensor:

@@ -38,10 +38,16 @@ class PointShares(NamedTuple):
 
 @triton.jit
 def _interpolate(values: tl.tuple, points: Points, SLOPE: tl.constexpr = None) -> tl.tensor:
-    """Blend one value for each corner, or take the blend's derivative along axis SLOPE."""
+    """Blend one value for each corner, or take the blend's derivative along axis SLOPE.
+
+    A corner with no share passes on no NaN.
+    """
     total = 0
     for corner in tl.static_range(len(values)):
-        total += times_share(values[corner], points, corner, SLOPE)
+        share = times_share(
+            tl.full(points.scale.shape, 1, points.scale.dtype), points, corner, SLOPE
+        )
+        total += tl.where(share == 0, 0, values[corner] * share)
     return total
 
 
@@ -115,7 +121,7 @@ def deform_data_grad(
                     input_pitches, sampling, pixels, block, points, corner
                 )
                 product = tl.sum(sample_grads * tl.load(inputs + cells, inside, 0), 2, True)
-                products = products[1:] + (products[0] + product,)
+                products = products[1:] + (products[0] + tl.where(inside, product, 0),)
         if input_sums is not None:
             for corner in tl.static_range(corners):
                 cells, inside = locate_corner(
