@@ -6,6 +6,8 @@ import io
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import convolt
+
 
 class _Convolutions(TorchDispatchMode):
     def __init__(self):
@@ -23,6 +25,16 @@ def convolves_with(model, *args, **kwargs):
     with _Convolutions() as seen:
         model(*args, **kwargs)
     return seen.libraries
+
+
+def our_passes(model, *args):
+    """How many passes of ours an eager call runs. Unlike a mode, the profiler changes no route."""
+    with (
+        convolt.options(vendor=False),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        model(*args)
+    return sum(event.name.startswith("convolt.") for event in profile.events())
 
 
 def _through_numpy(tensor):

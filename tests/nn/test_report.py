@@ -49,6 +49,11 @@ def wrap_forward(layer):
     return layer
 
 
+def replace_forward(layer):
+    layer.forward = torch.tanh
+    return layer
+
+
 def test_follows_accelerate_and_restore():
     model = nn.Sequential(
         nn.Conv2d(1, 1, 1), nn.ReLU(), nn.MaxPool2d(2), convolt.nn.Conv1d(1, 1, 1)
@@ -76,7 +81,8 @@ def test_follows_accelerate_and_restore():
         lambda: convolt.nn.DeformConv2d(1, 1, 1),
         lambda: convolt.nn.GaussianBlur(3),
         lambda: wrap_forward(convolt.accelerate(nn.AvgPool2d(2))),
-        lambda: wrap_forward(nn.Conv2d(1, 1, 1)),  # torch's `forward` calls our `_conv_forward`
+        lambda: wrap_forward(nn.Conv2d(1, 1, 1)),
+        lambda: wrap_forward(nn.ConvTranspose2d(1, 1, 1)),
         NamedLikeFunctions,
     ],
 )
@@ -97,7 +103,7 @@ def test_taken(make):
         (lambda: torch.jit.script(nn.Conv2d(1, 1, 1)), "Conv2d: TorchScript"),
         (Blur, "calls torch's conv2d, max_pool2d;"),
         (lambda: PoolByFunction(2), "does not call `super"),
-        (lambda: wrap_forward(nn.ConvTranspose2d(1, 1, 1)), "`forward` attribute"),
+        (lambda: replace_forward(nn.ConvTranspose2d(1, 1, 1)), "an attribute hides"),
     ],
 )
 def test_left(make, reason):

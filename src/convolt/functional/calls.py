@@ -7,16 +7,18 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional.arguments import check_tensor
 from convolt.functional.epilogues import NO_EXTRAS, Extras, arrays_of, read_fused
 from convolt.functional.outputs import check_out, check_writable, may_overlap
 from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, Request, read_request
 from convolt.functional.small_calls import run_if_small
+from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
 from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
-from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
+from convolt.ops.routing import any_subclass, autocast_dtype, in_forward_mode, runs_directly
 from convolt.planning.cache import execute
 from convolt.planning.options import current_options
 from convolt.planning.tasks import Fused, Task, check_alike, check_device, is_channels_last
@@ -55,6 +57,7 @@ class Staged(NamedTuple):
     fused: Fused | None
 
 
+@traced_only_inline
 def call(
     name: str,
     first: Any,
@@ -94,6 +97,8 @@ def call(
         result = convolve_fused(task, options, first, second, bias, fused, direct)
     elif direct:
         result = convolve_directly(task, options, first, second, bias)
+    elif any_subclass(first, second, bias) and _torch_has_function(task, first):
+        result = _convolve_subclasses(name, staged, options)
     else:
         result = convolve_by_operator(task, options, first, second, bias)
     if request.layouts is not None:
@@ -121,6 +126,29 @@ def _call_on_foreign(
 
     names = (*FORMS[name].operands, "bias", "scale", "residual")
     return call_with_tensors(on_tensors, names, operands, out)
+
+
+def _torch_has_function(task: Task, first: Tensor) -> bool:
+    return task.computes is not Pass.WEIGHT_GRAD and first.dtype not in LARGEST
+
+
+def _convolve_subclasses(name: str, staged: Staged, options: str) -> Tensor:
+    """By torch's functions, with any padding that they lack written out."""
+    from convolt.ops.standard.conv import convolution
+
+    request, task, first, second, bias, _ = staged
+    name = "conv_transpose" if name == "conv_input" else name
+
+    def convolve(*args: Any) -> Tensor:
+        stride, padding, dilation, transposed, added, groups = args[3:]
+        order = request.task.channels_last
+        settings = (stride, padding, dilation, groups, "zeros", False, None, added, None, order)
+        with taken_over(lambda a, b, c: call(name, a, b, c, settings, None, options), *args[:3]):
+            if transposed:
+                return TRANSPOSED[len(stride) - 1](*args[:5], added, groups, dilation)
+            return CONVOLUTIONS[len(stride) - 1](*args[:6], groups)
+
+    return convolution(task, first, second, bias, convolve)
 
 
 def stage(

@@ -17,7 +17,13 @@ from convolt.functional.requests import read_request
 from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator
 from convolt.ops.reorder import in_order
-from convolt.ops.routing import autocast_dtype, is_exporting, is_transformed, records_derivatives
+from convolt.ops.routing import (
+    any_subclass,
+    autocast_dtype,
+    is_exporting,
+    is_transformed,
+    records_derivatives,
+)
 from convolt.ops.standard.conv import convolution
 from convolt.planning import compiling
 from convolt.planning.options import current_options
@@ -29,10 +35,11 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _Route = tuple[bool, tuple[Any, ...], tuple[Any, ...]]  # Dynamo's constants cannot be objects
 
 
-def applies(input: Any, rank: int) -> bool:
+def applies(input: Any, rank: int, *others: Any) -> bool:
     """An exported program keeps our operators, since it may run elsewhere."""
     return (
         isinstance(input, Tensor)
+        and not any_subclass(input, *others)
         and input.dim() == rank + 2
         and input.dtype in _DTYPES
         and not is_exporting()

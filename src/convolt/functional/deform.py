@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.deform.operands import Operands
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional.arguments import Array, ArrayT, Padding, PerAxis, check_tensor
 from convolt.functional.deform_requests import DeformRequest, read_request
 from convolt.functional.entry import run_on_others
@@ -57,7 +58,7 @@ def deform_conv(
         layout: Names the axes of input, offset and mask, as in `"NHWC"`. With C last, the weight
             is `(out, *kernel, in / groups)`.
     """
-    return _call(input, offset, weight, bias, mask, (stride, padding, dilation, layout))
+    return call_deform(input, offset, weight, bias, mask, (stride, padding, dilation, layout))
 
 
 def builds(
@@ -85,14 +86,26 @@ def builds(
     return forward.builds if forward else (), backward.builds if backward else ()
 
 
-def _call(
-    input: Any, offset: Any, weight: Any, bias: Any, mask: Any, settings: tuple[Any, ...]
+@traced_only_inline
+def call_deform(
+    input: Any,
+    offset: Any,
+    weight: Any,
+    bias: Any,
+    mask: Any,
+    settings: tuple[Any, ...],
+    order: bool | None = None,
 ) -> Any:
+    """`order` says whether the result is channels-last, where a layer states that."""
     tensors = (input, offset, weight, bias, mask)
     direct = runs_directly(input, offset, weight) and runs_directly(input, bias, mask)
-    if not direct and (result := run_on_others(_call, _NAMES, tensors, settings)) is not None:
+    if (
+        not direct
+        and (result := run_on_others(call_deform, _NAMES, tensors, settings, order)) is not None
+    ):
         return result
     request, operands, bias, channels_last = _stage(tensors, settings, direct)
+    channels_last = channels_last if order is None else order
     deform = deform_directly if direct else deform_by_operator
     result = deform(request.window, operands, bias, channels_last)
     if not request.layout.is_torch:

@@ -4,23 +4,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional import torch_pooling
 from convolt.functional.arguments import check_tensor
 from convolt.functional.entry import run_on_others
 from convolt.functional.memory_order import to_channels_first, to_channels_last
 from convolt.functional.request_cache import cached_by_settings
+from convolt.functional.subclasses import taken_over
 from convolt.functional.torch_orders import lies_last, pools_last
 from convolt.functional.window_requests import WindowRequest, read_fold, read_pool, read_unfold
 from convolt.ops.max_pool import max_pool
-from convolt.ops.routing import records_derivatives, runs_directly
+from convolt.ops.routing import is_subclass, records_derivatives, runs_directly
 from convolt.ops.windows import slide
 from convolt.planning.tasks import Shape
 from convolt.planning.windows import beats_torch_on_cpu
 from convolt.problems.sliding import FLOATS, INTEGERS, Kind, Sliding
 
 
+@traced_only_inline
 def call_unfold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
         return _on_other(call_unfold, input, *settings)
@@ -28,21 +32,25 @@ def call_unfold(input: Any, *settings: Any) -> Any:
         check_tensor("input", input)
     request = _read(read_unfold, input, settings)
     if request.layout is None:
-        return slide(request.sliding, False, False, input)
-    return slide(request.sliding, False, False, request.layout.to_torch(input)).view(request.shape)
+        return _patches(request.sliding, False, False, input)
+    return _patches(request.sliding, False, False, request.layout.to_torch(input)).view(
+        request.shape
+    )
 
 
+@traced_only_inline
 def call_fold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
         return _on_other(call_fold, input, *settings)
     request = _read(read_fold, input, settings)
     sliding, layout = request.sliding, request.layout
     if layout is None:
-        return slide(sliding, True, False, input)
-    image = slide(sliding, True, layout.has_channels_last, input.reshape(sliding.windows))
+        return _patches(sliding, True, False, input)
+    image = _patches(sliding, True, layout.has_channels_last, input.reshape(sliding.windows))
     return layout.from_torch(image, request.shape).contiguous()  # copies only as for "NCFHW"
 
 
+@traced_only_inline
 def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     """`settings` are those of `read_pool`."""
     if not isinstance(input, Tensor):
@@ -60,7 +68,10 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
     else:
         channels_last = named_last or pools_last(is_max, with_indices, layout is None, image)
 
-    if _leaves_to_torch(request, image, with_indices):
+    if is_subclass(image) and request.torch_padding is not None:
+        with taken_over(lambda plain: call_pool(plain, with_indices, None, *settings[1:]), image):
+            results = torch_pooling.pool(request, image, with_indices, *settings[7:])
+    elif _leaves_to_torch(request, image, with_indices):
         results = torch_pooling.pool(request, image, with_indices, *settings[7:])
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
@@ -80,6 +91,23 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
         if named_last or not channels_last:
             results = [each.contiguous() for each in results]
     return tuple(results) if with_indices else results[0]
+
+
+def _patches(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor) -> Tensor:
+    window = sliding.window
+    if not (
+        is_subclass(input)
+        and input.is_floating_point()
+        and (sliding.kind, window.rank, window.flip) == (Kind.PATCHES, 2, False)
+        and window.before == window.after
+        and window.pads_with_zeros
+    ):
+        return slide(sliding, adjoint, channels_last, input)
+    settings: Any = window.kernel, window.dilation, window.before, window.stride
+    with taken_over(lambda plain: slide(sliding, adjoint, channels_last, plain), input):
+        return (
+            F.fold(input, sliding.image[2:], *settings) if adjoint else F.unfold(input, *settings)
+        )
 
 
 def _on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:

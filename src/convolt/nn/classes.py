@@ -17,9 +17,11 @@ from torch.nn.utils import parametrize
 
 from convolt.nn import conv, deform, windows
 from convolt.nn.fusion import fused_forward
-from convolt.nn.own_forwards import subclass_forward, wrapper_forward
+from convolt.nn.held_methods import rebind
+from convolt.nn.own_forwards import subclass_forward, with_own_code, wrapper_forward
 from convolt.nn.plain_code import Reading, attribute_values, read_forward
 from convolt.nn.roles import PARENTS
+from convolt.nn.stand_ins import REPLACED, stand_in
 
 _CONVOLUTIONS: dict[type[Module], type[Module]] = {
     torch.nn.Conv1d: conv.Conv1d,
@@ -39,6 +41,8 @@ _REPLACEMENTS = _CONVOLUTIONS | {
     torch.nn.Fold: windows.Fold,
     torch.nn.Unfold: windows.Unfold,
 }
+# Made now, so that a method which is patched for a while is not taken for patched for good.
+_STAND_INS = {base: stand_in(base, ours) for base, ours in _REPLACEMENTS.items()}
 _TORCH_LAYERS = tuple(_REPLACEMENTS)
 _OUR_LAYERS = (*_REPLACEMENTS.values(), deform.DeformConv2d, deform.DeformConv3d)
 
@@ -127,14 +131,14 @@ def change_class(layer: Module, convert: Callable[[type[Module]], type[Module]])
         outer = type(layer)
         new = type(outer.__name__, (new,), dict(vars(outer)))
     layer.__class__ = new
+    rebind(layer, old, new)
     # In torch 2.11, compiled code checks a layer's class again only once its `__dict__` changes.
     vars(layer)["training"] = vars(layer).pop("training")
 
 
-def has_own_forward(cls: type[Module]) -> bool:
-    """Whether the class computes with code that is neither torch's nor ours."""
-    known = (*_TORCH_LAYERS, *_OUR_LAYERS, deform.torchvision_base(cls))
-    base = next(base for base in cls.__mro__ if base in known)
+def _has_own_forward(cls: type[Module]) -> bool:
+    """Whether the class computes with code that is not torch's."""
+    base = next(base for base in cls.__mro__ if base in _TORCH_LAYERS)
     return any(
         getattr(cls, name, None) is not getattr(base, name, None) for name in _COMPUTING_METHODS
     )
@@ -167,14 +171,8 @@ def _with_forward(
     original: type[Module], forward: Callable[..., Any], new: Callable[[type[Module]], Module]
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
-    forward = functools.wraps(original.forward)(_with_own_code(forward, original))
+    forward = functools.wraps(original.forward)(with_own_code(forward, original))
     return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
-
-
-def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
-    """`torch.compile` allows each code object only a few graphs, so classes must not share one."""
-    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
-    return forward
 
 
 def _derive(original: type[Module]) -> type[Module]:
@@ -183,16 +181,19 @@ def _derive(original: type[Module]) -> type[Module]:
 
     namespace = _namespace(_new_accelerated, original)
     bases: tuple[type[Module], ...]
-    if base := deform.torchvision_base(original):
-        replacement = deform.replacement_for(base)  # type: ignore[arg-type]
-    else:
+    base = deform.torchvision_base(original)
+    if base is None:
         base = next(base for base in original.__mro__ if base in _REPLACEMENTS)
-        replacement = _REPLACEMENTS[base]
+    elif base not in _STAND_INS:
+        _STAND_INS[base] = stand_in(base, deform.replacement_for(base))
+    replacement = _STAND_INS[base]
     if original is base:
         bases = (replacement,)
-    elif base in _CONVOLUTIONS and has_own_forward(original):
+    elif base in _CONVOLUTIONS and _has_own_forward(original):
         bases = (original,)
-        namespace["forward"] = _with_own_code(subclass_forward(original), original)
+        namespace["forward"] = with_own_code(
+            subclass_forward(original, getattr(replacement, REPLACED)), original
+        )
     else:  # the replacement also serves any `super().forward`
         bases = (original, replacement)
 

@@ -1,18 +1,22 @@
 """Torch's convolution layers on our operators, with every padding form and mode."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.modules.conv import _ConvNd
 
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional import arguments
 from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
 from convolt.nn.layer_calls import Call
 from convolt.nn.redirect import convolve_or_hand_over
 from convolt.nn.routing import convolve, wants_channels_last
+from convolt.nn.stock_code import read_call
+
+CALL = "_convolt_call"  # of a layer's class: the `Stock` that a call of the layer runs
 
 
 class _Layer(_ConvNd):
@@ -86,6 +90,7 @@ class _Conv(_Layer):
             dtype=dtype,
         )
 
+    @traced_only_inline
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return convolve_or_hand_over(self, self._rank, self._layer_call(input, weight, bias))
 
@@ -208,12 +213,10 @@ class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     _rank = 3
 
 
-@functools.lru_cache(maxsize=256)
-def is_plain_convolution(cls: Any) -> bool:
-    """Whether a call of the class is one convolution of ours, with no code of a subclass."""
-    if cls.__call__ is not torch.nn.Module.__call__:
-        return False
-    if issubclass(cls, _Conv):
-        forwards = (Conv1d.forward, Conv2d.forward, Conv3d.forward)
-        return cls.forward in forwards and cls._conv_forward is _Conv._conv_forward
-    return issubclass(cls, _ConvTranspose) and cls.forward is _ConvTranspose.forward
+for _cls in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d):
+    setattr(_cls, CALL, read_call(_cls))
+
+
+def is_plain_convolution(layer: Module) -> bool:
+    """Whether a call of the layer is one convolution of ours, with no subclass's code or patch."""
+    return isinstance(layer, _Layer) and bool(getattr(layer, CALL).is_intact(layer))

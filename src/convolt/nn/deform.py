@@ -1,6 +1,5 @@
 """Deformable convolution layers, and the class that stands in for torchvision's."""
 
-import functools
 import math
 from typing import Any, ClassVar
 
@@ -10,18 +9,20 @@ from torch.nn import Module, Parameter
 
 from convolt.functional import arguments, to_channels_last
 from convolt.functional.arguments import Padding, PerAxis
-from convolt.functional.deform import deform_conv
+from convolt.functional.deform import call_deform
 from convolt.nn.routing import wants_channels_last
 
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")
 
 
-def _forward(self: Any, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`offset` and `mask` are those of `convolt.deform_conv`."""
-    if wants_channels_last(self):
-        input = to_channels_last(input)
-    window = (self.stride, self.padding, self.dilation)
-    return deform_conv(input, offset, self.weight, self.bias, *window, mask)
+def _deform(
+    layer: Any, input: Tensor, offset: Tensor, mask: Tensor | None, order: bool | None
+) -> Tensor:
+    if wants_channels_last(layer):
+        input, order = to_channels_last(input), None
+    settings = (layer.stride, layer.padding, layer.dilation, None)
+    result: Tensor = call_deform(input, offset, layer.weight, layer.bias, mask, settings, order)
+    return result
 
 
 class _DeformConv(Module):
@@ -70,7 +71,9 @@ class _DeformConv(Module):
             if parameter is not None:
                 torch.nn.init.uniform_(parameter, -bound, bound)
 
-    forward = _forward
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`offset` and `mask` are those of `convolt.deform_conv`."""
+        return _deform(self, input, offset, mask, None)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -96,10 +99,11 @@ def torchvision_base(cls: type[Module]) -> type[Module] | None:
     return next(bases, None)
 
 
-@functools.cache
 def replacement_for(base: type[Module]) -> type[Module]:
-    """The subclass of torchvision's layer that runs on our operator.
+    """The subclass of torchvision's layer that runs on our operator."""
 
-    As the last base of a model's own subclass, it also serves that one's `super().forward`.
-    """
-    return type(base.__name__, (base,), {"__module__": __name__, "forward": _forward})
+    def forward(self: Module, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        # Torchvision's result is contiguous, and has the input's dtype even under autocast.
+        return _deform(self, input, offset, mask, False).to(input.dtype)
+
+    return type(base.__name__, (base,), {"__module__": __name__, "forward": forward})

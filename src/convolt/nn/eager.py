@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules import module as torch_module
 
-from convolt.ops.routing import in_forward_mode
+from convolt.ops.routing import in_foreign_mode, in_forward_mode
 
 _TENSORS = (Tensor, Parameter)
 
@@ -19,6 +19,7 @@ def is_eager() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
+        or in_foreign_mode()
     )
 
 

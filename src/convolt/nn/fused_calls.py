@@ -17,6 +17,7 @@ from convolt.nn.layer_calls import (
     result_is_channels_last,
 )
 from convolt.nn.routing import wants_channels_last
+from convolt.ops.routing import is_subclass
 from convolt.problems.epilogue import FLOATS, Norm
 
 
@@ -78,7 +79,8 @@ def run_fused_sum(
 
 
 def _can_fuse(layer: Any, input: Tensor) -> bool:
-    if not is_batch(input, layer._rank):  # a norm would take another axis for the channels
+    # Without a batch axis, a norm would take another axis for the channels.
+    if is_subclass(input) or not is_batch(input, layer._rank):
         return False
     if layer._rank > 1 or wants_channels_last(layer):
         return True

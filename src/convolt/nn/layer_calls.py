@@ -10,7 +10,7 @@ from convolt.functional import arguments
 from convolt.functional.calls import layer_is_last
 from convolt.functional.layers import layer_conv, quantized, quantized_weight, quantizing_pays
 from convolt.nn.routing import convolve, wants_channels_last
-from convolt.ops.routing import autocast_dtype, records_derivatives
+from convolt.ops.routing import any_subclass, autocast_dtype, records_derivatives
 from convolt.planning.tasks import is_channels_last
 from convolt.problems.epilogue import Norm
 
@@ -91,6 +91,8 @@ def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:
     input, weight = call.input, call.weight
     # A subclass may also convolve with something else, such as a fixed blur.
     if layer.training or weight is not layer._parameters.get("weight"):
+        return False
+    if any_subclass(input, weight):
         return False
     if records_derivatives(input, weight, call.bias) or (
         history is not None and records_derivatives(history)

@@ -85,7 +85,7 @@ def _look_up(module: Module, original: Any, inputs: int, is_inner: bool) -> Part
         return None
     children = module._modules
     names, roles = tuple(children), tuple(map(role_of_child, children.values()))
-    key = (original, inputs, names, roles, values, is_inner)
+    key = (reading, inputs, names, roles, values, is_inner)
     try:
         return _OUTLINES[key]
     except KeyError:

@@ -9,11 +9,17 @@ from convolt.nn.conv import is_plain_convolution
 from convolt.nn.eager import is_eager, is_inference, is_watched
 from convolt.nn.plain_code import FOREIGN, attribute_values, plain_value, read_forward
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
+from convolt.nn.stock_code import Stock, all_hold
+from convolt.ops.routing import in_foreign_mode
 
 
-def subclass_forward(original: type[Module]) -> Callable[..., Any]:
+def subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any]:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        defers = is_eager() and _may_defer(self, original, (*args, *kwargs.values()), False)
+        if in_foreign_mode():
+            return original.forward(self, *args, **kwargs)
+        # A patch of torch's code would be shown the placeholder.
+        defers = is_eager() and all_hold(stock.bindings)
+        defers = defers and _may_defer(self, original, (*args, *kwargs.values()), False)
         # Not `super()`: a lazy layer has changed class by the time that its first call gets here.
         with DeferPadding(self) if defers else RedirectConvolutions(self):
             return original.forward(self, *args, **kwargs)
@@ -26,8 +32,7 @@ def wrapper_forward(original: type[Module]) -> Callable[..., Any]:
         if is_eager() and len(self._modules) == 1:
             layer: Any = next(iter(self._modules.values()))
             if (
-                layer is not None
-                and is_plain_convolution(layer.__class__)
+                is_plain_convolution(layer)
                 and not is_watched(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
             ):
@@ -35,6 +40,12 @@ def wrapper_forward(original: type[Module]) -> Callable[..., Any]:
                     return original.forward(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
+    return forward
+
+
+def with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
+    """`torch.compile` allows each code object only a few graphs, so classes must not share one."""
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
     return forward
 
 

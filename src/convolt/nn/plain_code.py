@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -17,6 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, Sequential, functional
+
+from convolt.nn.stock_code import Binding, all_hold, is_stock, read_stock
 
 FOREIGN = object()
 
@@ -39,12 +42,14 @@ _UNTRACED_ATTRIBUTES = {"append", "extend", "insert", "weight", "bias", "groups"
 _UNTRACED_ATTRIBUTES |= {"in_channels", "out_channels", "kernel_size", "padding", "dilation"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading:
     """What a class's `forward` uses, with the methods that it calls."""
 
     attributes: list[str] = field(default_factory=list)  # of `self`
     methods: set[FunctionType] = field(default_factory=set)
+    bindings: list[Binding] = field(default_factory=list)  # what its names stood for
+    is_plain: bool = True
     pads: bool = False  # or concatenates
     adds: bool = False
     expects_none: bool = False  # as an argument
@@ -55,19 +60,36 @@ class _Foreign(Exception):
     pass
 
 
-@functools.cache
+_READINGS: dict[type[Module], Reading] = {}
+_SEQUENTIAL = read_stock(Sequential, "forward", "__iter__")
+
+
 def read_forward(cls: type[Module]) -> Reading | None:
-    """None if the code names anything foreign."""
-    reading = Reading()
-    if all(getattr(cls, n, None) is getattr(Sequential, n) for n in ("forward", "__iter__")):
-        return reading
-    try:
-        _read_method(cls, cls.forward, reading)
-        if hasattr(cls, "_conv_forward"):  # which torch's `forward` calls
-            _read_attribute(cls, "_conv_forward", reading)
-    except _Foreign:
-        return None
-    return reading
+    """None if the code names anything foreign. It is read again once it has been patched."""
+    reading = _READINGS.get(cls)
+    if reading is None or not all_hold(reading.bindings):
+        reading = _READINGS[cls] = Reading()
+        try:
+            _read_class(cls, reading)
+        except _Foreign:
+            reading.is_plain = False
+        reading.bindings = list({(id(b[0]), b[1]): b for b in reading.bindings}.values())
+    return reading if reading.is_plain else None
+
+
+def _read_class(cls: type[Module], reading: Reading) -> None:
+    if all(_look_up(cls, name, reading) is method for name, method in _SEQUENTIAL.methods):
+        return
+    _read_method(cls, cls.forward, reading)
+    for name in ("_conv_forward", "_output_padding"):  # which torch's `forward` calls
+        if hasattr(cls, name):
+            _read_attribute(cls, name, reading)
+
+
+def _look_up(owner: object, name: str, reading: Reading) -> Any:
+    value = getattr(owner, name, None)
+    reading.bindings.append((owner, name, value))
+    return value
 
 
 def attribute_values(module: Module, reading: Reading) -> tuple[object, ...] | None:
@@ -112,8 +134,9 @@ def _functions() -> dict[int, Any]:
     listed = torch.overrides.get_overridable_functions()
     allowed = [*_BUILTINS, *filter(callable, vars(math).values())]
     for space in (torch, torch.functional, functional, torch.fft, torch.linalg):
-        allowed += listed[space]
-    allowed += functional.hardswish, functional.hardsigmoid, functional.relu_, torch.relu_
+        allowed += filter(is_stock, listed[space])
+    unlisted = functional.hardswish, functional.hardsigmoid, functional.relu_, torch.relu_
+    allowed += filter(is_stock, unlisted)
     return {id(function): function for function in allowed}
 
 
@@ -187,6 +210,7 @@ def _read_attribute(cls: type[Module], name: str, reading: Reading) -> None:
         reading.attributes.append(name)
     found = inspect.getattr_static(cls, name, None)
     if type(found) is FunctionType:
+        _look_up(cls, name, reading)
         _read_method(cls, found, reading)
 
 
@@ -198,12 +222,17 @@ def _read_global(
     reading: Reading,
 ) -> None:
     value = method.__globals__.get(name, vars(builtins).get(name, FOREIGN))
+    scope = sys.modules.get(method.__globals__.get("__name__", ""))
+    if callable(method.__globals__.get(name)) and getattr(scope, name, None) is value:
+        _look_up(scope, name, reading)
     if value is super:
         _read_super(cls, method, steps, reading)
         return
     owner = None
     while isinstance(value, ModuleType) and steps[-1].opname in _ATTRIBUTE_LOADS:
-        owner, value = value, vars(value).get(steps.pop().argval, FOREIGN)
+        owner, name = value, steps.pop().argval
+        # Only what is there already: `getattr` could start a lazy import.
+        value = _look_up(owner, name, reading) if name in vars(owner) else FOREIGN
     if any(value is function for function in _UNTRACED_FUNCTIONS):
         reading.traceable = False
     elif plain_value(value) is FOREIGN:
@@ -224,4 +253,4 @@ def _read_super(
     if not steps or not method.__closure__:
         raise _Foreign
     parent = super(method.__closure__[0].cell_contents, cls)
-    _read_method(cls, getattr(parent, steps.pop().argval, None), reading)
+    _read_method(cls, _look_up(parent, steps.pop().argval, reading), reading)

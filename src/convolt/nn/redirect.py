@@ -8,18 +8,17 @@ from torch import Tensor
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional import arguments
+from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
 from convolt.nn.layer_calls import Call, convolve_batch, convolve_layer, result_is_channels_last
 from convolt.nn.placeholders import Padded, Placeholders
 from convolt.nn.routing import convolve, wants_channels_last
+from convolt.ops.routing import any_subclass
 
-# Ranks by function. `torch.nn.functional` holds these same objects.
-_CONVOLUTIONS: dict[Callable[..., Any], int] = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
-_TRANSPOSED: dict[Callable[..., Any], int] = {
-    torch.conv_transpose1d: 1,
-    torch.conv_transpose2d: 2,
-    torch.conv_transpose3d: 3,
-}
+# Ranks by function
+_CONVOLUTIONS: dict[Callable[..., Any], int] = {f: i + 1 for i, f in enumerate(CONVOLUTIONS)}
+_TRANSPOSED: dict[Callable[..., Any], int] = {f: i + 1 for i, f in enumerate(TRANSPOSED)}
 # What a placeholder answers as the tensor that it stands for would.
 _METADATA = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.__len__} | {
     getattr(Tensor, name).__get__
@@ -37,6 +36,7 @@ class RedirectConvolutions(TorchFunctionMode):
         super().__init__()
         self.layer = layer
 
+    @traced_only_inline
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -45,12 +45,23 @@ class RedirectConvolutions(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func not in _CONVOLUTIONS and func not in _TRANSPOSED:
+            return func(*args, **kwargs)
+        values = (*args, *kwargs.values())
+        if not any_subclass(*values):
+            return self._redirect(func, args, kwargs)
+
+        def on_plain(*plain: Any) -> Tensor:
+            named = dict(zip(kwargs, plain[len(args) :], strict=True))
+            return self._redirect(func, plain[: len(args)], named)
+
+        with taken_over(on_plain, *values):
+            return func(*args, **kwargs)
+
+    def _redirect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if func in _CONVOLUTIONS:
             return convolve_layer(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
-        if func in _TRANSPOSED:
-            channels_last = wants_channels_last(self.layer)
-            return convolve(_TRANSPOSED[func], True, channels_last, *args, **kwargs)
-        return func(*args, **kwargs)
+        return convolve(_TRANSPOSED[func], True, wants_channels_last(self.layer), *args, **kwargs)
 
 
 class DeferPadding(RedirectConvolutions):
@@ -67,6 +78,7 @@ class DeferPadding(RedirectConvolutions):
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
         self.placeholders.fill()
 
+    @traced_only_inline
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -95,7 +107,10 @@ class DeferPadding(RedirectConvolutions):
         padded = self.placeholders.meaning(call.input)
         if padded is None or self.placeholders.meaning(call.weight) is not None:
             return None
-        if not rank + 2 == call.input.dim() == call.weight.dim():
+        if (
+            any_subclass(call.weight, call.bias)
+            or not rank + 2 == call.input.dim() == call.weight.dim()
+        ):
             return None
         merged = _with_own_padding(padded, call, rank)
         if merged is None:

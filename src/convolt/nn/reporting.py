@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from convolt.functional.subclasses import hides_memory
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.classes import can_accelerate, check_model, is_accelerated, is_convolution
+from convolt.nn.held_methods import is_hidden
 from convolt.nn.layer_calls import PRECISION
 from convolt.nn.routing import wants_channels_last
+from convolt.nn.stand_ins import REPLACED
 from convolt.nn.torch_calls import torch_calls
 
 # By the names of torch's classes, which are all that a scripted layer keeps of them.
@@ -97,11 +100,13 @@ def _why_left(module: Module) -> str | None:
 def _why_bypassed(layer: Module) -> str | None:
     """Why a call of a layer that has an accelerated class may still not reach convolt."""
     cls: Any = type(layer)
-    if "forward" in vars(layer):
-        # Offloading hooks wrap the method that the layer had when they were set.
-        wrapped = getattr(inspect.unwrap(vars(layer)["forward"]), "__func__", cls.forward)
-        if wrapped is not cls.forward:
-            return "its `forward` attribute hides convolt's; accelerate before that is set"
+    if is_hidden(layer):
+        return "an attribute hides its `forward` or `_conv_forward`"
+    if (replaced := getattr(cls, REPLACED, None)) and not replaced.is_intact(layer):
+        return "torch's code for it has been patched"
+    for name, parameter in layer._parameters.items():
+        if hides_memory(parameter):
+            return f"its {name} is a {type(parameter).__name__}, which computes for itself"
     if is_convolution(layer):  # whose own code is redirected
         return None
     for base in cls.__mro__:

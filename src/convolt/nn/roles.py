@@ -9,8 +9,10 @@ from torch.fx import Node
 from torch.nn import Module, functional
 
 from convolt.nn.conv import is_plain_convolution
-from convolt.nn.eager import is_plain_tensor, is_watched
+from convolt.nn.eager import is_watched
+from convolt.nn.stock_code import read_call, read_stock
 from convolt.nn.tracing import apply_operator, truth_of
+from convolt.ops.routing import any_subclass
 
 
 class Role(NamedTuple):
@@ -46,31 +48,60 @@ _ACTIVATIONS = {
 }
 # The only values that our kernels have.
 _SETTINGS = {"negative_slope": 0.01, "approximate": "none", "min_val": 0, "max_val": 6}
+_STOCK = {
+    cls: read_call(cls)
+    for cls in (nn.Identity, *_NORM_RANKS, *_ACTIVATIONS)
+    if isinstance(cls, type)
+}
+_CALL = read_stock(Module, "__call__", "_call_impl")  # a parent's `forward` is read with its graph
 
 
 def role_of_child(child: Module | None) -> Role | None:
     if child is None:
         return None
-    cls: Any = type(child)
-    state = child.__dict__
-    if child.training or is_watched(child):
-        return _OTHER[truth_of(child)]
+    role = None if child.training or is_watched(child) else _role_of_unwatched(child)
+    return role or _OTHER[truth_of(child)]
+
+
+def _role_of_unwatched(child: Any) -> Role | None:
+    cls, state = type(child), child.__dict__
+    if cls in PARENTS:
+        return _PARENT[truth_of(child)] if _CALL.is_intact(child) else None
+    if cls not in _STOCK:
+        if not is_plain_convolution(child):
+            return None
+        weight = state["_parameters"].get("weight")
+        if weight is None or not (weight.is_floating_point() and _has_plain_weights(child)):
+            return None
+        return Role("convolution", (weight.dim() - 2, state["out_channels"]))
+    if not _STOCK[cls].is_intact(child):
+        return None
+    if cls in _NORM_RANKS:
+        buffers = state["_buffers"]
+        if buffers.get("running_mean") is None or buffers.get("running_var") is None:
+            return None
+        if not _has_plain_weights(child) or any_subclass(*buffers.values()):
+            return None
+        return Role("norm", (_NORM_RANKS[cls], state["num_features"]))
     if cls is nn.Identity:
         return _IDENTITY
-    if cls in _ACTIVATIONS:
-        if cls is nn.ReLU or all(state.get(name, v) == v for name, v in _SETTINGS.items()):
-            return _ACTIVATIONS[cls]
-    elif cls in _NORM_RANKS:
-        mean, variance = child._buffers.get("running_mean"), child._buffers.get("running_var")
-        if mean is not None and variance is not None:
-            return Role("norm", (_NORM_RANKS[cls], state["num_features"]))
-    elif is_plain_convolution(cls):
-        weight: Any = child._parameters.get("weight")  # absent if it is computed
-        if is_plain_tensor(weight) and weight.is_floating_point() and "bias" in child._parameters:
-            return Role("convolution", (weight.dim() - 2, state["out_channels"]))
-    elif cls in PARENTS and cls.__call__ is Module.__call__:
-        return _PARENT[truth_of(child)]
-    return _OTHER[truth_of(child)]
+    if cls is nn.ReLU or all(state.get(name, v) == v for name, v in _SETTINGS.items()):
+        return _ACTIVATIONS[cls]
+    return None
+
+
+def _has_plain_weights(layer: Any) -> bool:
+    """Whether weight and bias are its own parameters: not computed, hidden, or of a subclass."""
+    state = layer.__dict__
+    parameters = state["_parameters"]
+    if (
+        "weight" in state
+        or "bias" in state
+        or "weight" not in parameters
+        or "bias" not in parameters
+    ):
+        return False
+    return not any_subclass(*parameters.values())
 
 
 def role_of(node: Node) -> Role:

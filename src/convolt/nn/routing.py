@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.overrides import handle_torch_function
 
 from convolt import functional
+from convolt.compat.dynamo import traced_only_inline
 
 # Set on a layer by `accelerate(channels_last=True)`. Pickles hold this name.
 CHANNELS_LAST = "_convolt_channels_last"
@@ -25,6 +26,7 @@ def wants_channels_last(layer: Module) -> bool:
     return CHANNELS_LAST in layer.__dict__  # a `getattr` that misses is slow on a module
 
 
+@traced_only_inline
 def convolve(
     rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -32,7 +34,7 @@ def convolve(
     if is_dynamo_compiling():
         from convolt.functional import compiled_layers
 
-        if compiled_layers.applies(input, rank):
+        if compiled_layers.applies(input, rank, *args[:2]):
             compiled: Any = compiled_layers.conv_transpose if transposed else compiled_layers.conv
             result: Tensor = compiled(channels_last, input, *args, **kwargs)
             return result

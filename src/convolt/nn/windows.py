@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from convolt import functional
+from convolt.compat.dynamo import traced_only_inline
 from convolt.functional.window_requests import rank_of
 from convolt.nn.routing import wants_channels_last
 
@@ -21,6 +22,7 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple(s.tolist()) if getattr(s, "ndim", 0) == 1 else s for s in settings])
 
 
+@traced_only_inline
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
     if rank == 2 and is_dynamo_compiling():
         from convolt.functional import compiled_layers

@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from convolt.compat.dynamo import traced_only_inline
 from convolt.ops.routing import (
     all_run_directly,
     any_records_derivatives,
@@ -34,6 +35,9 @@ class Derivatives(_SingleLevelFunction):
 
     apply: Callable[..., Tensor]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+    def __init_subclass__(cls) -> None:
+        traced_only_inline(vars(cls)["backward"].__func__)
 
 
 def define(schema: str) -> Any:
@@ -64,6 +68,7 @@ def register(
     has taken the derivatives. It needs `standard`.
     """
 
+    @traced_only_inline
     def autograd_kernel(keys: Any, *args: Any) -> Result:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if type(args[0]) is list:
@@ -88,7 +93,7 @@ def register(
         with enable_single_level_autograd_function():
             return differentiate(compute, *args)
 
-    LIBRARY.impl(operator, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(operator, traced_only_inline(kernel), "CompositeExplicitAutograd")
     LIBRARY.impl(operator, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     if vmap is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convolt.ops import library
-from convolt.ops.routing import records_derivatives, runs_directly
+from convolt.ops.routing import is_subclass, records_derivatives, runs_directly
 from convolt.planning.copies import copy_into
 from convolt.planning.tasks import is_channels_last
 
@@ -20,7 +20,9 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def reorder(input: Tensor, channels_last: bool) -> Tensor:
     """A dense copy, with axis 1 innermost or in its place."""
     result: Tensor
-    if not runs_directly(input) or input.is_conj():
+    if is_subclass(input):  # which knows only torch's operators
+        result = _copied_by_torch(input, channels_last)
+    elif not runs_directly(input) or input.is_conj():
         result = OPERATOR(input, channels_last)
     elif records_derivatives(input):
         result = _Reorder.apply(input, channels_last, _kernel)
@@ -33,6 +35,10 @@ def in_order(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor or a copy, by torch's operators, which a compiler fuses with their neighbours."""
     if is_channels_last(tensor.shape, tensor.stride()) == channels_last:
         return tensor
+    return _copied_by_torch(tensor, channels_last)
+
+
+def _copied_by_torch(tensor: Tensor, channels_last: bool) -> Tensor:
     # Not `contiguous`, which keeps the strides of axes of size one; later layers read those.
     if not channels_last:
         return tensor.clone(memory_format=torch.contiguous_format)

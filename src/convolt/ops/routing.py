@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from convolt.problems.epilogue import FP8
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NO_SUBCLASSES = (*PLAIN_TYPES, type(None), FakeTensor, FunctionalTensor)  # torch traces with these
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
@@ -34,6 +37,26 @@ def is_intercepted() -> bool:
             "torch.jit.trace cannot record convolt's operators; use torch.export, "
             "or torch.onnx.export with dynamo=True, or call convolt.restore(model) first."
         )
+    return False
+
+
+def in_foreign_mode() -> bool:
+    """Whether a program's own `TorchFunctionMode` is active, which may change torch's functions."""
+    if not _function_modes():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return any(not type(mode).__module__.startswith(("torch.", "convolt.")) for mode in modes)
+
+
+def is_subclass(value: object) -> bool:
+    """Whether it is a tensor whose class may give torch's functions a meaning of its own."""
+    return type(value) not in _NO_SUBCLASSES and isinstance(value, Tensor)
+
+
+def any_subclass(*values: object) -> bool:
+    for value in values:  # noqa: SIM110 - every layer asks, and a call for each takes twice as long
+        if type(value) not in _NO_SUBCLASSES and isinstance(value, Tensor):
+            return True
     return False
 
 

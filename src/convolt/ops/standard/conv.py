@@ -1,5 +1,7 @@
 """`convolt::convolution` as Conv and ConvTranspose."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -8,17 +10,23 @@ from convolt.ops.standard.padding import padded, pads_as_torch_does, unpadded
 from convolt.planning.tasks import Geometry, Task
 from convolt.problems.conv import Pass
 
+Convolve = Callable[..., Tensor]  # with the arguments of `torch.convolution`
 
-def convolution(task: Task, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+
+def convolution(
+    task: Task, first: Tensor, second: Tensor, bias: Tensor | None, by: Convolve = torch.convolution
+) -> Tensor:
     if task.computes is Pass.WEIGHT_GRAD:
         raise NotImplementedError("convolt.grad.conv_weight cannot be exported to ONNX.")
     window = task.geometry.window
     weight = second.flip(tuple(range(2, second.dim()))) if window.flip else second
     compute = _forward if task.computes is Pass.FORWARD else _transposed
-    return compute(task.geometry, first, weight, bias)
+    return compute(task.geometry, first, weight, bias, by)
 
 
-def _forward(geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _forward(
+    geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor | None, by: Convolve
+) -> Tensor:
     window = geometry.window
     padding = none = (0,) * window.rank
     if pads_as_torch_does(window):
@@ -26,15 +34,17 @@ def _forward(geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor | N
     else:
         input = padded(input, window)
     settings = window.stride, padding, window.dilation, False, none, geometry.groups
-    return torch.convolution(input, weight, bias, *settings)
+    return by(input, weight, bias, *settings)
 
 
-def _transposed(geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _transposed(
+    geometry: Geometry, input: Tensor, weight: Tensor, bias: Tensor | None, by: Convolve
+) -> Tensor:
     window = geometry.window
 
     def convolve(bias: Tensor | None, padding: tuple[int, ...], added: tuple[int, ...]) -> Tensor:
         settings = window.stride, padding, window.dilation, True, added, geometry.groups
-        return torch.convolution(input, weight, bias, *settings)
+        return by(input, weight, bias, *settings)
 
     added = _output_padding(geometry)
     if added is not None:

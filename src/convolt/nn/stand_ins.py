@@ -1,0 +1,50 @@
+"""The classes that run torch's layers on our operators, and otherwise on their original code."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from convolt.compat.dynamo import traced_only_inline
+from convolt.nn.conv import CALL
+from convolt.nn.own_forwards import with_own_code
+from convolt.nn.redirect import RedirectConvolutions
+from convolt.nn.stock_code import Stock, read_stock
+from convolt.ops.routing import any_subclass, in_foreign_mode
+
+REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
+
+# Elsewhere torch's rules are not ours: it truncates a mean of integers, and sums int8 in int8.
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
+    """A subclass of `replacement`, which is our subclass of a library's layer, `base`."""
+    name = "forward" if replacement.forward is not base.forward else "_conv_forward"
+    ours, theirs = getattr(replacement, name), read_stock(base, name)
+    # A hook may wrap our method on the layer, so the one that it replaces is looked up on `base`.
+    replaced = Stock(theirs.methods[1:], ((base, *theirs.methods[0]), *theirs.bindings))
+
+    @traced_only_inline
+    def run(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        # After `restore`, a hook may still hold this method.
+        if isinstance(self, replacement) and replaced.is_intact(self) and not in_foreign_mode():
+            # A subclass of weight may not even have its true shape. Pooling asks for itself.
+            if self._parameters and any_subclass(input, *args, *self._parameters.values()):
+                with RedirectConvolutions(self):
+                    return getattr(base, name)(self, input, *args, **kwargs)
+            if not isinstance(input, Tensor) or input.dtype in _DTYPES:
+                return ours(self, input, *args, **kwargs)
+        return getattr(base, name)(self, input, *args, **kwargs)
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs)  # a frame to start from, if the layer is compiled alone
+
+    method = functools.wraps(ours)(with_own_code(forward, base) if name == "forward" else run)
+    namespace = {"__module__": __name__, name: method, REPLACED: replaced}
+    if call := getattr(replacement, CALL, None):
+        methods = {**dict(call.methods), name: method, **dict(replaced.methods)}
+        namespace[CALL] = Stock(tuple(methods.items()), replaced.bindings)
+    return type(base.__name__, (replacement,), namespace)
