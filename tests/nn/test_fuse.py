@@ -188,7 +188,7 @@ def test_every_kind_of_layer(kind, channels_last, device, monkeypatch):
     model = nn.Sequential(getattr(nn, kind)(4, 4, 2, groups=2), norm(rank), nn.SiLU())
     model, reference, x = prepare(model, device, rank, channels_last=channels_last)
     expected = reference(x.cpu().double())
-    monkeypatch.setattr(F, "batch_norm", None)
+    monkeypatch.setattr(torch, "batch_norm", None)
     with torch.no_grad(), convolt.options(vendor=False):
         y = model(x)
     assert_close(y, expected)

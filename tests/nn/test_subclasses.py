@@ -161,8 +161,6 @@ def test_as_a_weight(name, kind, x):
         held = layer._parameters if key in layer._parameters else layer._buffers
         held[key] = KINDS[kind](held[key].detach())
     assert_same(model(x), plain(x))
-    is_left = kind == "Wrapped" and name[0] != "1"
-    assert list(convolt.report(model).left) == [name[0]] * is_left
 
 
 class Packed(torch.Tensor):

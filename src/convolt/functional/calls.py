@@ -203,8 +203,11 @@ def stage(
     if request.layouts is not None:
         first, second = request.layouts[0].to_torch(first), request.layouts[1].to_torch(second)
     if form.drop_in_rank is not None and task.channels_last is None:
-        channels_last = convolves_last(task, first, second, lies_last(first), first.dtype)
-        task = Task(task.geometry, task.computes, channels_last)
+        is_last = lies_last(first)
+        if (is_last or lies_last(second)) and not convolves_last(
+            task, first, second, is_last, first.dtype
+        ):
+            task = Task(task.geometry, task.computes, False)
     return Staged(request, task, first, second, bias, fused)
 
 

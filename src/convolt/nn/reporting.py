@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from convolt.functional.subclasses import hides_memory
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.classes import can_accelerate, check_model, is_accelerated, is_convolution
 from convolt.nn.held_methods import is_hidden
@@ -104,9 +103,6 @@ def _why_bypassed(layer: Module) -> str | None:
         return "an attribute hides its `forward` or `_conv_forward`"
     if (replaced := getattr(cls, REPLACED, None)) and not replaced.is_intact(layer):
         return "torch's code for it has been patched"
-    for name, parameter in layer._parameters.items():
-        if hides_memory(parameter):
-            return f"its {name} is a {type(parameter).__name__}, which computes for itself"
     if is_convolution(layer):  # whose own code is redirected
         return None
     for base in cls.__mro__:

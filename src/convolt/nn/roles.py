@@ -80,7 +80,7 @@ def _role_of_unwatched(child: Any) -> Role | None:
         buffers = state["_buffers"]
         if buffers.get("running_mean") is None or buffers.get("running_var") is None:
             return None
-        if not _has_plain_weights(child) or any_subclass(*buffers.values()):
+        if not _has_plain_weights(child):
             return None
         return Role("norm", (_NORM_RANKS[cls], state["num_features"]))
     if cls is nn.Identity:

@@ -1,6 +1,7 @@
 """The classes that run torch's layers on our operators, and otherwise on their original code."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,22 +28,39 @@ def stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
     # A hook may wrap our method on the layer, so the one that it replaces is looked up on `base`.
     replaced = Stock(theirs.methods[1:], ((base, *theirs.methods[0]), *theirs.bindings))
 
+    def applies(layer: Module, input: Any) -> bool:
+        return (
+            isinstance(layer, replacement)  # after `restore`, a hook may still hold our method
+            and replaced.is_intact(layer)
+            and not in_foreign_mode()
+            and (not isinstance(input, Tensor) or input.dtype in _DTYPES)
+        )
+
+    @traced_only_inline
+    def by_original(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        # A subclass of weight may not even have its true shape, so only torch's code can take it.
+        with RedirectConvolutions(self) if applies(self, input) else nullcontext():
+            return getattr(base, name)(self, input, *args, **kwargs)
+
+    @traced_only_inline
+    def _conv_forward(self: Module, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+        if applies(self, input) and not any_subclass(input, weight, bias):
+            return ours(self, input, weight, bias)
+        return by_original(self, input, weight, bias)
+
     @traced_only_inline
     def run(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
-        # After `restore`, a hook may still hold this method.
-        if isinstance(self, replacement) and replaced.is_intact(self) and not in_foreign_mode():
-            # A subclass of weight may not even have its true shape. Pooling asks for itself.
-            if self._parameters and any_subclass(input, *args, *self._parameters.values()):
-                with RedirectConvolutions(self):
-                    return getattr(base, name)(self, input, *args, **kwargs)
-            if not isinstance(input, Tensor) or input.dtype in _DTYPES:
-                return ours(self, input, *args, **kwargs)
-        return getattr(base, name)(self, input, *args, **kwargs)
+        weights = self._parameters  # without any, our function serves subclasses as torch's does
+        if applies(self, input) and not (weights and any_subclass(input, *args, *weights.values())):
+            return ours(self, input, *args, **kwargs)
+        return by_original(self, input, *args, **kwargs)
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         return run(self, *args, **kwargs)  # a frame to start from, if the layer is compiled alone
 
-    method = functools.wraps(ours)(with_own_code(forward, base) if name == "forward" else run)
+    method = functools.wraps(ours)(
+        with_own_code(forward, base) if name == "forward" else _conv_forward
+    )
     namespace = {"__module__": __name__, name: method, REPLACED: replaced}
     if call := getattr(replacement, CALL, None):
         methods = {**dict(call.methods), name: method, **dict(replaced.methods)}

@@ -24,10 +24,13 @@ class Stock(NamedTuple):
     bindings: tuple[Binding, ...]
 
     def is_intact(self, layer: Module) -> bool:
-        for name, method in self.methods:
-            if getattr(type(layer), name) is not method or name in layer.__dict__:
-                return False
-        return all_hold(self.bindings)
+        methods, bindings = self
+        if methods:
+            cls, state = type(layer), layer.__dict__
+            for name, method in methods:
+                if getattr(cls, name) is not method or name in state:
+                    return False
+        return all_hold(bindings)
 
 
 def all_hold(bindings: Sequence[Binding]) -> bool:
