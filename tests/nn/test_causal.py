@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import prune
 
 import convolt
 from convolt import nn
@@ -145,3 +146,27 @@ def test_a_step_refuses_what_does_not_fit(x, state, error, message):
 def test_a_step_cannot_look_ahead(mode):
     with pytest.raises(ValueError, match=f"padding_mode='{mode}'.*whole clip"):
         nn.CausalConv1d(2, 4, 3, padding_mode=mode).step(torch.ones(1, 2, 4))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_step_runs_the_layers_hooks(compiles, device):
+    """Pruning and the older weight norm compute the weight in one."""
+    layer = prune.l1_unstructured(nn.CausalConv1d(2, 2, 3, device=device), "weight", 0.5)
+    layer.register_forward_hook(lambda _, args, y: y + 1)
+    layer.weight_orig.neg_()
+    x, step = torch.randn(1, 2, 7, device=device), layer.step
+    if compiles:
+        torch.compiler.reset()
+        step = torch.compile(step, backend="aot_eager")
+    first, state = step(x[..., :3])
+    streamed = torch.cat([first, step(x[..., 3:], state)[0]], 2)
+    torch.testing.assert_close(streamed, layer(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_causal_layer_is_fused(device, calls):
+    model = torch.nn.Sequential(nn.CausalConv1d(2, 2, 3), torch.nn.ReLU()).to(device).eval()
+    x = torch.randn(1, 2, 7, device=device)
+    torch.testing.assert_close(model(x), nn.accelerate(model, fuse=True)(x), rtol=1e-4, atol=1e-4)
+    assert calls[-1].activation == "relu"

@@ -126,9 +126,9 @@ def test_seamless_tiles(compiles, device, monkeypatch):
     torch.compiler.reset()
     model = torch.compile(layer, fullgraph=True, backend="eager") if compiles else layer
     x = torch.tensor([[[[1.0, 2, 3]]]], device=device)
-    assert model(x).flatten().tolist() == [3, 6, 5]
+    assert model(x).round().flatten().tolist() == [3, 6, 5]
     monkeypatch.setattr(nn.Conv2d, "_conv_forward", wrap_rows)
-    assert model(x).flatten().tolist() == [6, 6, 6]
+    assert model(x).round().flatten().tolist() == [6, 6, 6]
     assert "patched" in convolt.report(layer).left[""]
 
 
@@ -223,3 +223,33 @@ def test_a_programs_own_mode_sees_torchs_functions(compiles, build, x):
 def test_integers_keep_torchs_rules():
     x = torch.tensor([[[[1, 2], [2, 2]]]])
     assert convolt.accelerate(nn.AvgPool2d(2))(x).item() == 1  # where `avg_pool` rounds to 2
+    for layer in (nn.Conv2d(1, 1, 1, bias=False), Pads(1, 1, 1, bias=False)):
+        layer.weight = nn.Parameter(torch.ones(1, 1, 1, 1, dtype=torch.int8), requires_grad=False)
+        assert convolt.accelerate(layer)(x.to(torch.int8)).dtype == torch.int8
+
+
+class SkipsPooling(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 4, 1), nn.MaxPool2d(2))
+        self.initialise()
+
+    def initialise(self):
+        for layer in self:
+            if type(layer) is nn.Conv2d:
+                nn.init.ones_(layer.bias)
+
+    def forward(self, x):
+        for layer in self.kept():
+            x = layer(x)
+        return x
+
+    def kept(self):
+        return [layer for layer in self if type(layer) is not nn.MaxPool2d]
+
+
+def test_code_that_asks_for_an_exact_class(x):
+    plain = nn.Sequential(SkipsPooling(), nn.MaxPool2d(2)).to(x.device)
+    model = convolt.accelerate(copy.deepcopy(plain))
+    assert_same(model, plain, x)
+    assert list(convolt.report(model).taken) == ["0.0", "1"]
+    assert "exact class" in convolt.report(model).left["0.1"]

@@ -19,6 +19,7 @@ from convolt.nn.classes import (
 )
 from convolt.nn.layer_calls import PRECISION, PRECISIONS
 from convolt.nn.routing import CHANNELS_LAST
+from convolt.nn.type_checks import compared_modules
 
 Model = TypeVar("Model", bound=Module)
 
@@ -49,8 +50,11 @@ def accelerate(
     if precision is not None:
         _check_precision(precision, convolutions)
 
+    compared = compared_modules(model)
     for module in model.modules():
-        if can_accelerate(type(module)):
+        if id(module) in compared:
+            change_class(module, original_class)
+        elif can_accelerate(type(module)):
             change_class(module, accelerated_class)
         elif is_wrapper(module):
             change_class(module, lambda cls: accelerated_class(original_class(cls)))

@@ -10,16 +10,25 @@ from torch import Tensor
 
 from convolt.functional import arguments
 from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
-from convolt.nn.conv import Conv1d, Conv3d, _Conv
+from convolt.nn.conv import CALL, Conv1d, Conv3d, _Conv
+from convolt.nn.eager import is_watched
 from convolt.nn.layer_calls import (
     Call,
     convolve_batch,
     lies_channels_last,
     result_is_channels_last,
 )
+from convolt.nn.stock_code import read_call
 from convolt.ops.reorder import reorder
 from convolt.ops.routing import autocast_dtype
 from convolt.planning.tasks import check_alike
+
+
+class _Stream:
+    """Carries a state through a call of the layer, whose hooks then see only frames."""
+
+    def __init__(self, state: Tensor | None) -> None:
+        self.state = state
 
 
 class _CausalConv(_Conv):
@@ -45,6 +54,12 @@ class _CausalConv(_Conv):
             before, after = arguments.fixed_padding(padding, self._rank)
             self.padding = ((self._span()[0] - 1, 0), *zip(before[1:], after[1:], strict=True))
 
+    def forward(self, input: Tensor, *, _stream: _Stream | None = None) -> Tensor:
+        if not isinstance(_stream, _Stream):
+            return self._conv_forward(input, self.weight, self.bias)
+        output, _stream.state = self._checked_step(input, _stream.state)
+        return output
+
     def step(self, input: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Convolve a stream's next chunk. The results of all chunks, joined, are `forward`'s.
 
@@ -56,6 +71,13 @@ class _CausalConv(_Conv):
             A frame for each window that the chunk completes, and the next state: a copy of the
             frames that later windows need, or None until the stream has had a frame.
         """
+        # Hooks may compute or load the weights. A subclass's `forward` may itself be the caller.
+        if not is_watched(self) or type(self).forward is not _CausalConv.forward:
+            return self._checked_step(input, state)
+        stream = _Stream(state)
+        return self(input, _stream=stream), stream.state
+
+    def _checked_step(self, input: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         modes = arguments.padding_modes(self.padding_mode, self._rank)
         self._check_step(input, state, modes[0])
         if input.dim() == self._rank + 2:
@@ -166,3 +188,7 @@ class CausalConv3d(_CausalConv, Conv3d):
 
     Time is the first spatial axis. An explicit `padding` applies to the other two.
     """
+
+
+for _cls in (CausalConv1d, CausalConv3d):
+    setattr(_cls, CALL, read_call(_cls, "_conv_forward"))

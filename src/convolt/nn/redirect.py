@@ -13,7 +13,7 @@ from convolt.functional import arguments
 from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
 from convolt.nn.layer_calls import Call, convolve_batch, convolve_layer, result_is_channels_last
 from convolt.nn.placeholders import Padded, Placeholders
-from convolt.nn.routing import convolve, wants_channels_last
+from convolt.nn.routing import SHARED_DTYPES, convolve, wants_channels_last
 from convolt.ops.routing import any_subclass
 
 # Ranks by function
@@ -46,6 +46,9 @@ class RedirectConvolutions(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func not in _CONVOLUTIONS and func not in _TRANSPOSED:
+            return func(*args, **kwargs)
+        input = args[0] if args else kwargs["input"]
+        if isinstance(input, Tensor) and input.dtype not in SHARED_DTYPES:
             return func(*args, **kwargs)
         values = (*args, *kwargs.values())
         if not any_subclass(*values):

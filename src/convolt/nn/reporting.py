@@ -14,6 +14,7 @@ from convolt.nn.layer_calls import PRECISION
 from convolt.nn.routing import wants_channels_last
 from convolt.nn.stand_ins import REPLACED
 from convolt.nn.torch_calls import torch_calls
+from convolt.nn.type_checks import compared_modules
 
 # By the names of torch's classes, which are all that a scripted layer keeps of them.
 _TAKEN_KINDS = re.compile(r"(Conv|ConvTranspose|MaxPool|AvgPool)[123]d|DeformConv2d|Fold|Unfold")
@@ -55,10 +56,10 @@ def report(model: Module) -> Report:
     each call, and may be torch's; `convolt.plan` tells which.
     """
     check_model(model)
-    taken, left = {}, {}
+    taken, left, compared = {}, {}, compared_modules(model)
     for name, module in model.named_modules():
         kind = _kind(module)
-        if reason := _why_left(module):
+        if reason := _why_left(module, id(module) in compared):
             left[name] = f"{kind}: {reason}"
         elif can_accelerate(type(module)) or isinstance(module, GaussianBlur):
             taken[name] = ", ".join([kind, *_options(module)])
@@ -77,10 +78,12 @@ def _options(layer: Module) -> list[str]:
     return options
 
 
-def _why_left(module: Module) -> str | None:
+def _why_left(module: Module, is_compared: bool) -> str | None:
     """None if the module was taken, or has no window to slide."""
     cls = type(module)
     if can_accelerate(cls):
+        if is_compared and not is_accelerated(cls):
+            return "the model's code asks for its exact class; use `isinstance` there"
         if not is_accelerated(cls):
             return "not accelerated yet; call convolt.accelerate"
         return _why_bypassed(module)

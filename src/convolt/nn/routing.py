@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
@@ -13,6 +14,9 @@ from convolt.compat.dynamo import traced_only_inline
 
 # Set on a layer by `accelerate(channels_last=True)`. Pickles hold this name.
 CHANNELS_LAST = "_convolt_channels_last"
+
+# In others torch's rules are not ours: it truncates a mean of integers, and sums int8 in int8.
+SHARED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 _DROP_INS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED_DROP_INS = (

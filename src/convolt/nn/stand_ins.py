@@ -4,7 +4,6 @@ import functools
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -12,13 +11,11 @@ from convolt.compat.dynamo import traced_only_inline
 from convolt.nn.conv import CALL
 from convolt.nn.own_forwards import with_own_code
 from convolt.nn.redirect import RedirectConvolutions
+from convolt.nn.routing import SHARED_DTYPES
 from convolt.nn.stock_code import Stock, read_stock
 from convolt.ops.routing import any_subclass, in_foreign_mode
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
-
-# Elsewhere torch's rules are not ours: it truncates a mean of integers, and sums int8 in int8.
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
@@ -33,7 +30,7 @@ def stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
             isinstance(layer, replacement)  # after `restore`, a hook may still hold our method
             and replaced.is_intact(layer)
             and not in_foreign_mode()
-            and (not isinstance(input, Tensor) or input.dtype in _DTYPES)
+            and (not isinstance(input, Tensor) or input.dtype in SHARED_DTYPES)
         )
 
     @traced_only_inline

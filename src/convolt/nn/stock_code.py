@@ -65,9 +65,9 @@ def read_stock(cls: type[Module], *entries: str) -> Stock:
     return Stock(tuple(methods.items()), tuple(dict.fromkeys(bindings)))
 
 
-def read_call(cls: type[Module]) -> Stock:
+def read_call(cls: type[Module], *others: str) -> Stock:
     """All that `layer(input)` runs, if the layer has no hooks."""
-    return read_stock(cls, "__call__", "_call_impl", "forward")
+    return read_stock(cls, "__call__", "_call_impl", "forward", *others)
 
 
 def is_stock(function: object) -> bool:

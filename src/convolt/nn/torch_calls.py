@@ -26,14 +26,14 @@ def torch_calls(cls: type[Module]) -> list[str]:
     names = {
         value.__name__
         for function in filter(inspect.isfunction, functions)
-        for value in _global_values(function.__code__, function.__globals__)
+        for value in global_values(function.__code__, function.__globals__)
         if callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] == "torch"
         if isinstance(getattr(value, "__name__", None), str)
     }
     return sorted(filter(_WINDOW_FUNCTION.fullmatch, names))
 
 
-def _global_values(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+def global_values(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
     """What names such as `F.conv2d` stand for. `self.conv2d` may be anything, so is left out."""
     value = None
     for step in dis.get_instructions(code):
@@ -46,4 +46,4 @@ def _global_values(code: CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
         yield value
     for constant in code.co_consts:
         if isinstance(constant, CodeType):  # a comprehension or an inner function
-            yield from _global_values(constant, namespace)
+            yield from global_values(constant, namespace)
