@@ -109,7 +109,7 @@ LAYERS = {
     "Conv2d": (4, 4, 3, 1, 1),
     "ConvTranspose2d": (4, 4, 3, 2, 1, 1),
     "MaxPool2d": (3, 2, 1),
-    "AvgPool2d": (3, 2, 1),
+    "AvgPool2d": (3, 2, 1, True),
     "Unfold": (2, 1, 1),
     "Fold": ((3, 3), 2),
 }
@@ -196,6 +196,15 @@ def test_paddings_and_layouts_that_torch_lacks(kind, x):
     found = convolt.conv(KINDS[kind](x), w, **settings)
     assert_same(found, KINDS[kind](convolt.conv(x, w, **settings)))
     assert found.is_contiguous()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["Bare", "Wrapped"])
+def test_a_stream(kind, x):
+    layer, x = convolt.nn.CausalConv1d(4, 4, 3, device=x.device), x.flatten(2)
+    _, state = layer.step(KINDS[kind](x[..., :5]))
+    found, _ = layer.step(KINDS[kind](x[..., 5:]), state)
+    assert_same(found, KINDS[kind](layer(x)[..., 5:]))
 
 
 def unet(x):

@@ -69,6 +69,7 @@ def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
         channels_last = named_last or pools_last(is_max, with_indices, layout is None, image)
 
     if is_subclass(image) and request.torch_padding is not None:
+        # Whatever `pool` does after torch's function leaves a finished result as it is.
         with taken_over(lambda plain: call_pool(plain, with_indices, None, *settings[1:]), image):
             results = torch_pooling.pool(request, image, with_indices, *settings[7:])
     elif _leaves_to_torch(request, image, with_indices):

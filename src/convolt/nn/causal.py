@@ -20,7 +20,7 @@ from convolt.nn.layer_calls import (
 )
 from convolt.nn.stock_code import read_call
 from convolt.ops.reorder import reorder
-from convolt.ops.routing import autocast_dtype
+from convolt.ops.routing import any_subclass, autocast_dtype
 from convolt.planning.tasks import check_alike
 
 
@@ -111,9 +111,12 @@ class _CausalConv(_Conv):
                 elif held < ignored:
                     frames = input[:, :, ignored - held :]
                 before, modes = (max(held - ignored, 0), *before[1:]), ("zeros", *modes[1:])
+            weight, bias = self.weight, self.bias
+            if history is not None and any_subclass(frames, weight, bias):  # torch has no history
+                frames, history, before = torch.cat([history, frames], 2), None, (0, *before[1:])
             padding = tuple(zip(before, after, strict=True))
             settings = (stride, padding, self.dilation, self.groups, modes)
-            call = Call(frames, self.weight, self.bias, *settings)
+            call = Call(frames, weight, bias, *settings)
             as_forward = call._replace(padding_mode=self.padding_mode)
             order = result_is_channels_last(self, as_forward, channels_last)
             output = convolve_batch(self, call, order, history=history)

@@ -33,7 +33,7 @@ class Step:
                 fuse=workload.fuse,
                 precision=workload.precision,
             )
-        elif order == "last":  # `Module.to` takes one format, and a VAE has layers of two ranks
+        if order == "last":  # `Module.to` takes one format, and a VAE has layers of two ranks
             for layer in model.modules():
                 if isinstance(layer, torch.nn.modules.conv._ConvNd):
                     layer.weight.data = reordered(layer.weight.data, order)
