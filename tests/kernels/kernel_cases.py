@@ -148,6 +148,6 @@ def all_kernels():
     """The names of the Triton functions that no other one calls."""
     names = [f"{gpu.__name__}.{module.name}" for module in pkgutil.iter_modules(gpu.__path__)]
     members = [each for name in names for each in vars(importlib.import_module(name)).values()]
-    functions = [each.fn for each in members if hasattr(each, "warmup")]
+    functions = [each.fn for each in members if hasattr(each, "warmup") and hasattr(each, "fn")]
     called = {name for function in functions for name in function.__code__.co_names}
     return {function.__name__ for function in functions} - called

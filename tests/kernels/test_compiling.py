@@ -150,7 +150,7 @@ def test_sizes_of_one_alignment_share_their_strip_kernel(layer, computes):
         sizes = [((pick(200, 900), 16 * pick(12, 60) + remainder), pick(32, 64)) for _ in range(12)]
         cases = [replace(layer, size=size, batch=batch, order="first") for size, batch in sizes]
         found = {b for case in cases for b in builds("strip_gemm", case, computes, GPUS["sm_90"])}
-        narrow = [b for b in found if "strip_gemm" in b.name and "i64" not in repr(b.signature)]
+        narrow = [b for b in found if "strip_gemm" in b.name and "'i64" not in repr(b.signature)]
         assert len(narrow) == 1
 
 

@@ -113,9 +113,8 @@ def random_problem(seed, computes):
 
 @every_pass
 def test_nonfinite_values_keep_to_their_footprint(computes):
-    places = [(0, "corners"), (0, "scattered"), (0, "everywhere")]
     for seed in range(30):
-        check_footprints(*random_problem(seed, computes), places)
+        check_footprints(*random_problem(seed, computes))
 
 
 @pytest.mark.usefixtures("real_cpu")

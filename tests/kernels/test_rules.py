@@ -150,8 +150,11 @@ def test_a_bias_needs_no_more_workspace_than_the_plan_of_the_weight_gradient(kin
     assert chosen(case, Pass.WEIGHT_GRAD, workspace_limit=limit) == algorithm
 
 
-def test_exact_nonfinite_keeps_a_depthwise_layer_on_its_own_kernel():
-    assert chosen(replace(DEPTHWISE, kernel=5), exact_nonfinite=True) == "depthwise"
+@pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
+def test_exact_nonfinite_rules_out_only_the_vendor(computes):
+    large, small = replace(DEPTHWISE, kernel=5), replace(DEPTHWISE, size=(8, 8), batch=1)
+    assert chosen(large, computes, exact_nonfinite=True) == chosen(large, computes) == "strip_gemm"
+    assert chosen(small, computes) == "vendor" != chosen(small, computes, exact_nonfinite=True)
 
 
 def test_the_vendor_goes_before_a_poor_substitute():

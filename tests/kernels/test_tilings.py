@@ -49,7 +49,7 @@ def test_annexes_cover_what_their_tiles_leave(computes, order, device):
 )
 def test_a_narrow_gradient_slides_over_the_input(window, order, device):
     problem = problem_on(Case((5, 8), (144, 64), order=order, **window), Pass.WEIGHT_GRAD, device)
-    assert with_wide_side_as_rows(Layer.of(problem)).out_channels == 144
+    assert with_wide_side_as_rows(Program(problem.device), Layer.of(problem)).out_channels == 144
     check(GEMM.name, problem, GEMM.configs(problem)[:2])
 
 

@@ -109,7 +109,7 @@ def test_a_size_that_lacks_the_winning_tiles_takes_the_next_best(monkeypatch, te
     assert log == [("implicit_gemm", Config(device_us=11))]
 
 
-@pytest.mark.parametrize("why", ["off", "exact_nonfinite", "deterministic", "cudnn"])
+@pytest.mark.parametrize("why", ["off", "deterministic", "cudnn"])
 def test_neither_timings_nor_the_cache_count(why, monkeypatch, tensors, request):
     log = install(monkeypatch, vendor=[SLOW], implicit_gemm=[FAST])
     winner(log, *tensors)
@@ -117,7 +117,7 @@ def test_neither_timings_nor_the_cache_count(why, monkeypatch, tensors, request)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(why == "deterministic", warn_only=True)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", why == "cudnn")
-    winner(log, *tensors, tune=why != "off", exact_nonfinite=why == "exact_nonfinite")
+    winner(log, *tensors, tune=why != "off")
     assert log == [("vendor", SLOW)]
 
 

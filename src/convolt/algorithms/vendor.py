@@ -12,12 +12,12 @@ from convolt.algorithms.base import Prepared
 from convolt.algorithms.steps import Step, completed, delivering, step_dtype
 from convolt.algorithms.vendor_faults import Detours, has_16_bit_cpu_sums, onednn_takes
 from convolt.algorithms.vendor_padding import WrittenPadding
+from convolt.compat import private
 from convolt.problems.conv import ConvProblem, Pass
 from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import Operand
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
-_onednn_enabled = torch._C._get_mkldnn_enabled
 
 # Of a row. Beyond it, a depthwise weight gradient takes a route that is slower channels-last.
 _ONEDNN_DEPTHWISE_TAPS = 3
@@ -49,9 +49,9 @@ class Vendor:
         narrow = _prepare(problem, widens=False)
 
         def run(*operands: Tensor | None) -> Tensor:  # a plan may outlive the switch's setting
-            return (narrow if _onednn_enabled() else wide).run(*operands)
+            return (narrow if private.onednn_enabled() else wide).run(*operands)
 
-        return Prepared(run, (narrow if _onednn_enabled() else wide).workspace_bytes)
+        return Prepared(run, (narrow if private.onednn_enabled() else wide).workspace_bytes)
 
 
 def _prepare(problem: ConvProblem, *, widens: bool) -> Prepared:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from convolt.distributed.links import Links
 from convolt.distributed.partition import Share, Sides
@@ -131,4 +130,4 @@ class Receive(torch.autograd.Function):
 
 def _arrived(tensor: Tensor) -> Tensor:
     """The shard of a DTensor that was just redistributed may still be on its way."""
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.wait() if hasattr(tensor, "wait") else tensor

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
+from convolt.compat import private
 from convolt.compat.dynamo import traced_only_inline
+from convolt.compat.private import in_forward_mode
 from convolt.functional.arguments import check_tensor
 from convolt.functional.epilogues import NO_EXTRAS, Extras, arrays_of, read_fused
 from convolt.functional.outputs import check_out, check_writable, may_overlap
@@ -18,7 +20,7 @@ from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
 from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
-from convolt.ops.routing import any_subclass, autocast_dtype, in_forward_mode, runs_directly
+from convolt.ops.routing import any_subclass, autocast_dtype, runs_directly
 from convolt.planning.cache import execute
 from convolt.planning.options import current_options
 from convolt.planning.tasks import Fused, Task, check_alike, check_device, is_channels_last
@@ -43,7 +45,6 @@ FORMS = {
 }
 
 read_cached = cached_by_settings(read_request)
-_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 class Staged(NamedTuple):
@@ -178,7 +179,7 @@ def stage(
                 "convert the tensors to float16 or wider."
             )
         extras = extras or NO_EXTRAS
-    elif _autocast_enabled() and out is None and form.size is None:
+    elif private.autocast_enabled() and out is None and form.size is None:
         # As in torch, neither the gradient functions nor calls with `out` are cast.
         first, second = first.to(autocast_dtype(first)), second.to(autocast_dtype(second))
         bias = None if bias is None else bias.to(autocast_dtype(bias))
@@ -219,7 +220,7 @@ def layer_is_last(
         return False
     read = read_cached if runs_directly(input, weight) else read_request
     task = read(FORMS["conv"], input.shape, weight.shape, None, (*settings, False, None)).task
-    dtype = autocast_dtype(input) if _autocast_enabled() else input.dtype
+    dtype = autocast_dtype(input) if private.autocast_enabled() else input.dtype
     return convolves_last(task, input, weight, input_is_last, dtype)
 
 

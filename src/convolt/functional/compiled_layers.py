@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convolt.compat import private
+from convolt.compat.private import is_exporting
 from convolt.functional import arguments, torch_pooling
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
 from convolt.functional.calls import FORMS
@@ -17,13 +19,7 @@ from convolt.functional.requests import read_request
 from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator
 from convolt.ops.reorder import in_order
-from convolt.ops.routing import (
-    any_subclass,
-    autocast_dtype,
-    is_exporting,
-    is_transformed,
-    records_derivatives,
-)
+from convolt.ops.routing import any_subclass, autocast_dtype, is_transformed, records_derivatives
 from convolt.ops.standard.conv import convolution
 from convolt.planning import compiling
 from convolt.planning.options import current_options
@@ -93,7 +89,7 @@ def _convolve(
     bias: Tensor | None,
     settings: tuple[Any, ...],
 ) -> Tensor:
-    if torch._C._is_any_autocast_enabled():
+    if private.autocast_enabled():
         input, weight = input.to(autocast_dtype(input)), weight.to(autocast_dtype(weight))
         bias = None if bias is None else bias.to(autocast_dtype(bias))
     check_alike("weight", weight, "input", input)

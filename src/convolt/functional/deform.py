@@ -5,10 +5,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from convolt.algorithms.deform.operands import Operands
+from convolt.compat import private
 from convolt.compat.dynamo import traced_only_inline
 from convolt.functional.arguments import Array, ArrayT, Padding, PerAxis, check_tensor
 from convolt.functional.deform_requests import DeformRequest, read_request
@@ -136,7 +136,7 @@ def _stage(
         input, weight = request.layout.to_torch(input), request.layout.of_weight().to_torch(weight)
         offset, mask = others.to_torch(offset), None if mask is None else others.to_torch(mask)
     operands = Operands(input, offset, weight, mask)
-    if torch._C._is_any_autocast_enabled():
+    if private.autocast_enabled():
         operands, bias = deform_tensors.autocast(operands, bias)
     deform_tensors.check_kinds(operands, bias=bias)
     channels_last = (

@@ -12,12 +12,13 @@ from torch.overrides import handle_torch_function
 from convolt.algorithms.filters.base import sum_dtype
 from convolt.algorithms.filters.batches import SAMPLE
 from convolt.algorithms.filters.terms import Terms
+from convolt.compat.private import in_forward_mode
 from convolt.functional import filter_gaussians, filter_windows
 from convolt.functional.filter_parameters import Extent
 from convolt.functional.filter_samples import are_plain, batches, check_outs, check_samples, listed
 from convolt.functional.filter_tasks import in_order_of, read_task
 from convolt.ops.filters import filter_by_operator, filter_directly
-from convolt.ops.routing import in_forward_mode, runs_directly
+from convolt.ops.routing import runs_directly
 from convolt.planning.cache import CAPACITY
 from convolt.planning.filters import FilterTask, execute
 from convolt.planning.options import current_options

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from convolt.algorithms.filters.terms import Terms
+from convolt.compat.private import in_forward_mode
 from convolt.functional import filter_parameters as parameters
 from convolt.functional.filter_parameters import Columns, Extent, as_tensor, longest, or_default
-from convolt.ops.routing import in_forward_mode
 
 _Table = TypeVar("_Table", Tensor, NDArray[Any])
 

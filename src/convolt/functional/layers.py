@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
 from convolt.functional.arguments import Padding, PaddingMode, PerAxis
 from convolt.functional.calls import FORMS, call, read_cached
 from convolt.ops.quantize import quantized, quantized_weight
-from convolt.ops.routing import autocast_dtype, in_forward_mode, runs_directly
+from convolt.ops.routing import autocast_dtype, runs_directly
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
 from convolt.planning.quantize import quantizing_pays
@@ -29,7 +31,6 @@ __all__ = [
 ]
 
 _CONV = FORMS["conv"]
-_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def layer_conv(
@@ -113,7 +114,7 @@ def is_like_result(
         other.shape == shape
         and other.stride() == _dense_strides(shape, channels_last)
         and not (channels_last and other.is_contiguous())  # torch's sum would say contiguous
-        and other.dtype is (autocast_dtype(input) if _autocast_enabled() else input.dtype)
+        and other.dtype is (autocast_dtype(input) if private.autocast_enabled() else input.dtype)
         and other.device == input.device
     )
 
@@ -149,7 +150,7 @@ def _plain_task(
     """
     if not runs_directly(input, weight, bias) or torch.is_grad_enabled():
         return None
-    if _autocast_enabled() or in_forward_mode():
+    if private.autocast_enabled() or in_forward_mode():
         return None
     dtype, device = input.dtype, input.device
     if dtype not in FLOATS or not (activation is None or activation in ACTIVATIONS):

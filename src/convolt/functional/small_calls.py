@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.functional.request_cache import cached_by_settings
 from convolt.functional.requests import Form, read_request
 from convolt.functional.torch_orders import lies_last
@@ -20,9 +21,7 @@ from convolt.problems.epilogue import FLOATS
 from convolt.problems.operand import ALIGNMENT
 
 _convolution = torch.convolution
-_cudnn_enabled = torch._C._get_cudnn_enabled
 _grad_enabled = torch.is_grad_enabled
-_has_storage = torch._C._has_storage
 
 
 def run_if_small(
@@ -33,7 +32,8 @@ def run_if_small(
         is_intercepted()
         or type(first) not in PLAIN_TYPES
         or type(second) not in PLAIN_TYPES
-        or not (first.is_cuda and second.is_cuda and _cudnn_enabled())  # torch lets meta ones by
+        or not (first.is_cuda and second.is_cuda)  # torch lets meta ones by
+        or not private.cudnn_enabled()
         or not (bias is None or (type(bias) in PLAIN_TYPES and bias.is_cuda))
     ):
         return None
@@ -61,7 +61,7 @@ def run_if_small(
 
 
 def _is_misaligned(tensor: Tensor) -> bool:
-    return _has_storage(tensor) and tensor.data_ptr() % ALIGNMENT != 0
+    return private.has_storage(tensor) and tensor.data_ptr() % ALIGNMENT != 0
 
 
 def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:

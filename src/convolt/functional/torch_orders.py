@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from convolt.ops.routing import cudnn_enabled, onednn_takes, records_derivatives
+from convolt.compat import private
+from convolt.ops.routing import onednn_takes, records_derivatives
 from convolt.planning.tasks import Task, is_channels_last
 from convolt.problems.conv import Pass
 
@@ -46,7 +47,7 @@ def convolves_last(
     if not (input_is_last or lies_last(weight)):
         return False
     if input.is_cuda:
-        is_on = dtype is not torch.float64 and _ask(cudnn_enabled)
+        is_on = dtype is not torch.float64 and _ask(private.cudnn_enabled)
         return is_on and not _output_padding_is_big(task)
     if weight.dim() < 5:
         return True

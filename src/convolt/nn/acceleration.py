@@ -1,10 +1,12 @@
 """Moves an existing model onto our operators, and back."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
 from torch.nn import Module
 
+from convolt.compat import private
 from convolt.functional.layers import check_precision
 from convolt.nn.classes import (
     accelerated_class,
@@ -49,6 +51,10 @@ def accelerate(
     convolutions = [layer for layer in layers if is_convolution(layer) and not layer.transposed]
     if precision is not None:
         _check_precision(precision, convolutions)
+
+    if private.MISSING:
+        warnings.warn(f"{private.absence()} The model stays on torch.", stacklevel=2)
+        return model
 
     compared = compared_modules(model)
     for module in model.modules():

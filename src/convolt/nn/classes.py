@@ -12,9 +12,9 @@ from typing import Any, TypeGuard
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
+from convolt.compat import private
 from convolt.nn import conv, deform, windows
 from convolt.nn.fusion import fused_forward
 from convolt.nn.held_methods import rebind
@@ -73,7 +73,7 @@ def check_model(model: object) -> None:
         )
 
 
-def is_convolution(module: object) -> TypeGuard[_ConvNd]:
+def is_convolution(module: object) -> TypeGuard[private.ConvNd]:
     return isinstance(module, tuple(_CONVOLUTIONS))
 
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.conv import _ConvNd
 
+from convolt.compat import private
 from convolt.compat.dynamo import traced_only_inline
 from convolt.functional import arguments
 from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
@@ -19,7 +19,7 @@ from convolt.nn.stock_code import read_call
 CALL = "_convolt_call"  # of a layer's class: the `Stock` that a call of the layer runs
 
 
-class _Layer(_ConvNd):
+class _Layer(private.ConvNd):
     """What all six layers share. It holds torch's attributes and no others.
 
     That lets an instance of torch's layer take on the class, and a later release open its pickle.

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.modules import module as torch_module
 
-from convolt.ops.routing import in_foreign_mode, in_forward_mode
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
+from convolt.ops.routing import in_foreign_mode
 
 _TENSORS = (Tensor, Parameter)
 
@@ -17,8 +18,8 @@ def is_eager() -> bool:
     """Whether nothing traces or transforms calls. A mode such as a default device does neither."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or private.dispatch_modes()
+        or private.in_transform()
         or in_foreign_mode()
     )
 
@@ -47,8 +48,5 @@ def is_watched(module: Module) -> bool:
         or state["_backward_pre_hooks"]
         or "forward" in state
         or state.get("_compiled_call_impl")
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+        or private.has_global_hooks()
     )

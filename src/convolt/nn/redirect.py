@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from convolt.compat import private
 from convolt.compat.dynamo import traced_only_inline
 from convolt.functional import arguments
 from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
@@ -127,8 +128,8 @@ def convolve_or_hand_over(layer: Module, rank: int, call: Call) -> Tensor:
     """`convolve_layer`, by way of the mode whose placeholder the input may be."""
     if (
         not torch.compiler.is_dynamo_compiling()
-        and torch._C._is_torch_function_mode_enabled()
-        and isinstance(torch.overrides._get_current_function_mode(), DeferPadding)  # type: ignore[no-untyped-call]
+        and private.in_function_mode()
+        and isinstance(private.function_modes()[-1], DeferPadding)
     ):
         return handle_torch_function(convolve_layer, (), layer, rank, call)
     return convolve_layer(layer, rank, call)

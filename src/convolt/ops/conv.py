@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from convolt.compat import private
 from convolt.ops import library
 from convolt.ops.conv_compiled import packed_call, written_once
 from convolt.ops.conv_settings import (
@@ -91,7 +91,7 @@ class Convolution(library.Derivatives):
         ctx.call = task, options, first.stride(), second.stride()
         result = compute(task, options, first, second, bias)
         # Autograd would forbid changing a view in place, as `ReLU(inplace=True)` does.
-        return result.detach() if result._is_view() else result
+        return result.detach() if private.is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -99,7 +99,7 @@ class Convolution(library.Derivatives):
         if grad is None:
             return tuple(grads)
         (geometry, computes, result_is_last), options, *strides = ctx.call
-        if isinstance(grad, FunctionalTensor):
+        if isinstance(grad, private.FunctionalTensor):
             grad = written_once(grad, result_is_last)
         needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
         for index, role in enumerate(roles):
@@ -192,7 +192,7 @@ def _vmap(
 def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Any:
     """For stored programs. The public functions have cast already."""
     tensors = [None if t is None else t.to(autocast_dtype(t)) for t in (first, second, bias)]
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         return OPERATOR(*tensors, *args)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from convolt.compat import private
 from convolt.ops import library
 from convolt.ops.conv_settings import Settings, check_and_execute, read_settings
 from convolt.ops.reorder import in_order
-from convolt.ops.routing import is_compiling_to_run, records_derivatives
+from convolt.ops.routing import records_derivatives
 from convolt.planning.cache import CAPACITY
 
 # The dispatcher converts each integer of a list twice, and a Python kernel for autograd adds as
@@ -31,7 +31,7 @@ def packed_call(
     settings = read_settings(args)
     sizes = (*settings.shape, *settings.stride, *settings.dilation, settings.groups)
     sizes += (*settings.before, *settings.after)
-    if settings.options is None or not is_compiling_to_run() or not _are_static(sizes):
+    if settings.options is None or not private.is_compiling_to_run() or not _are_static(sizes):
         return None
     return PACKED, (first, second, bias, repr(settings[:-1]), settings.options)
 
@@ -46,17 +46,14 @@ def written_once(grad: Tensor, channels_last: bool | None) -> Tensor:
     if channels_last:  # a compiler writes this order at no cost, where each pass would copy it
         grad = in_order(grad, True)
     if (
-        not is_compiling_to_run()
+        not private.is_compiling_to_run()
         or records_derivatives(grad)  # the hint below has none
         or not _are_static(grad.stride())  # or Inductor could not sort them
-        or not is_non_overlapping_and_dense_or_false(grad)
+        or not private.is_dense(grad)
     ):
         return grad
-    from torch._inductor.inductor_prims import force_stride_order
-
     # Inductor would write a reshaped result, such as an instance norm's, anew for each reader.
-    result: Tensor = force_stride_order(grad, grad.stride())
-    return result
+    return private.with_fixed_strides(grad)
 
 
 def _are_static(sizes: Sequence[int]) -> bool:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from convolt.ops.routing import is_exporting
+from convolt.compat import private
+from convolt.compat.private import is_exporting
 from convolt.planning.cache import CAPACITY, execute
 from convolt.planning.options import current_options
 from convolt.planning.tasks import READS, Geometry, Shape, Task, check_alike, is_channels_last
@@ -120,4 +121,4 @@ def check_and_execute(
         check_alike("bias", bias, "first", first)
     task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
     result = execute(task, settings.resolved_options(), first, second, bias)
-    return result.detach() if result._is_view() else result
+    return result.detach() if private.is_view(result) else result

@@ -6,14 +6,15 @@ In forward mode, a call is composed of torch's operations, whose rules then appl
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from convolt.algorithms.deform import torch_route
 from convolt.algorithms.deform.operands import Operands
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
 from convolt.ops import deform_tensors, library
 from convolt.ops.deform_backward import gradients
-from convolt.ops.routing import any_records_derivatives, has_tangent, in_forward_mode
+from convolt.ops.routing import any_records_derivatives, has_tangent
 from convolt.planning import deform as planning
 from convolt.planning.bias_grad import bias_grad_of
 from convolt.problems.window import Window
@@ -133,7 +134,7 @@ def _vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
 def _autocast(*args: Any) -> Any:
     """For stored programs. The public function has cast already."""
     operands, bias = deform_tensors.autocast(Operands(*args[:4]), args[4])
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         return OPERATOR(*operands, bias, *args[5:])
 
 

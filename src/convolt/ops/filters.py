@@ -12,9 +12,10 @@ from torch import Tensor
 
 from convolt.algorithms.filters.batches import AXES, SAMPLE, Batch
 from convolt.algorithms.filters.terms import Terms
+from convolt.compat.private import is_exporting
 from convolt.ops import library
 from convolt.ops.filter_operator import OPERATOR, Settings, empty_results, fake, kernel, vmap
-from convolt.ops.routing import all_run_directly, any_records_derivatives, is_exporting
+from convolt.ops.routing import all_run_directly, any_records_derivatives
 from convolt.planning.filters import FilterTask, execute
 
 

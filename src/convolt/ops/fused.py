@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.torch_epilogue import finish, working_dtype
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
 from convolt.ops import library
 from convolt.ops.conv import Convolution, call_operator, convolve
 from convolt.ops.conv_settings import (
@@ -23,12 +25,7 @@ from convolt.ops.conv_settings import (
     task_of,
 )
 from convolt.ops.fused_checks import check_fused
-from convolt.ops.routing import (
-    any_records_derivatives,
-    autocast_dtype,
-    has_tangent,
-    in_forward_mode,
-)
+from convolt.ops.routing import any_records_derivatives, autocast_dtype, has_tangent
 from convolt.planning.cache import execute
 from convolt.planning.tasks import Fused, Task, check_alike
 from convolt.problems.epilogue import FLOATS, LEAKY_SLOPE
@@ -147,7 +144,7 @@ def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> T
     task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
     check_fused(task, first, bias, fused)
     result = execute(task, settings.resolved_options(), first, second, bias, None, fused)
-    return result.detach() if result._is_view() else result
+    return result.detach() if private.is_view(result) else result
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
@@ -175,7 +172,7 @@ def _autocast(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) ->
     if fused.history is not None:
         fused = fused._replace(history=fused.history.to(autocast_dtype(fused.history)))
     first, second = first.to(autocast_dtype(first)), second.to(autocast_dtype(second))
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         return OPERATOR(first, second, bias, *fused.arguments, *settings)
 
 

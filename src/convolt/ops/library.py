@@ -12,11 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
+from convolt.compat import private
 from convolt.compat.dynamo import traced_only_inline
 from convolt.ops.routing import (
     all_run_directly,
@@ -30,11 +27,11 @@ LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untype
 Result = TypeVar("Result", Tensor, list[Tensor])
 
 
-class Derivatives(_SingleLevelFunction):
+class Derivatives(private.SingleLevelFunction):  # type: ignore[misc]
     """`torch.autograd.Function` without the Python wrapper around its `apply`."""
 
     apply: Callable[..., Tensor]
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+    _compiled_autograd_key = staticmethod(private.compiled_autograd_key)
 
     def __init_subclass__(cls) -> None:
         traced_only_inline(vars(cls)["backward"].__func__)
@@ -79,18 +76,18 @@ def register(
             return kernel(*args)  # as in a compiled program, which has its own backward
         if standard is not None and is_exporting_to_onnx():
             return standard(*args)
-        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        backward_mode, forward_mode = torch.is_grad_enabled(), private.tangents_enabled()
 
         def compute(*_: object) -> Any:
             # `apply` turns both modes off, but outer transforms have yet to see this call.
             with (
                 torch.set_grad_enabled(backward_mode),
-                forward_ad._set_fwd_grad_enabled(forward_mode),
-                torch._C._AutoDispatchBelowAutograd(),
+                private.set_tangents_enabled(forward_mode),
+                private.below_autograd(),
             ):
-                return operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+                return operator.redispatch(keys & private.keys_after_autograd, *args)
 
-        with enable_single_level_autograd_function():
+        with private.single_level_functions():
             return differentiate(compute, *args)
 
     LIBRARY.impl(operator, traced_only_inline(kernel), "CompositeExplicitAutograd")
@@ -98,9 +95,9 @@ def register(
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     if vmap is not None:
         torch.library.register_vmap(operator, vmap, lib=LIBRARY)
-    if standard is not None:
+    if standard is not None and (mode := private.FunctionalTensorMode):
         rule = functools.partial(_functionalize, standard, compiled)
-        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=LIBRARY)
+        torch.library.register_torch_dispatch(operator, mode, rule, lib=LIBRARY)
 
 
 def _functionalize(
@@ -123,8 +120,8 @@ def _functionalize(
 def primals(*saved: Tensor) -> Iterator[list[Tensor]]:
     """The scope of a `jvp` rule. Torch turns forward mode off there, which would hide the rule's
     work from an outer `jvp`; this turns it on, and strips the inner tangents instead."""
-    with forward_ad._set_fwd_grad_enabled(True):
-        yield [torch._unpack_dual(tensor, 0)[0] for tensor in saved]
+    with private.set_tangents_enabled(True):
+        yield [private.unpack_dual(tensor, 0)[0] for tensor in saved]
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:

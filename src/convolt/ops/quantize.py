@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.torch_epilogue import rounded
+from convolt.compat.private import is_exporting
 from convolt.ops import library
-from convolt.ops.routing import is_exporting, is_transformed, runs_directly
+from convolt.ops.routing import is_transformed, runs_directly
 from convolt.planning.fallback import fallback
 from convolt.planning.quantize import quantize_input, quantize_weight
 from convolt.problems.epilogue import LARGEST, SMALLEST_PEAK

@@ -1,7 +1,4 @@
-"""Whether a call may skip torch's dispatcher, which costs more host time than a launch.
-
-Torch has no public way to ask most of this, so its private names are gathered here.
-"""
+"""Whether a call may skip torch's dispatcher, which costs more host time than a launch."""
 
 import sys
 from collections.abc import Sequence
@@ -10,29 +7,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from convolt.compat.private import (
+    FakeTensor,
+    FunctionalTensor,
+    dispatch_modes,
+    function_modes,
+    has_storage,
+    in_forward_mode,
+    in_function_mode,
+    in_jit_trace,
+    in_transform,
+    is_zero_tensor,
+    onednn_has,
+    unpack_dual,
+)
 from convolt.problems.epilogue import FP8
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_SUBCLASSES = (*PLAIN_TYPES, type(None), FakeTensor, FunctionalTensor)  # torch traces with these
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_transforms = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
-_has_storage = torch._C._has_storage
 _grad_enabled = torch.is_grad_enabled
 
 
 def is_intercepted() -> bool:
     """Whether something is tracing or transforming calls."""
-    if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or _transforms():
+    if is_dynamo_compiling() or dispatch_modes() or in_function_mode() or in_transform():
         return True
-    if _jit_tracing():  # it would miss our launches, and it cannot record the operator's sizes
+    if in_jit_trace():  # it would miss our launches, and it cannot record the operator's sizes
         raise RuntimeError(
             "torch.jit.trace cannot record convolt's operators; use torch.export, "
             "or torch.onnx.export with dynamo=True, or call convolt.restore(model) first."
@@ -42,9 +45,9 @@ def is_intercepted() -> bool:
 
 def in_foreign_mode() -> bool:
     """Whether a program's own `TorchFunctionMode` is active, which may change torch's functions."""
-    if not _function_modes():
+    if not in_function_mode():
         return False
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = function_modes()
     return any(not type(mode).__module__.startswith(("torch.", "convolt.")) for mode in modes)
 
 
@@ -69,10 +72,10 @@ def runs_directly(
     for tensor in (first, second, third):
         if tensor is not None and (
             type(tensor) not in PLAIN_TYPES
-            or not _has_storage(tensor)
+            or not has_storage(tensor)
             or tensor.is_nested
             or tensor.is_neg()
-            or tensor._is_zerotensor()
+            or is_zero_tensor(tensor)
         ):
             return False
     return True
@@ -87,16 +90,16 @@ def all_run_directly(tensors: Sequence[Tensor], *, alike: bool = False) -> bool:
         return runs_directly(*tensors)
     if not (runs_directly(tensors[0]) and set(map(type, tensors)).issubset(PLAIN_TYPES)):
         return False
-    if not all(map(_has_storage, tensors)) or any(map(attrgetter("is_nested"), tensors)):
+    if not all(map(has_storage, tensors)) or any(map(attrgetter("is_nested"), tensors)):
         return False
     if alike and not tensors[0].is_floating_point():  # only floats are lazily negated or zero
         return True
-    return not any(map(Tensor.is_neg, tensors)) and not any(map(Tensor._is_zerotensor, tensors))
+    return not any(map(Tensor.is_neg, tensors)) and not any(map(is_zero_tensor, tensors))
 
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the values are at hand: on the CPU, and hidden by no tracer or transform."""
-    is_traced = is_dynamo_compiling() or _dispatch_modes() or _transforms()
+    is_traced = is_dynamo_compiling() or dispatch_modes() or in_transform()
     return not is_traced and tensor.is_cpu and type(tensor) in PLAIN_TYPES
 
 
@@ -117,37 +120,18 @@ def any_records_derivatives(tensors: Sequence[Tensor]) -> bool:
     return (_grad_enabled() and any(map(attrgetter("requires_grad"), tensors))) or in_forward_mode()
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def is_transformed() -> bool:
     """Whether forward mode or a transform of `torch.func` is active."""
-    return in_forward_mode() or _transforms()
+    return in_forward_mode() or in_transform()
 
 
 def has_tangent(tensor: Tensor) -> bool:
     """Slower than `in_forward_mode`, but right in compiled graphs, which bypass its counter."""
-    return torch._unpack_dual(tensor, 0)[1] is not None
-
-
-def is_exporting() -> bool:
-    """Whether the call is traced into a program that may be saved and run elsewhere."""
-    # Dynamo in torch 2.11 takes the public getter for true under `torch.compile` too.
-    return torch.compiler._is_exporting_flag
-
-
-def is_compiling_to_run() -> bool:
-    """Whether `torch.compile` is making a graph, which no one stores but its own cache."""
-    return torch._guards.CompileContext.try_get() is not None and not is_exporting()
+    return unpack_dual(tensor, 0)[1] is not None
 
 
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-def cudnn_enabled() -> bool:
-    return torch._C._get_cudnn_enabled()
 
 
 def onednn_takes(dtype: torch.dtype) -> bool:
@@ -155,10 +139,8 @@ def onednn_takes(dtype: torch.dtype) -> bool:
     onednn: Any = torch.backends.mkldnn
     if not (onednn.is_available() and onednn.enabled):
         return False
-    if dtype is torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype is torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    if dtype in (torch.bfloat16, torch.float16):
+        return onednn_has(dtype)
     return dtype is torch.float32
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from convolt.compat import private
+from convolt.compat.private import profiled
 from convolt.planning.options import Options
 from convolt.planning.tasks import READS, Fused, Task, is_channels_last
 from convolt.problems.conv import ConvProblem, Pass
@@ -16,7 +18,6 @@ from convolt.problems.epilogue import Norm
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.runtime.devices import check_precision, describe
 from convolt.runtime.failures import KernelError
-from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.planning.choice import Choice
@@ -28,13 +29,6 @@ CAPACITY = 8192
 _Placement = tuple[tuple[int, ...], bool]
 # Whether TF32 is allowed, cuDNN is on, results must be deterministic, and a tuner is being captured
 _Switches = tuple[bool, bool, bool, bool]
-
-# The getters behind `torch.backends.cudnn`, whose properties cost several times as much.
-_cudnn_enabled = torch._C._get_cudnn_enabled
-_float32_precision = torch._C._get_fp32_precision_getter
-_cudnn_deterministic = torch._C._get_cudnn_deterministic
-_deterministic = torch._C._get_deterministic_algorithms
-_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def execute(
@@ -52,9 +46,9 @@ def execute(
     """
     choice = find(task, options, first, second, bias, out, fused)
     tensors = (first, second, bias, out, *(() if fused is None else fused.tensors))
-    if not _autocast_enabled():
+    if not private.autocast_enabled():
         return _run(choice, options, tensors)
-    with torch._C._DisableAutocast():  # the dtype is settled; torch must not change it
+    with private.without_autocast():  # the dtype is settled; torch must not change it
         return _run(choice, options, tensors)
 
 
@@ -103,9 +97,9 @@ def _switches(first: Tensor, options: str) -> _Switches:
     """The state of torch on which a choice depends."""
     is_gpu_float32 = first.dtype is torch.float32 and first.is_cuda
     return (
-        is_gpu_float32 and _float32_precision("cuda", "conv") == "tf32",
-        _cudnn_enabled(),  # only a part of the key: the vendor reads the switch itself
-        _deterministic() or _cudnn_deterministic(),
+        is_gpu_float32 and private.float32_precision("cuda", "conv") == "tf32",
+        private.cudnn_enabled(),  # only a part of the key: the vendor reads the switch itself
+        private.deterministic() or private.cudnn_deterministic(),
         "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
     )
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from convolt.compat.private import profiled
 from convolt.planning.fallback import fallback
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe, has_numba
-from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.runtime.compiler import KernelBuild

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from convolt.algorithms.deform import numba_route, torch_route
 from convolt.algorithms.deform.operands import Gradients, Operands
+from convolt.compat import private
+from convolt.compat.private import profiled
 from convolt.planning.copies import copy_into
 from convolt.planning.fallback import fallback
 from convolt.problems.operand import ALIGNMENT
 from convolt.problems.window import Window
 from convolt.runtime.devices import describe
-from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.algorithms.deform.layer import DeformLayer
@@ -108,7 +109,7 @@ def _find(window: Window, is_backward: bool, tensors: Sequence[Tensor | None]) -
     tf32 = (
         input.dtype is torch.float32
         and input.is_cuda
-        and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        and private.float32_precision("cuda", "conv") == "tf32"
     )
     return _record(window, is_backward, input.device, tf32, *placements)
 

@@ -9,10 +9,10 @@ from convolt.algorithms.filters import passes
 from convolt.algorithms.filters.base import CONVERTED_DTYPES, Route, sum_dtype
 from convolt.algorithms.filters.batches import CHANNEL, Batch
 from convolt.algorithms.filters.terms import Terms
+from convolt.compat.private import profiled
 from convolt.planning.fallback import Fallback
 from convolt.planning.options import Options
 from convolt.runtime.devices import describe
-from convolt.runtime.profiling import profiled
 
 
 class FilterTask(NamedTuple):

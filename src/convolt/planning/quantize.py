@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from convolt.compat.private import profiled
 from convolt.planning.cache import CAPACITY
 from convolt.problems.epilogue import MOST_INT8_TERMS
 from convolt.problems.operand import Operand
 from convolt.runtime.devices import describe, is_measured
-from convolt.runtime.profiling import profiled
 
 if TYPE_CHECKING:
     from convolt.runtime.program import Program

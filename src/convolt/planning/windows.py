@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from convolt.algorithms.windows import Runner, torch_route, triton_route
+from convolt.compat.private import profiled
 from convolt.planning.cache import CAPACITY
 from convolt.planning.fallback import fallback
 from convolt.problems.operand import ALIGNMENT, Operand
 from convolt.problems.sliding import Direction, Kind, Sliding, SlidingProblem
 from convolt.runtime.devices import describe
-from convolt.runtime.profiling import profiled
 
 # (strides, whether the address is aligned)
 _Placement = tuple[tuple[int, ...], bool]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from convolt.compat import private
 from convolt.problems.device import Device
 from convolt.problems.integers import round_up
 from convolt.runtime import driver
@@ -107,7 +108,7 @@ class Program:
         if self.device.interpreted:
             for launch in self.launches:
                 interpret(launch, (*tensors, scratch), programs)
-        elif torch._C._cuda_getDevice() == device.index:
+        elif private.current_device() == device.index:
             self._queue((*tensors, scratch), device.index, programs)
         else:
             with torch.cuda.device(device):
@@ -123,7 +124,7 @@ class Program:
         if self._loaded is None:
             self._loaded = self._load(device_index)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        stream = private.current_stream(device_index)
         for launch in self._loaded:
             launch(addresses, stream, programs)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from convolt.algorithms.deform.operands import Gradients, Operands
 from convolt.algorithms.deform.pieces import Corner, Piece
+from convolt.compat import private
 from convolt.problems.window import Window
 
 _PIECE_ELEMENTS = 2**19  # of an activation, unless one sample has more
@@ -23,7 +24,7 @@ def forward(
 ) -> Tensor:
     """The result, with any strides."""
     results, bias = [], None if bias is None else _widened(bias)
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         for _, piece in _pieces(window, operands):
             total = _sum(
                 piece.by_group(_samples(piece, tap, corners, differentiable))
@@ -48,7 +49,7 @@ def backward(
     inputs, offsets, masks, weight = [], [], [], None
     # Guarding takes further passes, which only a look at the values can spare.
     guards = differentiable or not grad_output.is_cpu or not _are_finite(grad_output, *operands)
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         for samples, piece in _pieces(window, operands):
             gradient = piece.by_group(piece.by_pixel(grad_output[samples]))
             grads = _piece_backward(piece, gradient, wanted, differentiable, guards)

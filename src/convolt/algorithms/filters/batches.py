@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from convolt.compat import private
+
 Table = NDArray[np.int64]
 
 # Where a caller's axis lies among a batch's six. With fewer than three filtered axes, those
@@ -78,9 +80,9 @@ class Batch(NamedTuple):
         strides, starts, total = self.packing(shapes, order)
         buffer = torch.empty(total, dtype=dtype, device=self.device)
         # Hidden from autograd, views cost less, and each may be changed in place on its own.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
+        with private.below_views():
             if like_sources:  # in half the time of the general way
-                tensors = torch._C._nn.unflatten_dense_tensors(buffer, list(self.tensors))
+                tensors = private.unflatten_like(buffer, list(self.tensors))
             else:
                 views = shapes[:, columns].tolist(), strides[:, columns].tolist(), starts.tolist()
                 tensors = list(map(buffer.as_strided, *views))

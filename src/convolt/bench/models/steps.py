@@ -9,6 +9,7 @@ from torch.nn import Module
 import convolt
 from convolt.bench.models.workloads import Workload
 from convolt.bench.operands import reordered
+from convolt.compat import private
 
 
 class Step:
@@ -35,7 +36,7 @@ class Step:
             )
         if order == "last":  # `Module.to` takes one format, and a VAE has layers of two ranks
             for layer in model.modules():
-                if isinstance(layer, torch.nn.modules.conv._ConvNd):
+                if isinstance(layer, private.ConvNd):
                     layer.weight.data = reordered(layer.weight.data, order)
         self._trains, self._input = workload.trains, reordered(input, order)
         self._forward = torch.compile(model) if compiled else model

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.planning.choice import prepare
 from convolt.planning.samples import Sample
 from convolt.planning.tuning.candidates import Candidate
@@ -102,13 +103,11 @@ class _Bench:
 @contextlib.contextmanager
 def _plain_calls(device: torch.device) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    # Batched gradients, as in `jacobian(vectorize=True)`, forbid random numbers through this key.
-    vmap = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
     with (
         current,
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch._C._ExcludeDispatchKeyGuard(vmap),
+        private.outside_batched_gradients(),
     ):
         yield
 

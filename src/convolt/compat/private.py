@@ -1,0 +1,192 @@
+"""Torch's private names, which save host time or have no public form. Checked on 2.11 to 2.14.
+
+One that is gone never breaks the import. Where it only saves time, a public form takes its place.
+Otherwise it is listed in `MISSING`: `accelerate` then leaves models on torch, and a call that needs
+the name raises an error that says so.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+MISSING: list[str] = []
+
+_Question = Callable[[], bool]
+_Scope = Callable[..., AbstractContextManager[object]]
+
+
+def absence() -> str:
+    return (
+        f"convolt needs {', '.join(MISSING)}, which torch {torch.__version__} lacks; "
+        "upgrade convolt, or install an older torch."
+    )
+
+
+def optional(name: str, stand_in: Any) -> Any:
+    """`name` is as `pkgutil.resolve_name` takes it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+def _required(name: str) -> Any:
+    class Gone:
+        """A class, so that code can still derive from it."""
+
+        def __new__(cls, /, *args: object, **kwargs: object) -> Any:
+            raise RuntimeError(absence())
+
+        apply = classmethod(__new__)
+
+    found = optional(name, Gone)
+    if found is Gone:
+        MISSING.append(name.replace(":", "."))
+    return found
+
+
+# Switches. Their public properties cost several times as much.
+
+cudnn_enabled: _Question = optional(
+    "torch._C:_get_cudnn_enabled", lambda: torch.backends.cudnn.enabled
+)
+cudnn_deterministic: _Question = optional(
+    "torch._C:_get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic
+)
+onednn_enabled: _Question = optional(
+    "torch._C:_get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled
+)
+deterministic: _Question = optional(
+    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+autocast_enabled: _Question = optional(
+    "torch._C:_is_any_autocast_enabled",
+    lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
+)
+float32_precision: Callable[[str, str], str] = _required("torch._C:_get_fp32_precision_getter")
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+without_autocast: _Scope = optional("torch._C:_DisableAutocast", _without_autocast)
+
+
+def onednn_has(dtype: torch.dtype) -> bool:
+    """Whether it has kernels for this 16-bit dtype on this processor. In doubt, no."""
+    name = "bf16" if dtype is torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)())
+
+
+# Devices and the profiler. Builds without CUDA lack the first two.
+
+current_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = optional(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+# A range with a name and inputs, since the profiler would not see calls that skip the dispatcher.
+# Unlike `record_function`, it costs next to nothing unobserved.
+profiled: Callable[[str, Sequence[Tensor | None]], AbstractContextManager[object]] = optional(
+    "torch._C:_profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
+)
+
+# What intercepts calls.
+
+dispatch_modes: Callable[[], int] = _required("torch._C:_len_torch_dispatch_stack")
+in_function_mode: _Question = _required("torch._C:_is_torch_function_mode_enabled")
+function_modes: Callable[[], list[Any]] = _required(
+    "torch.overrides:_get_current_function_mode_stack"
+)
+in_transform: _Question = _required("torch._C:_are_functorch_transforms_active")
+in_jit_trace: _Question = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+_compile_context: Callable[[], object] = optional("torch._guards:CompileContext.try_get", bool)
+_required("torch.compiler:_is_exporting_flag")
+_required("torch.autograd.forward_ad:_current_level")
+_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+for _hooks in _GLOBAL_HOOKS:
+    _required(f"torch.nn.modules.module:_global_{_hooks}")
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """Whether the call is traced into a program that may be saved and run elsewhere."""
+    # Dynamo in torch 2.11 takes the public getter for true under `torch.compile` too.
+    return torch.compiler._is_exporting_flag
+
+
+def is_compiling_to_run() -> bool:
+    """Whether `torch.compile` is making a graph, which no one stores but its own cache."""
+    return bool(_compile_context()) and not is_exporting()
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+# The base of torch's convolution layers.
+if TYPE_CHECKING:
+    ConvNd = torch.nn.modules.conv._ConvNd
+else:
+    ConvNd = torch.nn.Conv1d.__base__
+
+# Kinds of tensor.
+
+FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")
+FunctionalTensor: type = _required("torch._subclasses.functional_tensor:FunctionalTensor")
+FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
+has_storage: Callable[[Tensor], bool] = _required("torch._C:_has_storage")
+is_zero_tensor: Callable[[Tensor], bool] = _required("torch:Tensor._is_zerotensor")
+is_view: Callable[[Tensor], bool] = optional("torch:Tensor._is_view", lambda _: True)
+is_dense: Callable[[Tensor], bool] = optional(
+    "torch._prims_common:is_non_overlapping_and_dense_or_false", lambda _: False
+)
+unflatten_like: Callable[[Tensor, list[Tensor]], list[Tensor]] = _required(
+    "torch._C:_nn.unflatten_dense_tensors"
+)
+
+
+def with_fixed_strides(tensor: Tensor) -> Tensor:
+    """A hint to Inductor, which this imports."""
+    force = optional("torch._inductor.inductor_prims:force_stride_order", lambda same, _: same)
+    result: Tensor = force(tensor, tensor.stride())
+    return result
+
+
+# Derivatives that hold under every transform.
+
+SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
+compiled_autograd_key = optional("torch.autograd:Function._compiled_autograd_key", None)
+single_level_functions: _Scope = _required(
+    "torch._functorch.utils:enable_single_level_autograd_function"
+)
+below_autograd: _Scope = _required("torch._C:_AutoDispatchBelowAutograd")
+below_views: _Scope = _required("torch._C:_AutoDispatchBelowADInplaceOrView")
+keys_after_autograd = _required("torch._C:_after_autograd_keyset")
+tangents_enabled: _Question = _required("torch._C:_is_fwd_grad_enabled")
+set_tangents_enabled: _Scope = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+unpack_dual: Callable[[Tensor, int], tuple[Tensor, Tensor | None]] = _required("torch:_unpack_dual")
+_parse_key = _required("torch._C:_dispatch_key_parse")
+_excluding_keys: _Scope = _required("torch._C:_ExcludeDispatchKeyGuard")
+
+
+def outside_batched_gradients() -> AbstractContextManager[object]:
+    """They forbid random numbers, as in `jacobian(vectorize=True)`."""
+    return _excluding_keys(torch.DispatchKeySet(_parse_key("VmapMode")))
