@@ -26,8 +26,8 @@ from convolt.bench.calls import convolt_call, torch_call
 from convolt.bench.layer_files import load_suite
 from convolt.bench.layers import ORDERS, ConvLayer
 from convolt.bench.operands import ConvOperands, empty, randomize, reordered
-from convolt.bench.switches import switched
-from convolt.functional.layers import layer_conv, quantized, quantizing_pays
+from convolt.bench.switches import launching_nothing, switched
+from convolt.functional.layers import layer_conv, quantized, quantized_weight, quantizing_pays
 from convolt.problems.epilogue import ACTIVATIONS, FP8, LARGEST
 from convolt.reference.errors import worst_error
 from convolt.runtime.compiler import compile_in_parallel
@@ -35,6 +35,7 @@ from convolt.runtime.timing import Timer
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 EIGHT_BITS = {"int8": torch.int8, "fp8": FP8}
+SCALE = 2.0**-10
 TURNS = 3
 
 Calls = dict[str, Callable[[], Any]]
@@ -65,9 +66,11 @@ def sums_of(layer: ConvLayer, operands: ConvOperands) -> Tensor:
     return torch_call(layer, "forward", operands.to(torch.float32))()
 
 
-def compile_ahead(calls: Iterator[partial[Tensor]]) -> None:
-    plans = (convolt.plan(call.func, *call.args, **call.keywords) for call in calls)
-    compile_in_parallel(build for plan in plans for build in plan.builds)
+def compile_ahead(calls: Iterator[Callable[[], Any]]) -> None:
+    with launching_nothing() as builds:
+        for call in calls:
+            call()
+    compile_in_parallel(builds)
 
 
 def without_bias(operands: ConvOperands) -> ConvOperands:
@@ -127,47 +130,76 @@ def torch_widths(layer: ConvLayer) -> list[int]:
     return [width for pair in reversed(layer.padding) for width in pair]
 
 
+def eight_bit_calls(layer: ConvLayer, levels: ConvOperands) -> tuple[partial, partial]:
+    """With a scaled bfloat16 result, and with the bare sums."""
+    call = convolt_call(layer, "forward", levels)
+    scale = torch.full(layer.output[1:2], SCALE, device=GPU)
+    return partial(call, scale=scale, out_dtype=BF16), partial(call, out_dtype=torch.float32)
+
+
 def eight_bit() -> Lines:
     """Channels-last, with a scale for each channel and a bfloat16 result. cuDNN has no bias."""
-    for layer in filter(is_wide_3x3, layers("dense2d", "dense3d")):
+    work = list(filter(is_wide_3x3, layers("dense2d", "dense3d")))
+    compile_ahead(
+        call
+        for layer, dtype in product(work, EIGHT_BITS.values())
+        for call in eight_bit_calls(
+            layer, without_bias(ConvOperands.empty(layer, dtype, GPU, "last"))
+        )
+    )
+    for layer in work:
         operands = without_bias(ConvOperands.random(layer, BF16, GPU, "last"))
         calls: Calls = {"cudnn": bare_cudnn(layer, operands)}
         line: dict[str, Any] = {"layer": layer.name}
         for name, dtype in EIGHT_BITS.items():
             levels = in_eight_bits(operands, dtype)
-            call, sums = convolt_call(layer, "forward", levels), sums_of(layer, levels)
-            scale = torch.full(layer.output[1:2], 2.0**-10, device=GPU)
-            calls[name] = partial(call, scale=scale, out_dtype=BF16)
-            check(calls[name](), sums * 2.0**-10, 0.03 if dtype is FP8 else oracle.tolerance(BF16))
-            wide = call(out_dtype=torch.float32)
-            line[f"{name} error"] = (torch.dist(wide, sums) / sums.norm()).item()
+            (calls[name], wide), sums = eight_bit_calls(layer, levels), sums_of(layer, levels)
+            check(calls[name](), sums * SCALE, 0.03 if dtype is FP8 else oracle.tolerance(BF16))
+            line[f"{name} error"] = (torch.dist(wide(), sums) / sums.norm()).item()
         yield line | timed(calls)
 
 
 def quantized_layer(
-    layer: ConvLayer, x: Tensor, weight: Tensor, step: Tensor, bias: Tensor | None, order: str
+    layer: ConvLayer, operands: ConvOperands, dtype: torch.dtype, order: str
 ) -> Tensor:
-    levels, scale = quantized(x, None, step, weight.dtype)
+    weight, steps = quantized_weight(operands.weight, dtype)
+    levels, scale = quantized(operands.input, None, steps, dtype)
     settings = (layer.stride, layer.padding, layer.dilation, layer.groups)
     last = order == "last"
     return layer_conv(
-        levels, weight, bias, *settings, channels_last=last, scale=scale, out_dtype=BF16
+        levels, weight, operands.bias, *settings, channels_last=last, scale=scale, out_dtype=BF16
     )
+
+
+def quantize_calls(layer: ConvLayer, operands: ConvOperands, order: str) -> Calls:
+    steps = torch.ones(layer.weight[0], device=GPU)
+    calls: Calls = {
+        name: partial(quantized_layer, layer, operands, dtype, order)
+        for name, dtype in EIGHT_BITS.items()
+    }
+    return calls | {
+        "bf16": convolt_call(layer, "forward", operands),
+        "quantizing input": partial(quantized, operands.input, None, steps, FP8),
+        "quantizing weight": partial(quantized_weight, operands.weight, FP8),
+    }
 
 
 def quantize() -> Lines:
     """A whole layer of `accelerate(precision=...)`, quantising included, beside bfloat16."""
-    for layer, order in product(layers("dense1d", "dense2d", "dense3d"), ORDERS):
+    work = list(product(layers("dense1d", "dense2d", "dense3d"), ORDERS))
+    compile_ahead(
+        call
+        for layer, order in work
+        for call in quantize_calls(
+            layer, ConvOperands.empty(layer, BF16, GPU, order), order
+        ).values()
+    )
+    for layer, order in work:
         operands = ConvOperands.random(layer, BF16, GPU, order)
-        x = operands.input
-        calls: Calls = {"bf16": convolt_call(layer, "forward", operands)}
-        for name, dtype in EIGHT_BITS.items():
-            weight = reordered(in_eight_bits(operands, dtype).weight, "last")
-            step = (operands.weight.abs().max().float() / LARGEST[dtype]).expand(len(weight))
-            calls[name] = partial(quantized_layer, layer, x, weight, step, operands.bias, order)
+        calls = quantize_calls(layer, operands, order)
+        for name in EIGHT_BITS:
             check(calls[name](), calls["bf16"]().float(), 0.3)
-        calls["quantizing"] = partial(quantized, x, None, step, FP8)
-        pays = quantizing_pays(x, layer.weight, layer.stride, layer.groups)
+        pays = quantizing_pays(operands.input, layer.weight, layer.stride, layer.groups)
         yield {"layer": layer.name, "order": order, "pays": pays} | timed(calls)
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from convolt.runtime.compiler import KernelBuild
+from convolt.runtime.program import Program
+
 _BACKENDS: Any = torch.backends  # whose newer switches have no annotations
 
 
@@ -33,3 +36,15 @@ def exact_float32() -> Iterator[None]:
         for backend in (cudnn.conv, cuda.matmul, mkldnn.conv, mkldnn.matmul):
             stack.enter_context(switched(backend, "fp32_precision", "ieee"))
         yield
+
+
+@contextlib.contextmanager
+def launching_nothing() -> Iterator[list[KernelBuild]]:
+    """Gives the kernels that the block would have launched."""
+    found: list[KernelBuild] = []
+
+    def note(program: Program, *tensors: torch.Tensor | None, programs: int | None = None) -> None:
+        found.extend(program.builds)
+
+    with switched(Program, "run", note):
+        yield found

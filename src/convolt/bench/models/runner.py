@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -17,9 +17,8 @@ from convolt.bench.models.workloads import Workload
 from convolt.bench.operands import empty, randomize
 from convolt.bench.results import LayerResult, Measurement
 from convolt.bench.runner import Runner, Settings, reason_of
-from convolt.bench.switches import exact_float32, switched
+from convolt.bench.switches import exact_float32, launching_nothing, switched
 from convolt.runtime.compiler import KernelBuild, compile_together
-from convolt.runtime.program import Program
 from convolt.runtime.timing import Timer, peak_bytes
 
 # Rounding grows with a network's depth, so our error is judged by PyTorch's own.
@@ -58,7 +57,7 @@ class ModelRunner(Runner[Workload]):
         workload, settings = self._as_run(work), self._settings
         if settings.device.type != "cuda" or "eager" not in settings.passes:
             return []
-        with _launching_nothing() as found, contextlib.suppress(Exception):  # `run` records it
+        with launching_nothing() as found, contextlib.suppress(Exception):  # `run` records it
             subject = self._subject(workload)
             for order in settings.orders:
                 Step(workload, subject.model, subject.input, order, accelerated=True).results()
@@ -134,7 +133,7 @@ class ModelRunner(Runner[Workload]):
         their_errors = baseline.errors if baseline else _errors(steps[1].results(), expected)
 
         if compiled and device.type == "cuda":  # its kernels differ from those of `builds`
-            with _launching_nothing() as found:
+            with launching_nothing() as found:
                 steps[0].results()
             compile_together(found)
         allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if workload.precision else 1)
@@ -174,18 +173,6 @@ def _times(steps: Sequence[Callable[[], None]], budget_ms: float) -> list[float]
     short = [step for step in steps if times[step] < max(budget_ms, _LONG_STEP_MS) * 1e3]
     times.update(zip(short, Timer(torch.device("cpu"), budget_ms).side_by_side(short), strict=True))
     return [times[step] for step in steps]
-
-
-@contextlib.contextmanager
-def _launching_nothing() -> Iterator[list[KernelBuild]]:
-    """Gives the kernels that the block would have launched."""
-    found: list[KernelBuild] = []
-
-    def note(program: Program, *tensors: Tensor | None, programs: int | None = None) -> None:
-        found.extend(program.builds)
-
-    with switched(Program, "run", note):
-        yield found
 
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
