@@ -51,6 +51,15 @@ def test_each_band_has_its_own_holes(blur, planar):
     assert_close(result, exact_blur_around(pixels, pixels == -1, (1, 1, 0)))
 
 
+@pytest.mark.parametrize("metadata", [None, {"axes": "TYX"}])
+def test_the_first_pages_no_data_value_holds_for_its_stack(blur, metadata):
+    stack = np.full((5, 20, 20), 100, np.float32)
+    stack[:, 9, 9] = -9999
+    tifffile.imwrite("a.tif", stack, metadata=metadata, extratags=[(42113, "s", 0, "-9999", True)])
+    blur("a.tif")
+    assert (tifffile.imread("out/a.tif", key=range(5)) == stack).all()
+
+
 def test_an_average_does_not_become_a_hole(blur):
     pixels = np.tile(np.int16([[1, -1], [-1, 1]]), (4, 4))
     save_geotiff(pixels, "0")

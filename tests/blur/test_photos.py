@@ -228,6 +228,20 @@ def test_exif_and_xmp_are_kept_without_their_thumbnails(blur, name):
     assert b"SHARP" not in Path("out", name).read_bytes()
 
 
+@pytest.mark.parametrize("exif_name", ["exif", "APP1"])
+def test_imagemagicks_raw_profiles_lose_their_thumbnails(blur, exif_name):
+    text = PngImagePlugin.PngInfo()
+    for name, content in {exif_name: camera_exif(), "xmp": XMP, "8bim": b"SHARP"}.items():
+        text.add_text(f"Raw profile type {name}", f"\n{name}\n{len(content):8}\n{content.hex()}\n")
+    Image.fromarray(noise((16, 24, 3))).save("a.png", pnginfo=text)
+    blur("a.png")
+    result, content = Image.open("out/a.png"), Path("out/a.png").read_bytes()
+    assert result.getexif()[ExifTags.Base.Artist] == "007"
+    assert b'dc:title="007"' in result.info["xmp"]
+    assert b"SHARP" not in content
+    assert b"SHARP".hex().encode() not in content
+
+
 def test_a_jpeg_keeps_its_comment_and_captions(blur):
     resources = b"Photoshop 3.0\0" + b"".join(
         b"8BIM" + struct.pack(">HxxI", code, len(content)) + content

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tifffile
+from matplotlib import colormaps
 from PIL import Image
 
 from blur.blur_checks import assert_blurred, assert_close, exact_blur_with_alpha, noise
@@ -55,6 +56,9 @@ def test_a_tiffs_axes_come_from_its_tags_or_the_layout(blur, shape, tags, layout
         ("DHW", {}, (1, 1, 1)),
         (None, {"axes": "ZYX"}, (1, 1, 1)),
         ("FHW", None, (0, 1, 1)),
+        ("CHW", None, (0, 1, 1)),
+        (None, None, (0, 1, 1)),
+        (None, {"axes": "SYX"}, (0, 1, 1)),
     ],
 )
 def test_a_fourth_plane_is_not_taken_for_alpha(blur, layout, metadata, sigma):
@@ -72,6 +76,9 @@ def test_a_fourth_plane_is_not_taken_for_alpha(blur, layout, metadata, sigma):
         ((32, 32, 5), GREY),
         ((8, 9, 20), GREY),
         ((7, 9, 4), {"photometric": "rgb"}),
+        ((7, 9, 4), {"photometric": "rgb", "ome": True}),
+        ((7, 9, 4), {"photometric": "rgb", "metadata": None}),
+        ((7, 9, 4), {"photometric": "rgb", "metadata": {"axes": "YXS"}}),
         ((7, 9, 5), GREY | {"metadata": {"axes": "HWC"}}),  # not tifffile's letters
     ],
 )
@@ -98,8 +105,9 @@ def test_an_array_with_alpha(blur, name, dtype, options):
     assert_close(load(f"out/{name}"), exact_blur_with_alpha(noise((7, 9, 4), dtype)))
 
 
-def test_the_layout_overrules_the_alpha_that_tifffile_chose(blur):
-    tifffile.imwrite("a.tif", noise((7, 9, 4)))
+@pytest.mark.parametrize("tags", [{}, {"metadata": None, "software": "a scanner"}])
+def test_the_layout_overrules_a_tiffs_alpha(blur, tags):
+    tifffile.imwrite("a.tif", noise((7, 9, 4)), **tags)
     blur("a.tif", "--layout", "HWC")
     assert_blurred(tifffile.imread("out/a.tif"), noise((7, 9, 4)), (1, 1, 0))
 
@@ -144,6 +152,12 @@ def test_pages_of_different_sizes_keep_their_order(blur):
         assert_blurred(tifffile.imread("out/a.tiff", key=index), page, (1, 1, 0)[: page.ndim])
 
 
+def test_pages_of_different_sizes_are_no_volume(blur):
+    first, *others = (Image.fromarray(noise((height, 9))) for height in (7, 7, 8, 7))
+    first.save("a.tif", append_images=others, save_all=True)
+    assert "its pages differ in size" in blur("a.tif", "--layout", "DHW", status=1).stderr
+
+
 def test_pages_written_one_by_one_are_a_stack(blur):
     for page in noise((5, 7, 9)):
         tifffile.imwrite("a.tif", page, append=True)
@@ -181,8 +195,9 @@ def test_each_level_of_a_pyramid_is_blurred_at_its_scale(blur, name, axes, in_su
             assert level.keyframe.tile == (16, 16)
 
 
-def test_imagejs_palette_is_kept_and_its_intensities_blurred(blur):
-    colormap = noise((3, 256), np.uint16)
+@pytest.mark.parametrize("name", ["gray", "jet", "hsv", "nipy_spectral", "Paired"])
+def test_imagejs_palette_is_kept_and_its_intensities_blurred(blur, name):
+    colormap = (colormaps[name](np.linspace(0, 1, 256)).T[:3] * 0xFFFF).astype(np.uint16)
     tifffile.imwrite("a.tif", noise((7, 9)), imagej=True, colormap=colormap)
     blur("a.tif")
     with tifffile.TiffFile("out/a.tif") as result:
@@ -190,11 +205,20 @@ def test_imagejs_palette_is_kept_and_its_intensities_blurred(blur):
         assert (result.pages[0].colormap == colormap).all()
 
 
+@pytest.mark.parametrize("colours", [3, 256])
+def test_imagejs_indexed_colours_are_not_averaged(blur, colours):
+    image = Image.fromarray(noise((70, 90, 3))).quantize(colours)
+    colormap = np.zeros((3, 256), np.uint16)
+    colormap[:, :colours] = np.reshape(image.getpalette(), (-1, 3)).T * 257
+    tifffile.imwrite("a.tif", np.array(image), imagej=True, colormap=colormap)
+    assert "its palette is no ramp" in blur("a.tif", status=1).stderr
+
+
 @pytest.mark.parametrize("planar", [False, True])
 def test_a_tiffs_alpha_weighs_the_colours(blur, planar):
     pixels = noise((7, 9, 4), np.uint16)
     tags = {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"}
-    tags["metadata"] = None
+    tags |= {"metadata": None, "software": "a scanner"}
     axis = 0 if planar else -1
     tifffile.imwrite("a.tif", np.moveaxis(pixels, -1, axis), extrasamples=["unassalpha"], **tags)
     blur("a.tif")

@@ -141,7 +141,7 @@ def test_imagejs_latin_1_text_and_its_storage_are_kept(blur, tags):
 
 
 def test_an_ome_palette_is_kept_and_its_intensities_blurred(blur):
-    colormap = noise((3, 256), np.uint16)
+    colormap = np.sort(noise((3, 256), np.uint16))
     tifffile.imwrite("a.ome.tif", noise((7, 9)), colormap=colormap)
     blur("a.ome.tif")
     assert_blurred(tifffile.imread("out/a.ome.tif"), noise((7, 9)), (1, 1))

@@ -1,5 +1,7 @@
 """TIFF's bit depths, palettes and compressions."""
 
+import os
+
 import numpy as np
 import pytest
 import tifffile
@@ -53,6 +55,13 @@ def test_a_palette_of_any_depth(blur, bits):
     save_packed(indices, bits, photometric="palette", extratags=[colormap])
     blur("a.tif")
     assert_blurred(Image.open("out/a.tif"), colours[indices], (1, 1, 0))
+
+
+def test_a_16_bit_palette_gives_16_bit_colours(blur):
+    values, ramp = noise((7, 9), np.uint16) >> 6, np.arange(2**16, dtype=np.uint16)
+    tifffile.imwrite("a.tif", values, photometric="palette", colormap=np.stack([ramp] * 3))
+    blur("a.tif")
+    assert_blurred(tifffile.imread("out/a.tif"), np.stack([values] * 3, -1), (1, 1, 0))
 
 
 def test_each_page_has_its_own_palette(blur):
@@ -116,6 +125,14 @@ def test_damaged_lzw_is_named(blur):
         file.seek(100)
         file.write(b"\xff" * 100)
     assert "a.tif: it cannot be decoded" in blur("a.tif", status=1).stderr
+
+
+@pytest.mark.parametrize("compression", ["jpeg", "zlib"])
+@pytest.mark.parametrize("tile", [None, (64, 64)])
+def test_a_truncated_file_is_not_filled_in(blur, compression, tile):
+    tifffile.imwrite("a.tif", noise((128, 128, 3)), compression=compression, tile=tile)
+    os.truncate("a.tif", os.path.getsize("a.tif") * 85 // 100)
+    assert "it is damaged or incomplete" in blur("a.tif", status=1).stderr
 
 
 def test_pixels_that_lerc_hides_do_not_become_zeros(blur):

@@ -9,7 +9,9 @@ DeviceName = Annotated[str | None, Option(help="cpu, cuda or cuda:N; the GPU if 
 
 
 def find_device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    # Torch also counts the GPUs whose driver is too old for it.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [f"cuda:{index}" for index in range(count)]
     if gpus and name in (None, "cuda"):
         name = gpus[0]
     if name not in (None, "cpu", *gpus):

@@ -41,15 +41,12 @@ def with_layout(picture: Picture, given: str | None, *, has_colours: bool = Fals
         return _renamed(picture, given)
     if "C" in own and not names_channels and len(given) == len(own) - 1:
         channels = own.index("C")
-        return _renamed(picture, f"{given[:channels]}C{given[channels:]}")
+        return picture._replace(layout=f"{given[:channels]}C{given[channels:]}")
     if len(own.replace("C", "")) <= 2:
         return picture  # a single image among the stacks that the layout is for
     raise ValueError(f"--layout {given} does not fit its axes, {own}.")
 
 
 def _renamed(picture: Picture, layout: str) -> Picture:
-    if "A" in layout:
-        alpha = picture.pixels.shape[layout.index("A")] - 1
-        return picture._replace(layout=layout.replace("A", "C"), alpha=alpha)
-    keeps_channels = layout.find("C") == picture.layout.find("C")
-    return picture._replace(layout=layout, alpha=picture.alpha if keeps_channels else None)
+    alpha = picture.pixels.shape[layout.index("A")] - 1 if "A" in layout else None
+    return picture._replace(layout=layout.replace("A", "C"), alpha=alpha)

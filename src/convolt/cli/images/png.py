@@ -5,6 +5,7 @@ import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import PngImagePlugin
@@ -28,7 +29,9 @@ _STILL_TRUE_IN_ONE_PIXEL_FORMAT = (b"bKGD", b"sBIT")
 
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _XMP = b"XML:com.adobe.xmp\0"
-_EXIF_AS_TEXT = b"Raw profile type exif\0"
+# ImageMagick's hexadecimal copies of a JPEG's segments. 8bim has Photoshop's resources.
+_RAW = "Raw profile type "
+_WITH_THUMBNAILS = (_XMP, *(f"{_RAW}{kind}\0".encode() for kind in ("exif", "APP1", "xmp", "8bim")))
 
 # Printers' profiles and Photoshop's notes outgrow the megabyte that Pillow allows a chunk.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
@@ -80,14 +83,14 @@ def _metadata(content: bytes) -> tuple[list[Chunk], PhotoTags]:
         name, start, length = chunk
         data = content[start : start + length]
         is_safe_to_copy = name[:1].islower() and name[3:].islower()
-        if name == b"eXIf" or (name in _TEXTS and data.startswith((_XMP, _EXIF_AS_TEXT))):
+        if name == b"eXIf" or (name in _TEXTS and data.startswith(_WITH_THUMBNAILS)):
             with contextlib.suppress(SyntaxError):  # damaged, and so passed over
                 stream.call(name, start, length)
         elif is_safe_to_copy or name in (*_STILL_TRUE, *_STILL_TRUE_IN_ONE_PIXEL_FORMAT, b"tIME"):
             chunks.append((name, data))
         file.seek(start + length + 4)  # past the checksum
 
-    tags = photo_tags(stream.im_info)
+    tags = photo_tags(_raw_profiles(stream.im_info) | stream.im_info)
     if swaps_axes(tags.orientation):
         chunks = [(name, _swapped(name, data)) for name, data in chunks]
     if tags.exif:
@@ -95,6 +98,15 @@ def _metadata(content: bytes) -> tuple[list[Chunk], PhotoTags]:
     if tags.xmp:
         chunks.append((b"iTXt", _XMP + bytes(4) + tags.xmp))  # not compressed, in no language
     return chunks, tags
+
+
+def _raw_profiles(info: dict[Any, Any]) -> dict[str, bytes]:
+    """Those that Pillow does not look for. Each has a name and a length before its digits."""
+    found = {}
+    for kind, key in (("APP1", "exif"), ("xmp", "xmp")):
+        with contextlib.suppress(KeyError, ValueError):  # absent or damaged
+            found[key] = bytes.fromhex("".join(info[_RAW + kind].split()[2:]))
+    return found
 
 
 def _swapped(name: bytes, data: bytes) -> bytes:

@@ -43,7 +43,7 @@ def headers(path: Path) -> list[Header]:
 
 def read(path: Path, layout: str | None) -> Document:
     with _open(path) as file:
-        blocks, stacks = contents_of(file)
+        blocks, stacks = contents_of(file, is_volume="D" in (layout or ""))
         byteorder, was_big = file.byteorder, file.is_bigtiff
         masks = {block: decode(block) for block in blocks if block.is_mask}
         writers = {block: writer_of(block) for block in blocks}

@@ -28,11 +28,13 @@ def _with_axes(stack: Stack, pixels: Pixels, layout: str | None) -> Picture:
     # Given a bare array, tifffile picks tags by its shape: 3 or 4 entries along an axis become
     # RGB, the fourth alpha, and otherwise the last two axes become pages.
     is_bare_array = block.array_metadata is not None and "axes" not in block.array_metadata
-    if is_bare_array and not block.has_palette:
-        if "C" not in own and sum(size > 1 for size in block.series.shape) > 2:
-            return with_unnamed_axes(pixels, layout)
-        if alpha is not None and has_colours and pixels.dtype != np.uint8:
+    if is_bare_array and "C" not in own and sum(size > 1 for size in block.series.shape) > 2:
+        return with_unnamed_axes(pixels, layout)
+    # It makes alpha of the fourth under any other metadata too.
+    is_by_tifffile = is_bare_array or block.page.parent.pages.first.software.startswith("tifffile")
+    if alpha is not None and is_by_tifffile and not block.has_palette:
+        if has_colours and pixels.dtype != np.uint8:
             return with_unnamed_axes(pixels, layout)  # RGBA, or as likely four measurements
-        if own[-1] != "C" or (layout is not None and len(layout) == len(own) and layout[-1] == "C"):
+        if own[-1] != "C":
             alpha = None
     return with_layout(Picture(pixels, own, alpha), layout, has_colours=has_colours)

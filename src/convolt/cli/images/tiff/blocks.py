@@ -56,7 +56,10 @@ class Block:
 
     @property
     def no_data_text(self) -> str | None:
-        inherited = self.full.tags.valueof("GDAL_NODATA") if self.full else None
+        """A reduced copy may leave it to its image, and a stack to its first page."""
+        first = self.page.parent.pages.first
+        owner = self.full or (first if first.hash == self.page.hash else self.page)
+        inherited = owner.tags.valueof("GDAL_NODATA")
         return self.page.tags.valueof("GDAL_NODATA", inherited) or None
 
     @cached_property

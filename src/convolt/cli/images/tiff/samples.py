@@ -1,5 +1,6 @@
 """Turning a TIFF's stored samples into values that can be averaged."""
 
+import operator
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -22,9 +23,12 @@ COLOUR_SAMPLES = {
     PHOTOMETRIC.MASK: 1,
 }
 
+# The mean step between a false-colour table's entries is well under this, and a photo's well over.
+_RAMP_STEP = 0xFFFF / 20
+
 
 def header_of(block: Block) -> Header:
-    dtype = np.dtype(np.uint8) if is_translated(block) else block.series.dtype
+    dtype = _translated_dtype(block.page) if is_translated(block) else block.series.dtype
     is_weighted = block.alpha is not None or bool(block.no_data_text or block.mask)
     return Header(int(np.prod(block.planes_shape)), dtype, is_weighted)
 
@@ -36,6 +40,11 @@ def colour_model(block: Block) -> int:
     decodes_to_rgb = is_jpeg and page.planarconfig == PLANARCONFIG.CONTIG and not page.extrasamples
     if page.photometric == PHOTOMETRIC.PALETTE and page.extrasamples:
         raise ValueError("a TIFF with both a palette and alpha is not supported; save it as RGBA.")
+    if page.photometric == PHOTOMETRIC.PALETTE and not (block.has_palette or _is_ramp(page)):
+        raise ValueError(
+            "its palette is no ramp, so its values may be colours or labels as well as "
+            "intensities; save it as RGB or grey."
+        )
     if block.has_palette or (page.photometric == PHOTOMETRIC.YCBCR and decodes_to_rgb):
         return PHOTOMETRIC.RGB
     if page.photometric not in COLOUR_SAMPLES:
@@ -44,7 +53,7 @@ def colour_model(block: Block) -> int:
 
 
 def is_translated(block: Block) -> bool:
-    """Whether the result has other, 8-bit values: a blur needs the shades in between."""
+    """Whether the result has other values than those stored: a blur needs the shades in between."""
     return block.has_palette or (_bits(block.page) < 8 and not block.is_mask)
 
 
@@ -54,6 +63,8 @@ def decode(block: Block) -> Pixels:
     if page.bitspersample == 24 and block.series.dtype.kind != "f":
         # tifffile mistakes their byte order.
         raise ValueError("its integers have 24 bits; save it with 32.")
+    if page.compression != COMPRESSION.NONE:
+        _refuse_truncation(block)
     if page.compression == COMPRESSION.LERC:
         _refuse_lerc_masks(block)
     if no_data is not None:
@@ -108,12 +119,29 @@ def _shades(page: TiffPage) -> Pixels:
 
 
 def _palette(block: Block, no_data: np.generic | None) -> Pixels:
-    """The 8-bit colour of each index. Some programs store those where 16 bits belong."""
-    colours = np.asarray(block.page.colormap).T
-    colours = colours >> 8 if colours.max() > 255 else colours
+    """The colour of each index, in the result's dtype."""
+    colours, dtype = _colours(block.page), _translated_dtype(block.page)
     if block.alpha is not None:
-        colours = np.column_stack([colours, 255 * (np.arange(len(colours)) != no_data)])
-    return colours.astype(np.uint8)
+        colours = np.column_stack([colours, 0xFFFF * (np.arange(len(colours)) != no_data)])
+    return (colours >> 8 if dtype == np.uint8 else colours).astype(dtype)
+
+
+def _translated_dtype(page: TiffPage) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if _bits(page) > 8 else np.uint8)
+
+
+def _colours(page: TiffPage) -> Pixels:
+    """The palette's 16-bit colours. Some programs store 8-bit ones there."""
+    colours = np.asarray(page.colormap, np.int64).T
+    return colours if colours.max() > 0xFF else colours * 0x101
+
+
+def _is_ramp(page: TiffPage) -> bool:
+    """Whether a value between two others has a colour between theirs, more or less."""
+    steps = np.diff(_colours(page), axis=0)
+    is_monotonic = ((steps >= 0).all(0) | (steps <= 0).all(0)).all()
+    used = np.trim_zeros(np.abs(steps).max(1), "b")  # a short palette is filled up with one colour
+    return bool(is_monotonic or used.mean() < _RAMP_STEP)
 
 
 def _stored_no_data(block: Block) -> np.generic | None:
@@ -137,6 +165,14 @@ def _stored_no_data(block: Block) -> np.generic | None:
         number = max(-limit, min(number, limit))
     typed: np.generic = dtype.type(number)
     return typed
+
+
+def _refuse_truncation(block: Block) -> None:
+    """A JPEG decoder fills in grey where its data ends."""
+    size = block.page.parent.filehandle.size
+    for page in filter(None, block.series):
+        if max(map(operator.add, page.dataoffsets, page.databytecounts), default=0) > size:
+            raise OSError("it is damaged or incomplete: its pixels run past the end of the file.")
 
 
 def _refuse_lerc_masks(block: Block) -> None:

@@ -28,7 +28,8 @@ class Contents(NamedTuple):
     stacks: list[Stack]  # every block but the masks
 
 
-def contents_of(file: TiffFile) -> Contents:
+def contents_of(file: TiffFile, *, is_volume: bool = False) -> Contents:
+    """`is_volume` says that the pages which the file does not label are planes of one volume."""
     if not file.series:
         raise ValueError("it holds no image.")
     if any(series.is_multifile for series in file.series):
@@ -58,7 +59,10 @@ def contents_of(file: TiffFile) -> Contents:
     stacked = {block for stack in stacks for block in stack.blocks}
     _link_copies_and_masks(blocks, stacked)
     loose = [block for block in blocks if block not in stacked and not block.is_mask]
-    return Contents(blocks, [*stacks, *_runs(loose)])
+    runs = list(_runs(loose))
+    if is_volume and sum(run.blocks[0].full is None for run in runs) > 1:
+        raise ValueError("its pages differ in size or type, so --layout cannot make them a volume.")
+    return Contents(blocks, [*stacks, *runs])
 
 
 def _pages(file: TiffFile) -> Iterator[TiffPage]:
