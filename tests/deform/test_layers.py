@@ -74,13 +74,15 @@ def test_torchvisions_weights_and_settings_carry_over():
     assert torch.equal(accelerate(theirs)(*inputs), ours(*inputs))
 
 
-def test_an_accelerated_layer_keeps_torchvisions_order_and_dtype():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_accelerated_layer_keeps_torchvisions_order_dtype_and_precision(dtype):
     layer = DeformConv2d(4, 6, 2, padding=(1, 0))
     layer.__class__ = type(
         "DeformConv2d", (torch.nn.Module,), {"__module__": "torchvision.ops.deform_conv"}
     )
     tensors = SMALL.tensors()
-    x = tensors["input"].contiguous(memory_format=torch.channels_last)
+    x = tensors["input"].to(dtype, memory_format=torch.channels_last)
     with torch.autocast("cpu", torch.bfloat16):
         result = accelerate(layer)(x, tensors["offset"], tensors["mask"])
+    assert torch.equal(result, layer(x.float(), tensors["offset"], tensors["mask"]).to(dtype))
     assert (result.is_contiguous(), result.dtype) == (True, x.dtype)

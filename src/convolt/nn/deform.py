@@ -1,12 +1,14 @@
 """Deformable convolution layers, and the class that stands in for torchvision's."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from convolt.compat import private
 from convolt.functional import arguments, to_channels_last
 from convolt.functional.arguments import Padding, PerAxis
 from convolt.functional.deform import call_deform
@@ -15,13 +17,23 @@ from convolt.nn.routing import wants_channels_last
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")
 
 
+def _widened(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def _deform(
-    layer: Any, input: Tensor, offset: Tensor, mask: Tensor | None, order: bool | None
+    layer: Any,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    order: bool | None,
+    cast: Callable[[Tensor | None], Any] = lambda tensor: tensor,
 ) -> Tensor:
     if wants_channels_last(layer):
         input, order = to_channels_last(input), None
     settings = (layer.stride, layer.padding, layer.dilation, None)
-    result: Tensor = call_deform(input, offset, layer.weight, layer.bias, mask, settings, order)
+    weight, bias = cast(layer.weight), cast(layer.bias)
+    result: Tensor = call_deform(cast(input), offset, weight, bias, mask, settings, order)
     return result
 
 
@@ -103,7 +115,11 @@ def replacement_for(base: type[Module]) -> type[Module]:
     """The subclass of torchvision's layer that runs on our operator."""
 
     def forward(self: Module, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        # Torchvision's result is contiguous, and has the input's dtype even under autocast.
-        return _deform(self, input, offset, mask, False).to(input.dtype)
+        # Torchvision's result is contiguous. Under autocast it computes in float32.
+        kind = input.device.type
+        if not (private.autocast_enabled() and torch.is_autocast_enabled(kind)):
+            return _deform(self, input, offset, mask, False)
+        with torch.autocast(kind, enabled=False):
+            return _deform(self, input, offset, mask, False, _widened).to(input.dtype)
 
     return type(base.__name__, (base,), {"__module__": __name__, "forward": forward})
