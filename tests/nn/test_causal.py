@@ -1,5 +1,6 @@
 """Causal layers give the same frames however a clip is cut into chunks."""
 
+import functools
 import inspect
 import itertools
 import pickle
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import convolt
 from convolt import nn
@@ -162,6 +164,60 @@ def test_a_step_runs_the_layers_hooks(compiles, device):
     first, state = step(x[..., :3])
     streamed = torch.cat([first, step(x[..., 3:], state)[0]], 2)
     torch.testing.assert_close(streamed, layer(x), rtol=1e-4, atol=1e-4)
+
+
+def summing_pairs(device):
+    layer = nn.CausalConv1d(1, 1, 2, bias=False, device=device)
+    torch.nn.init.ones_(layer.weight)
+    return layer, torch.tensor([[[1.0, 2, 3, 4]]], device=device)
+
+
+def checkpointed(forward):
+    return functools.partial(checkpoint, forward, use_reentrant=False)
+
+
+WRAPPERS = {
+    "checkpoint": checkpointed,
+    "drops keywords": lambda forward: lambda x, **_: forward(x),
+    "takes no keyword": lambda forward: lambda x: forward(x),
+}
+
+
+@pytest.mark.parametrize("is_labelled", [False, True])
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_step_of_a_layer_whose_forward_is_wrapped(wrap, is_labelled, device):
+    layer, x = summing_pairs(device)
+    wrapper = wrap(layer.forward)
+    layer.forward = functools.update_wrapper(wrapper, layer.forward) if is_labelled else wrapper
+    y, state = layer.step(x[..., 2:], layer.step(x[..., :2])[1])
+    y.sum().backward()
+    assert y.flatten().tolist() == layer.weight.grad.flatten().tolist() == [5, 7]
+    assert state.item() == 4
+
+
+def test_a_step_runs_a_wrapper_that_loads_the_weights(device):
+    layer, x = summing_pairs(device)
+    forward = layer.forward
+
+    @functools.wraps(forward)
+    def loading(*args, **kwargs):
+        torch.nn.init.constant_(layer.weight, 2)
+        return forward(*args, **kwargs)
+
+    layer.forward = loading
+    assert layer.step(x)[0].flatten().tolist() == [2, 6, 10, 14]
+
+
+def test_a_patched_forward_may_step(device):
+    (layer, x), state = summing_pairs(device), None
+
+    def streaming(chunk):
+        nonlocal state
+        y, state = layer.step(chunk, state)
+        return y
+
+    layer.forward = streaming
+    assert [layer(chunk).flatten().tolist() for chunk in x.chunk(2, 2)] == [[1, 3], [5, 7]]
 
 
 @torch.no_grad()

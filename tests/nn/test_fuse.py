@@ -1,5 +1,6 @@
 """`accelerate(fuse=True)` joins calls where that is safe, and never changes a result."""
 
+import contextlib
 import copy
 import pickle
 
@@ -17,6 +18,13 @@ from nn.layer_checks import (
     is_channels_last,
     reloaded,
 )
+
+
+@contextlib.contextmanager
+def without_torchs_norm():
+    with torch.autograd.profiler.profile() as profile:
+        yield
+    assert "aten::batch_norm" not in {event.name for event in profile.function_events}
 
 
 def norm(rank=2, **settings):
@@ -183,13 +191,12 @@ def test_activations(activation, name, device, calls):
 
 @pytest.mark.parametrize("kind", ["Conv1d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"])
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_every_kind_of_layer(kind, channels_last, device, monkeypatch):
+def test_every_kind_of_layer(kind, channels_last, device):
     rank = int(kind[-2])
     model = nn.Sequential(getattr(nn, kind)(4, 4, 2, groups=2), norm(rank), nn.SiLU())
     model, reference, x = prepare(model, device, rank, channels_last=channels_last)
     expected = reference(x.cpu().double())
-    monkeypatch.setattr(torch, "batch_norm", None)
-    with torch.no_grad(), convolt.options(vendor=False):
+    with torch.no_grad(), convolt.options(vendor=False), without_torchs_norm():
         y = model(x)
     assert_close(y, expected)
     assert is_channels_last(y) == channels_last
@@ -253,7 +260,7 @@ def test_loading_into_inference_tensors(device):
 @torch.no_grad()
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_any_write_to_any_tensor_takes_effect(kind, write, device, monkeypatch):
+def test_any_write_to_any_tensor_takes_effect(kind, write, device):
     model, reference, x = prepare(nn.Sequential(kind(4, 4, 3), norm(), nn.SiLU()), device)
     model(x)
     for tensors in zip(
@@ -263,8 +270,7 @@ def test_any_write_to_any_tensor_takes_effect(kind, write, device, monkeypatch):
             WRITES[write](tensor)
         expected = reference(x.cpu().double())
         assert_close(model(x), expected)
-        with monkeypatch.context() as patch, convolt.options(algorithm="direct"):
-            patch.setattr(torch, "batch_norm", None)  # the norm is still fused
+        with convolt.options(algorithm="direct"), without_torchs_norm():
             assert_close(model(x), expected)
 
 

@@ -66,6 +66,7 @@ SHARED = [
     (nn.ReLU, "__call__", shifted),
     (nn.Module, "__call__", shifted),
     *[(F, name, shifted) for name in FUNCTIONS.split()],
+    *[(torch, name, shifted) for name in ("relu", "batch_norm")],
 ]
 
 
@@ -95,6 +96,9 @@ def test_a_patched_class_or_function(owner, name, patch, x, calls):
         assert patch is refusing or not torch.allclose(plain(x), unpatched, atol=1e-3)
         for model in (before, after):
             assert_same(model, plain, x)
+        calls.clear()
+        outcome(after, x)
+        assert owner is not torch or not any(call.activation for call in calls)
     calls.clear()
     assert_same(after, plain, x)
     assert [call.activation for call in calls] == ["relu"]  # it is fused again
@@ -163,6 +167,7 @@ def shifted_method(self, x):
         (Block, Block, "_first_half", shifted_method),
         (Extends, Block, "forward", shifted_method),
         (Functions, F, "leaky_relu", shifted(F.leaky_relu)),
+        (Functions, torch.Tensor, "relu", shifted(torch.Tensor.relu)),
     ],
     ids=name_of,
 )
@@ -253,3 +258,37 @@ def test_code_that_asks_for_an_exact_class(x):
     assert_same(model, plain, x)
     assert list(convolt.report(model).taken) == ["0.0", "1"]
     assert "exact class" in convolt.report(model).left["0.1"]
+
+
+def is_exactly(layer, kind):
+    return type(layer) is kind
+
+
+class Asks(nn.Sequential):
+    KINDS = (nn.MaxPool2d,)
+
+    def __init__(self):
+        super().__init__(nn.Conv2d(4, 4, 1), nn.MaxPool2d(2))
+        self.kinds = {nn.MaxPool2d}
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x) * (2 if self.asks(layer) else 1)
+        return x
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda self, layer: type(layer) in self.kinds,
+        lambda self, layer: layer.__class__ in Asks.KINDS,
+        lambda self, layer: is_exactly(layer, nn.MaxPool2d),
+        staticmethod(lambda layer: type(layer) is nn.MaxPool2d),
+        classmethod(lambda cls, layer: type(layer) in cls.KINDS),
+    ],
+)
+def test_ways_to_ask_for_an_exact_class(asks, x):
+    plain = type("Net", (Asks,), {"asks": asks})().to(x.device)
+    model = convolt.accelerate(copy.deepcopy(plain))
+    assert_same(model, plain, x)
+    assert list(convolt.report(model).taken) == ["0"]

@@ -236,3 +236,14 @@ def test_dynamo_compiles_none_of_our_functions_alone(x):
 
     torch.compile(lambda: step(), backend=counter)()
     assert counter.frame_count == 0
+
+
+@pytest.mark.parametrize("function", [convolt.conv, convolt.conv_transpose])
+@pytest.mark.parametrize("mode", ["zeros", "circular", "symmetric"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_subclass_keeps_the_memory_order_of_a_plain_tensor(function, mode, rank, device):
+    x = convolt.to_channels_last(torch.randn(2, 4, *[5] * rank, device=device))
+    w = torch.randn(4, 4, *[3] * rank, device=device)
+    settings = {"padding": ((2, 0),) * rank, "padding_mode": mode}
+    found = function(x.as_subclass(Bare), w, **settings)
+    assert found.stride() == function(x, w, **settings).stride()

@@ -20,6 +20,7 @@ from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
 from convolt.functional.torch_orders import convolves_last, lies_last
 from convolt.ops.conv import convolve_by_operator, convolve_directly
 from convolt.ops.fused import convolve_fused
+from convolt.ops.reorder import in_order
 from convolt.ops.routing import any_subclass, autocast_dtype, runs_directly
 from convolt.planning.cache import execute
 from convolt.planning.options import current_options
@@ -138,6 +139,9 @@ def _convolve_subclasses(name: str, staged: Staged, options: str) -> Tensor:
     from convolt.ops.standard.conv import convolution
 
     request, task, first, second, bias, _ = staged
+    is_last = task.channels_last
+    if is_last is None and FORMS[name].drop_in_rank is None:
+        is_last = lies_last(first) or lies_last(second)
     name = "conv_transpose" if name == "conv_input" else name
 
     def convolve(*args: Any) -> Tensor:
@@ -149,7 +153,8 @@ def _convolve_subclasses(name: str, staged: Staged, options: str) -> Tensor:
                 return TRANSPOSED[len(stride) - 1](*args[:5], added, groups, dilation)
             return CONVOLUTIONS[len(stride) - 1](*args[:6], groups)
 
-    return convolution(task, first, second, bias, convolve)
+    result = convolution(task, first, second, bias, convolve)
+    return in_order(result, True) if is_last else result  # torch's padding may lose the order
 
 
 def stage(

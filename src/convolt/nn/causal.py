@@ -5,6 +5,8 @@ kernel's span, a window counts as one stride long and ignores its first frames. 
 length alone says where in the stride the stream stands.
 """
 
+import inspect
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,9 @@ class _Stream:
     """Carries a state through a call of the layer, whose hooks then see only frames."""
 
     def __init__(self, state: Tensor | None) -> None:
-        self.state = state
+        self.state = state  # which stays, since checkpointing repeats the call
+        self.next_state: Tensor | None = None
+        self.has_run = False
 
 
 class _CausalConv(_Conv):
@@ -57,7 +61,8 @@ class _CausalConv(_Conv):
     def forward(self, input: Tensor, *, _stream: _Stream | None = None) -> Tensor:
         if not isinstance(_stream, _Stream):
             return self._conv_forward(input, self.weight, self.bias)
-        output, _stream.state = self._checked_step(input, _stream.state)
+        output, _stream.next_state = self._checked_step(input, _stream.state)
+        _stream.has_run = True
         return output
 
     def step(self, input: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -71,11 +76,24 @@ class _CausalConv(_Conv):
             A frame for each window that the chunk completes, and the next state: a copy of the
             frames that later windows need, or None until the stream has had a frame.
         """
-        # Hooks may compute or load the weights. A subclass's `forward` may itself be the caller.
-        if not is_watched(self) or type(self).forward is not _CausalConv.forward:
-            return self._checked_step(input, state)
-        stream = _Stream(state)
-        return self(input, _stream=stream), stream.state
+        # Hooks may compute or load the weights. Any other `forward` may itself be the caller.
+        if is_watched(self) and self._leads_to_own_forward():
+            stream = _Stream(state)
+            output = self(input, _stream=stream)
+            if stream.has_run:  # or a wrapper has dropped the keyword
+                return output, stream.next_state
+        return self._checked_step(input, state)
+
+    def _leads_to_own_forward(self) -> bool:
+        """Whether a call runs it, bare or within wrappers that pass keywords on, as hooks do."""
+        forward = self.__dict__.get("forward")
+        if forward is None:
+            return type(self).forward is _CausalConv.forward
+        parameters = inspect.signature(forward, follow_wrapped=False).parameters.values()
+        takes_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        inner = inspect.unwrap(forward)
+        is_own = getattr(inner, "__func__", None) is _CausalConv.forward
+        return is_own and (takes_keywords or inner is forward)
 
     def _checked_step(self, input: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         modes = arguments.padding_modes(self.padding_mode, self._rank)

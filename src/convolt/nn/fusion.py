@@ -13,7 +13,8 @@ from torch.nn import Module
 from convolt.nn.eager import is_inference, is_plain_tensor
 from convolt.nn.fused_calls import run_fused, run_fused_sum
 from convolt.nn.outlines import CAPACITY, Part, joined, survey
-from convolt.nn.roles import read_sum, role_of
+from convolt.nn.roles import SKIPPED, read_sum, role_of
+from convolt.nn.stock_code import all_hold
 
 Forward = Callable[..., Any]
 
@@ -26,6 +27,7 @@ def fused_forward(original: Any) -> Forward:
             not (self.training or kwargs)
             and is_inference(self, args)
             and all(map(is_plain_tensor, args))
+            and all_hold(SKIPPED)
         ):
             modules: list[Module] = []
             parts: list[Part] = []

@@ -10,7 +10,7 @@ from torch.nn import Module, functional
 
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.eager import is_watched
-from convolt.nn.stock_code import read_call, read_stock
+from convolt.nn.stock_code import read_call, read_names, read_stock
 from convolt.nn.tracing import apply_operator, truth_of
 from convolt.ops.routing import any_subclass
 
@@ -54,6 +54,11 @@ _STOCK = {
     if isinstance(cls, type)
 }
 _CALL = read_stock(Module, "__call__", "_call_impl")  # a parent's `forward` is read with its graph
+# What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
+SKIPPED = (
+    *read_names(torch.Tensor, "relu", "relu_", "add", "add_", "__add__", "__iadd__"),
+    *read_names(torch, "relu", "relu_", "batch_norm"),
+)
 
 
 def role_of_child(child: Module | None) -> Role | None:

@@ -6,7 +6,7 @@ announces that, so it is checked at each call.
 
 import sys
 from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import NamedTuple
 
 from torch.nn import Module, functional
@@ -70,10 +70,16 @@ def read_call(cls: type[Module], *others: str) -> Stock:
     return read_stock(cls, "__call__", "_call_impl", "forward", *others)
 
 
+def read_names(owner: object, *names: str) -> tuple[Binding, ...]:
+    return tuple((owner, name, _unless_patched(getattr(owner, name))) for name in names)
+
+
 def is_stock(function: object) -> bool:
     """By where its code lives, which `functools.wraps` does not copy."""
     if type(function) is FunctionType:
         home = None if hasattr(function, "__wrapped__") else function.__globals__.get("__name__")
+    elif type(function) is MethodDescriptorType:
+        home = function.__objclass__.__module__
     else:
         home = function.__module__ if type(function) is BuiltinFunctionType else None
     return str(home).partition(".")[0] in _LIBRARIES

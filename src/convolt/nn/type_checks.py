@@ -5,8 +5,9 @@ With a subclass in its place, such code would silently take its other branch.
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch.nn import Module
 
@@ -17,38 +18,65 @@ _TYPE_READS = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 
 
 def compared_modules(model: Module) -> set[int]:
-    """By id: those whose class is named in such a method of a module that holds them."""
-    named = {
-        cls: _compared_classes(cls) for cls in {original_class(type(m)) for m in model.modules()}
-    }
-    return {
-        id(inner)
-        for module in model.modules()
-        if (classes := named[original_class(type(module))])
-        for inner in module.modules()
-        if original_class(type(inner)) in classes
-    }
+    """By id: those whose class is named by such code of a module that holds them."""
+    named = {cls: _named(cls) for cls in {original_class(type(m)) for m in model.modules()}}
+    compared: set[int] = set()
+    for module in model.modules():
+        values, names = named[original_class(type(module))]
+        attributes = [inspect.getattr_static(module, name, None) for name in names]
+        if classes := _classes_among([*values, *attributes]):
+            compared |= {id(m) for m in module.modules() if original_class(type(m)) in classes}
+    return compared
 
 
-def _compared_classes(cls: type[Module]) -> set[type]:
-    classes: set[type] = set()
-    for method in _called_methods(cls):
-        if _reads_a_type(method.__code__):
-            for value in global_values(method.__code__, method.__globals__):
-                entries = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
-                classes.update(entry for entry in entries if isinstance(entry, type))
-    return classes
+def _named(cls: type[Module]) -> tuple[list[Any], set[str]]:
+    """The global values and the attributes that `forward` may use, if it ever reads a type."""
+    values: list[Any] = []
+    names: set[str] = set()
+    functions = list(_methods(cls, "forward"))  # code that only builds the model has run by now
+    for function in functions:
+        found = list(global_values(function.__code__, function.__globals__))
+        used = set(_names_in(function.__code__)) - names
+        package = _package_of(function)
+        helpers = [each for each in _functions_among(found) if _package_of(each) == package]
+        helpers += [method for name in used for method in _methods(cls, name)]
+        functions += [helper for helper in dict.fromkeys(helpers) if helper not in functions]
+        values += found
+        names |= used
+    if any(_reads_a_type(function.__code__) for function in functions):
+        return values, names
+    return [], set()
 
 
-def _called_methods(cls: type[Module]) -> Iterator[FunctionType]:
-    """`forward`, and the methods that it names. Code that only builds the model has run by now."""
-    names = ["forward"]
-    for name in names:
-        for base in cls.__mro__:
-            method = None if base is Module else vars(base).get(name)
-            if inspect.isfunction(method) and inspect.isfunction(method := inspect.unwrap(method)):
-                names += [used for used in method.__code__.co_names if used not in names]
-                yield method
+def _methods(cls: type[Module], name: str) -> Iterator[FunctionType]:
+    found = [vars(base).get(name) for base in cls.__mro__ if base is not Module]
+    return _functions_among(each.fget if isinstance(each, property) else each for each in found)
+
+
+def _functions_among(values: Iterable[Any]) -> Iterator[FunctionType]:
+    """Without their decorators."""
+    for value in values:
+        if isinstance(value, (FunctionType, staticmethod, classmethod)):
+            inner = inspect.unwrap(value)  # type: ignore[arg-type]
+            if isinstance(inner, FunctionType) and _package_of(inner) not in ("torch", "convolt"):
+                yield inner
+
+
+def _package_of(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+def _classes_among(values: Iterable[Any]) -> set[type]:
+    collections = (tuple, list, set, frozenset, dict)
+    entries = (each for v in values for each in (v if type(v) in collections else [v]))
+    return {each for each in entries if isinstance(each, type)}
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def _reads_a_type(code: CodeType) -> bool:
