@@ -17,6 +17,7 @@ from convolt.bench.models.workloads import WORKLOADS, Workload
 from convolt.bench.results import LayerResult, Measurement
 from convolt.bench.runner import Settings
 from convolt.bench.summary import summarize_models
+from convolt.bench.switches import launching_nothing
 from convolt.nn import routing
 
 
@@ -79,7 +80,7 @@ def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_tiny, monkeypatch)
 
 def test_a_plan_made_while_compiling_ahead_launches_later(device):
     x = torch.randn(1, 3, 7, 13, device=device)
-    with runner._launching_nothing():
+    with launching_nothing():
         convolt.unfold(x, 3)
     assert torch.equal(convolt.unfold(x, 3), nn.functional.unfold(x, 3))
 
