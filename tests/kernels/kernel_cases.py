@@ -133,9 +133,9 @@ def shared_bytes_and_ptx(build):
     return compiled.metadata.shared, compiled.asm["ptx"]
 
 
-def is_pipelined(ptx):
+def is_pipelined(ptx, operands=2):
     """Whether TMA loads tiles ahead of the loop as well as in it. Triton gives up silently."""
-    return len(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.shared", ptx)) >= 6
+    return len(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.shared", ptx)) >= 3 * operands
 
 
 def last_cache_key(kernels):

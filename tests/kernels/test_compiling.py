@@ -64,7 +64,7 @@ def test_layer_compiles_and_fits(layer, gpu, compiled):
                 assert TENSOR_CORES[gpu.capability] in ptx
                 assert ("cp.async.bulk.tensor" in ptx) == gpu.has_tma
             if "gemm" in build.name and "cp.async.bulk.tensor" in ptx:
-                assert is_pipelined(ptx)
+                assert is_pipelined(ptx, 1 if layer == "stem" else 2)  # pointers gather its input
             assert not re.search(r"\s(atom|red)\.\S*f\d", ptx)
 
 
@@ -115,7 +115,7 @@ def test_new_sizes_of_a_depthwise_layer_stop_compiling(name, most, computes):
     sizes = [((pick(64, 512), pick(64, 512)), pick(1, 16)) for _ in range(150)]
     cases = [replace(layer, size=size, batch=batch) for size, batch in sizes]
     variants = [set(builds(name, case, computes, GPUS["sm_90"])) for case in cases]
-    assert len(set().union(*variants)) <= most
+    assert len(set().union(*variants)) <= most + (computes is Pass.WEIGHT_GRAD)  # and its repair
 
 
 @pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.WEIGHT_GRAD], ids=lambda c: c.value)

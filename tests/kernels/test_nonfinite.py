@@ -83,7 +83,8 @@ def check_footprints(name, problem, configs=1):
             out = Guarded(problem.result, dtype, device)
             prepared.run(*tensors, bias, out.tensor)
             want = expected(problem, *tensors, bias)
-            assert_same_footprint(out.tensor, want, TOLERANCE[dtype], same_kind=not sums_pixels)
+            same_kind = not sums_pixels and where != "everywhere"
+            assert_same_footprint(out.tensor, want, TOLERANCE[dtype], same_kind=same_kind)
             assert out.wipe()
 
 
@@ -95,6 +96,27 @@ def test_footprint(layer, computes, device):
     if reason := ALGORITHMS[name].why_not(problem):
         pytest.skip(reason)
     check_footprints(name, problem, configs=2 if device.type == "cuda" else 1)
+
+
+@pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.INPUT_GRAD], ids=lambda c: c.value)
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel": 3, "stride": 2, "before": 0},  # no window reads the last cell
+        {"kernel": 2, "stride": 3, "before": 0},
+        {"kernel": 3, "stride": 2, "dilation": 2, "before": 2},
+        {"kernel": 3, "before": 4},  # some windows read only padding
+    ],
+    ids=str,
+)
+def test_results_with_no_term_stay_finite_amid_overflow(window, computes, device):
+    case = replace(Case((20,), (2, 4), order="first"), **window)
+    problem = problem_of(case, computes, device)
+    names = ("strip_gemm", "banded", "implicit_gemm")
+    names = [name for name in names if not ALGORITHMS[name].why_not(problem)]
+    assert names
+    for name in names:
+        check_footprints(name, problem)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)

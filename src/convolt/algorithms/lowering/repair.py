@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from convolt.algorithms.layer import Layer
-from convolt.algorithms.lowering.direct import conv_arguments, weight_grad_arguments
+from convolt.algorithms.lowering.direct import TileShapes, conv_arguments, weight_grad_arguments
 from convolt.kernels.gpu.alarms import ALARM_LENGTH
 from convolt.kernels.gpu.digits import digits
 from convolt.kernels.gpu.repair import WeightTiles, repair_conv, repair_weight_grad
@@ -23,7 +23,7 @@ from convolt.runtime.compiler import Resources
 from convolt.runtime.program import Alarm, Program
 
 _RESOURCES = Resources(warps=8, resident=2)
-_TILES = {True: (8, 256), False: (32, 64)}
+_LONG_TILE, _TALL_TILE = (8, 256), (32, 64)  # (rows, pixels)
 # (side, pixels) of a weight gradient's tile. Nothing splits a tile's pixels, so a small weight
 # takes small tiles and long steps.
 _SMALL_WEIGHT_TILE, _LARGE_WEIGHT_TILE = (16, 128), (64, 32)
@@ -66,9 +66,15 @@ def repair(program: Program, layer: Layer, alarm: Alarm) -> None:
         kernel, (arguments, tiles) = repair_weight_grad, _weight_grad_arguments(layer, most)
         arguments["doubts_finite"] = int(alarm.doubts_finite)
     else:
-        kernel, (arguments, tiles) = repair_conv, conv_arguments(layer, _TILES)
-        arguments["tiles"] = tiles
+        kernel, (arguments, tiles) = repair_conv, conv_arguments(layer, _tile_shapes(layer))
+        arguments |= {"tiles": tiles, "GROUPED": layer.groups > 1}
     program.launch(kernel, min(tiles, most), _RESOURCES, early=True, alarm=alarm.words, **arguments)
+
+
+def _tile_shapes(layer: Layer) -> TileShapes:
+    rows = layer.out_channels if layer.computes is Pass.FORWARD else layer.in_channels
+    is_thin = layer.groups * rows <= _LONG_TILE[0]
+    return {True: _LONG_TILE, False: _LONG_TILE if is_thin else _TALL_TILE}
 
 
 def _weight_grad_arguments(layer: Layer, programs: int) -> tuple[dict[str, Any], int]:

@@ -22,7 +22,14 @@ from convolt.kernels.gpu.filter_columns import (
 )
 from convolt.kernels.gpu.filter_table import Window
 from convolt.kernels.gpu.rounding import rounded_bytes
-from convolt.kernels.gpu.warps import await_warp, first_lane, halves, multiply, spread_bytes
+from convolt.kernels.gpu.warps import (
+    await_warp,
+    first_lane,
+    halves,
+    multiply,
+    spread_bytes,
+    uniform,
+)
 
 _BLOCK = tl.constexpr(16)
 _OLD_BLOCKS = tl.constexpr(3)  # in shared memory; two newer ones are in registers
@@ -56,7 +63,8 @@ def weigh(down: Window, across: Window, lane: tl.tensor) -> tuple[tl.tensor, tl.
     gains, losses = tl.sum(tl.join(tl.abs(exact), lost), 0).split()
     down_gain, across_gain = gains.split()
     is_short = down.length <= (_OLD_BLOCKS + 1) * _BLOCK + 1
-    return is_short & (down_gain <= _MOST_GAIN) & (across_gain <= _MOST_GAIN), losses.split()
+    is_mild = (down_gain <= _MOST_GAIN) & (across_gain <= _MOST_GAIN)
+    return is_short & uniform(is_mild), losses.split()
 
 
 @triton.jit

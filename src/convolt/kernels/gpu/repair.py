@@ -56,43 +56,125 @@ def repair_conv(
     PIXELS: tl.constexpr,
     PLANAR: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    GROUPED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Redo the NaNs of a forward pass or an input gradient, in the tiles of `conv_direct`."""
     await_previous(CHAINED)
     count = tl.where(take_alarm(alarm), tiles, 0)
-    wide: tl.constexpr = sum_type(filters.dtype.element_ty)
-    terms = taps.value * channels.depth
+    # An activation may turn an Inf, but not a NaN, into a finite result.
+    keeps_inf: tl.constexpr = finish.activation < 0 and result.dtype.element_ty.is_floating()
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         rows, pixels = tile_at(tile, row_blocks, boxes, ROWS, PIXELS)
-        offsets, inside = own_offsets(pixels, axes, TRANSPOSED)
-        inside &= rows < channels.rows
-        stored = tl.load(result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), inside)
-        if stored.dtype.is_int():
-            is_suspect = inside & (stored == 0)  # what NaN rounds to
-        else:
-            is_suspect = inside & (stored.to(wide) != stored.to(wide))
-
-        total = tl.zeros((ROWS, PIXELS), wide)
-        first = 0
-        is_open = _any(is_suspect)
-        while is_open & (first < terms):
-            stop = first + tl.minimum(first + 1, terms - first)
-            for term in range(first, stop):
-                # From the middle tap on, which reads no padding.
-                depth, tap = divide(term + taps.value // 2, taps)
-                total += term_products(
-                    activations, filters, history, operands, channels, axes, rows, pixels,
-                    tap, tl.where(depth < channels.depth, depth, 0), wide, PLANAR, TRANSPOSED,
-                )  # fmt: skip
-            first = stop
-            is_suspect &= total == total
-            is_open = _any(is_suspect)
-        if is_open:
-            store_tile(
-                result, bias, scale, residual, finish, operands, channels, axes, rows, pixels,
-                total, is_suspect, PLANAR, TRANSPOSED,
+        probed = rows if GROUPED else tl.zeros((1, 1), tl.int32)
+        if _may_be_finite(
+            activations, channels, axes, probed, pixels, keeps_inf, PLANAR, TRANSPOSED
+        ):
+            _redo_nans(
+                activations, filters, history, bias, scale, residual, result, finish, operands,
+                channels, axes, taps, rows, pixels, PLANAR, TRANSPOSED,
             )  # fmt: skip
+
+
+@triton.jit
+def _may_be_finite(
+    activations: tl.tensor,
+    channels: Channels,
+    axes: "tuple[DirectAxis, ...]",
+    rows: tl.tensor,
+    pixels: tl.tuple,
+    KEEPS_INF: tl.constexpr,
+    PLANAR: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """False if every result has a NaN among its terms, judging by one tap and two channels.
+
+    Inf in both counts too, so a tile that has overflowed all over may keep NaN where Inf is due.
+    """
+    if TRANSPOSED:
+        offsets, is_term = _middle_windows(pixels, axes)
+    else:
+        middle = ()
+        for i in tl.static_range(len(axes)):
+            middle += (axes[i].taps.value // 2,)
+        offsets, is_term = input_offsets(pixels, middle, axes)
+    exists = (rows < channels.rows) & own_offsets(pixels, axes, TRANSPOSED)[1]
+    channel = divide(rows, channels.group_rows)[0] * channels.depth
+    cells = activations + tile_offsets(channel * channels.depth_pitch, offsets, PLANAR)
+    wide: tl.constexpr = sum_type(activations.dtype.element_ty)
+    first = tl.load(cells, exists & is_term, 0.0).to(wide)
+    is_open = first == first
+    if KEEPS_INF:
+        cells += (channels.depth - 1) * channels.depth_pitch
+        is_open &= is_finite(first) | is_finite(tl.load(cells, exists & is_term, 0.0).to(wide))
+    return _any(exists & is_open)
+
+
+@triton.jit
+def _middle_windows(pixels: tl.tuple, axes: "tuple[DirectAxis, ...]") -> tl.tuple:
+    """The output cells whose windows are centred on these input pixels, and which read them."""
+    offsets = 0
+    reads = pixels[0] >= 0
+    for i in tl.static_range(len(axes)):
+        middle = tl.maximum(axes[i].taps.value - axes[i].stride, 0) // 2 * axes[i].dilation
+        padded = pixels[i] + axes[i].before
+        cell = tl.minimum(tl.maximum(padded - middle, 0) // axes[i].stride, axes[i].output_size - 1)
+        reach = padded - cell * axes[i].stride
+        is_tap = (axes[i].dilation == 1) & (reach >= 0) & (reach < axes[i].taps.value)
+        reads &= is_tap | (reach == middle)
+        offsets += cell * axes[i].output_pitch
+    return offsets, reads
+
+
+@triton.jit
+def _redo_nans(
+    activations: tl.tensor,
+    filters: tl.tensor,
+    history: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    result: tl.tensor,
+    finish: Finish,
+    operands: Operands,
+    channels: Channels,
+    axes: "tuple[DirectAxis, ...]",
+    taps: Divisor,
+    rows: tl.tensor,
+    pixels: tl.tuple,
+    PLANAR: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    wide: tl.constexpr = sum_type(filters.dtype.element_ty)
+    terms = taps.value * channels.depth
+    offsets, inside = own_offsets(pixels, axes, TRANSPOSED)
+    inside &= rows < channels.rows
+    stored = tl.load(result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), inside)
+    if stored.dtype.is_int():
+        is_suspect = inside & (stored == 0)  # what NaN rounds to
+    else:
+        is_suspect = inside & (stored.to(wide) != stored.to(wide))
+
+    total = tl.zeros(stored.shape, wide)
+    first = 0
+    is_open = _any(is_suspect)
+    while is_open & (first < terms):
+        stop = first + tl.minimum(first + 1, terms - first)
+        for term in range(first, stop):
+            # From the middle tap on, which reads no padding.
+            depth, tap = divide(term + taps.value // 2, taps)
+            total += term_products(
+                activations, filters, history, operands, channels, axes, rows, pixels,
+                tap, tl.where(depth < channels.depth, depth, 0), wide, PLANAR, TRANSPOSED,
+            )  # fmt: skip
+        first = stop
+        is_suspect &= total == total
+        is_open = _any(is_suspect)
+    if is_open:
+        store_tile(
+            result, bias, scale, residual, finish, operands, channels, axes, rows, pixels,
+            total, is_suspect, PLANAR, TRANSPOSED,
+        )  # fmt: skip
 
 
 class WeightTiles(NamedTuple):

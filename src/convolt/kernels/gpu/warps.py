@@ -99,3 +99,16 @@ def _rows(near: tl.tensor, far: tl.tensor) -> tl.tensor:
     words = tl.join(near, far)
     pairs = tl.join(words, words >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     return pairs.to(tl.float32).reshape(near.numel // 32, 8, 16)
+
+
+@triton.jit
+def uniform(flag: tl.tensor) -> tl.tensor:
+    """A scalar that all lanes hold alike, in a form that tells the assembler so.
+
+    From Triton 3.8 on a sum ends in shuffles. Under a branch on those, the assembler would guard
+    every warp-wide instruction and use no uniform register.
+    """
+    if not INTERPRETED:
+        text: tl.constexpr = "redux.sync.or.b32 $0, $1, -1;"
+        flag = tl.inline_asm_elementwise(text, "=r,r", [flag.to(tl.int32)], tl.int32, False, 1) != 0
+    return flag
