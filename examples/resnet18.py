@@ -11,6 +11,7 @@ import argparse
 import copy
 import sys
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import timm
 import timm.data
@@ -25,9 +26,16 @@ PHOTOS = ["astronaut", "cat", "coffee", "motorcycle", "rocket", "flower", "pagod
 STEPS = 5
 LEARNING_RATE = 0.002
 
-# Both copies compute in float32, and differ in the order of their sums. Training magnifies that.
+# Both copies compute in float32, and differ in the order of their sums. That is enough to flip a
+# few ReLUs, which shows in the gradient.
 LOGIT_TOLERANCE = 1e-3
-LOSS_TOLERANCE = 1e-2  # relative
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 3e-2  # relative
+
+
+class Step(NamedTuple):
+    their_loss: float
+    our_loss: float
+    gradient_error: float  # the norm of the difference, over that of PyTorch's gradient
 
 
 def load_photos(model: nn.Module) -> tuple[list[str], Tensor]:
@@ -41,18 +49,29 @@ def classify(model: nn.Module, images: Tensor) -> Tensor:
     return model.eval()(images)
 
 
-def train(model: nn.Module, images: Tensor) -> list[float]:
-    """Teach the model to give each photo its place in the batch; return each step's loss."""
+def loss_and_gradient(model: nn.Module, images: Tensor) -> tuple[float, Tensor]:
+    """For the task of giving each photo its place in the batch."""
     labels = torch.arange(len(images), device=images.device)
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=LEARNING_RATE, momentum=0.9)
-    losses = []
+    model.train().zero_grad()
+    loss = nn.functional.cross_entropy(model(images), labels)
+    loss.backward()
+    return loss.item(), torch.cat([each.grad.flatten() for each in model.parameters()])
+
+
+def train(original: nn.Module, accelerated: nn.Module, images: Tensor) -> list[Step]:
+    """Train convolt's copy. PyTorch repeats each step from the same weights.
+
+    Two separate runs would drift apart by percents within five steps, even both on PyTorch.
+    """
+    optimizer = torch.optim.SGD(accelerated.parameters(), lr=LEARNING_RATE, momentum=0.9)
+    steps = []
     for _ in range(STEPS):
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
+        original.load_state_dict(accelerated.state_dict())
+        their_loss, theirs = loss_and_gradient(original, images)
+        our_loss, ours = loss_and_gradient(accelerated, images)
+        steps.append(Step(their_loss, our_loss, (torch.dist(ours, theirs) / theirs.norm()).item()))
         optimizer.step()
-        losses.append(loss.item())
-    return losses
+    return steps
 
 
 def count_algorithms(model: nn.Module, images: Tensor) -> dict[str, Counter[str]]:
@@ -93,12 +112,14 @@ def compare_classes(names: list[str], expected: Tensor, actual: Tensor) -> bool:
     return torch.equal(actual.argmax(1), expected.argmax(1)) and difference <= LOGIT_TOLERANCE
 
 
-def compare_losses(expected: list[float], actual: list[float]) -> bool:
-    print(f"\n{'step':<12}{'PyTorch loss':<28}convolt loss")
-    pairs = list(zip(expected, actual, strict=True))
-    for step, (theirs, ours) in enumerate(pairs, start=1):
-        print(f"{step:<12}{theirs:<28.5f}{ours:.5f}")
-    return all(abs(ours - theirs) <= LOSS_TOLERANCE * theirs for theirs, ours in pairs)
+def compare_steps(steps: list[Step]) -> bool:
+    print(f"\n{'step':<12}{'PyTorch loss':<16}{'convolt loss':<16}difference in the gradient")
+    for number, (theirs, ours, error) in enumerate(steps, start=1):
+        print(f"{number:<12}{theirs:<16.5f}{ours:<16.5f}{error:.1e}")
+    return all(
+        abs(ours - theirs) <= LOSS_TOLERANCE * theirs and error <= GRADIENT_TOLERANCE
+        for theirs, ours, error in steps
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -131,11 +152,11 @@ def main() -> int:
         same_classes = compare_classes(
             names, classify(original, images), classify(accelerated, images)
         )
-        same_losses = compare_losses(train(original, images), train(accelerated, images))
+        same_steps = compare_steps(train(original, accelerated, images))
 
     print(f"\nClasses: {'match' if same_classes else 'MISMATCH'}")
-    print(f"Losses: {'match' if same_losses else 'MISMATCH'}")
-    return 0 if same_classes and same_losses else 1
+    print(f"Training: {'match' if same_steps else 'MISMATCH'}")
+    return 0 if same_classes and same_steps else 1
 
 
 if __name__ == "__main__":
