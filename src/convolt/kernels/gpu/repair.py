@@ -62,6 +62,8 @@ def repair_conv(
     """Redo the NaNs of a forward pass or an input gradient, in the tiles of `conv_direct`."""
     await_previous(CHAINED)
     count = tl.where(take_alarm(alarm), tiles, 0)
+    wide: tl.constexpr = sum_type(filters.dtype.element_ty)
+    terms = taps.value * channels.depth
     # An activation may turn an Inf, but not a NaN, into a finite result.
     keeps_inf: tl.constexpr = finish.activation < 0 and result.dtype.element_ty.is_floating()
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -70,10 +72,36 @@ def repair_conv(
         if _may_be_finite(
             activations, channels, axes, probed, pixels, keeps_inf, PLANAR, TRANSPOSED
         ):
-            _redo_nans(
-                activations, filters, history, bias, scale, residual, result, finish, operands,
-                channels, axes, taps, rows, pixels, PLANAR, TRANSPOSED,
-            )  # fmt: skip
+            offsets, inside = own_offsets(pixels, axes, TRANSPOSED)
+            inside &= rows < channels.rows
+            stored = tl.load(
+                result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), inside
+            )
+            if stored.dtype.is_int():
+                is_suspect = inside & (stored == 0)  # what NaN rounds to
+            else:
+                is_suspect = inside & (stored.to(wide) != stored.to(wide))
+
+            total = tl.zeros((ROWS, PIXELS), wide)
+            first = 0
+            is_open = _any(is_suspect)
+            while is_open & (first < terms):
+                stop = first + tl.minimum(first + 1, terms - first)
+                for term in range(first, stop):
+                    # From the middle tap on, which reads no padding.
+                    depth, tap = divide(term + taps.value // 2, taps)
+                    total += term_products(
+                        activations, filters, history, operands, channels, axes, rows, pixels,
+                        tap, tl.where(depth < channels.depth, depth, 0), wide, PLANAR, TRANSPOSED,
+                    )  # fmt: skip
+                first = stop
+                is_suspect &= total == total
+                is_open = _any(is_suspect)
+            if is_open:
+                store_tile(
+                    result, bias, scale, residual, finish, operands, channels, axes, rows, pixels,
+                    total, is_suspect, PLANAR, TRANSPOSED,
+                )  # fmt: skip
 
 
 @triton.jit
@@ -124,57 +152,6 @@ def _middle_windows(pixels: tl.tuple, axes: "tuple[DirectAxis, ...]") -> tl.tupl
         reads &= is_tap | (reach == middle)
         offsets += cell * axes[i].output_pitch
     return offsets, reads
-
-
-@triton.jit
-def _redo_nans(
-    activations: tl.tensor,
-    filters: tl.tensor,
-    history: tl.tensor,
-    bias: tl.tensor,
-    scale: tl.tensor,
-    residual: tl.tensor,
-    result: tl.tensor,
-    finish: Finish,
-    operands: Operands,
-    channels: Channels,
-    axes: "tuple[DirectAxis, ...]",
-    taps: Divisor,
-    rows: tl.tensor,
-    pixels: tl.tuple,
-    PLANAR: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-) -> None:
-    wide: tl.constexpr = sum_type(filters.dtype.element_ty)
-    terms = taps.value * channels.depth
-    offsets, inside = own_offsets(pixels, axes, TRANSPOSED)
-    inside &= rows < channels.rows
-    stored = tl.load(result + tile_offsets(rows * channels.row_pitch, offsets, PLANAR), inside)
-    if stored.dtype.is_int():
-        is_suspect = inside & (stored == 0)  # what NaN rounds to
-    else:
-        is_suspect = inside & (stored.to(wide) != stored.to(wide))
-
-    total = tl.zeros(stored.shape, wide)
-    first = 0
-    is_open = _any(is_suspect)
-    while is_open & (first < terms):
-        stop = first + tl.minimum(first + 1, terms - first)
-        for term in range(first, stop):
-            # From the middle tap on, which reads no padding.
-            depth, tap = divide(term + taps.value // 2, taps)
-            total += term_products(
-                activations, filters, history, operands, channels, axes, rows, pixels,
-                tap, tl.where(depth < channels.depth, depth, 0), wide, PLANAR, TRANSPOSED,
-            )  # fmt: skip
-        first = stop
-        is_suspect &= total == total
-        is_open = _any(is_suspect)
-    if is_open:
-        store_tile(
-            result, bias, scale, residual, finish, operands, channels, axes, rows, pixels,
-            total, is_suspect, PLANAR, TRANSPOSED,
-        )  # fmt: skip
 
 
 class WeightTiles(NamedTuple):
