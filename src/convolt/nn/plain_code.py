@@ -155,15 +155,15 @@ def _read_method(cls: type[Module], method: Any, reading: Reading) -> None:
         raise _Foreign
     if plain_value(defaults) is FOREIGN:
         raise _Foreign
-    for part in _with_inner_code(code):
+    for part in with_inner_code(code):
         _read_code(cls, method, part, reading)
 
 
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner_code(constant)
+            yield from with_inner_code(constant)
 
 
 def _read_code(cls: type[Module], method: FunctionType, code: CodeType, reading: Reading) -> None:

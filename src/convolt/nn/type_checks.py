@@ -12,6 +12,7 @@ from typing import Any
 from torch.nn import Module
 
 from convolt.nn.classes import original_class
+from convolt.nn.plain_code import with_inner_code
 from convolt.nn.torch_calls import global_values
 
 _TYPE_READS = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
@@ -36,14 +37,14 @@ def _named(cls: type[Module]) -> tuple[list[Any], set[str]]:
     functions = list(_methods(cls, "forward"))  # code that only builds the model has run by now
     for function in functions:
         found = list(global_values(function.__code__, function.__globals__))
-        used = set(_names_in(function.__code__)) - names
+        used = {n for code in with_inner_code(function.__code__) for n in code.co_names} - names
         package = _package_of(function)
         helpers = [each for each in _functions_among(found) if _package_of(each) == package]
         helpers += [method for name in used for method in _methods(cls, name)]
         functions += [helper for helper in dict.fromkeys(helpers) if helper not in functions]
         values += found
         names |= used
-    if any(_reads_a_type(function.__code__) for function in functions):
+    if any(_reads_a_type(code) for each in functions for code in with_inner_code(each.__code__)):
         return values, names
     return [], set()
 
@@ -72,16 +73,7 @@ def _classes_among(values: Iterable[Any]) -> set[type]:
     return {each for each in entries if isinstance(each, type)}
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
 def _reads_a_type(code: CodeType) -> bool:
-    if any(_reads_a_type(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
-        return True
     if {"type", "__class__"}.isdisjoint(code.co_names):
         return False
     return any((step.opname, step.argval) in _TYPE_READS for step in dis.get_instructions(code))
