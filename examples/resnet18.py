@@ -61,7 +61,7 @@ def loss_and_gradient(model: nn.Module, images: Tensor) -> tuple[float, Tensor]:
 def train(original: nn.Module, accelerated: nn.Module, images: Tensor) -> list[Step]:
     """Train convolt's copy. PyTorch repeats each step from the same weights.
 
-    Two separate runs would drift apart by percents within five steps, even both on PyTorch.
+    Two separate runs would drift apart within five steps, even both on PyTorch.
     """
     optimizer = torch.optim.SGD(accelerated.parameters(), lr=LEARNING_RATE, momentum=0.9)
     steps = []
