@@ -21,17 +21,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import convolt
-from convolt.bench import oracle
-from convolt.bench.calls import convolt_call, torch_call
-from convolt.bench.layer_files import load_suite
-from convolt.bench.layers import ORDERS, ConvLayer
-from convolt.bench.operands import ConvOperands, empty, randomize, reordered
-from convolt.bench.switches import launching_nothing, switched
-from convolt.functional.layers import layer_conv, quantized, quantized_weight, quantizing_pays
-from convolt.problems.epilogue import ACTIVATIONS, FP8, LARGEST
-from convolt.reference.errors import worst_error
+from convolt.convolution.call import layer_conv
+from convolt.convolution.quantize import quantized, quantizing_pays
+from convolt.core.dtypes import FP8, LARGEST
+from convolt.core.epilogue import ACTIVATIONS
+from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
+from convolt.tools.bench import oracle
+from convolt.tools.bench.calls import convolt_call, torch_call
+from convolt.tools.bench.layer_files import load_suite
+from convolt.tools.bench.layers import ORDERS, ConvLayer
+from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.tools.bench.switches import launching_nothing, switched
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 EIGHT_BITS = {"int8": torch.int8, "fp8": FP8}
@@ -162,7 +164,7 @@ def eight_bit() -> Lines:
 def quantized_layer(
     layer: ConvLayer, operands: ConvOperands, dtype: torch.dtype, order: str
 ) -> Tensor:
-    weight, steps = quantized_weight(operands.weight, dtype)
+    weight, steps = quantized(operands.weight, None, None, dtype)
     levels, scale = quantized(operands.input, None, steps, dtype)
     settings = (layer.stride, layer.padding, layer.dilation, layer.groups)
     last = order == "last"
@@ -180,7 +182,7 @@ def quantize_calls(layer: ConvLayer, operands: ConvOperands, order: str) -> Call
     return calls | {
         "bf16": convolt_call(layer, "forward", operands),
         "quantizing input": partial(quantized, operands.input, None, steps, FP8),
-        "quantizing weight": partial(quantized_weight, operands.weight, FP8),
+        "quantizing weight": partial(quantized, operands.weight, None, None, FP8),
     }
 
 

@@ -19,13 +19,13 @@ from pathlib import Path
 import torch
 
 import convolt
-from convolt.bench.calls import convolt_call
-from convolt.bench.cases import cases_of
-from convolt.bench.layer_files import load_suite
-from convolt.bench.layers import CONV_PASSES, DTYPES, ORDERS, ConvLayer, Layer
-from convolt.bench.operands import ConvOperands
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
+from convolt.tools.bench.calls import convolt_call
+from convolt.tools.bench.cases import cases_of
+from convolt.tools.bench.layer_files import load_suite
+from convolt.tools.bench.layers import CONV_PASSES, DTYPES, ORDERS, ConvLayer, Layer
+from convolt.tools.bench.operands import ConvOperands
 
 GPU = torch.device("cuda", 0)
 BUDGET_MS = 8

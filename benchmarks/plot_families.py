@@ -9,9 +9,9 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from convolt.bench.plot import COLORS, scale_for_ratios
-from convolt.bench.results import Report, load_report
-from convolt.bench.summary import summarize, summarize_families
+from convolt.tools.bench.plot import COLORS, scale_for_ratios
+from convolt.tools.bench.results import Report, load_report
+from convolt.tools.bench.summary import summarize, summarize_families
 
 # For each figure of a summary: its label, its colour, and its place in a family's row.
 SERIES = {

@@ -2,7 +2,7 @@
 
     python benchmarks/sweep.py sweep.jsonl --family 'dense*' --try implicit_gemm=12 pointwise=12
 
-The rules in `convolt.planning` and the models in `convolt.algorithms.lowering` are fitted to these
+The rules in `convolution/rules.py` and the algorithms' models of time are fitted to these
 lines. A fault in a kernel ends the process; running the command again goes on after it.
 """
 
@@ -18,20 +18,20 @@ from typing import Any
 import torch
 
 import convolt
-from convolt.algorithms.base import Prepared
-from convolt.algorithms.registry import ALGORITHMS
-from convolt.bench import oracle
-from convolt.bench.calls import convolt_call, torch_call
-from convolt.bench.layer_files import load_suite
-from convolt.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer
-from convolt.bench.operands import ConvOperands
-from convolt.reference.errors import worst_error
+from convolt.convolution.select import ALGORITHMS
+from convolt.core.algorithm import Program
+from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
+from convolt.tools.bench import oracle
+from convolt.tools.bench.calls import convolt_call, torch_call
+from convolt.tools.bench.layer_files import load_suite
+from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer
+from convolt.tools.bench.operands import ConvOperands
 
 GPU = torch.device("cuda", 0)
 
-Candidate = tuple[str, Prepared]  # the first names the algorithm and its configuration
+Candidate = tuple[str, Program]  # the first names the algorithm and its configuration
 Work = dict[tuple[ConvLayer, str, str], list[Candidate]]  # by layer, pass and order
 
 
@@ -40,12 +40,12 @@ def candidates(
 ) -> Iterator[Candidate]:
     """The `most` likely configurations of each algorithm that applies, ready to run."""
     call = convolt_call(layer, pass_name, operands)
-    problem = convolt.plan(call.func, *call.args, **call.keywords).problem
+    problem = convolt.plan(call.func, *call.args, **call.keywords).plan.problem
     for name, count in most.items():
         algorithm = ALGORITHMS[name]
         if algorithm.why_not(problem) is None:
             for config in algorithm.configs(problem)[:count]:
-                yield f"{name} {config!r}", algorithm.prepare(problem, config)
+                yield f"{name} {config.name if config else ''}", algorithm.prepare(problem, config)
 
 
 def planned(layers: list[ConvLayer], dtype: torch.dtype, most: dict[str, int]) -> Work:
@@ -74,15 +74,18 @@ def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Itera
             first = ConvOperands.random(layer, dtype, GPU)
             # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
             expected = torch_call(layer, pass_name, first.to(torch.float32))()
-        tensors = runner_operands(layer, pass_name, first.reordered(order))
+        *tensors, bias = runner_operands(layer, pass_name, first.reordered(order))
         for config, ready in found:
             line = {"layer": layer.name, "pass": pass_name, "order": order, "config": config}
             if tuple(line.values()) in done:
                 continue
             try:
-                result = ready.run(*tensors, None)
+                result = ready.run(*tensors, None, None, bias)
                 right = worst_error(result, expected) <= tolerance
-                yield line | {"right": right, "us": timer(partial(ready.run, *tensors, result))}
+                yield line | {
+                    "right": right,
+                    "us": timer(partial(ready.run, *tensors, result, None, bias)),
+                }
                 result.fill_(torch.nan)  # the next configuration may get this memory
             except Exception as error:
                 yield line | {"error": repr(error)[-300:]}

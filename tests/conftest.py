@@ -135,7 +135,9 @@ def device():
 @pytest.fixture(scope="session")
 def compiled(tmp_path_factory):
     """Gives a build's shared memory and PTX, from a process in which Triton does not interpret."""
-    from kernels.kernel_cases import shared_bytes_and_ptx  # once the interpreter is chosen
+    from convolution.kernels.kernel_cases import (
+        shared_bytes_and_ptx,  # once the interpreter is chosen
+    )
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
@@ -151,3 +153,13 @@ def _repeatable_and_exact(monkeypatch):
     """Seed every test, and keep float32 exact unless a test asks for TF32."""
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that changes what the planners see."""
+    from convolt.core.plans import forget_plans  # once the interpreter is chosen
+
+    forget_plans()
+    yield
+    forget_plans()

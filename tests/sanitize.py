@@ -13,16 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from convolt.algorithms.registry import ALGORITHMS
-from convolt.check.runner import Checker
-from convolt.ops.quantize import quantized, quantized_weight
-from convolt.problems.conv import Pass
-from convolt.problems.epilogue import LARGEST
-from convolt.runtime import guarded
+from convolt.convolution.problem import Pass
+from convolt.convolution.quantize import quantized
+from convolt.convolution.select import ALGORITHMS
+from convolt.core import reference
+from convolt.core.dtypes import LARGEST
 from convolt.runtime.compiler import compile_in_parallel
-from convolt.runtime.program import Program
-from kernels import test_nonfinite
-from kernels.kernel_cases import all_kernels
+from convolt.runtime.recorder import Recorder
+from convolt.tools.check.runner import Checker
+from convolution.kernels import test_nonfinite
+from convolution.kernels.kernel_cases import all_kernels
 
 GPU = torch.device("cuda", 0)
 PROBLEMS = 400
@@ -59,21 +59,21 @@ def builds():
 
 def run_share(share):
     """Prints the launches and the mismatches as one line of JSON."""
-    guarded._BAND_BYTES = 0  # so that a stray access leaves the allocation
+    reference._BAND_BYTES = 0  # so that a stray access leaves the allocation
     torch.backends.cudnn.conv.fp32_precision = "ieee"
-    launches, run = Counter(), Program.run
+    launches, run = Counter(), Recorder.submit
 
-    def counted(program, *tensors, **more):
-        launches.update(build.name for build in program.builds)
-        run(program, *tensors, **more)
+    def counted(recorder, *tensors, **more):
+        launches.update(build.name for build in recorder.builds)
+        run(recorder, *tensors, **more)
 
-    Program.run = counted
+    Recorder.submit = counted
     for dtype in LARGEST:  # `check` does not quantise
         input, history = (
             torch.randn(2, 19, frames, 5, share + 7, device=GPU).bfloat16() for frames in (3, 2)
         )
         quantized(input, history, torch.ones(5, device=GPU), dtype)
-        quantized_weight(input, dtype)
+        quantized(input, None, None, dtype)
     for name, problem in spoilt_problems()[share::SHARES]:
         test_nonfinite.check_footprints(name, problem)
     checker, numbers = new_checker(), range(share, PROBLEMS, SHARES)

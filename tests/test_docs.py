@@ -50,7 +50,7 @@ def anchors(page):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("convolt.planning.options._process_text", "")  # undoes `set_options`
+    monkeypatch.setattr("convolt.core.options._process_text", "")  # undoes `set_options`
     namespace = {}
     for example in examples(page):
         blank_lines = "\n" * (example.map[0] + 1)  # so that a traceback shows the page's line

@@ -1,11 +1,9 @@
 """Fast convolution kernels for PyTorch."""
 
+import sys as _sys
+
 from convolt import grad, nn
-from convolt.functional import (
-    avg_pool,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
+from convolt.convolution.api import (
     conv,
     conv1d,
     conv2d,
@@ -14,23 +12,24 @@ from convolt.functional import (
     conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
-    deform_conv,
-    fold,
-    gaussian_blur,
-    laplacian,
+)
+from convolt.core.options import options, set_options
+from convolt.deform.api import deform_conv
+from convolt.filters.api import gaussian_blur, laplacian, separable_filter
+from convolt.memory_order.api import to_channels_first, to_channels_last
+from convolt.nn import accelerate, report, restore
+from convolt.patches.api import fold, unfold
+from convolt.plans import plan
+from convolt.pooling.api import (
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
     max_pool,
     max_pool1d,
     max_pool2d,
     max_pool3d,
-    separable_filter,
-    to_channels_first,
-    to_channels_last,
-    unfold,
 )
-from convolt.functional.plans import plan
-from convolt.nn import accelerate, report, restore
-from convolt.ops.after_import import extend_torch as _extend_torch
-from convolt.planning.options import options, set_options
 
 __all__ = [
     "accelerate",
@@ -67,4 +66,9 @@ __all__ = [
     "unfold",
 ]
 
-_extend_torch()
+# Pickles name a function by its module, so that must not follow the source's layout. Those of
+# release 0.1 did.
+for _name in set(__all__) - {"grad", "nn"}:
+    globals()[_name].__module__ = __name__
+for _name in ("", ".convolution", ".deform", ".filters", ".memory_order", ".patches", ".pooling"):
+    _sys.modules[f"convolt.functional{_name}"] = _sys.modules[__name__]

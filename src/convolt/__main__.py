@@ -1,6 +1,6 @@
 """`python -m convolt`."""
 
-from convolt.cli import main
+from convolt.tools.cli import main
 
 if __name__ == "__main__":
     main()

@@ -5,8 +5,8 @@
 
 from collections.abc import Sequence
 
-from convolt.functional.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
-from convolt.functional.calls import call
+from convolt.convolution.call import call
+from convolt.core.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
 
 __all__ = ["conv_input", "conv_weight"]
 

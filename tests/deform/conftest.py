@@ -1,16 +1,16 @@
 import pytest
 import torch
 
-from convolt.algorithms.deform import numba_route
-from convolt.planning import deform as planning
-from convolt.problems.device import Device
+from convolt.core.devices import Device
+from convolt.deform import select
+from convolt.deform import select as planning
 
 
 @pytest.fixture
 def without_kernels(monkeypatch):
     """Make every device one on which our kernels cannot run."""
     monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
-    monkeypatch.setattr(numba_route, "has_numba", lambda: False)
+    monkeypatch.setattr(select, "has_numba", lambda: False)
 
 
 @pytest.fixture(params=["triton", "torch"])

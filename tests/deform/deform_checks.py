@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from convolt import conv, deform_conv
-from convolt.functional.deform_requests import read_request
-from convolt.reference import deform as reference
+from convolt.deform import reference
+from convolt.deform.api import read_request
 
 NAMES = ("input", "offset", "weight", "bias", "mask")
 # The largest error allowed, as a share of the largest value of the result.

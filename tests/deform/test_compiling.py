@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.functional.deform import builds
-from convolt.planning import deform as planning
+from convolt.deform import select as planning
+from convolt.deform.api import builds
+from convolution.kernels.kernel_cases import GPUS
 from deform.deform_checks import Case
-from kernels.kernel_cases import GPUS
 
 DENSE = Case((64, 64), (256, 256), batch=16, dtype=torch.float16)
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.algorithms.deform import numba_route
-from convolt.planning import deform as planning
-from convolt.problems.device import Device
+from convolt.core.devices import Device
+from convolt.deform import select
+from convolt.deform import select as planning
 from deform.deform_checks import NAMES, Case, leaves
 
 DENSE = Case((5, 6), (4, 6), groups=2, offset_groups=4)
@@ -28,7 +28,7 @@ def forced(request, device, monkeypatch):
     if request.param == "triton":
         return device, False
     monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
-    monkeypatch.setattr(numba_route, "suits", lambda *_: request.param == "numba")
+    monkeypatch.setattr(select, "suits", lambda *_: request.param == "numba")
     return torch.device("cpu"), request.param == "differentiable"
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.algorithms.deform import numba_route, torch_route
-from convolt.planning import deform as planning
-from convolt.problems.device import Device
+from convolt.core.devices import Device
+from convolt.deform import select, torch_ops
+from convolt.deform import select as planning
 from deform import test_nonfinite, test_results
 from deform.deform_checks import NAMES, SMALL, Case, leaves
 
 pytest.importorskip("numba")
 
-from convolt.algorithms.deform import numba_calls
+from convolt.deform import cpu
 
 CPU = torch.device("cpu")
 CASES = {name: case for name, case in test_results.CASES.items() if name != "float64"} | {
@@ -32,18 +32,18 @@ CASES = {name: case for name, case in test_results.CASES.items() if name != "flo
 @pytest.fixture(autouse=True)
 def kernels_run(monkeypatch):
     """Leaves out the interpreter, and lists the Numba kernels as they are called."""
-    names, run = [], numba_calls._run
+    names, run = [], cpu._run
     monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
-    monkeypatch.setattr(numba_calls, "_run", lambda f, *a: names.append(f.__name__) or run(f, *a))
+    monkeypatch.setattr(cpu, "_run", lambda f, *a: names.append(f.__name__) or run(f, *a))
     return names
 
 
 @pytest.fixture
 def numba(monkeypatch):
     """Force the kernels, on several threads."""
-    monkeypatch.setattr(numba_route, "_LEAST_SAMPLES", 0)
-    monkeypatch.setattr(numba_calls, "threads_for", lambda _: 3)
-    monkeypatch.setattr(torch_route, "_pieces", None)
+    monkeypatch.setattr(select, "_LEAST_SAMPLES", 0)
+    monkeypatch.setattr(cpu, "threads_for", lambda _: 3)
+    monkeypatch.setattr(torch_ops, "_pieces", None)
 
 
 def train(case, tensors):
@@ -99,7 +99,7 @@ def test_nonfinite_cells(value, case, numba):
 
 @pytest.mark.parametrize("changes", [{"batch": 0}, {"channels": (4, 0)}, {"size": (0, 4)}])
 def test_empty_tensors(changes, monkeypatch):
-    monkeypatch.setattr(numba_route, "_LEAST_SAMPLES", 0)
+    monkeypatch.setattr(select, "_LEAST_SAMPLES", 0)
     test_results.test_empty_tensors(changes, CPU)
 
 
@@ -114,18 +114,18 @@ def test_any_number_of_threads_gives_the_same_bits(name, numba, monkeypatch):
     case = CASES[name]
     tensors = case.tensors()
     shared = train(case, tensors)
-    monkeypatch.setattr(numba_calls, "threads_for", lambda _: 1)
+    monkeypatch.setattr(cpu, "threads_for", lambda _: 1)
     assert all(map(torch.equal, shared, train(case, tensors)))
 
 
 def test_large_calls_get_the_kernels(kernels_run):
     case = Case((16, 16), (16, 16))
     train(case, case.tensors())
-    assert kernels_run == ["forward", "weight_grad", "data_grad"]
+    assert kernels_run == ["forward_kernel", "weight_grad", "data_grad"]
 
 
 def test_small_calls_do_not_look_for_numba(kernels_run, monkeypatch):
-    monkeypatch.setattr(numba_route, "has_numba", None)
+    monkeypatch.setattr(select, "has_numba", None)
     train(SMALL, SMALL.tensors())
     assert not kernels_run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.algorithms.deform import torch_route
+from convolt.deform import torch_ops
 from deform.deform_checks import NAMES, SMALL, Case, assert_near, leaves
 
 HALF = torch.float16
@@ -44,7 +44,7 @@ def test_each_gradient_alone(wanted, route, device):
 
 
 def test_pieces_of_a_batch_join_up(without_kernels, monkeypatch, device):
-    monkeypatch.setattr(torch_route, "_PIECE_ELEMENTS", 200)
+    monkeypatch.setattr(torch_ops, "_PIECE_ELEMENTS", 200)
     case = replace(SMALL, batch=5)
     case.check(case.tensors(device))
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import convolt
-from convolt import distributed, functional
+from convolt import distributed
+from convolt.convolution import api
 
 
 def random(mesh, *shape, dtype=torch.float64):
@@ -182,7 +183,7 @@ def redistributed_operands_are_awaited(mesh):
 
 
 def only_halos_travel_while_the_interior_runs(mesh):
-    events, batch, conv = [], dist.batch_isend_irecv, functional.conv
+    events, batch, conv = [], dist.batch_isend_irecv, api.conv
 
     class LoggedWork:
         def __init__(self, work):
@@ -205,7 +206,7 @@ def only_halos_travel_while_the_interior_runs(mesh):
     x = spread(mesh, random(mesh, 1, 3, 10 * mesh.size(), 7).requires_grad_(), 2)
     with (
         mock.patch.object(dist, "batch_isend_irecv", logged_batch),
-        mock.patch.object(functional, "conv", logged_conv),
+        mock.patch.object(api, "conv", logged_conv),
     ):
         y = distributed.conv(x, random(mesh, 2, 3, 5, 3), padding="same")
         y.backward(torch.ones_like(y))

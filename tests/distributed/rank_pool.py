@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from convolt.algorithms.filters import registry
+from convolt.filters import select
 
 PROCESSES = 3
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -68,7 +68,7 @@ def _serve(rank, store, pipe):
     os.environ.pop("TRITON_INTERPRET", None)  # run as on a user's CPU
     torch.set_num_threads(1)
     # Each rank would compile Numba's kernels anew, for seconds a dtype and padding mode.
-    registry.ROUTES = [route for route in registry.ROUTES if route.name == "torch"]
+    select.ROUTES = [route for route in select.ROUTES if route.name == "torch"]
     dist.init_process_group(
         "gloo", init_method=store.as_uri(), rank=rank, world_size=PROCESSES, timeout=PATIENCE
     )

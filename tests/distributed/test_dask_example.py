@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import convolt
-from convolt.algorithms.filters import registry
-from convolt.problems.window import PADDING_MODES
+from convolt.core.geometry import PADDING_MODES
+from convolt.filters import select
 
 dask = pytest.importorskip("dask")
 
@@ -18,7 +18,7 @@ dask = pytest.importorskip("dask")
 def run_example(tmp_path, monkeypatch):
     """Blurs the file that `saved` wrote, with the given options."""
     # Numba would compile for seconds a dtype and padding mode.
-    monkeypatch.setattr(registry, "ROUTES", [r for r in registry.ROUTES if r.name == "torch"])
+    monkeypatch.setattr(select, "ROUTES", [r for r in select.ROUTES if r.name == "torch"])
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/dask_blur.py"))["main"]
 
     def run(options, target="target.npy"):

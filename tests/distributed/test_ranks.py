@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from convolt.problems.window import PADDING_MODES
+from convolt.core.geometry import PADDING_MODES
 from distributed import rank_checks as checks
 
 on_two_and_three = pytest.mark.parametrize("ranks", [2, 3])

@@ -1,9 +1,9 @@
 import pytest
 
-from convolt.functional import window_calls
+from convolt.pooling import call
 
 
 @pytest.fixture(autouse=True)
 def _pooling_as_on_a_gpu(monkeypatch):
     """On a CPU, the usual pooling may go to torch before it reaches our operators."""
-    monkeypatch.setattr(window_calls, "_leaves_to_torch", lambda *_: False)
+    monkeypatch.setattr(call, "_leaves_to_torch", lambda *_: False)

@@ -51,7 +51,7 @@ from torch.utils import flop_counter
 assert torch.ops.convolt.convolution in flop_counter.flop_registry
 
 seen = []
-convolt.ops.after_import.after_import(flop_counter.__name__, seen.append)
+convolt.compat.after_import.after_import(flop_counter.__name__, "a test", seen.append)
 assert seen == [flop_counter]
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import convolt
-from convolt.ops import library
+from convolt.core import library
 from ecosystem.models import small_model
 
 pytest.importorskip("onnxscript")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from convolt import cli
+from convolt.tools import cli
 
 ROOT = Path(__file__).parents[2]
 OPTIONAL = ("PIL", "cv2", "matplotlib", "numba", "rich", "scipy", "tifffile", "triton", "typer")

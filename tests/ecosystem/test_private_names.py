@@ -73,7 +73,7 @@ def test_inductor_imports_without_our_pass():
     script = """
 import sys, pytest, convolt
 sys.modules["convolt.compat.inductor"] = None
-with pytest.warns(UserWarning, match="without convolt.ops.padding_pass"):
+with pytest.warns(UserWarning, match="without its padding pass"):
     import torch._inductor.fx_passes.post_grad
 """
     run(script)

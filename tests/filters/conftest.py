@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from convolt.algorithms.filters import registry
-from convolt.algorithms.filters.registry import ROUTES
-from convolt.runtime.devices import describe
+from convolt.core.devices import describe
+from convolt.filters import select
+from convolt.filters.problem import FilterProblem
+from convolt.filters.select import ROUTES
 
 
 @pytest.fixture
@@ -13,9 +14,9 @@ def force_route(monkeypatch, device):
     def force(name):
         (route,) = [route for route in ROUTES if route.name == name]
         where = torch.device("cpu") if name == "numba" else device
-        if objection := route.why_not(describe(where)):
+        if objection := route.why_not(FilterProblem(None, device=describe(where))):
             pytest.skip(objection)
-        monkeypatch.setattr(registry, "ROUTES", (route,))
+        monkeypatch.setattr(select, "ROUTES", (route,))
         return where
 
     return force
@@ -31,5 +32,5 @@ def on_each_route(request, force_route):
 def on_a_quick_route(monkeypatch, device):
     """The device, with its default route unless that is Triton's interpreter."""
     if device.type == "cpu":
-        monkeypatch.setattr(registry, "ROUTES", [r for r in ROUTES if r.name == "torch"])
+        monkeypatch.setattr(select, "ROUTES", [r for r in ROUTES if r.name == "torch"])
     return device

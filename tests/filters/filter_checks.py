@@ -2,7 +2,7 @@
 
 import torch
 
-from convolt.reference import filters as reference
+from convolt.filters import reference
 
 MODES = ["zeros", "reflect", "symmetric", "replicate", "circular"]
 

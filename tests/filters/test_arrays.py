@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convolt
-from api.checks import raises
+from convolution.api.checks import raises
 
 pytestmark = pytest.mark.usefixtures("on_a_quick_route")
 

@@ -12,19 +12,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from convolt.algorithms.filters import numba_route
-from convolt.algorithms.filters.base import DTYPES, Filtering, Windows
-from convolt.algorithms.filters.batches import Batch
-from convolt.algorithms.filters.numba_route import NumbaRoute
-from convolt.problems.device import Device
-from convolt.problems.window import PADDING_MODES
-from convolt.reference.filters import gaussian_window, rounded, separable_filter
-from convolt.runtime.pages import prefer_huge_pages
-from convolt.runtime.threads import share
+from convolt.core.devices import Device
+from convolt.core.geometry import PADDING_MODES
+from convolt.filters import cpu as numba_route
+from convolt.filters.cpu import NumbaRoute
+from convolt.filters.problem import DTYPES, Batch, Filtering, Windows
+from convolt.filters.reference import gaussian_window, rounded, separable_filter
+from convolt.runtime.threads import prefer_huge_pages, share
 
 numba = pytest.importorskip("numba")
 
-from convolt.kernels.cpu import launch  # noqa: E402
+from convolt.device.cpu import launch  # noqa: E402
+from convolt.filters.problem import FilterProblem  # noqa: E402
 
 ROUTE = NumbaRoute()
 IDENTITY = torch.ones(1)
@@ -315,7 +314,7 @@ def test_a_new_process_imports_numba_late_and_compiles_nothing():
     script = f"""
 import runpy, sys
 sys.path[:] = {sys.path!r}
-import convolt.algorithms.filters.numba_route
+import convolt.filters.cpu
 assert "numba" not in sys.modules
 tests = runpy.run_path({__file__!r})
 with tests["numba"].core.event.install_recorder("numba:run_pass") as passes:
@@ -337,7 +336,7 @@ def test_huge_pages_are_asked_for_only_where_most_is_written(written_bytes, is_a
 
 def test_refusals_give_the_way_out(monkeypatch):
     cpu, gpu = (Device(torch.device(kind), kind) for kind in ("cpu", "cuda"))
-    assert ROUTE.why_not(cpu) is None
-    assert "cuda" in ROUTE.why_not(gpu)
+    assert ROUTE.why_not(FilterProblem(None, device=cpu)) is None
+    assert "cuda" in ROUTE.why_not(FilterProblem(None, device=gpu))
     monkeypatch.setattr(numba_route, "has_numba", lambda: False)
-    assert "convolt[cpu]" in ROUTE.why_not(cpu)
+    assert "convolt[cpu]" in ROUTE.why_not(FilterProblem(None, device=cpu))

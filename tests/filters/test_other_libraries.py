@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.reference import filters as reference
+from convolt.filters import reference
 from filters.filter_checks import MODES, assert_matches, random
 
 ndimage = pytest.importorskip("scipy.ndimage")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convolt
-from api.checks import raises
+from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, expected, random
 
 pytestmark = pytest.mark.usefixtures("on_a_quick_route")

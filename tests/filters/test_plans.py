@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import convolt
-from api.checks import raises
-from convolt.planning import filters as planning
-from convolt.runtime.devices import describe
+from convolt.core.devices import describe
+from convolt.filters import select as planning
+from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, random
 
 
@@ -31,7 +31,7 @@ def test_a_plan_runs_on_new_data(on_each_route):
     old, new = ([random(shape, on_each_route) for shape in shapes] for _ in range(2))
     plan = convolt.plan(convolt.gaussian_blur, old, 3, [[0.5], [1]])
     assert plan.output_shape == shapes
-    assert f"{plan.algorithm}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
+    assert f"{plan.algorithm:<6}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
     assert bool(plan.builds) == (plan.algorithm == "triton" and old[0].is_cuda)
     assert_matches(plan(new)[1], blurred(new[1], "HW", [1, 1], [3, 3]))
     plan(new, sigma=[[2], [1]], out=old)
@@ -45,7 +45,7 @@ def test_a_plan_refuses_other_samples(on_a_quick_route):
     assert ("numba   does not apply: needs the CPU" in repr(plan)) == x.is_cuda
     with raises(ValueError, "input is (5, 4)", "made for (4, 5)"):
         plan(x.T)
-    with raises(ValueError, "not one array"):
+    with raises(ValueError, "does not bring input (4, 5)"):
         plan([x])
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import convolt
-from convolt.algorithms.filters import torch_route
-from convolt.algorithms.filters.base import DTYPES
-from convolt.planning.filters import choose_route
+from convolt.filters import torch_ops
+from convolt.filters.problem import DTYPES
+from convolt.filters.select import choose_route
 from filters.filter_checks import MODES, assert_matches, blurred, expected, random
 
 SIZES = {"N": 2, "F": 2, "C": 3, "D": 4, "H": 5, "W": 7}
@@ -208,7 +208,7 @@ def test_a_long_box_does_not_drift_on_the_torch_route(length, force_route):
 @pytest.mark.parametrize("layout", ["NFW", "NHWC", "NDHW"])
 def test_the_torch_route_works_in_blocks(layout, force_route, monkeypatch):
     for budget in ("_CPU_BLOCK_CELLS", "_DEVICE_BLOCK_CELLS"):
-        monkeypatch.setattr(torch_route, budget, 5)
+        monkeypatch.setattr(torch_ops, budget, 5)
     x = random([SIZES[letter] for letter in layout], force_route("torch"))
     windows = [torch.randn(6) for letter in layout if letter in "DHW"]
     assert_matches(

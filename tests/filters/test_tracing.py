@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import convolt
-from api.checks import assert_same_step, raises
+from convolution.api.checks import assert_same_step, raises
 from filters.filter_checks import random
 
 pytestmark = pytest.mark.usefixtures("on_a_quick_route")

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from convolt.algorithms.filters.base import DTYPES, Filtering, Windows
-from convolt.algorithms.filters.batches import AXES, CHANNEL, FRAME, SAMPLE, Batch
-from convolt.algorithms.filters.triton_route import TritonRoute
-from convolt.problems.window import PADDING_MODES
-from convolt.reference import filters as reference
+from convolt.core.geometry import PADDING_MODES
+from convolt.filters import reference
+from convolt.filters.problem import AXES, CHANNEL, DTYPES, FRAME, SAMPLE, Batch, Filtering, Windows
+from convolt.filters.select import TritonRoute
 
 GUARD = 100  # the value around every target
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-6, torch.float64: 1e-13}

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import convolt
-from api.checks import raises
-from convolt.algorithms.filters.base import CONVERTED_DTYPES
+from convolt.filters.problem import CONVERTED_DTYPES
+from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, expected
 
 WIDE = [np.uint32, np.int64, np.uint64]

@@ -1,20 +1,12 @@
 import pytest
 
-from convolt.planning import copies, deform, filters, windows
-from convolt.problems.device import Device
+from convolt.core.devices import describe
 
 
 @pytest.fixture
-def quick_routes(device, monkeypatch):
+def quick_routes(monkeypatch, fresh_plans):
     """Leaves out the interpreter, which is slow and cannot serve several threads."""
-
-    def forget():
-        for cached in (copies._program, deform._record, windows._choose):
-            cached.cache_clear()
-
-    if device.type == "cpu":
-        for module in (copies, deform, filters, windows):
-            monkeypatch.setattr(module, "describe", lambda device: Device(device, device.type))
-    forget()
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    describe.cache_clear()
     yield
-    forget()
+    describe.cache_clear()

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import convolt
-from convolt.algorithms import vendor
-from convolt.bench.switches import switched
+from convolt.compat import private
+from convolt.tools.bench.switches import switched
 
 pytestmark = pytest.mark.usefixtures("quick_routes")
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -55,7 +55,7 @@ def test_onednn_gets_16_bits_only_on_a_processor_where_it_takes_them(monkeypatch
     seen, convolution = [], torch.convolution
     monkeypatch.setattr(torch, "convolution", lambda *a: seen.append(a[0].dtype) or convolution(*a))
     for size, takes in ((301, False), (302, True)):  # sizes that no other test has planned
-        monkeypatch.setattr(vendor, "onednn_takes", lambda _, takes=takes: takes)
+        monkeypatch.setattr(private, "onednn_has", lambda _, takes=takes: takes)
         with convolt.options(algorithm="vendor"):
             convolt.conv(torch.ones(size, 1, 1).bfloat16(), torch.ones(1, 1, 1).bfloat16())
     assert seen == [torch.float32, torch.bfloat16]

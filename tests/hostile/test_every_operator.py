@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import convolt
-from api.checks import raises
+from convolution.api.checks import raises
 
 pytestmark = pytest.mark.usefixtures("quick_routes")
 
@@ -135,7 +135,7 @@ threading.Thread(target=late).start()
 
 def test_importing_starts_nothing():
     heavy = {"triton", "numba", "filelock", "platformdirs", "typer", "torch._dynamo"}
-    heavy |= {"convolt.algorithms.registry", "convolt.planning.choice", "convolt.runtime.compiler"}
+    heavy |= {"convolt.convolution.select", "convolt.runtime.compiler", "sympy"}
     script = f"""
 import sys, torch
 before = set(sys.modules)

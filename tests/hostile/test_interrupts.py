@@ -30,7 +30,7 @@ def interrupting(module):
         signal.setitimer(signal.ITIMER_REAL, 1e-6)
         sum(range(100_000))
     return hook(module)
-from convolt.kernels.cpu.compiler import cpu_target
+from convolt.device.cpu.compiler import cpu_target
 engine = cpu_target.target_context.codegen()._engine
 engine.set_object_cache(codegen.CPUCodeLibrary._object_compiled_hook, interrupting)
 try:

@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import convolt
-from convolt.check.convolutions import convolution
-from convolt.check.draws import draw_operand, draw_size, draw_window, padding_of
-from convolt.check.operators import OPERATORS
-from convolt.runtime.devices import describe
-from convolt.runtime.guarded import Guarded
+from convolt.core.devices import describe
+from convolt.core.reference import Guarded
+from convolt.tools.check.convolutions import convolution
+from convolt.tools.check.draws import draw_operand, draw_size, draw_window, padding_of
+from convolt.tools.check.operators import OPERATORS
 
 
 def as_dice(random):
@@ -36,13 +36,15 @@ def examples(count):
 
 
 def guarded(random, shape, device, *, written=False):
-    operand = draw_operand(random, tuple(shape), last=random.random() < 0.5, written=written)
-    return Guarded(operand, torch.float64, device)
+    operand = draw_operand(
+        random, tuple(shape), torch.float64, last=random.random() < 0.5, written=written
+    )
+    return Guarded(operand, device)
 
 
 def filled(random, shape, device):
     holder = guarded(random, shape, device)
-    holder.cells.copy_(torch.randn(holder.cells.shape))
+    holder.elements.copy_(torch.randn(holder.elements.shape))
     return holder.tensor
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.functional import window_calls
+from convolt.pooling import call
 
 NAMES = [
     f"{name}{rank}d"
@@ -39,7 +39,7 @@ def outcome(function, sample):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", NAMES)
 def test_results_and_gradients_are_torchs(name, device, monkeypatch):
-    monkeypatch.setattr(window_calls, "_leaves_to_torch", lambda *_: False)
+    monkeypatch.setattr(call, "_leaves_to_torch", lambda *_: False)
     samples = list(operator(name).sample_inputs(device, torch.float64, requires_grad=True))
     assert samples
     for sample in samples[:: 1 if len(samples) <= MOST_SAMPLES else STEP]:

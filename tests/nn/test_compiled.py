@@ -15,8 +15,10 @@ from torch._inductor.utils import run_and_get_code
 from torch.export.experimental import _export_forward_backward
 
 import convolt
-from convolt.planning import compiling
-from convolt.planning.tasks import is_channels_last
+from convolt.convolution import compiled as compiling
+from convolt.core import tracing
+from convolt.core.tracing import is_free_to_choose
+from convolt.core.views import is_channels_last
 from nn.layer_checks import assert_matches, in_float64
 from nn.test_accelerate import build
 from nn.test_deferred_padding import Cached
@@ -27,10 +29,11 @@ COPIES = {torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default}
 
 @pytest.fixture(autouse=True)
 def _as_on_a_measured_gpu(monkeypatch):
-    is_free = compiling.is_free_to_choose
+    is_free = is_free_to_choose
     constant = torch.compiler.assume_constant_result
     on_gpu = constant(lambda _, options: is_free(torch.device("cuda"), options))
-    monkeypatch.setattr(compiling, "is_free_to_choose", on_gpu)
+    for module in (compiling, tracing):
+        monkeypatch.setattr(module, "is_free_to_choose", on_gpu)
     monkeypatch.setattr(compiling, "is_measured", constant(lambda _: True))
     torch.compiler.reset()
 

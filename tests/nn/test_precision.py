@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
+from convolt.convolution import quantize
 from convolt.nn import acceleration
-from convolt.planning import quantize
 from nn.layer_checks import WRITES, assert_matches, in_float64, reloaded
 
 pytestmark = pytest.mark.usefixtures("quantizing_always_pays")

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._pytree import tree_map_only
 
 import convolt
-from convolt.functional.calls import call
+from convolt.convolution.call import call
 from nn.layer_checks import our_passes
 from nn.test_accelerate import Standardised
 from nn.test_fuse import norm

@@ -9,7 +9,7 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ MISSING: list[str] = []
 
 _Question = Callable[[], bool]
 _Scope = Callable[..., AbstractContextManager[object]]
+_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def absence() -> str:
@@ -57,19 +61,24 @@ def _required(name: str) -> Any:
 cudnn_enabled: _Question = optional(
     "torch._C:_get_cudnn_enabled", lambda: torch.backends.cudnn.enabled
 )
+
 cudnn_deterministic: _Question = optional(
     "torch._C:_get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic
 )
+
 onednn_enabled: _Question = optional(
     "torch._C:_get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled
 )
+
 deterministic: _Question = optional(
     "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
+
 autocast_enabled: _Question = optional(
     "torch._C:_is_any_autocast_enabled",
     lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
 )
+
 float32_precision: Callable[[str, str], str] = _required("torch._C:_get_fp32_precision_getter")
 
 
@@ -91,28 +100,38 @@ def onednn_has(dtype: torch.dtype) -> bool:
 # Devices and the profiler. Builds without CUDA lack the first two.
 
 current_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+
 current_stream: Callable[[int], int] = optional(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+
 # A range with a name and inputs, since the profiler would not see calls that skip the dispatcher.
 # Unlike `record_function`, it costs next to nothing unobserved.
 profiled: Callable[[str, Sequence[Tensor | None]], AbstractContextManager[object]] = optional(
     "torch._C:_profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
 )
 
+
 # What intercepts calls.
 
 dispatch_modes: Callable[[], int] = _required("torch._C:_len_torch_dispatch_stack")
+
 in_function_mode: _Question = _required("torch._C:_is_torch_function_mode_enabled")
+
 function_modes: Callable[[], list[Any]] = _required(
     "torch.overrides:_get_current_function_mode_stack"
 )
+
 in_transform: _Question = _required("torch._C:_are_functorch_transforms_active")
+
 in_jit_trace: _Question = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+
 _compile_context: Callable[[], object] = optional("torch._guards:CompileContext.try_get", bool)
+
 _required("torch.compiler:_is_exporting_flag")
+
 _required("torch.autograd.forward_ad:_current_level")
-_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
 for _hooks in _GLOBAL_HOOKS:
     _required(f"torch.nn.modules.module:_global_{_hooks}")
 
@@ -147,17 +166,25 @@ if TYPE_CHECKING:
 else:
     ConvNd = torch.nn.Conv1d.__base__
 
+
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")
+
 FunctionalTensor: type = _required("torch._subclasses.functional_tensor:FunctionalTensor")
+
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
+
 has_storage: Callable[[Tensor], bool] = _required("torch._C:_has_storage")
+
 is_zero_tensor: Callable[[Tensor], bool] = _required("torch:Tensor._is_zerotensor")
+
 is_view: Callable[[Tensor], bool] = optional("torch:Tensor._is_view", lambda _: True)
+
 is_dense: Callable[[Tensor], bool] = optional(
     "torch._prims_common:is_non_overlapping_and_dense_or_false", lambda _: False
 )
+
 unflatten_like: Callable[[Tensor, list[Tensor]], list[Tensor]] = _required(
     "torch._C:_nn.unflatten_dense_tensors"
 )
@@ -173,20 +200,55 @@ def with_fixed_strides(tensor: Tensor) -> Tensor:
 # Derivatives that hold under every transform.
 
 SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
+
 compiled_autograd_key = optional("torch.autograd:Function._compiled_autograd_key", None)
+
 single_level_functions: _Scope = _required(
     "torch._functorch.utils:enable_single_level_autograd_function"
 )
+
 below_autograd: _Scope = _required("torch._C:_AutoDispatchBelowAutograd")
+
 below_views: _Scope = _required("torch._C:_AutoDispatchBelowADInplaceOrView")
+
 keys_after_autograd = _required("torch._C:_after_autograd_keyset")
+
 tangents_enabled: _Question = _required("torch._C:_is_fwd_grad_enabled")
+
 set_tangents_enabled: _Scope = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+
 unpack_dual: Callable[[Tensor, int], tuple[Tensor, Tensor | None]] = _required("torch:_unpack_dual")
+
 _parse_key = _required("torch._C:_dispatch_key_parse")
+
 _excluding_keys: _Scope = _required("torch._C:_ExcludeDispatchKeyGuard")
 
 
 def outside_batched_gradients() -> AbstractContextManager[object]:
     """They forbid random numbers, as in `jacobian(vectorize=True)`."""
     return _excluding_keys(torch.DispatchKeySet(_parse_key("VmapMode")))
+
+
+def traced_only_inline(function: Function) -> Function:
+    """Dynamo traces it within a caller, but never compiles it, or what it calls, on its own.
+
+    That is how torch's layers are treated. Otherwise, once Dynamo has given up on a caller, it
+    makes a graph of each function beneath, down to our launcher. Unlike `torch.compiler.disable`
+    this breaks no graph, adds no frame and does not import Dynamo.
+    """
+    with contextlib.suppress(AttributeError, TypeError):  # then there are only more graphs
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_to_dynamo(function: Function) -> Function:
+    """What `torch.compiler.assume_constant_result` does, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def core_library() -> str:
+    """The path of the library through which torch's OpenMP can be found."""
+    return torch._C.__file__

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from convolt import functional
+from convolt.convolution import api
+from convolt.convolution.call import FORMS, check_broadcasts
+from convolt.convolution.request import Settings, read_request
+from convolt.core.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
+from convolt.core.dtypes import LARGEST
+from convolt.core.foreign import is_foreign, to_tensors
+from convolt.core.geometry import Shape
+from convolt.core.layouts import Layout
 from convolt.distributed.partition import Axis, Piece, Sides, shard_of
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
 from convolt.distributed.sliding import eager_only, slide
-from convolt.functional.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
-from convolt.functional.calls import FORMS
-from convolt.functional.epilogues import check_broadcasts
-from convolt.functional.layouts import Layout
-from convolt.functional.requests import Settings, read_request
-from convolt.planning.tasks import Shape
-from convolt.problems.epilogue import LARGEST
-from convolt.runtime.foreign import is_foreign, to_tensors
 
 
 @eager_only
@@ -95,7 +94,7 @@ def conv(
             modes[index] = "zeros"
         if residual is not None:
             residual = _residual_of(piece, residual, residual_outputs, shape, dim)
-        result = functional.conv(
+        result = api.conv(
             cells,
             stride=window.stride,
             padding=tuple(widths),

@@ -7,16 +7,16 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from convolt.core.arguments import PaddingMode
+from convolt.core.dispatch import is_intercepted
+from convolt.core.layouts import Layout
+from convolt.core.options import current_options
 from convolt.distributed.partition import Axis, Piece, Sides
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
 from convolt.distributed.sliding import eager_only, slide
-from convolt.functional.arguments import PaddingMode
-from convolt.functional.filter_calls import FilterCall, stage_filter
-from convolt.functional.filters import Values
-from convolt.functional.layouts import Layout
-from convolt.ops.filters import filter_samples
-from convolt.ops.routing import is_intercepted
-from convolt.planning.options import current_options
+from convolt.filters.api import Values
+from convolt.filters.call import FilterCall, stage_filter
+from convolt.filters.op import filter_samples
 
 
 @eager_only

@@ -8,7 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from convolt.planning.cache import CAPACITY
+from convolt.core.plans import CAPACITY
 
 _T = TypeVar("_T")
 

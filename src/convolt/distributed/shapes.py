@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from convolt.core.geometry import Shape
 from convolt.distributed.partition import shard_of
-from convolt.planning.tasks import Shape
 
 
 def check_shards(tensors: Mapping[str, tuple[DTensor, int]], group: dist.ProcessGroup) -> None:

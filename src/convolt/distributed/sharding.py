@@ -10,10 +10,11 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from convolt.core import outputs
+from convolt.core.geometry import Shape
+from convolt.core.layouts import Layout
+from convolt.core.views import is_channels_last
 from convolt.distributed import shapes
-from convolt.functional import outputs
-from convolt.functional.layouts import Layout
-from convolt.planning.tasks import Shape, is_channels_last
 
 
 @dataclass(frozen=True)

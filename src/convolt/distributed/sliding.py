@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from convolt.core.dispatch import is_transformed
 from convolt.distributed.halos import Exchange, Receive, Send, cut
 from convolt.distributed.partition import Axis, Piece, partition
 from convolt.distributed.sharding import Sharding
-from convolt.ops.routing import is_transformed
 
 # From a piece, its cells, and the operands as keywords, to exactly the piece's outputs.
 Operator = Callable[..., Tensor]

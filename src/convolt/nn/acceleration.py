@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch.nn import Module
 
 from convolt.compat import private
-from convolt.functional.layers import check_precision
+from convolt.core.devices import check_precision
 from convolt.nn.classes import (
     accelerated_class,
     can_accelerate,

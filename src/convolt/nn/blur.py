@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convolt.functional.arguments import PaddingMode
-from convolt.functional.filters import Samples, Values, gaussian_blur
+from convolt.core.arguments import PaddingMode
+from convolt.filters.api import Samples, Values, gaussian_blur
 
 
 class GaussianBlur(torch.nn.Module):

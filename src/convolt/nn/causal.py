@@ -10,8 +10,10 @@ import inspect
 import torch
 from torch import Tensor
 
-from convolt.functional import arguments
-from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.core import arguments
+from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis, check_alike
+from convolt.core.dispatch import any_subclass, autocast_dtype
+from convolt.memory_order.api import reorder
 from convolt.nn.conv import CALL, Conv1d, Conv3d, _Conv
 from convolt.nn.eager import is_watched
 from convolt.nn.layer_calls import (
@@ -21,9 +23,6 @@ from convolt.nn.layer_calls import (
     result_is_channels_last,
 )
 from convolt.nn.stock_code import read_call
-from convolt.ops.reorder import reorder
-from convolt.ops.routing import any_subclass, autocast_dtype
-from convolt.planning.tasks import check_alike
 
 
 class _Stream:

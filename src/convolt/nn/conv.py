@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from convolt.compat import private
-from convolt.compat.dynamo import traced_only_inline
-from convolt.functional import arguments
-from convolt.functional.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.compat.private import traced_only_inline
+from convolt.core import arguments
+from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis
 from convolt.nn.layer_calls import Call
 from convolt.nn.redirect import convolve_or_hand_over
 from convolt.nn.routing import convolve, wants_channels_last

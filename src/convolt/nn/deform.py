@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from convolt.compat import private
-from convolt.functional import arguments, to_channels_last
-from convolt.functional.arguments import Padding, PerAxis
-from convolt.functional.deform import call_deform
+from convolt.core import arguments
+from convolt.core.arguments import Padding, PerAxis
+from convolt.deform.api import call_deform
+from convolt.memory_order.api import to_channels_last
 from convolt.nn.routing import wants_channels_last
 
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")

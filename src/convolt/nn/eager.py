@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode
-from convolt.ops.routing import in_foreign_mode
+from convolt.core.dispatch import in_foreign_mode
 
 _TENSORS = (Tensor, Parameter)
 

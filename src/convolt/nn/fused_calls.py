@@ -6,8 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from convolt.functional.layers import is_like_result, layer_conv_transpose
-from convolt.functional.torch_orders import lies_last
+from convolt.convolution.call import is_like_result, layer_conv_transpose
+from convolt.core.dispatch import is_subclass
+from convolt.core.dtypes import FLOATS
+from convolt.core.epilogue import Norm
+from convolt.core.views import lies_last
 from convolt.nn.eager import is_plain_tensor
 from convolt.nn.layer_calls import (
     Call,
@@ -17,8 +20,6 @@ from convolt.nn.layer_calls import (
     result_is_channels_last,
 )
 from convolt.nn.routing import wants_channels_last
-from convolt.ops.routing import is_subclass
-from convolt.problems.epilogue import FLOATS, Norm
 
 
 def run_fused(

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from convolt.functional import arguments
-from convolt.functional.calls import layer_is_last
-from convolt.functional.layers import layer_conv, quantized, quantized_weight, quantizing_pays
+from convolt.convolution.call import layer_conv, layer_is_last
+from convolt.convolution.quantize import quantized, quantizing_pays
+from convolt.core import arguments
+from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
+from convolt.core.epilogue import Norm
+from convolt.core.views import is_channels_last
 from convolt.nn.routing import convolve, wants_channels_last
-from convolt.ops.routing import any_subclass, autocast_dtype, records_derivatives
-from convolt.planning.tasks import is_channels_last
-from convolt.problems.epilogue import Norm
 
 # Set on a layer by `accelerate(precision=...)`, to a key of `PRECISIONS`. Pickles hold this name.
 PRECISION = "_convolt_precision"
@@ -115,7 +115,7 @@ def _convolve_quantized(
     activation: str | None,
 ) -> Tensor:
     dtype = PRECISIONS[getattr(layer, PRECISION)]
-    weight, weight_scale = quantized_weight(call.weight, dtype)
+    weight, weight_scale = quantized(call.weight, None, None, dtype)
     cells, scale = quantized(call.input, history, weight_scale, dtype)
     padding = call.padding
     if history is not None:  # which is now part of the cells

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.nn import Module
 
+from convolt.core.dispatch import in_foreign_mode
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.eager import is_eager, is_inference, is_watched
 from convolt.nn.plain_code import FOREIGN, attribute_values, plain_value, read_forward
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
 from convolt.nn.stock_code import Stock, all_hold
-from convolt.ops.routing import in_foreign_mode
 
 
 def subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any]:

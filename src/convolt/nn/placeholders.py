@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from convolt.functional.torch_orders import lies_last, pad_keeps_order
-from convolt.ops.routing import records_derivatives, runs_directly
-from convolt.runtime.devices import describe
+from convolt.core.devices import describe
+from convolt.core.dispatch import records_derivatives, runs_directly
+from convolt.core.torch_ops import pad_keeps_order
+from convolt.core.views import lies_last
 
 Pairs = tuple[tuple[int, int], ...]
 

@@ -9,13 +9,12 @@ from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from convolt.compat import private
-from convolt.compat.dynamo import traced_only_inline
-from convolt.functional import arguments
-from convolt.functional.subclasses import CONVOLUTIONS, TRANSPOSED, taken_over
+from convolt.compat.private import traced_only_inline
+from convolt.core import arguments
+from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, taken_over
 from convolt.nn.layer_calls import Call, convolve_batch, convolve_layer, result_is_channels_last
 from convolt.nn.placeholders import Padded, Placeholders
 from convolt.nn.routing import SHARED_DTYPES, convolve, wants_channels_last
-from convolt.ops.routing import any_subclass
 
 # Ranks by function
 _CONVOLUTIONS: dict[Callable[..., Any], int] = {f: i + 1 for i, f in enumerate(CONVOLUTIONS)}

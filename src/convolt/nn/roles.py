@@ -8,11 +8,11 @@ from torch import nn
 from torch.fx import Node
 from torch.nn import Module, functional
 
+from convolt.core.dispatch import any_subclass
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.eager import is_watched
 from convolt.nn.stock_code import read_call, read_names, read_stock
 from convolt.nn.tracing import apply_operator, truth_of
-from convolt.ops.routing import any_subclass
 
 
 class Role(NamedTuple):

@@ -9,8 +9,9 @@ from torch.fx import Proxy
 from torch.nn import Module
 from torch.overrides import handle_torch_function
 
-from convolt import functional
-from convolt.compat.dynamo import traced_only_inline
+from convolt.compat.private import traced_only_inline
+from convolt.convolution import api
+from convolt.memory_order.api import to_channels_last
 
 # Set on a layer by `accelerate(channels_last=True)`. Pickles hold this name.
 CHANNELS_LAST = "_convolt_channels_last"
@@ -18,11 +19,11 @@ CHANNELS_LAST = "_convolt_channels_last"
 # In others torch's rules are not ours: it truncates a mean of integers, and sums int8 in int8.
 SHARED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_DROP_INS = (functional.conv1d, functional.conv2d, functional.conv3d)
+_DROP_INS = (api.conv1d, api.conv2d, api.conv3d)
 _TRANSPOSED_DROP_INS = (
-    functional.conv_transpose1d,
-    functional.conv_transpose2d,
-    functional.conv_transpose3d,
+    api.conv_transpose1d,
+    api.conv_transpose2d,
+    api.conv_transpose3d,
 )
 
 
@@ -36,9 +37,10 @@ def convolve(
 ) -> Tensor:
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
     if is_dynamo_compiling():
-        from convolt.functional import compiled_layers
+        from convolt.convolution import compiled as compiled_layers
+        from convolt.core.tracing import may_use_inductor
 
-        if compiled_layers.applies(input, rank, *args[:2]):
+        if may_use_inductor(input, rank, *args[:2]):
             compiled: Any = compiled_layers.conv_transpose if transposed else compiled_layers.conv
             result: Tensor = compiled(channels_last, input, *args, **kwargs)
             return result
@@ -47,6 +49,6 @@ def convolve(
         return handle_torch_function(convolve, (input,), *kind, input, *args, **kwargs)
     if channels_last and input.dim() == rank + 2:
         # The drop-ins keep to torch's memory order, which has no channels-last in 1-D.
-        general = functional.conv_transpose if transposed else functional.conv
-        return general(functional.to_channels_last(input), *args, **kwargs)
+        general = api.conv_transpose if transposed else api.conv
+        return general(to_channels_last(input), *args, **kwargs)
     return (_TRANSPOSED_DROP_INS if transposed else _DROP_INS)[rank - 1](input, *args, **kwargs)

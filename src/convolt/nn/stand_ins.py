@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from convolt.compat.dynamo import traced_only_inline
+from convolt.compat.private import traced_only_inline
+from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.nn.conv import CALL
 from convolt.nn.own_forwards import with_own_code
 from convolt.nn.redirect import RedirectConvolutions
 from convolt.nn.routing import SHARED_DTYPES
 from convolt.nn.stock_code import Stock, read_stock
-from convolt.ops.routing import any_subclass, in_foreign_mode
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
 

@@ -8,13 +8,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from convolt import functional
-from convolt.compat.dynamo import traced_only_inline
-from convolt.functional.window_requests import rank_of
+from convolt.compat.private import traced_only_inline
 from convolt.nn.routing import wants_channels_last
+from convolt.patches.api import fold, unfold
+from convolt.pooling import api
+from convolt.sliding.problem import rank_of
 
-_MAX_POOLS = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
-_AVG_POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
+_MAX_POOLS = (api.max_pool1d, api.max_pool2d, api.max_pool3d)
+_AVG_POOLS = (api.avg_pool1d, api.avg_pool2d, api.avg_pool3d)
 
 
 def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -25,17 +26,18 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 @traced_only_inline
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
     if rank == 2 and is_dynamo_compiling():
-        from convolt.functional import compiled_layers
+        from convolt.core.tracing import may_use_inductor
+        from convolt.pooling.call import pool_by_torch
 
-        if compiled_layers.applies(input, rank):
-            result = compiled_layers.pool_by_torch(is_max, input, *settings)
+        if may_use_inductor(input, rank):
+            result = pool_by_torch(is_max, input, *settings)
             if result is not None:
                 return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         return handle_torch_function(_pool, (input,), is_max, rank, channels_last, input, *settings)
     pool: Any = (_MAX_POOLS if is_max else _AVG_POOLS)[rank - 1]
     if channels_last and input.dim() == rank + 2:  # the drop-ins keep to torch's memory order
-        pool = functional.max_pool if is_max else functional.avg_pool
+        pool = api.max_pool if is_max else api.avg_pool
     return pool(input, *settings)
 
 
@@ -113,7 +115,7 @@ def _unfold(input: Tensor, *window: Any) -> Tensor:
     window = _with_tuples(window)
     rank = rank_of(*window)
     layout = "C" + "DHW"[-rank:] if input.dim() == rank + 1 else None
-    return functional.unfold(input, *window, layout=layout)
+    return unfold(input, *window, layout=layout)
 
 
 def _fold(input: Tensor, *settings: Any) -> Tensor:
@@ -121,7 +123,7 @@ def _fold(input: Tensor, *settings: Any) -> Tensor:
         return handle_torch_function(_fold, (input,), input, *settings)
     settings = _with_tuples(settings)
     layout = "C" + "DHW"[-rank_of(*settings) :] if input.dim() == 2 else None
-    return functional.fold(input, *settings, layout=layout)
+    return fold(input, *settings, layout=layout)
 
 
 class Unfold(torch.nn.Unfold):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from convolt.runtime.view import INT32_LIMIT, View
+from convolt.core.views import INT32_LIMIT, View
 
 _TYPE_NAMES = {
     torch.float16: "fp16",

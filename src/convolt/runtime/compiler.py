@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from threading import Thread
 from typing import Any, NamedTuple
 
-from convolt.problems.device import Device
+from convolt.compat.int8_products import MARK, fp8_products_as_int8
+from convolt.core.devices import Device
+from convolt.core.failures import KernelError, attempting
 from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
-from convolt.runtime.failures import KernelError, attempting
-from convolt.runtime.int8_products import MARK, fp8_products_as_int8
 
 _REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
 _RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
@@ -28,18 +28,23 @@ _failures: dict["KernelBuild", tuple[str, str]] = {}  # which would take as long
 class Resources(NamedTuple):
     warps: int = 4
     stages: int = 1  # of a loop's pipeline of loads; fewer if shared memory runs out
-    resident: int = 1  # programs that must fit a processor together
+    blocks_per_sm: int = 1  # programs that must fit a processor together
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """For `config_name`."""
+        return {"warps": self.warps, "stages": self.stages, "blocks_per_sm": self.blocks_per_sm}
 
     @property
     def registers(self) -> int | None:
         """The most that a thread may use, where that is less than the hardware's own limit."""
-        share = _REGISTERS // (32 * self.warps * self.resident) // 8 * 8
+        share = _REGISTERS // (32 * self.warps * self.blocks_per_sm) // 8 * 8
         return share if share < 256 else None
 
     def shared_bytes(self, device: Device) -> int:
         """The most shared memory that a program may use."""
         reserved = _RESERVED_SHARED_BYTES
-        return (device.shared_bytes + reserved) // self.resident - reserved
+        return (device.shared_bytes + reserved) // self.blocks_per_sm - reserved
 
     def fitted(self, device: Device, stage_bytes: int, other_bytes: int = 0) -> "Resources":
         """With no more stages than shared memory holds."""
@@ -114,53 +119,26 @@ def compile_kernel(build: KernelBuild) -> Any:
 
 
 def _compiled(build: KernelBuild) -> Any:
-    import triton
+    from convolt.compat import triton
 
-    from convolt.compat.triton import GPUTarget
-
-    _hash_callees_first(build.kernel)
-    source = _source(build)
+    source = triton.source_of(build.kernel, build.signature, build.constants, build.multiples)
     options = {
         "num_warps": build.resources.warps,
         "maxnreg": build.resources.registers,
         "enable_fp_fusion": True,  # no longer the default from Triton 3.10 on
         "sanitize_overflow": False,  # checks that slow the compile, and run only in debug mode
     }
-    target = GPUTarget("cuda", build.capability, 32)
     # Only the compiler knows how much shared memory it takes to turn a tile for storing.
     for stages in range(build.resources.stages, 0, -1):
         with fp8_products_as_int8() if build.poses_as_fp8 else contextlib.nullcontext():
-            compiled = triton.compile(source, target, options | {"num_stages": stages})
+            compiled = triton.compile_source(
+                source, build.capability, options | {"num_stages": stages}
+            )
         if compiled.metadata.shared <= build.shared_bytes:
             break
     if build.poses_as_fp8 and not getattr(compiled.metadata, MARK, 0):
         raise RuntimeError(f"Triton gave {build.name} no fp8 product to turn into an int8 one.")
     return compiled
-
-
-def _source(build: KernelBuild) -> Any:
-    from convolt.compat.triton import ASTSource
-
-    return ASTSource(
-        build.kernel,
-        dict(zip(build.kernel.arg_names, build.signature, strict=True)),
-        dict(build.constants),
-        {path: [["tt.divisibility", multiple]] for path, multiple in build.multiples},
-    )
-
-
-def _hash_callees_first(function: Any) -> str:
-    """Triton 3.6's cache key counts a callee's global constants only if that was hashed earlier.
-
-    The key would thus depend on what else the process has compiled, and miss the cache on disk.
-    """
-    from convolt.compat.triton import JITCallable
-
-    for name in function.fn.__code__.co_names:
-        callee = function.fn.__globals__.get(name)
-        if isinstance(callee, JITCallable) and callee is not function:
-            _hash_callees_first(callee)
-    return str(function.cache_key)
 
 
 def compile_in_parallel(

@@ -3,17 +3,16 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
+from convolt.core.views import View
 from convolt.runtime import driver
 from convolt.runtime.arguments import Const, Descriptor, Int, Path, map_leaves
 from convolt.runtime.compiler import KernelBuild, compile_kernel
-from convolt.runtime.view import View
 
 _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours use neither
 
@@ -21,7 +20,7 @@ _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours 
 @dataclass(frozen=True)
 class Launch:
     build: KernelBuild
-    programs: int  # every grid has one axis, since the others stop at 65535
+    ctas: int  # every grid has one axis, since the others stop at 65535
     arguments: tuple[Any, ...]
     starts_early: bool  # by programmatic dependent launch; the kernel itself waits for its inputs
 
@@ -43,14 +42,15 @@ class Launch:
 class LoadedLaunch:
     """A launch whose kernel is on the current GPU and whose parameters lack only addresses."""
 
-    def __init__(self, launch: Launch, device_index: int) -> None:
+    def __init__(self, launch: Launch, places: Mapping[str, int], device_index: int) -> None:
+        """`places` says where each tensor's address lies among those of a run."""
         metadata, parameters = compile_kernel(launch.build).metadata, launch.parameters
         if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise RuntimeError(
                 f"Triton compiled {launch.build.name} to use scratch memory of its own, which "
                 "convolt does not supply; turn off Triton's instrumentation."
             )
-        self._function, self._programs = _load(launch.build, device_index), launch.programs
+        self._function, self._ctas = _load(launch.build, device_index), launch.ctas
         self._config = driver.LaunchConfig.of(
             32 * metadata.num_warps, metadata.shared, starts_early=launch.starts_early
         )
@@ -69,19 +69,21 @@ class LoadedLaunch:
                 box = (*parameter.box[:-1], layout["block_size"][-1])
                 tensor_map = driver.TensorMap(parameter, box, layout["swizzle"])
                 self._locations[index] = tensor_map.location
-                self._maps.append((tensor_map, parameter.view.slot, parameter.view.offset))
+                self._maps.append(
+                    (tensor_map, places[parameter.view.tensor], parameter.view.offset)
+                )
             elif isinstance(parameter, View):
-                self._pointers.append((index, parameter.slot, parameter.offset))
+                self._pointers.append((index, places[parameter.tensor], parameter.offset))
             else:
                 self._words[index] = parameter
 
-    def __call__(self, addresses: Sequence[int], stream: int, programs: int | None) -> None:
+    def __call__(self, addresses: Sequence[int], stream: int, ctas: int | None) -> None:
         with self._lock:
-            for index, slot, offset in self._pointers:
-                self._words[index] = addresses[slot] + offset
-            for tensor_map, slot, offset in self._maps:
-                tensor_map.point_at(addresses[slot] + offset)
-            self._grid[0] = count = programs or self._programs
+            for index, place, offset in self._pointers:
+                self._words[index] = addresses[place] + offset
+            for tensor_map, place, offset in self._maps:
+                tensor_map.point_at(addresses[place] + offset)
+            self._grid[0] = count = ctas or self._ctas
             self._config.stream = stream
             if count:
                 driver.launch(self._config, self._function, self._locations)
@@ -94,14 +96,19 @@ def _load(build: KernelBuild, device_index: int) -> ctypes.c_void_p:
     return driver.load(compiled.kernel, compiled.name, compiled.metadata.shared)
 
 
-def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: int | None) -> None:
+def interpret(
+    launch: Launch,
+    places: Mapping[str, int],
+    tensors: Sequence[torch.Tensor | None],
+    ctas: int | None,
+) -> None:
     """Run a launch on CPU tensors."""
     import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
-    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    from convolt.compat.triton import interpreted_descriptor, interpreted_int64
 
     def pointer(view: View) -> torch.Tensor:
-        tensor = tensors[view.slot]
+        tensor = tensors[places[view.tensor]]
         assert tensor is not None
         if tensor.numel() == 0:  # its address is 0, as on a GPU, even if it is a view
             return torch.empty(0, dtype=view.dtype)
@@ -113,15 +120,13 @@ def interpret(launch: Launch, tensors: Sequence[torch.Tensor | None], programs: 
             return pointer(argument)
         if isinstance(argument, Descriptor):
             view = argument.view
-            return TensorDescriptor(pointer(view), view.shape, view.strides, argument.box)
+            return interpreted_descriptor(pointer(view), view.shape, view.strides, argument.box)
         if isinstance(argument, Const):
             return argument.value if len(path) == 1 else tl.constexpr(argument.value)
         if isinstance(argument, Int):
             # The interpreter ignores promises, and a broken one faults only on a GPU.
             assert argument.value % argument.multiple == 0, f"{argument} breaks its promise"
-            if argument.wide:
-                return tl.tensor(TensorHandle(np.array([argument.value]), tl.int64), tl.int64)
-            return argument.value
+            return interpreted_int64(argument.value) if argument.wide else argument.value
         return argument
 
-    launch.build.kernel[(programs or launch.programs,)](*map_leaves(convert, launch.arguments))
+    launch.build.kernel[(ctas or launch.ctas,)](*map_leaves(convert, launch.arguments))

@@ -4,11 +4,15 @@ Torch's OpenMP threads spin for milliseconds after each of its operators, and wo
 of other threads on their cores. So a job for all cores runs on those very threads. Smaller jobs and
 child processes use a pool: OpenMP ends the threads that a team leaves out, and hangs after a fork.
 Numba's own pools are of no use here: one kills forked children, another takes one caller at a time.
+
+Torch does not ask for them, and faulting a fresh tensor in 4 KiB at a time can take several times
+as long as the kernel that fills it.
 """
 
 import contextlib
 import ctypes
 import functools
+import mmap
 import multiprocessing
 import os
 import threading
@@ -17,13 +21,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
+from convolt.compat import private
 from convolt.runtime import IMPORTING_PROCESS
 
 # Waking a thread takes about as long as this many vectorised multiply-adds.
 _LEAST_WORK = 1 << 21
 
 Result = TypeVar("Result")
+
+
+_LEAST_BYTES = 4 << 20  # holds a whole huge page, wherever it starts
 
 
 def threads_for(multiply_adds: int) -> int:
@@ -75,7 +84,7 @@ def team_starter(threads: int) -> int:
 @functools.cache
 def _openmp() -> int:
     """The entry to a parallel region, in the library that torch has linked. Windows has none."""
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    entry = getattr(ctypes.CDLL(private.core_library()), "GOMP_parallel", None)
     return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
@@ -86,3 +95,19 @@ def _pool() -> ThreadPoolExecutor:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads
+
+
+def prefer_huge_pages(tensor: Tensor, written_bytes: int) -> None:
+    """Advise the system on the tensor's storage, if most of that is about to be written."""
+    if written_bytes < _LEAST_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    storage = tensor.untyped_storage()
+    if _LEAST_BYTES <= storage.nbytes() < 2 * written_bytes:
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        _madvise()(storage.data_ptr() + skipped, storage.nbytes() - skipped, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))

@@ -1,1 +1,0 @@
-"""Convolution algorithms, one a file, and the routes of the other operators."""

@@ -1,1 +1,0 @@
-"""Deformable convolution: as launches of our kernels, and from torch's operations."""

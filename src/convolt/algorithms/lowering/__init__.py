@@ -1,1 +1,0 @@
-"""From layers to launches. These modules import Triton, so algorithms import them late."""

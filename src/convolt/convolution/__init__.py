@@ -1,0 +1,1 @@
+"""Dense, grouped, depthwise and transposed convolution, and its gradients."""

@@ -1,0 +1,479 @@
+"""The one path from a public convolution function to a result."""
+
+import functools
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode, traced_only_inline
+from convolt.convolution.fused import (
+    Tensors,
+    check_fused,
+    convolve_fused,
+    fused_settings,
+    run_fused,
+)
+from convolt.convolution.op import (
+    convolve_by_operator,
+    convolve_directly,
+    plan_fused,
+    plan_pass,
+    run_pass,
+)
+from convolt.convolution.problem import Pass, Task
+from convolt.convolution.request import Form, Request, Settings, read_request
+from convolt.convolution.to_torch import convolves_last, run_if_small
+from convolt.core.arguments import (
+    Padding,
+    PaddingMode,
+    PerAxis,
+    cached_by_settings,
+    check_alike,
+    check_device,
+    check_tensor,
+)
+from convolt.core.dispatch import (
+    CONVOLUTIONS,
+    TRANSPOSED,
+    any_subclass,
+    autocast,
+    autocast_dtype,
+    runs_directly,
+    taken_over,
+)
+from convolt.core.dtypes import FLOATS, LARGEST
+from convolt.core.epilogue import ACTIVATIONS, TERMS, Epilogue, Norm
+from convolt.core.foreign import call_with_tensors, holds_foreign
+from convolt.core.geometry import Shape
+from convolt.core.options import current_options
+from convolt.core.outputs import check_out, check_writable, may_overlap
+from convolt.core.plans import CAPACITY, Plan, find
+from convolt.core.views import dense_strides, lies_last
+from convolt.memory_order.api import in_order
+
+FORMS = {
+    form.name: form
+    for form in (
+        Form("conv", Pass.FORWARD, ("input", "weight")),
+        Form("conv1d", Pass.FORWARD, ("input", "weight"), drop_in_rank=1),
+        Form("conv2d", Pass.FORWARD, ("input", "weight"), drop_in_rank=2),
+        Form("conv3d", Pass.FORWARD, ("input", "weight"), drop_in_rank=3),
+        Form("conv_transpose", Pass.INPUT_GRAD, ("input", "weight")),
+        Form("conv_transpose1d", Pass.INPUT_GRAD, ("input", "weight"), drop_in_rank=1),
+        Form("conv_transpose2d", Pass.INPUT_GRAD, ("input", "weight"), drop_in_rank=2),
+        Form("conv_transpose3d", Pass.INPUT_GRAD, ("input", "weight"), drop_in_rank=3),
+        Form("conv_input", Pass.INPUT_GRAD, ("grad_output", "weight"), size="input_size"),
+        Form("conv_weight", Pass.WEIGHT_GRAD, ("input", "grad_output"), size="weight_size"),
+    )
+}
+
+_Staged = tuple[Request, Task, Tensor, Tensor, Tensor | None, Tensors | None]
+
+read_cached = cached_by_settings(read_request)
+
+
+_CONV = FORMS["conv"]
+_cached_strides = functools.lru_cache(maxsize=CAPACITY)(dense_strides)
+
+
+@traced_only_inline
+def call(
+    name: str,
+    first: Any,
+    second: Any,
+    bias: Any,
+    settings: tuple[Any, ...],
+    out: Any,
+    epilogue: Epilogue[Any] | None = None,
+    history: Tensor | None = None,
+) -> Any:
+    """Run the public function of this name. `settings` holds the fields of `Settings`.
+
+    The epilogue is unchecked, and has the caller's axes. A history needs one, if only of the bias.
+    """
+    if out is None and epilogue is None:
+        try:
+            small = run_if_small(FORMS[name], first, second, bias, settings)
+        except RuntimeError:  # torch's checks cost no host time, but ours name the argument
+            stage(name, first, second, bias, settings, None, None, None, False)
+            raise
+        if small is not None:
+            return small
+    direct = runs_directly(first, second, bias)
+    if direct and epilogue is not None:
+        direct = _terms_run_directly(epilogue, history)
+    if not direct or (out is not None and not isinstance(out, Tensor)):
+        operands = (first, second, bias, *(epilogue[1:3] if epilogue else (None, None)))
+        if any(isinstance(operand, Proxy) for operand in operands):  # `torch.fx` gets one node
+            given = name, first, second, bias, settings, out, epilogue, history
+            return handle_torch_function(call, operands, *given)
+        if holds_foreign(*operands, out):
+            return _call_on_foreign(name, operands, settings, out, epilogue)
+    staged = stage(name, first, second, bias, settings, out, epilogue, history, direct)
+    request, task, first, second, bias, fused = staged
+    options = current_options()
+
+    if out is not None and direct and (target := _direct_target(staged, out)) is not None:
+        if fused is None:
+            run_pass(task, options, first, second, bias, target)
+        else:
+            run_fused(task, options, fused, target)
+        torch.autograd.graph.increment_version(out)  # our kernels write behind autograd's back
+        return out
+
+    if fused is not None:
+        result = convolve_fused(task, options, fused, direct)
+    elif direct:
+        result = convolve_directly(task, options, first, second, bias)
+    elif any_subclass(first, second, bias) and _torch_has_function(task, first):
+        result = _convolve_subclasses(name, staged)
+    else:
+        result = convolve_by_operator(task, options, first, second, bias)
+    if request.layouts is not None:
+        layout = request.layouts[2]
+        channels_last = lies_last(result)
+        result = layout.from_torch(result, request.shape)
+        if out is None and (layout.has_channels_last or not channels_last):
+            result = result.contiguous()  # copies only for layouts such as "NCFHW"
+    return result if out is None else out.copy_(result)
+
+
+def epilogue_of(bias: Any, scale: Any, residual: Any, activation: Any, out_dtype: Any) -> Any:
+    """None for a bias alone, which every algorithm adds anyway."""
+    if scale is None and residual is None and activation is None and out_dtype is None:
+        return None
+    return Epilogue(bias, scale, residual, activation, None, out_dtype)
+
+
+def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
+    """For `convolt.plan`: from a function's arguments, by their names."""
+    form, out = FORMS[name], given["out"]
+    named = {key: given[key] for key in Settings._fields if key in given}
+    # As the function passes them, so that both share a plan.
+    settings = Settings(**named, size=form.size and given[form.size])[:-1]
+    epilogue = epilogue_of(*map(given.get, (*Epilogue._fields[:4], "out_dtype")))
+    first, second, bias = map(given.get, (*form.operands, "bias"))
+    staged = stage(
+        name, first, second, bias, settings, out, epilogue, None, runs_directly(first, second, bias)
+    )
+    request, task, first, second, bias, fused = staged
+    tensors = first, second, None if out is None else _direct_target(staged, out), None
+    if fused is None:
+        return find(plan_pass, task, current_options(), (*tensors, bias)), request.shape
+    key, terms = fused_settings(task, fused[3]), fused[3].terms
+    return find(plan_fused, key, current_options(), (*tensors, *terms)), request.shape
+
+
+def _terms_run_directly(epilogue: Epilogue[Any], history: Tensor | None) -> bool:
+    scale = None if isinstance(epilogue.scale, numbers.Real) else epilogue.scale
+    return runs_directly(scale, epilogue.residual, history)
+
+
+def _call_on_foreign(
+    name: str, operands: tuple[Any, ...], settings: tuple[Any, ...], out: Any, epilogue: Any
+) -> Any:
+    """Apart from `call`, where the variables of this closure would slow every call."""
+
+    def on_tensors(first: Tensor, second: Tensor, *rest: Any) -> Any:
+        *terms, target = rest
+        given = epilogue and epilogue.with_terms(terms)
+        return call(name, first, second, terms[0], settings, target, given)
+
+    return call_with_tensors(on_tensors, (*FORMS[name].operands, *TERMS[:3]), operands, out)
+
+
+def stage(
+    name: str,
+    first: Any,
+    second: Any,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+    out: Tensor | None,
+    epilogue: Epilogue[Any] | None,
+    history: Tensor | None,
+    direct: bool,
+) -> _Staged:
+    """Check everything, and give the tensors torch's axes and their final dtype."""
+    form = FORMS[name]
+    if not direct or second is None or first is None:
+        check_tensor(form.operands[0], first)
+        check_tensor(form.operands[1], second)
+        if bias is not None:
+            check_tensor("bias", bias)
+    bias_shape = None if bias is None else bias.shape
+    read = read_cached if direct else read_request  # symbolic sizes have no hash
+    request = read(form, first.shape, second.shape, bias_shape, settings)
+
+    if first.dtype in LARGEST:
+        if form.size is not None:
+            raise TypeError(
+                f"{form.operands[0]} is {first.dtype}, which {name} does not take; "
+                "convert the tensors to float16 or wider."
+            )
+        epilogue = epilogue or Epilogue()
+    elif private.autocast_enabled() and out is None and form.size is None:
+        # As in torch, neither the gradient functions nor calls with `out` are cast.
+        first, second = autocast(first), autocast(second)
+        bias, history = autocast(bias), autocast(history)
+    dtype, device = first.dtype, first.device
+    if second.dtype != dtype or second.device != device:
+        check_alike(form.operands[1], second, form.operands[0], first)
+    if epilogue is None and bias is not None and (bias.dtype != dtype or bias.device != device):
+        check_alike("bias", bias, form.operands[0], first)
+    if out is not None:
+        check_tensor("out", out)
+
+    task, fused = request.task, None
+    if request.layouts is not None:
+        first, second = request.layouts[0].to_torch(first), request.layouts[1].to_torch(second)
+    if epilogue is not None:
+        epilogue = _read_epilogue(request, first, bias, epilogue, out)
+        fused = first, second, history, epilogue
+        check_fused(task, fused)
+    if out is not None:
+        check_out(out, request.shape, first, second, bias, *(epilogue.terms if epilogue else ()))
+        _check_out_kind(out, form.operands[0], first, epilogue)
+    if form.drop_in_rank is not None and task.channels_last is None:
+        is_last = lies_last(first)
+        if (is_last or lies_last(second)) and not convolves_last(
+            task, first, second, is_last, dtype
+        ):
+            task = Task(task.geometry, task.computes, False)
+    return request, task, first, second, bias, fused
+
+
+def _direct_target(staged: _Staged, out: Tensor) -> Tensor | None:
+    """For plain operands: `out` with torch's axes, if a kernel can write straight into it."""
+    request, _, first, second, bias, fused = staged
+    if not runs_directly(out):
+        return None
+    check_writable(out)
+    if in_forward_mode() or may_overlap(out, first, second, *(fused[3].terms if fused else [bias])):
+        return None
+    if request.layouts is None:
+        return out
+    target = request.layouts[2].to_torch(out)
+    return target if target.data_ptr() == out.data_ptr() else None
+
+
+def _check_out_kind(out: Tensor, name: str, first: Tensor, epilogue: Any) -> None:
+    if epilogue is None:
+        check_alike("out", out, name, first)
+    elif out.dtype != (dtype := epilogue.result_dtype(first.dtype)):
+        raise TypeError(
+            f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype}."
+        )
+    check_device("out", out, name, first)
+
+
+def _read_epilogue(
+    request: Request, first: Tensor, bias: Tensor | None, given: Epilogue[Any], out: Tensor | None
+) -> Epilogue[Tensor]:
+    _, scale, residual, activation, norm, out_dtype, _ = given
+    if scale is not None:
+        scale = _read_scale(scale, first, out_dtype)
+    if residual is not None:
+        residual = _read_residual(residual, request)
+    if out_dtype is None and out is not None and first.dtype in LARGEST:
+        out_dtype = out.dtype
+    return Epilogue(bias, scale, residual, activation, norm, out_dtype)
+
+
+def _torch_has_function(task: Task, first: Tensor) -> bool:
+    return task.computes is not Pass.WEIGHT_GRAD and first.dtype not in LARGEST
+
+
+def _convolve_subclasses(name: str, staged: _Staged) -> Tensor:
+    """By torch's functions, with any padding that they lack written out."""
+    from convolt.convolution.onnx import convolution
+
+    request, task, first, second, bias, _ = staged
+    is_last = task.channels_last
+    if is_last is None and FORMS[name].drop_in_rank is None:
+        is_last = lies_last(first) or lies_last(second)
+    name = "conv_transpose" if name == "conv_input" else name
+
+    def convolve(*args: Any) -> Tensor:
+        stride, padding, dilation, transposed, added, groups = args[3:]
+        order = request.task.channels_last
+        settings = (stride, padding, dilation, groups, "zeros", False, None, added, None, order)
+        with taken_over(lambda a, b, c: call(name, a, b, c, settings, None), *args[:3]):
+            if transposed:
+                return TRANSPOSED[len(stride) - 1](*args[:5], added, groups, dilation)
+            return CONVOLUTIONS[len(stride) - 1](*args[:6], groups)
+
+    result = convolution(task, first, second, bias, convolve)
+    return in_order(result, True) if is_last else result  # torch's padding may lose the order
+
+
+def layer_is_last(
+    input_is_last: bool, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> bool:
+    """Whether a drop-in's result is channels-last. `settings` end with the padding mode."""
+    if not (input_is_last or lies_last(weight)):
+        return False
+    read = read_cached if runs_directly(input, weight) else read_request
+    task = read(FORMS["conv"], input.shape, weight.shape, None, (*settings, False, None)).task
+    dtype = autocast_dtype(input) if private.autocast_enabled() else input.dtype
+    return convolves_last(task, input, weight, input_is_last, dtype)
+
+
+def _read_scale(scale: Any, first: Tensor, out_dtype: Any) -> Tensor:
+    if isinstance(scale, numbers.Real):
+        is_wide = first.dtype is torch.float64 or out_dtype is torch.float64
+        return first.new_full((), float(scale), dtype=torch.float64 if is_wide else torch.float32)
+    check_tensor("scale", scale)
+    tensor: Tensor = scale
+    return tensor.to(first.device) if tensor.dim() == 0 else tensor  # as in torch's arithmetic
+
+
+def check_broadcasts(residual: Tensor, shape: Shape) -> None:
+    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
+    if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
+            f"result's, {shape}."
+        )
+
+
+def _read_residual(residual: Tensor, request: Request) -> Tensor:
+    check_tensor("residual", residual)
+    shape = request.shape
+    if tuple(residual.shape) != shape:
+        check_broadcasts(residual, shape)
+        residual = residual.expand(shape)
+    return residual if request.layouts is None else request.layouts[2].to_torch(residual)
+
+
+def layer_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    channels_last: bool,
+    history: Tensor | None = None,
+    scale: Tensor | None = None,
+    norm: Norm[Tensor] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`conv`, with the result's memory order stated.
+
+    `history` holds the frames that precede a batched input. They take the place of the last cells
+    of the zero padding before the first spatial axis. The caller has checked `norm`.
+    """
+    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
+    epilogue: Epilogue[Tensor] | None = Epilogue(bias, scale, residual, activation, norm, out_dtype)
+    if history is None and scale is None and out_dtype is None:
+        if norm is None and residual is None and activation is None:
+            epilogue = None
+        if task := _plain_task(input, weight, bias, settings, residual, activation):
+            if epilogue is None:
+                return run_pass(task, current_options(), input, weight, bias)
+            return run_fused(task, current_options(), (input, weight, None, epilogue))
+    result: Tensor = call("conv", input, weight, bias, settings, None, epilogue, history)
+    return result
+
+
+def layer_conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+    *,
+    padding_mode: PaddingMode,
+    channels_last: bool,
+    norm: Norm[Tensor] | None,
+    activation: str | None,
+) -> Tensor:
+    """The drop-in for a batch, and what follows it. Unless `channels_last`, in torch's order."""
+    order = channels_last or None
+    settings = _settings(stride, padding, dilation, groups, padding_mode, order, output_padding)
+    name, given = f"conv_transpose{weight.dim() - 2}d", Epilogue(bias, None, None, activation, norm)
+    result: Tensor = call(name, input, weight, bias, settings, None, given)
+    return result
+
+
+def is_like_result(
+    other: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    padding_mode: PaddingMode,
+    channels_last: bool,
+) -> bool:
+    """Whether `other` has the shape, strides, dtype and device of `layer_conv`'s result.
+
+    Then so has their sum, in either order and in place or not.
+    """
+    if other is None or not runs_directly(input, other):
+        return False
+    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
+    shape = read_cached(_CONV, input.shape, weight.shape, None, settings).shape
+    return bool(
+        other.shape == shape
+        and other.stride() == _cached_strides(shape, channels_last)
+        and not (channels_last and other.is_contiguous())  # torch's sum would say contiguous
+        and other.dtype is (autocast_dtype(input) if private.autocast_enabled() else input.dtype)
+        and other.device == input.device
+    )
+
+
+def _settings(
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    mode: Any,
+    last: bool | None,
+    output_padding: PerAxis = 0,
+) -> tuple[Any, ...]:
+    return stride, padding, dilation, groups, mode, False, None, output_padding, None, last
+
+
+def _plain_task(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> Task | None:
+    """That of an inference call whose tensors are all alike, which needs few of `call`'s checks.
+
+    A fused model is quick enough on the GPU to wait for those.
+    """
+    if not runs_directly(input, weight, bias) or torch.is_grad_enabled():
+        return None
+    if private.autocast_enabled() or in_forward_mode():
+        return None
+    dtype, device = input.dtype, input.device
+    if dtype not in FLOATS or not (activation is None or activation in ACTIVATIONS):
+        return None
+    if residual is not None and not runs_directly(residual):
+        return None
+    for tensor in (weight, bias, residual):
+        if tensor is not None and (tensor.dtype is not dtype or tensor.device != device):
+            return None
+    bias_shape = None if bias is None else bias.shape
+    request = read_cached(_CONV, input.shape, weight.shape, bias_shape, settings)
+    return request.task if residual is None or residual.shape == request.shape else None

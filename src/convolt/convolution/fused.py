@@ -1,0 +1,295 @@
+"""A convolution with an epilogue, a stream's history or 8-bit operands, as one operator.
+
+It has no derivatives of its own. Where they are recorded, it is the linear operator followed by
+torch's, whose rules then hold to any order.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
+from convolt.convolution.op import (
+    SETTINGS_SCHEMA,
+    Convolution,
+    SchemaArguments,
+    call_operator,
+    checked_task,
+    convolve,
+    count_macs,
+    plan_fused,
+    read_settings,
+    settings_of,
+    task_of,
+)
+from convolt.convolution.problem import Pass, Task
+from convolt.core import library
+from convolt.core.arguments import check_alike, check_device
+from convolt.core.dispatch import any_records_derivatives, autocast, has_tangent
+from convolt.core.dtypes import FLOATS, LARGEST, MOST_INT8_TERMS, RESULT_DTYPES
+from convolt.core.epilogue import (
+    ACTIVATIONS,
+    LEAKY_SLOPE,
+    Epilogue,
+    epilogue_by_torch,
+    working_dtype,
+)
+from convolt.core.geometry import ceil_div
+from convolt.core.plans import find, run
+
+# Exported programs store this name and schema: add arguments only at the end, with defaults.
+OPERATOR = library.define(
+    "fused_convolution(Tensor first, Tensor second, Tensor? bias, Tensor? scale, Tensor? residual,"
+    f" Tensor? history, str? activation, ScalarType? out_dtype, {SETTINGS_SCHEMA}) -> Tensor"
+)
+
+# The two that a pass reads, a stream's history, and the epilogue
+Tensors = tuple[Tensor, Tensor, Tensor | None, Epilogue[Tensor]]
+
+_SLOPE_SHOWS_IN_RESULT = (None, "relu", "relu6", "leaky_relu")
+
+
+_OPERAND_DTYPES = (*FLOATS, *LARGEST)
+
+
+def fused_settings(task: Task, epilogue: Epilogue[Tensor]) -> tuple[Any, ...]:
+    """What a plan depends on apart from the tensors."""
+    return task, epilogue.activation, epilogue.norm and epilogue.norm.eps, epilogue.out_dtype
+
+
+def run_fused(task: Task, options: str, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+    """On plain tensors that have been checked."""
+    first, second, history, epilogue = tensors
+    operands = first, second, out, history, *epilogue.terms
+    plan = find(plan_fused, fused_settings(task, epilogue), options, operands)
+    result: Tensor = run(plan, operands)
+    return result
+
+
+def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> Any:
+    """Run a task whose tensors have been checked. `direct`: none of them needs the dispatcher."""
+    first, second, history, epilogue = tensors
+    if not direct and epilogue.norm is None:
+        settings = settings_of(task, options, first, second)
+        return call_operator(OPERATOR, *schema_arguments(tensors), *settings)
+    if direct and not any_records_derivatives(_present(first, second, history, *epilogue.terms)):
+        return run_fused(task, options, tensors)
+    if in_forward_mode() or history is not None or not _result_gives_derivatives(first, epilogue):
+        return _composed(task, options, tensors)
+
+    def compute(*_: object) -> Any:
+        return run_fused(task, options, tensors)
+
+    # The first node takes the finished values for the bare sums; the second makes up for that.
+    result = Convolution.apply(first, second, epilogue.bias, task, options, compute)
+    return _FusedDerivatives.apply(result, epilogue.residual, epilogue.activation)
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _result_gives_derivatives(first: Tensor, epilogue: Epilogue[Tensor]) -> bool:
+    """Whether backward needs no value from within the epilogue."""
+    dtypes = {tensor.dtype for tensor in _present(first, *epilogue.terms)}
+    return (
+        epilogue.scale is None
+        and epilogue.norm is None
+        and epilogue.activation in _SLOPE_SHOWS_IN_RESULT
+        and dtypes == {epilogue.result_dtype(first.dtype)}
+        and first.dtype in FLOATS
+    )
+
+
+class _FusedDerivatives(library.Derivatives):
+    """The derivatives of a residual and an activation that `result` already holds."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, result: Tensor, residual: Tensor | None, activation: str | None
+    ) -> Tensor:
+        ctx.activation = activation
+        ctx.mark_dirty(result)
+        if activation is not None:
+            ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        aten = torch.ops.aten
+        if ctx.activation == "relu":
+            grad = aten.threshold_backward(grad, *ctx.saved_tensors, 0)
+        elif ctx.activation == "relu6":
+            grad = aten.hardtanh_backward(grad, *ctx.saved_tensors, 0, 6)
+        elif ctx.activation == "leaky_relu":
+            grad = aten.leaky_relu_backward(grad, *ctx.saved_tensors, LEAKY_SLOPE, True)
+        return grad, grad if ctx.needs_input_grad[1] else None, None
+
+
+def _composed(task: Task, options: str, tensors: Tensors) -> Tensor:
+    first, second, history, epilogue = tensors
+    result_dtype = epilogue.result_dtype(first.dtype)
+    dtype = working_dtype(first.dtype, result_dtype, scaled=epilogue.scale is not None)
+    input, bias = first.to(dtype), None
+    if history is not None:
+        task = _on_joined_input(task, history.shape[2])
+        input = torch.cat([history.to(dtype), input], 2)
+    if epilogue.scale is None and epilogue.bias is not None:
+        bias, epilogue = epilogue.bias.to(dtype), epilogue._replace(bias=None)
+    sums = convolve(task, options, input, second.to(dtype), bias)
+    return epilogue_by_torch(sums, epilogue, result_dtype)
+
+
+def _on_joined_input(task: Task, frames: int) -> Task:
+    """The same task, with so many frames of its padding as part of its input."""
+    geometry = task.geometry
+    batch, channels, length, *size = geometry.input
+    before, *others = geometry.window.before
+    window = replace(geometry.window, before=(before - frames, *others))
+    joined = replace(geometry, window=window, input=(batch, channels, frames + length, *size))
+    return task._replace(geometry=joined)
+
+
+def schema_arguments(tensors: Tensors) -> tuple[Any, ...]:
+    first, second, history, epilogue = tensors
+    return first, second, *epilogue.terms, history, epilogue.activation, epilogue.out_dtype
+
+
+def read_schema(args: Sequence[Any]) -> tuple[Tensors, SchemaArguments]:
+    first, second, bias, scale, residual, history, activation, out_dtype, *settings = args
+    epilogue = Epilogue(bias, scale, residual, activation, None, out_dtype)
+    return (first, second, history, epilogue), read_settings(settings)
+
+
+def _kernel(*args: Any) -> Any:
+    tensors, settings = read_schema(args)
+    first, second, bias = args[:3]
+    check_alike("second", second, "first", first)
+    task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
+    check_fused(task, tensors)
+    result = run_fused(task, settings.resolved_options(), tensors)
+    return result.detach() if private.is_view(result) else result
+
+
+def _fake(*args: Any) -> Tensor:
+    (first, _, _, epilogue), settings = read_schema(args)
+    like = first.new_empty(0, dtype=epilogue.result_dtype(first.dtype))
+    return library.empty(like, settings.shape, settings.channels_last)
+
+
+def _decomposed(*args: Any) -> Tensor:
+    tensors, settings = read_schema(args)
+    task = task_of(args[0].shape, args[1].shape, settings)
+    return _composed(task, settings.resolved_options(), tensors)
+
+
+def _autocast(*args: Any) -> tuple[Any, ...]:
+    """The two that the pass reads, and the history."""
+    return *map(autocast, args[:2]), *args[2:5], autocast(args[5]), *args[6:]
+
+
+def _differentiate(compute: Callable[..., Tensor], *args: Any) -> Tensor:
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if any_records_derivatives(tensors) or any(map(has_tangent, tensors)):
+        return _decomposed(*args)
+    return compute()
+
+
+def check_fused(task: Task, tensors: Tensors) -> None:
+    """They have torch's axes."""
+    first, _, history, (bias, scale, residual, activation, _, out_dtype, _) = tensors
+    shape = task.geometry.shape(task.computes)
+    if task.computes is Pass.WEIGHT_GRAD or first.dtype not in _OPERAND_DTYPES:
+        raise TypeError(
+            f"input is {first.dtype}, but scale, residual, activation and out_dtype are for "
+            f"convolutions of {_names(_OPERAND_DTYPES)}; convert it, or leave them away."
+        )
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(
+            f"activation={activation!r} is unknown; pass None or one of {', '.join(ACTIVATIONS)}."
+        )
+    if out_dtype is not None and out_dtype not in RESULT_DTYPES:
+        raise TypeError(f"out_dtype={out_dtype!r} is not one of {_names(RESULT_DTYPES)}.")
+    _check_term("bias", bias, first, (*FLOATS, torch.int32))
+    _check_term("scale", scale, first, FLOATS)
+    _check_term("residual", residual, first, (*FLOATS, torch.int8, torch.int32))
+    if scale is not None and scale.numel() != 1 and tuple(scale.shape) != (shape[1],):
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}; pass one number, or one value per output "
+            f"channel, ({shape[1]},)."
+        )
+    if residual is not None and tuple(residual.shape) != shape:
+        raise ValueError(f"residual has shape {tuple(residual.shape)}; pass one of shape {shape}.")
+    if history is not None:
+        _check_history(task, first, history)
+    if first.dtype is torch.int8 and (terms := _count_terms(task)) > MOST_INT8_TERMS:
+        raise ValueError(
+            f"weight of shape {task.geometry.weight} sums up to {terms} int8 products for one "
+            f"result, and more than {MOST_INT8_TERMS} could overflow int32; split the channels "
+            "over several calls, or convert the tensors to a floating-point dtype."
+        )
+
+
+def _names(dtypes: tuple[torch.dtype, ...]) -> str:
+    return ", ".join([str(dtype) for dtype in dtypes])
+
+
+def _check_term(
+    name: str, tensor: Tensor | None, first: Tensor, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    if tensor is None:
+        return
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {tensor.dtype}; convert it to one of {_names(dtypes)}.")
+    check_device(name, tensor, "input", first)
+
+
+def _check_history(task: Task, first: Tensor, history: Tensor) -> None:
+    check_alike("history", history, "input", first)
+    window, input = task.geometry.window, task.geometry.input
+    fits = (
+        task.computes is Pass.FORWARD
+        and history.dim() == len(input)
+        and tuple(history.shape) == (*input[:2], history.shape[2], *input[3:])
+        and 0 < history.shape[2] <= window.before[0]
+        and window.mode[0] == "zeros"
+    )
+    if not fits:
+        raise ValueError(
+            f"history of shape {tuple(history.shape)} cannot precede an input of shape {input} "
+            f"under {window}; it must fit the zero padding before the first spatial axis."
+        )
+
+
+def _count_terms(task: Task) -> int:
+    """The most products that one result sums."""
+    geometry, window = task.geometry, task.geometry.window
+    if task.computes is Pass.FORWARD:
+        return math.prod(geometry.weight[1:])
+    terms = geometry.weight[0] // geometry.groups
+    for axis, mode in enumerate(window.mode):
+        stride, padding = window.stride[axis], window.before[axis] + max(window.after[axis], 0)
+        terms *= ceil_div(window.kernel[axis], stride // math.gcd(stride, window.dilation[axis]))
+        if mode != "zeros":  # a cell also gets the sums of the padding cells that repeat it
+            terms *= 1 + padding
+    return terms
+
+
+library.register(
+    OPERATOR,
+    kernel=_kernel,
+    fake=_fake,
+    differentiate=_differentiate,
+    vmap=None,
+    onnx=_decomposed,
+    autocast=_autocast,
+)
+
+library.LIBRARY.impl(OPERATOR, _decomposed, "FuncTorchBatched")
+
+library.count_macs(OPERATOR, count_macs)

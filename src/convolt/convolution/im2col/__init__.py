@@ -1,0 +1,115 @@
+"""Convolution as `unfold` and a matrix product; its input gradient as a product and `fold`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from convolt.convolution.gemm import ImplicitGemm
+from convolt.convolution.layer import LayerViews
+from convolt.convolution.problem import ConvProblem, Pass
+from convolt.convolution.steps import with_bias_grad
+from convolt.core.algorithm import Algorithm, Program, allocating, config_name
+from convolt.core.geometry import Shape, ceil_div
+from convolt.core.views import BATCH, CHANNEL, Operand, View
+from convolt.runtime.recorder import Recorder
+
+_USUAL_WORKSPACE = 2**28
+_FEWEST_PIXELS = 64  # of a piece; fewer would not fill one tile
+
+
+class Extent(tuple[int, ...]):
+    """Of a piece: its channels in a group, its samples, and its size."""
+
+    @property
+    def name(self) -> str:
+        return config_name(piece=self)
+
+
+class Im2col(Algorithm[ConvProblem]):
+    """Works in pieces whose columns fit the workspace. Each pass needs one of the two halves."""
+
+    name = "im2col"
+
+    def why_not(self, problem: ConvProblem) -> str | None:
+        if problem.history:
+            return "cannot read a stream's earlier frames"
+        return ImplicitGemm().why_not(problem)
+
+    def configs(self, problem: ConvProblem) -> Sequence[Extent]:
+        """The largest pieces that fit, or else the smallest."""
+        limit = problem.workspace_limit
+        limit = _USUAL_WORKSPACE if limit is None else min(limit, _USUAL_WORKSPACE)
+        for extent in _extents(_layer(problem)):
+            if self.prepare(problem, extent).workspace_bytes <= limit:
+                break
+        return (extent,)
+
+    def prepare(self, problem: ConvProblem, config: Extent) -> Program:
+        sums = None
+        if problem.computes is Pass.WEIGHT_GRAD:
+            shape = (2, *_layer(problem).weight.move(2, -1).shape)
+            dtype = torch.promote_types(problem.dtype, torch.float32)
+            sums = View.of("sums", Operand.dense(shape, dtype))
+        pieces = functools.partial(_pieces, problem, config, sums)
+        recorded = functools.cache(lambda: list(pieces()))
+
+        def fill(*tensors: Any) -> None:
+            held = sums and tensors[0].new_empty(sums.numel, dtype=sums.dtype)
+            for recorder in recorded():
+                recorder.queue(held, *tensors)
+
+        largest, run = next(pieces()), with_bias_grad(problem, allocating(problem, fill))
+        held = sums.numel * sums.dtype.itemsize if sums else 0
+        return Program(run, largest.scratch_bytes + held, largest.builds)
+
+
+class Col2im(Im2col):
+    """The same pair under the other half's name, so that either can be forced through training."""
+
+    name = "col2im"
+
+
+def _layer(problem: ConvProblem) -> LayerViews:
+    return replace(LayerViews.of(problem), bias_grad=None)
+
+
+def _whole(layer: LayerViews) -> Shape:
+    return (layer.input if layer.computes is Pass.INPUT_GRAD else layer.output).shape[CHANNEL:]
+
+
+def _extents(layer: LayerViews) -> Iterator[Extent]:
+    """Ever smaller, cut on the outermost axis that is left."""
+    extent = list(_whole(layer))
+    axes = list(range(BATCH, layer.input.rank))
+    if layer.computes is Pass.INPUT_GRAD:  # windows at one end of a circular axis reach the other
+        circular = [axis for axis, (_, mode) in layer.borders.items() if mode == "circular"]
+        axes = [*(axis for axis in axes if axis not in circular), CHANNEL]
+    yield Extent(extent)
+    for axis in axes:
+        while extent[axis - CHANNEL] > 1 and math.prod(extent[1:]) > _FEWEST_PIXELS:
+            extent[axis - CHANNEL] = ceil_div(extent[axis - CHANNEL], 2)
+            yield Extent(extent)
+
+
+def _pieces(problem: ConvProblem, extent: Extent, sums: View | None) -> Iterator[Recorder]:
+    """One for each piece, so that they take their scratch in turn."""
+    from convolt.convolution.im2col import gpu
+
+    layer, panels = _layer(problem), None
+    whole = _whole(layer)
+    for starts in itertools.product(*map(range, [0] * len(whole), whole, extent)):
+        axes = zip(starts, extent, whole, strict=True)
+        piece = [range(start, min(start + length, size)) for start, length, size in axes]
+        recorder = Recorder(problem.device, ("sums", *problem.operands))
+        if sums:
+            panels = gpu.weight_grad(recorder, layer, piece, sums, panels)
+        elif problem.computes is Pass.FORWARD:
+            gpu.forward(recorder, layer, piece)
+        else:
+            gpu.input_grad(recorder, layer, piece)
+        yield recorder

@@ -1,0 +1,1 @@
+"""What all operators share: geometry, views, options, the algorithm protocol and the plan cache."""

@@ -1,0 +1,121 @@
+"""The path that every operator takes: a problem, an algorithm and its config, a program."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from convolt.core.devices import Device
+from convolt.core.views import Operand
+
+# Takes a problem's operands in their order, and allocates each result that it is given as None.
+# Like an operator of torch, it returns its one result, or a tuple of several.
+Runner = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that decides how a call runs. It holds no tensors, and its fields name the operands."""
+
+    device: Device = field(kw_only=True)
+
+    @property
+    def name(self) -> str:
+        """Of the operation, in the profiler."""
+        raise NotImplementedError
+
+    @property
+    def operands(self) -> dict[str, Operand | None]:
+        """Results included, in the order in which a program takes them. None marks one absent."""
+        raise NotImplementedError
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The operands that a program returns. They overlap no other, nor themselves."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the first operand, which is never absent."""
+        return next(filter(None, self.operands.values())).dtype
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to compute. No algorithm is given such a problem."""
+        is_meta = self.device.torch_device.type == "meta"
+        return is_meta or any(each and not each.numel for each in self.operands.values())
+
+
+P = TypeVar("P", bound=Problem)
+
+
+class Config(Protocol):
+    """One way in which an algorithm can run a problem, such as a tile shape."""
+
+    @property
+    def name(self) -> str:
+        """From `config_name`."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """An algorithm bound to one problem and config. Its kernels compile at the first run."""
+
+    run: Runner
+    workspace_bytes: int = 0
+    builds: tuple[Any, ...] = ()  # the `KernelBuild`s that it launches, to compile ahead of time
+
+
+class Algorithm(Generic[P]):
+    """A way to run problems: Triton kernels, Numba kernels or torch's operators."""
+
+    name: str
+
+    def why_not(self, problem: P) -> str | None:
+        """The reason that this algorithm cannot run the problem, if there is one."""
+        return None
+
+    def configs(self, problem: P) -> Sequence[Config | None]:
+        """The likely fastest first."""
+        return (None,)
+
+    def prepare(self, problem: P, config: Any) -> Program:
+        """Do all the work that does not depend on the tensors' contents or addresses."""
+        raise NotImplementedError
+
+
+def config_name(**settings: object) -> str:
+    """Tuning caches hold these names, so a keyword must outlive any renaming of its field.
+
+    A setting that is off is left out, so that a new one changes no stored name.
+    """
+    texts = {
+        key: "x".join(map(str, value)) if isinstance(value, tuple) else value
+        for key, value in sorted(settings.items())
+    }
+    return " ".join(f"{key}={text}" for key, text in texts.items() if text)
+
+
+def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
+    """A runner around a function that is given every operand, and writes the results."""
+    operands, device = problem.operands, problem.device.torch_device
+    places = [list(operands).index(name) for name in problem.results]
+    fresh = [
+        (place, result.shape, result.strides, result.dtype)
+        for place, result in zip(places, map(operands.get, problem.results), strict=True)
+        if result
+    ]
+    results_of = operator.itemgetter(*places)
+
+    def run(*given: Tensor | None) -> Any:
+        tensors = list(given)
+        for place, shape, strides, dtype in fresh:
+            if tensors[place] is None:
+                tensors[place] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        fill(*tensors)
+        return results_of(tensors)
+
+    return run

@@ -1,0 +1,225 @@
+"""Reading the arguments that sliding-window operators share.
+
+The settings themselves cannot be the key. A tensor hashes by identity and may change, a list has no
+hash, and 2.0 and True equal ints that are valid where they are not.
+"""
+
+import contextlib
+import functools
+import marshal
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from convolt.core.foreign import check_unmasked, is_masked, run_on_others
+from convolt.core.geometry import PADDING_MODES
+from convolt.core.plans import CAPACITY
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+PaddingMode = str | Sequence[str]
+
+Ints = tuple[int, ...]
+
+_PADDING_FORMS = "an int, one int or one (before, after) pair per axis, 'valid', 'same' or 'causal'"
+
+
+Result = TypeVar("Result")
+
+_FORMAT = 2  # later ones also encode which objects are shared, so equal settings could differ
+_REFUSED: Any = object()
+
+
+class Array(Protocol):
+    """A tensor, or a NumPy, CuPy or JAX array."""
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor or an array.")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise TypeError(
+            f"{name} is a sparse, nested, quantized or MKL-DNN tensor; pass a plain dense one."
+        )
+
+
+def is_bool(value: object) -> bool:
+    return isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype is torch.bool)
+
+
+def integer(name: str, whole: object, value: Any, minimum: int) -> int:
+    """Read `value`, which is the argument `whole` or an entry of it."""
+    if is_bool(value):  # most likely a flag in the wrong place
+        raise TypeError(f"{name}={whole!r} holds a bool; pass whole numbers.")
+    if not isinstance(value, (int, torch.SymInt)):
+        check_unmasked(name, value)
+        try:
+            value = operator.index(value)
+        except TypeError:
+            kind = type(value).__name__
+            raise TypeError(f"{name}={whole!r} holds a {kind}; pass whole numbers.") from None
+    if value < minimum:
+        raise ValueError(f"{name}={whole!r} is too small; pass {minimum} or more.")
+    return value  # type: ignore[no-any-return]
+
+
+def one_per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """As in torch, a single entry stands for all axes."""
+    entries = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(entries) == 1:
+        return entries * rank
+    if len(entries) != rank:
+        nested = (
+            " Write (before, after) pairs nested, as in ((1, 2),)." if name == "padding" else ""
+        )
+        raise ValueError(
+            f"{name}={value!r} has {len(entries)} entries for {rank} spatial "
+            f"{'axis' if rank == 1 else 'axes'}; pass one value, or one per axis.{nested}"
+        )
+    return entries
+
+
+def integers(name: str, value: PerAxis, rank: int, minimum: int) -> Ints:
+    return tuple([integer(name, value, v, minimum) for v in one_per_axis(name, value, rank)])
+
+
+def shape(name: str, value: Sequence[int]) -> Ints:
+    if not isinstance(value, (tuple, list)):
+        raise TypeError(f"{name}={value!r} is not a shape; pass a tuple of sizes.")
+    return tuple([integer(name, value, size, 0) for size in value])
+
+
+def padding_modes(value: PaddingMode, rank: int) -> tuple[str, ...]:
+    modes = one_per_axis("padding_mode", value, rank)
+    for mode in modes:
+        if not isinstance(mode, str) or mode not in PADDING_MODES:
+            raise ValueError(
+                f"padding_mode={value!r} is unknown; pass one of {', '.join(PADDING_MODES)}, "
+                "or one of them per axis."
+            )
+    return modes
+
+
+def depends_on_size(padding: Padding) -> bool:
+    return isinstance(padding, str) and padding in ("same", "causal")
+
+
+def fixed_padding(padding: Padding, rank: int) -> tuple[Ints, Ints]:
+    """(before, after) for the forms that need no sizes."""
+    if isinstance(padding, str):
+        if padding != "valid":
+            raise ValueError(f"padding={padding!r} is unknown; pass {_PADDING_FORMS}.")
+        padding = 0
+    before, after = [], []
+    for entry in one_per_axis("padding", padding, rank):
+        pair = entry if isinstance(entry, (tuple, list)) else (entry, entry)
+        if len(pair) != 2:
+            raise ValueError(f"padding={padding!r} holds {entry!r}; pass {_PADDING_FORMS}.")
+        before.append(integer("padding", padding, pair[0], 0))
+        after.append(integer("padding", padding, pair[1], 0))
+    return tuple(before), tuple(after)
+
+
+def padding_widths(padding: Padding, size: Ints, span: Ints, stride: Ints) -> tuple[Ints, Ints]:
+    """(before, after) for any form, on an input of this size."""
+    if not depends_on_size(padding):
+        return fixed_padding(padding, len(size))
+    before, after = [], []
+    for axis, step in enumerate(stride):
+        total: Any = span[axis] - 1
+        if padding == "causal" and axis == 0:
+            before.append(total)
+        else:
+            if step != 1:  # just enough for ceil(size / stride) outputs
+                total -= (size[axis] - 1) % step
+                if span[axis] < step:  # only then, since a tracer may guard on the comparison
+                    total = max(total, 0)
+            before.append(total // 2)
+        after.append(total - before[-1])
+    return tuple(before), tuple(after)
+
+
+def layer_padding(padding: Padding, rank: int) -> str | Ints | tuple[Ints, ...]:
+    """Check it, and return it as a name, as torch's one int per axis, or else as pairs."""
+    if isinstance(padding, str) and padding in ("valid", "same", "causal"):
+        return padding
+    before, after = fixed_padding(padding, rank)
+    return before if before == after else tuple(zip(before, after, strict=True))
+
+
+def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
+    """`read`, with a cache. Its last argument holds a caller's settings; the others are hashable.
+
+    The key is marshal's encoding, which tells types apart several times faster than a loop would.
+    """
+
+    @functools.lru_cache(maxsize=CAPACITY)
+    def by_encoding(known: tuple[Any, ...], encoded: bytes) -> Result:
+        settings = frozen(marshal.loads(encoded))
+        if (with_tuples := marshal.dumps(settings, _FORMAT)) != encoded:
+            return by_encoding(known, with_tuples)  # one result, since plans go by its identity
+        try:
+            return read(*known, settings)
+        except (TypeError, ValueError):  # also for NumPy's integers, which come back as bytes
+            return _REFUSED  # type: ignore[no-any-return]
+
+    def cached(*args: Any) -> Result:
+        try:
+            result = by_encoding(args[:-1], marshal.dumps(args[-1], _FORMAT))
+            if result is not _REFUSED:
+                return result
+        except ValueError:  # not a built-in type
+            pass
+        with contextlib.suppress(ValueError):
+            result = by_encoding(args[:-1], marshal.dumps(frozen(args[-1]), _FORMAT))
+            if result is not _REFUSED:
+                return result
+        return read(*args)  # so that the error quotes what the caller passed
+
+    return cached
+
+
+def frozen(value: Any) -> Any:
+    """Its present value in built-in tuples, ints and strings. Anything else is left as it is."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(frozen, value))
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(value, "__index__") and not is_bool(value) and not is_masked(value):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    return value
+
+
+def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    """Kernels read every tensor of a call as one dtype on one device."""
+    if tensor.dtype != first.dtype:
+        raise TypeError(
+            f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; "
+            f"convert one of them, as in {name}.to({first.dtype})."
+        )
+    check_device(name, tensor, first_name, first)
+
+
+def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but {first_name} is on {first.device}; "
+            f"move one of them, as in {name}.to('{first.device}')."
+        )
+
+
+def on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:
+    """`call(input, *settings)` for an input that is no tensor."""
+    result = run_on_others(call, ["input"], [input], *settings)
+    if result is None:
+        check_tensor("input", input)
+    return result

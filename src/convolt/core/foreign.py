@@ -1,0 +1,154 @@
+"""NumPy, CuPy and JAX arrays as tensors and back, through DLPack.
+
+CuPy and JAX are never imported: an array leads to its library. DLPack orders the streams, so that
+whoever takes an array waits on the GPU for whoever wrote it.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+from torch.utils.dlpack import from_dlpack
+
+# Named, because `torch.compile` in torch 2.11 cannot look for an attribute of a built-in type.
+_NATIVE = (Tensor, type(None), int, float, str, list, tuple)
+
+
+def is_foreign(value: object) -> bool:
+    return not isinstance(value, _NATIVE) and hasattr(type(value), "__dlpack__")
+
+
+def is_masked(value: object) -> bool:
+    """NumPy's masked arrays, and others like them."""
+    return is_foreign(value) and hasattr(type(value), "mask")
+
+
+def check_unmasked(name: str, value: object) -> None:
+    if is_masked(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose mask convolt would ignore; pass a plain "
+            "array. `.filled(np.nan)` makes one in which NaN marks what is missing, and `.data` "
+            "one with the hidden values."
+        )
+
+
+def holds_foreign(*values: object) -> bool:
+    """Whether any value is a foreign array, or a list that holds one."""
+    return any(is_foreign(item) for value in values for item in _items(value))
+
+
+def to_tensors(name: str, value: Any) -> Any:
+    """An array as a tensor that shares its memory if it can, or a list of them; others as given."""
+    if isinstance(value, (list, tuple)):
+        items = enumerate(value)
+        return [to_tensors(f"{name}[{i}]", item) if is_foreign(item) else item for i, item in items]
+    if not is_foreign(value):
+        return value
+    check_unmasked(name, value)
+    if not _can_share(value):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    try:
+        return from_dlpack(value)
+    except BufferError as error:
+        raise TypeError(
+            f"{name} is an array of {value.dtype} that DLPack cannot pass to torch ({error}); "
+            "convert it to a dtype that torch has."
+        ) from None
+
+
+def call_with_tensors(
+    function: Callable[..., Any], names: Sequence[str], operands: Sequence[Any], out: Any = None
+) -> Any:
+    """Call `function(*operands, out)` on tensors. Returns `out`, or the first operand's kind."""
+    for array in filter(is_foreign, _items(out)):
+        if not _is_writable(array):
+            raise ValueError(
+                f"out is a read-only {type(array).__name__}; pass a writable array, or no out=."
+            )
+    tensors = [to_tensors(*named) for named in zip(names, operands, strict=True)]
+    target = to_tensors("out", out)
+    result = function(*tensors, target)
+
+    results = _items(result)
+    if out is not None:
+        for array, written in zip(_items(out), results, strict=True):
+            if is_foreign(array) and not _can_share(array):
+                array[...] = _from_tensor(written, array)
+        result = out
+    else:
+        arrays = list(map(_from_tensor, results, itertools.cycle(_items(operands[0]))))
+        result = arrays[0] if isinstance(result, Tensor) else type(result)(arrays)
+    if results and results[0].is_cuda:
+        _hand_back([item for value in (*operands, out) for item in _items(value)], results[0])
+    return result
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else (value,)
+
+
+def _library(array: Any) -> Any:
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules[type(array).__module__.partition(".")[0]]
+
+
+def _has_strides(array: Any) -> bool:
+    """NumPy's and CuPy's arrays are views of memory. JAX's are values, dense and immutable."""
+    return hasattr(array, "flags")
+
+
+def _is_writable(array: Any) -> bool:
+    return array.flags.writeable if isinstance(array, np.ndarray) else _has_strides(array)
+
+
+def _can_share(array: Any) -> bool:
+    """A negative stride would end the process inside torch, with no exception to catch."""
+    if isinstance(array, np.ndarray) and not (array.flags.aligned and array.dtype.isnative):
+        return False
+    if not _has_strides(array):
+        return True
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+
+
+def _from_tensor(tensor: Tensor, like: Any) -> Any:
+    if not is_foreign(like):
+        return tensor
+    tensor = tensor.detach()
+    if not _has_strides(like) and (tensor.storage_offset() or not tensor.is_contiguous()):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)  # XLA needs it aligned, too
+    if isinstance(like, np.ndarray) and tensor.dtype is torch.bfloat16:
+        raise TypeError("NumPy has no bfloat16 for the result; pass a tensor, or another dtype.")
+    return _library(like).from_dlpack(tensor)
+
+
+def _hand_back(arrays: Sequence[Any], result: Tensor) -> None:
+    """Keep the arrays' libraries from reading or reusing their memory while our kernels run."""
+    kinds = {type(array): array for array in arrays}
+    for array in kinds.values():
+        if not is_foreign(array) or isinstance(array, np.ndarray):
+            continue
+        if _has_strides(array):  # taking any tensor makes CuPy's stream wait for ours
+            _library(array).from_dlpack(result.new_empty(1, dtype=torch.uint8))
+        else:  # JAX waits only where it reads the result, so the host must
+            torch.cuda.current_stream(result.device).synchronize()
+
+
+def run_on_others(
+    function: Callable[..., Any], names: Sequence[str], operands: Sequence[Any], *settings: Any
+) -> Any:
+    """`function(*operands, *settings)` if some operand is such a thing, and otherwise None.
+
+    `function` calls this itself, unless its operands are plain tensors.
+    """
+    if any(isinstance(operand, Proxy) for operand in operands):
+        return handle_torch_function(function, operands, *operands, *settings)  # one node
+    if not holds_foreign(*operands):
+        return None
+    return call_with_tensors(lambda *tensors: function(*tensors[:-1], *settings), names, operands)

@@ -1,0 +1,93 @@
+"""Steps by torch's operators that several families need: padding, and a bias's gradient."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TORCH_PAD_MODES = (
+    "reflect",
+    "replicate",
+    "circular",
+)  # for which torch's layers call `F.pad` first
+
+
+_LARGE_GRADIENT, _LARGE_PLANE = 2**24, 2**15  # elements
+
+
+class BorderRun(NamedTuple):
+    """Neighbouring border cells whose sources are neighbours too, or one and the same cell."""
+
+    axis: int
+    start: int  # both count from the padded tensor's first cell
+    source: int  # the lowest source
+    length: int
+    direction: int  # 1, -1 for a mirror image, or 0 for one repeated cell
+
+    def border(self, padded: Tensor) -> Tensor:
+        return padded.narrow(self.axis, self.start, self.length)
+
+    def sources(self, padded: Tensor) -> Tensor:
+        return padded.narrow(self.axis, self.source, self.length if self.direction else 1)
+
+    def oriented(self, cells: Tensor) -> Tensor:
+        return cells.flip(self.axis) if self.direction < 0 and self.length > 1 else cells
+
+    def fill(self, padded: Tensor) -> None:
+        self.border(padded).copy_(self.oriented(self.sources(padded)))
+
+    def add_to_sources(self, padded: Tensor) -> None:
+        border = self.border(padded)
+        images = self.oriented(border) if self.direction else border.sum(self.axis, keepdim=True)
+        self.sources(padded).add_(images)
+
+
+def border_runs(
+    axis: int, mode: str, length: int, before: int, start: int, stop: int
+) -> Iterator[BorderRun]:
+    """Cover the positions from `start` to `stop`, which all lie on one side of the input."""
+    while start < stop:
+        if mode == "replicate" or length == 1:
+            source, count, direction = (0 if start < 0 else length - 1), stop - start, 0
+        else:
+            period = {"circular": length, "reflect": 2 * length - 2, "symmetric": 2 * length}[mode]
+            phase = start % period
+            if phase < length:
+                source, count, direction = phase, min(length - phase, stop - start), 1
+            else:
+                count, direction = min(period - phase, stop - start), -1
+                source = period - phase - count + (mode == "reflect")
+        yield BorderRun(axis, before + start, before + source, count, direction)
+        start += count
+
+
+def pad_keeps_order(mode: str, input: Tensor) -> bool:
+    """Whether `F.pad` of a channels-last batch is channels-last."""
+    return input.dim() > 3 and (
+        mode not in TORCH_PAD_MODES or (mode != "circular" and input.is_cpu)
+    )
+
+
+def bias_grad_of(grad: Tensor) -> Tensor:
+    """By operators that can be traced and differentiated."""
+    axes = (0, *range(2, grad.dim()))
+    if _rounds_partial_sums(grad):
+        return grad.sum(axes, dtype=torch.float32).to(grad.dtype)
+    return grad.sum(axes, dtype=grad.dtype)
+
+
+def _rounds_partial_sums(grad: Tensor) -> bool:
+    """For a single result, torch keeps each CPU thread's share in the tensor's own dtype."""
+    return grad.is_cpu and grad.dtype.itemsize == 2 and grad.shape[1] == 1
+
+
+def sum_bias_grad(grad: Tensor, out: Tensor) -> Tensor:
+    """Torch reads vectors only where it sums one run, so large planes are summed apart first."""
+    if _rounds_partial_sums(grad):
+        return out.copy_(bias_grad_of(grad))
+    axes = tuple(range(2, grad.dim()))
+    is_large = grad.numel() >= _LARGE_GRADIENT and grad.stride(1) >= _LARGE_PLANE
+    if not (is_large and grad.is_cuda and len(grad) > 1):
+        return torch.sum(grad, (0, *axes), out=out)
+    return out.copy_(grad.sum(axes, dtype=torch.promote_types(grad.dtype, torch.float32)).sum(0))

@@ -1,0 +1,122 @@
+"""What compiled and exported graphs need. Sizes may be symbolic, and this imports SymPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+
+from convolt.compat.private import is_exporting
+from convolt.core.dispatch import any_subclass, is_transformed
+from convolt.core.geometry import Window
+from convolt.core.options import Options, current_options
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def pads_as_torch_does(window: Window) -> bool:
+    """With zeros, by fixed widths that are the same on both sides."""
+    is_fixed = all(isinstance(width, int) for width in (*window.before, *window.after))
+    return is_fixed and window.before == window.after and window.pads_with_zeros
+
+
+def padded(image: Tensor, window: Window, fill: float = 0) -> Tensor:
+    """`fill` stands for the zeros of that mode."""
+    for mode in dict.fromkeys(window.mode):
+        axes = [axis for axis in range(window.rank) if window.mode[axis] == mode]
+        widths = _widths(window, axes)
+        if all(statically_known_true(width == 0) for width in widths):
+            continue
+        if mode == "zeros":
+            image = F.pad(image, widths, value=fill)
+        elif mode == "replicate" or (mode == "reflect" and _reflects_once(image, window, axes)):
+            image = F.pad(image, widths, mode)
+        else:
+            for axis in axes:
+                sources = _sources(window, axis, image.shape[2 + axis], image.device)
+                image = image.index_select(2 + axis, sources)
+    return image
+
+
+def unpadded(cells: Tensor, window: Window, size: tuple[int, ...]) -> Tensor:
+    """The adjoint of `padded`. `cells` may end early, where the last window does."""
+    widths: list[int] = []
+    for axis in range(window.rank):
+        length = cells.shape[2 + axis]
+        if window.mode[axis] == "zeros":
+            widths[:0] = -window.before[axis], size[axis] + window.before[axis] - length
+            continue
+        widths[:0] = 0, 0
+        shape = (*cells.shape[: 2 + axis], size[axis], *cells.shape[3 + axis :])
+        sources = _sources(window, axis, size[axis], cells.device)[:length]
+        sources = sources.view(-1, *[1] * (window.rank - 1 - axis)).expand_as(cells)
+        cells = cells.new_zeros(shape).scatter_add(2 + axis, sources, cells)
+    return F.pad(cells, widths)
+
+
+def _widths(window: Window, axes: list[int]) -> list[int]:
+    """Those of `F.pad`, for these axes alone."""
+    pairs = [
+        (window.before[a], window.after[a]) if a in axes else (0, 0) for a in range(window.rank)
+    ]
+    return [width for pair in reversed(pairs) for width in pair]
+
+
+def _reflects_once(image: Tensor, window: Window, axes: list[int]) -> bool:
+    """Which is as far as torch reflects."""
+    return all(
+        statically_known_true(width < image.shape[2 + axis])
+        for axis in axes
+        for width in (window.before[axis], window.after[axis])
+    )
+
+
+def _sources(window: Window, axis: int, length: int, device: torch.device) -> Tensor:
+    """For each cell of a padded axis, the cell of the image that it repeats."""
+    mode = window.mode[axis]
+    places = torch.arange(-window.before[axis], length + window.after[axis], device=device)
+    if mode == "replicate":
+        return places.clamp(0, length - 1)
+    if mode == "circular":
+        return places % torch.full_like(places, length)
+    repeats_edge = int(mode == "symmetric")
+    period = torch.full_like(places, 2 * (length - 1 + repeats_edge)).clamp(min=1)
+    phase = places % period
+    return torch.minimum(phase, period - repeats_edge - phase)
+
+
+@torch.compiler.assume_constant_result
+def is_free_to_choose(device: torch.device, options: str) -> bool:
+    """Whether this is a GPU with cuDNN, and the user has not asked for any algorithm."""
+    is_default = Options.parse(options) == Options()
+    return device.type == "cuda" and is_default and torch.backends.cudnn.enabled
+
+
+@torch.compiler.assume_constant_result
+def constant_result(function: Callable[..., object], *args: object) -> object:
+    """Dynamo runs the call, and does not trace it."""
+    return function(*args)
+
+
+def are_constants(value: object) -> bool:
+    """Whether a size or setting, or all in a sequence of them, is a constant of the graph."""
+    if isinstance(value, (tuple, list)):
+        return all(are_constants(each) for each in value)
+    if isinstance(value, (int, torch.SymInt)):
+        return has_static_value(value)
+    return value is None or isinstance(value, str)
+
+
+def may_use_inductor(input: Any, rank: int, *others: Any) -> bool:
+    """An exported program keeps our operators, since it may run elsewhere."""
+    return (
+        isinstance(input, Tensor)
+        and not any_subclass(input, *others)
+        and input.dim() == rank + 2
+        and input.dtype in _DTYPES
+        and not is_exporting()
+        and not is_transformed()  # `vmap` has no channels-last copy
+        and is_free_to_choose(input.device, current_options())
+    )

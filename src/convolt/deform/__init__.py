@@ -1,0 +1,1 @@
+"""Deformable convolution and its gradients."""

@@ -1,0 +1,1 @@
+"""Code that the kernels of several operators share."""

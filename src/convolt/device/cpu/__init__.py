@@ -1,0 +1,1 @@
+"""Parts of Numba kernels: pointers, SIMD vectors, compiling and launching."""

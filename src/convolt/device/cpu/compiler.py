@@ -1,0 +1,139 @@
+"""Compiling kernels for this CPU, and keeping them on disk."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import caching, serialize
+from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import register_jitable
+
+from convolt.core.failures import attempting
+from convolt.runtime.threads import apart_from_signals
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_TRIPLE, _MODEL, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_HAS_AVX512, _HAS_AVX = (feature in _FEATURES.split(",") for feature in ("+avx512f", "+avx"))
+REGISTER_BYTES = 64 if _HAS_AVX512 else 32 if _HAS_AVX else 16
+REGISTERS = 32 if _HAS_AVX512 or _TRIPLE.startswith(("aarch64", "arm64")) else 16
+HAS_MASK_REGISTERS = _HAS_AVX512
+
+# Kernels allocate nothing and raise nothing, so they count no references and check no divisors.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def cache_for(function: Callable[..., Any]) -> Any:
+    try:
+        return _Cache(function)
+    except (RuntimeError, OSError):  # no folder is writable
+        return caching.NullCache()
+
+
+class _Checksummed(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    """Damaged machine code can unpickle well, and then crash or give wrong results."""
+
+    def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
+        payload = serialize.dumps(super().reduce(compiled))
+        return hashlib.sha256(payload).digest(), payload
+
+    def rebuild(self, context: Any, saved: tuple[bytes, bytes]) -> Any:
+        checksum, payload = saved
+        if hashlib.sha256(payload).digest() != checksum:
+            return None
+        return super().rebuild(context, pickle.loads(payload))
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """Unpickling garbage can raise anything, so every exception counts as a miss."""
+
+    _impl_class = _Checksummed
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()  # or a damaged index would keep the new code from being saved
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, compiled)
+
+
+if hasattr(os, "register_at_fork"):  # a child would wait for ever on a compile that it lacks
+    _lock = global_compiler_lock
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def subroutine(function: Function) -> Function:
+    """Let kernels call a function. Unlike `njit`, this makes no copy for a constant argument."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A `subroutine` that LLVM must inline. A call would pass each field of a tuple on its own."""
+    options = _OPTIONS | {"no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, register_jitable(**options)(function))
+
+
+@functools.cache
+def entry(function: Callable[..., None], *argument_types: Any) -> Callable[..., None]:
+    """A function for Python to call, which releases the GIL. It trusts its arguments' types."""
+    build = _renamed(function, argument_types)
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(build)
+    dispatcher._cache = cache_for(build)
+    return cast("Callable[..., None]", _compile(function, dispatcher.compile, argument_types))
+
+
+def callback(function: Callable[..., None], *argument_types: Any) -> Any:
+    """A function that kernels `call` by its `address`, and so need not be compiled for."""
+    build = _renamed(function, argument_types)
+    compiled = CFunc(build, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
+    compiled._cache = cache_for(build)
+    _compile(function, compiled.compile)
+    return compiled
+
+
+def _compile(function: Callable[..., None], step: Callable[..., Any], *args: object) -> Any:
+    with attempting(f"compile {function.__name__} with Numba"):
+        return apart_from_signals(step, *args)
+
+
+def _renamed(function: Callable[..., Any], variant: object) -> FunctionType:
+    """Numba names its cache files after the function, so each build gets a name of its own.
+
+    Otherwise a change to a subroutine in another file would go unseen, and two processes that
+    save different variants at once could leave one's code under the other's key.
+    """
+    build = repr((variant, _TRIPLE, _MODEL, _FEATURES)).encode() + _sources(function.__module__)
+    renamed = FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
+    return renamed
+
+
+@functools.cache
+def _sources(name: str) -> bytes:
+    """A digest of all the code that a module's kernels may call: its own, and what it imports."""
+    source = inspect.getsource(sys.modules[name])
+    imported = [
+        module
+        for package, names in re.findall(r"(?m)^from (convolt\S*) import (\([^)]*|.*)", source)
+        for module in (package, *(f"{package}.{each}" for each in re.findall(r"\w+", names)))
+        if module in sys.modules
+    ]
+    return hashlib.sha256(b"".join([source.encode(), *map(_sources, imported)])).digest()

@@ -1,0 +1,1 @@
+"""Parts of Triton kernels: indexing, the epilogue and copies."""

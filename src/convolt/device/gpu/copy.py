@@ -1,0 +1,483 @@
+"""Tiled copies between any two layouts, with padding, and their adjoint."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from convolt.core.dtypes import BITS
+from convolt.core.epilogue import Epilogue
+from convolt.core.geometry import ceil_div, next_power_of_2, round_up
+from convolt.core.views import ALIGNMENT, View
+from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
+from convolt.device.gpu.indexing import (
+    UNPADDED,
+    Digit,
+    Divisor,
+    Repeats,
+    admit_next,
+    await_previous,
+    digit,
+    digits,
+    mode_argument,
+    repeat_of,
+    repeated_pixel,
+    tile_offsets,
+)
+from convolt.device.gpu.registers import interleave_vectors
+from convolt.runtime.arguments import Const, Int, Scalar, pitches
+from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder
+
+# Per axis, the padding cells before the data, and their mode. Sizes tell how many come after.
+Borders = Mapping[int, tuple[int, str]]
+
+_TILE_BYTES = 8192
+_SMALLEST_TILE = 512  # elements
+_RAGGED_TILES = {1: (128, 32), 2: (256, 64), 4: (128, 32), 8: (64, 32)}  # by element size
+_RAGGED_ELEMENTS = 2048  # of the smallest of them
+_WHOLE_RUN = 64  # up to this, a tile takes all of a run, and so writes one stretch of memory
+_MOST_OVERHANG = 1.25
+_FOLD_LOADS = 2048  # elements that a program of `fold_tiles` loads at once
+_SMALLEST_FOLD_TILE = 128
+_MOST_TERMS = 400
+_INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
+_INTERLEAVE_LANES = 128
+_BARE = Epilogue[View]()
+
+
+class CopyAxis(NamedTuple):
+    tile: Digit  # of the program's index
+    size: Scalar
+    source_size: Scalar
+    before: Scalar
+    mode: Const
+    repeats: Repeats
+    source_pitch: Scalar
+    target_pitch: Scalar
+    channel_pitch: Scalar  # of the channel's number, for the epilogue
+    residual_pitch: Scalar
+
+
+@triton.jit
+def tile_elements(
+    tile: tl.tensor, axes: "tuple[CopyAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """A tile's target cells: one on each outer axis, and a tile on the last two."""
+    cells = ()
+    for i in tl.static_range(len(axes)):
+        cell = digit(tile, axes[i].tile).to(axes[i].size.dtype)
+        if i == len(axes) - 2:
+            cell = (cell * ROWS + tl.arange(0, ROWS))[:, None]
+        elif i == len(axes) - 1:
+            cell = cell * COLUMNS + tl.arange(0, COLUMNS)
+        cells += (cell,)
+    return cells
+
+
+@triton.jit
+def target_offsets(axes: "tuple[CopyAxis, ...]", cells: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    offsets = 0
+    for i in tl.static_range(len(axes)):
+        offsets += cells[i] * axes[i].target_pitch
+    last: tl.constexpr = len(axes) - 1
+    return offsets, (cells[last - 1] < axes[last - 1].size) & (cells[last] < axes[last].size)
+
+
+@triton.jit
+def _with_epilogue(
+    values: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    epilogue: KernelEpilogue,
+    axes: "tuple[CopyAxis, ...]",
+    cells: tl.tuple,
+    inside: tl.tensor,
+    ELEMENT: tl.constexpr,
+) -> tl.tensor:
+    channel = 0
+    offsets = 0
+    for i in tl.static_range(len(axes)):
+        channel += cells[i] * axes[i].channel_pitch
+        offsets += cells[i] * axes[i].residual_pitch
+    added = None if residual is None else tl.load(residual + offsets, inside)
+    if epilogue.has_channels:
+        values = apply_epilogue(values, bias, scale, added, epilogue, channel, inside, ELEMENT)
+    else:
+        values = apply_epilogue(values, bias, scale, added, epilogue, 0, None, ELEMENT)
+    return values
+
+
+@triton.jit
+def copy_tiles(
+    source: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    epilogue: KernelEpilogue,  # None: bits move as they are
+    target: tl.tensor,
+    axes: "tuple[CopyAxis, ...]",
+    is_independent: tl.tensor,  # of what the kernel before writes
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SCATTERED: tl.constexpr,  # whether a stride or a border keeps the columns from being contiguous
+    CHAINED: tl.constexpr,
+) -> None:
+    """Fill one [ROWS, COLUMNS] tile of the target, which is the source with its padding.
+
+    Fast because: the tile spans the source's contiguous axis and the target's, so both sides move
+    whole vectors, and Triton turns the tile in swizzled shared memory.
+    """
+    if is_independent == 0:
+        await_previous(CHAINED)
+    admit_next(CHAINED)
+    cells = tile_elements(tl.program_id(0), axes, ROWS, COLUMNS)
+    places, in_target = target_offsets(axes, cells)
+    offsets = 0
+    in_source = in_target
+    for i in tl.static_range(len(axes)):
+        cell = cells[i]
+        if axes[i].mode != UNPADDED:
+            cell = repeated_pixel(cell - axes[i].before, axes[i].source_size, axes[i].mode)
+            in_source &= (cell >= 0) & (cell < axes[i].source_size)
+        offsets = tile_offsets(
+            offsets, cell * axes[i].source_pitch, SCATTERED and i == len(axes) - 1
+        )
+    values = tl.load(source + offsets, in_source, 0)
+    if epilogue is not None:
+        element: tl.constexpr = target.dtype.element_ty
+        values = _with_epilogue(
+            values, bias, scale, residual, epilogue, axes, cells, in_target, element
+        )
+    tl.store(target + places, values, in_target)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        await_previous(CHAINED)  # so that whoever waits for this kernel has waited for both
+
+
+@triton.jit
+def fold_tiles(
+    source: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    epilogue: KernelEpilogue,
+    target: tl.tensor,
+    axes: "tuple[CopyAxis, ...]",
+    terms: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TERMS: tl.constexpr,  # that are loaded at once
+    CHAINED: tl.constexpr,
+) -> None:
+    """Sum, in a fixed order, the cells of a padded source that repeat each target cell."""
+    await_previous(CHAINED)
+    admit_next(CHAINED)
+    cells = tile_elements(tl.program_id(0), axes, ROWS, COLUMNS)
+    places, in_target = target_offsets(axes, cells)
+    sums = tl.zeros((TERMS, ROWS, COLUMNS), source.dtype.element_ty)
+    for first in tl.range(0, terms, TERMS, loop_unroll_factor=2):
+        term = (first + tl.arange(0, TERMS))[:, None, None]
+        offsets = 0
+        in_source = in_target & (term < terms)
+        for i in tl.static_range(len(axes)):
+            cell = cells[i]
+            if axes[i].mode != UNPADDED:
+                copy = axes[i].repeats.first + term % axes[i].repeats.copies
+                term //= axes[i].repeats.copies
+                cell, held = repeat_of(cell, axes[i].size, copy, axes[i].mode)
+                cell += axes[i].before
+                in_source &= held & (cell >= 0) & (cell < axes[i].source_size)
+            offsets += cell * axes[i].source_pitch
+        sums += tl.load(source + offsets, in_source, 0)
+    total = tl.sum(sums, 0)
+    element: tl.constexpr = target.dtype.element_ty
+    total = _with_epilogue(total, bias, scale, residual, epilogue, axes, cells, in_target, element)
+    tl.store(target + places, total, in_target)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Views of one rank, and the border of each axis."""
+
+    source: View
+    target: View
+    channels: View  # see `channel_numbers`
+    residual: View
+    borders: tuple[tuple[int, str] | None, ...]
+
+    @property
+    def transposes(self) -> bool:
+        """Whether the target is written along the last axis but one."""
+        return abs(self.target.strides[-2]) < abs(self.target.strides[-1])
+
+    @property
+    def splits_sectors(self) -> bool:
+        """Whether a transposed tile's runs start at unaligned addresses."""
+        aligned = self.target.run_alignment(-2) * self.target.dtype.itemsize >= ALIGNMENT
+        return self.transposes and not aligned
+
+    @property
+    def views(self) -> tuple[View, View, View, View]:
+        return self.source, self.target, self.channels, self.residual
+
+    def changed(self, change: Callable[[View], View], borders: Iterable[Any]) -> "_Copy":
+        source, target, channels, residual = map(change, self.views)
+        return _Copy(source, target, channels, residual, tuple(borders))
+
+    def permute(self, order: list[int]) -> "_Copy":
+        return self.changed(lambda view: view.permute(order), [self.borders[a] for a in order])
+
+
+def copy(recorder: Recorder, source: View, target: View, borders: Borders | None = None) -> None:
+    """Record `target = pad(source)`. An axis that is longer in the target ends in zeros."""
+    size = source.dtype.itemsize
+    if size not in BITS:  # complex128 moves as two halves
+        source, target = _halves(source), _halves(target)
+    bits = BITS[source.dtype.itemsize]
+    work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), borders or {})
+    if not _interleave(recorder, work):
+        _copy_tiles(recorder, work, dict.fromkeys(("bias", "scale", "residual", "epilogue")))
+
+
+def convert(
+    recorder: Recorder,
+    source: View,
+    target: View,
+    epilogue: Epilogue[View],
+    channels: View | None = None,
+) -> None:
+    """Record `target = epilogue(source)`. `channels` numbers the target's, if they have terms."""
+    work = _arrange(source, target, {}, channels, epilogue.residual)
+    _copy_tiles(recorder, work, _epilogue_args(work, epilogue))
+
+
+def tiles_of(recorder: Recorder, view: View) -> tuple[tuple[CopyAxis, ...], tuple[int, int], int]:
+    """A cover of the view in the order of its memory: the axes, a tile's shape and their number."""
+    work = _arrange(view, view, {})
+    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_TILE)
+    axes, count = _axes(work, tile, folds=False)
+    return axes, tile, count
+
+
+def _epilogue_args(work: _Copy, epilogue: Epilogue[View]) -> dict[str, Any]:
+    """The part's channels are numbered from its first."""
+    own = epilogue.map(lambda term: term.slice(0, work.channels.offset, term.numel))
+    own = own.reshaped(lambda _: work.residual)
+    return epilogue_arguments(own)
+
+
+def _copy_tiles(recorder: Recorder, work: _Copy, epilogue_args: dict[str, Any]) -> None:
+    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_TILE)
+    axes, programs = _axes(work, tile, folds=False)
+    border = work.borders[-1]
+    recorder.launch(
+        copy_tiles,
+        programs,
+        Resources(warps=8 if math.prod(tile) > _TILE_BYTES else 4),
+        early=True,
+        source=work.source,
+        target=work.target,
+        axes=axes,
+        is_independent=int(not (recorder.is_scratch(work.source) or epilogue_args["epilogue"])),
+        ROWS=tile[0],
+        COLUMNS=tile[1],
+        SCATTERED=work.source.strides[-1] != 1 or (border is not None and border[1] != "zeros"),
+        **epilogue_args,
+    )
+
+
+def _interleave(recorder: Recorder, work: _Copy) -> bool:
+    """Record the copy if it is a layout change of a few narrow channels, in aligned planes."""
+    if work.target.dtype.itemsize > 2 or work.target.rank > 3 or any(work.borders):
+        return False
+    to_pixels = work.target.shape[1] < work.target.shape[2]
+    if not to_pixels:
+        work = work.permute([0, 2, 1])
+    planes, pixels = (work.source, work.target) if to_pixels else (work.target, work.source)
+    samples, channels, length = planes.shape
+    run = pixels.move(1, 2).merge(1, 3)
+    if channels not in _INTERLEAVED_CHANNELS or not run:
+        return False
+    vector = ALIGNMENT // planes.dtype.itemsize
+    if min(planes.vector(-1), run.vector(-1)) < vector:
+        return False
+    vectors = length // vector
+    tiles = ceil_div(vectors, _INTERLEAVE_LANES)
+    recorder.launch(
+        interleave_vectors,
+        samples * tiles,
+        Resources(),
+        planes=planes,
+        pixels=pixels,
+        plane_pitches=pitches(planes, -1, vector)[:2],
+        pixel_pitch=Int(run.strides[0] * (samples > 1), vector, planes.is_wide or run.is_wide),
+        vectors=vectors,
+        tiles=Divisor.of(tiles),
+        CHANNELS=channels,
+        VECTOR=vector,
+        LANES=_INTERLEAVE_LANES,
+        TO_PIXELS=to_pixels,
+    )
+    return True
+
+
+def fold(
+    recorder: Recorder,
+    source: View,
+    target: View,
+    borders: Borders,
+    epilogue: Epilogue[View] = _BARE,
+    channels: View | None = None,
+) -> None:
+    """Record the adjoint of `copy`, and then an epilogue as `convert` takes it, rounding once."""
+    work = _arrange(source, target, borders, channels, epilogue.residual)
+    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_FOLD_TILE)
+    axes, programs = _axes(work, tile, folds=True)
+    terms = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
+    recorder.launch(
+        fold_tiles,
+        programs,
+        Resources(),
+        early=True,
+        source=work.source,
+        target=work.target,
+        axes=axes,
+        terms=terms,
+        ROWS=tile[0],
+        COLUMNS=tile[1],
+        TERMS=max(_FOLD_LOADS // math.prod(tile), 1),
+        **_epilogue_args(work, epilogue),
+    )
+
+
+def sum_axes(recorder: Recorder, source: View, target: View, count: int = 1) -> None:
+    """Record the sum over the first `count` axes: circular padding of one cell repeats it."""
+    # A small target has few programs, so it takes many terms in stages.
+    while source.shape[0] > 1 and math.prod(source.shape[:count]) > _MOST_TERMS:
+        fewer = recorder.scratch((ceil_div(source.shape[0], 32), *source.shape[1:]), source.dtype)
+        fold(recorder, source, fewer, {0: (0, "circular")})
+        source = fewer
+    for _ in range(count):
+        target = target.expand(0)
+    summed = [axis for axis in range(count) if axis == 0 or source.shape[axis] > 1]
+    fold(recorder, source, target, dict.fromkeys(summed, (0, "circular")))
+
+
+def _halves(view: View) -> View:
+    strides = tuple(2 * stride for stride in view.strides)
+    return replace(view, dtype=torch.int64, shape=(*view.shape, 2), strides=(*strides, 1))
+
+
+def _arrange(
+    source: View,
+    target: View,
+    borders: Borders,
+    channels: View | None = None,
+    residual: View | None = None,
+) -> _Copy:
+    """Merge the axes that can be, and put last the two that a tile should span."""
+    unused = replace(target, strides=(0,) * target.rank, offset=0)
+    by_axis = tuple(
+        borders.get(axis, (0, "zeros") if source.shape[axis] != size else None)
+        for axis, size in enumerate(target.shape)
+    )
+    kept = [axis for axis in range(target.rank) if target.shape[axis] > 1 or by_axis[axis]]
+    kept.sort(key=lambda axis: (target.shape[axis] > 1, -abs(target.strides[axis])))
+    work = _Copy(source, target, channels or unused, residual or unused, by_axis).permute(kept)
+
+    for axis in reversed(range(len(kept) - 1)):
+        pair = axis, axis + 2
+        if not any(work.borders[slice(*pair)]) and all(view.merge(*pair) for view in work.views):
+            rest = work.borders[:axis] + work.borders[axis + 1 :]
+            work = work.changed(methodcaller("flatten", *pair), rest)
+    # Three axes at least, so that a batch of one shares its kernel with larger batches.
+    while work.target.rank < 3:
+        work = work.changed(lambda view: view.expand(0), (None, *work.borders))
+
+    written = work.target.rank - 1
+    spanned = [axis for axis in range(written + 1) if work.target.shape[axis] > 1]
+    read = min(spanned, key=lambda a: abs(work.source.strides[a]) or math.inf, default=written)
+    if read == written:
+        return work
+    return work.permute([axis for axis in range(written + 1) if axis != read] + [read])
+
+
+def _tile_shape(work: _Copy, sm_count: int, smallest: int) -> tuple[int, int]:
+    """As square as the axes allow, and smaller where that would leave processors idle."""
+    itemsize = work.source.dtype.itemsize
+    full = elements = _TILE_BYTES // itemsize
+    while elements > smallest and work.target.numel < 4 * sm_count * elements:
+        elements = max(elements // 4, smallest)
+    rows, columns = (next_power_of_2(size) for size in work.target.shape[-2:])
+    if work.splits_sectors and elements == full:
+        return _ragged_tile(work.target.shape[-2], columns, itemsize)
+    side = 1 << elements.bit_length() // 2
+    if work.transposes and rows > side:
+        columns = min(columns, side)
+    else:
+        columns = min(columns, elements // rows if work.transposes else elements)
+    return max(min(rows, elements // columns), smallest // columns), columns
+
+
+def _ragged_tile(run: int, columns: int, itemsize: int) -> tuple[int, int]:
+    """Long in the written direction, since each end of a run leaves a sector half written."""
+    longest, width = _RAGGED_TILES[itemsize]
+    rows = min(longest, next_power_of_2(run))
+    while run > _WHOLE_RUN and round_up(run, rows) > _MOST_OVERHANG * run:
+        rows //= 2
+    columns = min(columns, width if rows == longest else max(_RAGGED_ELEMENTS // rows, 32))
+    return max(rows, _RAGGED_ELEMENTS // columns), columns
+
+
+def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[CopyAxis, ...], int]:
+    """The kernel's description of each axis, and the number of tiles."""
+    source, target = work.source, work.target
+    rank = target.rank
+    steps = (1,) * (rank - 2) + tile
+    counts = [ceil_div(size, step) for size, step in zip(target.shape, steps, strict=True)]
+    # The shorter tile axis first: on one side, neighbouring programs then share whole rows.
+    # Programs that share a sector come first of all.
+    first = [rank - 1, rank - 2]
+    first = first[::-1] if work.splits_sectors else sorted(first, key=counts.__getitem__)
+    order = [*first, *reversed(range(rank - 2))]
+
+    read = rank - 1
+    written = rank - 2 if target.strides[-2] == 1 else rank - 1
+    source_pitches = pitches(source, read, source.run_alignment(read))
+    target_pitches = pitches(target, written, target.run_alignment(written))
+    channel_pitches, residual_pitches = (
+        pitches(view, None) if any(view.strides) else (Const(0),) * rank
+        for view in (work.channels, work.residual)
+    )
+    wide = source.is_wide or target.is_wide
+
+    axes = []
+    for axis, tile_digit in enumerate(digits(counts, order)):
+        size, source_size = target.shape[axis], source.shape[axis]
+        vector = max(
+            source.run_alignment(read) if axis == read else 1,
+            target.run_alignment(written) if axis == written else 1,
+        )
+        before, mode = work.borders[axis] or (0, None)
+        after = source_size - size - before
+        axes.append(
+            CopyAxis(
+                tile_digit,
+                Int(size, math.gcd(size, vector), wide),
+                Int(source_size, math.gcd(source_size, vector), wide),
+                before or Const(0),
+                mode_argument(mode),
+                Repeats.of(mode if folds and mode else "zeros", size, before, after),
+                source_pitches[axis],
+                target_pitches[axis],
+                channel_pitches[axis],
+                residual_pitches[axis],
+            )
+        )
+    return tuple(axes), math.prod(counts)

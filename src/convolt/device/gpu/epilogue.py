@@ -1,0 +1,224 @@
+"""From a tile of accumulators to results, in the registers that hold it."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.core.epilogue import ACTIVATIONS, LEAKY_SLOPE, Epilogue, Norm
+from convolt.core.views import View
+from convolt.device.gpu.indexing import INTERPRETED, Divisor, divide
+from convolt.runtime.arguments import Const, Int, Scalar, pitches
+
+_RELU, _RELU6, _LEAKY_RELU, _GELU, _SILU, _HARDSWISH = map(tl.constexpr, range(len(ACTIVATIONS)))
+_SLOPE = tl.constexpr(LEAKY_SLOPE)
+_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
+
+
+@triton.constexpr_function
+def _conversion(source: tl.dtype, target: tl.dtype) -> tuple[str, str]:
+    """The instruction, and its registers."""
+    kind = f"{'s' if target.is_int_signed() else 'u'}{target.primitive_bitwidth}"
+    bits = source.primitive_bitwidth
+    return f"cvt.rni.{kind}.f{bits} $0, $1;", "=r,d" if bits == 64 else "=r,f"
+
+
+@triton.jit
+def rounded(sums: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """For an integer ELEMENT, float sums as int32; anything else as it is.
+
+    They round to nearest, with ties to even; they saturate, and NaN becomes 0.
+    """
+    if ELEMENT.is_int() and sums.dtype.is_floating():
+        if INTERPRETED or sums.dtype == tl.float64:  # the instruction does it for float32 only
+            sums = tl.where(sums == sums, sums, 0)
+        if INTERPRETED:
+            lowest, highest = ELEMENT.get_int_min_value(), ELEMENT.get_int_max_value()
+            sums = tl.clamp(sums.to(tl.float64), lowest, highest) + 1.5 * 2**52
+            sums = sums.to(tl.int64, bitcast=True).to(tl.int32)  # its lowest bits
+        else:
+            text: tl.constexpr = _conversion(sums.dtype, ELEMENT)
+            sums = tl.inline_asm_elementwise(text[0], text[1], [sums], tl.int32, True, 1)
+    return sums
+
+
+@triton.jit
+def rounded_bytes(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two float32 sums as uint8, in the low half of an int32. This assembles to one instruction."""
+    if INTERPRETED:
+        pair = rounded(low, tl.uint8) | rounded(high, tl.uint8) << 8
+    else:
+        halves = [rounded(low, tl.int32), rounded(high, tl.int32)]
+        text: tl.constexpr = "cvt.pack.sat.u8.s32.b32 $0, $2, $1, 0;"
+        pair = tl.inline_asm_elementwise(text, "=r,r,r", halves, tl.int32, True, 1)
+    return pair
+
+
+@triton.jit
+def narrowed(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """As ELEMENT. Integers and fp8 saturate."""
+    if ELEMENT.is_int() and values.dtype.is_int():
+        if values.dtype != ELEMENT:
+            values = tl.maximum(values, ELEMENT.get_int_min_value())
+            values = tl.minimum(values, ELEMENT.get_int_max_value())
+    elif ELEMENT.is_fp8():
+        values = values.to(tl.float32)
+        if INTERPRETED:  # whose cast neither saturates nor carries into the exponent
+            bits = tl.clamp(values, -448.0, 448.0).to(tl.int32, bitcast=True)
+            values = ((bits + 0x7FFFF + (bits >> 20 & 1)) & -0x100000).to(tl.float32, bitcast=True)
+    return rounded(values, ELEMENT).to(ELEMENT)
+
+
+class NormTerms(NamedTuple):
+    """A tuple holds no None, so the mean stands in for an absent weight or bias."""
+
+    mean: View
+    variance: View
+    weight: View
+    bias: View
+    has_weight: Const
+    has_bias: Const
+    eps_bits: Int  # of a float64
+
+    @classmethod
+    def of(cls, norm: Norm[View]) -> "NormTerms":
+        mean, variance, weight, bias, eps = norm
+        bits = Int(*struct.unpack("q", struct.pack("d", eps)), wide=True)
+        present = Const(weight is not None), Const(bias is not None)
+        return cls(mean, variance, weight or mean, bias or mean, *present, bits)
+
+
+class KernelEpilogue(NamedTuple):
+    activation: Const  # its place in ACTIVATIONS, or -1
+    keeps_integers: Const
+    has_channels: Const  # false where one value of each term serves the whole tensor
+    bias_pitch: Scalar
+    scale_pitch: Scalar
+    norm: NormTerms | tuple[()]
+    repeats: tuple[Divisor, ...]  # if channels repeat: a group's rows, and its channels
+
+
+def epilogue_arguments(epilogue: Epilogue[View]) -> dict[str, Any]:
+    bias, scale, residual, activation, norm, _, repeats = epilogue
+    terms = [view for view in (bias, scale, norm and norm.mean) if view]
+    divisors = (math.prod(repeats), repeats[1]) if repeats and terms else ()
+    epilogue = KernelEpilogue(
+        Const(ACTIVATIONS.index(activation) if activation else -1),
+        Const(epilogue.keeps_integers()),
+        Const(any(view.numel > 1 for view in terms)),
+        pitches(bias, 0)[0] if bias else Const(0),
+        pitches(scale, 0)[0] if scale else Const(0),
+        NormTerms.of(norm) if norm else (),
+        tuple(map(Divisor.of, divisors)),
+    )
+    return {"bias": bias, "scale": scale, "residual": residual, "epilogue": epilogue}
+
+
+@triton.jit
+def apply_epilogue(
+    total: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    added: tl.tensor,  # the residual's values
+    epilogue: KernelEpilogue,
+    channel: tl.tensor,
+    live: tl.tensor,  # where the channel exists
+    ELEMENT: tl.constexpr,
+) -> tl.tensor:
+    """`activation(norm(total * scale + bias) + added)`, rounded once. Any term may be None."""
+    if total.dtype.is_int() and epilogue.keeps_integers:
+        if bias is not None or added is not None:
+            total = total.to(tl.int64)  # the sums alone may fill int32
+    elif total.dtype != tl.float64:
+        total = total.to(tl.float64 if ELEMENT.is_fp64() else tl.float32)
+    if len(epilogue.repeats) > 0:
+        group, row = divide(channel, epilogue.repeats[0])
+        channel = group * epilogue.repeats[1].value + divide(row, epilogue.repeats[1])[1]
+    factor = None
+    shift = None
+    if scale is not None:
+        factor = tl.load(scale + channel * epilogue.scale_pitch, live).to(total.dtype)
+    if bias is not None:
+        shift = tl.load(bias + channel * epilogue.bias_pitch, live).to(total.dtype)
+    if len(epilogue.norm) > 0:
+        factor, shift = _with_norm(factor, shift, epilogue.norm, channel, live, total.dtype)
+    if factor is not None:
+        total *= factor
+    if shift is not None:
+        total += shift
+    if added is not None:
+        total += added.to(total.dtype)
+    is_coarse: tl.constexpr = ELEMENT.primitive_bitwidth <= 16 and total.dtype == tl.float32
+    return narrowed(_activated(total, epilogue.activation, is_coarse), ELEMENT)
+
+
+@triton.jit
+def _with_norm(
+    scale: tl.tensor,
+    bias: tl.tensor,
+    norm: NormTerms,
+    channel: tl.tensor,
+    live: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each channel's factor and shift, so that a result still takes one multiply-add."""
+    eps = norm.eps_bits.to(tl.float64, bitcast=True).to(DTYPE)
+    factor = 1 / tl.sqrt(tl.load(norm.variance + channel, live).to(DTYPE) + eps)
+    if norm.has_weight:
+        factor *= tl.load(norm.weight + channel, live).to(DTYPE)
+    shift = -tl.load(norm.mean + channel, live).to(DTYPE)
+    if bias is not None:
+        shift += bias
+    shift *= factor
+    if norm.has_bias:
+        shift += tl.load(norm.bias + channel, live).to(DTYPE)
+    if scale is not None:
+        factor *= scale
+    return factor, shift
+
+
+@triton.jit
+def _activated(x: tl.tensor, KIND: tl.constexpr, COARSE: tl.constexpr) -> tl.tensor:
+    """A COARSE result has up to 16 bits, so the hardware's tanh, good to 1e-5, will do for it."""
+    if KIND == _RELU:
+        x = tl.maximum(x, 0, tl.PropagateNan.ALL)
+    elif KIND == _RELU6:
+        x = tl.minimum(tl.maximum(x, 0, tl.PropagateNan.ALL), 6, tl.PropagateNan.ALL)
+    elif KIND == _LEAKY_RELU:
+        x = tl.maximum(x, x * tl.full((), _SLOPE, x.dtype), tl.PropagateNan.ALL)
+    elif KIND == _HARDSWISH:
+        x *= tl.minimum(tl.maximum(x * tl.full((), 1 / 6, x.dtype) + 0.5, 0), 1)
+    elif KIND == _SILU:
+        if COARSE:
+            x = _gated(x, 0.5 * x)
+        else:
+            x /= 1 + tl.exp(-x)
+    elif KIND == _GELU:
+        if COARSE:
+            # The odd polynomial is a minimax fit that keeps the result within 3e-5 of erf's.
+            square = tl.minimum(x * x, 50.0)
+            x = _gated(x, x * (0.7975079 + square * (0.03700565 - square * 3.515168e-04)))
+        else:
+            x *= 0.5 + 0.5 * tl.erf(x * tl.full((), _ROOT_HALF, x.dtype))
+    return x
+
+
+@triton.jit
+def _gated(x: tl.tensor, angle: tl.tensor) -> tl.tensor:
+    """`x * (1 + tanh(angle)) / 2`, with one special-function instruction in place of two."""
+    if INTERPRETED:
+        tanh = 2 / (1 + tl.exp(-2 * angle)) - 1
+    else:
+        text: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        tanh = tl.inline_asm_elementwise(text, "=f,f", [angle], tl.float32, True, 1)
+    half = 0.5 * x
+    return tl.fma(half, tanh, half)
+
+
+@triton.jit
+def round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low bits, which would shrink every product."""
+    rounded = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tile == tile, rounded.to(tl.float32, bitcast=True), float("nan"))

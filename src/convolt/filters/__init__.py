@@ -1,0 +1,1 @@
+"""Separable filters: blurs, Laplacians and any other windows."""

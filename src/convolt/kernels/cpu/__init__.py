@@ -1,1 +1,0 @@
-"""Numba kernels. Importing any of these modules but `tiling` imports Numba."""

@@ -1,1 +1,0 @@
-"""Triton kernels. Importing any of these modules imports Triton."""

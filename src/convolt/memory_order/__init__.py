@@ -1,0 +1,1 @@
+"""Changes between channels-first and channels-last memory."""

@@ -1,1 +1,0 @@
-"""Our operators as torch sees them: registration, fake tensors, autograd and vmap."""

@@ -1,0 +1,181 @@
+"""`unfold` and `fold` on the GPU."""
+
+import math
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from convolt.core.dtypes import BITS
+from convolt.core.geometry import Slide
+from convolt.device.gpu.indexing import UNPADDED, Divisor, repeated_pixel, tile_offsets
+from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder
+from convolt.sliding.gather import gather
+from convolt.sliding.gpu import (
+    WIDE_STRIDE,
+    Tile,
+    Tiling,
+    WindowAxis,
+    Windowed,
+    divide_any,
+    is_channels_first,
+    is_within,
+    own_tile,
+    split_tap,
+)
+from convolt.sliding.problem import Kind, SlidingProblem
+
+_SECTOR_BYTES = 32
+_FEWEST_PLANES = 4  # that share the arithmetic of a tap and a position
+_CACHED_PLANE_BYTES = 2**22  # a tile's planes then stay in the L2 cache from tap to tap
+
+
+@triton.jit
+def move_patches(
+    image: tl.tensor,
+    patches: tl.tensor,
+    tiling: Tiling,
+    axes: "tuple[WindowAxis, ...]",
+    channels: Divisor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TAPS_IN_COLUMNS: tl.constexpr,  # between the first axis and the others
+    CHANNELS_INSIDE: tl.constexpr,  # whether they change faster than taps, from row to row
+    IMAGE_CHANNELS_FIRST: tl.constexpr,  # whether lanes lie along the columns on that side
+    WINDOWS_CHANNELS_FIRST: tl.constexpr,
+    BACK: tl.constexpr,  # a fold, in which each cell has exactly one window
+) -> None:
+    """Copy a tile of [channels and taps, positions], or of [channels, taps and positions].
+
+    Fast because: an element's address is a row's offset plus a column's, and lanes lie along
+    whichever of the two is closer in memory, on each side.
+    """
+    rows, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    if TAPS_IN_COLUMNS:
+        taps, first = split_tap(positions[0], axes)
+        channel, positions = rows, (first,) + positions[1:]
+    elif CHANNELS_INSIDE:
+        rows, channel = divide_any(rows, channels)
+        taps = split_tap(rows, axes)[0]
+    else:
+        taps, channel = split_tap(rows, axes)
+
+    patch_taps, image_taps, patch_columns, image_columns, inside = 0, 0, 0, 0, live
+    for i in tl.static_range(len(axes)):
+        patch_taps += taps[i] * axes[i].pitches.tap
+        patch_columns += positions[i] * axes[i].pitches.position
+        start, reach = positions[i] * axes[i].stride - axes[i].before, taps[i] * axes[i].dilation
+        if axes[i].mode == UNPADDED:
+            image_taps += reach * axes[i].pitches.image
+            image_columns += start * axes[i].pitches.image
+        else:
+            cell = repeated_pixel(start + reach, axes[i].size, axes[i].mode)
+            inside &= is_within(cell, axes[i].size)
+            image_taps += cell * axes[i].pitches.image
+    patch_rows, image_rows = channel * tiling.pitches.position, channel * tiling.pitches.image
+    if TAPS_IN_COLUMNS:
+        patch_columns, image_columns = patch_columns + patch_taps, image_columns + image_taps
+    else:
+        patch_rows, image_rows = patch_rows + patch_taps, image_rows + image_taps
+    image += tile_offsets(image_rows, image_columns, IMAGE_CHANNELS_FIRST)
+    patches += tile_offsets(patch_rows, patch_columns, WINDOWS_CHANNELS_FIRST)
+    if BACK:
+        tl.store(image, tl.load(patches, inside), inside)
+    else:
+        tl.store(patches, tl.load(image, inside, 0), live)
+
+
+def has_long_tap_rows(work: Windowed) -> bool:
+    last = work.slides[-1]
+    return min(last.stride, last.taps) >= WIDE_STRIDE
+
+
+def copying(work: Windowed) -> Tile:
+    """[channels and taps, positions]"""
+    if has_long_tap_rows(work):
+        tile = Tile(64, 32)
+    elif is_channels_first(work.windows):
+        tile = Tile(4, 512) if is_channels_first(work.image) else Tile(8, 256)
+    else:
+        tile = Tile(32, 64)
+    return tile.for_rows(work.image.shape[0] * work.taps)
+
+
+def copying_planes(work: Windowed) -> Tile:
+    """[runs of planes, taps and positions]"""
+    tile = Tile(4, 512) if work.image.dtype.itemsize >= 4 else Tile(8, 256)
+    return tile.for_rows(work.image.shape[0])
+
+
+def unfold(recorder: Recorder, work: Windowed, *, back: bool = False) -> None:
+    if work.image.dtype.itemsize not in BITS:
+        work = work.in_halves()
+    bits = BITS[work.image.dtype.itemsize]
+    image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
+    work = replace(work, image=image, windows=patches)
+    planes = None if back else _by_planes(work)
+    tile = copying_planes(work) if planes else copying(work)
+    work = planes or work
+    rows, columns = work.image.shape[0], [slide.output_size for slide in work.slides]
+    if planes:
+        columns[0] *= work.taps
+    else:
+        rows *= work.taps
+    programs, shared = work.arguments(rows, columns, tile[:2], has_fixed_rows=not planes)
+    recorder.launch(
+        move_patches,
+        programs,
+        Resources(tile.warps),
+        **shared
+        | {"IMAGE_CHANNELS_FIRST": is_channels_first(image) and not has_long_tap_rows(work)},
+        patches=work.windows,
+        channels=Divisor.of(work.image.shape[0]),
+        TAPS_IN_COLUMNS=planes is not None,
+        CHANNELS_INSIDE=not (is_channels_first(image) and is_channels_first(patches)),
+        BACK=back,
+    )
+
+
+def _by_planes(work: Windowed) -> Windowed | None:
+    """With runs of whole planes as channels, if both tensors are made of planes.
+
+    A run's patches are then one stretch of memory that starts where a sector does. Warps that write
+    parts of sectors, as they do when each tap has a row of its own, are up to a quarter slower.
+    """
+    image, patches = (view.move(1, 0).merge(0, 2) for view in (work.image, work.windows))
+    if not (image and patches) or work.image.shape[0] < _FEWEST_PLANES:
+        return None
+    planes, itemsize = image.shape[0], image.dtype.itemsize
+    if (
+        not is_channels_first(work.image)
+        or has_long_tap_rows(work)
+        or patches.strides[0] * planes != patches.numel
+        or image.numel * itemsize > planes * _CACHED_PLANE_BYTES
+    ):
+        return None
+    run = math.gcd(_SECTOR_BYTES // math.gcd(_SECTOR_BYTES, patches.strides[0] * itemsize), planes)
+    while planes < run * min(copying_planes(work).rows, planes):
+        run //= 2
+    return Windowed(image.split(0, run), patches.split(0, run), (Slide(run, run), *work.slides[1:]))
+
+
+def fold(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
+    is_copy = work.image.dtype == work.windows.dtype
+    if is_copy and all(map(_tiles_image, work.slides)):
+        unfold(recorder, work, back=True)
+    else:
+        gather(recorder, work.in_halves() if work.image.dtype.is_complex else work, mean=mean)
+
+
+def _tiles_image(slide: Slide) -> bool:
+    """Whether each cell lies under exactly one tap."""
+    covers = slide.output_size * slide.stride >= slide.before + slide.size and slide.before >= 0
+    return slide.taps == slide.stride == slide.span and covers and not slide.repeats_pixels
+
+
+def lower(recorder: Recorder, problem: SlidingProblem) -> None:
+    if problem.is_adjoint:
+        fold(recorder, Windowed.of(problem), mean=problem.sliding.kind is Kind.MEAN_PATCHES)
+    else:
+        unfold(recorder, Windowed.of(problem))

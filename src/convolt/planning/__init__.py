@@ -1,1 +1,0 @@
-"""From a problem and the options to something that runs."""

@@ -1,1 +1,0 @@
-"""Choosing by measurement, for `tune=True`."""

@@ -1,0 +1,154 @@
+"""Max and average pooling."""
+
+from typing import Any
+
+from convolt.core.arguments import Array, ArrayT, Padding, PerAxis
+from convolt.pooling.call import call_pool
+from convolt.sliding.problem import Kind
+
+# The kind of array that comes back is settled at run time.
+# mypy: warn-return-any=False
+
+
+def max_pool(
+    input: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str | None = None,
+) -> Any:
+    """Each window's maximum, in 1-D to 3-D. The result is channels-last if the input is.
+
+    Padding never wins, NaN does, and a tie goes to the first maximum.
+
+    Args:
+        input: `(batch, channels, *size)`, with any strides.
+        kernel_size: One int, or one per axis, as are `stride` and `dilation`.
+        stride: By default `kernel_size`.
+        padding: Any form that `convolt.conv` takes, narrower than the window.
+        ceil_mode: Add a last window that overhangs, where one starts before the image ends.
+        return_indices: Also return each maximum's int64 place among its channel's cells.
+        layout: Names the input's axes from N, F, C, D, H and W, as in `"NHWC"`.
+    """
+    window = kernel_size, stride, dilation, padding, ceil_mode
+    return call_pool(input, return_indices, layout, None, Kind.PICK, *window, False, None)
+
+
+def max_pool1d(
+    input: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str | None = None,
+) -> Any:
+    """`torch.nn.functional.max_pool1d`, plus the padding forms and `layout` of `max_pool`."""
+    window = kernel_size, stride, dilation, padding, ceil_mode
+    return call_pool(input, return_indices, layout, 1, Kind.PICK, *window, False, None)
+
+
+def max_pool2d(
+    input: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str | None = None,
+) -> Any:
+    """`torch.nn.functional.max_pool2d`, plus the padding forms and `layout` of `max_pool`."""
+    window = kernel_size, stride, dilation, padding, ceil_mode
+    return call_pool(input, return_indices, layout, 2, Kind.PICK, *window, False, None)
+
+
+def max_pool3d(
+    input: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str | None = None,
+) -> Any:
+    """`torch.nn.functional.max_pool3d`, plus the padding forms and `layout` of `max_pool`."""
+    window = kernel_size, stride, dilation, padding, ceil_mode
+    return call_pool(input, return_indices, layout, 3, Kind.PICK, *window, False, None)
+
+
+def avg_pool(
+    input: ArrayT,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str | None = None,
+) -> ArrayT:
+    """Each window's mean, in 1-D to 3-D. The result is channels-last if the input is.
+
+    The sum is divided by `divisor_override`, or else by the number of the window's cells. Padding
+    counts among those if `count_include_pad`, and the overhang of `ceil_mode` never does. The other
+    arguments are those of `max_pool`.
+    """
+    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, False, layout, None, Kind.AVERAGE, *settings)
+
+
+def avg_pool1d(
+    input: ArrayT,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    *,
+    layout: str | None = None,
+) -> ArrayT:
+    """`torch.nn.functional.avg_pool1d`, plus the padding forms and `layout` of `avg_pool`."""
+    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, None
+    return call_pool(input, False, layout, 1, Kind.AVERAGE, *settings)
+
+
+def avg_pool2d(
+    input: ArrayT,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str | None = None,
+) -> ArrayT:
+    """`torch.nn.functional.avg_pool2d`, plus the padding forms and `layout` of `avg_pool`."""
+    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, False, layout, 2, Kind.AVERAGE, *settings)
+
+
+def avg_pool3d(
+    input: ArrayT,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str | None = None,
+) -> ArrayT:
+    """`torch.nn.functional.avg_pool3d`, plus the padding forms and `layout` of `avg_pool`."""
+    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, False, layout, 3, Kind.AVERAGE, *settings)

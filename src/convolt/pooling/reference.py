@@ -1,0 +1,33 @@
+"""Pooling in float64, one tap at a time. Nothing here calls torch's pooling or padding.
+
+Tensors have torch's axes. Results are float64, or complex128. Nothing here calls torch's own
+patches, pooling or padding.
+"""
+
+import torch
+from torch import Tensor
+
+from convolt.core.geometry import Window
+from convolt.core.reference import tap_sources, widen, with_zero_pixel
+
+
+def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The maxima and their cells: the last NaN, or else the first of the greatest."""
+    size = image.shape[2:]
+    sources = tap_sources(window, size, image.device)
+    inside = sources < size.numel()
+    values = with_zero_pixel(widen(image).flatten(2))[..., sources].where(inside, -torch.inf)
+    taps = torch.arange(len(sources), device=image.device)[:, None]
+    is_greatest = inside & (values == values.amax(2, keepdim=True))
+    first = taps.where(is_greatest, len(sources) - 1).amin(2)
+    last_nan = taps.where(values.isnan(), -1).amax(2)
+    tap = last_nan.where(last_nan >= 0, first)[:, :, None]
+    cells = sources.where(inside, -1).expand_as(values).gather(2, tap)
+    shape = (*image.shape[:2], *window.output_size(tuple(size)))
+    return values.gather(2, tap).view(shape), cells.view(shape)
+
+
+def sum_pool(image: Tensor, window: Window) -> Tensor:
+    size = tuple(image.shape[2:])
+    values = with_zero_pixel(widen(image).flatten(2))[..., tap_sources(window, size, image.device)]
+    return values.sum(2).view(*image.shape[:2], *window.output_size(size))

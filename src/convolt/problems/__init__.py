@@ -1,1 +1,0 @@
-"""Frozen, hashable descriptions of work. They hold no tensors."""

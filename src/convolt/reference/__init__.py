@@ -1,1 +1,0 @@
-"""Plain float64 definitions: the oracle that every algorithm is checked against."""

@@ -1,0 +1,156 @@
+"""Recording a program of GPU launches, and the scratch memory that they share."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from convolt.compat import private
+from convolt.core.algorithm import P, Problem, Program, allocating
+from convolt.core.devices import Device
+from convolt.core.failures import KernelError, attempting
+from convolt.core.geometry import round_up
+from convolt.core.views import View
+from convolt.runtime import driver
+from convolt.runtime.arguments import Const
+from convolt.runtime.compiler import KernelBuild, Resources, compile_together
+from convolt.runtime.launch import Launch, LoadedLaunch, interpret
+
+_SCRATCH = "scratch"
+_SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a cache line
+
+_thread = threading.local()
+
+
+class Alarm(NamedTuple):
+    """Scratch in which kernels report a non-finite accumulator, for a last launch to repair."""
+
+    words: View
+    doubts_finite: bool  # whether a finite result may be wrong then, and not only a NaN
+
+
+class Recorder:
+    """Recorded once from views, then run on any tensors that fit them.
+
+    Recording needs no GPU, so workspace and kernel variants are known before anything runs.
+    """
+
+    def __init__(self, device: Device, operands: Iterable[str] = ()) -> None:
+        """`operands` names the tensors that a run brings, in their order."""
+        self.device = device
+        # Counted from the end for the scratch, so that a run may leave absent operands away.
+        self._places = {name: place for place, name in enumerate(operands)} | {_SCRATCH: -1}
+        self.scratch_bytes = self._scratch_in_use = 0
+        self.launches: list[Launch] = []
+        self.alarm: Alarm | None = None
+        self._first_of_chain, self._has_released = 0, False
+        self._loaded: list[LoadedLaunch] | None = None
+        self._failure: tuple[str, str] | None = None
+
+    @property
+    def builds(self) -> tuple[KernelBuild, ...]:
+        """What a run would compile."""
+        return () if self.device.interpreted else tuple(launch.build for launch in self.launches)
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        """A contiguous piece of uninitialised memory that lasts for one run."""
+        if self._has_released:  # the next launch must not start while this is still being read
+            self._first_of_chain, self._has_released = len(self.launches), False
+        offset = round_up(self._scratch_in_use, _SCRATCH_ALIGNMENT)
+        self._scratch_in_use = offset + math.prod(shape) * dtype.itemsize
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(_SCRATCH, dtype, tuple(shape), strides, offset)
+
+    @contextlib.contextmanager
+    def temporary_scratch(self) -> Iterator[None]:
+        """Launches that are recorded later may reuse the scratch that the block takes."""
+        in_use = self._scratch_in_use
+        yield
+        self._scratch_in_use, self._has_released = in_use, True
+
+    @staticmethod
+    def is_scratch(view: View) -> bool:
+        return view.tensor == _SCRATCH
+
+    def uses(self, tensor: str) -> bool:
+        """Whether some launch gets a pointer into that tensor."""
+        arguments = (argument for launch in self.launches for argument in launch.arguments)
+        return any(isinstance(each, View) and each.tensor == tensor for each in arguments)
+
+    def launch(
+        self, kernel: Any, ctas: int, resources: Resources, /, early: bool = False, **named: Any
+    ) -> None:
+        """Record a launch. Arguments named in capitals, and None, are compile-time constants.
+
+        From Hopper on, CHAINED is set, and an `early` kernel may start before the previous launch
+        has ended. That suits copies. It costs a GEMM up to 30%, since its programs then land on
+        whichever processors come free, and neighbours no longer run side by side.
+        """
+        chained = self.device.capability >= 90 and not self.device.interpreted
+        named["CHAINED"] = chained
+        arguments = tuple(
+            Const(named[name]) if name.isupper() or named[name] is None else named[name]
+            for name in kernel.arg_names
+        )
+        build = KernelBuild.of(kernel, arguments, resources, self.device)
+        starts_early = early and chained and len(self.launches) > self._first_of_chain
+        self.launches.append(Launch(build, ctas, arguments, starts_early))
+
+    def program(self, problem: Problem) -> Program:
+        return Program(allocating(problem, self.queue), self.scratch_bytes, self.builds)
+
+    def queue(self, *tensors: torch.Tensor | None, ctas: int | None = None) -> None:
+        """Queue the launches on the device's current stream.
+
+        `programs` replaces the recorded grid, for a kernel that reads its sizes from memory.
+        """
+        scratch = None
+        if self.scratch_bytes:
+            device = self.device.torch_device
+            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
+        self.submit((*tensors, scratch), ctas)
+
+    def submit(self, tensors: Sequence[torch.Tensor | None], ctas: int | None) -> None:
+        """The scratch comes last. A dry run replaces this method."""
+        if self.device.interpreted:
+            for each in self.launches:
+                interpret(each, self._places, tensors, ctas)
+            return
+        device_index = self.device.torch_device.index
+        if private.current_device() != device_index:
+            with torch.cuda.device(device_index):
+                return self.submit(tensors, ctas)
+        if not hasattr(_thread, "has_context"):
+            # A new thread, such as autograd's, has no CUDA context, which the driver's calls need.
+            torch.cuda.set_device(device_index)
+            _thread.has_context = True
+        if self._loaded is None:
+            self._loaded = self._load(device_index)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        stream = private.current_stream(device_index)
+        for launch in self._loaded:
+            launch(addresses, stream, ctas)
+
+    def _load(self, device_index: int) -> list[LoadedLaunch]:
+        """All kernels or none, so that a failure leaves the results untouched."""
+        if self._failure is not None:
+            raise KernelError(*self._failure)
+        try:
+            with attempting("load its kernels"):
+                driver.library()  # before any compile, on a platform that has none
+                compile_together(self.builds)
+                return [LoadedLaunch(each, self._places, device_index) for each in self.launches]
+        except KernelError as failure:
+            self._failure = failure.args
+            raise
+
+
+def record(problem: P, lower: Callable[[Recorder, P], None]) -> Program:
+    """The program of the launches that `lower` records."""
+    recorder = Recorder(problem.device, problem.operands)
+    lower(recorder, problem)
+    return recorder.program(problem)

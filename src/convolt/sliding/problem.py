@@ -1,0 +1,216 @@
+"""What patches and pooling share: a window without weights, and how its settings are checked.
+
+Nothing here sees a tensor, so eager calls look the outcome up in a cache.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from convolt.core import arguments
+from convolt.core.algorithm import Problem
+from convolt.core.geometry import Shape, Slide, Window, check_limits
+from convolt.core.layouts import Layout
+from convolt.core.views import Operand
+
+WIDEST_VECTOR_STRIDE = 4  # beyond it, the CPU's kernels load pixels one by one
+FEWEST_CPU_VISITS = 1 << 15  # below it, a call saves too little to be worth importing Numba
+_WIDEST_ROW, _WIDEST_STRIDE = 1 << 30, 1 << 24
+
+
+class Kind(enum.Enum):
+    """What a window makes of its cells. Each is a linear map from an image, and has an adjoint."""
+
+    PATCHES = "patches"  # it keeps them all; the adjoint is `fold`
+    MEAN_PATCHES = "mean_patches"  # each over the number of windows that hold it
+    AVERAGE = "average"
+    PICK = "pick"  # it keeps the cell under its winning tap; max pooling finds those taps
+
+
+@dataclass(frozen=True, eq=False)
+class Sliding:
+    """What such a map and its adjoint share. It hashes by identity, so its maker caches it."""
+
+    kind: Kind
+    window: Window
+    image: tuple[int, ...]  # (batch, channels, *size)
+    # An average divides by `divisor`, or if that is 0 by the window's cells within the image and
+    # this much of its padding: before and after on the first axis, and so on.
+    counted: tuple[int, ...] = ()
+    divisor: int = 0
+
+    @property
+    def keeps_taps(self) -> bool:
+        return self.kind in (Kind.PATCHES, Kind.MEAN_PATCHES)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window.kernel)
+
+    @property
+    def visits(self) -> int:
+        """Taps times windows."""
+        return math.prod(self.image[:2] + self.positions) * self.taps
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.window.output_size(self.image[2:])
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """The shape of the map's result."""
+        batch, channels = self.image[:2]
+        if self.keeps_taps:
+            return batch, channels * self.taps, math.prod(self.positions)
+        return (batch, channels, *self.positions)
+
+    @property
+    def slides(self) -> tuple[Slide, ...]:
+        window = self.window
+        geometry = (window.kernel, window.stride, window.dilation, window.before, window.mode)
+        return tuple(map(Slide, self.image[2:], self.positions, *geometry))
+
+    @property
+    def suits_cpu_kernels(self) -> bool:
+        """They pad only with zeros, and mask a row's ends in int32."""
+        row = self.slides[-1]
+        fits = row.before + row.size + row.after <= _WIDEST_ROW and row.stride <= _WIDEST_STRIDE
+        return fits and not any(slide.repeats_pixels for slide in self.slides)
+
+    @property
+    def argmax_dtype(self) -> torch.dtype:
+        """The smallest that numbers a window's taps."""
+        if self.taps <= 2**8:
+            return torch.uint8
+        return torch.int16 if self.taps <= 2**15 else torch.int32
+
+
+# Of the map, and of its adjoint
+_NAMES = {
+    Kind.PATCHES: ("unfold", "fold"),
+    Kind.MEAN_PATCHES: ("unfold", "fold"),
+    Kind.AVERAGE: ("avg_pool", "avg_pool_backward"),
+    Kind.PICK: ("max_pool", "max_pool_backward"),
+}
+
+
+class Direction(enum.Enum):
+    FORWARD = "forward"
+    ADJOINT = "adjoint"
+    SEARCH = "search"  # forward, while writing the argmax instead of reading them
+
+
+@dataclass(frozen=True)
+class SlidingProblem(Problem):
+    sliding: Sliding
+    direction: Direction
+    image: Operand
+    windows: Operand
+    argmax: Operand | None  # a tap's number for each window, with the last axis fastest
+    indices: Operand | None  # the pixel under that tap, which a search may also write
+
+    @property
+    def name(self) -> str:
+        return _NAMES[self.sliding.kind][self.is_adjoint]
+
+    @property
+    def operands(self) -> dict[str, Operand | None]:
+        ends = ("windows", "image") if self.is_adjoint else ("image", "windows")
+        return {name: getattr(self, name) for name in (*ends, "argmax", "indices")}
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        names = tuple(self.operands)
+        return names[1:] if self.direction is Direction.SEARCH else names[1:2]
+
+    @property
+    def is_adjoint(self) -> bool:
+        return self.direction is Direction.ADJOINT
+
+
+@dataclass(frozen=True)
+class WindowRequest:
+    sliding: Sliding
+    layout: Layout | None  # of the image; None if it has torch's axes
+    shape: Shape  # of the result, in the caller's axes
+    torch_padding: Shape | None = None  # of a pooling, if torch's own function could take it
+
+
+def rank_of(*settings: Any) -> int:
+    """From the first setting that is given per axis. As in torch, numbers alone mean 2-D."""
+    lengths = [len(setting) for setting in settings if isinstance(setting, (tuple, list))]
+    return lengths[0] if lengths else 2
+
+
+def checked_request(
+    sliding: Sliding, layout: Layout, shape: Shape, torch_padding: Shape | None = None
+) -> WindowRequest:
+    check_limits(sliding.window, sliding.image, sliding.windows)
+    return WindowRequest(sliding, None if layout.is_torch else layout, shape, torch_padding)
+
+
+def named_layout(layout: Any, rank: int | None = None) -> Layout:
+    axes = Layout.parse(layout)
+    spatial = len([letter for letter in axes.letters if letter in "DHW"])
+    if spatial == 0 or (rank is not None and spatial != rank):
+        raise ValueError(
+            f"layout={layout!r} names {spatial} spatial axes; "
+            f"name {rank or '1 to 3'} of D, H and W."
+        )
+    return axes
+
+
+def image_layout(shape: Shape, layout: Any, drop_in_rank: int | None) -> Layout:
+    if layout is not None:
+        axes = named_layout(layout, drop_in_rank)
+        if len(axes.letters) != len(shape):
+            raise ValueError(
+                f"layout={layout!r} does not suit input of shape {shape}; pass one letter for "
+                "each axis."
+            )
+        return axes
+    if drop_in_rank is None:
+        if not 3 <= len(shape) <= 5:
+            raise ValueError(
+                f"input of shape {shape} must have a batch, channels and 1 to 3 spatial axes; "
+                "or name its axes with layout=."
+            )
+        return Layout.torch_axes(len(shape) - 2)
+    if len(shape) - drop_in_rank not in (1, 2):
+        raise ValueError(
+            f"input of shape {shape} does not suit {drop_in_rank}-D pooling; pass "
+            f"{drop_in_rank + 2} axes, or {drop_in_rank + 1} without a batch."
+        )
+    return Layout.torch_axes(drop_in_rank, batched=len(shape) == drop_in_rank + 2)
+
+
+def unchecked_window(
+    size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
+) -> Window:
+    rank = len(size)
+    kernel = arguments.integers("kernel_size", kernel_size, rank, 1)
+    steps = arguments.integers("stride", stride, rank, 1)
+    gaps = arguments.integers("dilation", dilation, rank, 1)
+    if not isinstance(flip, bool):
+        raise TypeError(f"flip={flip!r} must be True or False.")
+    span = tuple([gaps[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
+    before, after = arguments.padding_widths(padding, size, span, steps)
+    return Window(kernel, steps, gaps, before, after, arguments.padding_modes(mode, rank), flip)
+
+
+def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
+    for axis, span in enumerate(window.span):
+        if size[axis] + window.before[axis] + window.after[axis] < span:
+            raise ValueError(
+                f"{name} is too small: spatial axis {axis} has {size[axis]} cells and "
+                f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
+                "kernel_size or dilation."
+            )
+        if window.mode[axis] != "zeros" and size[axis] == 0:
+            raise ValueError(
+                f"padding_mode={window.mode[axis]!r} has nothing to repeat on spatial axis {axis} "
+                f"of {name}; pass 'zeros'."
+            )

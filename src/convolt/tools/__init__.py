@@ -1,0 +1,1 @@
+"""The `convolt` command: benchmarks, checks, tuning and blurring files."""

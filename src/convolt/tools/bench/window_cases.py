@@ -1,0 +1,214 @@
+"""The cases of patches, pooling and deformable convolution."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import convolt
+from convolt.core.devices import describe
+from convolt.core.geometry import Window
+from convolt.core.reference import worst_error
+from convolt.deform import api, select
+from convolt.deform import reference as deform_reference
+from convolt.deform.problem import Operands
+from convolt.patches import reference
+from convolt.pooling.reference import max_pool, sum_pool
+from convolt.runtime.compiler import KernelBuild
+from convolt.tools.bench import oracle
+from convolt.tools.bench.case import Case
+from convolt.tools.bench.layers import DeformLayer, WindowLayer
+from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.tools.bench.switches import convolutions_use_tf32
+
+_OFFSET_CELLS = 2.0  # their deviation, which is about that of trained layers
+_DEFORM_ALLOWANCE = 4  # samples and their gradients are rounded on their way to the tensor cores
+
+
+def _route(device: torch.device) -> str:
+    return "triton" if describe(device).capability else "torch"
+
+
+def _algorithm(call: partial[Any]) -> str:
+    return convolt.plan(call.func, *call.args, **call.keywords).algorithm
+
+
+def _backward(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], list[Tensor]]:
+    return lambda: list(torch.autograd.grad(result, inputs, grad, retain_graph=True))
+
+
+def _worst(results: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    results = [results] if isinstance(results, Tensor) else results
+    return max(map(worst_error, map(Tensor.detach, results), expected))
+
+
+class _WindowCases:
+    def __init__(self, layer: WindowLayer, dtype: torch.dtype, device: torch.device) -> None:
+        self._layer, self._dtype, self._device = layer, dtype, device
+        self._settings: dict[str, Any] = {
+            key: getattr(layer, key) for key in ("kernel_size", "stride", "padding")
+        }
+        self._moved_bytes = (math.prod(layer.input) + math.prod(layer.output)) * dtype.itemsize
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        return ()  # each compiles in less time than a process takes to start
+
+    def _random(self, shape: tuple[int, ...], order: str, seed: int = 0) -> Tensor:
+        return randomize(empty(shape, self._dtype, self._device, order), seed)
+
+    def _case(
+        self,
+        algorithm: str,
+        calls: Sequence[Any],
+        operand: Tensor,
+        expected: Callable[[], Tensor],
+        **more: Any,
+    ) -> Case:
+        return Case(
+            algorithm=algorithm,
+            convolt=calls[0],
+            torch=calls[1],
+            dtype=self._dtype,
+            error=lambda result: _worst(result, [expected()]),
+            tolerance=oracle.tolerance(self._dtype, vendor=algorithm == "vendor"),
+            operand_bytes=operand.nbytes,
+            floor_us=lambda _, ceilings: ceilings.floor_us(self._moved_bytes, 0, self._dtype),
+            **more,
+        )
+
+
+class PatchCases(_WindowCases):
+    """The order is the image's. PyTorch has both operators in 2-D only."""
+
+    def case(self, pass_name: str, order: str) -> Case:
+        layer, size = self._layer, self._layer.input[2:]
+        if pass_name == "unfold":
+            operand = self._random(layer.input, order)
+            calls = [partial(each.unfold, operand, **self._settings) for each in (convolt, F)]
+            expected = partial(reference.unfold, operand, layer.window)
+        else:
+            operand = self._random(layer.output, "first").flatten(2)
+            calls = [partial(each.fold, operand, size, **self._settings) for each in (convolt, F)]
+            if order == "last":
+                calls[0] = partial(calls[0], layout=f"N{'DHW'[-len(size) :]}C")
+            expected = partial(reference.fold, operand, layer.window, size)
+        ours, theirs = calls[0], calls[1] if len(size) == 2 else None
+        call = (lambda: ours().movedim(-1, 1)) if "layout" in ours.keywords else ours
+        peers = {"copy": self._copy}
+        return self._case(_algorithm(ours), (call, theirs), operand, expected, peers=peers)
+
+    def _copy(self) -> Callable[[], Tensor]:
+        """Moves as many bytes."""
+        source = self._random((self._moved_bytes // 2 // self._dtype.itemsize,), "first")
+        return partial(torch.empty_like(source).copy_, source)
+
+
+class PoolCases(_WindowCases):
+    def case(self, pass_name: str, order: str) -> Case:
+        layer = self._layer
+        x = self._random(layer.input, order).requires_grad_(pass_name != "inference")
+        pools = getattr(convolt, layer.op), getattr(F, f"{layer.op}{len(layer.stride)}d")
+        calls: list[Any] = [partial(pool, x, **self._settings) for pool in pools]
+        algorithm = _algorithm(calls[0]).replace("torch", "vendor")
+        if pass_name != "backward":
+            return self._case(algorithm, calls, x, lambda: self._exact(x.detach()))
+
+        grad = self._random(layer.output, order, seed=1)
+
+        def expected() -> Tensor:
+            wide = x.detach().double().requires_grad_()
+            return torch.autograd.grad(self._exact(wide), wide, grad.double())[0]
+
+        calls = [_backward(call(), [x], grad) for call in calls]
+        return self._case(algorithm, calls, grad, expected)
+
+    def _exact(self, x: Tensor) -> Tensor:
+        window = self._layer.window
+        if self._layer.op == "max_pool":
+            return max_pool(x, window)[0]
+        return sum_pool(x, window) / math.prod(window.kernel)
+
+
+class DeformCases:
+    """The peer is torchvision, where that is installed and can run the layer."""
+
+    def __init__(self, layer: DeformLayer, dtype: torch.dtype, device: torch.device) -> None:
+        self._layer, self._dtype, self._device = layer, dtype, device
+        before, after = zip(*layer.padding, strict=True)
+        modes = ("zeros",) * len(before)
+        self._window = Window(layer.weight[2:], layer.stride, layer.dilation, before, after, modes)
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        forward, backward = self._call(api.builds, self._operands(order)[0], self._layer.padding)
+        builds: tuple[KernelBuild, ...] = forward + backward * (pass_name == "backward")
+        return builds
+
+    def case(self, pass_name: str, order: str) -> Case:
+        layer, dtype, window = self._layer, self._dtype, self._window
+        operands, grad = self._operands(order)
+        is_backward = pass_name == "backward"
+        inputs = [each.requires_grad_(is_backward) for each in operands if each is not None]
+        calls: list[Any] = [partial(self._call, convolt.deform_conv, operands, layer.padding)]
+        suits_peer = window.rank == 2 and window.before == window.after and dtype != torch.bfloat16
+        if suits_peer and importlib.util.find_spec("torchvision"):
+            from torchvision.ops import deform_conv2d
+
+            calls.append(partial(self._call, deform_conv2d, operands, window.before))
+        if is_backward:
+            calls = [_backward(call(), inputs, grad) for call in calls]
+        operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
+        tf32 = convolutions_use_tf32(self._device)
+        algorithm = _route(self._device)
+        input, offset, weight, *_ = inputs
+        if algorithm == "torch" and select.suits(window, Operands(input, offset, weight, None)):
+            algorithm = "numba"
+        return Case(
+            algorithm=algorithm,
+            convolt=calls[0],
+            torch=calls[1] if calls[1:] else None,
+            dtype=dtype,
+            error=lambda result: _worst(
+                result, self._exact(operands, grad if is_backward else None)
+            ),
+            tolerance=_DEFORM_ALLOWANCE * oracle.tolerance(dtype, tf32=tf32),
+            operand_bytes=operand_bytes,
+            floor_us=lambda _, ceilings: ceilings.floor_us(
+                passes * operand_bytes + grad.nbytes, passes * layer.flops, dtype
+            ),
+        )
+
+    def _operands(self, order: str) -> tuple[list[Tensor | None], Tensor]:
+        """(input, offset, weight, bias, mask), and the result's gradient."""
+        layer = self._layer
+        plain = ConvOperands.random(layer, self._dtype, self._device, order)
+        batch, _, *size = layer.output
+        taps = layer.offset_groups * math.prod(self._window.kernel)
+        offset = randomize(plain.input.new_empty(batch, taps * len(size), *size), 5, _OFFSET_CELLS)
+        mask = reordered(randomize(offset.new_empty(batch, taps, *size), 6).sigmoid(), order)
+        tensors = plain.input, reordered(offset, order), plain.weight, plain.bias
+        return [*tensors, mask if layer.mask else None], plain.grad_output
+
+    def _call(self, function: Any, operands: Sequence[Tensor | None], padding: Any) -> Any:
+        *tensors, mask = operands
+        return function(*tensors, self._layer.stride, padding, self._layer.dilation, mask)
+
+    def _exact(self, operands: Sequence[Tensor | None], grad: Tensor | None) -> list[Tensor]:
+        """One sample at a time, since the reference keeps a dozen copies of the columns."""
+        wide: list[Any] = [each if each is None else each.detach().double() for each in operands]
+        inputs = [each.requires_grad_(grad is not None) for each in wide if each is not None]
+        results = []
+        for index in range(self._layer.input[0]):
+            own, (input, offset, weight, bias, mask) = slice(index, index + 1), wide
+            mask = mask if mask is None else mask[own]
+            result = deform_reference.forward(
+                input[own], offset[own], weight, bias, mask, self._window
+            )
+            if grad is not None:
+                torch.autograd.backward(result, grad[own].double())
+            results.append(result.detach())
+        return [torch.cat(results)] if grad is None else [each.grad for each in inputs]

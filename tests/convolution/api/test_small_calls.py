@@ -1,0 +1,105 @@
+"""Small layers that go to torch whole."""
+
+import random
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convolt
+from convolt.convolution.call import FORMS
+from convolt.convolution.problem import Geometry, Pass
+from convolt.convolution.rules import is_small
+from convolt.convolution.select import preference
+from convolt.convolution.to_torch import torch_arguments
+from convolution.kernels.kernel_cases import GPUS, Case
+
+PLAIN = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "padding_mode": "zeros"}
+PLAIN |= {"flip": False, "layout": None, "output_padding": 0, "size": None}
+
+
+def arguments(name="conv2d", input=(2, 4, 9, 8), dtype=torch.float32, options="", **changes):
+    weight = (4, 4, 3, 3)
+    settings = tuple((PLAIN | changes).values())
+    return torch_arguments(FORMS[name], input, weight, dtype, options, settings)
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
+def test_torch_is_told_the_same_layer(name):
+    x, told = torch.randn(2, 4, 8), 0
+    paddings = (0, 2, "same", "causal", "valid", ((0, 1),), ((2, 1),))
+    for taps, stride, dilation, padding in product((1, 2, 3), (1, 2, 3), (1, 2), paddings):
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 2}
+        if name == "conv_transpose1d" and padding == 2:
+            settings["output_padding"] = stride - 1
+        w, raw = torch.randn(4, 2, taps), tuple((PLAIN | settings).values())
+        if rest := torch_arguments(FORMS[name], x.shape, w.shape, x.dtype, "", raw):
+            told += 1
+            general = getattr(convolt, name)(x, w, **settings)
+            torch.testing.assert_close(torch.convolution(x, w, None, *rest), general)
+    assert told > 60
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"name": "conv"},
+        {"input": (4, 9, 8)},
+        {"input": (0, 4, 9, 8)},
+        {"input": (64, 4, 512, 512)},
+        {"dtype": torch.int8},
+        {"dtype": torch.complex64},
+        {"options": "vendor=False;"},
+        {"options": "tune=True;"},
+        {"options": "exact_nonfinite=True;"},
+        {"padding": "causal"},
+        {"padding": "same", "stride": 2},
+        {"padding_mode": "reflect"},
+        {"flip": True},
+        {"name": "conv_transpose2d", "padding": ((0, 1), (0, 1))},
+    ],
+    ids=str,
+)
+def test_the_rest_takes_the_general_route(changes):
+    assert arguments() is not None
+    assert arguments(**changes) is None
+
+
+def test_the_rules_give_every_pass_of_a_small_layer_to_the_vendor():
+    choice, small = random.Random(0).choice, 0
+    for _ in range(400):
+        channels = tuple(choice((1, 1, 3, 16, 48, 64, 256)) for _ in range(2))
+        size, groups = (choice((16, 64, 200)),) * 2, choice((1, 1, 32))
+        batch, order = choice((1, 8, 64)), choice(("first", "last"))
+        case = Case(size, channels, choice((1, 3, 7)), groups=groups, batch=batch, order=order)
+        problems = [case.problem(computes, GPUS["sm_90"]) for computes in Pass]
+        shapes = (problems[0].input.shape, problems[0].weight.shape, problems[0].output.shape)
+        if is_small(Geometry(case.window, groups, *shapes)):
+            small += 1
+            assert {preference(problem)[0] for problem in problems} == {"vendor"}, case
+    assert 100 < small < 300
+
+
+@pytest.mark.gpu
+def test_torch_records_the_gradient_and_errors_stay_ours(device):
+    x, w = (torch.randn(2, 2, 3, 3, device=device, requires_grad=True) for _ in range(2))
+    assert type(convolt.conv2d(x, w).grad_fn) is type(F.conv2d(x, w).grad_fn)
+    with convolt.options(vendor=False):
+        assert type(convolt.conv2d(x, w).grad_fn) is not type(F.conv2d(x, w).grad_fn)
+    with pytest.raises(ValueError, match="one value per output channel"):
+        convolt.conv2d(x, w, x.new_ones(1))
+    with pytest.raises(TypeError, match="weight"):
+        convolt.conv2d(x, w.half())
+    for others in ((w.to("meta"),), (w, torch.ones(2, device="meta"))):
+        with pytest.raises(ValueError, match="meta"):
+            convolt.conv2d(x, *others)
+
+
+def test_a_frozen_layer_does_not_keep_its_input(device):
+    leaf, w = torch.randn(2, 2, 2, 3, 3, device=device)
+    x = leaf.requires_grad_().clone()
+    y = convolt.conv2d(x, w)
+    x.zero_()
+    (grad,) = torch.autograd.grad(y.sum(), leaf)
+    torch.testing.assert_close(grad, w.sum(0).expand_as(grad))

@@ -1,0 +1,46 @@
+"""`plan` for every operator: it names the algorithm that a call then runs."""
+
+import pytest
+import torch
+
+import convolt
+from convolt.core import plans
+
+IMAGE = (2, 4, 6, 7)
+# The operands' shapes, and the other arguments
+CALLS = {
+    "conv": ([IMAGE, (3, 4, 2, 2)], {"activation": "relu"}),
+    "conv_transpose2d": ([IMAGE, (4, 3, 2, 2)], {"stride": 2}),
+    "unfold": ([IMAGE], {"kernel_size": 2, "layout": "NHWC"}),
+    "fold": ([(2, 8, 6)], {"output_size": (3, 4), "kernel_size": 2, "layout": "NHWC"}),
+    "max_pool": ([IMAGE], {"kernel_size": 3, "padding": ((0, 1), (2, 0))}),
+    "max_pool2d": ([IMAGE[1:]], {"kernel_size": 2, "padding": "same"}),
+    "avg_pool": ([IMAGE], {"kernel_size": 3, "padding": ((0, 1), (2, 0))}),
+    "to_channels_last": ([IMAGE], {}),
+    "gaussian_blur": ([IMAGE], {"sigma": 0.7, "layout": "NCHW"}),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
+    function, (shapes, settings) = getattr(convolt, name), CALLS[name]
+    old, new = ([torch.randn(shape, device=device) for shape in shapes] for _ in range(2))
+    ran, profiled = [], plans.profiled
+    monkeypatch.setattr(plans, "profiled", lambda *args: ran.append(args[0]) or profiled(*args))
+    plan = convolt.plan(function, *old, **settings)
+    assert not ran and f"chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
+
+    misses = plans._cached.cache_info().misses
+    result = plan(*new)
+    assert ran == [plan.plan.label] or name == "gaussian_blur"
+    assert plans._cached.cache_info().misses == misses
+    assert plan.output_shape == result.shape and torch.equal(result, function(*new, **settings))
+    with pytest.raises(ValueError, match="the plan was made for"):
+        plan(*[each.double() for each in new])
+
+
+def test_a_plan_tells_where_torch_runs_or_nothing_does():
+    image = torch.randn(IMAGE)
+    assert convolt.plan(convolt.avg_pool2d, image, 2).algorithm == "torch"
+    assert convolt.plan(convolt.avg_pool2d, image[:0], 2).algorithm == "none"
+    assert convolt.plan(convolt.to_channels_first, image).algorithm == "none"

@@ -1,0 +1,105 @@
+"""Every GPU kernel compiles. CI repeats this under each Triton that users may have."""
+
+import functools
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import convolt
+from convolt.convolution.problem import Pass
+from convolt.convolution.quantize import Quantizing, gpu
+from convolt.convolution.select import ALGORITHMS
+from convolt.core.devices import describe
+from convolt.core.dtypes import FP8
+from convolt.core.epilogue import Norm
+from convolt.core.plans import forget_plans
+from convolt.core.views import Operand
+from convolt.memory_order.algorithms import CopyProblem, Triton
+from convolt.tools.bench.switches import launching_nothing
+from convolution.kernels.kernel_cases import GPUS, Case, all_kernels, with_epilogue
+from sliding import test_compiling as windows
+
+H100 = GPUS["sm_90"]
+THIN = Case((33, 33), (3, 4), before=1, batch=8, order="first")
+WIDE = Case((33, 33), (64, 64), before=1, batch=8, dtype=torch.bfloat16)
+
+
+def convolution(name, case):
+    algorithm, problems = ALGORITHMS[name], [case.problem(each, H100) for each in Pass]
+    term = case.operand(problems[0].output.shape[1:2])
+    epilogue = {"scale": term, "residual": problems[0].output, "activation": "silu"}
+    problems[0] = with_epilogue(problems[0], norm=Norm(term, term, term, None, 1e-5), **epilogue)
+    return [
+        b for each in problems for b in algorithm.prepare(each, algorithm.configs(each)[0]).builds
+    ]
+
+
+def launched_on_an_h100(call):
+    """The kernels that a call on CPU tensors would launch there."""
+    pretended = replace(H100, torch_device=torch.device("cpu"))
+    all_kernels()  # imports their launchers
+    modules = [each for name, each in sys.modules.items() if name.startswith("convolt.")]
+    with pytest.MonkeyPatch.context() as patch, launching_nothing() as found:
+        for module in modules:
+            if vars(module).get("describe") is describe:
+                patch.setattr(module, "describe", lambda _: pretended)
+        forget_plans()
+        call()
+    forget_plans()
+    return found
+
+
+def filtering(source, target):
+    image, modes = torch.ones(40, 40, dtype=source), ("reflect", "zeros")
+    return launched_on_an_h100(
+        lambda: convolt.gaussian_blur(image, 5, padding_mode=modes, out_dtype=target)
+    )
+
+
+def pooling():
+    found = [windows.build(name, windows.STEM, False) for name in windows.MAPS]
+    return [*found, windows.build("average-backward", replace(windows.STEM, kernel=9), True)]
+
+
+def deformable():
+    shapes = (2, 32, 16, 16), (2, 18, 14, 14), (32, 32, 3, 3), (32,), (2, 9, 14, 14)
+    *tensors, mask = (torch.ones(s, dtype=torch.float16, requires_grad=True) for s in shapes)
+    return launched_on_an_h100(lambda: convolt.deform_conv(*tensors, mask=mask).sum().backward())
+
+
+def quantizing_and_copying():
+    input, scale = Operand.dense((2, 3, 16, 16), torch.float16), Operand.dense((8,), torch.float32)
+    first, last = (Operand.dense(input.shape, torch.uint8, order) for order in (False, True))
+    return [
+        *gpu.prepare(Quantizing(input, None, scale, FP8, device=H100)).builds,
+        *gpu.prepare(Quantizing(input, None, None, torch.int8, device=H100)).builds,
+        *Triton().prepare(CopyProblem(first, last, device=H100), None).builds,
+    ]
+
+
+RECIPES = {
+    "implicit_gemm": functools.partial(convolution, "implicit_gemm", WIDE),
+    "banded": functools.partial(convolution, "banded", WIDE),
+    "strip_gemm": functools.partial(convolution, "strip_gemm", THIN),
+    "depthwise": functools.partial(convolution, "depthwise", replace(THIN, channels=(1, 1))),
+    "direct": functools.partial(convolution, "direct", THIN),
+    "filter-uint8": functools.partial(filtering, torch.uint8, torch.uint8),
+    "filter-float16": functools.partial(filtering, torch.float16, torch.float32),
+    "filter-int32": functools.partial(filtering, torch.int32, torch.int32),
+    "pooling": pooling,
+    "deformable": deformable,
+    "quantizing": quantizing_and_copying,
+}
+
+
+def test_the_recipes_reach_every_kernel():
+    assert {build.name for recipe in RECIPES.values() for build in recipe()} == all_kernels()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_kernels_compile_and_fit(name, compiled):
+    for build in RECIPES[name]():
+        shared_bytes, ptx = compiled(build)
+        assert shared_bytes <= H100.shared_bytes and f".entry {build.name}" in ptx
