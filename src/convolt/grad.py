@@ -1,6 +1,6 @@
 """A convolution's gradients as functions of their own, as in `torch.nn.grad`."""
 
-# The kind of array that comes back is settled at run time.
+# The kind of array that comes back is known only at run time.
 # mypy: warn-return-any=False
 
 from collections.abc import Sequence

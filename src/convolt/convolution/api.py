@@ -1,6 +1,6 @@
 """Convolution and transposed convolution."""
 
-# The kind of array that comes back is settled at run time.
+# The kind of array that comes back is known only at run time.
 # mypy: warn-return-any=False
 
 from types import ModuleType

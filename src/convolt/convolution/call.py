@@ -43,6 +43,7 @@ from convolt.core.dispatch import (
     any_subclass,
     autocast,
     autocast_dtype,
+    is_intercepted,
     runs_directly,
     taken_over,
 )
@@ -96,7 +97,8 @@ def call(
 
     The epilogue is unchecked, and has the caller's axes. A history needs one, if only of the bias.
     """
-    if out is None and epilogue is None:
+    intercepted = is_intercepted()
+    if out is None and epilogue is None and not intercepted:
         try:
             small = run_if_small(FORMS[name], first, second, bias, settings)
         except RuntimeError:  # torch's checks cost no host time, but ours name the argument
@@ -104,7 +106,7 @@ def call(
             raise
         if small is not None:
             return small
-    direct = runs_directly(first, second, bias)
+    direct = runs_directly(first, second, bias, intercepted=intercepted)
     if direct and epilogue is not None:
         direct = _terms_run_directly(epilogue, history)
     if not direct or (out is not None and not isinstance(out, Tensor)):
@@ -171,7 +173,7 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
 
 def _terms_run_directly(epilogue: Epilogue[Any], history: Tensor | None) -> bool:
     scale = None if isinstance(epilogue.scale, numbers.Real) else epilogue.scale
-    return runs_directly(scale, epilogue.residual, history)
+    return runs_directly(scale, epilogue.residual, history, intercepted=False)
 
 
 def _call_on_foreign(
@@ -370,7 +372,7 @@ def layer_conv(
 ) -> Tensor:
     """`conv`, with the result's memory order stated.
 
-    `history` holds the frames that precede a batched input. They take the place of the last cells
+    `history` holds the frames that precede a batched input. They take the place of the last pixels
     of the zero padding before the first spatial axis. The caller has checked `norm`.
     """
     settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)

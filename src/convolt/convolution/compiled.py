@@ -32,7 +32,7 @@ from convolt.core.tracing import are_constants, is_free_to_choose
 from convolt.core.views import lies_last
 from convolt.memory_order.api import in_order
 
-_Route = tuple[bool, tuple[Any, ...], tuple[Any, ...]]  # Dynamo's constants cannot be objects
+_Decision = tuple[bool, tuple[Any, ...], tuple[Any, ...]]  # Dynamo's constants cannot be objects
 
 
 def conv(
@@ -89,7 +89,7 @@ def _convolve(
     shapes = input.shape, weight.shape, None if bias is None else bias.shape
     is_static = are_constants((shapes, settings))
     layer = (f"{name}{rank}d", shapes, settings, input.dtype, input.device)
-    by_torch, window, sizes = (_static_route(*layer) if is_static else None) or _route(*layer)
+    by_torch, window, sizes = (_static_decision(*layer) if is_static else None) or _decide(*layer)
     geometry, computes = Geometry(Window(*window), *sizes), FORMS[name].computes
 
     if channels_last:
@@ -115,9 +115,9 @@ def _convolve(
     return in_order(result + bias.view(-1, *[1] * rank), channels_last)
 
 
-def _route(
+def _decide(
     name: str, shapes: Any, settings: tuple[Any, ...], dtype: torch.dtype, device: torch.device
-) -> _Route:
+) -> _Decision:
     """Whether the layer goes to torch, and its window and geometry as bare tuples of fields."""
     task = read_request(FORMS[name], shapes[0], shapes[1], shapes[2], settings).task
     g, w = task.geometry, task.geometry.window
@@ -129,10 +129,10 @@ def _route(
 
 
 @torch.compiler.assume_constant_result
-def _static_route(*layer: Any) -> _Route | None:
+def _static_decision(*layer: Any) -> _Decision | None:
     """Dynamo runs this, which takes a fraction of the time to trace it. It traces any error."""
     try:
-        return _route(*layer)
+        return _decide(*layer)
     except (TypeError, ValueError):
         return None
 

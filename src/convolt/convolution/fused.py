@@ -85,7 +85,7 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
     def compute(*_: object) -> Any:
         return run_fused(task, options, tensors)
 
-    # The first node takes the finished values for the bare sums; the second makes up for that.
+    # The first node takes the fused result for the bare convolution; the second makes up for that.
     result = Convolution.apply(first, second, epilogue.bias, task, options, compute)
     return _FusedDerivatives.apply(result, epilogue.residual, epilogue.activation)
 
@@ -141,8 +141,8 @@ def _composed(task: Task, options: str, tensors: Tensors) -> Tensor:
         input = torch.cat([history.to(dtype), input], 2)
     if epilogue.scale is None and epilogue.bias is not None:
         bias, epilogue = epilogue.bias.to(dtype), epilogue._replace(bias=None)
-    sums = convolve(task, options, input, second.to(dtype), bias)
-    return epilogue_by_torch(sums, epilogue, result_dtype)
+    result = convolve(task, options, input, second.to(dtype), bias)
+    return epilogue_by_torch(result, epilogue, result_dtype)
 
 
 def _on_joined_input(task: Task, frames: int) -> Task:
@@ -229,7 +229,7 @@ def check_fused(task: Task, tensors: Tensors) -> None:
         _check_history(task, first, history)
     if first.dtype is torch.int8 and (terms := _count_terms(task)) > MOST_INT8_TERMS:
         raise ValueError(
-            f"weight of shape {task.geometry.weight} sums up to {terms} int8 products for one "
+            f"weight of shape {task.geometry.weight} sums up to {terms} int8 MACs for one "
             f"result, and more than {MOST_INT8_TERMS} could overflow int32; split the channels "
             "over several calls, or convert the tensors to a floating-point dtype."
         )
@@ -267,7 +267,7 @@ def _check_history(task: Task, first: Tensor, history: Tensor) -> None:
 
 
 def _count_terms(task: Task) -> int:
-    """The most products that one result sums."""
+    """The most MACs in one result."""
     geometry, window = task.geometry, task.geometry.window
     if task.computes is Pass.FORWARD:
         return math.prod(geometry.weight[1:])
@@ -275,7 +275,7 @@ def _count_terms(task: Task) -> int:
     for axis, mode in enumerate(window.mode):
         stride, padding = window.stride[axis], window.before[axis] + max(window.after[axis], 0)
         terms *= ceil_div(window.kernel[axis], stride // math.gcd(stride, window.dilation[axis]))
-        if mode != "zeros":  # a cell also gets the sums of the padding cells that repeat it
+        if mode != "zeros":  # a pixel also gets the sums of the padding pixels that repeat it
             terms *= 1 + padding
     return terms
 

@@ -20,7 +20,7 @@ KERNEL = 3  # a weight's first axis of taps
 TIME = BATCH + 1  # an activation's first spatial axis
 
 
-_NOMINAL_AXIS = 64  # cells, from which an axis is long enough for any strip or block
+_NOMINAL_AXIS = 64  # pixels, from which an axis is long enough for any strip or block
 _SMALL_LAYER, _LARGE_LAYER = 2**24, 2**27  # elements of both activations
 
 
@@ -86,7 +86,7 @@ class LayerViews:
 
     @property
     def borders(self) -> dict[int, tuple[int, str]]:
-        """The input's axes whose padding is not zeros, with their cells before and their mode."""
+        """The input's axes whose padding is not zeros, with their pixels before and their mode."""
         return {
             axis: (slide.before, slide.mode)
             for axis, slide in enumerate(self.slides, BATCH)
@@ -94,7 +94,7 @@ class LayerViews:
         }
 
     def with_borders_inside(self) -> tuple[Slide, ...]:
-        """The slides over an input that holds its `borders` as cells."""
+        """The slides over an input that holds its `borders` as pixels."""
         return tuple(
             replace(slide, size=slide.before + slide.size + slide.after, before=0, mode="zeros")
             if axis in self.borders
@@ -103,9 +103,9 @@ class LayerViews:
         )
 
     def simplified(self, *, keep_batch: bool = False) -> "LayerViews":
-        """The same layer without the input cells that it skips, on as few axes as possible."""
+        """The same layer without the input pixels that it skips, on as few axes as possible."""
         layer = self
-        if self.computes is not Pass.INPUT_GRAD:  # which has to fill the skipped cells
+        if self.computes is not Pass.INPUT_GRAD:  # which has to fill the skipped pixels
             for index, slide in enumerate(self.slides):
                 if slide.taps == 1 and not slide.is_padded:
                     size = slide.output_size
@@ -180,11 +180,11 @@ class LayerViews:
 
 def _nominal_slide(slide: Slide, vector: int) -> Slide:
     """Each size keeps its common factor with `vector`."""
-    cells = min(next_power_of_2(slide.output_size), _NOMINAL_AXIS)
-    if cells <= vector:
+    pixels = min(next_power_of_2(slide.output_size), _NOMINAL_AXIS)
+    if pixels <= vector:
         return slide
-    size = cells * slide.stride - math.gcd(slide.size, vector) % vector
-    output_size = cells - math.gcd(slide.output_size, vector) % vector
+    size = pixels * slide.stride - math.gcd(slide.size, vector) % vector
+    output_size = pixels - math.gcd(slide.output_size, vector) % vector
     return replace(slide, size=size, output_size=output_size)
 
 
@@ -206,7 +206,7 @@ def why_no_kernels(problem: ConvProblem) -> str | None:
 
 
 def why_not_padded(problem: ConvProblem) -> str | None:
-    """For the algorithms that cannot add a padding cell's gradient to the cell that it repeats."""
+    """For the algorithms that cannot add the padding's gradient to the pixels that it repeats."""
     if problem.computes is Pass.INPUT_GRAD and not problem.window.pads_with_zeros:
         return f"needs zero padding for an input gradient, got {problem.window.mode}"
     return None

@@ -50,7 +50,7 @@ def _transposed(
         return convolve(bias, window.before, added)
     none = (0,) * window.rank
     result = unpadded(convolve(None, none, none), window, geometry.input[2:])
-    # The bias comes last, or a border cell would get it once for each of its images.
+    # The bias comes last, or a border pixel would get it once for each of its images.
     return result if bias is None else result + bias.view(-1, *[1] * window.rank)
 
 
@@ -61,5 +61,5 @@ def _output_padding(geometry: Geometry) -> tuple[int, ...] | None:
         return None
     added: list[int] = []
     for missing, step in zip(geometry.output_padding, window.stride, strict=True):
-        added += [cells for cells in range(step) if statically_known_true(missing == cells)]
+        added += [pixels for pixels in range(step) if statically_known_true(missing == pixels)]
     return tuple(added) if len(added) == window.rank else None

@@ -225,7 +225,7 @@ def run_pass(
 def convolve(
     task: Task, options: str, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Run a task whose tensors have been checked, by whichever route the context needs."""
+    """Run a task whose tensors have been checked, by whichever path the context needs."""
     if runs_directly(first, second, bias):
         return convolve_directly(task, options, first, second, bias)
     return convolve_by_operator(task, options, first, second, bias)

@@ -27,6 +27,8 @@ class Pass(enum.Enum):
     INPUT_GRAD = "input_grad"  # (output, weight) -> input
     WEIGHT_GRAD = "weight_grad"  # (input, output) -> weight
 
+    __hash__ = object.__hash__  # an enum's own runs in Python, at each look-up of a plan
+
 
 # A pass is named by the tensor that it computes; these are the two that it reads, in call order.
 READS = {
@@ -113,7 +115,7 @@ class ConvProblem(Problem):
 
     @property
     def macs(self) -> int:
-        """The multiply-adds of the definition, which are the same for the three passes."""
+        """The multiply-accumulates of the definition, which are the same for the three passes."""
         return self.output.numel * math.prod(self.weight.shape[1:])
 
     @property
@@ -145,7 +147,7 @@ class Geometry:
 
     @property
     def output_padding(self) -> Shape:
-        """The cells that torch's transposed convolution, padded by `before`, would have to add."""
+        """The pixels that torch's transposed convolution, padded by `before`, would have to add."""
         window, sizes = self.window, (self.input[2:], self.output[2:])
         axes = zip(*sizes, window.before, window.span, window.stride, strict=True)
         return tuple([n + 2 * pad - span - (m - 1) * step for n, m, pad, span, step in axes])

@@ -168,7 +168,7 @@ def _read_geometry(
         if padded < span[axis]:
             raise ValueError(
                 f"{data.text()} is too small for {weight.text()}: spatial axis {axis} has "
-                f"{padded} cells with padding={settings.padding!r}, and the kernel spans "
+                f"{padded} pixels with padding={settings.padding!r}, and the kernel spans "
                 f"{span[axis]}. Pad more, or use a smaller kernel or dilation."
             )
         if mode[axis] != "zeros" and size[axis] == 0:
@@ -186,7 +186,7 @@ def _transposed_extent(
     axes, padding = range(len(size)), settings.padding
     extra = arguments.integers("output_padding", settings.output_padding, len(size), 0)
     if arguments.depends_on_size(padding):
-        if any(cells != 0 for cells in extra):
+        if any(pixels != 0 for pixels in extra):
             raise ValueError(
                 f"output_padding={settings.output_padding!r} conflicts with padding={padding!r}, "
                 "which sets the size to size * stride; leave it at 0."
@@ -202,7 +202,7 @@ def _transposed_extent(
         before, after = arguments.fixed_padding(padding, len(size))
         after = tuple([after[axis] - extra[axis] for axis in axes])
         grown = tuple([(size[a] - 1) * stride[a] + span[a] - before[a] - after[a] for a in axes])
-    if any(cells < 1 for cells in grown):
+    if any(pixels < 1 for pixels in grown):
         raise ValueError(
             f"padding={padding!r} leaves an output of size {grown} from {data.text()}; "
             "pad less, or pass a larger input."

@@ -31,31 +31,31 @@ _LONG_ROW = 9  # taps, from which a band is mostly weights and not zeros
 _LONGEST_STRIP_ROW = 20  # taps; with more, strips are no faster than bands, and compile slowly
 _LONGEST_STRIP_STRIDE = 4
 _MOST_SHALLOW_LINES = 384
-_FEWEST_DEEP_PIXELS = 2**17  # that give every processor its fill of warps
-_SHORT_ROW = 32  # cells, below which the lanes of `depthwise` load mostly their neighbours' cells
+_FEWEST_DEEP_PIXELS = 2**17  # that give every SM its fill of warps
+_SHORT_ROW = 32  # pixels, below which the lanes of `depthwise` load mostly their neighbours' pixels
 _FEWEST_PAIRED_MACS = 2**33  # beside which the launches that make a band hardly count
-_FEWEST_PAIRED_RESULTS = 2**23  # which give each processor two of the larger tiles
+_FEWEST_PAIRED_RESULTS = 2**23  # which give each SM two of the larger tiles
 _FEWEST_BANDED_ELEMENTS = 2**24  # of a stem, which a plain GEMM can gather without any copy
 
 
 _FEWEST_MACS = 2**22  # below which the gain could never repay a compile
 _ONEDNN_LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
 _MOST_TAPS = 81  # beyond which transposes hardly count in oneDNN's forward pass
-_WIDEST_STRIDE = 2  # beyond it, our kernels copy cell by cell
-_FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's cells
-_FULL_ROW = 28  # cells
+_WIDEST_STRIDE = 2  # beyond it, our kernels copy pixel by pixel
+_FEW_CHANNELS = 8  # oneDNN fills its vectors with channels, and we fill ours with a row's pixels
+_FULL_ROW = 28  # pixels
 _MOST_PHASES = 64  # of a stride; each takes time to plan
 _MOST_THREADS_A_PLANE = 2  # that oneDNN could use, where we use one
 _PLANE_MACS = 2**10, 2**12  # that repay copying a plane: channels-first, and in other orders
 
 
-# Below these, launches outweigh the work, or some processors get no tile.
+# Below these, launches outweigh the work, or some SMs get no tile.
 _FEWEST_DEPTHWISE_MACS = 2**26
 _FEWEST_NARROW_MACS = 2**28
 _FEWEST_DENSE_MACS = 2**31
 _FEWEST_FUSED_MACS = 2**29
 _FEWEST_DENSE_RESULTS = 2**21
-_FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those products, however few their own
+_FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those MACs, however few their own
 
 # From these on, torch's extra passes over memory cost less than our partly filled waves of tiles.
 _TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
@@ -72,7 +72,7 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
         if problem.dtype.itemsize > 2:
             return ("depthwise",)  # torch's own kernel never rounds to TF32, and filters rely on it
         wants_strips, others = _depthwise_wants_strips(problem), _for_depthwise(problem)
-    elif _pairs_of_cells_fill_tiles(problem):
+    elif _pairs_of_pixels_fill_tiles(problem):
         return ("banded", *PLAIN)
     elif problem.fewest_channels >= TILE_CHANNELS:
         return ()
@@ -83,7 +83,7 @@ def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
     return ("strip_gemm", *others) if wants_strips and _fits_strips(problem) else others
 
 
-def _pairs_of_cells_fill_tiles(problem: ConvProblem) -> bool:
+def _pairs_of_pixels_fill_tiles(problem: ConvProblem) -> bool:
     """A band multiplies a third more, but in tiles of 128 or 192 rows, with aligned stores."""
     window, summed, produced = problem.window, problem.group_in_channels, problem.group_out_channels
     if problem.computes is Pass.INPUT_GRAD:
@@ -271,12 +271,12 @@ def favourites(problem: ConvProblem) -> tuple[str, ...]:
 def is_small(geometry: Geometry) -> bool:
     """Whether the vendor gets every plain pass of the layer, in any float dtype and order."""
     outputs, inputs, *kernel = geometry.weight
-    products = math.prod((*geometry.output, inputs, *kernel))
+    macs = math.prod((*geometry.output, inputs, *kernel))
     elements = math.prod(geometry.input) + math.prod(geometry.output)
     fewest = _FEWEST_DENSE_MACS
     if min(inputs, outputs // geometry.groups) < TILE_CHANNELS:
         fewest = _FEWEST_DEPTHWISE_MACS if inputs == 1 else _FEWEST_NARROW_MACS
-    return 0 < products < fewest and elements < _FEWEST_STREAMED_ELEMENTS and all(geometry.input)
+    return 0 < macs < fewest and elements < _FEWEST_STREAMED_ELEMENTS and all(geometry.input)
 
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
@@ -289,21 +289,21 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
         return False
     if not _suits_dtype(problem, suited):
         return False
-    products = problem.macs
+    macs = problem.macs
     if problem.has_epilogue or problem.history:
         if suited or problem.result.dtype != problem.dtype:
             return True  # one launch against several
-        return products >= _FEWEST_FUSED_MACS
+        return macs >= _FEWEST_FUSED_MACS
     if "depthwise" in suited:
-        return products >= _FEWEST_DEPTHWISE_MACS and not _cudnn_ties_depthwise(problem)
+        return macs >= _FEWEST_DEPTHWISE_MACS and not _cudnn_ties_depthwise(problem)
     is_tied, is_weight_grad = _cudnn_ties_gemm(problem), problem.computes is Pass.WEIGHT_GRAD
     if suited:
         is_tied &= suited[0] == "block_diagonal" and not is_weight_grad
-        return products >= _FEWEST_NARROW_MACS and not is_tied
+        return macs >= _FEWEST_NARROW_MACS and not is_tied
     if is_weight_grad:
-        return products >= _FEWEST_DENSE_MACS and not is_tied
+        return macs >= _FEWEST_DENSE_MACS and not is_tied
     elements = problem.input.numel + problem.output.numel
-    if products < _FEWEST_DENSE_MACS and elements < _FEWEST_STREAMED_ELEMENTS:
+    if macs < _FEWEST_DENSE_MACS and elements < _FEWEST_STREAMED_ELEMENTS:
         return False
     return problem.result.numel >= _FEWEST_DENSE_RESULTS and not is_tied
 
@@ -319,7 +319,7 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
 
 
 def _reuse(problem: ConvProblem) -> float:
-    """The products for each element of the three tensors."""
+    """The MACs for each element of the three tensors."""
     return problem.macs / (problem.input.numel + problem.weight.numel + problem.output.numel)
 
 
@@ -345,7 +345,7 @@ def _cudnn_ties_gemm(problem: ConvProblem) -> bool:
     if not _runs_cudnn_alone(problem):
         return False
     if is_one_window(problem):
-        return problem.computes is Pass.INPUT_GRAD  # a plain product
+        return problem.computes is Pass.INPUT_GRAD  # a plain GEMM
     if channels % 8 or (problem.groups > 1 and channels not in (8, 16, 32)):
         return False
     if problem.computes is Pass.WEIGHT_GRAD:
@@ -367,7 +367,7 @@ def _cudnn_ties_weight_grad(problem: ConvProblem) -> bool:
 
 
 def _overhangs_cudnns_tiles(problem: ConvProblem) -> bool:
-    """Whether a last tile of outputs is half empty, which ours add to another as an annex."""
+    """Whether a last tile of outputs is half empty, which ours join to the one before."""
     tiles, rest = divmod(problem.group_out_channels, _CUDNN_TILE_CHANNELS)
     return tiles in (1, 2) and rest == TILE_CHANNELS and max(problem.window.stride) == 1
 

@@ -61,7 +61,7 @@ class WrittenPadding:
         self.left_to_torch = tuple(left_to_torch)
         self.shape = tuple(shape)  # of the tensor that torch sees
         self.is_needed = any(part != slice(None) for part in interior)
-        # Cells past the last window are cut off late, since a border may take its values from them.
+        # Pixels past the last window are cut off late, since a border may repeat them.
         channels_last = input.strides[1] < input.strides[-1]
         self._whole = Operand.dense(tuple(whole), input.dtype, channels_last)
         self._interior = tuple(interior)
@@ -90,7 +90,7 @@ class WrittenPadding:
         return self._is_cpu and dtype.itemsize == 2 and bool(self._runs)
 
     def fold(self, padded: Tensor) -> Tensor:
-        """Add each border cell to its source. Overwrites `padded`."""
+        """Add each border pixel to its source. Overwrites `padded`."""
         if self.shape != self._whole.shape:
             whole = padded.new_empty_strided(self._whole.shape, self._whole.strides).zero_()
             whole[self._read] = padded
@@ -162,7 +162,7 @@ def _padding(step: Step, problem: ConvProblem, padding: WrittenPadding) -> Step:
     per_channel = (-1,) + (1,) * problem.window.rank
 
     def run(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # The bias comes last, or a border cell would get it once for each of its images.
+        # The bias comes last, or a border pixel would get it once for each of its images.
         result = padding.fold(step(output, weight, None))
         return result if bias is None else result.add_(bias.view(per_channel))
 
@@ -188,7 +188,7 @@ def _with_epilogue(step: Step, problem: ConvProblem, dtype: torch.dtype) -> Step
 
 
 def delivering(step: Step, problem: ConvProblem) -> Runner:
-    """Give the result the promised strides, with a copy only if its cells lie elsewhere."""
+    """Give the result the promised strides, with a copy only if its elements lie elsewhere."""
     shape, strides = problem.result.shape, problem.result.strides
     is_fused = problem.has_epilogue or problem.history
 

@@ -18,7 +18,7 @@ from convolt.compat import private
 from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import Form, read_request
 from convolt.core.arguments import cached_by_settings
-from convolt.core.dispatch import PLAIN_TYPES, is_intercepted, onednn_takes, runs_directly
+from convolt.core.dispatch import PLAIN_TYPES, onednn_takes, runs_directly
 from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Shape
 from convolt.core.options import Options, current_options
@@ -36,10 +36,12 @@ _MOST_ROWS_WITHOUT_ONEDNN = 20480
 def run_if_small(
     form: Form, first: Any, second: Any, bias: Any, settings: tuple[Any, ...]
 ) -> Tensor | None:
-    """None leaves the call to the general path. Torch checks that the tensors are alike."""
+    """For a call that nothing intercepts. None leaves it to the general path.
+
+    Torch checks that the tensors are alike.
+    """
     if (
-        is_intercepted()
-        or type(first) not in PLAIN_TYPES
+        type(first) not in PLAIN_TYPES
         or type(second) not in PLAIN_TYPES
         or not (first.is_cuda and second.is_cuda)  # torch lets meta ones by
         or not private.cudnn_enabled()
@@ -99,7 +101,7 @@ def torch_arguments(
     extra = (0,) * window.rank
     if is_transposed:
         extra = geometry.output_padding
-        if not all(0 <= cells < step for cells, step in zip(extra, window.stride, strict=True)):
+        if not all(0 <= pixels < step for pixels, step in zip(extra, window.stride, strict=True)):
             return None
     elif window.before != window.after:
         return None

@@ -41,32 +41,32 @@ def budget_seconds() -> float:
 
 
 def tuned(untuned: ConvPlan, *, may_measure: bool) -> ConvPlan:
-    """The stored winner of the problem's bucket, which is measured now if there is none."""
+    """The fastest stored plan of the problem's bucket, which is measured now if there is none."""
     problem, options = untuned.problem, untuned.options
     has_no_rival = not problem.device.capability or options.algorithm == "vendor"
     if has_no_rival or untuned.algorithm == NO_ALGORITHM:
         return untuned
     store, name = store_for(problem.device), bucket(problem, options)
     stored = store.get(name)
-    winner = best_of(stored, problem, options)
-    if winner or not may_measure:
-        return winner or replace(untuned, trials=stored)
+    fastest = best_of(stored, problem, options)
+    if fastest or not may_measure:
+        return fastest or replace(untuned, trials=stored)
     with _lock:
-        if winner := best_of(store.get(name), problem, options):  # from the lock's last holder
-            return winner
+        if fastest := best_of(store.get(name), problem, options):  # from the lock's last holder
+            return fastest
         trials, mishaps = _searched(untuned)
         trials = _ranked(trials, name)
-        winner = best_of(trials, problem, options)
-        if winner is None and trials:
+        fastest = best_of(trials, problem, options)
+        if fastest is None and trials:
             faults = "".join(f"\n  {trial.algorithm} {trial.fault}" for trial in trials)
             raise RuntimeError(f"No algorithm gives the right result for {name}:{faults}")
         if mishaps:
-            outcome = "uses the best that it found" if winner else "runs untuned"
+            outcome = "uses the best that it found" if fastest else "runs untuned"
             text = f"convolt could not finish tuning {name}, and {outcome}: {mishaps[0]}"
             warnings.warn(text, UnstoredWarning, stacklevel=1)
-        if winner:
+        if fastest:
             (store.remember if mishaps else store.put)(name, tuple(trials))
-    return winner or untuned
+    return fastest or untuned
 
 
 def candidates(untuned: ConvPlan) -> list[ConvPlan]:
@@ -93,7 +93,7 @@ def _searched(untuned: ConvPlan) -> Search:
 
 
 def _ranked(trials: list[Trial], name: str) -> list[Trial]:
-    """The winner first, and failures last, each with its warning."""
+    """The fastest first, and failures last, each with its warning."""
     for trial in trials:
         if trial.fault:
             warnings.warn(

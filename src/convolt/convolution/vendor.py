@@ -21,7 +21,7 @@ from convolt.core.views import Operand, dense_strides, same_addresses
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
-# Of a row. Beyond it, a depthwise weight gradient takes a route that is slower channels-last.
+# Of a row. Beyond it, a depthwise weight gradient takes a path that is slower channels-last.
 _ONEDNN_DEPTHWISE_TAPS = 3
 
 
@@ -118,7 +118,7 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
     elif problem.computes is Pass.WEIGHT_GRAD:
         step = weight_grad
     elif (groups > 1 or is_cpu) and problem.bias is None and problem.dtype in FLOATS:
-        # Only this route reaches torch's depthwise kernels. On a CPU it can be twice as fast.
+        # Only this path reaches torch's depthwise kernels. On a CPU it can be twice as fast.
         step = input_grad
     else:
         step = transposed
@@ -155,7 +155,7 @@ class Detours:
             return
         window, self._fixes = problem.window, [_made_usual(each) for each in problem.inputs]
         if problem.computes is Pass.FORWARD and window.stride[-1] > 1:
-            # oneDNN's channels-last kernel overruns on some strided rows of a few cells.
+            # oneDNN's channels-last kernel overruns on some strided rows of a few pixels.
             self._transposes = min(padded[-1], problem.output.shape[-1]) < _SHORTEST_SAFE_ROW
         if self.dtype in _HALVES and problem.computes is not Pass.INPUT_GRAD:
             # Its 16-bit kernels fail there in either order, on some axes shorter than the window,
@@ -196,7 +196,7 @@ def _channels_first(tensor: Tensor) -> Tensor:
 
 
 def _made_usual(operand: Operand) -> _Fix | None:
-    """An odd stride on an axis of one cell can make torch and oneDNN disagree on the order."""
+    """An odd stride on an axis of length one can make torch and oneDNN disagree on the order."""
     shape = operand.shape
     usual = [dense_strides(shape, last) for last in (False, True)]
     if operand.strides in usual or 1 not in shape:

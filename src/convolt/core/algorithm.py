@@ -101,20 +101,25 @@ def config_name(**settings: object) -> str:
 
 def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
     """A runner around a function that is given every operand, and writes the results."""
-    operands, device = problem.operands, problem.device.torch_device
+    operands = problem.operands
     places = [list(operands).index(name) for name in problem.results]
-    fresh = [
-        (place, result.shape, result.strides, result.dtype)
+    fresh: list[tuple[Any, ...]] = [
+        (
+            place,
+            result.shape,
+            result.strides,
+            {} if result.dtype is problem.dtype else {"dtype": result.dtype},
+        )
         for place, result in zip(places, map(operands.get, problem.results), strict=True)
         if result
     ]
     results_of = operator.itemgetter(*places)
 
-    def run(*given: Tensor | None) -> Any:
-        tensors = list(given)
-        for place, shape, strides, dtype in fresh:
+    def run(like: Tensor, *others: Tensor | None) -> Any:
+        tensors = [like, *others]
+        for place, shape, strides, cast in fresh:
             if tensors[place] is None:
-                tensors[place] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                tensors[place] = like.new_empty_strided(shape, strides, **cast)
         fill(*tensors)
         return results_of(tensors)
 

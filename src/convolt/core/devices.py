@@ -28,7 +28,7 @@ class Device:
     name: str
     capability: int = 0  # 90 for sm_90; 0 where our GPU kernels cannot run
     sm_count: int = 0
-    shared_bytes: int = 0  # the most shared memory that one program may use
+    shared_bytes: int = 0  # the most shared memory that one CTA may use
     has_tma: bool = False  # the tensor memory accelerator of Hopper and later
     interpreted: bool = False  # the CPU, standing in for a GPU through Triton's interpreter
 
@@ -47,7 +47,7 @@ def describe(device: torch.device) -> Device:
         shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return Device(device, gpu.name, capability, sm_count, shared_bytes, capability >= 90)
     if device.type == "cpu" and has_triton and os.environ.get("TRITON_INTERPRET") == "1":
-        # A Hopper with few processors, so that small problems still loop over several tiles.
+        # A Hopper with few SMs, so that small problems still loop over several tiles.
         return Device(device, "Triton interpreter", 90, 3, 227 * 1024, True, interpreted=True)
     return Device(device, device.type)
 

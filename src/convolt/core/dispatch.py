@@ -90,10 +90,14 @@ def any_subclass(*values: object) -> bool:
 
 
 def runs_directly(
-    first: Tensor | None = None, second: Tensor | None = None, third: Tensor | None = None
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+    third: Tensor | None = None,
+    *,
+    intercepted: bool | None = None,  # if the caller has just asked
 ) -> bool:
     """Whether nothing intercepts calls, and the tensors are just their memory."""
-    if is_intercepted():
+    if is_intercepted() if intercepted is None else intercepted:
         return False
     for tensor in (first, second, third):
         if tensor is not None and (

@@ -98,7 +98,7 @@ class Epilogue(NamedTuple, Generic[Term]):
 
 
 def channel_numbers(activation: View) -> View:
-    """No memory: each cell's offset is its channel among all groups, however the view is cut."""
+    """No memory: each element's offset is its channel among all groups, however the view is cut."""
     strides = (activation.shape[1], 1) + (0,) * (activation.rank - 2)
     return replace(activation, dtype=torch.int8, strides=strides, offset=0)
 
@@ -114,21 +114,21 @@ def working_dtype(operands: torch.dtype, result: torch.dtype, *, scaled: bool) -
     return torch.promote_types(operands, result)
 
 
-def epilogue_by_torch(sums: Tensor, epilogue: Epilogue[Tensor], dtype: torch.dtype) -> Tensor:
-    """For the vendor and for derivatives. The sums are floats."""
+def epilogue_by_torch(x: Tensor, epilogue: Epilogue[Tensor], dtype: torch.dtype) -> Tensor:
+    """For the vendor and for derivatives. `x` holds floats."""
     bias, scale, residual, activation, norm = epilogue[:5]
-    per_channel = (-1,) + (1,) * (sums.dim() - 2)
-    wide = torch.promote_types(sums.dtype, torch.float32)
+    per_channel = (-1,) + (1,) * (x.dim() - 2)
+    wide = torch.promote_types(x.dtype, torch.float32)
     if scale is not None:
-        sums = sums * scale.to(wide).reshape(per_channel)
-    elif any(term is not None and term.dtype != sums.dtype for term in (bias, residual)):
-        sums = sums.to(wide)  # 16 bits may not hold the term
+        x = x * scale.to(wide).reshape(per_channel)
+    elif any(term is not None and term.dtype != x.dtype for term in (bias, residual)):
+        x = x.to(wide)  # 16 bits may not hold the term
     if bias is not None:
-        sums = sums + bias.to(sums.dtype).reshape(per_channel)
+        x = x + bias.to(x.dtype).reshape(per_channel)
     if norm is not None:
-        if any(term is not None and term.dtype != sums.dtype for term in norm.terms):
+        if any(term is not None and term.dtype != x.dtype for term in norm.terms):
             norm = norm.map(lambda term: term.to(wide))
-        sums = F.batch_norm(sums, norm.mean, norm.variance, norm.weight, norm.bias, eps=norm.eps)
+        x = F.batch_norm(x, norm.mean, norm.variance, norm.weight, norm.bias, eps=norm.eps)
     if residual is not None:
-        sums = sums + residual.to(sums.dtype)
-    return rounded(sums if activation is None else _FUNCTIONS[activation](sums), dtype)
+        x = x + residual.to(x.dtype)
+    return rounded(x if activation is None else _FUNCTIONS[activation](x), dtype)

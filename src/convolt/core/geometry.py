@@ -13,16 +13,16 @@ Shape = tuple[int, ...]
 
 _LONGEST_STEP = 2**31 - 1  # torch's kernels and ours keep a window's geometry in 32 bits
 _MOST_ELEMENTS = 2**40
-_MOST_REPEATS = 2**16  # of an axis in its padding; the vendor's route copies each on its own
+_MOST_REPEATS = 2**16  # of an axis in its padding; the vendor's path copies each on its own
 
 
 @dataclass(frozen=True)
 class Window:
     """How a window slides over the spatial axes; each tuple has one entry per axis.
 
-    Tap `t` of output cell `o` reads input cell `o * stride - before + t * dilation`, and `mode`
+    Tap `t` of output pixel `o` reads input pixel `o * stride - before + t * dilation`, and `mode`
     says what lies outside the input. `before` is never negative. A negative `after` leaves the
-    input's last cells unread, which is how a transposed convolution's output padding is stated.
+    input's last pixels unread, which is how a transposed convolution's output padding is stated.
     """
 
     kernel: tuple[int, ...]
@@ -39,12 +39,12 @@ class Window:
 
     @property
     def span(self) -> tuple[int, ...]:
-        """Cells from the first tap to the last."""
+        """Pixels from the first tap to the last."""
         return tuple([d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)])
 
     @property
     def pads_with_zeros(self) -> bool:
-        """Whether every padding cell is zero, as is so in any mode where there are none."""
+        """Whether every padding pixel is zero, as is so in any mode where there are none."""
         axes = zip(self.mode, self.before, self.after, strict=True)
         return all(mode == "zeros" or max(before, after) <= 0 for mode, before, after in axes)
 
@@ -55,7 +55,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Slide:
-    """Tap `t` of output cell `o` reads input cell `o * stride - before + t * dilation`."""
+    """Tap `t` of output pixel `o` reads input pixel `o * stride - before + t * dilation`."""
 
     size: int
     output_size: int
@@ -71,7 +71,7 @@ class Slide:
 
     @property
     def after(self) -> int:
-        """Padding cells past the input that some tap reads."""
+        """Padding pixels past the input that some tap reads."""
         return max((self.output_size - 1) * self.stride + self.span - self.before - self.size, 0)
 
     @property
@@ -100,13 +100,13 @@ class Slide:
 
     @property
     def is_partition(self) -> bool:
-        """Whether each cell lies under just one tap of one window, and no padding does."""
+        """Whether each pixel lies under just one tap of one window, and no padding does."""
         abuts = self.taps == self.stride == self.span and self.before == 0
         return abuts and self.size == self.taps * self.output_size
 
     @property
     def is_identity(self) -> bool:
-        """Whether each output cell reads the input cell of the same index, and no other."""
+        """Whether each output pixel reads the input pixel of the same index, and no other."""
         still = self.taps == self.stride == 1 and self.before == 0
         return still and self.size == self.output_size
 
@@ -147,7 +147,7 @@ def check_limits(window: Window, image: Shape, *others: Shape) -> None:
             and max(widths) > length * _MOST_REPEATS
         ):
             raise ValueError(
-                f"padding of {max(widths):,} cells in mode {mode!r} repeats an axis of {length} "
+                f"padding of {max(widths):,} pixels in mode {mode!r} repeats an axis of {length} "
                 f"more than {_MOST_REPEATS:,} times; pad less."
             )
     padded = (*image[:2], *map(sum, zip(image[2:], window.before, window.after, strict=True)))

@@ -28,14 +28,14 @@ def check_writable(out: Tensor) -> None:
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < extent:
             raise ValueError(
-                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its cells may "
+                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its elements may "
                 "overlap each other; pass a tensor that is not expanded or unfolded."
             )
         extent += (size - 1) * stride
 
 
 def may_overlap(out: Tensor, *operands: Tensor | None) -> bool:
-    """Whether the addresses from `out`'s first cell to its last meet those of an operand."""
+    """Whether the addresses from `out`'s first element to its last meet those of an operand."""
     start, stop = _address_range(out)
     for operand in operands:
         if operand is not None:

@@ -70,17 +70,17 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float64)).contiguous()
 
 
-def with_zero_pixel(cells: Tensor) -> Tensor:
-    """Append the one cell that stands for all zero padding."""
-    return torch.cat([cells, cells.new_zeros((*cells.shape[:-1], 1))], dim=-1)
+def with_zero_pixel(pixels: Tensor) -> Tensor:
+    """Append the one pixel that stands for all zero padding."""
+    return torch.cat([pixels, pixels.new_zeros((*pixels.shape[:-1], 1))], dim=-1)
 
 
 def tap_pixels(
     window: Window, size: tuple[int, ...], device: torch.device
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each tap's flat index in the weight, and the flat input cell that each output reads there."""
+    """Each tap's flat index in the weight, and the flat input pixel that each output reads."""
     output_size = window.output_size(size)
-    zero_cell = torch.Size(size).numel()
+    zero_pixel = torch.Size(size).numel()
     taps = list(itertools.product(*map(range, window.kernel)))
     for index, tap in enumerate(reversed(taps) if window.flip else taps):
         flat = torch.zeros((), dtype=torch.int64, device=device)
@@ -91,11 +91,11 @@ def tap_pixels(
             position = fold_inside(position, length, window.mode[axis])
             flat = flat[..., None] * length + position
             inside = inside[..., None] & (position >= 0) & (position < length)
-        yield index, torch.where(inside, flat, zero_cell).flatten()
+        yield index, torch.where(inside, flat, zero_pixel).flatten()
 
 
 def fold_inside(position: Tensor, length: int, mode: str) -> Tensor:
-    """The cell whose value a position takes; with zero padding, positions stay outside."""
+    """The pixel whose value a position takes; with zero padding, positions stay outside."""
     if mode == "zeros" or length == 0:
         return position
     if mode == "replicate" or length == 1:
@@ -111,4 +111,4 @@ def fold_inside(position: Tensor, length: int, mode: str) -> Tensor:
 
 def tap_sources(window: Window, size: Sequence[int], device: torch.device) -> Tensor:
     """(taps, positions)"""
-    return torch.stack([cells for _, cells in tap_pixels(window, tuple(size), device)])
+    return torch.stack([pixels for _, pixels in tap_pixels(window, tuple(size), device)])

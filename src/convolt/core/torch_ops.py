@@ -17,13 +17,13 @@ _LARGE_GRADIENT, _LARGE_PLANE = 2**24, 2**15  # elements
 
 
 class BorderRun(NamedTuple):
-    """Neighbouring border cells whose sources are neighbours too, or one and the same cell."""
+    """Neighbouring border pixels whose sources are neighbours too, or one and the same pixel."""
 
     axis: int
-    start: int  # both count from the padded tensor's first cell
+    start: int  # both count from the padded tensor's first pixel
     source: int  # the lowest source
     length: int
-    direction: int  # 1, -1 for a mirror image, or 0 for one repeated cell
+    direction: int  # 1, -1 for a mirror image, or 0 for one repeated pixel
 
     def border(self, padded: Tensor) -> Tensor:
         return padded.narrow(self.axis, self.start, self.length)
@@ -31,8 +31,8 @@ class BorderRun(NamedTuple):
     def sources(self, padded: Tensor) -> Tensor:
         return padded.narrow(self.axis, self.source, self.length if self.direction else 1)
 
-    def oriented(self, cells: Tensor) -> Tensor:
-        return cells.flip(self.axis) if self.direction < 0 and self.length > 1 else cells
+    def oriented(self, pixels: Tensor) -> Tensor:
+        return pixels.flip(self.axis) if self.direction < 0 and self.length > 1 else pixels
 
     def fill(self, padded: Tensor) -> None:
         self.border(padded).copy_(self.oriented(self.sources(padded)))

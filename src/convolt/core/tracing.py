@@ -40,20 +40,20 @@ def padded(image: Tensor, window: Window, fill: float = 0) -> Tensor:
     return image
 
 
-def unpadded(cells: Tensor, window: Window, size: tuple[int, ...]) -> Tensor:
-    """The adjoint of `padded`. `cells` may end early, where the last window does."""
+def unpadded(pixels: Tensor, window: Window, size: tuple[int, ...]) -> Tensor:
+    """The adjoint of `padded`. `pixels` may end early, where the last window does."""
     widths: list[int] = []
     for axis in range(window.rank):
-        length = cells.shape[2 + axis]
+        length = pixels.shape[2 + axis]
         if window.mode[axis] == "zeros":
             widths[:0] = -window.before[axis], size[axis] + window.before[axis] - length
             continue
         widths[:0] = 0, 0
-        shape = (*cells.shape[: 2 + axis], size[axis], *cells.shape[3 + axis :])
-        sources = _sources(window, axis, size[axis], cells.device)[:length]
-        sources = sources.view(-1, *[1] * (window.rank - 1 - axis)).expand_as(cells)
-        cells = cells.new_zeros(shape).scatter_add(2 + axis, sources, cells)
-    return F.pad(cells, widths)
+        shape = (*pixels.shape[: 2 + axis], size[axis], *pixels.shape[3 + axis :])
+        sources = _sources(window, axis, size[axis], pixels.device)[:length]
+        sources = sources.view(-1, *[1] * (window.rank - 1 - axis)).expand_as(pixels)
+        pixels = pixels.new_zeros(shape).scatter_add(2 + axis, sources, pixels)
+    return F.pad(pixels, widths)
 
 
 def _widths(window: Window, axes: list[int]) -> list[int]:
@@ -74,7 +74,7 @@ def _reflects_once(image: Tensor, window: Window, axes: list[int]) -> bool:
 
 
 def _sources(window: Window, axis: int, length: int, device: torch.device) -> Tensor:
-    """For each cell of a padded axis, the cell of the image that it repeats."""
+    """For each pixel of a padded axis, the pixel of the image that it repeats."""
     mode = window.mode[axis]
     places = torch.arange(-window.before[axis], length + window.after[axis], device=device)
     if mode == "replicate":

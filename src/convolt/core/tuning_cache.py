@@ -50,7 +50,7 @@ class Trial:
             raise ValueError(f"{self} is no trial")
 
 
-Results = dict[str, tuple[Trial, ...]]  # by bucket; the winner comes first
+Results = dict[str, tuple[Trial, ...]]  # by bucket; the fastest comes first
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Shape:
 
 
 def same_addresses(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
-    """Whether two sets of strides put every cell in the same place."""
+    """Whether two sets of strides put every element in the same place."""
     return all(n == 1 or a == b for n, a, b in zip(shape, one, other, strict=True))
 
 

@@ -68,7 +68,7 @@ class Descriptor:
     The kernel is compiled for a block of `tile`, the box's two-axis form, with leading ones. A box
     arrives in shared memory as the same rows whatever axes they came from, so its shape is a
     run-time choice that costs no compile. This also spares the kernel a reshape of several axes,
-    which Triton 3.6 miscompiles for the left operand of some products.
+    which Triton 3.6 miscompiles for the left operand of some `tl.dot`s.
     """
 
     view: View

@@ -17,8 +17,8 @@ from convolt.core.devices import Device
 from convolt.core.failures import KernelError, attempting
 from convolt.runtime.arguments import Const, Path, divisibility, map_leaves, type_name
 
-_REGISTERS = 2**16  # of a processor, on every GPU from Ampere on
-_RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each program's own
+_REGISTERS = 2**16  # of an SM, on every GPU from Ampere on
+_RESERVED_SHARED_BYTES = 1024  # that CUDA keeps beside each CTA's own
 _BARRIER_BYTES = 256
 
 _attempted: set["KernelBuild"] = set()
@@ -28,7 +28,7 @@ _failures: dict["KernelBuild", tuple[str, str]] = {}  # which would take as long
 class Resources(NamedTuple):
     warps: int = 4
     stages: int = 1  # of a loop's pipeline of loads; fewer if shared memory runs out
-    blocks_per_sm: int = 1  # programs that must fit a processor together
+    blocks_per_sm: int = 1  # CTAs that must fit an SM together
 
     @property
     def settings(self) -> dict[str, int]:
@@ -38,11 +38,11 @@ class Resources(NamedTuple):
     @property
     def registers(self) -> int | None:
         """The most that a thread may use, where that is less than the hardware's own limit."""
-        share = _REGISTERS // (32 * self.warps * self.blocks_per_sm) // 8 * 8
-        return share if share < 256 else None
+        most = _REGISTERS // (32 * self.warps * self.blocks_per_sm) // 8 * 8
+        return most if most < 256 else None
 
     def shared_bytes(self, device: Device) -> int:
-        """The most shared memory that a program may use."""
+        """The most shared memory that a CTA may use."""
         reserved = _RESERVED_SHARED_BYTES
         return (device.shared_bytes + reserved) // self.blocks_per_sm - reserved
 
@@ -137,7 +137,7 @@ def _compiled(build: KernelBuild) -> Any:
         if compiled.metadata.shared <= build.shared_bytes:
             break
     if build.poses_as_fp8 and not getattr(compiled.metadata, MARK, 0):
-        raise RuntimeError(f"Triton gave {build.name} no fp8 product to turn into an int8 one.")
+        raise RuntimeError(f"Triton gave {build.name} no fp8 MMA to turn into an int8 one.")
     return compiled
 
 

@@ -87,8 +87,8 @@ class Recorder:
         """Record a launch. Arguments named in capitals, and None, are compile-time constants.
 
         From Hopper on, CHAINED is set, and an `early` kernel may start before the previous launch
-        has ended. That suits copies. It costs a GEMM up to 30%, since its programs then land on
-        whichever processors come free, and neighbours no longer run side by side.
+        has ended. That suits copies. It costs a GEMM up to 30%, since its CTAs then land on
+        whichever SMs come free, and neighbours no longer run side by side.
         """
         chained = self.device.capability >= 90 and not self.device.interpreted
         named["CHAINED"] = chained
@@ -106,7 +106,7 @@ class Recorder:
     def queue(self, *tensors: torch.Tensor | None, ctas: int | None = None) -> None:
         """Queue the launches on the device's current stream.
 
-        `programs` replaces the recorded grid, for a kernel that reads its sizes from memory.
+        `ctas` replaces the recorded grid, for a kernel that reads its sizes from memory.
         """
         scratch = None
         if self.scratch_bytes:

@@ -1,12 +1,9 @@
-"""The threads on which the CPU kernels run.
+"""What the CPU kernels ask of the system: threads, and huge pages.
 
 Torch's OpenMP threads spin for milliseconds after each of its operators, and would halve the speed
 of other threads on their cores. So a job for all cores runs on those very threads. Smaller jobs and
 child processes use a pool: OpenMP ends the threads that a team leaves out, and hangs after a fork.
 Numba's own pools are of no use here: one kills forked children, another takes one caller at a time.
-
-Torch does not ask for them, and faulting a fresh tensor in 4 KiB at a time can take several times
-as long as the kernel that fills it.
 """
 
 import contextlib
@@ -26,7 +23,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.runtime import IMPORTING_PROCESS
 
-# Waking a thread takes about as long as this many vectorised multiply-adds.
+# Waking a thread takes about as long as this many vectorised MACs.
 _LEAST_WORK = 1 << 21
 
 Result = TypeVar("Result")
@@ -35,9 +32,9 @@ Result = TypeVar("Result")
 _LEAST_BYTES = 4 << 20  # holds a whole huge page, wherever it starts
 
 
-def threads_for(multiply_adds: int) -> int:
+def threads_for(macs: int) -> int:
     """As many threads as the work pays for, and torch allows."""
-    return max(1, min(torch.get_num_threads(), multiply_adds // _LEAST_WORK))
+    return max(1, min(torch.get_num_threads(), macs // _LEAST_WORK))
 
 
 def share(work: Callable[[], None], threads: int) -> None:
@@ -73,7 +70,7 @@ def apart_from_signals(function: Callable[..., Result], *args: object) -> Result
 def team_starter(threads: int) -> int:
     """The address of `GOMP_parallel` if a job is to run on torch's threads, or else 0.
 
-    The team must run no Python, which would drop a `KeyboardInterrupt`; see `kernels.cpu.team`.
+    The team must run no Python, which would drop a `KeyboardInterrupt`; see `device.cpu.launch`.
     """
     if not 1 < threads == torch.get_num_threads():
         return 0
@@ -98,7 +95,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def prefer_huge_pages(tensor: Tensor, written_bytes: int) -> None:
-    """Advise the system on the tensor's storage, if most of that is about to be written."""
+    """Advise the system on the tensor's storage, if most of that is about to be written.
+
+    Torch does not, and faulting it in 4 KiB at a time can outlast the kernel that fills it.
+    """
     if written_bytes < _LEAST_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return
     storage = tensor.untyped_storage()
