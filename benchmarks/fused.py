@@ -9,7 +9,7 @@ clock drifts with its temperature treats them alike.
 import argparse
 import json
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -29,10 +29,10 @@ from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
 from convolt.tools.bench import oracle
-from convolt.tools.bench.calls import convolt_call, torch_call
-from convolt.tools.bench.layer_files import load_suite
-from convolt.tools.bench.layers import ORDERS, ConvLayer
+from convolt.tools.bench.conv_cases import convolt_call
+from convolt.tools.bench.layers import ORDERS, ConvLayer, load_suite
 from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.tools.bench.oracle import torch_call
 from convolt.tools.bench.switches import launching_nothing, switched
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
@@ -40,7 +40,8 @@ EIGHT_BITS = {"int8": torch.int8, "fp8": FP8}
 SCALE = 2.0**-10
 TURNS = 3
 
-Calls = dict[str, Callable[[], Any]]
+Call = Callable[[], Any]
+Calls = dict[str, Call]
 Lines = Iterator[dict[str, Any]]
 
 
@@ -49,7 +50,7 @@ def layers(*families: str) -> list[ConvLayer]:
     return [each for each in suite if isinstance(each, ConvLayer) and each.family in families]
 
 
-def timed(calls: Calls) -> dict[str, float]:
+def timed(calls: Mapping[str, Call]) -> dict[str, float]:
     timer = Timer(GPU, budget_ms=3)
     with switched(torch.backends.cudnn, "benchmark", True):
         turns = [{name: timer(call) for name, call in calls.items()} for _ in range(TURNS)]
@@ -63,12 +64,12 @@ def check(result: Tensor, expected: Tensor, tolerance: float = oracle.tolerance(
     return error
 
 
-def sums_of(layer: ConvLayer, operands: ConvOperands) -> Tensor:
-    """Operands of up to 16 bits are exact in TF32, so these are float32 sums at a good speed."""
+def in_float32(layer: ConvLayer, operands: ConvOperands) -> Tensor:
+    """Operands of up to 16 bits are exact in TF32, so this is float32 arithmetic, and fast."""
     return torch_call(layer, "forward", operands.to(torch.float32))()
 
 
-def compile_ahead(calls: Iterator[Callable[[], Any]]) -> None:
+def compile_ahead(calls: Iterator[Call]) -> None:
     with launching_nothing() as builds:
         for call in calls:
             call()
@@ -79,7 +80,7 @@ def without_bias(operands: ConvOperands) -> ConvOperands:
     return replace(operands, bias=None)
 
 
-def epilogue_calls(layer: ConvLayer, operands: ConvOperands, bias: Tensor) -> dict[str, partial]:
+def epilogue_calls(layer: ConvLayer, operands: ConvOperands, bias: Tensor) -> Calls:
     bare = convolt_call(layer, "forward", without_bias(operands))
     biased = partial(bare.func, *bare.args[:2], bias, **bare.keywords)
     calls = {"bare": bare} | {name: partial(biased, activation=name) for name in ACTIVATIONS}
@@ -99,10 +100,10 @@ def epilogue() -> Lines:
         compile_ahead(c for each in work for c in calls_on(ConvOperands.empty, *each)[2].values())
         for layer, order in work:
             operands, bias, calls = calls_on(ConvOperands.random, layer, order)
-            sums = sums_of(layer, operands).add_(bias.view(-1, *[1] * len(layer.stride)))
+            exact = in_float32(layer, operands).add_(bias.view(-1, *[1] * len(layer.stride)))
             for name in ACTIVATIONS:
-                check(calls[name](), getattr(F, name)(sums))
-            check(calls["residual"](), sums.add_(operands.grad_output).relu_())
+                check(calls[name](), getattr(F, name)(exact))
+            check(calls["residual"](), exact.add_(operands.grad_output).relu_())
             line = {"layer": layer.name, "order": order, "bytes": operands.grad_output.nbytes}
             yield line | timed(calls)
 
@@ -132,8 +133,8 @@ def torch_widths(layer: ConvLayer) -> list[int]:
     return [width for pair in reversed(layer.padding) for width in pair]
 
 
-def eight_bit_calls(layer: ConvLayer, levels: ConvOperands) -> tuple[partial, partial]:
-    """With a scaled bfloat16 result, and with the bare sums."""
+def eight_bit_calls(layer: ConvLayer, levels: ConvOperands) -> tuple[Call, Call]:
+    """With a scaled bfloat16 result, and with the bare accumulators."""
     call = convolt_call(layer, "forward", levels)
     scale = torch.full(layer.output[1:2], SCALE, device=GPU)
     return partial(call, scale=scale, out_dtype=BF16), partial(call, out_dtype=torch.float32)
@@ -155,9 +156,9 @@ def eight_bit() -> Lines:
         line: dict[str, Any] = {"layer": layer.name}
         for name, dtype in EIGHT_BITS.items():
             levels = in_eight_bits(operands, dtype)
-            (calls[name], wide), sums = eight_bit_calls(layer, levels), sums_of(layer, levels)
-            check(calls[name](), sums * SCALE, 0.03 if dtype is FP8 else oracle.tolerance(BF16))
-            line[f"{name} error"] = (torch.dist(wide(), sums) / sums.norm()).item()
+            (calls[name], wide), exact = eight_bit_calls(layer, levels), in_float32(layer, levels)
+            check(calls[name](), exact * SCALE, 0.03 if dtype is FP8 else oracle.tolerance(BF16))
+            line[f"{name} error"] = (torch.dist(wide(), exact) / exact.norm()).item()
         yield line | timed(calls)
 
 
@@ -239,7 +240,7 @@ def stream() -> Lines:
         layer.to(GPU, BF16)
         layer.weight.data = reordered(layer.weight.data, order)
         state = layer.step(earlier)[1]
-        tensors = (x, state, layer.weight, layer.bias)
+        tensors: tuple[Any, ...] = (x, state, layer.weight, layer.bias)
         check(layer.step(x, state)[0], torch_step(*(each.float() for each in tensors))[0])
         calls = {"convolt": partial(layer.step, x, state), "pytorch": partial(torch_step, *tensors)}
         yield {"input": shape, "order": order} | timed(calls)

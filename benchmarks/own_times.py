@@ -21,11 +21,17 @@ import torch
 import convolt
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
-from convolt.tools.bench.calls import convolt_call
-from convolt.tools.bench.cases import cases_of
-from convolt.tools.bench.layer_files import load_suite
-from convolt.tools.bench.layers import CONV_PASSES, DTYPES, ORDERS, ConvLayer, Layer
+from convolt.tools.bench.conv_cases import convolt_call
+from convolt.tools.bench.layers import (
+    CONV_PASSES,
+    DTYPES,
+    ORDERS,
+    BenchLayer,
+    ConvLayer,
+    load_suite,
+)
 from convolt.tools.bench.operands import ConvOperands
+from convolt.tools.bench.runner import cases_of
 
 GPU = torch.device("cuda", 0)
 BUDGET_MS = 8
@@ -33,11 +39,11 @@ BUDGET_MS = 8
 Figures = dict[str, dict[str, float]]  # by family, and by case
 
 
-def dtype_of(layer: Layer) -> torch.dtype:
+def dtype_of(layer: BenchLayer) -> torch.dtype:
     return DTYPES[layer.dtype or "bfloat16"]
 
 
-def times(layers: list[Layer], timer: Timer) -> Figures:
+def times(layers: list[BenchLayer], timer: Timer) -> Figures:
     found: Figures = defaultdict(dict)
     for layer in layers:
         cases = cases_of(layer, dtype_of(layer), GPU)
@@ -45,9 +51,8 @@ def times(layers: list[Layer], timer: Timer) -> Figures:
             case, name = cases.case(pass_name, order), f"{layer.name} {pass_name} {order}"
             if not (error := case.error(case.convolt())) <= case.tolerance:
                 raise ArithmeticError(f"{name} is off by {error}")
-            found[layer.family if isinstance(layer, ConvLayer) else "blurs"][name] = timer(
-                case.convolt
-            )
+            family = layer.family if isinstance(layer, ConvLayer) else "blurs"
+            found[family][name] = timer(case.convolt)
     return found
 
 
@@ -82,14 +87,15 @@ def main() -> None:
     parser.add_argument("--overflow", action="store_true")
     args = parser.parse_args()
     convolt.set_options(vendor=False)
-    convolutions = load_suite("models")
+    convolutions = [layer for layer in load_suite("models") if isinstance(layer, ConvLayer)]
     layers, timer = [*convolutions, *load_suite("filters")], Timer(GPU, BUDGET_MS)
     planned = [(layer, cases_of(layer, dtype_of(layer), GPU)) for layer in layers]
     compile_in_parallel(
         b for layer, of in planned for case in layer.cases for b in of.builds(*case)
     )
 
-    found, overflow = times(layers, timer), defaultdict(dict)
+    found = times(layers, timer)
+    overflow: Figures = defaultdict(dict)
     for layer in convolutions if args.overflow else ():
         for value, order, ratio in overflowed_steps(layer, timer):
             overflow[f"{value} {layer.family}"][f"{layer.name} {order}"] = ratio

@@ -10,8 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from convolt.tools.bench.plot import COLORS, scale_for_ratios
-from convolt.tools.bench.results import Report, load_report
-from convolt.tools.bench.summary import summarize, summarize_families
+from convolt.tools.bench.results import BenchReport, load_report, summarize, summarize_families
 
 # For each figure of a summary: its label, its colour, and its place in a family's row.
 SERIES = {
@@ -20,7 +19,7 @@ SERIES = {
 }
 
 
-def draw(report: Report) -> Figure:
+def draw(report: BenchReport) -> Figure:
     *families, whole = summarize_families(report.layers)
     rows = [*sorted(families, key=lambda row: -row.default_speedup), whole]
     figure = Figure(figsize=(8, 4.2), layout="constrained")

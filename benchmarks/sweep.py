@@ -17,17 +17,17 @@ from typing import Any
 
 import torch
 
-import convolt
 from convolt.convolution.select import ALGORITHMS
 from convolt.core.algorithm import Program
 from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
 from convolt.tools.bench import oracle
-from convolt.tools.bench.calls import convolt_call, torch_call
-from convolt.tools.bench.layer_files import load_suite
-from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer
+from convolt.tools.bench.case import plan_of
+from convolt.tools.bench.conv_cases import convolt_call
+from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer, load_suite
 from convolt.tools.bench.operands import ConvOperands
+from convolt.tools.bench.oracle import torch_call
 
 GPU = torch.device("cuda", 0)
 
@@ -40,7 +40,7 @@ def candidates(
 ) -> Iterator[Candidate]:
     """The `most` likely configurations of each algorithm that applies, ready to run."""
     call = convolt_call(layer, pass_name, operands)
-    problem = convolt.plan(call.func, *call.args, **call.keywords).plan.problem
+    problem = plan_of(call).plan.problem
     for name, count in most.items():
         algorithm = ALGORITHMS[name]
         if algorithm.why_not(problem) is None:
@@ -57,7 +57,7 @@ def planned(layers: list[ConvLayer], dtype: torch.dtype, most: dict[str, int]) -
     }
 
 
-def runner_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> tuple[Any, ...]:
+def program_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> tuple[Any, ...]:
     if pass_name == "forward":
         return operands.input, operands.weight, operands.bias
     if pass_name == "input_grad":
@@ -74,17 +74,17 @@ def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Itera
             first = ConvOperands.random(layer, dtype, GPU)
             # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
             expected = torch_call(layer, pass_name, first.to(torch.float32))()
-        *tensors, bias = runner_operands(layer, pass_name, first.reordered(order))
-        for config, ready in found:
+        *tensors, bias = program_operands(layer, pass_name, first.reordered(order))
+        for config, program in found:
             line = {"layer": layer.name, "pass": pass_name, "order": order, "config": config}
             if tuple(line.values()) in done:
                 continue
             try:
-                result = ready.run(*tensors, None, None, bias)
+                result = program.run(*tensors, None, None, bias)  # no result yet, and no history
                 right = worst_error(result, expected) <= tolerance
                 yield line | {
                     "right": right,
-                    "us": timer(partial(ready.run, *tensors, result, None, bias)),
+                    "us": timer(partial(program.run, *tensors, result, None, bias)),
                 }
                 result.fill_(torch.nan)  # the next configuration may get this memory
             except Exception as error:
@@ -93,7 +93,9 @@ def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Itera
 
 
 def sweep(work: Work, dtype: torch.dtype, path: Path) -> None:
-    compile_in_parallel(b for found in work.values() for _, ready in found for b in ready.builds)
+    compile_in_parallel(
+        b for found in work.values() for _, program in found for b in program.builds
+    )
     with path.open("a+", buffering=1) as output:
         output.seek(0)
         done = {tuple(json.loads(line).values())[:4] for line in output}

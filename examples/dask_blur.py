@@ -21,14 +21,14 @@ def blur(array: da.Array, sigma: float, layout: str, padding_mode: str = "reflec
     blur_block = functools.partial(
         convolt.gaussian_blur, sigma=sigma, layout=layout, padding_mode=padding_mode
     )
-    # One cell shows a bad argument now, and not in the middle of the work.
+    # One element shows a bad argument now, and not in the middle of the work.
     sample = blur_block(np.zeros((1,) * array.ndim, array.dtype))
     radius = math.ceil(3 * sigma)
     filtered = [axis for axis, letter in enumerate(layout) if letter in "DHW"]
     # Dask cannot overlap by more than an axis's length, but a block that spans it needs no overlap.
     array = array.rechunk({axis: -1 for axis in filtered if array.shape[axis] <= radius})
     depth = {axis: radius for axis in filtered if array.numblocks[axis] > 1}
-    # At the array's ends convolt pads for itself. Only wrapping needs cells of another block.
+    # At the array's ends convolt pads for itself. Only wrapping needs elements of another block.
     boundary = "periodic" if padding_mode == "circular" else "none"
     return array.map_overlap(blur_block, depth=depth, boundary=boundary, meta=sample)
 
@@ -42,8 +42,8 @@ def open_lazily(path: Path, block: int | str) -> da.Array:
 
 
 def read_block(path: Path, block_info: dict[Any, Any]) -> NDArray[Any]:
-    cells = tuple(slice(*ends) for ends in block_info[None]["array-location"])
-    return np.array(np.load(path, mmap_mode="r")[cells])
+    region = tuple(slice(*ends) for ends in block_info[None]["array-location"])
+    return np.array(np.load(path, mmap_mode="r")[region])
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -53,7 +53,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--sigma", type=float, required=True)
     parser.add_argument("--layout", required=True, help="a letter for each axis: DHW, HWC, ...")
     parser.add_argument("--padding-mode", default="reflect")
-    parser.add_argument("--block", type=int, help="cells along each axis; by default Dask chooses")
+    parser.add_argument(
+        "--block", type=int, help="elements along each axis; by default Dask chooses"
+    )
     given = parser.parse_args(arguments)
     if given.block is not None and given.block < 1:
         parser.error(f"--block {given.block} is too small; pass 1 or more.")

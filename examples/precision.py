@@ -50,9 +50,9 @@ class EightBitConv(nn.Module):
     def quantized(self, values: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         steps = values.abs().amax(axes, keepdim=True).float().clamp(min=1e-30) / self.largest
         levels = values.float() / steps
-        return (levels.round() if self.dtype is torch.int8 else levels).to(
-            self.dtype
-        ), steps.ravel()
+        if self.dtype is torch.int8:
+            levels = levels.round()
+        return levels.to(self.dtype), steps.ravel()
 
     def forward(self, input: Tensor) -> Tensor:
         levels, step = self.quantized(input, (0, 1, 2, 3))
@@ -100,11 +100,11 @@ def milliseconds(model: nn.Module, batch: Tensor) -> float:
 
 
 def count_quantized(model: nn.Module, batch: Tensor) -> str:
-    """The profiler shows each input that an accelerated layer quantises."""
+    """The profiler shows an accelerated layer quantise twice: its weight, and its input."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(batch)
     layers = [each for each in model.modules() if isinstance(each, nn.Conv2d | EightBitConv)]
-    count = sum(event.name == "convolt.quantize" for event in profile.events())
+    count = sum(event.name == "convolt.quantize" for event in profile.events()) // 2
     count += sum(isinstance(layer, EightBitConv) for layer in layers)
     return f"{count} of {len(layers)}"
 
@@ -116,8 +116,8 @@ def accuracy(logits: Tensor, bf16: Tensor, float32: Tensor, confident: Tensor) -
     return [f"{share:.1%}" for share in shares] + [f"{error:.2%}" for error in errors]
 
 
-def print_row(name: str, *cells: str) -> None:
-    print(f"{name:<14}" + "".join(f"{cell:>11}" for cell in cells), flush=True)
+def print_row(name: str, *columns: str) -> None:
+    print(f"{name:<14}" + "".join(f"{column:>11}" for column in columns), flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -22,7 +22,7 @@ BATCH = 2
 TOLERANCE = 1e-3  # of an output's largest value; sums run in another order
 
 
-class Case(NamedTuple):
+class ModelCase(NamedTuple):
     checkpoint: str
     model_class: Any
     settings: dict[str, Any]  # in which the checkpoint's sizes differ from the class's defaults
@@ -31,13 +31,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "resnet-50": Case(
+    "resnet-50": ModelCase(
         "microsoft/resnet-50",
         transformers.ResNetForImageClassification,
         {"num_labels": 1000},
         lambda: {"pixel_values": torch.randn(BATCH, 3, 224, 224)},
     ),
-    "whisper": Case(
+    "whisper": ModelCase(
         "openai/whisper-tiny",
         transformers.WhisperForConditionalGeneration,
         {},
@@ -47,7 +47,7 @@ CASES = {
         },
         ("logits", "encoder_last_hidden_state"),  # an untrained decoder hardly heeds its encoder
     ),
-    "wav2vec2": Case(
+    "wav2vec2": ModelCase(
         "facebook/wav2vec2-base-960h",
         transformers.Wav2Vec2ForCTC,
         {},
@@ -63,7 +63,7 @@ WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def random_model(case: Case, device: torch.device) -> nn.Module:
+def random_model(case: ModelCase, device: torch.device) -> nn.Module:
     with device:
         model = case.model_class(case.model_class.config_class(**case.settings))
     # New biases are zero and new norms change nothing, which would hide a fault in either.
@@ -82,7 +82,7 @@ def relative_difference(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def compare(case: Case, random_weights: bool, device: torch.device) -> bool:
+def compare(case: ModelCase, random_weights: bool, device: torch.device) -> bool:
     torch.manual_seed(0)
     inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
     if random_weights:

@@ -1,7 +1,7 @@
 """`make sanitize`: problems that launch every kernel, under CUDA's compute-sanitizer.
 
-Kernels compile first, unwatched. Each share of the problems then has a sanitizer of its own, which
-follows no child process, so a crash names its share and spares the others.
+Kernels compile first, unwatched. Each shard of the problems then has a sanitizer of its own, which
+follows no child process, so a crash names its shard and spares the others.
 """
 
 import json
@@ -20,13 +20,13 @@ from convolt.core import reference
 from convolt.core.dtypes import LARGEST
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.recorder import Recorder
-from convolt.tools.check.runner import Checker
+from convolt.tools.check import Checker
 from convolution.kernels import test_nonfinite
 from convolution.kernels.kernel_cases import all_kernels
 
 GPU = torch.device("cuda", 0)
 PROBLEMS = 400
-SHARES = 16
+SHARDS = 16
 # Each tensor gets an allocation of its own. The kernels of torch and cuDNN run unwatched.
 ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
 SANITIZER = """compute-sanitizer --error-exitcode 1 --padding 256 --report-api-errors no
@@ -57,7 +57,7 @@ def builds():
         yield from ALGORITHMS[name].prepare(problem, ALGORITHMS[name].configs(problem)[0]).builds
 
 
-def run_share(share):
+def run_shard(shard):
     """Prints the launches and the mismatches as one line of JSON."""
     reference._BAND_BYTES = 0  # so that a stray access leaves the allocation
     torch.backends.cudnn.conv.fp32_precision = "ieee"
@@ -70,39 +70,39 @@ def run_share(share):
     Recorder.submit = counted
     for dtype in LARGEST:  # `check` does not quantise
         input, history = (
-            torch.randn(2, 19, frames, 5, share + 7, device=GPU).bfloat16() for frames in (3, 2)
+            torch.randn(2, 19, frames, 5, shard + 7, device=GPU).bfloat16() for frames in (3, 2)
         )
         quantized(input, history, torch.ones(5, device=GPU), dtype)
         quantized(input, None, None, dtype)
-    for name, problem in spoilt_problems()[share::SHARES]:
+    for name, problem in spoilt_problems()[shard::SHARDS]:
         test_nonfinite.check_footprints(name, problem)
-    checker, numbers = new_checker(), range(share, PROBLEMS, SHARES)
+    checker, numbers = new_checker(), range(shard, PROBLEMS, SHARDS)
     outcomes = [each for n in numbers for each in checker.outcomes(n, checker.case(n))]
     torch.cuda.synchronize()
     print(json.dumps([launches, [str(each) for each in outcomes if each.fault]]))
 
 
-def watch_share(share):
-    command = [*SANITIZER.split(), sys.executable, __file__, str(share)]
+def watch_shard(shard):
+    command = [*SANITIZER.split(), sys.executable, __file__, str(shard)]
     done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     if done.returncode or "ERROR SUMMARY: 0 errors" not in done.stdout:
-        return {}, [f"Share {share} ended with {done.returncode}:\n{done.stdout}{done.stderr}"]
+        return {}, [f"Shard {shard} ended with {done.returncode}:\n{done.stdout}{done.stderr}"]
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("[{")))
 
 
 def main():
     compile_in_parallel(builds())
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        counts, faults = zip(*pool.map(watch_share, range(SHARES)), strict=True)
+        counts, faults = zip(*pool.map(watch_shard, range(SHARDS)), strict=True)
     launches = sum(map(Counter, counts), Counter())
     print(f"{launches.total()} launches of {len(launches)} kernels: {dict(launches)}")
-    complaints = [each for share in faults for each in share]
+    complaints = [each for shard in faults for each in shard]
     complaints += [f"{name} was never launched." for name in all_kernels() - set(launches)]
     sys.exit("\n".join(complaints) or None)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        run_share(int(sys.argv[1]))
+        run_shard(int(sys.argv[1]))
     else:
         main()

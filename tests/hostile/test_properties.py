@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import convolt
 from convolt.core.devices import describe
 from convolt.core.reference import Guarded
+from convolt.tools.check import draws
 from convolt.tools.check.convolutions import convolution
-from convolt.tools.check.draws import draw_operand, draw_size, draw_window, padding_of
+from convolt.tools.check.draws import padding_of
 from convolt.tools.check.operators import OPERATORS
 
 
@@ -24,7 +25,7 @@ RANDOMS = st.randoms(use_true_random=False).map(as_dice)
 
 
 def examples(count):
-    """The fixtures here only choose a route, so examples may share them."""
+    """The fixtures here only choose an algorithm, so examples may share them."""
     unchecked = list(HealthCheck)
     return settings(
         max_examples=count,
@@ -36,7 +37,7 @@ def examples(count):
 
 
 def guarded(random, shape, device, *, written=False):
-    operand = draw_operand(
+    operand = draws.operand(
         random, tuple(shape), torch.float64, last=random.random() < 0.5, written=written
     )
     return Guarded(operand, device)
@@ -60,10 +61,10 @@ def inner(a, b):
 
 
 def geometry(random):
-    window = replace(draw_window(random, random.randint(1, 3)), flip=random.random() < 0.5)
+    window = replace(draws.window(random, random.randint(1, 3)), flip=random.random() < 0.5)
     keywords = {"stride": window.stride, "dilation": window.dilation, "flip": window.flip}
     keywords |= {"padding": padding_of(window), "padding_mode": window.mode}
-    return window, draw_size(random, window, 30), keywords
+    return window, draws.size(random, window, 30), keywords
 
 
 @examples(40)
@@ -95,7 +96,7 @@ def test_fold_is_the_adjoint_of_unfold(random, device):
 
 def assert_no_fault(case):
     for probe in case.probes:
-        assert probe.fault() is None, f"{probe.route} {probe.config}: {case.title}"
+        assert probe.fault() is None, f"{probe.name} {probe.config}: {case.title}"
 
 
 @pytest.mark.usefixtures("quick_routes")

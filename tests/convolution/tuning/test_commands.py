@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import convolt
 from convolt.tools.bench.switches import switched
-from convolt.tools.check.runner import Checker
+from convolt.tools.check import Checker
 from convolt.tools.cli.app import app
 from convolution.tuning.stand_ins import Config, install
 

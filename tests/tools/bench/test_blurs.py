@@ -10,17 +10,21 @@ import torch
 from PIL import Image
 
 import convolt
-from convolt.tools.bench import blur_oracle
-from convolt.tools.bench.blur_inputs import BlurInput, noise, read_photos, tilings
-from convolt.tools.bench.blur_peers import PEERS
-from convolt.tools.bench.layer_files import load_layers, load_suite
-from convolt.tools.bench.layers import DTYPES, BlurLayer
+from convolt.tools.bench.blur_cases import (
+    PEERS,
+    BlurInput,
+    blur_error,
+    noise,
+    read_photos,
+    tilings,
+)
+from convolt.tools.bench.layers import DTYPES, BlurLayer, load_layers, load_suite
 from tools.bench.saved_results import measurements
 
 LAYERS = """\
 [blurs]
 rgb = { op = "blur", input = [2, 3, 12, 17], dtype = "uint8", sigma = 1 }
-planar = { op = "blur", input = [3, 2, 12, 17], order = "first", dtype = "float32", sigma = 2, min_sigma = 0.1, kernel_size = 5 }
+planes = { op = "blur", input = [3, 2, 12, 17], order = "first", dtype = "float32", sigma = 2, min_sigma = 0.1, kernel_size = 5 }
 ragged = { op = "blur", input = [3, 3, 20, 24], min_size = 9, dtype = "uint8", sigma = 1, min_sigma = 0.2 }
 grey = { op = "blur", input = [1, 1, 12, 17], dtype = "uint16", sigma = 1 }
 volume = { op = "blur", input = [1, 1, 6, 7, 9], dtype = "float32", sigma = 1 }
@@ -75,7 +79,7 @@ def test_a_wrong_blur_is_not_timed(bench, monkeypatch, fault):
     [
         pytest.param(peer, name, marks=[pytest.mark.gpu] if peer in PEERS["cuda"] else [])
         for peer in ("SciPy", "OpenCV", "CuPy", "torchvision")
-        for name in ("rgb", "planar", "ragged", "grey", "volume")
+        for name in ("rgb", "planes", "ragged", "grey", "volume")
         if name != "volume" or peer in ("SciPy", "CuPy")
     ],
 )
@@ -88,22 +92,22 @@ def test_every_peer_computes_the_same_blur(device, peer, name):
     parts = [torch.from_dlpack(part).double() for part in PEERS[device.type][peer](source)()]
     if peer == "torchvision":  # which is given planes
         parts = map(source.stored, parts)
-    cells = torch.cat([part.flatten() for part in parts])
+    values = torch.cat([part.flatten() for part in parts])
     stored = [source.stored(sample) for sample in source.batch]
-    samples = cells.split([each.numel() for each in stored])
+    samples = values.split([each.numel() for each in stored])
     result = [sample.view(each.shape) for sample, each in zip(samples, stored, strict=True)]
     # SciPy and CuPy round integers down after each axis.
     allowed = 1e-4 if dtype.is_floating_point else 2
-    assert blur_oracle.error(source, result) <= allowed
+    assert blur_error(source, result) <= allowed
 
 
 def test_a_nan_is_an_infinite_error(device):
     layer = BlurLayer(name="a", family="a", op="blur", input=(2, 1, 5), order="first", sigma=1)
     source = BlurInput(layer, torch.zeros(layer.input, device=device))
     result = source.batch.clone()
-    assert blur_oracle.error(source, result) == 0
+    assert blur_error(source, result) == 0
     result[-1, 0, -1] = math.nan
-    assert blur_oracle.error(source, result) == math.inf
+    assert blur_error(source, result) == math.inf
 
 
 @pytest.mark.parametrize("shape", [(3, 9), (4, 11, 13), (1, 3, 11, 13)])
@@ -117,9 +121,9 @@ def test_a_photo_is_repeated_to_fill_a_sample(device, shape):
 
 def test_the_users_photos_are_used(bench):
     Image.new("L", (4, 4), 0).save("black.png")
-    only = ["--name", "planar", "--json", "out.json"]
+    only = ["--name", "planes", "--json", "out.json"]
     assert bench("layers.toml", *only, "--photo", "black.png").exit_code == 0
-    photos, random = (measurements()["planar", data, "first"] for data in ("photos", "random"))
+    photos, random = (measurements()["planes", data, "first"] for data in ("photos", "random"))
     assert photos["error"] == 0 < random["error"]
     refused = bench("layers.toml", "--photo", "layers.toml")
     assert refused.exit_code == 2

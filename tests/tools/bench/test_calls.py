@@ -8,9 +8,10 @@ from convolt.convolution import reference
 from convolt.core.geometry import Window
 from convolt.core.reference import worst_error
 from convolt.tools.bench import oracle
-from convolt.tools.bench.calls import convolt_call, torch_call
+from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import CONV_PASSES, ORDERS, ConvLayer
 from convolt.tools.bench.operands import ConvOperands
+from convolt.tools.bench.oracle import torch_call
 
 
 def make_layer(op, input, weight, stride, padding, dilation=None, output_padding=None, groups=1):
@@ -44,7 +45,7 @@ LAYERS = {
 
 def by_reference(layer, pass_name, operands):
     before, after = zip(*layer.padding, strict=True)
-    after = tuple(cells - extra for cells, extra in zip(after, layer.output_padding, strict=True))
+    after = tuple(width - extra for width, extra in zip(after, layer.output_padding, strict=True))
     rank = len(before)
     window = Window(
         layer.weight[2:], layer.stride, layer.dilation, before, after, ("zeros",) * rank

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 import convolt
 from convolt.core.devices import Device
-from convolt.tools.bench import cases
+from convolt.tools.bench.conv_cases import ConvCases
 from convolt.tools.bench.switches import switched
 from tools.bench.saved_results import measurements
 
@@ -94,15 +95,15 @@ def run_out_of_memory(result):
     ],
 )
 def test_a_faulty_case_is_reported_and_the_rest_go_on(bench, monkeypatch, fault, message):
-    real = cases._ConvCases.case
+    real = ConvCases.case
 
     def case(self, pass_name, order):
         right = real(self, pass_name, order)
         if (pass_name, order) != ("forward", "first"):
             return right
-        return cases.Case(**vars(right) | {"convolt": lambda: fault(right.convolt())})
+        return replace(right, convolt=lambda: fault(right.convolt()))
 
-    monkeypatch.setattr(cases._ConvCases, "case", case)
+    monkeypatch.setattr(ConvCases, "case", case)
     result = bench("layers.toml", "--name", "up", "--json", "out.json", "--plot", "out.svg")
     assert result.exit_code == 1
     assert f"up forward first: {message}" in result.stdout
@@ -147,7 +148,7 @@ def test_names_stay_text(bench):
     ],
 )
 def test_bad_usage_is_refused_before_anything_runs(bench, monkeypatch, arguments, message):
-    monkeypatch.setattr("convolt.tools.cli.bench.Runner", None)
+    monkeypatch.setattr("convolt.tools.cli.bench.LayerRunner", None)
     result = bench(*arguments)
     assert result.exit_code == 2
     assert message in result.stderr
@@ -156,7 +157,7 @@ def test_bad_usage_is_refused_before_anything_runs(bench, monkeypatch, arguments
 
 
 def test_an_algorithm_is_refused_where_it_cannot_run(bench, monkeypatch):
-    monkeypatch.setattr("convolt.tools.cli.bench.Runner", None)
+    monkeypatch.setattr("convolt.tools.cli.bench.LayerRunner", None)
     monkeypatch.setattr("convolt.tools.cli.bench.describe", lambda device: Device(device, "plain"))
     result = bench("--algorithm", "banded")
     assert result.exit_code == 2

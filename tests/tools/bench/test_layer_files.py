@@ -4,9 +4,14 @@ import re
 
 import pytest
 
-from convolt.tools.bench.layer_files import SUITES, load_layers, load_suite
-from convolt.tools.bench.layers import DTYPES
-from convolt.tools.bench.selection import first_of_each_family, select
+from convolt.tools.bench.layers import (
+    DTYPES,
+    SUITES,
+    first_of_each_family,
+    load_layers,
+    load_suite,
+    select,
+)
 
 CLEAN = """\
 # Größe

@@ -13,11 +13,10 @@ from torch import nn
 
 import convolt
 from convolt.nn import routing
-from convolt.tools.bench.models import images, runner
-from convolt.tools.bench.models.workloads import WORKLOADS, Workload
-from convolt.tools.bench.results import LayerResult, Measurement
-from convolt.tools.bench.runner import Settings
-from convolt.tools.bench.summary import summarize_models
+from convolt.tools.bench import models as runner
+from convolt.tools.bench.models import WORKLOADS, Workload, images
+from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
+from convolt.tools.bench.runner import RunSettings
 from convolt.tools.bench.switches import launching_nothing
 
 
@@ -88,7 +87,9 @@ def test_a_plan_made_while_compiling_ahead_launches_later(device):
 def test_workloads_of_one_model_share_pytorchs_side(device):
     built = []
     plain = Workload("plain", "inference", (2, 3, 8, 8), (), lambda: built.append(1) or tiny())
-    models = runner.ModelRunner(Settings(device, passes=("eager",), orders=("last",), budget_ms=1))
+    models = runner.ModelRunner(
+        RunSettings(device, passes=("eager",), orders=("last",), budget_ms=1)
+    )
     models.compile([plain])
     (one,), (two,) = (models.run(w).measurements for w in (plain, replace(plain, fuse=True)))
     assert (one.failure, two.failure, len(built)) == (None, None, 1)
@@ -101,7 +102,7 @@ def test_sides_that_break_their_graph_do_not_share_the_compilers_cache(device, m
     monkeypatch.setattr(torch.compiler, "reset", lambda: events.append("reset"))
     monkeypatch.setattr(torch, "compile", lambda m: lambda x: events.append(id(m)) or m(x))
     broken = Workload("broken", "inference", (2, 3, 8, 8), (), tiny, breaks_graphs=True)
-    settings = Settings(device, passes=("compiled",), orders=("first",), budget_ms=1)
+    settings = RunSettings(device, passes=("compiled",), orders=("first",), budget_ms=1)
     (case,) = runner.ModelRunner(settings).run(broken).measurements
     assert case.failure is None
     _, theirs, between, ours = (event for event, _ in itertools.groupby(events))

@@ -3,8 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from convolt.tools.bench.results import LayerResult, Measurement, Report, load_report, to_json
-from convolt.tools.bench.summary import summarize, summarize_families
+from convolt.tools.bench.results import (
+    BenchReport,
+    LayerResult,
+    Measurement,
+    load_report,
+    summarize,
+    summarize_families,
+    to_json,
+)
 
 STORED = Path(__file__).with_name("results-v1.json")
 
@@ -67,9 +74,9 @@ def test_blurs_are_set_against_a_copy_and_the_fastest_peer():
 
 
 def test_json_keeps_everything(tmp_path):
-    report = Report({"device": "cpu"}, {}, [layer("größe", timed("forward", "first", 1.5, 2))])
+    report = BenchReport({"device": "cpu"}, {}, [layer("größe", timed("forward", "first", 1.5, 2))])
     path = tmp_path / "results.json"
-    path.write_text(to_json(report, []))
+    path.write_text(to_json(report))
     assert load_report(path) == report
 
 

@@ -24,7 +24,7 @@ def test_the_host_timer_takes_the_median_after_a_warm_up(monkeypatch, seconds, p
     assert not seconds
 
 
-def test_calls_side_by_side_share_a_drift_of_the_processors_speed(monkeypatch):
+def test_calls_side_by_side_share_a_drift_of_the_cpus_speed(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 

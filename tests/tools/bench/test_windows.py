@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import convolt
-from convolt.tools.bench.layer_files import load_layers
+from convolt.tools.bench.layers import load_layers
 from tools.bench.saved_results import measurements
 
 LAYERS = """\

@@ -11,7 +11,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _on_a_quick_route(monkeypatch, device):
+def _blurred_by_torch(monkeypatch, device):
     """These tests are about files, and Triton's interpreter would take most of their time."""
     if device.type == "cpu":
         monkeypatch.setattr(select, "ROUTES", [r for r in select.ROUTES if r.name == "torch"])

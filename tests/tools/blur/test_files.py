@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image
 
 import convolt
-from convolt.tools.cli.images import jobs, png
+from convolt.tools.blur import BlurJob
 from tools.blur.blur_checks import assert_blurred, noise
 
 pytest.importorskip("imagecodecs")
@@ -44,7 +44,7 @@ def test_mixed_sizes_and_formats_share_a_batch(blur, batches):
 
 
 def test_a_batch_is_bounded(blur, batches, monkeypatch):
-    monkeypatch.setattr(jobs, "_BATCH_BYTES", 250)
+    monkeypatch.setattr("convolt.tools.blur._BATCH_BYTES", 250)
     blur(*(save(f"{index}.png", (side, 10)) for index, side in enumerate([30, 10, 10, 10, 5, 30])))
     assert batches == [1, 2, 2, 1]
 
@@ -97,7 +97,7 @@ def test_the_other_files_are_still_blurred(blur):
 
 
 def test_an_oversized_file_is_not_decoded(blur, monkeypatch):
-    monkeypatch.delattr(png, "read")
+    monkeypatch.delattr(BlurJob, "_read")
     Image.new("RGBA", (400, 300)).save("a.png")
     result = blur("a.png", "--max-mb", "1", status=1)
     assert "a.png: it takes 1.9 MB decoded, above --max-mb 1" in result.stderr

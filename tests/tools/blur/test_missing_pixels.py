@@ -40,11 +40,11 @@ def test_a_no_data_pixel_stays_and_does_not_spread(blur, dtype, text, value):
         assert result.pages[0].tags["ModelPixelScaleTag"].value == (30, 30, 0)
 
 
-@pytest.mark.parametrize("planar", [False, True])
-def test_each_band_has_its_own_holes(blur, planar):
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_each_band_has_its_own_holes(blur, channels_first):
     pixels = noise((7, 9, 5), np.int16)
     pixels[pixels < 8000] = -1
-    axis, config = (0, "separate") if planar else (-1, "contig")
+    axis, config = (0, "separate") if channels_first else (-1, "contig")
     save_geotiff(np.moveaxis(pixels, -1, axis), "-1", photometric=1, planarconfig=config)
     blur("a.tif")
     result = np.moveaxis(tifffile.imread("out/a.tif"), axis, -1)

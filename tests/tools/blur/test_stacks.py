@@ -214,12 +214,12 @@ def test_imagejs_indexed_colours_are_not_averaged(blur, colours):
     assert "its palette is no ramp" in blur("a.tif", status=1).stderr
 
 
-@pytest.mark.parametrize("planar", [False, True])
-def test_a_tiffs_alpha_weighs_the_colours(blur, planar):
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_tiffs_alpha_weighs_the_colours(blur, channels_first):
     pixels = noise((7, 9, 4), np.uint16)
-    tags = {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"}
+    tags = {"photometric": "rgb", "planarconfig": "separate" if channels_first else "contig"}
     tags |= {"metadata": None, "software": "a scanner"}
-    axis = 0 if planar else -1
+    axis = 0 if channels_first else -1
     tifffile.imwrite("a.tif", np.moveaxis(pixels, -1, axis), extrasamples=["unassalpha"], **tags)
     blur("a.tif")
     assert_close(np.moveaxis(tifffile.imread("out/a.tif"), axis, -1), exact_blur_with_alpha(pixels))

@@ -1,1 +1,1 @@
-"""Measuring convolt beside PyTorch. The public face of this package is `convolt bench`."""
+"""`convolt bench`: checking convolt on layers and models, and timing it beside PyTorch."""

@@ -1,5 +1,7 @@
-"""What the runner needs of each operator."""
+"""What the runner needs of each operator, and the floor that a device puts under its time."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,9 +9,47 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+import convolt
+from convolt.plans import CallPlan
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.timing import Timer
-from convolt.tools.bench.ceilings import Ceilings
+from convolt.tools.bench.operands import randomize
+from convolt.tools.bench.switches import convolutions_use_tf32, switched
+
+
+class Ceilings:
+    """The device's speeds of copying and of matmul, each measured when it is first needed."""
+
+    def __init__(self, device: torch.device, timer: Timer) -> None:
+        self._device = device
+        self._timer = timer
+        self.copy_bytes_per_us: float | None = None  # read plus written
+        self.flops_per_us: dict[torch.dtype, float] = {}
+
+    def floor_us(self, moved_bytes: int, flops: int, dtype: torch.dtype) -> float:
+        if self.copy_bytes_per_us is None:
+            size = 2**30 if self._device.type == "cuda" else 2**26  # far more than any cache
+            self.copy_bytes_per_us = 2 * size / self.copy_us(size)
+        if dtype not in self.flops_per_us:
+            self.flops_per_us[dtype] = self._matmul_speed(dtype)
+        return max(moved_bytes / self.copy_bytes_per_us, flops / self.flops_per_us[dtype])
+
+    def copy_us(self, size: int) -> float:
+        """The time to copy this many bytes, into memory that is already mapped."""
+        source = randomize(torch.empty(math.ceil(size / 4), device=self._device))
+        target = torch.empty_like(source)
+        return self._timer(lambda: target.copy_(source))
+
+    def _matmul_speed(self, dtype: torch.dtype) -> float:
+        size = 16384 // max(dtype.itemsize, 2) if self._device.type == "cuda" else 512
+        left, right, out = (
+            randomize(torch.empty(size, size, dtype=dtype, device=self._device), seed)
+            for seed in range(3)
+        )
+        # The matmul may use the tensor cores exactly when a convolution may.
+        precision = "tf32" if convolutions_use_tf32(self._device) else "ieee"
+        with switched(torch.backends.cuda.matmul, "fp32_precision", precision):
+            return 2 * size**3 / self._timer(lambda: torch.mm(left, right.T, out=out))
 
 
 @dataclass(frozen=True)
@@ -29,10 +69,14 @@ class Case:
     uniform: Callable[[], object] | None = None  # a ragged batch's pixels as one tensor
 
 
-class Cases(Protocol):
+class LayerCases(Protocol):
     """The cases of one layer. It may hold tensors that they share."""
 
     def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
         """The kernels that convolt would launch. Runs nothing."""
 
     def case(self, pass_name: str, order: str) -> Case: ...
+
+
+def plan_of(call: functools.partial[Any]) -> CallPlan:
+    return convolt.plan(call.func, *call.args, **call.keywords)

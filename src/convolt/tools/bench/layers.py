@@ -1,26 +1,29 @@
-"""What a benchmark runs: layers, described by their shapes."""
+"""What a benchmark runs: layers, the TOML files that describe them, and choosing among them.
 
+A file has a table for each family, and in it an entry for each layer.
+"""
+
+import collections
 import math
 import random
+import tomllib
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
 from convolt.core.geometry import Window
 from convolt.filters import problem as filters
 
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 CONV_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 LAYOUT_DTYPES = CONV_DTYPES | {
     name: getattr(torch, name) for name in ("uint8", "int8", "int16", "int32", "int64")
 }
-BLUR_DTYPES = {dtype_name(dtype): dtype for dtype in filters.DTYPES}
+BLUR_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in filters.DTYPES}
 DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
@@ -35,9 +38,25 @@ ORDERS = ("first", "last")  # where the channels lie in memory
 _SMALL_FLOPS = 5e8
 _SMALL_ELEMENTS = 2**20
 
+SUITES = {path.stem: path for path in sorted(Path(__file__).with_name("suites").glob("*.toml"))}
+
+_COMMON_KEYS = ("op", "input", "dtype", "model")
+_CONV_KEYS = (*_COMMON_KEYS, "weight", "stride", "padding", "dilation", "groups", "bias")
+_WINDOW_OPS = ("unfold", "max_pool", "avg_pool")
+_KEYS = {
+    "conv": _CONV_KEYS,
+    "conv_transpose": (*_CONV_KEYS, "output_padding"),
+    "deform_conv": (*_CONV_KEYS, "offset_groups", "mask"),
+    **dict.fromkeys(_WINDOW_OPS, (*_COMMON_KEYS, "kernel_size", "stride", "padding")),
+    "layout": _COMMON_KEYS,
+    "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
+}
+_DTYPES = {"layout": LAYOUT_DTYPES, "blur": BLUR_DTYPES}  # by op; the others take CONV_DTYPES
+_EXAMPLE = "my-layer = { input = [8, 64, 56, 56], weight = [64, 64, 3, 3], padding = 1 }"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Layer(ABC):
+class BenchLayer(ABC):
     """What the layers of all operators share. Shapes have torch's axes."""
 
     name: str
@@ -79,7 +98,7 @@ class Layer(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayoutLayer(Layer):
+class LayoutLayer(BenchLayer):
     """A tensor that is copied from each memory order to the other."""
 
     @property
@@ -88,7 +107,7 @@ class LayoutLayer(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BlurLayer(Layer):
+class BlurLayer(BenchLayer):
     """A Gaussian blur of every spatial axis, with reflected borders."""
 
     sigma: float
@@ -129,7 +148,7 @@ class BlurLayer(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvLayer(Layer):
+class ConvLayer(BenchLayer):
     """A convolution or a transposed one. Its passes are named as its user would name them."""
 
     weight: tuple[int, ...]
@@ -162,9 +181,9 @@ class ConvLayer(Layer):
 
     @property
     def flops(self) -> int:
-        """Arithmetic in any one pass, padding cells included."""
-        windows = self.input if self.transposed else self.output
-        return 2 * math.prod(windows) * math.prod(self.weight[1:])
+        """Arithmetic in any one pass, padding included."""
+        pixels = self.input if self.transposed else self.output
+        return 2 * math.prod(pixels) * math.prod(self.weight[1:])
 
     @property
     def elements(self) -> int:
@@ -185,7 +204,7 @@ class DeformLayer(ConvLayer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WindowLayer(Layer):
+class WindowLayer(BenchLayer):
     """Patches or pooling."""
 
     kernel_size: tuple[int, ...]
@@ -209,3 +228,230 @@ class WindowLayer(Layer):
         batch, channels, *size = self.input
         taps = math.prod(self.kernel_size) if self.op == "unfold" else 1
         return (batch, channels * taps, *self.window.output_size(tuple(size)))
+
+
+def load_suite(name: str = "models") -> list[BenchLayer]:
+    """The layers of a suite that ships with the package."""
+    return load_layers(SUITES[_choice("suite", name, SUITES)])
+
+
+def load_layers(path: Path) -> list[BenchLayer]:
+    """The layers of a file. A ValueError names the file, the layer and the fault."""
+    try:
+        families = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not a TOML file of layers: {error}.") from error
+
+    layers = []
+    for family, entries in families.items():
+        if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
+            raise ValueError(
+                f"{path}: {family!r} is not a table of layers. Write a heading such as "
+                f"[my-family], and under it lines such as: {_EXAMPLE}"
+            )
+        for name, entry in entries.items():
+            try:
+                layers.append(_layer(name, family, entry))
+            except ValueError as error:
+                raise ValueError(f"{path}: layer {name!r} in {family!r}: {error}") from error
+    if not layers:
+        raise ValueError(f"{path} holds no layers.")
+    name, uses = collections.Counter(layer.name for layer in layers).most_common(1)[0]
+    if uses > 1:
+        raise ValueError(f"{path}: {uses} layers are named {name!r}; give each its own name.")
+    return layers
+
+
+def _layer(name: str, family: str, entry: dict[str, Any]) -> BenchLayer:
+    if not (name and family and (name + family).isprintable()):
+        raise ValueError("names must be printable and not empty.")
+    if "input" not in entry and any(isinstance(value, dict) for value in entry.values()):
+        raise ValueError('it holds another table; put quotes round a name with a dot: "a.b".')
+    op = _choice("op", entry.get("op", "conv"), _KEYS)
+    for key in entry:
+        _choice("key", key, _KEYS[op])
+    if "dtype" in entry:
+        _choice("dtype", entry["dtype"], _DTYPES.get(op, CONV_DTYPES))
+    if not isinstance(entry.get("model", ""), str):
+        raise ValueError(f"model={entry['model']!r} must be text in quotes.")
+    common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
+    if op == "blur":
+        return _blur_layer(common)
+    if op in _WINDOW_OPS:
+        return _window_layer(common)
+    return _layout_layer(common) if op == "layout" else _conv_layer(common)
+
+
+def _blur_layer(entry: dict[str, Any]) -> BlurLayer:
+    if "sigma" not in entry:
+        raise ValueError("sigma is missing; add one such as: sigma = 1.5")
+    for key in entry.keys() & {"sigma", "min_sigma"}:
+        if type(entry[key]) not in (int, float) or not 0 < entry[key] < math.inf:
+            raise ValueError(f"{key} takes one number above 0, not {entry[key]!r}.")
+    for key in entry.keys() & {"kernel_size", "min_size"}:
+        _integer(key, entry[key], 1)
+    layer = BlurLayer(**entry)
+    _choice("order", layer.order, ORDERS)
+    if layer.kernel_size and layer.kernel_size % 2 == 0:
+        raise ValueError(f"kernel_size={layer.kernel_size} must be odd.")
+    if layer.min_sigma and layer.min_sigma > layer.sigma:
+        raise ValueError(f"min_sigma={layer.min_sigma} must be at most sigma={layer.sigma}.")
+    if layer.min_size and layer.min_size > max(layer.input[2:]):
+        raise ValueError(f"min_size={layer.min_size} exceeds the sizes in {list(layer.input)}.")
+    return layer
+
+
+def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:
+    _, channels, *size = entry["input"]
+    if channels == 1 or max(size) == 1:
+        raise ValueError("with one channel or one pixel, the two memory orders are the same.")
+    return LayoutLayer(**entry)
+
+
+def _window_layer(entry: dict[str, Any]) -> WindowLayer:
+    if "kernel_size" not in entry:
+        raise ValueError("kernel_size is missing; add one such as: kernel_size = 3")
+    pools = entry["op"] != "unfold"
+    entry = {"stride": entry["kernel_size"]} | entry if pools else entry
+    least = {"kernel_size": 1, "stride": 1, "padding": 0}
+    entry |= {key: _integers(entry, key, least[key]) for key in least}
+    layer = WindowLayer(**entry)
+    if pools and any(2 * p > k for p, k in zip(layer.padding, layer.kernel_size, strict=True)):
+        raise ValueError("PyTorch's pooling takes a padding of at most half the kernel_size.")
+    if min(layer.output) < 1:
+        raise ValueError(f"input={list(layer.input)} leaves no output; change the window.")
+    return layer
+
+
+def _conv_layer(entry: dict[str, Any]) -> ConvLayer:
+    settings = {
+        "weight": _shape("weight", entry),
+        "stride": _integers(entry, "stride", 1),
+        "padding": tuple(map(_padding_pair, _per_axis(entry, "padding", 0))),
+        "dilation": _integers(entry, "dilation", 1),
+        "output_padding": _integers(entry, "output_padding", 0),
+        "groups": _integer("groups", entry.get("groups", 1), 1),
+        "bias": entry.get("bias", False),
+    }
+    layer = (DeformLayer if entry["op"] == "deform_conv" else ConvLayer)(**entry | settings)
+    _check_consistent(layer)
+    if isinstance(layer, DeformLayer):
+        divides = layer.input[1] % _integer("offset_groups", layer.offset_groups, 1) == 0
+        if len(layer.input) == 3 or not divides or not isinstance(layer.mask, bool):
+            raise ValueError(
+                "a deformable layer has 2 or 3 spatial axes, offset_groups that divide its "
+                "channels, and a mask of true or false."
+            )
+    return layer
+
+
+def _check_consistent(layer: ConvLayer) -> None:
+    shapes = f"input={list(layer.input)}, weight={list(layer.weight)} and groups={layer.groups}"
+    if not isinstance(layer.bias, bool):
+        raise ValueError(f"bias={layer.bias!r} must be true or false.")
+    channels = layer.weight[0] if layer.transposed else layer.weight[1] * layer.groups
+    if (
+        len(layer.weight) != len(layer.input)
+        or channels != layer.input[1]
+        or layer.weight[0] % layer.groups
+    ):
+        axes = "in, out / groups" if layer.transposed else "out, in / groups"
+        raise ValueError(
+            f"{shapes} do not fit; the weight is [{axes}, *kernel], "
+            "and groups divides both channel counts."
+        )
+    if any(extra >= step for extra, step in zip(layer.output_padding, layer.stride, strict=True)):
+        raise ValueError(
+            f"output_padding={list(layer.output_padding)} must be below "
+            f"stride={list(layer.stride)}."
+        )
+    if min(layer.output) < 1:
+        raise ValueError(f"{shapes} leave no output; change the sizes or the padding.")
+
+
+def _per_axis(entry: dict[str, Any], key: str, default: int) -> list[Any]:
+    value, rank = entry.get(key, default), len(entry["input"]) - 2
+    if isinstance(value, list) and len(value) != rank:
+        raise ValueError(f"{key}={value} needs one entry for each of {rank} spatial axes.")
+    return value if isinstance(value, list) else [value] * rank
+
+
+def _integers(entry: dict[str, Any], key: str, least: int) -> tuple[int, ...]:
+    return tuple(_integer(key, value, least) for value in _per_axis(entry, key, least))
+
+
+def _shape(key: str, entry: dict[str, Any]) -> tuple[int, ...]:
+    if key not in entry:
+        raise ValueError(f"{key} is missing. A layer looks like: {_EXAMPLE}")
+    value = entry[key]
+    if not isinstance(value, list) or not 3 <= len(value) <= 5:
+        raise ValueError(f"{key}={value!r} must list two sizes and then 1 to 3 spatial ones.")
+    return tuple(_integer(key, size, 1) for size in value)
+
+
+def _padding_pair(value: Any) -> tuple[int, int]:
+    before, after = value if isinstance(value, list) and len(value) == 2 else (value, value)
+    return _integer("padding", before, 0), _integer("padding", after, 0)
+
+
+def _integer(key: str, value: Any, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{key} takes whole numbers from {least} up, not {value!r}.")
+    return value
+
+
+def _choice(key: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{key} {value!r} is not one of: {', '.join(choices)}.")
+    return value
+
+
+class _Named(Protocol):
+    """A layer, a model, or the result of either."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def family(self) -> str: ...
+
+
+Named = TypeVar("Named", bound=_Named)
+
+
+def select(
+    layers: Sequence[Named],
+    families: Sequence[str] = (),
+    names: Sequence[str] = (),
+    excluded: Sequence[str] = (),
+) -> list[Named]:
+    """The layers that pass every filter. Each filter lists names or shell-style patterns."""
+    all_names = [layer.name for layer in layers]
+    all_families = list(dict.fromkeys(layer.family for layer in layers))
+    kept_families = _matches("family", all_families, families) or all_families
+    kept_names = _matches("layer", all_names, names) or set(all_names)
+    kept_names -= _matches("layer", all_names, excluded)
+    chosen = [each for each in layers if each.family in kept_families and each.name in kept_names]
+    if not chosen:
+        raise ValueError("No layer passes all the filters together.")
+    return chosen
+
+
+def first_of_each_family(layers: Sequence[Named]) -> list[Named]:
+    firsts: dict[str, Named] = {}
+    for layer in layers:
+        firsts.setdefault(layer.family, layer)
+    return list(firsts.values())
+
+
+def _matches(kind: str, known: list[str], patterns: Sequence[str]) -> set[str]:
+    """A pattern that matches nothing is an error: a typo would quietly change the means."""
+    found = set()
+    for pattern in patterns:
+        hits = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+        if not hits:
+            raise ValueError(f"No {kind} matches {pattern!r}. Choose from: {', '.join(known)}.")
+        found.update(hits)
+    return found

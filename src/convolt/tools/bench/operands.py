@@ -1,7 +1,9 @@
 """Tensors for a layer, made on the device."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ class ConvOperands:
     @classmethod
     def empty(
         cls, layer: ConvLayer, dtype: torch.dtype, device: torch.device, order: str = "first"
-    ) -> "ConvOperands":
+    ) -> Self:
         """Uninitialised operands, which are enough for planning."""
         return cls(
             empty(layer.input, dtype, device, order),
@@ -53,27 +55,24 @@ class ConvOperands:
     @classmethod
     def random(
         cls, layer: ConvLayer, dtype: torch.dtype, device: torch.device, order: str = "first"
-    ) -> "ConvOperands":
+    ) -> Self:
         """Seeded operands, with the same values in either order, that give outputs near 1."""
         operands = cls.empty(layer, dtype, device)
-        terms = layer.flops / 2 / math.prod(layer.output)
+        macs_per_output = layer.flops / 2 / math.prod(layer.output)
         randomize(operands.input, seed=1)
-        randomize(operands.weight, seed=2, deviation=terms**-0.5)
+        randomize(operands.weight, seed=2, deviation=macs_per_output**-0.5)
         randomize(operands.grad_output, seed=3)
         if operands.bias is not None:
             randomize(operands.bias, seed=4, deviation=0.5)
         return operands if order == "first" else operands.reordered(order)
 
-    def reordered(self, order: str) -> "ConvOperands":
-        return ConvOperands(
-            reordered(self.input, order),
-            reordered(self.weight, order),
-            self.bias,
-            reordered(self.grad_output, order),
-        )
+    def reordered(self, order: str) -> Self:
+        return self._map(lambda each: reordered(each, order) if each.dim() > 1 else each)
 
-    def to(self, dtype: torch.dtype) -> "ConvOperands":
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return ConvOperands(
-            self.input.to(dtype), self.weight.to(dtype), bias, self.grad_output.to(dtype)
-        )
+    def to(self, dtype: torch.dtype) -> Self:
+        return self._map(lambda each: each.to(dtype))
+
+    def _map(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        input, weight, grad_output = map(convert, (self.input, self.weight, self.grad_output))
+        bias = None if self.bias is None else convert(self.bias)
+        return type(self)(input, weight, bias, grad_output)

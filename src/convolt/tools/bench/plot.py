@@ -10,8 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
 from convolt.tools.bench.layers import BLUR_PASSES
-from convolt.tools.bench.results import LayerResult, Measurement, Report
-from convolt.tools.bench.summary import summarize
+from convolt.tools.bench.results import BenchReport, LayerResult, Measurement, summarize
 
 COLORS = ("#0072b2", "#e69f00")  # distinct with any kind of colour blindness
 _ROW_INCHES = 0.3
@@ -21,7 +20,7 @@ _BAR_HEIGHT = 0.4
 Bars = dict[str, list[float | None]]
 
 
-def render(report: Report, file_format: str) -> bytes:
+def render(report: BenchReport, file_format: str) -> bytes:
     """A row for each layer: convolutions beside PyTorch, layouts and blurs beside a copy."""
     drawers = {"layout": _copy_shares, "blur": _times_copy}
     panels: dict[Callable[[Axes, list[LayerResult]], None], list[LayerResult]] = {}

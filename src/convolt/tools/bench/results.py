@@ -1,10 +1,19 @@
-"""What a run found, and its JSON form. Fields may be added, with defaults, but never changed."""
+"""What a run found, its summaries, and their JSON form.
 
+Saved results must stay readable, so fields may be added, with defaults, but never changed.
+"""
+
+import itertools
 import json
 import math
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
+
+from convolt.tools.bench.layers import MODEL_PASSES, ORDERS
 
 FORMAT = "convolt-bench"
 VERSION = 1
@@ -62,10 +71,6 @@ class Measurement:
         return _ratio(self.convolt_us, self.uniform_us)
 
 
-def _ratio(one: float | None, other: float | None) -> float | None:
-    return one / other if one and other else None
-
-
 @dataclass(frozen=True)
 class LayerResult:
     name: str
@@ -77,7 +82,7 @@ class LayerResult:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     environment: dict[str, Any]
     settings: dict[str, Any]
     layers: list[LayerResult]
@@ -87,12 +92,114 @@ class Report:
         return [(layer, m) for layer in self.layers for m in layer.measurements if m.failure]
 
 
-def to_json(report: Report, summary: list[dict[str, Any]]) -> str:
+@dataclass(frozen=True)
+class Summary:
+    """Geometric means over some layers and their passes; None where nothing counts towards one."""
+
+    family: str | None  # None for all the layers together
+    layers: int
+    cases: int
+    failed: int  # these count towards no mean
+    by_vendor: int  # cases in which convolt ran PyTorch's own kernel
+    default_speedup: float | None
+    best_speedup: float | None
+    layout_speedup: float | None
+    copy_share: float | None
+    worst_copy_share: float | None
+    times_copy: float | None  # of blurs, as is the next
+    peer_speedup: float | None  # over the fastest other library in each case
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """One pass of a model, with the memory order in which each side is faster."""
+
+    model: LayerResult
+    ours: Measurement
+    theirs: Measurement
+
+    @property
+    def speedup(self) -> float | None:
+        return _ratio(self.theirs.torch_us, self.ours.convolt_us)
+
+
+def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summary:
+    measurements = [each for layer in layers for each in layer.measurements]
+    passes = [
+        _by_order(layer, name)
+        for layer in layers
+        if layer.op not in ("layout", "blur")
+        for name in dict.fromkeys(each.pass_name for each in layer.measurements)
+    ]
+    changes = [each for layer in layers if layer.op == "layout" for each in layer.measurements]
+    shares = [each.share_of_floor for each in changes if each.share_of_floor]
+    blurs = [each for layer in layers if layer.op == "blur" for each in layer.measurements]
+    return Summary(
+        family=family,
+        layers=len(layers),
+        cases=len(measurements),
+        failed=sum(each.failure is not None for each in measurements),
+        by_vendor=sum(each.algorithm == "vendor" for each in measurements),
+        default_speedup=_mean(orders["first"].speedup for orders in passes if "first" in orders),
+        best_speedup=_mean(map(_best_speedup, passes)),
+        layout_speedup=_mean(each.speedup for each in changes),
+        copy_share=_mean(shares),
+        worst_copy_share=min(shares, default=None),
+        times_copy=_mean(each.times_floor for each in blurs),
+        peer_speedup=_mean(map(_peer_speedup, blurs)),
+    )
+
+
+def summarize_families(layers: Sequence[LayerResult]) -> list[Summary]:
+    """A summary for each family, and last one for them all."""
+    families: dict[str, list[LayerResult]] = {}
+    for layer in layers:
+        families.setdefault(layer.family, []).append(layer)
+    return [*(summarize(group, name) for name, group in families.items()), summarize(layers)]
+
+
+def summarize_models(results: Sequence[LayerResult]) -> list[ModelSummary]:
+    """A pass that failed in either order has none."""
+    summaries = []
+    for model, name in itertools.product(results, MODEL_PASSES):
+        orders = _by_order(model, name).values()
+        if orders and not any(each.failure for each in orders):
+            ours, theirs = (min(orders, key=attrgetter(key)) for key in ("convolt_us", "torch_us"))
+            summaries.append(ModelSummary(model, ours, theirs))
+    return summaries
+
+
+def _by_order(layer: LayerResult, pass_name: str) -> dict[str, Measurement]:
+    return {each.order: each for each in layer.measurements if each.pass_name == pass_name}
+
+
+def _best_speedup(orders: dict[str, Measurement]) -> float | None:
+    """Each side gets its own better order, so both orders must have been timed."""
+    ours = [each.convolt_us for each in orders.values() if each.convolt_us]
+    theirs = [each.torch_us for each in orders.values() if each.torch_us]
+    return min(theirs) / min(ours) if len(ours) == len(theirs) == len(ORDERS) else None
+
+
+def _peer_speedup(found: Measurement) -> float | None:
+    return min(filter(None, map(found.speedup_over, found.peer_us)), default=None)
+
+
+def _ratio(one: float | None, other: float | None) -> float | None:
+    return one / other if one and other else None
+
+
+def _mean(ratios: Iterable[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
+def to_json(report: BenchReport) -> str:
+    summary = [asdict(row) for row in summarize_families(report.layers)]
     document = {"format": FORMAT, "version": VERSION, **asdict(report), "summary": summary}
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def load_report(path: Path) -> Report:
+def load_report(path: Path) -> BenchReport:
     """Read the JSON of any release up to this one."""
     try:
         document = json.loads(path.read_bytes())
@@ -107,7 +214,7 @@ def load_report(path: Path) -> Report:
         )
     try:
         layers = [_layer_result(layer) for layer in document["layers"]]
-        return Report(dict(document["environment"]), dict(document["settings"]), layers)
+        return BenchReport(dict(document["environment"]), dict(document["settings"]), layers)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}.") from error
 

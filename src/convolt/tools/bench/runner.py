@@ -1,33 +1,44 @@
-"""What runs of layers and of models share."""
+"""Running a benchmark: compile ahead, check each result, then time it."""
 
 import contextlib
 import datetime
+import math
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import asdict, dataclass, replace
+from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 import convolt
 from convolt.core.devices import describe, library_versions
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
-from convolt.tools.bench.layers import CONV_PASSES, ORDERS
-from convolt.tools.bench.results import LayerResult, Report
+from convolt.runtime.timing import Timer, launch_time, peak_bytes
+from convolt.tools.bench import layers
+from convolt.tools.bench.blur_cases import BlurCases
+from convolt.tools.bench.case import Case, Ceilings, LayerCases
+from convolt.tools.bench.conv_cases import ConvCases, LayoutCases
+from convolt.tools.bench.layers import BenchLayer, BlurLayer, ConvLayer, DeformLayer, WindowLayer
+from convolt.tools.bench.results import BenchReport, LayerResult, Measurement
 from convolt.tools.bench.switches import convolutions_use_tf32, switched
+from convolt.tools.bench.window_cases import DeformCases, PatchCases, PoolCases
 
 Work = TypeVar("Work")
 
+# Some other libraries take seconds, and one such run says enough.
+_PEER_PATIENCE_MS = 200
+
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     device: torch.device
     dtype: str | None = None  # overrides each layer's own
     algorithm: str | None = None
     vendor: bool = True
-    passes: tuple[str, ...] = CONV_PASSES  # of convolutions, or of models
-    orders: tuple[str, ...] = ORDERS
+    passes: tuple[str, ...] = layers.CONV_PASSES  # of convolutions, or of models
+    orders: tuple[str, ...] = layers.ORDERS
     budget_ms: float = 25.0
     shrink: int | None = None  # the most elements of a tensor, in units of 2**20
     photos: tuple[str, ...] = ()  # files to blur in place of the usual photo
@@ -47,11 +58,18 @@ class Settings:
 
 
 class Runner(ABC, Generic[Work]):
-    """A fault in one case is recorded in its measurement, and the other cases still run."""
+    """Of layers or models. A case's fault is recorded in its measurement, and the others run."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
-        self._environment = _environment(settings.device)
+        self._environment = {
+            "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "device": describe(settings.device).name,
+            "threads": torch.get_num_threads(),
+            "python": platform.python_version(),
+            **library_versions(settings.device),
+            "tf32": convolutions_use_tf32(settings.device),
+        }
 
     @abstractmethod
     def builds(self, work: Work) -> list[KernelBuild]:
@@ -67,21 +85,133 @@ class Runner(ABC, Generic[Work]):
             builds = [build for work in works for build in self.builds(work)]
         compile_in_parallel(builds, on_progress)
 
-    def report(self, results: list[LayerResult]) -> Report:
+    def report(self, results: list[LayerResult]) -> BenchReport:
         settings = asdict(self._settings) | {"device": str(self._settings.device)}
-        return Report(self._environment, settings, results)
+        return BenchReport(self._environment, settings, results)
 
 
 def reason_of(fault: Exception) -> str:
     return f"{type(fault).__name__}: {fault}"
 
 
-def _environment(device: torch.device) -> dict[str, Any]:
-    return {
-        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "device": describe(device).name,
-        "threads": torch.get_num_threads(),
-        "python": platform.python_version(),
-        **library_versions(device),
-        "tf32": convolutions_use_tf32(device),
-    }
+def cases_of(
+    layer: BenchLayer, dtype: torch.dtype, device: torch.device, photos: Sequence[str] = ()
+) -> LayerCases:
+    if isinstance(layer, BlurLayer):
+        return BlurCases(layer, dtype, device, photos)
+    if isinstance(layer, WindowLayer):
+        return (PatchCases if layer.op == "unfold" else PoolCases)(layer, dtype, device)
+    if isinstance(layer, DeformLayer):
+        return DeformCases(layer, dtype, device)
+    if isinstance(layer, ConvLayer):
+        return ConvCases(layer, dtype, device)
+    return LayoutCases(layer, dtype, device)
+
+
+class LayerRunner(Runner[BenchLayer]):
+    def __init__(self, settings: RunSettings) -> None:
+        super().__init__(settings)
+        self._timer = Timer(settings.device, settings.budget_ms)
+        self._ceilings = Ceilings(settings.device, self._timer)
+
+    def builds(self, work: BenchLayer) -> list[KernelBuild]:
+        layer = self._as_run(work)
+        cases, builds = self._cases(layer), list[KernelBuild]()
+        for pass_name, order in self._wanted(layer):
+            with contextlib.suppress(Exception):  # `run` meets it again, and records it
+                builds += cases.builds(pass_name, order)
+        return builds
+
+    def run(self, work: BenchLayer) -> LayerResult:
+        layer = self._as_run(work)
+        cases = self._cases(layer)
+        with self._settings.conditions():
+            measurements = [self._measure(cases, *each) for each in self._wanted(layer)]
+        definition = asdict(layer)
+        identity = {key: definition.pop(key) for key in ("name", "family", "op", "dtype")}
+        return LayerResult(**identity, definition=definition, measurements=measurements)
+
+    def report(self, results: list[LayerResult]) -> BenchReport:
+        copy_speed, rates = self._ceilings.copy_bytes_per_us, self._ceilings.flops_per_us
+        ceilings = {
+            "copy_gb_per_s": copy_speed and copy_speed / 1e3,
+            "tflop_per_s": {
+                name: rates[t] / 1e6 for name, t in layers.DTYPES.items() if t in rates
+            },
+        }
+        report = super().report(results)
+        return replace(report, environment=report.environment | ceilings)
+
+    def _as_run(self, layer: BenchLayer) -> BenchLayer:
+        settings = self._settings
+        layer = replace(layer, dtype=settings.dtype or layer.dtype or settings.usual_dtype)
+        return layer.shrunk(settings.shrink) if settings.shrink else layer
+
+    def _cases(self, layer: BenchLayer) -> LayerCases:
+        settings = self._settings
+        return cases_of(layer, layers.DTYPES[str(layer.dtype)], settings.device, settings.photos)
+
+    def _wanted(self, layer: BenchLayer) -> list[tuple[str, str]]:
+        passes, orders = self._settings.passes, self._settings.orders
+        return [
+            (name, order)
+            for name, order in layer.cases
+            if not isinstance(layer, ConvLayer | WindowLayer)
+            or (order in orders and (name in passes or name not in layers.CONV_PASSES))
+        ]
+
+    def _measure(self, cases: LayerCases, pass_name: str, order: str) -> Measurement:
+        found = Measurement(pass_name, order)
+        try:
+            case = cases.case(pass_name, order)
+            found = replace(found, algorithm=case.algorithm, tolerance=case.tolerance)
+            found = _checked(found, case)
+            return found if found.failure else self._timed(found, case)
+        except Exception as fault:
+            return replace(found, failure=reason_of(fault))
+
+    def _timed(self, found: Measurement, case: Case) -> Measurement:
+        device, floor_us = self._settings.device, case.floor_us(self._timer, self._ceilings)
+        ours, *theirs = self._timer.side_by_side([c for c in (case.convolt, case.torch) if c])
+        found = replace(
+            found,
+            floor_us=floor_us,
+            convolt_us=ours,
+            torch_us=theirs[0] if theirs else None,
+            uniform_us=self._timer(case.uniform) if case.uniform else None,
+            host_us=launch_time(case.convolt, device),
+            convolt_peak_bytes=peak_bytes(case.convolt, device),
+            torch_peak_bytes=peak_bytes(case.torch, device) if case.torch else None,
+        )
+        for name, set_up in case.peers.items():
+            try:
+                found.peer_us[name] = self._timer(set_up(), _PEER_PATIENCE_MS)
+            except ModuleNotFoundError as fault:
+                found.peer_failures[name] = f"{fault.name} is not installed"
+            except Exception as fault:
+                found.peer_failures[name] = reason_of(fault)
+        return found
+
+
+def _tensors(result: Tensor | list[Tensor]) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _poison(result: Tensor | list[Tensor]) -> None:
+    for tensor in _tensors(result):
+        tensor.fill_(math.nan if tensor.is_floating_point() else 0)
+
+
+def _checked(found: Measurement, case: Case) -> Measurement:
+    # PyTorch goes first because it keeps the first cuDNN plan that it makes for a shape, and the
+    # oracle's is made without a search. Its result stays alive so that ours cannot inherit it.
+    _theirs = case.torch and case.torch()
+    # Poison the memory that the next result will get, so that a tile left unwritten shows.
+    _poison(case.convolt())
+    result = case.convolt()
+    tensors = _tensors(result)
+    result_bytes = sum(tensor.nbytes for tensor in tensors)
+    found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result_bytes)
+    if tensors[0].dtype != case.dtype:
+        return replace(found, failure=f"Wrong result: {tensors[0].dtype} for {case.dtype}.")
+    return found.judged(case.error(result), case.tolerance)

@@ -16,19 +16,18 @@ from convolt.core.algorithm import Program
 from convolt.core.devices import Device
 from convolt.core.dtypes import FP8, FP8_CAPABILITY, LARGEST, sum_dtype
 from convolt.core.epilogue import ACTIVATIONS, Epilogue, Norm, epilogue_by_torch
-from convolt.core.geometry import Window
 from convolt.core.reference import FP8_SUM_TOLERANCE, TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 from convolt.core.views import Operand
-from convolt.tools.check.cases import Case, Probe
-from convolt.tools.check.draws import Dice, draw_float, draw_operand, draw_size, draw_window
+from convolt.tools.check import draws
+from convolt.tools.check.draws import CheckCase, Dice, Probe
 
 # Whether to run a configuration: (algorithm, what sets this use of it apart, its place) -> yes
 Wanted = Callable[[str, str, int], bool]
 
-_LARGE_SHARE = 0.1  # a compiler can get a tile wrong only where a program makes several
+_LARGE_SHARE = 0.1  # a compiler can get a tile wrong only where a CTA makes several
 
 
-def convolution(random: Dice, device: Device, wanted: Wanted) -> Case:
+def convolution(random: Dice, device: Device, wanted: Wanted) -> CheckCase:
     is_large = random.random() < _LARGE_SHARE and device.torch_device.type == "cuda"
     problem = _draw_problem(random, device, is_large)
     seed = random.sizing.getrandbits(32)
@@ -51,32 +50,32 @@ def convolution(random: Dice, device: Device, wanted: Wanted) -> Case:
                     run = functools.partial(fault, name, program)
                     yield Probe(name, config.name if config else "", run, program.builds)
 
-    return Case(_title(problem), list(probes()))
+    return CheckCase(_title(problem), list(probes()))
 
 
 def _draw_problem(random: Dice, device: Device, is_large: bool) -> ConvProblem:
-    window = replace(draw_window(random, random.randint(1, 3)), flip=random.random() < 0.2)
+    window = replace(draws.window(random, random.randint(1, 3)), flip=random.random() < 0.2)
     if random.random() < 0.15:  # a patch embedding
         none = (0,) * window.rank
         ones = (1,) * window.rank
         window = replace(window, stride=window.kernel, dilation=ones, before=none, after=none)
     groups, inputs, outputs = _draw_channels(random, device)
     batch = random.sizing.randint(8, 16) if is_large else random.sizing.randint(1, 3)
-    size = draw_size(random, window, 8000 if is_large else 30 if device.interpreted else 400)
+    size = draws.size(random, window, 8000 if is_large else 30 if device.interpreted else 400)
     shapes = (
         (batch, groups * inputs, *size),
         (groups * outputs, inputs, *window.kernel),
         (batch, groups * outputs, *window.output_size(size)),
     )
     computes, last = random.choice(list(Pass)), random.random() < 0.5
-    dtype = draw_float(random, device)
+    dtype = draws.float_dtype(random, device)
     roles = (Pass.INPUT_GRAD, Pass.WEIGHT_GRAD, Pass.FORWARD)
     input, weight, output = (
-        draw_operand(random, shape, dtype, last=last, written=role is computes)
+        draws.operand(random, shape, dtype, last=last, written=role is computes)
         for role, shape in zip(roles, shapes, strict=True)
     )
     biased = (input if computes is Pass.INPUT_GRAD else output).shape[1:2]
-    bias = draw_operand(random, biased, dtype, last=False, written=computes is Pass.WEIGHT_GRAD)
+    bias = draws.operand(random, biased, dtype, last=False, written=computes is Pass.WEIGHT_GRAD)
     problem = ConvProblem(
         *(computes, window, groups, input, weight, output),
         Epilogue(random.choice((bias, None))),
@@ -109,7 +108,7 @@ def _with_history(random: Random, problem: ConvProblem, last: bool) -> ConvProbl
     if problem.computes is not Pass.FORWARD or not is_causal or random.random() < 0.7:
         return problem
     shape = (batch, channels, random.randint(1, window.before[0]), *size)
-    return replace(problem, history=draw_operand(random, shape, problem.dtype, last=last))
+    return replace(problem, history=draws.operand(random, shape, problem.dtype, last=last))
 
 
 def _with_epilogue(random: Random, problem: ConvProblem, last: bool) -> ConvProblem:
@@ -123,10 +122,10 @@ def _with_epilogue(random: Random, problem: ConvProblem, last: bool) -> ConvProb
     epilogue = Epilogue(
         problem.bias,
         random.choice((scale, None)),
-        random.choice((draw_operand(random, result.shape, floats, last=last), None)),
+        random.choice((draws.operand(random, result.shape, floats, last=last), None)),
         random.choice((None, *ACTIVATIONS)),
     )
-    if dtype is torch.int8 and random.random() < 0.4:  # exact sums
+    if dtype is torch.int8 and random.random() < 0.4:  # the bare accumulators
         result, epilogue = replace(result, dtype=torch.int32), Epilogue()
     elif random.random() < 0.3:
         term = Operand(result.shape[1:2], (1,), random.choice((floats, torch.float32)))
@@ -141,31 +140,28 @@ def _with_epilogue(random: Random, problem: ConvProblem, last: bool) -> ConvProb
 def _expected(problem: ConvProblem, sample: Sample) -> list[Tensor]:
     first, second, window = sample.first.double(), sample.second.double(), problem.window
     if problem.computes is Pass.WEIGHT_GRAD:
-        sums = reference.weight_grad(first, second, window, problem.groups, problem.weight.shape)
-        return [sums, second.movedim(1, 0).flatten(1).sum(1)] if problem.bias else [sums]
+        exact = reference.weight_grad(first, second, window, problem.groups, problem.weight.shape)
+        return [exact, second.movedim(1, 0).flatten(1).sum(1)] if problem.bias else [exact]
     if sample.history is not None:
-        first, window = _joined(sample.history, first, window)
+        first = torch.cat([sample.history.double(), first], 2)
+        before = (window.before[0] - sample.history.shape[2], *window.before[1:])
+        window = replace(window, before=before)
     if problem.computes is Pass.FORWARD:
-        sums = reference.forward(first, second, window, problem.groups)
+        exact = reference.forward(first, second, window, problem.groups)
     else:
-        sums = reference.input_grad(first, second, window, problem.groups, problem.input.shape)
-    return [epilogue_by_torch(sums, sample.epilogue, torch.float64)]
-
-
-def _joined(history: Tensor, input: Tensor, window: Window) -> tuple[Tensor, Window]:
-    before = (window.before[0] - history.shape[2], *window.before[1:])
-    return torch.cat([history.double(), input], 2), replace(window, before=before)
+        exact = reference.input_grad(first, second, window, problem.groups, problem.input.shape)
+    return [epilogue_by_torch(exact, sample.epilogue, torch.float64)]
 
 
 def _tolerance(problem: ConvProblem, algorithm: str) -> float:
-    sums = TOLERANCES[torch.promote_types(sum_dtype(problem.dtype), torch.float32)]
+    of_sums = TOLERANCES[torch.promote_types(sum_dtype(problem.dtype), torch.float32)]
     if problem.tf32 or problem.dtype is FP8:
-        sums = TF32_TOLERANCE if problem.tf32 else FP8_SUM_TOLERANCE
+        of_sums = TF32_TOLERANCE if problem.tf32 else FP8_SUM_TOLERANCE
     if algorithm == "vendor" and problem.dtype not in LARGEST:
-        sums = TOLERANCES[problem.dtype] * VENDOR_ALLOWANCE
+        of_sums = TOLERANCES[problem.dtype] * VENDOR_ALLOWANCE
     if problem.result.dtype is torch.int32:
         return 0
-    return max(sums, TOLERANCES.get(problem.result.dtype, 0))
+    return max(of_sums, TOLERANCES.get(problem.result.dtype, 0))
 
 
 def _title(problem: ConvProblem) -> str:

@@ -1,6 +1,10 @@
-"""Random windows, sizes, strides and dtypes, weighted towards those at which kernels branch."""
+"""What a check is made of, and its random windows, sizes, strides and dtypes.
 
-from dataclasses import replace
+The draws are weighted towards the values at which kernels branch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from random import Random
 
 import torch
@@ -8,8 +12,27 @@ import torch
 from convolt.core.devices import Device
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.views import Operand, dense_strides
+from convolt.runtime.compiler import KernelBuild
 
-_ROW_VECTOR = 8  # cells, beyond which kernels know nothing of a row's length
+_ROW_VECTOR = 8  # pixels, beyond which kernels know nothing of a row's length
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One way to compute a case."""
+
+    name: str  # of a convolution's algorithm, or of another operator
+    config: str
+    fault: Callable[[], str | None]  # runs it, and says what is wrong, if anything
+    builds: tuple[KernelBuild, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckCase:
+    """It holds no tensor until a probe runs, and lets go of them with the case."""
+
+    title: str
+    probes: Sequence[Probe]
 
 
 class Dice(Random):
@@ -20,12 +43,12 @@ class Dice(Random):
         self.turn, self.sizing = turn, Random(f"{layer} {turn}")
 
 
-def draw_float(random: Random, device: Device) -> torch.dtype:
+def float_dtype(random: Random, device: Device) -> torch.dtype:
     half = torch.float16 if device.interpreted else torch.bfloat16  # the interpreter has none
     return random.choice((torch.float16, half, half, torch.float32, torch.float32, torch.float64))
 
 
-def draw_window(random: Random, rank: int, *, modes: bool = True) -> Window:
+def window(random: Random, rank: int, *, modes: bool = True) -> Window:
     def per_axis(outer: Shape, last: Shape) -> Shape:
         return (*(random.choice(outer) for _ in range(rank - 1)), random.choice(last))
 
@@ -38,9 +61,9 @@ def draw_window(random: Random, rank: int, *, modes: bool = True) -> Window:
     return Window(kernel, stride, dilation, before, random.choice((before, after)), mode)
 
 
-def draw_size(random: Dice, window: Window, cells: int) -> Shape:
-    """Room for a window, and up to about `cells` more in all. Half of the rows are aligned."""
-    side = round(cells ** (1 / window.rank))
+def size(random: Dice, window: Window, pixels: int) -> Shape:
+    """Room for a window, and up to about `pixels` more in all. Half of the rows are aligned."""
+    side = round(pixels ** (1 / window.rank))
     axes = zip(window.span, window.before, window.after, strict=True)
     least = [max(span - lo - hi, 1) for span, lo, hi in axes]
     *outer, row = (length + random.randint(0, side) for length in least)
@@ -52,7 +75,7 @@ def draw_size(random: Dice, window: Window, cells: int) -> Shape:
     return (*outer, row)
 
 
-def draw_operand(
+def operand(
     random: Random, shape: Shape, dtype: torch.dtype, *, last: bool, written: bool = False
 ) -> Operand:
     """Mostly dense in the given order; or in the other, misaligned, sliced, permuted, expanded."""
@@ -72,9 +95,7 @@ def draw_operand(
         case 4:
             order = random.sample(range(len(shape)), len(shape))
             steps = dense_strides([shape[each] for each in order])
-            return replace(
-                dense, strides=tuple(steps[order.index(each)] for each in range(len(shape)))
-            )
+            return replace(dense, strides=tuple(steps[order.index(a)] for a in range(len(shape))))
         case 5 if not written:
             return replace(dense, strides=(*dense.strides[:axis], 0, *dense.strides[axis + 1 :]))
     return dense

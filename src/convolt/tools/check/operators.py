@@ -1,4 +1,4 @@
-"""Random calls of the operators that have one route on a device, with their gradients."""
+"""Random calls of the operators other than convolution, with their gradients."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,79 +17,66 @@ from convolt.core.reference import TOLERANCES, Guarded, worst_error
 from convolt.core.views import Operand
 from convolt.deform import reference as deform
 from convolt.filters import reference as filters
-from convolt.patches import reference as windows
-from convolt.pooling import reference as pooling_reference
-from convolt.tools.check.cases import Case, Probe
-from convolt.tools.check.draws import (
-    Dice,
-    draw_float,
-    draw_operand,
-    draw_size,
-    draw_window,
-    padding_of,
-)
-
-Function = Callable[..., Tensor]
+from convolt.patches import reference as patches
+from convolt.pooling import reference as pooling
+from convolt.tools.check import draws
+from convolt.tools.check.draws import CheckCase, Dice, Probe, padding_of
 
 _ROUNDINGS = 4  # these may round between passes, or round a sample before it is multiplied
 _TYPICAL = 0.25  # of a result, from operands near 1
 
 
-def unfold(random: Dice, device: Device) -> Case:
+def unfold(random: Dice, device: Device) -> CheckCase:
     window, image = _draw_image(random, device, modes=True)
     ours = partial(convolt.unfold, **_sliding(window))
-    return _case(random, device, ours, partial(windows.unfold, window=window), [image])
+    return _case(random, device, ours, partial(patches.unfold, window=window), [image])
 
 
-def fold(random: Dice, device: Device) -> Case:
+def fold(random: Dice, device: Device) -> CheckCase:
     window, (batch, channels, *size) = _draw_image(random, device, modes=True)
     positions = math.prod(window.output_size(tuple(size)))
     columns = (batch, channels * math.prod(window.kernel), positions)
     ours = partial(convolt.fold, output_size=size, **_sliding(window))
-    return _case(random, device, ours, partial(windows.fold, window=window, size=size), [columns])
+    return _case(random, device, ours, partial(patches.fold, window=window, size=size), [columns])
 
 
-def max_pool(random: Dice, device: Device) -> Case:
+def max_pool(random: Dice, device: Device) -> CheckCase:
     window, image = _draw_image(random, device, pooled=True)
     ours = partial(convolt.max_pool, **_pooling(window))
     # On a CPU this may be torch's own, whose gradient rounds to bfloat16 after each addition.
     rough = None if device.torch_device.type == "cuda" else torch.bfloat16
-    return _case(
-        random, device, ours, lambda x: pooling_reference.max_pool(x, window)[0], [image], rough
-    )
+    return _case(random, device, ours, lambda x: pooling.max_pool(x, window)[0], [image], rough)
 
 
-def avg_pool(random: Dice, device: Device) -> Case:
+def avg_pool(random: Dice, device: Device) -> CheckCase:
     window, image = _draw_image(random, device, pooled=True)
     counts_padding = random.random() < 0.5
 
     def expected(x: Tensor) -> Tensor:
         if counts_padding:
-            return pooling_reference.sum_pool(x, window) / math.prod(window.kernel)
-        return pooling_reference.sum_pool(x, window) / pooling_reference.sum_pool(
-            torch.ones_like(x), window
-        )
+            return pooling.sum_pool(x, window) / math.prod(window.kernel)
+        return pooling.sum_pool(x, window) / pooling.sum_pool(torch.ones_like(x), window)
 
     ours = partial(convolt.avg_pool, count_include_pad=counts_padding, **_pooling(window))
     return _case(random, device, ours, expected, [image])
 
 
-def gaussian_blur(random: Dice, device: Device) -> Case:
+def gaussian_blur(random: Dice, device: Device) -> CheckCase:
     window, image = _draw_image(random, device)
     sigmas = tuple(random.choice((0, 0.5, 1, 1, 2, 6)) for _ in range(window.rank))
     modes = tuple(random.choice(PADDING_MODES) for _ in range(window.rank))
     layout = "NC" + "DHW"[-window.rank :]
     ours = partial(convolt.gaussian_blur, sigma=sigmas, layout=layout, padding_mode=modes)
-    bells = [filters.gaussian_window(sigma) for sigma in sigmas]
-    expected = partial(filters.separable_filter, windows=bells, modes=modes)
+    weights = [filters.gaussian_window(sigma) for sigma in sigmas]
+    expected = partial(filters.separable_filter, windows=weights, modes=modes)
     return _case(random, device, ours, expected, [image])
 
 
-def deform_conv(random: Dice, device: Device) -> Case:
+def deform_conv(random: Dice, device: Device) -> CheckCase:
     rank = random.choice((2, 2, 3))
-    window = draw_window(random, rank, modes=False)
+    window = draws.window(random, rank, modes=False)
     window = replace(window, kernel=tuple(min(taps, 3) for taps in window.kernel))
-    size = draw_size(random, window, 20 if device.interpreted else 200)
+    size = draws.size(random, window, 20 if device.interpreted else 200)
     batch, groups, offset_groups = (random.randint(1, 2) for _ in range(3))
     inputs, outputs = (random.choice((2, 6, 16, 32)) for _ in range(2))
     taps, positions = offset_groups * math.prod(window.kernel), window.output_size(size)
@@ -110,7 +97,7 @@ def deform_conv(random: Dice, device: Device) -> Case:
     return _case(random, device, partial(deform_conv), expected, shapes, note=str(window))
 
 
-def change_layout(random: Dice, device: Device) -> Case:
+def change_layout(random: Dice, device: Device) -> CheckCase:
     _, image = _draw_image(random, device)
     ours = random.choice((convolt.to_channels_last, convolt.to_channels_first))
     return _case(random, device, partial(ours), torch.clone, [image])
@@ -122,14 +109,14 @@ OPERATORS = (unfold, fold, max_pool, avg_pool, gaussian_blur, deform_conv, chang
 def _draw_image(
     random: Dice, device: Device, *, modes: bool = False, pooled: bool = False
 ) -> tuple[Window, Shape]:
-    window = draw_window(random, random.randint(1, 3), modes=modes)
-    if pooled:  # every window has to hold a cell
+    window = draws.window(random, random.randint(1, 3), modes=modes)
+    if pooled:  # every window has to hold a pixel
         before, after = (
             tuple(min(pad, taps // 2) for pad, taps in zip(side, window.kernel, strict=True))
             for side in (window.before, window.after)
         )
         window = replace(window, dilation=(1,) * window.rank, before=before, after=after)
-    size = draw_size(random, window, 30 if device.interpreted else 3000)
+    size = draws.size(random, window, 30 if device.interpreted else 3000)
     return window, (random.sizing.randint(1, 3), random.choice((1, 2, 3, 4, 8, 19, 32)), *size)
 
 
@@ -145,14 +132,14 @@ def _case(
     random: Dice,
     device: Device,
     ours: partial[Tensor],
-    reference: Function,
+    reference: Callable[..., Tensor],
     shapes: Sequence[Shape],
     rough_dtype: torch.dtype | None = None,
     note: str = "",
-) -> Case:
-    dtype, last = draw_float(random, device), random.random() < 0.5
+) -> CheckCase:
+    dtype, last = draws.float_dtype(random, device), random.random() < 0.5
     grad_seed, seed = random.getrandbits(32), random.sizing.getrandbits(32)
-    operands = [draw_operand(random, shape, dtype, last=last) for shape in shapes]
+    operands = [draws.operand(random, shape, dtype, last=last) for shape in shapes]
 
     def fault() -> str | None:
         generator = torch.Generator(device.torch_device).manual_seed(seed)
@@ -165,7 +152,7 @@ def _case(
         inputs = [filled(operand).requires_grad_() for operand in operands]
         wide = [each.detach().double().requires_grad_() for each in inputs]
         result, expected = ours(*inputs), reference(*wide)
-        grad = filled(draw_operand(Random(grad_seed), tuple(expected.shape), dtype, last=last))
+        grad = filled(draws.operand(Random(grad_seed), tuple(expected.shape), dtype, last=last))
         results = (result, *torch.autograd.grad(result, inputs, grad))
         wanted = (expected, *torch.autograd.grad(expected, wide, grad.double()))
         tolerance = TOLERANCES[dtype] * _ROUNDINGS ** (2 if dtype is rough_dtype else 1)
@@ -177,4 +164,5 @@ def _case(
         return None
 
     facts = (dtype, *operands, ours.keywords or note)
-    return Case(", ".join(map(str, filter(None, facts))), [Probe(ours.func.__name__, "", fault)])
+    title = ", ".join(map(str, filter(None, facts)))
+    return CheckCase(title, [Probe(ours.func.__name__, "", fault)])

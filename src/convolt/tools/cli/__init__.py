@@ -1,4 +1,4 @@
-"""The `convolt` command."""
+"""The entry point of the `convolt` command. It needs no optional package, so it can name them."""
 
 import importlib.util
 import sys
@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit(f"The convolt command needs its `cli` extra: pip install {' '.join(missing)}")
 
     from convolt.tools.cli.app import app
-    from convolt.tools.cli.console import tolerate_any_encoding
+    from convolt.tools.cli.common import tolerate_any_encoding
 
     tolerate_any_encoding()
     app(prog_name="convolt")

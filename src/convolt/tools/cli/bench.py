@@ -1,38 +1,36 @@
-"""`convolt bench`."""
+"""`convolt bench`: its arguments, and the tables that it prints."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import typer
+from rich import box
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from typer import Option
 
 import convolt
 from convolt.convolution.cpu import CPU_ALGORITHMS
 from convolt.core.devices import describe
-from convolt.tools.bench import results
-from convolt.tools.bench.blur_inputs import read_photos
-from convolt.tools.bench.layer_files import SUITES, load_layers
-from convolt.tools.bench.layer_runner import LayerRunner
-from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, MODEL_PASSES, ORDERS, Layer
-from convolt.tools.bench.models.runner import ModelRunner
-from convolt.tools.bench.models.workloads import WORKLOADS
-from convolt.tools.bench.runner import Runner, Settings
-from convolt.tools.bench.selection import Named, first_of_each_family, select
-from convolt.tools.bench.summary import summarize_families
-from convolt.tools.cli.console import (
-    FAILED,
-    INTERRUPTED,
-    plain_console,
-    progress_bar,
-    refusing_bad_usage,
-)
-from convolt.tools.cli.devices import DeviceName, find_device
-from convolt.tools.cli.outputs import check_outputs, write_atomically
-from convolt.tools.cli.tables import print_report
+from convolt.tools.bench import layers, results
+from convolt.tools.bench.blur_cases import read_photos
+from convolt.tools.bench.layers import ORDERS, BenchLayer, Named
+from convolt.tools.bench.models import WORKLOADS, ModelRunner
+from convolt.tools.bench.results import BenchReport, LayerResult, Measurement, Summary
+from convolt.tools.bench.runner import LayerRunner, Runner, RunSettings
+from convolt.tools.cli import common
+from convolt.tools.cli.common import FAILED, INTERRUPTED, DeviceName, plain_console
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+Row = TypeVar("Row")
+Columns = dict[str, Callable[[Row], str | Text]]  # by title
+
+_TEXT_COLUMNS = ("layer", "pass", "data", "order", "algorithm", "family", "model", "from")
 
 # Typer takes an option's choices from an enumeration.
 if TYPE_CHECKING:
@@ -41,12 +39,10 @@ if TYPE_CHECKING:
     Pass = str
     Order = str
 else:
-    Suite = enum.StrEnum("Suite", list(SUITES))
-    DType = enum.StrEnum("DType", list(CONV_DTYPES))
-    Pass = enum.StrEnum("Pass", CONV_PASSES + MODEL_PASSES)
+    Suite = enum.StrEnum("Suite", list(layers.SUITES))
+    DType = enum.StrEnum("DType", list(layers.CONV_DTYPES))
+    Pass = enum.StrEnum("Pass", layers.CONV_PASSES + layers.MODEL_PASSES)
     Order = enum.StrEnum("Order", ORDERS)
-
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -90,12 +86,11 @@ def bench(
 
     --suite, --family, --name, --exclude, --pass, --order and --photo may be repeated.
     """
-    console = plain_console()
     filters = (family or (), name or (), exclude or ())
-    with refusing_bad_usage():
+    with common.refusing_bad_usage():
         if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
             raise ValueError(f"--plot {plot} must end in one of: {', '.join(_PLOT_SUFFIXES)}.")
-        check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
+        common.check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
         if load:
             of_a_run = file, suite, passes, order, quick, shrink, device, dtype, algorithm, photo
             if models or no_vendor or any(of_a_run):
@@ -103,16 +98,16 @@ def bench(
                     "--load takes only --family, --name, --exclude, --json and --plot."
                 )
             report = results.load_report(load)
-            report = replace(report, layers=select(report.layers, *filters))
+            report = replace(report, layers=layers.select(report.layers, *filters))
         else:
             if models and (file or suite or photo):
                 raise ValueError("--models takes no file, --suite or --photo.")
             known: Sequence[Any] = WORKLOADS if models else _layers(file, suite or ())
-            layers = select(known, *filters)
+            chosen = layers.select(known, *filters)
             if quick and not name:
-                layers = first_of_each_family(layers)
-            target = find_device(device)
-            settings = Settings(
+                chosen = layers.first_of_each_family(chosen)
+            target = common.find_device(device)
+            settings = RunSettings(
                 device=target,
                 dtype=dtype and str(dtype),
                 algorithm=algorithm,
@@ -129,21 +124,22 @@ def bench(
 
     if not load:
         runner: Runner[Any] = ModelRunner(settings) if models else LayerRunner(settings)
-        report = _run(layers, runner, console)
+        report = _run(chosen, runner)
     # Saving comes first, so that a closed pipe cannot cost the results.
     saved = _save(report, json_path, plot)
-    print_report(console, report)
+    _print_report(report)
     if report.failures or not saved:
         raise typer.Exit(FAILED)
 
 
-def _layers(file: Path | None, suites: Sequence[str]) -> list[Layer]:
-    paths = [SUITES[suite] for suite in dict.fromkeys(suites)] + ([file] if file else [])
-    return [layer for path in paths or [SUITES["models"]] for layer in load_layers(path)]
+def _layers(file: Path | None, suites: Sequence[str]) -> list[BenchLayer]:
+    names = dict.fromkeys(suites or (() if file else ("models",)))
+    built_in = [layer for name in names for layer in layers.load_suite(str(name))]
+    return built_in + (layers.load_layers(file) if file else [])
 
 
 def _passes(asked: Sequence[str], of_models: bool) -> tuple[str, ...]:
-    known = MODEL_PASSES if of_models else CONV_PASSES
+    known = layers.MODEL_PASSES if of_models else layers.CONV_PASSES
     for name in asked:
         if name not in known:
             remedy = "is for layers, not" if of_models else "needs"
@@ -151,7 +147,7 @@ def _passes(asked: Sequence[str], of_models: bool) -> tuple[str, ...]:
     return tuple(map(str, asked or known))
 
 
-def _check_algorithm(settings: Settings) -> None:
+def _check_algorithm(settings: RunSettings) -> None:
     """Refuse a choice under which every convolution would fail."""
     with convolt.options(algorithm=settings.algorithm):  # refuses an unknown name
         pass
@@ -167,11 +163,11 @@ def _check_algorithm(settings: Settings) -> None:
         )
 
 
-def _run(layers: Sequence[Named], runner: Runner[Named], console: Console) -> results.Report:
-    finished: list[results.LayerResult] = []
+def _run(chosen: Sequence[Named], runner: Runner[Named]) -> BenchReport:
+    finished: list[LayerResult] = []
     status = plain_console(stderr=True)
     # No refreshing thread: it would take the interpreter's lock in the middle of a timing.
-    progress = progress_bar(status, auto_refresh=False)
+    progress = common.progress_bar(status, auto_refresh=False)
     task = progress.add_task("planning", total=None)
 
     def show(activity: str, done: int, total: int) -> None:
@@ -180,32 +176,190 @@ def _run(layers: Sequence[Named], runner: Runner[Named], console: Console) -> re
     try:
         with progress:
             try:
-                runner.compile(layers, lambda done, total: show("compiling kernels", done, total))
+                runner.compile(chosen, lambda done, total: show("compiling kernels", done, total))
             except Exception as error:  # the cases that need the kernel will fail, and say why
                 status.print(f"Compiling ahead stopped early: {error}")
-            for layer in layers:
-                show(layer.name, len(finished), len(layers))
+            for layer in chosen:
+                show(layer.name, len(finished), len(chosen))
                 if not status.is_terminal:  # a log gets lines in place of the bar
-                    status.print(f"{len(finished) + 1}/{len(layers)} {layer.name}")
+                    status.print(f"{len(finished) + 1}/{len(chosen)} {layer.name}")
                 finished.append(runner.run(layer))
     except KeyboardInterrupt:
         if finished:
-            print_report(console, runner.report(finished))
-        status.print(f"Interrupted after {len(finished)} of {len(layers)} layers; saved nothing.")
+            _print_report(runner.report(finished))
+        status.print(f"Interrupted after {len(finished)} of {len(chosen)} layers; saved nothing.")
         raise typer.Exit(INTERRUPTED) from None
     return runner.report(finished)
 
 
-def _save(report: results.Report, json_path: Path | None, plot: Path | None) -> bool:
+def _save(report: BenchReport, json_path: Path | None, plot: Path | None) -> bool:
     try:
         if json_path:
-            summary = [asdict(row) for row in summarize_families(report.layers)]
-            write_atomically(json_path, results.to_json(report, summary).encode())
+            common.write_atomically(json_path, results.to_json(report).encode())
         if plot:
             from convolt.tools.bench.plot import render  # Matplotlib is slow to import
 
-            write_atomically(plot, render(report, plot.suffix[1:].lower()))
+            common.write_atomically(plot, render(report, plot.suffix[1:].lower()))
     except OSError as error:
         typer.echo(f"Error: could not save the results: {error}", err=True)
         return False
     return True
+
+
+class _CaseRow(NamedTuple):
+    layer: LayerResult
+    found: Measurement
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)
+
+
+def _microseconds(value: float | None) -> str:
+    return _number(value, ".1f" if value and value < 100 else ".0f")
+
+
+def _milliseconds(microseconds: float | None) -> str:
+    return _number(microseconds and microseconds / 1e3, ".1f")
+
+
+def _speedup(value: float | None) -> Text:
+    style = "" if value is None or 0.95 < value < 1.05 else "green" if value > 1 else "red"
+    return Text(_number(value, ".2f"), style)
+
+
+def _megabytes(size: int | None) -> str:
+    return _number(size and size / 1e6, ".1f")
+
+
+def _scratch(peak: int | None, row: _CaseRow) -> str:
+    result = row.found.result_bytes
+    return "" if peak is None or result is None else _megabytes(max(peak - result, 0))
+
+
+def _convolt_time(row: _CaseRow) -> str | Text:
+    return Text("FAILED", "bold red") if row.found.failure else _microseconds(row.found.convolt_us)
+
+
+_TIME_COLUMNS: Columns[_CaseRow] = {
+    "layer": lambda row: row.layer.name,
+    "pass": lambda row: row.found.pass_name,
+    "order": lambda row: "" if row.layer.op == "layout" else row.found.order,
+    "algorithm": lambda row: row.found.algorithm or "",
+    "floor\nµs": lambda row: _microseconds(row.found.floor_us),
+    "convolt\nµs": _convolt_time,
+    "torch\nµs": lambda row: _microseconds(row.found.torch_us),
+    "speed\n-up": lambda row: _speedup(row.found.speedup),
+    "share\nof copy": lambda row: (
+        _number(row.found.share_of_floor, ".0%") if row.layer.op == "layout" else ""
+    ),
+}
+
+_BLUR_COLUMNS: Columns[_CaseRow] = {
+    "layer": lambda row: row.layer.name,
+    "data": lambda row: row.found.pass_name,
+    "algorithm": lambda row: row.found.algorithm or "",
+    "copy\nµs": lambda row: _microseconds(row.found.floor_us),
+    "convolt\nµs": _convolt_time,
+    "times\ncopy": lambda row: _number(row.found.times_floor, ".2f"),
+    "times\nuniform": lambda row: _number(row.found.times_uniform, ".2f"),
+    "host\nµs": lambda row: _microseconds(row.found.host_us),
+}
+
+_MEMORY_COLUMNS: Columns[_CaseRow] = {
+    "operands\nMB": lambda row: _megabytes(row.found.operand_bytes),
+    "peak\nMB": lambda row: _megabytes(row.found.convolt_peak_bytes),
+    "scratch\nMB": lambda row: _scratch(row.found.convolt_peak_bytes, row),
+    "torch's\nscratch": lambda row: _scratch(row.found.torch_peak_bytes, row),
+}
+
+_MODEL_COLUMNS: Columns[results.ModelSummary] = {
+    "model": lambda row: row.model.name,
+    "from": lambda row: str(row.model.definition.get("source")),
+    "pass": lambda row: row.ours.pass_name,
+    "convolt\nms": lambda row: f"{_milliseconds(row.ours.convolt_us)} {row.ours.order}",
+    "torch\nms": lambda row: f"{_milliseconds(row.theirs.torch_us)} {row.theirs.order}",
+    "speed\n-up": lambda row: _speedup(row.speedup),
+    "peak\nMB": lambda row: _megabytes(row.ours.convolt_peak_bytes),
+    "torch's\npeak": lambda row: _megabytes(row.theirs.torch_peak_bytes),
+}
+
+_SUMMARY_COLUMNS: Columns[Summary] = {
+    "family": lambda row: Text("all", "bold") if row.family is None else row.family,
+    "layers": lambda row: str(row.layers),
+    "speed-up\ndefault": lambda row: _speedup(row.default_speedup),
+    "speed-up\nbest": lambda row: _speedup(row.best_speedup),
+    "speed-up\nlayout": lambda row: _speedup(row.layout_speedup),
+    "share\nof copy": lambda row: _number(row.copy_share, ".0%"),
+    "worst\nshare": lambda row: _number(row.worst_copy_share, ".0%"),
+    "times\ncopy": lambda row: _number(row.times_copy, ".2f"),
+    "speed-up over\nfastest peer": lambda row: _speedup(row.peer_speedup),
+    "cases by\nvendor": lambda row: f"{row.by_vendor}/{row.cases}",
+    "failed": lambda row: Text(str(row.failed), "bold red") if row.failed else "",
+}
+
+
+def _print_report(report: BenchReport) -> None:
+    """The summary comes last, where it stays on the screen."""
+    console = plain_console()
+    cases = [_CaseRow(layer, each) for layer in report.layers for each in layer.measurements]
+    has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
+    memory = _MEMORY_COLUMNS if has_memory else {}
+    blurs = [row for row in cases if row.layer.op == "blur"]
+    others = [row for row in cases if row.layer.op not in ("blur", "model")]
+    for rows, columns in ((others, _TIME_COLUMNS), (blurs, _BLUR_COLUMNS)):
+        peers = {peer for _, each in rows for peer in (*each.peer_us, *each.peer_failures)}
+        for peer in sorted(peers):
+            columns = columns | _peer_columns(peer)
+        _print_table(console, rows, columns | memory)
+    for layer, each in report.failures:
+        console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
+    summaries = results.summarize_families(report.layers)
+    _print_table(console, summaries if others or blurs else [], _SUMMARY_COLUMNS)
+    _print_table(console, results.summarize_models(report.layers), _MODEL_COLUMNS)
+    for note in _notes(report, summaries[-1]):
+        console.print(note)
+
+
+def _peer_columns(peer: str) -> Columns[_CaseRow]:
+    return {
+        f"{peer}\nµs": lambda row: (
+            "n/a" if peer in row.found.peer_failures else _microseconds(row.found.peer_us.get(peer))
+        ),
+        f"speed-up\n{peer}": lambda row: _speedup(row.found.speedup_over(peer)),
+    }
+
+
+def _print_table(console: Console, rows: Sequence[Row], columns: Columns[Row]) -> None:
+    if not rows:
+        return
+    texts = {title: list(map(text_of, rows)) for title, text_of in columns.items()}
+    filled = {title: column for title, column in texts.items() if any(column)}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in filled:
+        table.add_column(Text(title), justify="left" if title in _TEXT_COLUMNS else "right")
+    for row in zip(*filled.values(), strict=True):
+        table.add_row(*row)
+    # At its natural width: on a narrow terminal, long lines are better than cut figures.
+    table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    console.print(table)
+
+
+def _notes(report: BenchReport, total: Summary) -> list[str]:
+    environment = report.environment
+    dtypes = ", ".join(sorted({layer.dtype for layer in report.layers}))
+    notes = [f"{environment.get('device')}, torch {environment.get('torch')}, {dtypes}."]
+    if any(layer.op == "model" for layer in report.layers):
+        notes.append("Each side is shown in its faster memory order: channels first, or last.")
+    elif total.default_speedup:
+        notes.append("Default: both sides get channels first. Best: each gets its better order.")
+    if report.settings.get("shrink"):
+        notes.append("The inputs were shrunk.")
+    if total.by_vendor:
+        notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
+    measurements = [each for layer in report.layers for each in layer.measurements]
+    reasons = dict.fromkeys(pair for each in measurements for pair in each.peer_failures.items())
+    notes += [f"n/a for {peer}: {reason}" for peer, reason in reasons]
+    if total.failed:
+        notes.append(f"{total.failed} of {total.cases} cases failed, and count towards no mean.")
+    return notes

@@ -1,32 +1,136 @@
-"""Blurring pictures of any sizes, dtypes and layouts in as few ragged batches as they allow.
+"""What a file holds, whatever its format: pictures, their axes, and their blur.
 
-Alpha and missing pixels are weights: the result is `blur(pixels * weights) / blur(weights)`.
+Pictures of any sizes, dtypes and layouts are blurred in as few ragged batches as they allow. Alpha
+and missing pixels are weights: the result is `blur(pixels * weights) / blur(weights)`.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import convolt
-from convolt.tools.cli.images.pictures import SPATIAL_AXES, Header, Picture, Pixels
+
+Pixels = NDArray[Any]
+
+SPATIAL_AXES = "DHW"
+
+# By the orientation of EXIF and TIFF: whether height and width swap, and the axes then reversed.
+_ORIENTATIONS = {
+    2: (False, "W"),
+    3: (False, "HW"),
+    4: (False, "H"),
+    5: (True, ""),
+    6: (True, "W"),
+    7: (True, "HW"),
+    8: (True, "H"),
+}
 
 
-def working_bytes(header: Header) -> int:
-    """A picture's size while it is blurred."""
-    return header.values * _working_dtype(header.dtype, header.is_weighted).itemsize
+class Picture(NamedTuple):
+    """An image, a volume, or a stack of either."""
+
+    pixels: Pixels
+    layout: str  # a letter for each axis; only `SPATIAL_AXES` are blurred
+    alpha: int | None = None  # the place along C of an opacity that has not multiplied the colours
+    no_data: np.generic | None = None  # the value that marks a missing pixel
+    missing: Pixels | None = None  # booleans that do the same, in the shape of the pixels
+    scale: float = 1.0  # of a reduced copy, such as a pyramid's level: its width over the full one
+
+    @property
+    def spatial_axes(self) -> str:
+        return "".join(axis for axis in self.layout if axis in SPATIAL_AXES)
 
 
-def _working_dtype(dtype: np.dtype[Any], is_weighted: bool) -> np.dtype[Any]:
-    native = dtype.newbyteorder("=")
-    if native.kind not in "biuf" or native.itemsize > 8:
-        raise ValueError(f"its values are {dtype}, not integers or floats of up to 64 bits.")
-    # A blurred mask holds fractions, and wide integers are summed in float64 in any case.
-    if is_weighted or native.kind == "b" or (native.kind != "f" and native.itemsize > 2):
-        return np.promote_types(native, np.float32)
-    return native
+class Document(NamedTuple):
+    """A decoded file."""
+
+    pictures: list[Picture]
+    encode: Callable[[Sequence[Pixels]], bytes]  # the file, with other pixels in each picture
+
+
+class Header(NamedTuple):
+    """What is known of a picture before it is decoded."""
+
+    values: int
+    dtype: np.dtype[Any]
+    is_weighted: bool = False  # it has alpha or missing pixels
+
+    @property
+    def working_bytes(self) -> int:
+        """The picture's size while it is blurred."""
+        return self.values * _working_dtype(self.dtype, self.is_weighted).itemsize
+
+
+class Format(NamedTuple):
+    headers: Callable[[Path], list[Header]]
+    read: Callable[[Path, str | None], Document]  # also takes `--layout`, for stacks and arrays
+
+
+def parse_layout(text: str) -> str:
+    layout = text.upper()
+    axes = layout.replace("A", "C")
+    if not re.fullmatch("[NFCDHW]*[DHW][NFC]*", axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"--layout {text} must name each axis once, as in HWC, DHW or FCHW. D, H and W are "
+            "blurred; N (samples), F (frames) and C (channels; A if the last is alpha) are not."
+        )
+    return layout
+
+
+def with_unnamed_axes(pixels: Pixels, given: str | None) -> Picture:
+    """An array whose file does not say what its axes are."""
+    if given is None or len(given) != pixels.ndim:
+        raise ValueError(
+            f"its shape {pixels.shape} is ambiguous, and needs a --layout that names each of its "
+            f"{pixels.ndim} axes, such as HWC for an image (HWA with alpha), FHW for frames or DHW "
+            "for a volume."
+        )
+    return _renamed(Picture(pixels, given), given)
+
+
+def with_layout(picture: Picture, given: str | None, *, has_colours: bool = False) -> Picture:
+    """The user's layout wins over the file's own, and may leave out the channels of a pixel.
+
+    `has_colours` says that the last axis surely holds channels, so that a layout for volumes
+    does not mix the colours of the photos beside them.
+    """
+    if given is None:
+        return picture
+    own = picture.layout
+    names_channels = "C" in given or "A" in given
+    if len(given) == len(own) and (given[-1] in "CA" or not has_colours):
+        return _renamed(picture, given)
+    if "C" in own and not names_channels and len(given) == len(own) - 1:
+        channels = own.index("C")
+        return picture._replace(layout=f"{given[:channels]}C{given[channels:]}")
+    if len(own.replace("C", "")) <= 2:
+        return picture  # a single image among the stacks that the layout is for
+    raise ValueError(f"--layout {given} does not fit its axes, {own}.")
+
+
+def _renamed(picture: Picture, layout: str) -> Picture:
+    alpha = picture.pixels.shape[layout.index("A")] - 1 if "A" in layout else None
+    return picture._replace(layout=layout.replace("A", "C"), alpha=alpha)
+
+
+def swaps_axes(orientation: int) -> bool:
+    return _ORIENTATIONS.get(orientation, (False, ""))[0]
+
+
+def upright(pixels: Pixels, layout: str, orientation: int) -> Pixels:
+    """The pixels as a viewer shows them under this orientation."""
+    if orientation not in _ORIENTATIONS:
+        return pixels
+    swaps, reversed_axes = _ORIENTATIONS[orientation]
+    if swaps:
+        pixels = pixels.swapaxes(layout.index("H"), layout.index("W"))
+    return np.flip(pixels, [layout.index(axis) for axis in reversed_axes]).copy()
 
 
 def blur_pictures(
@@ -68,6 +172,16 @@ def _missing(picture: Picture) -> Pixels | None:
         masks.append(~np.isfinite(pixels))
     masks = [mask for mask in masks if mask.any()]
     return _as_sample(np.logical_or.reduce(masks), picture) if masks else None
+
+
+def _working_dtype(dtype: np.dtype[Any], is_weighted: bool) -> np.dtype[Any]:
+    native = dtype.newbyteorder("=")
+    if native.kind not in "biuf" or native.itemsize > 8:
+        raise ValueError(f"its values are {dtype}, not integers or floats of up to 64 bits.")
+    # A blurred mask holds fractions, and wide integers are summed in float64 in any case.
+    if is_weighted or native.kind == "b" or (native.kind != "f" and native.itemsize > 2):
+        return np.promote_types(native, np.float32)
+    return native
 
 
 def _terms(picture: Picture, missing: Pixels | None) -> list[Pixels]:

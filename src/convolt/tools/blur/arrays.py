@@ -1,10 +1,7 @@
-"""NIfTI-1 and NIfTI-2 files.
-
-The stored values are blurred, so their dtype, slope and intercept stay: a blur and a linear
-scaling commute.
-"""
+"""Arrays: NumPy's `.npy` files, and NIfTI-1 and NIfTI-2 volumes."""
 
 import gzip
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,21 +10,47 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured, unstructured_to_structured
 
-from convolt.tools.cli.images.layouts import with_layout
-from convolt.tools.cli.images.pictures import Document, Header, Picture, Pixels
+from convolt.tools.blur import pictures
+from convolt.tools.blur.pictures import Document, Format, Header, Picture, Pixels
+
+_PLAIN_LAYOUTS = {1: "W", 2: "HW"}
 
 
-def headers(path: Path) -> list[Header]:
-    image = _open(path)
+def _npy_headers(path: Path) -> list[Header]:
+    array = np.load(path, mmap_mode="r")  # reads no values, and refuses a file that lacks some
+    return [Header(array.size, array.dtype)]
+
+
+def _read_npy(path: Path, layout: str | None) -> Document:
+    array = np.load(path)
+    in_input_order = np.asfortranarray if np.isfortran(array) else np.ascontiguousarray
+    if array.dtype == bool:
+        array = array.astype(np.float32)  # a blurred mask holds fractions
+    if array.ndim in _PLAIN_LAYOUTS:
+        picture = pictures.with_layout(Picture(array, _PLAIN_LAYOUTS[array.ndim]), layout)
+    else:
+        picture = pictures.with_unnamed_axes(array, layout)
+
+    def encode(blurred: Sequence[Pixels]) -> bytes:
+        file = io.BytesIO()
+        np.save(file, in_input_order(blurred[0]))
+        return file.getvalue()
+
+    return Document([picture], encode)
+
+
+def _nifti_headers(path: Path) -> list[Header]:
+    image = _open_nifti(path)
     values, dtype = math.prod(image.shape), image.get_data_dtype()
     if dtype.names:  # RGB or RGBA
         return [Header(values * len(dtype.names), dtype[0], "A" in dtype.names)]
     return [Header(values, dtype)]
 
 
-def read(path: Path, layout: str | None) -> Document:
+def _read_nifti(path: Path, layout: str | None) -> Document:
+    """The stored values are blurred, and their slope and intercept stay: the two commute."""
     is_compressed = path.suffix.lower() == ".gz"
-    image_type = type(_open(path))
+    image_type = type(_open_nifti(path))
     # Only reading to the end verifies gzip's checksum.
     content = gzip.decompress(path.read_bytes()) if is_compressed else path.read_bytes()
     image = image_type.from_bytes(content)
@@ -50,10 +73,10 @@ def read(path: Path, layout: str | None) -> Document:
         content: bytes = result.to_bytes()
         return gzip.compress(content, compresslevel=6, mtime=0) if is_compressed else content
 
-    return Document([with_layout(picture, layout, has_colours=bool(dtype.names))], encode)
+    return Document([pictures.with_layout(picture, layout, has_colours=bool(dtype.names))], encode)
 
 
-def _open(path: Path) -> Any:
+def _open_nifti(path: Path) -> Any:
     """The image, with its voxels not yet read."""
     import nibabel
 
@@ -61,3 +84,7 @@ def _open(path: Path) -> Any:
     if not isinstance(image, nibabel.Nifti1Image):  # of which NIfTI-2 is a kind
         raise ValueError("it is a CIFTI file, whose rows are not a grid of voxels.")
     return image
+
+
+NPY = Format(_npy_headers, _read_npy)
+NIFTI = Format(_nifti_headers, _read_nifti)

@@ -1,1 +1,0 @@
-"""Reading image files, blurring what they hold, and encoding it as it came."""
