@@ -69,6 +69,20 @@ with pytest.raises(RuntimeError, match="upgrade convolt"):
     run(HIDING + script, "required")
 
 
+def test_the_insides_of_modules_are_checked_at_import():
+    script = """
+import pytest, torch
+model, init = torch.nn.Conv1d(1, 1, 1), torch.nn.Module.__init__
+torch.nn.Module.__init__ = lambda self: init(self) or vars(self).pop("_buffers") or None
+del torch.nn.Conv1d.__base__.__annotations__["_reversed_padding_repeated_twice"]
+del torch.nn.Module._call_impl
+import convolt
+with pytest.warns(UserWarning, match="_call_impl.*_buffers.*_repeated_twice.*stays on torch"):
+    assert type(convolt.accelerate(model)) is torch.nn.Conv1d
+"""
+    run(script)
+
+
 def test_inductor_imports_without_our_pass():
     script = """
 import sys, pytest, convolt

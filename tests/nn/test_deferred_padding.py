@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from convolt.nn.placeholders import Placeholders
+from convolt.nn.redirect import Placeholders
 from nn.layer_checks import assert_matches, in_float64, is_channels_last, reloaded
 
 
@@ -166,7 +166,7 @@ def test_paddings_merge_only_where_that_is_exact(mode, widths, own, merges, devi
 @pytest.mark.parametrize(
     "cls", [ReadsIt, ReturnsIt, OverwritesTheSource, PadsWithOnes, RepeatsTheCache, PadsTheWeight]
 )
-def test_other_uses_see_the_real_cells(cls, device):
+def test_other_uses_see_the_real_values(cls, device):
     model = cls().to(device)
     model.kept = None
     assert_unchanged(model, image(device))

@@ -129,19 +129,19 @@ def test_pooling_and_patches(build, rank, device):
 
 
 @pytest.mark.parametrize("padding", [0, 1])
-@pytest.mark.parametrize("route", ["eager", "ours", "compiled", "deferred"])
-def test_a_circular_layer_can_still_be_viewed(route, padding, device):
+@pytest.mark.parametrize("path", ["eager", "ours", "compiled", "deferred"])
+def test_a_circular_layer_can_still_be_viewed(path, padding, device):
     class Padded(nn.Conv2d):
         def forward(self, x):
             return super().forward(F.pad(x, (0, 0, 0, 0)))
 
-    cls = Padded if route == "deferred" else nn.Conv2d
+    cls = Padded if path == "deferred" else nn.Conv2d
     layer = cls(3, 4, 3, padding=padding, padding_mode="circular", device=device)
     x = torch.rand(2, 8, 8, 3, device=device).permute(0, 3, 1, 2)
-    with torch.no_grad(), convolt.options(vendor=route != "ours"):
+    with torch.no_grad(), convolt.options(vendor=path != "ours"):
         expected = layer(x).view(2, -1)
         convolt.accelerate(layer)
-        if route == "compiled":
+        if path == "compiled":
             torch.compiler.reset()
             layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(layer(x).view(2, -1), expected, rtol=1e-4, atol=1e-4)

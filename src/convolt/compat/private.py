@@ -167,6 +167,48 @@ else:
     ConvNd = torch.nn.Conv1d.__base__
 
 
+# The insides of modules. `convolt.nn` spells out these names where a class overrides one, or where
+# a call through this file would cost every layer host time. All are in torch 2.11, 2.13 and 2.14.
+
+CALL_METHODS = ("__call__", "_call_impl")  # what runs before `forward`
+CONV_FORWARD = "_conv_forward"
+CONV_HELPERS = (CONV_FORWARD, "_output_padding")  # what a convolution's `forward` calls
+
+_MODULE_STATE = ("_modules", "_parameters", "_buffers", *(f"_{hooks}" for hooks in _GLOBAL_HOOKS))
+
+for _name in ("_call_impl", "_compiled_call_impl", *CONV_HELPERS):
+    _required(f"torch.nn:ConvTranspose1d.{_name}")
+
+MISSING += [f"torch.nn.Module.{n}" for n in _MODULE_STATE if n not in vars(torch.nn.Module())]
+
+# By its annotation, since making a layer would draw random numbers.
+if "_reversed_padding_repeated_twice" not in ConvNd.__annotations__:
+    MISSING.append("torch.nn.Conv1d._reversed_padding_repeated_twice")
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call of the module runs anything but its class's `forward`."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or state.get("_compiled_call_impl")
+        or has_global_hooks()
+    )
+
+
+# Parts of the tracer that `torch.fx` does not export.
+if TYPE_CHECKING:
+    GraphAppendingTracer = torch.fx.proxy.GraphAppendingTracer
+    ProxyAttribute = torch.fx.proxy.Attribute
+else:
+    GraphAppendingTracer = _required("torch.fx.proxy:GraphAppendingTracer")
+    ProxyAttribute = _required("torch.fx.proxy:Attribute")
+
+
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")

@@ -1,4 +1,11 @@
-"""Layers, and the means to put them into a model that already exists."""
+"""Layers, and the means to put them into a model that already exists.
+
+- The layers: `conv`, `causal`, `deform`, `pooling` and `blur`. Convolutions go through `routing`.
+- `accelerate`, `restore` and `report`: `acceleration` and `reporting`, with the `classes` that
+  a model's modules are given.
+- Rewriting a model's own code: `redirect` catches its torch calls, and `fusion` edits the graph
+  from `tracing`. `bytecode` and `guards` say when either is safe.
+"""
 
 from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
@@ -14,8 +21,7 @@ from convolt.nn.conv import (
     ConvTranspose3d,
 )
 from convolt.nn.deform import DeformConv2d, DeformConv3d
-from convolt.nn.reporting import report
-from convolt.nn.windows import (
+from convolt.nn.pooling import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -25,6 +31,7 @@ from convolt.nn.windows import (
     MaxPool3d,
     Unfold,
 )
+from convolt.nn.reporting import report
 
 __all__ = [
     "AvgPool1d",

@@ -1,29 +1,29 @@
-"""Moves an existing model onto our operators, and back."""
+"""Moves an existing model onto our operators, and back, by changing the classes of its modules."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
 from convolt.compat import private
 from convolt.core.devices import check_precision
-from convolt.nn.classes import (
-    accelerated_class,
-    can_accelerate,
-    change_class,
-    check_model,
-    fused_class,
-    is_convolution,
-    is_parent,
-    is_wrapper,
-    original_class,
-)
-from convolt.nn.layer_calls import PRECISION, PRECISIONS
-from convolt.nn.routing import CHANNELS_LAST
-from convolt.nn.type_checks import compared_modules
+from convolt.nn import classes
+from convolt.nn.bytecode import names_near_type_checks
+from convolt.nn.classes import can_accelerate, original_class
+from convolt.nn.routing import CHANNELS_LAST, PRECISION, PRECISIONS
 
 Model = TypeVar("Model", bound=Module)
+_Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another there
+
+_COLLECTIONS = (tuple, list, set, frozenset, dict)
+_WRAPPED_METHODS = ("forward", private.CONV_FORWARD)
+_DEPTH = 16  # a hook takes about three steps, and its state may lead on to those of all others
 
 
 def accelerate(
@@ -48,7 +48,7 @@ def accelerate(
     for name, flag in (("channels_last", channels_last), ("fuse", fuse)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name}={flag!r} is not a bool; pass True or False.")
-    convolutions = [layer for layer in layers if is_convolution(layer) and not layer.transposed]
+    convolutions = [each for each in layers if classes.is_convolution(each) and not each.transposed]
     if precision is not None:
         _check_precision(precision, convolutions)
 
@@ -59,15 +59,13 @@ def accelerate(
     compared = compared_modules(model)
     for module in model.modules():
         if id(module) in compared:
-            change_class(module, original_class)
-        elif can_accelerate(type(module)):
-            change_class(module, accelerated_class)
-        elif is_wrapper(module):
-            change_class(module, lambda cls: accelerated_class(original_class(cls)))
-        elif fuse and is_parent(module):
-            change_class(module, lambda cls: fused_class(original_class(cls)))
+            _change_class(module)
+        elif can_accelerate(type(module)) or classes.is_wrapper(module):
+            _change_class(module, classes.accelerated_class)
+        elif fuse and classes.is_parent(module):
+            _change_class(module, classes.fused_class)
         else:
-            change_class(module, original_class)
+            _change_class(module)
     _mark(layers, PRECISION, None)
     _mark(convolutions, PRECISION, precision)
     _mark(layers, CHANNELS_LAST, channels_last)
@@ -78,10 +76,18 @@ def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. What it has learnt since is kept."""
     layers = _layers(model)
     for module in model.modules():
-        change_class(module, original_class)
+        _change_class(module)
     for option in (PRECISION, CHANNELS_LAST):
         _mark(layers, option, None)
     return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"model is a {type(model).__name__}, not a torch.nn.Module; if it holds modules, "
+            "as a pipeline does, pass each of them."
+        )
 
 
 def _layers(model: Module) -> list[Module]:
@@ -104,3 +110,97 @@ def _mark(layers: Sequence[Module], option: str, value: object) -> None:
             setattr(layer, option, value)
         else:
             vars(layer).pop(option, None)
+
+
+def compared_modules(model: Module) -> set[int]:
+    """The ids of the modules whose exact class the code of a module that holds them asks for.
+
+    Given a subclass, a test such as `type(m) == nn.MaxPool2d` would silently take its other branch.
+    """
+    originals = {original_class(type(module)) for module in model.modules()}
+    named = {cls: names_near_type_checks(cls) for cls in originals}
+    compared: set[int] = set()
+    for module in model.modules():
+        values, names = named[original_class(type(module))]
+        values = [*values, *(inspect.getattr_static(module, name, None) for name in names)]
+        entries = (each for v in values for each in (v if type(v) in _COLLECTIONS else [v]))
+        if asked := {each for each in entries if isinstance(each, type)}:
+            compared |= {id(m) for m in module.modules() if original_class(type(m)) in asked}
+    return compared
+
+
+def _change_class(module: Module, derive: Callable[[Any], Any] = lambda original: original) -> None:
+    """Give the module the class that `derive` makes of its original one."""
+    old = parametrize.type_before_parametrizations(module)
+    new = derive(original_class(old))
+    if new is old:
+        return
+    if parametrize.is_parametrized(module):
+        # Torch keeps parametrized tensors as properties of a class of its own, and expects that
+        # class to stay outermost. Deep copies of the module share it, so it is copied, not edited.
+        outer = type(module)
+        new = type(outer.__name__, (new,), dict(vars(outer)))
+    module.__class__ = new
+    _rebind(module, old, new)
+    # In torch 2.11, compiled code checks a module's class again only once its `__dict__` changes.
+    vars(module)["training"] = vars(module).pop("training")
+
+
+# Offloading hooks keep the bound `forward` that a module had, and set one that calls it. A new
+# class does not reach the kept one, so it is found and replaced wherever it is held.
+
+
+def _rebind(module: Module, old: type[Module], new: type[Module]) -> None:
+    for name in _WRAPPED_METHODS:
+        before, after = getattr(old, name, None), getattr(new, name, None)
+        if name in vars(module) and before is not after and after is not None:
+            for put in list(_holders(module, before)):
+                put(MethodType(after, module))
+
+
+def is_hidden(module: Module) -> bool:
+    """Whether an attribute takes a method's place, and does not seem to call it."""
+    names = [name for name in _WRAPPED_METHODS if name in vars(module)]
+    return not all(any(_holders(module, getattr(type(module), name, None))) for name in names)
+
+
+def _holders(module: Module, function: object) -> Iterator[Callable[[Any], None]]:
+    """A setter for each place, within reach of the module's attributes, of its bound `function`."""
+    places, seen = _attributes(module), set[int]()
+    for _ in range(_DEPTH):
+        inner: list[_Place] = []
+        for value, put in places:
+            is_own = isinstance(value, MethodType) and value.__self__ is module
+            if is_own and value.__func__ is function:
+                yield put
+            elif id(value) not in seen:
+                seen.add(id(value))
+                inner += _places_in(value)
+        places = inner
+
+
+def _places_in(value: Any) -> list[_Place]:
+    if isinstance(value, (Module, Tensor, ModuleType, type)):
+        return []
+    if type(value) is MethodType:
+        return _places_in(value.__func__) + _places_in(value.__self__)
+    places = _attributes(value)
+    if type(value) is FunctionType:
+        for cell in value.__closure__ or ():
+            if cell != CellType():  # an empty one has no contents to read
+                put = functools.partial(setattr, cell, "cell_contents")
+                places.append((cell.cell_contents, put))
+    elif type(value) is functools.partial:
+        places.append((value.func, functools.partial(_set_function, value)))
+    return places
+
+
+def _attributes(value: object) -> list[_Place]:
+    state = getattr(value, "__dict__", None)
+    if type(state) is not dict:
+        return []
+    return [(each, functools.partial(state.__setitem__, name)) for name, each in state.items()]
+
+
+def _set_function(partial: Any, function: Any) -> None:
+    partial.__setstate__((function, partial.args, partial.keywords, vars(partial)))

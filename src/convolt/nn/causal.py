@@ -10,19 +10,15 @@ import inspect
 import torch
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.core import arguments
-from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis, check_alike
+from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.dispatch import any_subclass, autocast_dtype
+from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
 from convolt.nn.conv import CALL, Conv1d, Conv3d, _Conv
-from convolt.nn.eager import is_watched
-from convolt.nn.layer_calls import (
-    Call,
-    convolve_batch,
-    lies_channels_last,
-    result_is_channels_last,
-)
-from convolt.nn.stock_code import read_call
+from convolt.nn.guards import read_call
+from convolt.nn.routing import Call, convolve_batch, result_is_channels_last
 
 
 class _Stream:
@@ -76,7 +72,7 @@ class _CausalConv(_Conv):
             frames that later windows need, or None until the stream has had a frame.
         """
         # Hooks may compute or load the weights. Any other `forward` may itself be the caller.
-        if is_watched(self) and self._leads_to_own_forward():
+        if private.is_hooked(self) and self._leads_to_own_forward():
             stream = _Stream(state)
             output = self(input, _stream=stream)
             if stream.has_run:  # or a wrapper has dropped the keyword
@@ -110,7 +106,7 @@ class _CausalConv(_Conv):
         window = max(span[0], stride[0])
         held = window - 1 if state is None else state.shape[2]
         windows = (held + size[0] - window) // stride[0] + 1
-        channels_last = lies_channels_last(input)
+        channels_last = lies_last(input)
 
         if windows == 0:
             others = [
@@ -142,9 +138,6 @@ class _CausalConv(_Conv):
             return output, None
         needed = held + size[0] - windows * stride[0]
         return output, _last_frames(input, state, needed, modes[0], channels_last)
-
-    def _span(self) -> Ints:
-        return tuple([self.dilation[a] * (self.kernel_size[a] - 1) + 1 for a in range(self._rank)])
 
     def _check_step(self, input: Tensor, state: Tensor | None, time_mode: str) -> None:
         if time_mode not in ("zeros", "replicate"):
@@ -211,4 +204,4 @@ class CausalConv3d(_CausalConv, Conv3d):
 
 
 for _cls in (CausalConv1d, CausalConv3d):
-    setattr(_cls, CALL, read_call(_cls, "_conv_forward"))
+    setattr(_cls, CALL, read_call(_cls, private.CONV_FORWARD))

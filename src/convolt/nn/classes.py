@@ -1,54 +1,44 @@
-"""The classes that accelerated layers take on.
+"""The classes that the modules of an accelerated model take on.
 
 A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
 and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
-layer computes with its own weights. The same goes for a convolution's wrapper, and for a parent
-whose children are fused.
+layer computes with its own weights. The same goes for a wrapper, which pads for a convolution, and
+for a parent, whose children are fused.
 """
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeGuard
 
-import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from convolt.compat import private
-from convolt.nn import conv, deform, windows
+from convolt.compat.private import is_hooked, traced_only_inline
+from convolt.core.dispatch import any_subclass, in_foreign_mode
+from convolt.nn import conv, deform, pooling
+from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
 from convolt.nn.fusion import fused_forward
-from convolt.nn.held_methods import rebind
-from convolt.nn.own_forwards import subclass_forward, with_own_code, wrapper_forward
-from convolt.nn.plain_code import Reading, attribute_values, read_forward
-from convolt.nn.roles import PARENTS
-from convolt.nn.stand_ins import REPLACED, stand_in
+from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
+from convolt.nn.redirect import DeferPadding, RedirectConvolutions
+from convolt.nn.routing import SHARED_DTYPES
+from convolt.nn.tracing import PARENTS
 
-_CONVOLUTIONS: dict[type[Module], type[Module]] = {
-    torch.nn.Conv1d: conv.Conv1d,
-    torch.nn.Conv2d: conv.Conv2d,
-    torch.nn.Conv3d: conv.Conv3d,
-    torch.nn.ConvTranspose1d: conv.ConvTranspose1d,
-    torch.nn.ConvTranspose2d: conv.ConvTranspose2d,
-    torch.nn.ConvTranspose3d: conv.ConvTranspose3d,
+REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
+
+# Our layer for each of torch's, which is its last base.
+_REPLACEMENTS: dict[type[Module], type[Module]] = {
+    ours.__bases__[-1]: ours for ours in (*conv.LAYERS, *pooling.LAYERS)
 }
-_REPLACEMENTS = _CONVOLUTIONS | {
-    torch.nn.MaxPool1d: windows.MaxPool1d,
-    torch.nn.MaxPool2d: windows.MaxPool2d,
-    torch.nn.MaxPool3d: windows.MaxPool3d,
-    torch.nn.AvgPool1d: windows.AvgPool1d,
-    torch.nn.AvgPool2d: windows.AvgPool2d,
-    torch.nn.AvgPool3d: windows.AvgPool3d,
-    torch.nn.Fold: windows.Fold,
-    torch.nn.Unfold: windows.Unfold,
-}
-# Made now, so that a method which is patched for a while is not taken for patched for good.
-_STAND_INS = {base: stand_in(base, ours) for base, ours in _REPLACEMENTS.items()}
-_TORCH_LAYERS = tuple(_REPLACEMENTS)
+_CONVOLUTIONS = tuple(ours.__bases__[-1] for ours in conv.LAYERS)
 _OUR_LAYERS = (*_REPLACEMENTS.values(), deform.DeformConv2d, deform.DeformConv3d)
+_LAYERS = (*_REPLACEMENTS, *_OUR_LAYERS)
 
 # A subclass that overrides none of these computes what torch's layer does.
-_COMPUTING_METHODS = ("forward", "_conv_forward", "_output_padding")
-
+_COMPUTING_METHODS = ("forward", *private.CONV_HELPERS)
+# A model's own class that overrides one of these is left as it is.
 _MACHINERY = ("__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__")
 
 _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
@@ -56,25 +46,20 @@ _FUSED: dict[type[Module], type[Module]] = {}  # by original class
 _ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated or fused class
 
 
+# Which modules get a class
+
+
 def can_accelerate(cls: type[Module]) -> bool:
-    return issubclass(cls, _TORCH_LAYERS + _OUR_LAYERS) or deform.torchvision_base(cls) is not None
+    return issubclass(cls, _LAYERS) or deform.torchvision_base(cls) is not None
 
 
 def is_accelerated(cls: type[Module]) -> bool:
-    """Whether a layer's class is ours, was made by `accelerated_class`, or extends such a one."""
+    """Whether a layer's class is ours, was made by `accelerated_class`, or extends such a class."""
     return issubclass(cls, (*_OUR_LAYERS, *_ORIGINALS))
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(
-            f"model is a {type(model).__name__}, not a torch.nn.Module; if it holds modules, "
-            "as a pipeline does, pass each of them."
-        )
-
-
 def is_convolution(module: object) -> TypeGuard[private.ConvNd]:
-    return isinstance(module, tuple(_CONVOLUTIONS))
+    return isinstance(module, _CONVOLUTIONS)
 
 
 def is_wrapper(module: Module) -> bool:
@@ -82,18 +67,36 @@ def is_wrapper(module: Module) -> bool:
     children = list(module._modules.values())
     if len(children) != 1 or not is_convolution(children[0]) or children[0].transposed:
         return False
-    reading = _read(module)
-    return reading is not None and reading.pads
+    summary = _summary_of(module)
+    return summary is not None and summary.pads
 
 
 def is_parent(module: Module) -> bool:
     """Whether the module's `forward` can be traced, and may hold something to fuse."""
     if not any(map(is_convolution, module.modules())):
         return False
-    reading = _read(module)
-    if reading is None or not reading.traceable:
+    summary = _summary_of(module)
+    if summary is None or not summary.traceable:
         return False
-    return reading.adds or any(map(is_convolution, module.children()))
+    return summary.adds or any(map(is_convolution, module.children()))
+
+
+def _summary_of(module: Module) -> Summary | None:
+    cls: Any = original_class(parametrize.type_before_parametrizations(module))
+    summary = read_forward(cls) if _can_derive(cls) else None
+    return None if summary is None or attribute_values(module, summary) is None else summary
+
+
+def _can_derive(cls: Any) -> bool:
+    """Whether a subclass of a model's own class would be made, called and copied as it is."""
+    return (
+        not can_accelerate(cls)
+        and not any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
+        and all(getattr(cls, name) is getattr(Module, name) for name in _MACHINERY)
+    )
+
+
+# Deriving the classes
 
 
 def accelerated_class(original: type[Module]) -> type[Module]:
@@ -119,65 +122,21 @@ def original_class(cls: type[Module]) -> type[Module]:
     return _ORIGINALS.get(cls, cls)
 
 
-def change_class(layer: Module, convert: Callable[[type[Module]], type[Module]]) -> None:
-    """Replace the layer's class by `convert` of it."""
-    old = parametrize.type_before_parametrizations(layer)
-    new = convert(old)
-    if new is old:
-        return
-    if parametrize.is_parametrized(layer):
-        # Torch keeps parametrized tensors as properties of a class of its own, and expects that
-        # class to stay outermost. Deep copies of the layer share it, so it is copied, not edited.
-        outer = type(layer)
-        new = type(outer.__name__, (new,), dict(vars(outer)))
-    layer.__class__ = new
-    rebind(layer, old, new)
-    # In torch 2.11, compiled code checks a layer's class again only once its `__dict__` changes.
-    vars(layer)["training"] = vars(layer).pop("training")
+def _new_accelerated(original: type[Module]) -> Module:
+    """An empty accelerated layer. Stored pickles call this: its name and argument are fixed."""
+    cls = accelerated_class(original)
+    return cls.__new__(cls)
 
 
-def _has_own_forward(cls: type[Module]) -> bool:
-    """Whether the class computes with code that is not torch's."""
-    base = next(base for base in cls.__mro__ if base in _TORCH_LAYERS)
-    return any(
-        getattr(cls, name, None) is not getattr(base, name, None) for name in _COMPUTING_METHODS
-    )
-
-
-def _read(module: Module) -> Reading | None:
-    cls: Any = original_class(parametrize.type_before_parametrizations(module))
-    reading = read_forward(cls) if _can_derive(cls) else None
-    return None if reading is None or attribute_values(module, reading) is None else reading
-
-
-def _can_derive(cls: Any) -> bool:
-    """Whether a subclass of a model's own class would be made, called and copied as it is."""
-    return (
-        not can_accelerate(cls)
-        and not any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
-        and all(getattr(cls, name) is getattr(Module, name) for name in _MACHINERY)
-    )
-
-
-def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:
-    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle could not find the derived class by name.
-        return new, (original,), self.__getstate__()
-
-    return {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
-
-
-def _with_forward(
-    original: type[Module], forward: Callable[..., Any], new: Callable[[type[Module]], Module]
-) -> type[Module]:
-    # `torch.fx` and some libraries read the arguments' names.
-    forward = functools.wraps(original.forward)(with_own_code(forward, original))
-    return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
+def _new_fused(original: type[Module]) -> Module:
+    """An empty fused parent. Stored pickles call this: its name and argument are fixed."""
+    cls = fused_class(original)
+    return cls.__new__(cls)
 
 
 def _derive(original: type[Module]) -> type[Module]:
     if not can_accelerate(original):
-        return _with_forward(original, wrapper_forward(original), _new_accelerated)
+        return _with_forward(original, _wrapper_forward(original), _new_accelerated)
 
     namespace = _namespace(_new_accelerated, original)
     bases: tuple[type[Module], ...]
@@ -185,15 +144,14 @@ def _derive(original: type[Module]) -> type[Module]:
     if base is None:
         base = next(base for base in original.__mro__ if base in _REPLACEMENTS)
     elif base not in _STAND_INS:
-        _STAND_INS[base] = stand_in(base, deform.replacement_for(base))
+        _STAND_INS[base] = _stand_in(base, deform.replacement_for(base))
     replacement = _STAND_INS[base]
     if original is base:
         bases = (replacement,)
-    elif base in _CONVOLUTIONS and _has_own_forward(original):
+    elif base in _CONVOLUTIONS and _has_own_forward(original, base):
         bases = (original,)
-        namespace["forward"] = with_own_code(
-            subclass_forward(original, getattr(replacement, REPLACED)), original
-        )
+        forward = _subclass_forward(original, getattr(replacement, REPLACED))
+        namespace["forward"] = _with_own_code(forward, original)
     else:  # the replacement also serves any `super().forward`
         bases = (original, replacement)
 
@@ -205,13 +163,130 @@ def _derive(original: type[Module]) -> type[Module]:
     return type(original.__name__, bases, namespace)
 
 
-def _new_accelerated(original: type[Module]) -> Module:
-    """An empty accelerated layer. Stored pickles call this: its name and argument are fixed."""
-    cls = accelerated_class(original)
-    return cls.__new__(cls)
+def _has_own_forward(cls: type[Module], base: type[Module]) -> bool:
+    return any(getattr(cls, n, None) is not getattr(base, n, None) for n in _COMPUTING_METHODS)
 
 
-def _new_fused(original: type[Module]) -> Module:
-    """An empty fused parent. Stored pickles call this: its name and argument are fixed."""
-    cls = fused_class(original)
-    return cls.__new__(cls)
+def _with_forward(
+    original: type[Module], forward: Callable[..., Any], new: Callable[[type[Module]], Module]
+) -> type[Module]:
+    # `torch.fx` and some libraries read the arguments' names.
+    forward = functools.wraps(original.forward)(_with_own_code(forward, original))
+    return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
+
+
+def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:
+    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle could not find the derived class by name.
+        return new, (original,), self.__getstate__()
+
+    return {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
+
+
+def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
+    """`torch.compile` allows each code object only a few graphs, so classes must not share one."""
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    return forward
+
+
+# Their methods
+
+
+def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
+    """A subclass of our layer, `replacement`, that falls back on the library's own, `base`."""
+    name = "forward" if replacement.forward is not base.forward else private.CONV_FORWARD
+    ours, theirs = getattr(replacement, name), read_stock(base, name)
+    # A hook may wrap our method on the layer, so the one that it replaces is looked up on `base`.
+    replaced = Stock(theirs.methods[1:], ((base, *theirs.methods[0]), *theirs.bindings))
+
+    def applies(layer: Module, input: Any) -> bool:
+        return (
+            isinstance(layer, replacement)  # after `restore`, a hook may still hold our method
+            and replaced.is_intact(layer)
+            and not in_foreign_mode()
+            and (not isinstance(input, Tensor) or input.dtype in SHARED_DTYPES)
+        )
+
+    @traced_only_inline
+    def by_original(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        # A subclass of weight may not even have its true shape, so only torch's code can take it.
+        with RedirectConvolutions(self) if applies(self, input) else nullcontext():
+            return getattr(base, name)(self, input, *args, **kwargs)
+
+    @traced_only_inline
+    def _conv_forward(self: Module, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+        if applies(self, input) and not any_subclass(input, weight, bias):
+            return ours(self, input, weight, bias)
+        return by_original(self, input, weight, bias)
+
+    @traced_only_inline
+    def run(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = self._parameters  # without any, our function serves subclasses as torch's does
+        if applies(self, input) and not (weights and any_subclass(input, *args, *weights.values())):
+            return ours(self, input, *args, **kwargs)
+        return by_original(self, input, *args, **kwargs)
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs)  # a frame to start from, if the layer is compiled alone
+
+    method = functools.wraps(ours)(
+        _with_own_code(forward, base) if name == "forward" else _conv_forward
+    )
+    namespace = {"__module__": __name__, name: method, REPLACED: replaced}
+    if call := getattr(replacement, conv.CALL, None):
+        methods = {**dict(call.methods), name: method, **dict(replaced.methods)}
+        namespace[conv.CALL] = Stock(tuple(methods.items()), replaced.bindings)
+    return type(base.__name__, (replacement,), namespace)
+
+
+def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any]:
+    """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if in_foreign_mode():
+            return original.forward(self, *args, **kwargs)
+        # A patch of torch's code would be shown the placeholder.
+        defers = is_eager() and all_hold(stock.bindings)
+        defers = defers and _may_defer(self, original, (*args, *kwargs.values()), False)
+        # Not `super()`: a lazy layer has changed class by the time that its first call gets here.
+        with DeferPadding(self) if defers else RedirectConvolutions(self):
+            return original.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
+    """Runs a wrapper's `forward` with its padding deferred, where that is safe."""
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if is_eager() and len(self._modules) == 1:
+            layer: Any = next(iter(self._modules.values()))
+            if (
+                conv.is_plain_convolution(layer)
+                and not is_hooked(layer)  # a hook would be shown the placeholder
+                and _may_defer(self, original, (*args, *kwargs.values()), True)
+            ):
+                with DeferPadding(layer):
+                    return original.forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _may_defer(
+    module: Module, original: Any, arguments: tuple[Any, ...], trusts_children: bool
+) -> bool:
+    """Whether the call pads, and nothing in it can read a placeholder behind the mode's back."""
+    summary = read_forward(original)
+    if summary is None or not summary.pads or not is_inference(module, arguments):
+        return False
+    values = attribute_values(module, summary)
+    return (
+        values is not None
+        and (trusts_children or Module not in values)
+        and plain_value(arguments) is not FOREIGN
+    )
+
+
+# Made now, so that a method which is patched for a while is not taken for patched for good.
+_STAND_INS = {base: _stand_in(base, ours) for base, ours in _REPLACEMENTS.items()}

@@ -11,15 +11,14 @@ from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments
 from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis
-from convolt.nn.layer_calls import Call
+from convolt.nn.guards import read_call
 from convolt.nn.redirect import convolve_or_hand_over
-from convolt.nn.routing import convolve, wants_channels_last
-from convolt.nn.stock_code import read_call
+from convolt.nn.routing import Call, convolve, wants_channels_last
 
 CALL = "_convolt_call"  # of a layer's class: the `Stock` that a call of the layer runs
 
 
-class _Layer(private.ConvNd):
+class _ConvBase(private.ConvNd):
     """What all six layers share. It holds torch's attributes and no others.
 
     That lets an instance of torch's layer take on the class, and a later release open its pickle.
@@ -33,11 +32,10 @@ class _Layer(private.ConvNd):
         self,
         in_channels: int,
         out_channels: int,
-        *,
         kernel_size: PerAxis,
         stride: PerAxis,
-        dilation: PerAxis,
         padding: Padding,
+        dilation: PerAxis,
         padding_mode: PaddingMode,
         **others: Any,
     ) -> None:
@@ -60,8 +58,12 @@ class _Layer(private.ConvNd):
         if not torch_takes_it:
             self._reversed_padding_repeated_twice = []
 
+    def _span(self) -> Ints:
+        """The extent of the dilated kernel."""
+        return tuple([self.dilation[a] * (self.kernel_size[a] - 1) + 1 for a in range(self._rank)])
 
-class _Conv(_Layer):
+
+class _Conv(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -76,18 +78,9 @@ class _Conv(_Layer):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        window = (kernel_size, stride, padding, dilation, padding_mode)
         super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            groups=groups,
-            bias=bias,
-            padding_mode=padding_mode,
-            device=device,
-            dtype=dtype,
+            in_channels, out_channels, *window, groups=groups, bias=bias, device=device, dtype=dtype
         )
 
     @traced_only_inline
@@ -102,7 +95,7 @@ class _Conv(_Layer):
         return Call(input, weight, bias, self.stride, padding, self.dilation, self.groups, mode)
 
 
-class _ConvTranspose(_Layer):
+class _ConvTranspose(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -118,26 +111,16 @@ class _ConvTranspose(_Layer):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size=kernel_size,
-            stride=stride,
-            padding=padding,
-            output_padding=arguments.integers("output_padding", output_padding, self._rank, 0),
-            groups=groups,
-            bias=bias,
-            dilation=dilation,
-            padding_mode=padding_mode,
-            device=device,
-            dtype=dtype,
-        )
+        added = arguments.integers("output_padding", output_padding, self._rank, 0)
+        window = (kernel_size, stride, padding, dilation, padding_mode)
+        others: dict[str, Any] = {"groups": groups, "bias": bias, "device": device, "dtype": dtype}
+        super().__init__(in_channels, out_channels, *window, output_padding=added, **others)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`output_size`, a whole shape or its spatial part, overrides `output_padding`."""
         added = self.output_padding
         if output_size is not None:
-            added = self._cells_to_add(input, output_size)
+            added = self._output_padding_for(input, output_size)
         return convolve(
             self._rank,
             True,
@@ -153,8 +136,7 @@ class _ConvTranspose(_Layer):
             padding_mode=self.padding_mode,
         )
 
-    def _cells_to_add(self, input: Tensor, output_size: Sequence[int]) -> Ints:
-        """The output padding that gives `output_size`."""
+    def _output_padding_for(self, input: Tensor, output_size: Sequence[int]) -> Ints:
         rank, stride = self._rank, self.stride
         if len(output_size) not in (rank, input.dim()) or input.dim() <= rank:
             raise ValueError(
@@ -166,7 +148,7 @@ class _ConvTranspose(_Layer):
             least = most = [size[a] * stride[a] for a in axes]
         else:
             before, after = arguments.fixed_padding(self.padding, rank)
-            span = [self.dilation[a] * (self.kernel_size[a] - 1) + 1 for a in axes]
+            span = self._span()
             least = [(size[a] - 1) * stride[a] + span[a] - before[a] - after[a] for a in axes]
             most = [least[a] + stride[a] - 1 for a in axes]
         if not all(least[a] <= wanted[a] <= most[a] for a in axes):
@@ -213,10 +195,11 @@ class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     _rank = 3
 
 
-for _cls in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d):
+LAYERS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
+for _cls in LAYERS:
     setattr(_cls, CALL, read_call(_cls))
 
 
 def is_plain_convolution(layer: Module) -> bool:
     """Whether a call of the layer is one convolution of ours, with no subclass's code or patch."""
-    return isinstance(layer, _Layer) and bool(getattr(layer, CALL).is_intact(layer))
+    return isinstance(layer, _ConvBase) and bool(getattr(layer, CALL).is_intact(layer))

@@ -18,7 +18,7 @@ from convolt.nn.routing import wants_channels_last
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")
 
 
-def _widened(tensor: Tensor | None) -> Any:
+def _at_least_float32(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -121,6 +121,6 @@ def replacement_for(base: type[Module]) -> type[Module]:
         if not (private.autocast_enabled() and torch.is_autocast_enabled(kind)):
             return _deform(self, input, offset, mask, False)
         with torch.autocast(kind, enabled=False):
-            return _deform(self, input, offset, mask, False, _widened).to(input.dtype)
+            return _deform(self, input, offset, mask, False, _at_least_float32).to(input.dtype)
 
     return type(base.__name__, (base,), {"__module__": __name__, "forward": forward})

@@ -1,97 +1,212 @@
 """Runs a convolution, and the batch norm, addition and activation that follow it, as one call.
 
 The children are left as they are. Their parent runs a rewritten graph of its `forward`. No call
-moves: where both terms of a sum come from convolutions, the later one adds the earlier's result.
+moves: where both terms of an addition come from convolutions, the later one adds the earlier's.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.nn import Module
+from torch.nn import Module, functional
 
-from convolt.nn.eager import is_inference, is_plain_tensor
-from convolt.nn.fused_calls import run_fused, run_fused_sum
-from convolt.nn.outlines import CAPACITY, Part, joined, survey
-from convolt.nn.roles import SKIPPED, read_sum, role_of
-from convolt.nn.stock_code import all_hold
+from convolt.convolution.call import is_like_result, layer_conv_transpose
+from convolt.core.dispatch import PLAIN_TYPES, is_subclass
+from convolt.core.dtypes import FLOATS
+from convolt.core.epilogue import Norm
+from convolt.core.views import lies_last
+from convolt.nn import tracing
+from convolt.nn.guards import all_hold, is_inference
+from convolt.nn.routing import (
+    Call,
+    convolve_batch,
+    is_batch,
+    result_is_channels_last,
+    wants_channels_last,
+)
+from convolt.nn.tracing import SKIPPED, Trace, collect_traces, role_of
 
-Forward = Callable[..., Any]
-
-_FORWARDS: dict[tuple[Part, ...], Forward | None] = {}
+_PLAIN_TYPES = frozenset(PLAIN_TYPES)
 
 
-def fused_forward(original: Any) -> Forward:
+def fused_forward(original: Any) -> Callable[..., Any]:
+    """The `forward` of the subclass that takes the place of a parent's class, `original`."""
+
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
             not (self.training or kwargs)
             and is_inference(self, args)
-            and all(map(is_plain_tensor, args))
+            and _PLAIN_TYPES.issuperset(map(type, args))
             and all_hold(SKIPPED)
         ):
             modules: list[Module] = []
-            parts: list[Part] = []
-            survey(self, original, len(args), modules, parts)
-            if rewritten := _look_up(tuple(parts), len(args)):
+            traces: list[Trace | None] = []
+            collect_traces(self, original, len(args), modules, traces)
+            if rewritten := _rewrite(tuple(traces), len(args)):
                 return rewritten(*modules, *args)
         return original.forward(self, *args, **kwargs)
 
     return forward
 
 
-def _look_up(parts: tuple[Part, ...], inputs: int) -> Forward | None:
-    try:
-        return _FORWARDS[parts]
-    except KeyError:
-        pass
-    graph = joined(parts, inputs)
+@functools.lru_cache(maxsize=tracing.CAPACITY)
+def _rewrite(traces: tuple[Trace | None, ...], inputs: int) -> Callable[..., Any] | None:
+    """None if there is nothing to fuse."""
+    graph = tracing.join_traces(traces, inputs)
     fused = [_fuse(graph, n) for n in list(graph.nodes) if role_of(n).kind == "convolution"]
-    forward = GraphModule(Module(), graph).forward if any(fused) else None
-    if len(_FORWARDS) >= CAPACITY:
-        _FORWARDS.clear()
-    _FORWARDS[parts] = forward
-    return forward
+    return GraphModule(Module(), graph).forward if any(fused) else None
 
 
 def _fuse(graph: Graph, node: Node) -> bool:
-    """Merge the steps after a convolution into its call, and say whether there were any."""
-    steps = [node]
+    """Merge the nodes after a convolution into its call, and say whether there were any."""
+    chain = [node]
     norm: tuple[Any, ...] = (None, None)  # its parent and its name
     added: tuple[Any, ...] = ()
     activation = None
-    while len(steps[-1].users) == 1 and activation is None:
-        (user,) = steps[-1].users
+    while len(chain[-1].users) == 1 and activation is None:
+        (user,) = chain[-1].users
         kind, detail = role_of(user)
-        if kind == "norm" and len(steps) == 1 and detail == role_of(node).detail:
+        if kind == "norm" and len(chain) == 1 and detail == role_of(node).detail:
             norm = user.args[:2]
         elif kind == "activation":
             activation = detail
-        elif added or not (added := _addition(steps, user)):
+        elif added or not (added := _addition_arguments(chain, user)):
             break
-        steps.append(user)
-    if len(steps) == 1:
+        chain.append(user)
+    if len(chain) == 1:
         return False
-    # The call stays where the convolution was, since a later step may overwrite its input.
-    node.target = run_fused_sum if added else run_fused
+    # The call stays where the convolution was, since a later node may overwrite its input.
+    node.target = _fused_conv_add if added else _fused_conv
     node.args = (*node.args, *norm, activation, *added)
-    steps[-1].replace_all_uses_with(node)
-    for step in reversed(steps[1:]):
-        graph.erase_node(step)
+    chain[-1].replace_all_uses_with(node)
+    for each in reversed(chain[1:]):
+        graph.erase_node(each)
     return True
 
 
-def _addition(steps: list[Node], user: Node) -> tuple[Any, ...]:
-    """The last arguments of `run_fused_sum`, if `user` is a sum that the call can take over."""
-    found = read_sum(user)
-    # A step in between might compute the other term, or change it.
-    if found is None or [step.next for step in steps] != [*steps[1:], user]:
+def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
+    """The last arguments of `_fused_conv_add`, if the call can take over `user`, an addition."""
+    found = tracing.read_addition(user)
+    # A node in between might compute the other term, or change it.
+    if found is None or [each.next for each in chain] != [*chain[1:], user]:
         return ()
-    is_left = found.left is steps[-1]
+    is_left = found.left is chain[-1]
     other = found.right if is_left else found.left
-    if other is steps[-1]:
+    if other is chain[-1]:
         return ()
     # The call writes a new tensor, so nothing else may know the one that the code overwrites.
     is_private = role_of(other).kind == "convolution" and len(other.users) == 1
     if found.in_place and not (is_left or is_private):
         return ()
     return other, not is_left, found.in_place
+
+
+# The calls in a rewritten graph. Each names a child by its parent and its key there.
+
+
+def _fused_conv(
+    parent: Any,
+    name: str,
+    input: Tensor,
+    norm_parent: Any,
+    norm_name: str | None,
+    activation: str | None,
+) -> Any:
+    """`activation(norm(layer(input)))`."""
+    layer, module = parent._modules[name], _child(norm_parent, norm_name)
+    norm = _norm_terms(module, layer)
+    if not _can_fuse(layer, input) or (norm is None and module is not None):
+        return _activated(layer(input) if module is None else module(layer(input)), activation)
+    if not layer.transposed:
+        return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
+    return layer_conv_transpose(
+        input,
+        layer._parameters["weight"],
+        layer._parameters["bias"],
+        layer.stride,
+        layer.padding,
+        layer.output_padding,
+        layer.groups,
+        layer.dilation,
+        padding_mode=layer.padding_mode,
+        channels_last=wants_channels_last(layer),
+        norm=norm,
+        activation=activation,
+    )
+
+
+def _fused_conv_add(
+    parent: Any,
+    name: str,
+    input: Tensor,
+    norm_parent: Any,
+    norm_name: str | None,
+    activation: str | None,
+    other: Any,
+    other_is_left: bool,
+    in_place: bool,
+) -> Any:
+    """`activation(norm(layer(input)) + other)`."""
+    layer, module = parent._modules[name], _child(norm_parent, norm_name)
+    norm = _norm_terms(module, layer)
+    if _can_fuse(layer, input) and not layer.transposed and (module is None or norm is not None):
+        call, channels_last = _call(layer, input)
+        if is_like_result(other, *call, channels_last):
+            return convolve_batch(
+                layer, call, channels_last, norm=norm, residual=other, activation=activation
+            )
+    # Torch broadcasts, promotes and picks a memory order by rules of its own.
+    output = _fused_conv(parent, name, input, norm_parent, norm_name, None)
+    add: Any = operator.iadd if in_place else operator.add
+    return _activated(add(other, output) if other_is_left else add(output, other), activation)
+
+
+def _can_fuse(layer: Any, input: Tensor) -> bool:
+    # Without a batch axis, a norm would take another axis for the channels.
+    if is_subclass(input) or not is_batch(input, layer._rank):
+        return False
+    if layer._rank > 1 or wants_channels_last(layer):
+        return True
+    # Few 1-D results are channels-last, and only some of torch's norms keep them so.
+    return not (
+        lies_last(layer._parameters["weight"]) or (lies_last(input) and input.is_contiguous())
+    )
+
+
+def _child(parent: Any, name: str | None) -> Any:
+    return None if name is None else parent._modules[name]
+
+
+def _norm_terms(module: Any, layer: Any) -> Norm[Tensor] | None:
+    """A batch norm's own tensors, if a kernel can read them as they are."""
+    if module is None:
+        return None
+    weight, buffers, parameters = layer._parameters["weight"], module._buffers, module._parameters
+    mean, variance = buffers["running_mean"], buffers["running_var"]
+    norm = Norm(mean, variance, parameters["weight"], parameters["bias"], module.eps)
+    shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
+    device = weight.device
+    for term in norm.terms:
+        if term is not None and not (
+            type(term) in PLAIN_TYPES
+            and term.shape == shape
+            and term.device == device
+            and term.dtype in FLOATS
+            and term.is_contiguous()
+        ):
+            return None
+    return norm
+
+
+def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:
+    """The layer's call, and whether its result is channels-last."""
+    parameters = layer._parameters
+    call = layer._layer_call(input, parameters["weight"], parameters["bias"])
+    return call, result_is_channels_last(layer, call, lies_last(input))
+
+
+def _activated(output: Any, activation: str | None) -> Any:
+    return output if activation is None else getattr(functional, activation)(output)

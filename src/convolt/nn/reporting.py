@@ -7,14 +7,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from convolt.nn.acceleration import check_model, compared_modules, is_hidden
 from convolt.nn.blur import GaussianBlur
-from convolt.nn.classes import can_accelerate, check_model, is_accelerated, is_convolution
-from convolt.nn.held_methods import is_hidden
-from convolt.nn.layer_calls import PRECISION
-from convolt.nn.routing import wants_channels_last
-from convolt.nn.stand_ins import REPLACED
-from convolt.nn.torch_calls import torch_calls
-from convolt.nn.type_checks import compared_modules
+from convolt.nn.bytecode import torch_calls
+from convolt.nn.classes import REPLACED, can_accelerate, is_accelerated, is_convolution
+from convolt.nn.routing import PRECISION, wants_channels_last
 
 # By the names of torch's classes, which are all that a scripted layer keeps of them.
 _TAKEN_KINDS = re.compile(r"(Conv|ConvTranspose|MaxPool|AvgPool)[123]d|DeformConv2d|Fold|Unfold")
@@ -79,7 +76,7 @@ def _options(layer: Module) -> list[str]:
 
 
 def _why_left(module: Module, is_compared: bool) -> str | None:
-    """None if the module was taken, or has no window to slide."""
+    """None if the module was taken, or is no sliding-window layer."""
     cls = type(module)
     if can_accelerate(cls):
         if is_compared and not is_accelerated(cls):

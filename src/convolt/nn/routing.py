@@ -1,6 +1,6 @@
-"""Picks the public function that serves a layer."""
+"""Takes a layer's convolution to the function that serves it, under the options of `accelerate`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,24 +11,51 @@ from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
 from convolt.convolution import api
+from convolt.convolution.call import layer_conv, layer_is_last
+from convolt.convolution.quantize import quantized, quantizing_pays
+from convolt.core import arguments
+from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
+from convolt.core.epilogue import Norm
+from convolt.core.views import lies_last
 from convolt.memory_order.api import to_channels_last
 
-# Set on a layer by `accelerate(channels_last=True)`. Pickles hold this name.
+# The attributes in which `accelerate` leaves its options on a layer. Pickles hold these names.
 CHANNELS_LAST = "_convolt_channels_last"
+PRECISION = "_convolt_precision"  # a key of `PRECISIONS`
 
-# In others torch's rules are not ours: it truncates a mean of integers, and sums int8 in int8.
-SHARED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PRECISIONS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_QUANTIZABLE = (torch.float32, torch.bfloat16, torch.float16)
+# In other dtypes torch's rules are not ours: it truncates a mean of integers, and int8 overflows.
+SHARED_DTYPES = (*_QUANTIZABLE, torch.float64)
 
 _DROP_INS = (api.conv1d, api.conv2d, api.conv3d)
-_TRANSPOSED_DROP_INS = (
-    api.conv_transpose1d,
-    api.conv_transpose2d,
-    api.conv_transpose3d,
-)
+_TRANSPOSED_DROP_INS = (api.conv_transpose1d, api.conv_transpose2d, api.conv_transpose3d)
+
+
+class Call(NamedTuple):
+    """The arguments of torch's convolution functions, by their names, and the padding mode."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    padding_mode: Any = "zeros"
+
+
+def is_batch(input: object, rank: int) -> bool:
+    return isinstance(input, Tensor) and input.dim() == rank + 2
 
 
 def wants_channels_last(layer: Module) -> bool:
     return CHANNELS_LAST in layer.__dict__  # a `getattr` that misses is slow on a module
+
+
+def result_is_channels_last(layer: Module, call: Call, input_is_channels_last: bool) -> bool:
+    """The order that the layer gives a batch: torch's, unless `accelerate` was told otherwise."""
+    return wants_channels_last(layer) or layer_is_last(input_is_channels_last, *call)
 
 
 @traced_only_inline
@@ -52,3 +79,85 @@ def convolve(
         general = api.conv_transpose if transposed else api.conv
         return general(to_channels_last(input), *args, **kwargs)
     return (_TRANSPOSED_DROP_INS if transposed else _DROP_INS)[rank - 1](input, *args, **kwargs)
+
+
+def convolve_layer(layer: Module, rank: int, call: Call) -> Tensor:
+    """The layer's convolution of an input as it stands, batched or not."""
+    input = call.input
+    if PRECISION in layer.__dict__ and is_batch(input, rank) and _quantizes(layer, call, None):
+        channels_last = result_is_channels_last(layer, call, lies_last(input))
+        return _convolve_quantized(layer, call, channels_last, None)
+    channels_last = wants_channels_last(layer)
+    return convolve(rank, False, channels_last, *call[:-1], padding_mode=call.padding_mode)
+
+
+def convolve_batch(
+    layer: Module,
+    call: Call,
+    channels_last: bool,
+    *,
+    history: Tensor | None = None,
+    norm: Norm[Tensor] | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """The layer's convolution of a batch, with an epilogue. `history` needs padding in pairs."""
+    if PRECISION in layer.__dict__ and _quantizes(layer, call, history):
+        epilogue = {"norm": norm, "residual": residual, "activation": activation}
+        return _convolve_quantized(layer, call, channels_last, history, **epilogue)
+    return layer_conv(
+        call.input,
+        call.weight,
+        call.bias,
+        call.stride,
+        call.padding,
+        call.dilation,
+        call.groups,
+        padding_mode=call.padding_mode,
+        channels_last=channels_last,
+        history=history,
+        norm=norm,
+        residual=residual,
+        activation=activation,
+    )
+
+
+def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:
+    input, weight = call.input, call.weight
+    # A subclass may also convolve with something else, such as a fixed blur.
+    if layer.training or weight is not layer._parameters.get("weight"):
+        return False
+    if any_subclass(input, weight) or records_derivatives(input, weight, call.bias):
+        return False
+    if history is not None and records_derivatives(history):
+        return False
+    dtype = autocast_dtype(input)
+    if dtype not in _QUANTIZABLE or dtype != autocast_dtype(weight):
+        return False
+    stride = arguments.integers("stride", call.stride, weight.dim() - 2, 1)
+    return quantizing_pays(input, weight.shape, stride, call.groups)
+
+
+def _convolve_quantized(
+    layer: Module, call: Call, channels_last: bool, history: Tensor | None, **epilogue: Any
+) -> Tensor:
+    dtype = PRECISIONS[getattr(layer, PRECISION)]
+    weight, weight_scale = quantized(call.weight, None, None, dtype)
+    input, scale = quantized(call.input, history, weight_scale, dtype)
+    padding = call.padding
+    if history is not None:  # which is now part of the input
+        padding = ((padding[0][0] - history.shape[2], padding[0][1]), *padding[1:])
+    return layer_conv(
+        input,
+        weight,
+        call.bias,
+        call.stride,
+        padding,
+        call.dilation,
+        call.groups,
+        padding_mode=call.padding_mode,
+        channels_last=channels_last,
+        scale=scale,
+        out_dtype=autocast_dtype(call.input),
+        **epilogue,
+    )

@@ -1,58 +1,286 @@
-"""Records a module's own `forward` as a `torch.fx` graph in which each child is one call.
+"""Traces a parent's `forward` into a `torch.fx` graph whose nodes are labelled for fusion.
 
 `torch.fx.Tracer` would patch `Module` for every thread while it traced. Here the code runs on a
-twin of the module whose children and tensors are stand-ins. The graph takes the module as its
-first argument, so it serves any module of the same structure.
+shallow copy of the module, whose children and tensors are proxies. The graph takes the module as
+its first argument, so it serves any module of the same structure.
+
+Each child is one call in it, except that one which ends in a term of an addition is inlined. A
+trace is looked up at each call by all that it depends on, so no edit to the model makes it stale.
 """
 
 import functools
 import inspect
 import operator
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.fx import Graph, Node, Proxy
-from torch.fx.proxy import Attribute, GraphAppendingTracer, TraceError
-from torch.nn import Module
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node, Proxy, map_arg
+from torch.nn import Module, functional
 
-from convolt.nn.plain_code import Reading
-
-
-def trace(module: Module, original: type[Module], reading: Reading, inputs: int) -> Graph:
-    """The graph of `original.forward` on that many tensors. Raises if there is no such graph."""
-    tracer = _Tracer(Graph())
-    this, *arguments = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(inputs + 1)]
-    twin = object.__new__(original)
-    state = vars(twin)
-    state.update(vars(module))
-    state["_modules"] = {
-        name: None if child is None else _Child(this, name, truth_of(child))
-        for name, child in module._modules.items()
-    }
-    lists = {}
-    for name in reading.attributes:
-        value = getattr(module, name)
-        if isinstance(value, Tensor):
-            state[name] = tracer.create_proxy("call_function", getattr, (this, name), {})
-        elif not _is_literal(value):
-            raise TraceError(f"a graph cannot hold {name}")
-        elif isinstance(value, list):
-            lists[name], state[name] = value, value.copy()
-    tracer.graph.output(tracer.create_arg(original.forward(twin, *arguments)))
-    if any(state[name] != value for name, value in lists.items()):
-        raise TraceError("the code changes a list, which the graph would not")
-    return tracer.graph
+from convolt.compat import private
+from convolt.compat.private import is_hooked
+from convolt.core.dispatch import any_subclass
+from convolt.nn.bytecode import Summary, attribute_values, read_forward
+from convolt.nn.conv import is_plain_convolution
+from convolt.nn.guards import read_call, read_names, read_stock
 
 
-def call_child(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return module._modules[name](*args, **kwargs)
+class Role(NamedTuple):
+    """The part that a child module, or a node, can play in a fused call."""
+
+    kind: str  # "convolution", "norm", "activation", "identity", "parent" or "other"
+    detail: Any = None  # (rank, channels), the activation's name, or the module's truth value
 
 
-def truth_of(child: Module) -> bool | None:
+class Addition(NamedTuple):
+    left: Node
+    right: Node
+    in_place: bool  # in `left`
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One module's `forward`, in which every node has its role."""
+
+    graph: Graph
+    # The calls to inline, in order: if the module is the outermost, and if it is itself inlined.
+    inlined: tuple[dict[Node, str], dict[Node, str]]
+
+
+CAPACITY = 1024  # an attribute that changes at each step makes a new graph each time
+
+# The classes whose `forward` may become part of their parent's graph, with the class that has it.
+PARENTS: dict[type[Module], type[Module]] = {nn.Sequential: nn.Sequential}
+
+_IDENTITY = Role("identity")
+_OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
+_PARENT = {truth: Role("parent", truth) for truth in _OTHER}
+_ADDITIONS = (operator.add, torch.add, "add", "add_")
+_NORM_RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
+_ACTIVATIONS = {
+    form: Role("activation", name)
+    for name, forms in {
+        "relu": (nn.ReLU, functional.relu, torch.relu, torch.relu_, "relu", "relu_"),
+        "relu6": (nn.ReLU6, functional.relu6),
+        "leaky_relu": (nn.LeakyReLU, functional.leaky_relu),
+        "gelu": (nn.GELU, functional.gelu),
+        "silu": (nn.SiLU, functional.silu),
+        "hardswish": (nn.Hardswish, functional.hardswish),
+    }.items()
+    for form in forms
+}
+# The only values that our kernels have.
+_SETTINGS = {"negative_slope": 0.01, "approximate": "none", "min_val": 0, "max_val": 6}
+_STOCK = {
+    cls: read_call(cls)
+    for cls in (nn.Identity, *_NORM_RANKS, *_ACTIVATIONS)
+    if isinstance(cls, type)
+}
+_CALL = read_stock(Module, *private.CALL_METHODS)  # a parent's `forward` is read with its graph
+# What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
+SKIPPED = (
+    *read_names(torch.Tensor, "relu", "relu_", "add", "add_", "__add__", "__iadd__"),
+    *read_names(torch, "relu", "relu_", "batch_norm"),
+)
+
+_TRACES: dict[object, Trace | None] = {}
+_UNSEEN: Any = object()
+
+
+def collect_traces(
+    module: Module, original: Any, inputs: int, modules: list[Module], traces: list[Trace | None]
+) -> None:
+    """Append the module and its trace, and then the same for each child to inline.
+
+    A module whose trace is None is called as it is.
+    """
+    is_inner = bool(modules)
+    trace = _cached_trace(module, original, inputs, is_inner)
+    modules.append(module)
+    traces.append(trace)
+    if trace is not None:
+        for name in trace.inlined[is_inner].values():
+            child: Any = module._modules[name]
+            collect_traces(child, PARENTS[type(child)], 1, modules, traces)
+
+
+def join_traces(traces: Sequence[Trace | None], inputs: int) -> Graph:
+    """One new graph of the collected traces. It takes their modules, and then the inputs."""
+    graph = Graph()
+    modules = [graph.placeholder(f"m{i}") for i in range(len(traces))]
+    arguments = [graph.placeholder(f"a{i}") for i in range(inputs)]
+    inner = zip(traces[1:], modules[1:], strict=True)
+
+    def copy(trace: Trace, given: Sequence[Any], is_inner: bool) -> Any:
+        *nodes, output = trace.graph.nodes
+        values = dict(zip(nodes, given, strict=False))
+        for node in nodes[len(given) :]:
+            callee, child = next(inner) if node in trace.inlined[is_inner] else (None, None)
+            if callee is None:
+                values[node] = graph.node_copy(node, values.__getitem__)
+            else:
+                values[node] = copy(callee, (child, values[node.args[2]]), True)
+        return map_arg(output.args[0], values.__getitem__)
+
+    if traces[0] is not None:
+        graph.output(copy(traces[0], [modules[0], *arguments], False))
+    return graph
+
+
+def _cached_trace(module: Module, original: Any, inputs: int, is_inner: bool) -> Trace | None:
+    summary = read_forward(original)
+    # Nothing checks that an inlined child is given a tensor.
+    if summary is None or not summary.traceable or (is_inner and summary.expects_none):
+        return None
+    values = attribute_values(module, summary)
+    if values is None:
+        return None
+    children = module._modules
+    names, roles = tuple(children), tuple(map(_role_of_child, children.values()))
+    key = (summary, inputs, names, roles, values, is_inner)
+    trace = _TRACES.get(key, _UNSEEN)
+    if trace is not _UNSEEN:
+        return trace
+    try:
+        graph = _record(module, original, summary, inputs)
+    except Exception:  # such as a branch on a tensor; the original raises any real fault
+        trace = None
+    else:
+        trace = _label(graph, dict(zip(names, roles, strict=True)), is_inner)
+    if len(_TRACES) >= CAPACITY:
+        _TRACES.clear()
+    _TRACES[key] = trace
+    return trace
+
+
+# Roles
+
+
+def _label(graph: Graph, roles: dict[str, Role | None], is_inner: bool) -> Trace | None:
+    *nodes, output = graph.nodes
+    for node in nodes:
+        if node.target is not _call_child:
+            node.meta["role"] = _role_of_function(node)
+        elif len(node.args) == 3 and isinstance(node.args[2], Node) and not node.kwargs:
+            node.meta["role"] = roles[node.args[1]]
+        if role_of(node).kind == "identity":
+            node.replace_all_uses_with(node.args[2])
+            graph.erase_node(node)
+    if is_inner and not isinstance(output.args[0], Node):
+        return None  # each use of a returned list would get its own copy
+    parents = [node for node in graph.nodes if role_of(node).kind == "parent"]
+    added = [node for node in parents if any(map(read_addition, node.users))]
+    ends = [node for node in parents if node in added or output in node.users]
+    return Trace(graph, ({n: n.args[1] for n in added}, {n: n.args[1] for n in ends}))
+
+
+def role_of(node: Node) -> Role:
+    return node.meta.get("role") or _OTHER[None]
+
+
+def read_addition(node: Node) -> Addition | None:
+    """The node as a plain addition of two values, if it is one."""
+    terms, in_place = node.args, node.target == "add_"
+    if node.target is _apply_operator and terms[0] == "iadd":
+        terms, in_place = terms[1:], True
+    elif node.target not in _ADDITIONS or node.kwargs:
+        return None
+    match terms:
+        case (Node() as left, Node() as right):
+            return Addition(left, right, in_place)
+    return None
+
+
+def _role_of_function(node: Node) -> Role | None:
+    """That of a function or tensor method which takes one value."""
+    settings = {name: value for name, value in node.kwargs.items() if name != "inplace"}
+    if len(node.args) == len(node.all_input_nodes) == 1 and all(
+        name in _SETTINGS and _SETTINGS[name] == value for name, value in settings.items()
+    ):
+        return _ACTIVATIONS.get(node.target)
+    return None
+
+
+def _role_of_child(child: Module | None) -> Role | None:
+    if child is None:
+        return None
+    role = None if child.training or is_hooked(child) else _role_of_unhooked(child)
+    return role or _OTHER[_truth_of(child)]
+
+
+def _role_of_unhooked(child: Any) -> Role | None:
+    cls, state = type(child), child.__dict__
+    if cls in PARENTS:
+        return _PARENT[_truth_of(child)] if _CALL.is_intact(child) else None
+    if cls not in _STOCK:
+        if not is_plain_convolution(child):
+            return None
+        weight = state["_parameters"].get("weight")
+        if weight is None or not (weight.is_floating_point() and _has_plain_weights(child)):
+            return None
+        return Role("convolution", (weight.dim() - 2, state["out_channels"]))
+    if not _STOCK[cls].is_intact(child):
+        return None
+    if cls in _NORM_RANKS:
+        buffers = state["_buffers"]
+        mean, variance = buffers.get("running_mean"), buffers.get("running_var")
+        if mean is None or variance is None or not _has_plain_weights(child):
+            return None
+        return Role("norm", (_NORM_RANKS[cls], state["num_features"]))
+    if cls is nn.Identity:
+        return _IDENTITY
+    if cls is nn.ReLU or all(state.get(name, v) == v for name, v in _SETTINGS.items()):
+        return _ACTIVATIONS[cls]
+    return None
+
+
+def _has_plain_weights(layer: Any) -> bool:
+    """Whether weight and bias are its own parameters: not computed, hidden, or of a subclass."""
+    state = layer.__dict__
+    parameters = state["_parameters"]
+    if "weight" in state or "bias" in state:
+        return False
+    has_both = "weight" in parameters and "bias" in parameters
+    return has_both and not any_subclass(*parameters.values())
+
+
+def _truth_of(child: Module) -> bool | None:
     try:
         return bool(child)
     except TypeError:  # a compiled module has a `__len__`, even around one that lacks it
         return None
+
+
+# Recording
+
+
+def _record(module: Module, original: type[Module], summary: Summary, inputs: int) -> Graph:
+    """The graph of `original.forward` on that many tensors. Raises if there is no such graph."""
+    tracer = _Tracer(Graph())
+    this, *arguments = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(inputs + 1)]
+    shallow = object.__new__(original)
+    state = vars(shallow)
+    state.update(vars(module))
+    state["_modules"] = {
+        name: None if child is None else _Child(this, name, _truth_of(child))
+        for name, child in module._modules.items()
+    }
+    lists = {}
+    for name in summary.attributes:
+        value = getattr(module, name)
+        if isinstance(value, Tensor):
+            state[name] = tracer.create_proxy("call_function", getattr, (this, name), {})
+        elif not _is_literal(value):
+            raise ValueError(f"a graph cannot hold {name}")
+        elif isinstance(value, list):
+            lists[name], state[name] = value, value.copy()
+    tracer.graph.output(tracer.create_arg(original.forward(shallow, *arguments)))
+    if any(state[name] != value for name, value in lists.items()):
+        raise ValueError("the code changes a list, which the graph would not")
+    return tracer.graph
 
 
 def _is_literal(value: object) -> bool:
@@ -63,16 +291,18 @@ def _is_literal(value: object) -> bool:
 
 
 class _Child:
+    """Records each call of a child as one node."""
+
     def __init__(self, parent: Proxy, name: str, truth: bool | None) -> None:
         self._parent, self._name, self._truth = parent, name, truth
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = (self._parent, self._name, *args)
-        return self._parent.tracer.create_proxy("call_function", call_child, args, kwargs)
+        return self._parent.tracer.create_proxy("call_function", _call_child, args, kwargs)
 
     def __bool__(self) -> bool:
         if self._truth is None:
-            raise TraceError(f"{self._name} has no truth value")
+            raise ValueError(f"{self._name} has no truth value")
         return self._truth
 
 
@@ -85,26 +315,30 @@ class _Value(Proxy):
         return _Attribute(self, name)
 
     def __rpow__(self, base: Any) -> Any:  # fx would write `-2 ** x`
-        return self.tracer.create_proxy("call_function", apply_operator, ("pow", base, self), {})
+        return self.tracer.create_proxy("call_function", _apply_operator, ("pow", base, self), {})
 
     def __repr__(self) -> str:
-        raise TraceError("the code turns a traced value into text")
+        raise ValueError("the code turns a traced value into text")
 
     def _in_place(self, name: str, other: Any) -> Any:
         """`Proxy` records `a += b` as `a + b`, which other names for `a` would not see."""
-        return self.tracer.create_proxy("call_function", apply_operator, (name, self, other), {})
+        return self.tracer.create_proxy("call_function", _apply_operator, (name, self, other), {})
 
 
-class _Attribute(_Value, Attribute):
+class _Attribute(_Value, private.ProxyAttribute):
     pass
 
 
-class _Tracer(GraphAppendingTracer):
+class _Tracer(private.GraphAppendingTracer):
     def proxy(self, node: Node) -> Proxy:
         return _Value(node, self)
 
 
-def apply_operator(name: str, target: Any, other: Any) -> Any:
+def _call_child(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return module._modules[name](*args, **kwargs)
+
+
+def _apply_operator(name: str, target: Any, other: Any) -> Any:
     # Given the operator itself, fx would write `a += b`, and so change a number's other names.
     return getattr(operator, name)(target, other)
 

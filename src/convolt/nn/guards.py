@@ -1,24 +1,50 @@
-"""Whether a layer still runs the code that its library ships, which is all that we can stand for.
+"""The checks, made at each call, that a module may be computed in another way than as written.
 
-Models patch methods on a class or an instance, and profilers patch `torch.nn.functional`. Nothing
-announces that, so it is checked at each call.
+We can stand in only for the stock code that a library ships. Models patch methods on a class or an
+instance, profilers patch `torch.nn.functional`, and nothing announces either.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch.nn import Module, functional
+
+from convolt.compat import private
+from convolt.compat.private import in_forward_mode
+from convolt.core.dispatch import in_foreign_mode
 
 Binding = tuple[object, str, object]  # an owner, a name, and what that name stood for
 
 _LIBRARIES = ("torch", "torchvision", "convolt")
-_PATCHED = object()  # already when it was read
+_PATCHED = object()  # equals nothing: the code had been patched before it was read
+
+
+def is_eager() -> bool:
+    """Whether nothing traces or transforms calls. A mode such as a default device does neither."""
+    return not (
+        torch.compiler.is_compiling()
+        or private.dispatch_modes()
+        or private.in_transform()
+        or in_foreign_mode()
+    )
+
+
+def is_inference(module: Module, arguments: Iterable[Any]) -> bool:
+    """Whether the module is called eagerly, with no derivative to record."""
+    if not is_eager() or in_forward_mode():
+        return False
+    return not torch.is_grad_enabled() or not (
+        any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
+        or any(parameter.requires_grad for parameter in module.parameters())
+    )
 
 
 class Stock(NamedTuple):
-    """The code that a call runs."""
+    """The unpatched code that a call runs."""
 
     methods: tuple[tuple[str, object], ...]  # which the layer looks up on itself
     bindings: tuple[Binding, ...]
@@ -41,13 +67,13 @@ def all_hold(bindings: Sequence[Binding]) -> bool:
 
 
 def read_stock(cls: type[Module], *entries: str) -> Stock:
-    """Those methods, the methods of the class that they name, and the functions that all name."""
+    """The `entries`, the class's other methods that they use, and the functions that all use."""
     methods: dict[str, object] = {}
     bindings: list[Binding] = []
     pending = list(entries)
     while pending:
         name = pending.pop(0)
-        method = getattr(cls, name)
+        method: Any = getattr(cls, name, None)
         methods[name] = _unless_patched(method)
         if methods[name] is _PATCHED or method is getattr(Module, name, None):
             continue
@@ -67,7 +93,7 @@ def read_stock(cls: type[Module], *entries: str) -> Stock:
 
 def read_call(cls: type[Module], *others: str) -> Stock:
     """All that `layer(input)` runs, if the layer has no hooks."""
-    return read_stock(cls, "__call__", "_call_impl", "forward", *others)
+    return read_stock(cls, *private.CALL_METHODS, "forward", *others)
 
 
 def read_names(owner: object, *names: str) -> tuple[Binding, ...]:

@@ -1,4 +1,4 @@
-"""Torch's pooling, `Fold` and `Unfold` layers on our operators. They hold torch's attributes."""
+"""Torch's pooling, `Fold` and `Unfold` layers on our operators, with torch's attributes."""
 
 from typing import Any, ClassVar
 
@@ -142,3 +142,6 @@ class Fold(torch.nn.Fold):
     def forward(self, input: Tensor) -> Tensor:
         window = self.kernel_size, self.dilation, self.padding, self.stride
         return _fold(input, self.output_size, *window)
+
+
+LAYERS = (MaxPool1d, MaxPool2d, MaxPool3d, AvgPool1d, AvgPool2d, AvgPool3d, Fold, Unfold)
