@@ -1,5 +1,6 @@
 """Checks that the tests of layers and of `accelerate` share."""
 
+import contextlib
 import copy
 import io
 
@@ -28,13 +29,23 @@ def convolves_with(model, *args, **kwargs):
 
 
 def our_passes(model, *args):
-    """How many passes of ours an eager call runs. Unlike a mode, the profiler changes no route."""
+    """How many passes of ours an eager call runs. Unlike a mode, the profiler changes no path."""
     with (
         convolt.options(vendor=False),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
     ):
         model(*args)
     return sum(event.name.startswith("convolt.") for event in profile.events())
+
+
+@contextlib.contextmanager
+def on_our_kernels():
+    """By default a CPU, or a small layer, runs on torch, which would be compared with itself."""
+    with convolt.options(vendor=False), torch.autograd.profiler.profile() as profile:
+        yield
+    names = {event.name for event in profile.function_events}
+    assert any(name.startswith("convolt.") for name in names)
+    assert names.isdisjoint({"aten::convolution", "aten::convolution_backward"})
 
 
 def _through_numpy(tensor):

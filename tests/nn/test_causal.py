@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convolt
 from convolt import nn
-from nn.layer_checks import assert_close, in_float64, is_channels_last
+from nn.layer_checks import assert_close, in_float64, is_channels_last, on_our_kernels
 
 CUTS = [(11,), (1,) * 11, (0, 2, 0, 5, 1, 3), (4, 7)]
 
@@ -84,6 +84,39 @@ def test_video_with_gradients_through_the_state(settings, device):
     expected = torch.autograd.grad(y64, [x64, *reference.parameters()], grad_y)
     for gradient, gradient64 in zip(actual, expected, strict=True):
         assert_close(gradient, gradient64)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "groups"), [(3, 1, 2, 1), (4, 2, 1, 2), (2, 3, 1, 1)]
+)
+def test_our_kernels_read_the_state(kernel, stride, dilation, groups, mode, device):
+    settings = {"stride": stride, "dilation": dilation, "groups": groups}
+    layer = nn.CausalConv1d(2, 2, kernel, padding_mode=mode, **settings)
+    x = torch.randn(2, 2, 11)
+    padded = F.pad(x, (dilation * (kernel - 1), 0), "constant" if mode == "zeros" else mode)
+    expected = F.conv1d(padded.double(), layer.weight.double(), layer.bias.double(), **settings)
+    layer, x = layer.to(device), x.to(device)
+    with on_our_kernels():
+        assert_close(layer(x), expected)
+        assert_close(stream(layer, x, (2, 1, 8)), expected)
+
+
+@pytest.mark.parametrize("order", [convolt.to_channels_first, convolt.to_channels_last])
+def test_our_kernels_train_on_a_stream_of_video(order, device):
+    layer = nn.CausalConv3d(2, 2, 3, padding_mode=("replicate", "zeros", "zeros"), device=device)
+    x = order(torch.randn(1, 2, 4, 3, 3, device=device)).requires_grad_()
+    leaves = [x, layer.weight, layer.bias]
+    x64, *weights64 = leaves64 = [t.detach().cpu().double().requires_grad_() for t in leaves]
+    y64 = F.conv3d(F.pad(x64, (0, 0, 0, 0, 2, 0), "replicate"), *weights64, padding=(0, 1, 1))
+    grad_y = torch.randn_like(y64)
+    with on_our_kernels():
+        y = stream(layer, x, (1, 3))
+        actual = y, *torch.autograd.grad(y, leaves, grad_y.to(y))
+    expected = y64, *torch.autograd.grad(y64, leaves64, grad_y)
+    for result, result64 in zip(actual, expected, strict=True):
+        assert_close(result, result64)
 
 
 def test_a_stream_under_autocast(device):

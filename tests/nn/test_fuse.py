@@ -16,6 +16,7 @@ from nn.layer_checks import (
     assert_matches,
     in_float64,
     is_channels_last,
+    on_our_kernels,
     reloaded,
 )
 
@@ -144,6 +145,13 @@ def assert_same(model, reference, x):
     assert_close(model(x), reference(x.cpu().double()))
 
 
+@torch.no_grad()
+def assert_same_on_our_kernels(model, reference, x):
+    expected = reference(x.cpu().double())
+    with on_our_kernels():
+        assert_close(model(x), expected)
+
+
 @pytest.mark.parametrize(
     ("build", "activations"),
     [
@@ -185,8 +193,11 @@ def test_what_is_fused(build, activations, device, calls):
     ],
 )
 def test_activations(activation, name, device, calls):
-    assert_same(*prepare(nn.Sequential(conv(), norm(), activation), device))
-    assert calls[0].activation == name
+    model, reference, x = prepare(nn.Sequential(conv(), norm(), activation), device)
+    x *= 8  # so that results lie beyond each bend of the activations
+    assert_same(model, reference, x)
+    assert_same_on_our_kernels(model, reference, x)
+    assert [call.activation for call in calls] == [name] * 2
 
 
 @pytest.mark.parametrize("kind", ["Conv1d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"])

@@ -10,7 +10,7 @@ from torch import nn
 import convolt
 from convolt.tools.bench.models.images import resnet50
 from nn.layer_checks import assert_close, reloaded
-from nn.test_fuse import assert_same, conv, norm, prepare, stack
+from nn.test_fuse import assert_same, assert_same_on_our_kernels, conv, norm, prepare, stack
 
 
 class Basic(nn.Module):
@@ -144,6 +144,18 @@ def test_which_sums_are_fused(build, activations, device, calls):
     x64 = x.to("cpu", torch.float64)
     assert_close(model(x), reference(x64))
     assert_close(x, x64)
+    assert sums(calls) == activations
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("build", "activations"),
+    [(Basic, ["relu"]), (lambda: Nested(Unit()), ["relu"]), (Function, ["silu", None])],
+)
+def test_our_kernels_add_the_shortcut(build, activations, channels_last, device, calls):
+    model, reference, x = prepare(build(), device, channels_last=channels_last)
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    assert_same_on_our_kernels(model, reference, x)
     assert sums(calls) == activations
 
 
