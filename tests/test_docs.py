@@ -12,9 +12,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
-    "README.md",  # these three need the reader's own model
-    "models.md",
-    "tuning.md",
+    "tuning.md",  # needs the reader's own model
     "distributed.md",  # needs several processes
 }
 
