@@ -103,3 +103,12 @@ def test_a_cache_that_cannot_be_used_is_passed_over(owner, method, code, compile
 def test_a_failed_compile_is_the_error_on_which_calls_fall_back():
     with pytest.raises(KernelError, match="compile write_mark with Numba"):
         compiler.callback(write_mark, numba.types.unicode_type)
+
+
+def test_calls_also_fall_back_if_a_kernels_source_cannot_be_read(monkeypatch):
+    def refuse(_):
+        raise OSError("could not get source code")
+
+    monkeypatch.setattr(compiler, "_sources", refuse)
+    with pytest.raises(KernelError, match="could not get source code"):
+        by_callback()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import convolt
-from convolt.pooling import call
+from sliding.forcing import force  # noqa: F401
 
 NAMES = [
     f"{name}{rank}d"
@@ -38,12 +38,15 @@ def outcome(function, sample):
 @pytest.mark.usefixtures("quick_routes")
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", NAMES)
-def test_results_and_gradients_are_torchs(name, device, monkeypatch):
-    monkeypatch.setattr(call, "_leaves_to_torch", lambda *_: False)
+def test_results_and_gradients_are_torchs(name, device, force):  # noqa: F811
+    """Our own kernels run: Triton's on a GPU, and Numba's on a CPU wherever it has one."""
+    if device.type == "cpu":
+        pytest.importorskip("numba")
+    force("triton", "numba", "torch")
     samples = list(operator(name).sample_inputs(device, torch.float64, requires_grad=True))
     assert samples
     for sample in samples[:: 1 if len(samples) <= MOST_SAMPLES else STEP]:
-        with convolt.options(vendor=device.type == "cpu"):
+        with convolt.options(vendor=False):
             found = outcome(getattr(convolt, name), sample)
         expected = outcome(getattr(torch.nn.functional, name), sample)
         torch.testing.assert_close(found, expected, msg=lambda text, s=sample: f"{s}\n{text}")

@@ -1,7 +1,10 @@
+"""`to_channels_last` and `to_channels_first`."""
+
 import pytest
 import torch
 
 import convolt
+from convolt.memory_order import algorithms
 from convolution.api.checks import channels_last
 
 DTYPES = [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
@@ -63,3 +66,18 @@ def test_derivatives_and_transforms(device):
     assert torch.equal(torch.vmap(squared, in_dims=1, out_dims=1)(stack), stack**2)
     hessian = torch.func.jacfwd(torch.func.jacfwd(lambda x: squared(x).sum()))(x)
     torch.testing.assert_close(hessian.reshape(24, 24), 2 * torch.eye(24).to(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 37, 5, 7), (2, 150, 3, 11, 17)], ids=str)
+def test_the_numba_kernel(shape, dtype, monkeypatch, fresh_plans):
+    cpu = pytest.importorskip("convolt.memory_order.cpu")
+    monkeypatch.setattr(algorithms, "_LEAST_CPU_BYTES", 0)
+    monkeypatch.setattr(cpu, "threads_for", lambda _: 3)
+    x = torch.randint(256, (1 + torch.Size(shape).numel(),)).to(dtype)[1:].view(shape)  # misaligned
+    assert_round_trip(x)
+    last = channels_last(x)
+    plans = convolt.plan(convolt.to_channels_last, x), convolt.plan(convolt.to_channels_first, last)
+    assert {plan.algorithm for plan in plans} == {"numba"}
+    for other in (x[:, :3], x[..., ::2], x.conj()):
+        assert torch.equal(convolt.to_channels_last(other), other)

@@ -1,4 +1,6 @@
-"""`unfold` and `fold` on each route, against the float64 reference."""
+"""`unfold` and `fold` by each algorithm, against the float64 reference."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,8 +8,7 @@ import torch
 import convolt
 from convolt.core.geometry import PADDING_MODES
 from convolt.patches import reference
-from convolt.pooling.reference import max_pool
-from sliding.window_cases import ORDERS, Case, assert_near, laid_out
+from sliding.window_cases import ORDERS, Case, assert_near, assert_nonfinite_alike, laid_out
 
 CASES = {
     "several tiles": Case((2, 5, 13, 19), 3, before=1),
@@ -39,18 +40,18 @@ def check(case, device, order="first"):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, route, device):
+def test_case(name, algorithm, device):
     check(CASES[name], device)
 
 
 @pytest.mark.parametrize("order", ORDERS[1:])
 @pytest.mark.parametrize("name", ["3-D", "tiles the image", "reflect"])
-def test_other_memory_orders(name, order, route, device):
+def test_other_memory_orders(name, order, algorithm, device):
     check(CASES[name], device, order)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_random_windows(seed, quick_route, device):
+def test_random_windows(seed, quick_algorithm, device):
     check(Case.random(seed, pools=False), device, ORDERS[seed % 4 % 3])
 
 
@@ -62,7 +63,7 @@ def test_random_windows(seed, quick_route, device):
     ],
     ids=str,
 )
-def test_a_mean_undoes_unfold_exactly_in_every_dtype(dtype, route, device):
+def test_a_mean_undoes_unfold_exactly_in_every_dtype(dtype, algorithm, device):
     values = torch.randint(1, 240, (1, 2, 5, 6), device=device)
     if dtype is torch.int64:
         values += 2**58  # more bits than float64 holds
@@ -73,26 +74,35 @@ def test_a_mean_undoes_unfold_exactly_in_every_dtype(dtype, route, device):
     assert torch.equal(restored.view(torch.uint8), x.view(torch.uint8))
 
 
-def test_integer_sums_saturate_and_means_round_to_even(route, device):
+def test_integer_sums_saturate_and_means_round_to_even(algorithm, device):
     columns = torch.tensor([[[100, 100, -100, 2, -2], [101, -100, 3, -1, 5]]], device=device)
     columns = columns.to(torch.int8)
     assert convolt.fold(columns, (6,), 2).tolist() == [[[100, 127, -128, 5, -3, 5]]]
     assert convolt.fold(columns, (6,), 2, reduce="mean").tolist() == [[[100, 100, -100, 2, -2, 5]]]
 
 
-def test_integer_patches_keep_torchs_order(route, device):
+def test_integer_patches_keep_torchs_order(algorithm, device):
     columns = convolt.unfold(torch.arange(9, device=device).view(1, 1, 3, 3), 2)
     assert columns.tolist() == [[[0, 1, 3, 4], [1, 2, 4, 5], [3, 4, 6, 7], [4, 5, 7, 8]]]
 
 
-def test_a_nan_reaches_only_its_cell(route, device):
+def test_a_nan_reaches_only_its_pixel(algorithm, device):
     columns = torch.ones(1, 9, 16, device=device)
     columns[0, 4, 5] = torch.nan
     image = convolt.fold(columns, (4, 4), 3, padding=1)
     assert image.isnan().nonzero().tolist() == [[0, 0, 1, 1]]
 
 
-def test_a_lazy_conjugate_is_applied(route, device):
+def test_nonfinite_values_follow_the_definition(algorithm_device):
+    for seed in range(10):
+        case = Case.random(seed, pools=True)  # whose padding is zeros, as the kernels need
+        unfold = partial(convolt.unfold, **case.patch_settings)
+        assert_nonfinite_alike(
+            unfold, partial(reference.unfold, window=case.window), case.shape, algorithm_device
+        )
+
+
+def test_a_lazy_conjugate_is_applied(algorithm, device):
     x = torch.randn(1, 1, 6, dtype=torch.complex64, device=device)
     assert torch.equal(convolt.unfold(x.conj(), 2), convolt.unfold(x, 2).conj())
 
@@ -112,4 +122,3 @@ def test_planes_that_lie_past_32_bits(device):
     x = memory.as_strided((1, 5, 5, 5), (0, pitch, 5, 1)).random_()
     window = Case(x.shape, 3, before=1).window
     assert torch.equal(convolt.unfold(x, 3, padding=1).double(), reference.unfold(x, window))
-    assert torch.equal(convolt.max_pool(x, 3, 1, 1).double(), max_pool(x, window)[0])

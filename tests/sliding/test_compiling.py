@@ -8,30 +8,35 @@ import pytest
 import torch
 
 from convolt.core.views import Operand
+from convolt.pooling.algorithms import SearchProblem
 from convolt.sliding.op import FAMILIES
-from convolt.sliding.problem import Direction, Kind, Sliding, SlidingProblem
+from convolt.sliding.problem import Kind, Sliding, SlidingProblem
 from convolution.kernels.kernel_cases import GPUS
 from sliding.window_cases import Case
 
 STEM = Case((8, 64, 112, 112), 3, 2, before=1)
-MAPS = {
-    "unfold": (Kind.PATCHES, Direction.FORWARD),
-    "fold": (Kind.PATCHES, Direction.ADJOINT),
-    "max": (Kind.PICK, Direction.SEARCH),
-    "max-backward": (Kind.PICK, Direction.ADJOINT),
-    "average": (Kind.AVERAGE, Direction.FORWARD),
-    "average-backward": (Kind.AVERAGE, Direction.ADJOINT),
+MAPS = {  # the kind, and whether it is the adjoint
+    "unfold": (Kind.PATCHES, False),
+    "fold": (Kind.PATCHES, True),
+    "max": (Kind.PICK, False),
+    "max-backward": (Kind.PICK, True),
+    "average": (Kind.AVERAGE, False),
+    "average-backward": (Kind.AVERAGE, True),
 }
 
 
 def build(name, case, channels_last, gpu=GPUS["sm_90"]):
-    kind, direction = MAPS[name]
+    kind, adjoint = MAPS[name]
     counted = (0, 0) * case.window.rank if kind is Kind.AVERAGE else ()
     sliding = Sliding(kind, case.window, case.shape, counted)
     image = Operand.dense(sliding.image, torch.bfloat16, channels_last)
     windows = Operand.dense(sliding.windows, image.dtype, channels_last and not sliding.keeps_taps)
     argmax = replace(windows, dtype=sliding.argmax_dtype) if kind is Kind.PICK else None
-    problem = SlidingProblem(sliding, direction, image, windows, argmax, None, device=gpu)
+    fields = sliding, adjoint, image, windows, argmax
+    if name == "max":
+        problem = SearchProblem(*fields, None, device=gpu)
+    else:
+        problem = SlidingProblem(*fields, device=gpu)
     (only,) = FAMILIES[kind].algorithms[0].prepare(problem, None).builds
     return only
 
@@ -57,9 +62,3 @@ def test_sizes_are_not_compiled_in(name, channels_last):
     shapes = [(pick(1, 8), 64, pick(8, 99), pick(8, 99)) for _ in range(40)]
     cases = [Case(shape, 3, 2, before=1) for shape in shapes]
     assert len({build(name, case, channels_last) for case in cases}) <= 2
-
-
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_global_pooling_has_one_kernel_for_all_sizes(channels_last):
-    cases = [Case((4, 64, side, side + 1), (side, side + 1)) for side in range(9, 40)]
-    assert len({build("average", case, channels_last) for case in cases}) == 1

@@ -68,7 +68,7 @@ class Case:
 
 
 def laid_out(values, order):
-    """ "gaps" is misaligned, with no contiguous axis, in a buffer of other values."""
+    """The order "gaps" is misaligned, with no contiguous axis, in a buffer of other values."""
     if order == "first":
         return values.contiguous()
     if order == "last":
@@ -81,3 +81,19 @@ def assert_near(result, expected):
     scale = expected.abs().max().item()
     tolerance = TOLERANCE[result.dtype.to_real()] * scale
     torch.testing.assert_close(result.to(expected.dtype), expected, rtol=0, atol=tolerance)
+
+
+def spoilt(shape):
+    values = torch.randn(shape)
+    places = [0, -1, *torch.randint(values.numel(), (2,)).tolist()]
+    values.view(-1)[places] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.nan])
+    return values
+
+
+def assert_nonfinite_alike(ours, definition, shape, device):
+    """A NaN or Inf reaches exactly the results and gradients that it does by the definition."""
+    x = spoilt(shape).requires_grad_()
+    results = ours(x.to(device)).cpu(), definition(x).float()
+    grad = spoilt(results[0].shape)
+    found, expected = ((y, *torch.autograd.grad(y, x, grad)) for y in results)
+    torch.testing.assert_close(found, expected, equal_nan=True)

@@ -1,4 +1,4 @@
-"""The ways to copy a tensor into other strides."""
+"""The algorithms that copy a tensor into other strides."""
 
 import math
 from dataclasses import dataclass
@@ -77,12 +77,15 @@ class Torch(Algorithm[CopyProblem]):
         return Program(allocating(problem, lambda source, target: target.copy_(source)))
 
 
+ALGORITHMS = (Triton(), Numba(), Torch())
+
+
 def plan_copy(
     channels_last: bool, context: Context, source: Operand, target: Operand | None
 ) -> Plan[CopyProblem]:
     target = target or Operand.dense(source.shape, source.dtype, channels_last)
     problem = CopyProblem(source, target, device=context.device)
-    return first_that_applies(problem, (Triton(), Numba(), Torch()), context.options)
+    return first_that_applies(problem, ALGORITHMS, context.options)
 
 
 def copy_into(source: Tensor, target: Tensor | None, channels_last: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""Moving a tensor between channels-first and channels-last memory."""
+"""`to_channels_last`, `to_channels_first`, and the operator `convolt::reorder` behind them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ def to_channels_last(input: ArrayT) -> ArrayT: ...
 def to_channels_last(input: Any) -> Any:
     """The same tensor, `(batch, channels, ...)`, dense with its channels innermost in memory.
 
-    It takes any rank and dtype. Nothing is copied if the cells already lie in that order.
+    It takes any rank and dtype. Nothing is copied if the elements already lie in that order.
     """
     if not isinstance(input, Tensor):
         return on_other(to_channels_last, input)
@@ -59,7 +59,7 @@ def to_channels_first(input: ArrayT) -> ArrayT: ...
 
 
 def to_channels_first(input: Any) -> Any:
-    """The same tensor, contiguous. Nothing is copied if the cells already lie in that order."""
+    """The same tensor, contiguous. Nothing is copied if its elements already lie that way."""
     if not isinstance(input, Tensor):
         return on_other(to_channels_first, input)
     check_tensor("input", input)
@@ -152,10 +152,5 @@ def _onnx(input: Tensor, channels_last: bool) -> Tensor:
 
 
 library.register(
-    OPERATOR,
-    kernel=_kernel,
-    fake=_fake,
-    differentiate=_differentiate,
-    vmap=_vmap,
-    onnx=_onnx,
+    OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap, onnx=_onnx
 )

@@ -1,4 +1,4 @@
-"""Changes of memory order on the CPU, by squares that are transposed in registers."""
+"""Changes of memory order in Numba, by squares that are transposed in registers."""
 
 from typing import Any, NamedTuple
 
@@ -14,13 +14,11 @@ from convolt.device.cpu.launch import launch
 from convolt.device.cpu.pointers import Pointer, address_of, claim, prefetch
 from convolt.runtime.threads import prefer_huge_pages, threads_for
 
-_PREFETCHED_BYTES = 128  # along each row: a tile has more rows than the processor follows
-
-
+_PREFETCHED_BYTES = 128  # along each row: a tile has more rows than the prefetcher follows
 _TILE_ROWS, _TILE_COLUMNS = 64, 256
 _CLAIM_BYTES = 2 << 20  # a huge page, which two threads would wait for together
 _CLAIMS_PER_THREAD = 8
-_BYTE_COST = 2  # in multiply-adds
+_BYTE_MACS = 2  # that take as long as moving one byte
 
 
 class Job(NamedTuple):
@@ -61,11 +59,11 @@ def transpose_tiles(job: Job, unclaimed: Pointer, source: Pointer, target: Point
 def _move_square(job: Job, source: Pointer, target: Pointer, y: int, x: int) -> None:
     for row in range(y, y + job.square):
         prefetch(address_of(source + (row * job.columns + x)) + _PREFETCHED_BYTES)
-    _turn(source + (y * job.columns + x), job.columns, target + (x * job.rows + y), job.rows)
+    _transpose(source + (y * job.columns + x), job.columns, target + (x * job.rows + y), job.rows)
 
 
 @intrinsic
-def _turn(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
+def _transpose(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
     """Interleaving the upper rows with the lower, log2(side) times, transposes a square."""
     side = square_side(source.element_dtype.itemsize)
     half, numbers = side // 2, ir.VectorType(ir.IntType(32), side)
@@ -90,10 +88,11 @@ def _turn(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any
 
 
 def reorder(source: Tensor, target: Tensor) -> None:
-    matrices, channels, cells = len(source), source.shape[1], source.shape[2:].numel()
-    rows, columns = (channels, cells) if source.is_contiguous() else (cells, channels)
+    """Both are dense, in opposite orders, so each sample is a matrix to transpose."""
+    matrices, channels, pixels = len(source), source.shape[1], source.shape[2:].numel()
+    rows, columns = (channels, pixels) if source.is_contiguous() else (pixels, channels)
     square = square_side(source.itemsize)
-    threads = threads_for(source.nbytes * _BYTE_COST)
+    threads = threads_for(source.nbytes * _BYTE_MACS)
     tile = min(rows, _TILE_ROWS), min(columns, _TILE_COLUMNS)
     claim_bytes = min(_CLAIM_BYTES, source.nbytes // (threads * _CLAIMS_PER_THREAD))
     per_claim = ceil_div(claim_bytes + 1, tile[0] * tile[1] * source.itemsize)

@@ -1,1 +1,1 @@
-"""`unfold` and `fold`."""
+"""`unfold` and `fold`: an image's patches as columns, and back."""

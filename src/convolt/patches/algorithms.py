@@ -1,4 +1,4 @@
-"""The ways to run `unfold` and `fold`."""
+"""The algorithms of `unfold` and `fold`, and their forms in torch's operators."""
 
 import functools
 
@@ -9,21 +9,13 @@ from torch import Tensor
 from convolt.core.algorithm import Algorithm, Program, allocating
 from convolt.core.devices import why_no_numba, why_no_triton
 from convolt.core.dtypes import BITS, FLOATS, INTEGERS
+from convolt.sliding import torch_ops
 from convolt.sliding.problem import (
     FEWEST_CPU_VISITS,
     WIDEST_VECTOR_STRIDE,
     Kind,
     Sliding,
     SlidingProblem,
-)
-from convolt.sliding.torch_ops import (
-    coverage,
-    folded,
-    mean_of,
-    patches_of,
-    store_saturated,
-    widened,
-    with_padding,
 )
 
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
@@ -85,17 +77,14 @@ ALGORITHMS = (Triton(), Numba(), Torch())
 
 
 def beats_torch(problem: SlidingProblem) -> bool:
-    """Whether the CPU's kernels do."""
-    sliding, itemsize, stride = (
-        problem.sliding,
-        problem.dtype.itemsize,
-        problem.sliding.window.stride[-1],
-    )
+    """Whether the Numba kernels are faster than torch's strided copies and sums."""
+    sliding, itemsize = problem.sliding, problem.dtype.itemsize
     if sliding.visits < FEWEST_CPU_VISITS:
         return False
     if problem.is_adjoint or sliding.visits * itemsize >= _FRESH_BYTES or _has_few_blocks(sliding):
         return True
     # Torch copies whole rows as fast, and far-apart pixels and single bytes faster.
+    stride = sliding.window.stride[-1]
     has_work = stride > 1 or any(slide.is_padded for slide in sliding.slides)
     return has_work and stride <= WIDEST_VECTOR_STRIDE and itemsize > 1
 
@@ -107,27 +96,27 @@ def _has_few_blocks(sliding: Sliding) -> bool:
     return is_cut and slides[-1].output_size < _FEW_WINDOWS <= slides[-1].taps
 
 
-def _unfold(sliding: Sliding, image: Tensor, columns: Tensor, *_: None) -> None:
+def _unfold(sliding: Sliding, image: Tensor, columns: Tensor, _: None) -> None:
     bits = BITS.get(image.itemsize, image.dtype)
-    patches = patches_of(with_padding(image.view(bits), sliding), sliding)
+    patches = torch_ops.patches_of(torch_ops.with_padding(image.view(bits), sliding), sliding)
     columns.view(bits).view(patches.shape).copy_(_flipped(patches, sliding))
 
 
-def _fold(sliding: Sliding, columns: Tensor, image: Tensor, *_: None) -> None:
+def _fold(sliding: Sliding, columns: Tensor, image: Tensor, _: None) -> None:
     shape = (*sliding.image[:2], *sliding.window.kernel, *sliding.positions)
-    patches = _flipped(widened(columns).reshape(shape), sliding)
-    add_up = functools.partial(folded, sliding=sliding)
+    patches = _flipped(torch_ops.widened(columns).reshape(shape), sliding)
+    add_up = functools.partial(torch_ops.folded, sliding=sliding)
     if sliding.kind is Kind.MEAN_PATCHES:
-        total = mean_of(add_up, patches, coverage(sliding, image.device), image.dtype)
+        counts = torch_ops.coverage(sliding, image.device)
+        total = torch_ops.mean_of(add_up, patches, counts, image.dtype)
     else:
         total = add_up(patches)
-    store_saturated(image, total)
+    torch_ops.store_saturated(image, total)
 
 
 def _flipped(patches: Tensor, sliding: Sliding) -> Tensor:
-    return (
-        patches.flip(tuple(range(2, 2 + sliding.window.rank))) if sliding.window.flip else patches
-    )
+    window = sliding.window
+    return patches.flip(tuple(range(2, 2 + window.rank))) if window.flip else patches
 
 
 def as_onnx(sliding: Sliding, adjoint: bool, input: Tensor) -> Tensor:
@@ -145,6 +134,5 @@ def as_onnx(sliding: Sliding, adjoint: bool, input: Tensor) -> Tensor:
     if not adjoint:
         return F.unfold(padded(input, window), window.kernel, window.dilation, 0, window.stride)
     whole = tuple(map(sum, zip(window.before, size, window.after, strict=True)))
-    return unpadded(
-        F.fold(input, whole, window.kernel, window.dilation, 0, window.stride), window, size
-    )
+    image = F.fold(input, whole, window.kernel, window.dilation, 0, window.stride)
+    return unpadded(image, window, size)

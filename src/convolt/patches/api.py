@@ -1,6 +1,6 @@
-"""An image's patches as columns, and back."""
+"""`unfold` and `fold`: the public functions, and how their arguments are read."""
 
-# The kind of array that comes back is settled at run time.
+# The kind of array that comes back is decided at run time.
 # mypy: warn-return-any=False
 import math
 from typing import Any
@@ -14,25 +14,25 @@ from convolt.core.arguments import ArrayT, Padding, PaddingMode, PerAxis, check_
 from convolt.core.dispatch import is_subclass, taken_over
 from convolt.core.geometry import Shape, Window
 from convolt.core.layouts import Layout
-from convolt.core.options import current_options
-from convolt.core.plans import Plan, find
+from convolt.core.plans import Plan
 from convolt.patches.algorithms import ALGORITHMS, as_onnx
-from convolt.sliding.op import FAMILIES, Family, plan_map, read_call, slide
+from convolt.sliding.op import FAMILIES, Family, plan_slide, read_call, slide
 from convolt.sliding.problem import (
-    Direction,
     Kind,
     Sliding,
     WindowRequest,
     check_fits,
-    checked_request,
     image_layout,
     named_layout,
     rank_of,
     unchecked_window,
 )
 
+# The order in which a call passes on its window's settings.
 _WINDOW = ("kernel_size", "stride", "dilation", "padding", "padding_mode", "flip")
 _REDUCTIONS = {"sum": Kind.PATCHES, "mean": Kind.MEAN_PATCHES}
+
+FAMILIES[Kind.PATCHES] = FAMILIES[Kind.MEAN_PATCHES] = Family(ALGORITHMS, as_onnx)
 
 
 def unfold(
@@ -69,8 +69,8 @@ def fold(
 ) -> ArrayT:
     """Add columns back into an image: the adjoint of `unfold` with the same settings.
 
-    `layout` names the result's axes. With `reduce="mean"` each cell is divided by the number of its
-    terms, which undoes `unfold`. Cells that no window covers are 0.
+    `layout` names the result's axes. With `reduce="mean"` each pixel is divided by the number of
+    its terms, which undoes `unfold`. Pixels that no window covers are 0.
     """
     window = kernel_size, stride, dilation, padding, padding_mode, flip
     return call_fold(input, layout, output_size, reduce, *window)
@@ -82,19 +82,18 @@ def call_unfold(input: Any, *settings: Any) -> Any:
         return on_other(call_unfold, input, *settings)
     if input.is_quantized:
         check_tensor("input", input)
-    request = read_call(read_unfold, input, settings)
-    if request.layout is None:
-        return _patches(request.sliding, False, False, input)
-    return _patches(request.sliding, False, False, request.layout.to_torch(input)).view(
-        request.shape
-    )
+    request = read_call(_read_unfold, input, settings)
+    sliding, layout = request.sliding, request.layout
+    if layout is None:
+        return _patches(sliding, False, False, input)
+    return _patches(sliding, False, False, layout.to_torch(input)).view(request.shape)
 
 
 @traced_only_inline
 def call_fold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
         return on_other(call_fold, input, *settings)
-    request = read_call(read_fold, input, settings)
+    request = read_call(_read_fold, input, settings)
     sliding, layout = request.sliding, request.layout
     if layout is None:
         return _patches(sliding, True, False, input)
@@ -102,7 +101,21 @@ def call_fold(input: Any, *settings: Any) -> Any:
     return layout.from_torch(image, request.shape).contiguous()  # copies only as for "NCFHW"
 
 
+def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
+    """For `convolt.plan`: from a function's arguments, by their names."""
+    input, is_fold = given["input"], name == "fold"
+    names = ("layout", *("output_size", "reduce") * is_fold, *_WINDOW)
+    read = _read_fold if is_fold else _read_unfold
+    request = read_call(read, input, tuple(map(given.get, names)))
+    sliding, layout = request.sliding, request.layout
+    if layout is not None:
+        input = input.reshape(sliding.windows) if is_fold else layout.to_torch(input)
+    channels_last = is_fold and layout is not None and layout.has_channels_last
+    return plan_slide(sliding, is_fold, channels_last, input), request.shape
+
+
 def _patches(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor) -> Tensor:
+    """A tensor subclass gets to see torch's function, if that can express the call."""
     window = sliding.window
     if not (
         is_subclass(input)
@@ -114,25 +127,24 @@ def _patches(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor
         return slide(sliding, adjoint, channels_last, input)
     settings: Any = window.kernel, window.dilation, window.before, window.stride
     with taken_over(lambda plain: slide(sliding, adjoint, channels_last, plain), input):
-        return (
-            F.fold(input, sliding.image[2:], *settings) if adjoint else F.unfold(input, *settings)
-        )
+        size = sliding.image[2:]
+        return F.fold(input, size, *settings) if adjoint else F.unfold(input, *settings)
 
 
-def read_unfold(shape: Shape, layout: Any, *window: Any) -> WindowRequest:
-    """`window` is (kernel_size, stride, dilation, padding, padding_mode, flip)."""
-    axes = image_layout(shape, layout, None)
+def _read_unfold(shape: Shape, layout: Any, *window: Any) -> WindowRequest:
+    axes = image_layout(shape, layout)
     image = axes.shape_to_torch(shape)
     sliding = Sliding(Kind.PATCHES, _read_window("input", image[2:], *window), image)
-    return checked_request(sliding, axes, (*axes.batch_shape(shape), *sliding.windows[1:]))
+    return WindowRequest.checked(sliding, axes, (*axes.batch_shape(shape), *sliding.windows[1:]))
 
 
-def read_fold(
+def _read_fold(
     shape: Shape, layout: Any, output_size: Any, reduce: Any, *window: Any
 ) -> WindowRequest:
     if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
         raise ValueError(f"reduce={reduce!r} is unknown; pass 'sum' or 'mean'.")
-    rank = rank_of(output_size, *window[:5])
+    kernel_size, stride, dilation, padding, padding_mode, _ = window
+    rank = rank_of(output_size, kernel_size, stride, dilation, padding, padding_mode)
     if not 1 <= rank <= 3:
         raise ValueError(f"output_size={output_size!r} must have 1 to 3 axes, as must the window.")
     axes = Layout.torch_axes(rank) if layout is None else named_layout(layout)
@@ -148,8 +160,8 @@ def read_fold(
     taps, windows = math.prod(sliding_window.kernel), sliding_window.output_size(size)
     if rows % taps != 0 or (rows != taps and "C" not in axes.letters):
         raise ValueError(
-            f"input of shape {shape} has {rows} rows, but kernel_size={window[0]!r} takes {taps} "
-            f"for each channel of an image with the axes {axes.letters}."
+            f"input of shape {shape} has {rows} rows, but kernel_size={kernel_size!r} takes "
+            f"{taps} for each channel of an image with the axes {axes.letters}."
         )
     if positions != math.prod(windows):
         raise ValueError(
@@ -158,26 +170,10 @@ def read_fold(
         )
     image = (math.prod(batch), rows // taps, *size)
     sliding = Sliding(_REDUCTIONS[reduce], sliding_window, image)
-    return checked_request(sliding, axes, axes.shape_from_torch(image, tuple(batch)))
+    return WindowRequest.checked(sliding, axes, axes.shape_from_torch(image, tuple(batch)))
 
 
 def _read_window(name: str, size: Shape, *settings: Any) -> Window:
     window = unchecked_window(size, *settings)
-    check_fits(name, size, window, settings[3])
+    check_fits(name, size, window, settings[_WINDOW.index("padding")])
     return window
-
-
-def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
-    """For `convolt.plan`: from a function's arguments, by their names."""
-    input, is_fold = given["input"], name == "fold"
-    names = ("layout", *("output_size", "reduce") * is_fold, *_WINDOW)
-    request = read_call(read_fold if is_fold else read_unfold, input, tuple(map(given.get, names)))
-    sliding, layout = request.sliding, request.layout
-    if layout is not None:
-        input = input.reshape(sliding.windows) if is_fold else layout.to_torch(input)
-    channels_last = is_fold and layout is not None and layout.has_channels_last
-    key = sliding, Direction.ADJOINT if is_fold else Direction.FORWARD, channels_last
-    return find(plan_map, key, current_options(), (input, None, None, None)), request.shape
-
-
-FAMILIES[Kind.PATCHES] = FAMILIES[Kind.MEAN_PATCHES] = Family(ALGORITHMS, as_onnx)

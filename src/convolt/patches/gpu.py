@@ -1,4 +1,4 @@
-"""`unfold` and `fold` on the GPU."""
+"""`unfold` and `fold` in Triton. A fold whose patches overlap or leave gaps is a `gather`."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from convolt.core.dtypes import BITS
-from convolt.core.geometry import Slide
+from convolt.core.geometry import Slide, next_power_of_2
+from convolt.core.views import View
 from convolt.device.gpu.indexing import UNPADDED, Divisor, repeated_pixel, tile_offsets
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -18,11 +19,11 @@ from convolt.sliding.gpu import (
     Tiling,
     WindowAxis,
     Windowed,
+    cta_tile,
     divide_any,
     is_channels_first,
     is_within,
-    own_tile,
-    split_tap,
+    unravel_tap,
 )
 from convolt.sliding.problem import Kind, SlidingProblem
 
@@ -38,28 +39,30 @@ def move_patches(
     tiling: Tiling,
     axes: "tuple[WindowAxis, ...]",
     channels: Divisor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     TAPS_IN_COLUMNS: tl.constexpr,  # between the first axis and the others
     CHANNELS_INSIDE: tl.constexpr,  # whether they change faster than taps, from row to row
     IMAGE_CHANNELS_FIRST: tl.constexpr,  # whether lanes lie along the columns on that side
     WINDOWS_CHANNELS_FIRST: tl.constexpr,
-    BACK: tl.constexpr,  # a fold, in which each cell has exactly one window
+    FOLD: tl.constexpr,  # each pixel then has exactly one window
 ) -> None:
-    """Copy a tile of [channels and taps, positions], or of [channels, taps and positions].
+    """Copy between an image and its patches.
 
+    Layout: any strides; image [channel, *axes], patches [channel, *positions, *taps].
+    Tiles: [BLOCK_M channels and taps, BLOCK_N positions]; TAPS_IN_COLUMNS moves the taps across.
     Fast because: an element's address is a row's offset plus a column's, and lanes lie along
     whichever of the two is closer in memory, on each side.
     """
-    rows, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    rows, positions, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
     if TAPS_IN_COLUMNS:
-        taps, first = split_tap(positions[0], axes)
+        taps, first = unravel_tap(positions[0], axes)
         channel, positions = rows, (first,) + positions[1:]
     elif CHANNELS_INSIDE:
         rows, channel = divide_any(rows, channels)
-        taps = split_tap(rows, axes)[0]
+        taps = unravel_tap(rows, axes)[0]
     else:
-        taps, channel = split_tap(rows, axes)
+        taps, channel = unravel_tap(rows, axes)
 
     patch_taps, image_taps, patch_columns, image_columns, inside = 0, 0, 0, 0, live
     for i in tl.static_range(len(axes)):
@@ -70,9 +73,9 @@ def move_patches(
             image_taps += reach * axes[i].pitches.image
             image_columns += start * axes[i].pitches.image
         else:
-            cell = repeated_pixel(start + reach, axes[i].size, axes[i].mode)
-            inside &= is_within(cell, axes[i].size)
-            image_taps += cell * axes[i].pitches.image
+            pixel = repeated_pixel(start + reach, axes[i].size, axes[i].mode)
+            inside &= is_within(pixel, axes[i].size)
+            image_taps += pixel * axes[i].pitches.image
     patch_rows, image_rows = channel * tiling.pitches.position, channel * tiling.pitches.image
     if TAPS_IN_COLUMNS:
         patch_columns, image_columns = patch_columns + patch_taps, image_columns + image_taps
@@ -80,61 +83,73 @@ def move_patches(
         patch_rows, image_rows = patch_rows + patch_taps, image_rows + image_taps
     image += tile_offsets(image_rows, image_columns, IMAGE_CHANNELS_FIRST)
     patches += tile_offsets(patch_rows, patch_columns, WINDOWS_CHANNELS_FIRST)
-    if BACK:
+    if FOLD:
         tl.store(image, tl.load(patches, inside), inside)
     else:
         tl.store(patches, tl.load(image, inside, 0), live)
 
 
-def has_long_tap_rows(work: Windowed) -> bool:
-    last = work.slides[-1]
-    return min(last.stride, last.taps) >= WIDE_STRIDE
-
-
-def copying(work: Windowed) -> Tile:
-    """[channels and taps, positions]"""
-    if has_long_tap_rows(work):
-        tile = Tile(64, 32)
-    elif is_channels_first(work.windows):
-        tile = Tile(4, 512) if is_channels_first(work.image) else Tile(8, 256)
+def lower(recorder: Recorder, problem: SlidingProblem) -> None:
+    if problem.is_adjoint:
+        fold(recorder, Windowed.of(problem), mean=problem.sliding.kind is Kind.MEAN_PATCHES)
     else:
-        tile = Tile(32, 64)
-    return tile.for_rows(work.image.shape[0] * work.taps)
+        unfold(recorder, Windowed.of(problem))
 
 
-def copying_planes(work: Windowed) -> Tile:
-    """[runs of planes, taps and positions]"""
-    tile = Tile(4, 512) if work.image.dtype.itemsize >= 4 else Tile(8, 256)
-    return tile.for_rows(work.image.shape[0])
-
-
-def unfold(recorder: Recorder, work: Windowed, *, back: bool = False) -> None:
+def unfold(recorder: Recorder, work: Windowed, *, folds: bool = False) -> None:
+    """If it `folds`, the same copy runs the other way."""
     if work.image.dtype.itemsize not in BITS:
-        work = work.in_halves()
+        work = _in_halves(work)
     bits = BITS[work.image.dtype.itemsize]
     image, patches = replace(work.image, dtype=bits), replace(work.windows, dtype=bits)
     work = replace(work, image=image, windows=patches)
-    planes = None if back else _by_planes(work)
-    tile = copying_planes(work) if planes else copying(work)
+    planes = None if folds else _by_planes(work)
+    tile = _tile_of_planes(work) if planes else _tile_of_taps(work)
     work = planes or work
     rows, columns = work.image.shape[0], [slide.output_size for slide in work.slides]
     if planes:
         columns[0] *= work.taps
     else:
         rows *= work.taps
-    programs, shared = work.arguments(rows, columns, tile[:2], has_fixed_rows=not planes)
+    ctas, shared = work.arguments(rows, columns, tile, has_fixed_rows=not planes)
+    shared["IMAGE_CHANNELS_FIRST"] = is_channels_first(image) and not _has_long_tap_rows(work)
     recorder.launch(
         move_patches,
-        programs,
+        ctas,
         Resources(tile.warps),
-        **shared
-        | {"IMAGE_CHANNELS_FIRST": is_channels_first(image) and not has_long_tap_rows(work)},
+        **shared,
         patches=work.windows,
         channels=Divisor.of(work.image.shape[0]),
         TAPS_IN_COLUMNS=planes is not None,
         CHANNELS_INSIDE=not (is_channels_first(image) and is_channels_first(patches)),
-        BACK=back,
+        FOLD=folds,
     )
+
+
+def fold(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
+    is_copy = work.image.dtype == work.windows.dtype
+    if is_copy and all(map(_tiles_image, work.slides)):
+        unfold(recorder, work, folds=True)
+    else:
+        gather(recorder, _in_halves(work) if work.image.dtype.is_complex else work, mean=mean)
+
+
+def _tiles_image(slide: Slide) -> bool:
+    """Whether each pixel lies under exactly one tap."""
+    covers = slide.output_size * slide.stride >= slide.before + slide.size and slide.before >= 0
+    return slide.taps == slide.stride == slide.span and covers and not slide.repeats_pixels
+
+
+def _in_halves(work: Windowed) -> Windowed:
+    """Complex patches as real ones, with the two parts as a further axis."""
+
+    def halved(view: View) -> View:
+        shape, strides = (*view.shape, 2), (*[2 * stride for stride in view.strides], 1)
+        real = replace(view, dtype=view.dtype.to_real(), shape=shape, strides=strides)
+        return real.move(-1, work.image.rank)
+
+    windows = halved(work.windows)
+    return Windowed(halved(work.image), windows.expand(windows.rank), (*work.slides, Slide(2, 2)))
 
 
 def _by_planes(work: Windowed) -> Windowed | None:
@@ -149,33 +164,40 @@ def _by_planes(work: Windowed) -> Windowed | None:
     planes, itemsize = image.shape[0], image.dtype.itemsize
     if (
         not is_channels_first(work.image)
-        or has_long_tap_rows(work)
+        or _has_long_tap_rows(work)
         or patches.strides[0] * planes != patches.numel
         or image.numel * itemsize > planes * _CACHED_PLANE_BYTES
     ):
         return None
     run = math.gcd(_SECTOR_BYTES // math.gcd(_SECTOR_BYTES, patches.strides[0] * itemsize), planes)
-    while planes < run * min(copying_planes(work).rows, planes):
+    while planes < run * min(_tile_of_planes(work).rows, planes):
         run //= 2
     return Windowed(image.split(0, run), patches.split(0, run), (Slide(run, run), *work.slides[1:]))
 
 
-def fold(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
-    is_copy = work.image.dtype == work.windows.dtype
-    if is_copy and all(map(_tiles_image, work.slides)):
-        unfold(recorder, work, back=True)
+def _has_long_tap_rows(work: Windowed) -> bool:
+    last = work.slides[-1]
+    return min(last.stride, last.taps) >= WIDE_STRIDE
+
+
+def _tile_of_taps(work: Windowed) -> Tile:
+    """[channels and taps, positions]"""
+    if _has_long_tap_rows(work):
+        tile = Tile(64, 32)
+    elif is_channels_first(work.windows):
+        tile = Tile(4, 512) if is_channels_first(work.image) else Tile(8, 256)
     else:
-        gather(recorder, work.in_halves() if work.image.dtype.is_complex else work, mean=mean)
+        tile = Tile(32, 64)
+    return _with_rows_for(tile, work.image.shape[0] * work.taps)
 
 
-def _tiles_image(slide: Slide) -> bool:
-    """Whether each cell lies under exactly one tap."""
-    covers = slide.output_size * slide.stride >= slide.before + slide.size and slide.before >= 0
-    return slide.taps == slide.stride == slide.span and covers and not slide.repeats_pixels
+def _tile_of_planes(work: Windowed) -> Tile:
+    """[runs of planes, taps and positions]"""
+    tile = Tile(4, 512) if work.image.dtype.itemsize >= 4 else Tile(8, 256)
+    return _with_rows_for(tile, work.image.shape[0])
 
 
-def lower(recorder: Recorder, problem: SlidingProblem) -> None:
-    if problem.is_adjoint:
-        fold(recorder, Windowed.of(problem), mean=problem.sliding.kind is Kind.MEAN_PATCHES)
-    else:
-        unfold(recorder, Windowed.of(problem))
+def _with_rows_for(tile: Tile, count: int) -> Tile:
+    """With as many elements, and no more rows than `count` needs."""
+    rows = min(tile.rows, next_power_of_2(count))
+    return Tile(rows, tile.rows * tile.columns // rows)

@@ -1,7 +1,6 @@
-"""Patches and pooling, one tap at a time.
+"""`unfold` and `fold` by the definition. Nothing here calls torch's own, or its padding.
 
-Tensors have torch's axes. Results are float64, or complex128. Nothing here calls torch's own
-patches, pooling or padding.
+Tensors have torch's axes. Results are float64, or complex128.
 """
 
 from collections.abc import Sequence
@@ -14,13 +13,13 @@ from convolt.core.reference import tap_sources, widen, with_zero_pixel
 
 
 def unfold(image: Tensor, window: Window) -> Tensor:
-    cells = with_zero_pixel(widen(image).flatten(2))
-    return cells[..., tap_sources(window, image.shape[2:], image.device)].flatten(1, 2)
+    pixels = with_zero_pixel(widen(image).flatten(2))
+    return pixels[..., tap_sources(window, image.shape[2:], image.device)].flatten(1, 2)
 
 
 def fold(columns: Tensor, window: Window, size: Sequence[int]) -> Tensor:
     sources = tap_sources(window, size, columns.device)
     values = widen(columns).unflatten(1, (-1, len(sources))).flatten(2)  # type: ignore[no-untyped-call]
-    cells = values.new_zeros((*values.shape[:2], torch.Size(size).numel() + 1))
-    total: Tensor = cells.index_add(2, sources.flatten(), values)[..., :-1]
+    pixels = values.new_zeros((*values.shape[:2], torch.Size(size).numel() + 1))
+    total: Tensor = pixels.index_add(2, sources.flatten(), values)[..., :-1]
     return total.reshape(*values.shape[:2], *size)

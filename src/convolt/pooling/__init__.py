@@ -1,1 +1,1 @@
-"""Max and average pooling."""
+"""Max and average pooling, and their gradients."""

@@ -1,36 +1,33 @@
-"""The ways to run pooling and its gradients."""
+"""The algorithms of pooling and its gradients, and their forms in torch's operators."""
 
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convolt.core.algorithm import Algorithm, Program, allocating
-from convolt.core.devices import describe, why_no_numba, why_no_triton
+from convolt.core.devices import why_no_numba, why_no_triton
 from convolt.core.dtypes import FLOATS, INTEGERS
-from convolt.core.plans import CAPACITY
-from convolt.sliding.problem import (
-    FEWEST_CPU_VISITS,
-    WIDEST_VECTOR_STRIDE,
-    Direction,
-    Kind,
-    Sliding,
-    SlidingProblem,
-)
-from convolt.sliding.torch_ops import (
-    folded,
-    mean_of,
-    patches_of,
-    store_saturated,
-    widened,
-    with_padding,
-)
+from convolt.core.views import Operand
+from convolt.sliding import torch_ops
+from convolt.sliding.problem import FEWEST_CPU_VISITS, Kind, Sliding, SlidingProblem
 
-_FEWEST_LANES = 4  # of a row of windows, for a vector to beat torch's loop over them
-_FEWEST_POOLED_VISITS = 1 << 19  # below it, torch is done in the time that our call takes to start
+
+@dataclass(frozen=True)
+class SearchProblem(SlidingProblem):
+    """Max pooling, which writes the argmax that its linear map reads, if that is wanted."""
+
+    indices: Operand | None  # of the pixels under those taps
+
+    results = ("windows", "argmax", "indices")
+
+    @property
+    def operands(self) -> dict[str, Operand | None]:
+        return super().operands | {"indices": self.indices}
 
 
 class Triton(Algorithm[SlidingProblem]):
@@ -56,10 +53,11 @@ class Numba(Algorithm[SlidingProblem]):
     name = "numba"
 
     def why_not(self, problem: SlidingProblem) -> str | None:
-        if problem.sliding.kind is not Kind.PICK or problem.direction is Direction.FORWARD:
+        is_gradient = problem.is_adjoint and problem.sliding.kind is Kind.PICK
+        if not (isinstance(problem, SearchProblem) or is_gradient):
             return "has kernels only for max pooling and its gradient"
-        if not _has_cpu_kernel(problem.sliding, problem.dtype):
-            return "needs floats, and windows of up to 256 taps that all meet the image"
+        if not has_cpu_kernel(problem.sliding, problem.dtype):
+            return "needs floats, and windows of up to 256 taps that all read the image"
         if problem.sliding.visits < FEWEST_CPU_VISITS:
             return "is no faster than torch here"
         return why_no_numba(problem.device)
@@ -77,42 +75,31 @@ class Torch(Algorithm[SlidingProblem]):
 
     def prepare(self, problem: SlidingProblem, config: None) -> Program:
         fill: Any = _adjoint if problem.is_adjoint else _forward
-        fill = _search if problem.direction is Direction.SEARCH else fill
+        fill = _search if isinstance(problem, SearchProblem) else fill
         return Program(allocating(problem, functools.partial(fill, problem.sliding)))
 
 
 ALGORITHMS = (Triton(), Numba(), Torch())
 
 
-@functools.lru_cache(maxsize=CAPACITY)
-def beats_torch_on_cpu(sliding: Sliding, dtype: torch.dtype) -> bool:
-    """Whether our search of a contiguous image beats torch's, which takes one window at a time."""
-    row, cpu = sliding.slides[-1], describe(torch.device("cpu"))
-    fills_vectors = row.stride <= WIDEST_VECTOR_STRIDE and row.output_size >= _FEWEST_LANES
-    if cpu.interpreted or not fills_vectors or sliding.visits < _FEWEST_POOLED_VISITS:
-        return False
-    return _has_cpu_kernel(sliding, dtype) and not why_no_numba(cpu)
+def has_cpu_kernel(sliding: Sliding, dtype: torch.dtype) -> bool:
+    fits = dtype in FLOATS and sliding.argmax_dtype is torch.uint8 and sliding.suits_cpu_kernels
+    return fits and all(slide.reads_input_in_every_window for slide in sliding.slides)
 
 
-def _has_cpu_kernel(sliding: Sliding, dtype: torch.dtype) -> bool:
-    meets = all(max(s.before, s.after) < s.span and s.dilation <= s.size for s in sliding.slides)
-    fits = dtype in FLOATS and sliding.argmax_dtype is torch.uint8
-    return meets and fits and sliding.suits_cpu_kernels
-
-
-def _forward(sliding: Sliding, image: Tensor, windows: Tensor, argmax: Any, _: None) -> None:
-    padded = with_padding(widened(image), sliding)
+def _forward(sliding: Sliding, image: Tensor, windows: Tensor, argmax: Tensor | None) -> None:
+    padded = torch_ops.with_padding(torch_ops.widened(image), sliding)
     if argmax is not None:
         for number, values in enumerate(_taps(padded, sliding)):
             windows.copy_(values.where(argmax == number, windows) if number else values)
         return
     add_up = functools.partial(_window_sums, sliding=sliding)
     counts = _window_counts(sliding, image.device)
-    store_saturated(windows, mean_of(add_up, padded, counts, image.dtype))
+    torch_ops.store_saturated(windows, torch_ops.mean_of(add_up, padded, counts, image.dtype))
 
 
-def _adjoint(sliding: Sliding, windows: Tensor, image: Tensor, argmax: Any, _: None) -> None:
-    values, rank = widened(windows), sliding.window.rank
+def _adjoint(sliding: Sliding, windows: Tensor, image: Tensor, argmax: Tensor | None) -> None:
+    values, rank = torch_ops.widened(windows), sliding.window.rank
     shape = (*sliding.image[:2], *sliding.window.kernel, *sliding.positions)
     if argmax is None:
         values = values / _window_counts(sliding, image.device)
@@ -120,29 +107,30 @@ def _adjoint(sliding: Sliding, windows: Tensor, image: Tensor, argmax: Any, _: N
     else:
         numbers = torch.arange(sliding.taps, device=image.device).view(-1, *[1] * rank)
         values = values[:, :, None].where(argmax[:, :, None] == numbers, 0).reshape(shape)
-    store_saturated(image, folded(values, sliding))
+    torch_ops.store_saturated(image, torch_ops.folded(values, sliding))
 
 
 def _search(
     sliding: Sliding, image: Tensor, windows: Tensor, argmax: Tensor | None, indices: Tensor | None
 ) -> None:
-    image, size = widened(image), image.shape[2:]
+    image, size = torch_ops.widened(image), image.shape[2:]
     places = torch.arange(size.numel(), device=image.device).view(1, 1, *size)
     lowest = -torch.inf if image.is_floating_point() else torch.iinfo(windows.dtype).min
     best = image.new_full(windows.shape, lowest)
-    winner, index = (places.new_full(windows.shape, start) for start in (0, -1))
-    padded = with_padding(image, sliding), with_padding(places + 1, sliding) - 1
-    for number, (cells, place) in enumerate(zip(*(_taps(p, sliding) for p in padded), strict=True)):
-        is_better = (place >= 0) & ((cells > best) | cells.isnan() | (index < 0))
-        best, index = cells.where(is_better, best), place.where(is_better, index)
-        winner.masked_fill_(is_better, number)
-    for target, found in ((windows, best), (argmax, winner), (indices, index)):
+    best_tap, index = (places.new_full(windows.shape, start) for start in (0, -1))
+    pixels = _taps(torch_ops.with_padding(image, sliding), sliding)
+    sources = _taps(torch_ops.with_padding(places + 1, sliding) - 1, sliding)  # -1 in the padding
+    for number, (values, place) in enumerate(zip(pixels, sources, strict=True)):
+        is_better = (place >= 0) & ((values > best) | values.isnan() | (index < 0))
+        best, index = values.where(is_better, best), place.where(is_better, index)
+        best_tap.masked_fill_(is_better, number)
+    for target, found in ((windows, best), (argmax, best_tap), (indices, index)):
         if target is not None:
             target.copy_(found)
 
 
 def _taps(padded: Tensor, sliding: Sliding) -> Iterator[Tensor]:
-    patches, rank = patches_of(padded, sliding), sliding.window.rank
+    patches, rank = torch_ops.patches_of(padded, sliding), sliding.window.rank
     taps = itertools.product(*map(range, sliding.window.kernel))
     return (patches.movedim((0, 1), (-rank - 2, -rank - 1))[tap] for tap in taps)
 
@@ -154,6 +142,7 @@ def _window_sums(padded: Tensor, sliding: Sliding) -> Tensor:
 
 
 def _window_counts(sliding: Sliding, device: torch.device) -> Tensor:
+    """What each window's sum is divided by."""
     counts = torch.full((), sliding.divisor or 1, device=device)
     for axis, slide in enumerate(() if sliding.divisor else sliding.slides):
         before, after = sliding.counted[2 * axis : 2 * axis + 2]

@@ -1,12 +1,11 @@
-"""Max and average pooling."""
+"""The public pooling functions."""
 
 from typing import Any
 
 from convolt.core.arguments import Array, ArrayT, Padding, PerAxis
 from convolt.pooling.call import call_pool
-from convolt.sliding.problem import Kind
 
-# The kind of array that comes back is settled at run time.
+# The kind of array that comes back is decided at run time.
 # mypy: warn-return-any=False
 
 
@@ -31,11 +30,11 @@ def max_pool(
         stride: By default `kernel_size`.
         padding: Any form that `convolt.conv` takes, narrower than the window.
         ceil_mode: Add a last window that overhangs, where one starts before the image ends.
-        return_indices: Also return each maximum's int64 place among its channel's cells.
+        return_indices: Also return each maximum's int64 index among its channel's pixels.
         layout: Names the input's axes from N, F, C, D, H and W, as in `"NHWC"`.
     """
-    window = kernel_size, stride, dilation, padding, ceil_mode
-    return call_pool(input, return_indices, layout, None, Kind.PICK, *window, False, None)
+    settings = kernel_size, stride, padding, dilation, ceil_mode
+    return call_pool(input, "max", None, layout, settings, return_indices)
 
 
 def max_pool1d(
@@ -50,8 +49,8 @@ def max_pool1d(
     layout: str | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool1d`, plus the padding forms and `layout` of `max_pool`."""
-    window = kernel_size, stride, dilation, padding, ceil_mode
-    return call_pool(input, return_indices, layout, 1, Kind.PICK, *window, False, None)
+    settings = kernel_size, stride, padding, dilation, ceil_mode
+    return call_pool(input, "max", 1, layout, settings, return_indices)
 
 
 def max_pool2d(
@@ -66,8 +65,8 @@ def max_pool2d(
     layout: str | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool2d`, plus the padding forms and `layout` of `max_pool`."""
-    window = kernel_size, stride, dilation, padding, ceil_mode
-    return call_pool(input, return_indices, layout, 2, Kind.PICK, *window, False, None)
+    settings = kernel_size, stride, padding, dilation, ceil_mode
+    return call_pool(input, "max", 2, layout, settings, return_indices)
 
 
 def max_pool3d(
@@ -82,8 +81,8 @@ def max_pool3d(
     layout: str | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool3d`, plus the padding forms and `layout` of `max_pool`."""
-    window = kernel_size, stride, dilation, padding, ceil_mode
-    return call_pool(input, return_indices, layout, 3, Kind.PICK, *window, False, None)
+    settings = kernel_size, stride, padding, dilation, ceil_mode
+    return call_pool(input, "max", 3, layout, settings, return_indices)
 
 
 def avg_pool(
@@ -99,12 +98,12 @@ def avg_pool(
 ) -> ArrayT:
     """Each window's mean, in 1-D to 3-D. The result is channels-last if the input is.
 
-    The sum is divided by `divisor_override`, or else by the number of the window's cells. Padding
+    The sum is divided by `divisor_override`, or else by the number of the window's pixels. Padding
     counts among those if `count_include_pad`, and the overhang of `ceil_mode` never does. The other
     arguments are those of `max_pool`.
     """
-    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, False, layout, None, Kind.AVERAGE, *settings)
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, "avg", None, layout, settings)
 
 
 def avg_pool1d(
@@ -118,8 +117,8 @@ def avg_pool1d(
     layout: str | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.avg_pool1d`, plus the padding forms and `layout` of `avg_pool`."""
-    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, None
-    return call_pool(input, False, layout, 1, Kind.AVERAGE, *settings)
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, None
+    return call_pool(input, "avg", 1, layout, settings)
 
 
 def avg_pool2d(
@@ -134,8 +133,8 @@ def avg_pool2d(
     layout: str | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.avg_pool2d`, plus the padding forms and `layout` of `avg_pool`."""
-    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, False, layout, 2, Kind.AVERAGE, *settings)
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, "avg", 2, layout, settings)
 
 
 def avg_pool3d(
@@ -150,5 +149,5 @@ def avg_pool3d(
     layout: str | None = None,
 ) -> ArrayT:
     """`torch.nn.functional.avg_pool3d`, plus the padding forms and `layout` of `avg_pool`."""
-    settings = kernel_size, stride, 1, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, False, layout, 3, Kind.AVERAGE, *settings)
+    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return call_pool(input, "avg", 3, layout, settings)

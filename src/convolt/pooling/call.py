@@ -1,7 +1,9 @@
-"""From a pooling function to a result: checks, and the choice between torch's and ours."""
+"""From a pooling function to its result: checks, and the choice of torch's pooling or ours."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,182 +11,165 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convolt.compat.private import traced_only_inline
-from convolt.core import arguments
-from convolt.core.arguments import check_tensor, on_other
-from convolt.core.dispatch import (
-    is_intercepted,
-    is_subclass,
-    is_transformed,
-    records_derivatives,
-    runs_directly,
-    taken_over,
-)
+from convolt.core import arguments, dispatch
+from convolt.core.devices import describe, why_no_numba
 from convolt.core.dtypes import FLOATS, INTEGERS
 from convolt.core.geometry import Shape, Window
-from convolt.core.options import current_options
-from convolt.core.plans import NO_ALGORITHM, Plan, find
+from convolt.core.layouts import Layout
+from convolt.core.plans import CAPACITY, NO_ALGORITHM, Plan
 from convolt.core.views import lies_last
 from convolt.memory_order.api import to_channels_first, to_channels_last
-from convolt.pooling.algorithms import beats_torch_on_cpu
-from convolt.pooling.op import max_pool
-from convolt.sliding.op import plan_map, read_call, slide
+from convolt.pooling.algorithms import has_cpu_kernel
+from convolt.pooling.op import AVG_POOLS, MAX_POOLS, max_pool, plan_max_pool
+from convolt.sliding.op import plan_slide, read_call, slide
 from convolt.sliding.problem import (
-    Direction,
+    WIDEST_VECTOR_STRIDE,
     Kind,
     Sliding,
     WindowRequest,
     check_fits,
-    checked_request,
     image_layout,
     unchecked_window,
 )
 
-_MAX_POOLS: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
-_AVG_POOLS: tuple[Callable[..., Tensor], ...] = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
+# What a call's `settings` hold, in the order of torch's functions. They get their names only when
+# they are first read: a plain tuple is the cheapest key for the cache of requests.
+_SETTINGS = {
+    "max": ("kernel_size", "stride", "padding", "dilation", "ceil_mode"),
+    "avg": (
+        "kernel_size",
+        "stride",
+        "padding",
+        "ceil_mode",
+        "count_include_pad",
+        "divisor_override",
+    ),
+}
+_DTYPES = (*FLOATS, *INTEGERS)
+_HALVES = (torch.float16, torch.bfloat16)
+_FEWEST_LANES = 4  # of a row of windows, for a vector to beat torch's loop over them
+_FEWEST_POOLED_VISITS = 1 << 19  # below it, torch is done in the time that our call takes to start
+_MOST_INDUCTOR_TAPS = 25  # Inductor calls torch's eager kernel for a larger window
 
 
-_MOST_UNROLLED_TAPS = 25  # Inductor calls torch's eager kernel for a larger pooling window
+@dataclass(frozen=True)
+class PoolRequest(WindowRequest):
+    is_max: bool
+    is_drop_in: bool  # whose result has the memory order that torch's function gives
+    torch_padding: Shape | None  # None unless torch's function can express the call
+    ceil_mode: bool
+    count_include_pad: bool
 
 
 @traced_only_inline
-def call_pool(input: Any, with_indices: bool, *settings: Any) -> Any:
-    """`settings` are those of `read_pool`."""
+def call_pool(
+    input: Any,
+    pool: str,
+    rank: int | None,
+    layout: Any,
+    settings: tuple[Any, ...],
+    with_indices: bool = False,
+) -> Any:
+    """`pool` is "max" or "avg". A drop-in for one of torch's functions brings its `rank`."""
     if not isinstance(input, Tensor):
-        return on_other(call_pool, input, with_indices, *settings)
-    request, image, channels_last = _stage(input, with_indices, settings)
-    sliding, layout, is_max = request.sliding, request.layout, settings[2] is Kind.PICK
+        return arguments.on_other(call_pool, input, pool, rank, layout, settings, with_indices)
+    request = read_call(_read_request, input, (pool, rank, layout, settings))
+    image, channels_last = _stage(request, input, with_indices)
 
-    if is_subclass(image) and request.torch_padding is not None:
-        # Whatever `pool` does after torch's function leaves a finished result as it is.
-        with taken_over(lambda plain: call_pool(plain, with_indices, None, *settings[1:]), image):
-            results = pool(request, image, with_indices, *settings[7:])
+    if dispatch.is_subclass(image) and request.torch_padding is not None:
+        # Whatever `_by_torch` does after torch's function leaves a finished result as it is.
+        with dispatch.taken_over(
+            lambda plain: call_pool(plain, pool, rank, None, settings, with_indices), image
+        ):
+            results = _by_torch(request, image, with_indices)
     elif _leaves_to_torch(request, image, with_indices):
-        results = pool(request, image, with_indices, *settings[7:])
+        results = _by_torch(request, image, with_indices)
         reorder = to_channels_last if channels_last else to_channels_first
         results = [each if each.is_quantized else reorder(each) for each in results]
-    elif image.dtype not in (*FLOATS, *INTEGERS) and not (is_max and image.dtype is torch.bool):
-        check_tensor("input", image)
-        raise TypeError(
-            f"input is {image.dtype}, which cannot be pooled; pass floats of 16 bits or more, "
-            "signed integers, uint8 or uint16."
-        )
-    elif is_max:
-        results = max_pool(sliding, channels_last, with_indices, image)
     else:
-        results = [slide(sliding, False, channels_last, image)]
+        _check_dtype(request, image)
+        if request.is_max:
+            results = max_pool(request.sliding, channels_last, with_indices, image)
+        else:
+            results = [slide(request.sliding, False, channels_last, image)]
 
-    if layout is not None:
-        results = [layout.from_torch(each, request.shape) for each in results]
-        if layout.has_channels_last or not channels_last:
+    if (axes := request.layout) is not None:
+        results = [axes.from_torch(each, request.shape) for each in results]
+        if axes.has_channels_last or not channels_last:
             results = [each.contiguous() for each in results]
     return tuple(results) if with_indices else results[0]
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     """For `convolt.plan`: from a function's arguments, by their names."""
-    is_max, with_indices = name.startswith("max"), given.get("return_indices", False)
-    settings = (
-        *(given["layout"], int(name[-2]) if name[-1] == "d" else None),
-        Kind.PICK if is_max else Kind.AVERAGE,
-        *(given["kernel_size"], given["stride"], given.get("dilation", 1), given["padding"]),
-        *(given["ceil_mode"], given.get("count_include_pad", False), given.get("divisor_override")),
-    )
-    request, image, channels_last = _stage(given["input"], with_indices, settings)
-    key: tuple[Any, ...] = request.sliding, Direction.FORWARD, channels_last
-    if is_max:
-        key = key[0], Direction.SEARCH, channels_last, records_derivatives(image), with_indices
-    plan = find(plan_map, key, current_options(), (image, None, None, None))
+    pool, _, suffix = name.partition("_pool")
+    rank, settings = int(suffix[0]) if suffix else None, tuple(map(given.get, _SETTINGS[pool]))
+    input, with_indices = given["input"], given.get("return_indices", False)
+    request = read_call(_read_request, input, (pool, rank, given["layout"], settings))
+    image, channels_last = _stage(request, input, with_indices)
+    _check_dtype(request, image)
+    if request.is_max:
+        plan = plan_max_pool(request.sliding, channels_last, with_indices, image)
+    else:
+        plan = plan_slide(request.sliding, False, channels_last, image)
     is_torchs = _leaves_to_torch(request, image, with_indices) and plan.algorithm != NO_ALGORITHM
     return plan.by_torch if is_torchs else plan, request.shape
 
 
-def _stage(
-    input: Tensor, with_indices: bool, settings: tuple[Any, ...]
-) -> tuple[WindowRequest, Tensor, bool]:
-    """Also gives the image with torch's axes, and whether the result is channels-last."""
-    is_max = settings[2] is Kind.PICK
-    request = read_call(_read_pool, input, (is_max, *settings[:2], *settings[3:]))
-    sliding, layout, drop_in_rank = request.sliding, request.layout, settings[1]
-    image = input if layout is None else layout.to_torch(input)
-    if not is_max and sliding.window.rank == 3 and image.is_cpu:
-        is_cast = image.dtype in FLOATS[:2] and torch.is_autocast_enabled("cpu")
-        image = image.float() if is_cast else image  # as torch's autocast does, for this one alone
-    named_last = layout is not None and layout.has_channels_last
-    if drop_in_rank is None:
-        channels_last = named_last or lies_last(image)
-    else:
-        channels_last = named_last or pools_last(is_max, with_indices, layout is None, image)
-    return request, image, channels_last
-
-
-def _read_pool(
-    shape: Shape, is_max: bool, layout: Any, drop_in_rank: int | None, *window: Any
-) -> WindowRequest:
-    """With a flag for the kind, since a cache's key holds only built-in types."""
-    return read_pool(shape, layout, drop_in_rank, Kind.PICK if is_max else Kind.AVERAGE, *window)
-
-
-def _leaves_to_torch(request: WindowRequest, image: Tensor, with_indices: bool) -> bool:
-    """Without a kernel, its pooling is faster than any that we could put together from parts."""
-    sliding, dtype = request.sliding, image.dtype
-    if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
-        return False
-    if image.is_quantized:
-        return True
-    window, size = sliding.window, sliding.image[2:]
-    if sliding.kind is Kind.PICK:
-        if suits_cpu_kernel(sliding, image, with_indices):
-            return False
-        # Torch gives a window that misses the image an index, and so a gradient, outside its plane.
-        return dtype in FLOATS and all(d <= n for d, n in zip(window.dilation, size, strict=True))
-    if window.rank == 2:
-        return dtype in FLOATS
-    fits = all(n >= k for n, k in zip(size, window.kernel, strict=True))
-    return fits and not sliding.divisor and dtype in FLOATS[2:]
-
-
-def suits_cpu_kernel(sliding: Sliding, image: Tensor, with_indices: bool) -> bool:
-    """Whether our max pooling beats torch's.
-
-    Traced programs keep torch's operator, which compilers fuse and other runtimes know.
-    """
-    if not (image.is_cpu and runs_directly(image) and beats_torch_on_cpu(sliding, image.dtype)):
-        return False
-    if sliding.window.rank == 1 and not (with_indices or records_derivatives(image)):
-        return False  # for this alone torch has a vectorised kernel
-    if sliding.window.rank == 3 and image.itemsize == 2 and torch.is_autocast_enabled("cpu"):
-        return False  # torch's then gives float32
-    return image.is_contiguous()
-
-
-def read_pool(
-    shape: Shape,
-    layout: Any,
-    drop_in_rank: int | None,
-    kind: Kind,
-    kernel_size: Any,
-    stride: Any,
-    dilation: Any,
-    padding: Any,
-    ceil_mode: Any,
-    count_include_pad: Any,
-    divisor_override: Any,
-) -> WindowRequest:
-    axes = image_layout(shape, layout, drop_in_rank)
+def _read_request(
+    shape: Shape, pool: str, rank: int | None, layout: Any, settings: tuple[Any, ...]
+) -> PoolRequest:
+    given = dict(zip(_SETTINGS[pool], settings, strict=True))
+    axes = _read_layout(shape, rank, layout)
     image = axes.shape_to_torch(shape)
-    size = image[2:]
-    if any(cells == 0 for cells in size):
+    if any(length == 0 for length in image[2:]):
         raise ValueError(
             f"input of shape {shape} has an empty spatial axis, so its windows hold nothing."
         )
-    for key, flag in (("ceil_mode", ceil_mode), ("count_include_pad", count_include_pad)):
-        if not isinstance(flag, int):
-            raise TypeError(f"{key}={flag!r} must be True or False.")
+    ceil_mode = _read_flag(given, "ceil_mode")
+    counts_padding = _read_flag(given, "count_include_pad")
+    window, after = _read_window(image[2:], given, ceil_mode)
+
+    counted: list[int] = []
+    if pool == "avg":
+        for pair in zip(window.before, after, strict=True):
+            counted += pair if counts_padding else (0, 0)
+    kind = Kind.PICK if pool == "max" else Kind.AVERAGE
+    divisor = _read_divisor(given.get("divisor_override"))
+    sliding = Sliding(kind, window, image, tuple(counted), divisor)
+    result = axes.shape_from_torch(sliding.windows, axes.batch_shape(shape))
+    padding = window.before if _torch_can_pad(window.kernel, window.before, after) else None
+    others = pool == "max", rank is not None, padding, ceil_mode, counts_padding
+    return PoolRequest.checked(sliding, axes, result, *others)
+
+
+def _read_layout(shape: Shape, rank: int | None, layout: Any) -> Layout:
+    if layout is not None or rank is None:
+        return image_layout(shape, layout, rank)
+    if len(shape) - rank not in (1, 2):
+        raise ValueError(
+            f"input of shape {shape} does not suit {rank}-D pooling; pass {rank + 2} axes, "
+            f"or {rank + 1} without a batch."
+        )
+    return Layout.torch_axes(rank, batched=len(shape) == rank + 2)
+
+
+def _read_flag(given: dict[str, Any], name: str) -> bool:
+    flag = given.get(name, False)
+    if not isinstance(flag, int):
+        raise TypeError(f"{name}={flag!r} must be True or False.")
+    return bool(flag)
+
+
+def _read_window(size: Shape, given: dict[str, Any], ceil_mode: bool) -> tuple[Window, Shape]:
+    """With the overhang of `ceil_mode` as more padding; and the padding after, without that."""
+    kernel_size, stride, padding = given["kernel_size"], given["stride"], given["padding"]
     if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):
         stride = kernel_size
-    given = unchecked_window(size, kernel_size, stride, dilation, padding, "zeros", False)
-    before, after, span = given.before, list(given.after), given.span
-    for axis, step in enumerate(given.stride):
+    dilation = given.get("dilation", 1)
+    plain = unchecked_window(size, kernel_size, stride, dilation, padding, "zeros", False)
+    before, after, span = plain.before, list(plain.after), plain.span
+    for axis, step in enumerate(plain.stride):
         if before[axis] >= span[axis] or after[axis] >= span[axis]:
             raise ValueError(
                 f"padding={padding!r} leaves a window with nothing but padding; on spatial axis "
@@ -192,19 +177,9 @@ def read_pool(
             )
         if ceil_mode:  # a last window may overhang, as long as it starts before the image ends
             after[axis] = min(after[axis] + step - 1, span[axis] - 1)
-    window = Window(given.kernel, given.stride, given.dilation, before, tuple(after), given.mode)
+    window = Window(plain.kernel, plain.stride, plain.dilation, before, tuple(after), plain.mode)
     check_fits("input", size, window, padding)
-
-    counted: list[int] = []
-    if kind is Kind.AVERAGE:
-        for pair in zip(before, given.after, strict=True):
-            counted += pair if count_include_pad else (0, 0)
-    sliding = Sliding(kind, window, image, tuple(counted), _read_divisor(divisor_override))
-    is_usual = all(
-        a == b and 2 * a <= k for a, b, k in zip(before, given.after, given.kernel, strict=True)
-    )
-    result = axes.shape_from_torch(sliding.windows, axes.batch_shape(shape))
-    return checked_request(sliding, axes, result, before if is_usual else None)
+    return window, plain.after
 
 
 def _read_divisor(divisor_override: Any) -> int:
@@ -218,38 +193,134 @@ def _read_divisor(divisor_override: Any) -> int:
     return divisor
 
 
-def pool(
-    request: WindowRequest,
-    image: Tensor,
-    with_indices: bool,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-) -> Sequence[Tensor]:
-    """The result, and then the indices if asked."""
-    window, dtype = request.sliding.window, image.dtype
-    widens = dtype in FLOATS[:2] and _sums_gradient_in_16_bits(window, image)
-    image, padding = image.float() if widens else image, request.torch_padding
-    assert padding is not None
-    shared = image, window.kernel, window.stride, padding
-    if request.sliding.kind is Kind.PICK:
-        found = _MAX_POOLS[window.rank - 1](*shared, window.dilation, bool(ceil_mode), with_indices)
+def _check_dtype(request: PoolRequest, image: Tensor) -> None:
+    if image.dtype not in _DTYPES and not (request.is_max and image.dtype is torch.bool):
+        arguments.check_tensor("input", image)
+        raise TypeError(
+            f"input is {image.dtype}, which cannot be pooled; pass floats of 16 bits or more, "
+            "signed integers, uint8 or uint16."
+        )
+
+
+def _stage(request: PoolRequest, input: Tensor, with_indices: bool) -> tuple[Tensor, bool]:
+    """The image with torch's axes, and whether the result is channels-last."""
+    layout, rank = request.layout, request.sliding.window.rank
+    image = input if layout is None else layout.to_torch(input)
+    if rank == 3 and not request.is_max and _is_under_cpu_autocast(image):
+        image = image.float()  # as torch's autocast does, for this one alone
+    if layout is not None and layout.has_channels_last:
+        return image, True
+    if not request.is_drop_in:
+        return image, lies_last(image)
+    # The rest is what torch's functions do.
+    if rank == 3 and not request.is_max:
+        return image, False
+    if layout is not None:  # as without a batch
+        is_last = rank == 3 and image.movedim(1, -1).is_contiguous()
+        return image, is_last and not image.is_contiguous()
+    if rank == 1 and request.is_max and _gets_torchs_1d_kernel(image, with_indices):
+        return image, False
+    return image, lies_last(image)
+
+
+def _is_under_cpu_autocast(image: Tensor) -> bool:
+    """Torch then pools a volume of 16-bit floats in float32, and returns that."""
+    return image.is_cpu and image.dtype in _HALVES and torch.is_autocast_enabled("cpu")
+
+
+def _gets_torchs_1d_kernel(image: Tensor, with_indices: bool) -> bool:
+    """Of a 1-D max pooling. That kernel is vectorised; all other calls become 2-D ones."""
+    return image.is_cpu and not (with_indices or dispatch.records_derivatives(image))
+
+
+def _torch_can_pad(kernel: Shape, before: Shape, after: Shape) -> bool:
+    return all(a == b and 2 * a <= k for a, b, k in zip(before, after, kernel, strict=True))
+
+
+def _leaves_to_torch(request: PoolRequest, image: Tensor, with_indices: bool) -> bool:
+    """The choice between torch's pooling function and our algorithms.
+
+    Where we have no faster kernel, that function beats any that we could put together from parts.
+    """
+    if image.is_cuda or request.torch_padding is None or image.shape[1] == 0:
+        return False
+    if image.is_quantized:
+        return True
+    sliding, dtype = request.sliding, image.dtype
+    window, size = sliding.window, sliding.image[2:]
+    if not request.is_max:
+        if window.rank == 2:
+            return dtype in FLOATS
+        fits = all(n >= k for n, k in zip(size, window.kernel, strict=True))
+        return fits and not sliding.divisor and dtype in (torch.float32, torch.float64)
+    if (
+        image.is_cpu
+        and dispatch.runs_directly(image)  # compilers fuse torch's operator, and runtimes know it
+        and _numba_beats_torch(sliding, dtype)
+        and image.is_contiguous()
+        and not (window.rank == 1 and _gets_torchs_1d_kernel(image, with_indices))
+        and not (window.rank == 3 and _is_under_cpu_autocast(image))
+    ):
+        return False
+    # Torch gives a window that misses the image an index, and so a gradient, outside its plane.
+    return dtype in FLOATS and all(d <= n for d, n in zip(window.dilation, size, strict=True))
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _numba_beats_torch(sliding: Sliding, dtype: torch.dtype) -> bool:
+    """At the max pooling of a contiguous image, of which torch takes one window at a time."""
+    row, cpu = sliding.slides[-1], describe(torch.device("cpu"))
+    fills_vectors = row.stride <= WIDEST_VECTOR_STRIDE and row.output_size >= _FEWEST_LANES
+    if cpu.interpreted or not fills_vectors or sliding.visits < _FEWEST_POOLED_VISITS:
+        return False
+    return has_cpu_kernel(sliding, dtype) and not why_no_numba(cpu)
+
+
+def pool_by_torch(
+    is_max: bool, input: Tensor, kernel_size: Any, stride: Any, padding: Any, *rest: Any
+) -> Any:
+    """A 2-D pooling under Inductor, with the arguments of torch's function; None to leave it to us.
+
+    For a small window Inductor writes a kernel of its own, in its neighbours' memory order.
+    """
+    kernel = arguments.integers("kernel_size", kernel_size, 2, 1)
+    dilation = arguments.integers("dilation", rest[0] if is_max else 1, 2, 1)
+    is_small = math.prod(kernel) <= _MOST_INDUCTOR_TAPS and max(dilation) == 1
+    if arguments.depends_on_size(padding) or not is_small:
+        return None
+    before, after = arguments.fixed_padding(padding, 2)
+    if not _torch_can_pad(kernel, before, after):
+        return None
+    if is_max:
+        return F.max_pool2d(input, kernel, stride, before, *rest)
+    stride = arguments.integers("stride", kernel if stride in (None, (), []) else stride, 2, 1)
+    return _average(input, kernel, stride, before, *rest)
+
+
+def _by_torch(request: PoolRequest, image: Tensor, with_indices: bool) -> Sequence[Tensor]:
+    """The result of torch's pooling function, and then the indices if asked."""
+    window, dtype, ceil_mode = request.sliding.window, image.dtype, request.ceil_mode
+    widens = dtype in _HALVES and _sums_gradient_in_16_bits(window, image)
+    assert request.torch_padding is not None
+    shared = image.float() if widens else image, window.kernel, window.stride, request.torch_padding
+    if request.is_max:
+        found = MAX_POOLS[window.rank - 1](*shared, window.dilation, ceil_mode, with_indices)
         results = found if with_indices else [found]
     else:
-        results = [average(*shared, bool(ceil_mode), bool(count_include_pad), divisor)]
+        results = [_average(*shared, ceil_mode, request.count_include_pad, request.sliding.divisor)]
     return [results[0].to(dtype), *results[1:]] if widens else results
 
 
 def _sums_gradient_in_16_bits(window: Window, image: Tensor) -> bool:
     """On a CPU, torch adds the terms of overlapping windows straight into the gradient."""
-    if not (image.is_cpu and (records_derivatives(image) or is_transformed())):
+    if not (image.is_cpu and (dispatch.records_derivatives(image) or dispatch.is_transformed())):
         return False
-    if window.rank == 3 and torch.is_autocast_enabled("cpu"):
-        return False  # it pools in float32, and returns that
+    if window.rank == 3 and _is_under_cpu_autocast(image):
+        return False
     return any(step < span for step, span in zip(window.stride, window.span, strict=True))
 
 
-def average(
+def _average(
     image: Tensor,
     kernel: Sequence[int],
     stride: Sequence[int],
@@ -264,10 +335,11 @@ def average(
     call that may be compiled counts none, and has its padding written out.
     """
     rank = len(kernel)
-    function = _AVG_POOLS[rank - 1]
+    function = AVG_POOLS[rank - 1]
     if divisor:
         return function(image, kernel, stride, padding, ceil_mode, count_include_pad, divisor)
-    if not (ceil_mode and count_include_pad and is_intercepted() and image.is_floating_point()):
+    overhangs = ceil_mode and count_include_pad
+    if not (overhangs and dispatch.is_intercepted() and image.is_floating_point()):
         return function(image, kernel, stride, padding, ceil_mode, count_include_pad)
     if all(width == 0 for width in padding):
         return function(image, kernel, stride, padding, True, False)
@@ -277,36 +349,3 @@ def average(
         starts = (image.shape[axis] + padding[axis] + stride[axis] - 1) // stride[axis]
         result = result.narrow(axis, 0, min(starts, result.shape[axis]))
     return result.clone()  # dense, in the same memory order
-
-
-def pools_last(is_max: bool, with_indices: bool, is_batch: bool, image: Tensor) -> bool:
-    """`image` has a batch axis, even if the caller's tensor has none."""
-    rank = image.dim() - 2
-    if rank == 3 and not is_max:
-        return False
-    if not is_batch:
-        return rank == 3 and image.movedim(1, -1).is_contiguous() and not image.is_contiguous()
-    if rank == 1 and is_max and image.is_cpu and not (with_indices or records_derivatives(image)):
-        return False  # the one 1-D kernel; all other calls are 2-D ones
-    return lies_last(image)
-
-
-def pool_by_torch(is_max: bool, input: Tensor, *settings: Any) -> Any:
-    """None if our operator should run. `settings` are those of torch's 2-D function."""
-    kernel, padding = arguments.integers("kernel_size", settings[0], 2, 1), settings[2]
-    dilation = arguments.integers("dilation", settings[3] if is_max else 1, 2, 1)
-    if arguments.depends_on_size(padding) or not inductor_pools_well(kernel, dilation):
-        return None
-    before, after = arguments.fixed_padding(padding, 2)
-    if before != after or 2 * before[0] > kernel[0] or 2 * before[1] > kernel[1]:
-        return None
-    if is_max:
-        return F.max_pool2d(input, kernel, settings[1], before, *settings[3:])
-    stride = kernel if settings[1] in (None, (), []) else settings[1]
-    stride = arguments.integers("stride", stride, 2, 1)
-    return average(input, kernel, stride, before, *settings[3:])
-
-
-def inductor_pools_well(kernel: Sequence[int], dilation: Sequence[int]) -> bool:
-    """Whether it writes a 2-D kernel of its own, which takes its neighbours' memory order."""
-    return math.prod(kernel) <= _MOST_UNROLLED_TAPS and max(dilation) == 1

@@ -1,6 +1,6 @@
-"""Max pooling and its gradient, for windows that all meet the image, of up to 256 taps.
+"""Max pooling and its gradient in Numba, for windows of up to 256 taps that all read the image.
 
-`reaches` holds, for each tap, the number of cells from a window's corner to it.
+`tap_offsets` holds, for each tap, the distance in memory from a window's corner to it.
 """
 
 import functools
@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
 from convolt.device.cpu.compiler import inlined
-from convolt.device.cpu.lanes import LANES, filled, load_spaced, rivals, select, store_up_to, within
+from convolt.device.cpu.lanes import LANES, Mask, filled, load_spaced, select, store_up_to, within
 from convolt.device.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.device.cpu.tiles import (
     PREFETCHED_BYTES,
@@ -31,17 +32,10 @@ from convolt.device.cpu.tiles import (
     windows_over,
 )
 from convolt.device.cpu.vectors import Vector, add, load, store, zeros
-from convolt.sliding.cpu import (
-    Schedule,
-    accumulator_size,
-    contiguous_source,
-    contiguous_target,
-    deliver,
-    run_tiles,
-)
+from convolt.sliding.cpu import Schedule
 from convolt.sliding.problem import SlidingProblem
 
-_TURNS = 4
+_INTERLEAVED_SLABS = 4  # see `_add_windows`
 
 
 def search(
@@ -52,7 +46,7 @@ def search(
     maxima: Pointer,
     argmax: Pointer,
     indices: Pointer,
-    reaches: Pointer,
+    tap_offsets: Pointer,
     wanted: tuple[bool, bool],
     is_volume: bool,
 ) -> None:
@@ -67,7 +61,7 @@ def search(
     while number < job.tiles:
         tile = numbered_tile(job, number)
         row = tile.plane * windows + tile.first
-        end, count = row + tile.cells, length(tile.width)
+        end, count = row + tile.numel, length(tile.width)
         for slab in range(tile.depth.start, tile.depth.stop):
             for line in range(tile.height.start, tile.height.stop):
                 z, y = pixel_under(depth, slab, 0), pixel_under(height, line, 0)
@@ -80,8 +74,8 @@ def search(
                     if wanted[1]:
                         store(scratch, taps)
                         for lane in range(min(count - window, LANES)):
-                            corner = _cell_number(job, z * is_volume, y, x + lane * width.stride)
-                            indices[place + lane] = corner + reaches[int(scratch[lane])]
+                            corner = _offset(job, z * is_volume, y, x + lane * width.stride)
+                            indices[place + lane] = corner + tap_offsets[int(scratch[lane])]
                 row += count
         number = next_tile(job, unclaimed, number)
 
@@ -95,7 +89,7 @@ def _search_lanes(
     Taps run backwards, so that one test finds the last NaN or else the first maximum, even -inf.
     """
     depth, height, width = job.depth, job.height, job.width
-    cells = job.planes * depth.size * height.size * width.size
+    numel = job.planes * depth.size * height.size * width.size
     best, argmax, minus_one = filled(like, -math.inf), filled(like, 0), filled(like, -1)
     for deep in range(depth.taps - 1, -1, -1):
         z = front + deep * depth.dilation
@@ -108,42 +102,54 @@ def _search_lanes(
             tap = filled(like, (deep * height.taps + down + 1) * width.taps)
             for across in range(width.taps - 1, -1, -1):
                 x, tap = left + across * width.dilation, add(tap, minus_one)
-                found = load_spaced(image, row + x, width.stride, cells, best)
-                wins = rivals(within(x, width.stride, width.size), found, best)
-                best, argmax = select(wins, found, best), select(wins, tap, argmax)
+                found = load_spaced(image, row + x, width.stride, numel, best)
+                is_better = _replaces_best(within(x, width.stride, width.size), found, best)
+                best, argmax = select(is_better, found, best), select(is_better, tap, argmax)
     return best, argmax
+
+
+@intrinsic
+def _replaces_best(_: Any, inside: Any, found: Any, best: Any) -> Any:
+    """The lanes inside whose element is NaN or at least the best, unless that is NaN already."""
+
+    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+        inside, found, best = values
+        is_open = builder.and_(inside, builder.fcmp_ordered("ord", best, best))
+        return builder.and_(is_open, builder.fcmp_unordered(">=", found, best))
+
+    return Mask()(inside, found, best), emit
 
 
 def scatter(
     job: Job,
     unclaimed: Pointer,
     scratch: Pointer,
-    image: Pointer,
     grads: Pointer,
     argmax: Pointer,
-    reaches: Pointer,
+    image: Pointer,
+    tap_offsets: Pointer,
 ) -> None:
-    """Add each window's gradient to its winner. Tiles are of the image.
+    """Add each window's gradient to its argmax. Tiles are of the image.
 
-    `scratch` is this thread's, and holds the sums if the image's dtype is too narrow for them.
+    `scratch` is this thread's, and holds the accumulators if the image's dtype is too narrow.
     """
     depth, height, width = job.depth, job.height, job.width
-    cells = depth.size * height.size * width.size
+    pixels = depth.size * height.size * width.size
     windows = depth.windows * height.windows * width.windows
     number = next_tile(job, unclaimed, -1)
     while number < job.tiles:
         tile = numbered_tile(job, number)
-        first, target = tile.plane * windows, image + (tile.plane * cells + tile.first)
-        sums, is_in_place = _place_for_sums(target, scratch)
-        clear(sums, tile.cells)
-        _add_windows(job, tile, grads + first, argmax + first, reaches, sums)
+        first, target = tile.plane * windows, image + (tile.plane * pixels + tile.first)
+        acc, is_in_place = _accumulators(target, scratch)
+        clear(acc, tile.numel)
+        _add_windows(job, tile, grads + first, argmax + first, tap_offsets, acc)
         if not is_in_place:
-            move_accumulators(sums, target, 1, tile.cells)
+            move_accumulators(acc, target, 1, tile.numel)
         number = next_tile(job, unclaimed, number)
 
 
 @intrinsic
-def _place_for_sums(_: Any, target: Any, scratch: Any) -> Any:
+def _accumulators(_: Any, target: Any, scratch: Any) -> Any:
     """The target if it has the scratch's dtype, or else the scratch; and whether it has."""
     is_in_place = target == scratch
     result = types.Tuple([scratch, types.boolean])
@@ -157,16 +163,16 @@ def _place_for_sums(_: Any, target: Any, scratch: Any) -> Any:
 
 @inlined
 def _add_windows(
-    job: Job, tile: Tile, grads: Pointer, argmax: Pointer, reaches: Pointer, sums: Pointer
+    job: Job, tile: Tile, grads: Pointer, argmax: Pointer, tap_offsets: Pointer, acc: Pointer
 ) -> None:
-    """Neighbouring windows often share a winner, and each sum would wait for the one before. So
+    """Neighbouring windows often share a maximum, and each sum would wait for the one before. So
     several slabs take turns."""
     slabs = _windows_touching(job.depth, tile.depth)
-    rest = slabs.stop - length(slabs) % _TURNS
-    for slab in range(slabs.start, rest, _TURNS):
-        _add_slabs(job, tile, slab, _TURNS, grads, argmax, reaches, sums)
+    rest = slabs.stop - length(slabs) % _INTERLEAVED_SLABS
+    for slab in range(slabs.start, rest, _INTERLEAVED_SLABS):
+        _add_slabs(job, tile, slab, _INTERLEAVED_SLABS, grads, argmax, tap_offsets, acc)
     for slab in range(rest, slabs.stop):
-        _add_slabs(job, tile, slab, 1, grads, argmax, reaches, sums)
+        _add_slabs(job, tile, slab, 1, grads, argmax, tap_offsets, acc)
 
 
 @inlined
@@ -177,91 +183,69 @@ def _add_slabs(
     count: int,
     grads: Pointer,
     argmax: Pointer,
-    reaches: Pointer,
-    sums: Pointer,
+    tap_offsets: Pointer,
+    acc: Pointer,
 ) -> None:
     depth, height, width = job.depth, job.height, job.width
     lines, across = _windows_touching(height, tile.height), _windows_touching(width, tile.width)
-    slab_windows, slab_cells = height.windows * width.windows, _cell_number(job, depth.stride, 0, 0)
-    one_lane = zeros(sums, 0)
+    slab_windows, slab_pitch = height.windows * width.windows, _offset(job, depth.stride, 0, 0)
+    one_lane = zeros(acc, 0)
     for line in range(lines.start, lines.stop):
         z, y = pixel_under(depth, slab, 0), pixel_under(height, line, 0)
-        corner = _cell_number(job, z, y, pixel_under(width, across.start, 0)) - tile.first
+        corner = _offset(job, z, y, pixel_under(width, across.start, 0)) - tile.first
         row = slab * slab_windows + line * width.windows
         for first in range(row + across.start, row + across.stop):
             for turn in range(count):
                 window = first + turn * slab_windows
                 tap = argmax[window] & 0xFF  # as an index, a byte has a sign
-                cell = corner + turn * slab_cells + reaches[tap]
-                if np.uint64(cell) < np.uint64(tile.cells):  # one comparison for both ends
+                pixel = corner + turn * slab_pitch + tap_offsets[tap]
+                if np.uint64(pixel) < np.uint64(tile.numel):  # one comparison for both ends
                     term = load(grads + window, one_lane)
-                    store(sums + cell, add(load(sums + cell, one_lane), term))
+                    store(acc + pixel, add(load(acc + pixel, one_lane), term))
             corner += width.stride
 
 
 @inlined
-def _cell_number(job: Job, z: int, y: int, x: int) -> int:
+def _offset(job: Job, z: int, y: int, x: int) -> int:
     return (z * job.height.size + y) * job.width.size + x
 
 
 @inlined
-def _windows_touching(axis: Axis, cells: Span) -> Span:
-    return Span(windows_over(axis, cells, axis.taps - 1).start, windows_over(axis, cells, 0).stop)
+def _windows_touching(axis: Axis, pixels: Span) -> Span:
+    return Span(windows_over(axis, pixels, axis.taps - 1).start, windows_over(axis, pixels, 0).stop)
 
 
 def by_tiles(problem: SlidingProblem) -> Callable[..., None]:
     schedule = Schedule.of(problem)
-    return functools.partial(
-        _scatter if problem.is_adjoint else _search, schedule, _reaches(schedule.axes)
-    )
+    fill: Any = _scatter if problem.is_adjoint else _search
+    return functools.partial(fill, schedule, _tap_offsets(schedule.axes))
 
 
 def _search(
     schedule: Schedule,
-    reaches: Tensor,
+    tap_offsets: Tensor,
     image: Tensor,
     maxima: Tensor,
     argmax: Tensor | None,
     indices: Tensor | None,
 ) -> None:
-    results = {image.dtype: maxima, torch.uint8: argmax, torch.int64: indices}
-    targets = [
-        image.new_empty(0, dtype=dtype) if result is None else contiguous_target(result)
-        for dtype, result in results.items()
-    ]
-    flags = (argmax is not None, indices is not None), schedule.sliding.window.rank == 3
-    run_tiles(
-        search,
-        schedule,
-        LANES,
-        contiguous_source(image),
-        *targets,
-        reaches,
-        *flags,
-    )
-    for target, result in zip(targets, results.values(), strict=True):
-        if result is not None:
-            deliver(target, result)
+    wanted, is_volume = (argmax is not None, indices is not None), schedule.sliding.window.rank == 3
+    # Empty tensors stand in, so that one compiled kernel serves every call.
+    argmax = image.new_empty(0, dtype=torch.uint8) if argmax is None else argmax
+    indices = image.new_empty(0, dtype=torch.int64) if indices is None else indices
+    schedule.run(search, LANES, [image], [maxima, argmax, indices], tap_offsets, wanted, is_volume)
 
 
 def _scatter(
-    schedule: Schedule,
-    reaches: Tensor,
-    grads: Tensor,
-    image: Tensor,
-    argmax: Tensor | None,
-    _: Tensor | None,
+    schedule: Schedule, tap_offsets: Tensor, grads: Tensor, image: Tensor, argmax: Tensor
 ) -> None:
-    assert argmax is not None
-    target, sources = contiguous_target(image), map(contiguous_source, (grads, argmax))
-    run_tiles(scatter, schedule, accumulator_size(schedule), target, *sources, reaches)
-    deliver(target, image)
+    schedule.run(scatter, schedule.accumulators, [grads, argmax], [image], tap_offsets)
 
 
-def _reaches(axes: tuple[Axis, ...]) -> Tensor:
-    """The cells from a window's corner to each tap. Any byte may index it."""
-    reaches = [0]
+def _tap_offsets(axes: tuple[Axis, ...]) -> Tensor:
+    """Padded, so that any byte may index it."""
+    offsets = [0]
     for axis in axes:
         steps = range(0, axis.taps * axis.dilation, axis.dilation)
-        reaches = [outer * axis.size + step for outer in reaches for step in steps]
-    return torch.tensor(reaches + [0] * (256 - len(reaches)), device="cpu")
+        offsets = [outer * axis.size + step for outer in offsets for step in steps]
+    return torch.tensor(offsets + [0] * (256 - len(offsets)), device="cpu")

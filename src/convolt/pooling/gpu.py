@@ -1,6 +1,6 @@
-"""Max and average pooling on the GPU, and their gradients.
+"""Max and average pooling in Triton, and their gradients.
 
-Rows share a column's arithmetic, so a kernel that has much of it wants many. With few, a program
+Rows share a column's arithmetic, so a kernel that has much of it wants many. With few, a CTA
 needs fewer registers, and reads longer runs of memory.
 """
 
@@ -15,49 +15,41 @@ from convolt.core.dtypes import BITS
 from convolt.core.geometry import Slide, ceil_div, next_power_of_2
 from convolt.core.views import LINE_BYTES, View
 from convolt.device.gpu.indexing import UNPADDED, tile_offsets
+from convolt.pooling.algorithms import SearchProblem
 from convolt.runtime.arguments import Table
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 from convolt.sliding.gather import gather
 from convolt.sliding.gpu import (
-    LANES,
     MOST_UNROLLED_TAPS,
+    THREADS,
     WIDE_STRIDE,
     Tile,
     Tiling,
     WindowAxis,
     Windowed,
+    accumulator_type,
     count_pixels,
+    cta_tile,
     is_channels_first,
     is_within,
     mean,
-    own_tile,
     saturated,
-    split_tap,
     tile_by_channels,
-    total_type,
+    unravel_tap,
     unroll_factor,
-    windows_overlap,
 )
-from convolt.sliding.problem import Direction, SlidingProblem
+from convolt.sliding.problem import SlidingProblem
 
 _FEW_TAPS = 9  # whose loads fit the registers for eight channels at once
-
-SHARED_TAPS = Tile(32, 32)  # [taps, windows]
-
-_MOST_BLOCK_CELLS = 16
-_MOST_BLOCK_WINDOWS = 9
-_APART_UNROLL = 16
+_SPLIT_TILE = Tile(32, 32)  # [taps, windows]
+_DISTANT_UNROLL = 16  # taps at once, where windows lie far apart
+_MOST_PHASES, _MOST_BLOCK_WINDOWS = 16, 9  # of a block whose gradient the registers can hold
 
 
 @triton.constexpr_function
 def _lowest(element: tl.dtype) -> float:
     return float("-inf") if element.is_floating() else element.get_int_min_value()
-
-
-@triton.constexpr_function
-def _unsigned(bits: int) -> tl.dtype:
-    return tl.core.get_int_dtype(bits, signed=False)
 
 
 @triton.jit
@@ -70,79 +62,81 @@ def pool_windows(
     axes: "tuple[WindowAxis, ...]",
     taps: tl.tensor,
     divisor: tl.tensor,  # None unless the windows are averages
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     UNROLL: tl.constexpr,
     IMAGE_CHANNELS_FIRST: tl.constexpr,
     WINDOWS_CHANNELS_FIRST: tl.constexpr,
-    SEARCH: tl.constexpr,  # for the maximum; otherwise any `argmax` are read
-    SHARED: tl.constexpr,  # whether the rows share out a window's taps, and channels are an axis
+    SEARCH: tl.constexpr,  # for the maximum; otherwise `argmax` is read, if there is one
+    SPLIT_K: tl.constexpr,  # whether the rows divide a window's taps, and channels are an axis
 ) -> None:
-    """Reduce a tile of [channels, windows].
+    """Reduce each window to its maximum, its mean, or the pixel that `argmax` names.
 
-    Fast because: a small window is unrolled, so that all its loads are under way at once.
+    Layout: any strides; image [channel, *axes], the others [channel, *positions].
+    Tiles: [BLOCK_M channels, BLOCK_N windows]; with SPLIT_K, [BLOCK_M taps, BLOCK_N windows].
+    Fast because: a small window is unrolled, so that all its loads are in flight at once.
     """
-    row, positions, live = own_tile(tiling, axes, ROWS, COLUMNS)
-    channel = row * 0 if SHARED else row
-    starts, offsets, window_offsets, winner_offsets = (), 0, 0, 0
+    row, positions, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    channel = row * 0 if SPLIT_K else row
+    starts, offsets, window_offsets, argmax_offsets = (), 0, 0, 0
     for i in tl.static_range(len(axes)):
         starts += (positions[i] * axes[i].stride - axes[i].before,)
         offsets += starts[i] * axes[i].pitches.image
         window_offsets += positions[i] * axes[i].pitches.position
-        winner_offsets += positions[i] * axes[i].pitches.winner
+        argmax_offsets += positions[i] * axes[i].pitches.argmax
     offsets = tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_CHANNELS_FIRST)
     window_offsets = tile_offsets(
         channel * tiling.pitches.position, window_offsets, WINDOWS_CHANNELS_FIRST
     )
-    winner_offsets = tile_offsets(
-        channel * tiling.pitches.winner, winner_offsets, WINDOWS_CHANNELS_FIRST
+    argmax_offsets = tile_offsets(
+        channel * tiling.pitches.argmax, argmax_offsets, WINDOWS_CHANNELS_FIRST
     )
 
     element: tl.constexpr = image.dtype.element_ty
     padding: tl.constexpr = _lowest(element) if SEARCH else 0
-    result = tl.full(
-        live.shape, padding, element if SEARCH and element.is_int() else total_type(element)
+    acc = tl.full(
+        live.shape, padding, element if SEARCH and element.is_int() else accumulator_type(element)
     )
     if argmax is not None and not SEARCH:
-        winner = tl.load(argmax + winner_offsets, live)
+        best_tap = tl.load(argmax + argmax_offsets, live)
     else:
-        winner = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
-    upcoming = split_tap(tl.zeros((), tl.int32), axes)[0]
-    for first in tl.range(0, taps, ROWS if SHARED else 1, loop_unroll_factor=UNROLL):
-        if SHARED:
+        best_tap = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
+    upcoming = unravel_tap(tl.zeros((), tl.int32), axes)[0]
+    for first in tl.range(0, taps, BLOCK_M if SPLIT_K else 1, loop_unroll_factor=UNROLL):
+        if SPLIT_K:
             tap = first + row.to(tl.int32)
-            own = split_tap(tap, axes)[0]
+            axis_taps = unravel_tap(tap, axes)[0]
         else:
-            tap, own, upcoming = tl.cast(first, tl.int32), upcoming, _next_tap(upcoming, axes)
+            tap, axis_taps, upcoming = tl.cast(first, tl.int32), upcoming, _next_tap(upcoming, axes)
         pointers, inside = image + offsets, live & (tap < taps)
         for i in tl.static_range(len(axes)):
-            pointers += own[i] * axes[i].dilation * axes[i].pitches.image
+            pointers += axis_taps[i] * axes[i].dilation * axes[i].pitches.image
             if axes[i].mode != UNPADDED:
-                inside &= is_within(starts[i] + own[i] * axes[i].dilation, axes[i].size)
-        value = tl.load(pointers, inside, padding).to(result.dtype)
+                inside &= is_within(starts[i] + axis_taps[i] * axes[i].dilation, axes[i].size)
+        value = tl.load(pointers, inside, padding).to(acc.dtype)
         if divisor is not None:
-            result += value
+            acc += value
         elif not SEARCH:
-            result = tl.where(winner == tap, value, result)
-        elif argmax is None and indices is None and not SHARED:
-            result = tl.maximum(result, value, tl.PropagateNan.ALL).to(result.dtype)
+            acc = tl.where(best_tap == tap, value, acc)
+        elif argmax is None and indices is None and not SPLIT_K:
+            acc = tl.maximum(acc, value, tl.PropagateNan.ALL).to(acc.dtype)
         else:
-            is_better = (value > result) | (value != value)
-            result, winner = tl.where(is_better, value, result), tl.where(is_better, tap, winner)
+            is_better = (value > acc) | (value != value)
+            acc, best_tap = tl.where(is_better, value, acc), tl.where(is_better, tap, best_tap)
 
-    if SHARED:
+    if SPLIT_K:
         live &= row == 0
         if SEARCH:
-            result, winner = _best_of_rows(result, winner)
+            acc, best_tap = _best_of_rows(acc, best_tap)
         else:
-            result = tl.sum(result, 0, keep_dims=True)
+            acc = tl.sum(acc, 0, keep_dims=True)
     if divisor is not None:
-        result = saturated(mean(result, count_pixels(positions, axes, divisor)), element)
+        acc = saturated(mean(acc, count_pixels(positions, axes, divisor)), element)
     if argmax is not None and SEARCH:  # first, or the compiler keeps every comparison until here
-        tl.store(argmax + winner_offsets, winner, live)
-    tl.store(windows + window_offsets, result, live)
+        tl.store(argmax + argmax_offsets, best_tap, live)
+    tl.store(windows + window_offsets, acc, live)
     if indices is not None:
-        tl.store(indices + window_offsets, _flat_cell(winner, starts, axes, 1 + SHARED), live)
+        tl.store(indices + window_offsets, _flat_index(best_tap, starts, axes, 1 + SPLIT_K), live)
 
 
 @triton.jit
@@ -169,7 +163,7 @@ def _best_of_rows(values: tl.tensor, taps: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def _first_tap_inside(starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.tensor:
-    """It wins if all cells hold the lowest value, as the padding does."""
+    """It is the argmax if all pixels hold the lowest value, as the padding does."""
     tap = tl.zeros(starts[0].shape, tl.int32)
     for i in tl.static_range(len(axes)):
         tap *= axes[i].taps
@@ -179,17 +173,72 @@ def _first_tap_inside(starts: tl.tuple, axes: "tuple[WindowAxis, ...]") -> tl.te
 
 
 @triton.jit
-def _flat_cell(
+def _flat_index(
     tap: tl.tensor, starts: tl.tuple, axes: "tuple[WindowAxis, ...]", FIRST_AXIS: tl.constexpr
 ) -> tl.tensor:
     """Within its sample's channel; -1 where a dilated window misses the image."""
-    taps = split_tap(tap, axes)[0]
+    taps = unravel_tap(tap, axes)[0]
     index, inside = 0, tap >= 0
     for i in tl.static_range(FIRST_AXIS, len(axes)):
-        cell = starts[i] + taps[i] * axes[i].dilation
-        index = index * axes[i].size + cell
-        inside &= is_within(cell, axes[i].size)
+        pixel = starts[i] + taps[i] * axes[i].dilation
+        index = index * axes[i].size + pixel
+        inside &= is_within(pixel, axes[i].size)
     return tl.where(inside, index, -1)
+
+
+def _pool(recorder: Recorder, work: Windowed, indices: View | None, *, search: bool) -> None:
+    """Where neighbouring windows lie far apart in memory, a warp reads one of them."""
+    last = work.slides[-1]
+    are_distant = last.stride >= WIDE_STRIDE or last.output_size == 1
+    splits = is_channels_first(work.image) and are_distant and work.taps >= _SPLIT_TILE.rows
+    if splits:
+        work, vector, tile, unroll = _with_channels_as_axis(work), 1, _SPLIT_TILE, 2
+    else:
+        vector, tile = work.vector, _pooling_tile(work, are_distant)
+        unroll = unroll_factor(work, work.taps, _DISTANT_UNROLL if are_distant else 4)
+    rows = tile.rows if splits else work.image.shape[0]
+    positions = [slide.output_size for slide in work.slides]
+    ctas, shared = work.arguments(rows, positions, tile, vector)
+    if splits:
+        shared |= {"IMAGE_CHANNELS_FIRST": False, "WINDOWS_CHANNELS_FIRST": False}
+    recorder.launch(
+        pool_windows,
+        ctas,
+        Resources(tile.warps),
+        **shared,
+        indices=indices,
+        taps=work.specialized(work.taps),
+        UNROLL=unroll,
+        SEARCH=search,
+        SPLIT_K=splits,
+    )
+
+
+def _pooling_tile(work: Windowed, are_distant: bool) -> Tile:
+    if work.taps > MOST_UNROLLED_TAPS and are_distant and not is_channels_first(work.image):
+        rows = min(LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(work.image.shape[0]))
+        return Tile(rows, THREADS // rows)  # few results must fill the GPU
+    return _tile(work, 8 if work.taps <= _FEW_TAPS else 4)
+
+
+def _tile(work: Windowed, per_thread: int) -> Tile:
+    """A thread takes that many channels if windows overlap. Otherwise there is little to share."""
+    overlaps = any(slide.span > slide.stride for slide in work.slides)
+    return tile_by_channels(work, per_thread if overlaps else 2)
+
+
+def _with_channels_as_axis(work: Windowed) -> Windowed:
+    """They follow the batch, and leave a single channel in their place."""
+    image, windows = (view.move(0, 1).expand(0) for view in (work.image, work.windows))
+    argmax = work.argmax and work.argmax.move(0, 1).expand(0)
+    channels = work.image.shape[0]
+    slides = (work.slides[0], Slide(channels, channels), *work.slides[1:])
+    return Windowed(image, windows, slides, argmax, work.counted[:1] + work.counted, work.divisor)
+
+
+@triton.constexpr_function
+def _unsigned(bits: int) -> tl.dtype:
+    return tl.core.get_int_dtype(bits, signed=False)
 
 
 @triton.jit
@@ -200,173 +249,127 @@ def spread_windows(
     tiling: Tiling,
     axes: "tuple[WindowAxis, ...]",
     divisor: tl.tensor,  # None unless the windows are averages
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     IMAGE_CHANNELS_FIRST: tl.constexpr,
     WINDOWS_CHANNELS_FIRST: tl.constexpr,
     SHIFTS: tl.constexpr,  # on each axis, from a block's place to that of each window over it
-    CELLS: tl.constexpr,  # each one's place in the block, and its pairs of (window, tap)
-    PAIRED: tl.constexpr,  # whether an element of `image` is the bits of two neighbouring cells
+    PHASES: tl.constexpr,  # each pixel's place in the block, and the (window, tap) that read it
+    PAIRED: tl.constexpr,  # whether an element of `image` is the bits of two neighbouring pixels
 ) -> None:
-    """A pooling's gradient, for a tile of [channels, blocks] that are one stride long on each axis.
+    """A pooling's gradient, by blocks of pixels that are one stride long on each axis.
 
-    Fast because: all blocks meet their windows alike, so each window is loaded once for a block,
-    and each tap costs one comparison.
+    Layout: any strides; image [channel, *axes], windows and argmax [channel, *positions].
+    Tiles: [BLOCK_M channels, BLOCK_N blocks].
+    Fast because: windows overlap all blocks alike, so each is loaded once for a block, and each
+    tap costs one comparison.
     """
-    channel, blocks, live = own_tile(tiling, axes, ROWS, COLUMNS)
+    channel, blocks, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
     element: tl.constexpr = windows.dtype.element_ty
     bits: tl.constexpr = element.primitive_bitwidth
-    values, winning = (), ()
+    values, picks = (), ()
     for window in tl.static_range(len(SHIFTS)):
-        positions, offsets, winner_offsets, exists = (), 0, 0, live
+        positions, offsets, argmax_offsets, exists = (), 0, 0, live
         for i in tl.static_range(len(axes)):
             positions += (blocks[i] + SHIFTS[window][i],)
             exists &= is_within(positions[i], axes[i].positions)
             offsets += positions[i] * axes[i].pitches.position
-            winner_offsets += positions[i] * axes[i].pitches.winner
+            argmax_offsets += positions[i] * axes[i].pitches.argmax
         offsets = tile_offsets(channel * tiling.pitches.position, offsets, WINDOWS_CHANNELS_FIRST)
-        value = tl.load(windows + offsets, exists, 0).to(total_type(element))
+        value = tl.load(windows + offsets, exists, 0).to(accumulator_type(element))
         if argmax is not None:
             offsets = tile_offsets(
-                channel * tiling.pitches.winner, winner_offsets, WINDOWS_CHANNELS_FIRST
+                channel * tiling.pitches.argmax, argmax_offsets, WINDOWS_CHANNELS_FIRST
             )
-            winning += (tl.load(argmax + offsets, exists).to(tl.int32),)
+            picks += (tl.load(argmax + offsets, exists).to(tl.int32),)
         else:
             count = count_pixels(positions, axes, divisor)
             value *= 1.0 / tl.where(count == 0, 1, count).to(value.dtype)
         values += (value,)
 
-    for cell in tl.static_range(0, len(CELLS), 1 + PAIRED):
-        total = _sum_meetings(values, winning, live, CELLS, cell).to(element)
+    for phase in tl.static_range(0, len(PHASES), 1 + PAIRED):
+        acc = _sum_phase(values, picks, live, PHASES, phase).to(element)
         if PAIRED:
-            later = _sum_meetings(values, winning, live, CELLS, cell + 1).to(element)
-            total = total.to(_unsigned(bits), bitcast=True).to(image.dtype.element_ty)
-            total |= later.to(_unsigned(bits), bitcast=True).to(total.dtype) << bits
+            later = _sum_phase(values, picks, live, PHASES, phase + 1).to(element)
+            acc = acc.to(_unsigned(bits), bitcast=True).to(image.dtype.element_ty)
+            acc |= later.to(_unsigned(bits), bitcast=True).to(acc.dtype) << bits
         offsets, inside = 0, live
         for i in tl.static_range(len(axes)):
-            place = blocks[i] * axes[i].stride + CELLS[cell][0][i]
+            place = blocks[i] * axes[i].stride + PHASES[phase][0][i]
             inside &= place < axes[i].size
             if PAIRED and i == len(axes) - 1:
                 place >>= 1
             offsets += place * axes[i].pitches.image
         offsets = tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_CHANNELS_FIRST)
-        tl.store(image + offsets, total, inside)
+        tl.store(image + offsets, acc, inside)
 
 
 @triton.jit
-def _sum_meetings(
-    values: tl.tuple, winning: tl.tuple, live: tl.tensor, CELLS: tl.constexpr, CELL: tl.constexpr
+def _sum_phase(
+    values: tl.tuple, picks: tl.tuple, live: tl.tensor, PHASES: tl.constexpr, PHASE: tl.constexpr
 ) -> tl.tensor:
-    total = tl.zeros(live.shape, values[0].dtype)
-    for i in tl.static_range(len(CELLS[CELL][1])):
-        added = values[CELLS[CELL][1][i][0]]
+    """The gradient of one pixel of each block. `picks` holds each window's argmax, if any."""
+    acc = tl.zeros(live.shape, values[0].dtype)
+    for i in tl.static_range(len(PHASES[PHASE][1])):
+        added = values[PHASES[PHASE][1][i][0]]
         if i > 0:
-            added += total
-        if len(winning) > 0:
-            added = tl.where(winning[CELLS[CELL][1][i][0]] == CELLS[CELL][1][i][1], added, total)
-        total = added
-    return total
-
-
-def has_distant_windows(work: Windowed) -> bool:
-    last = work.slides[-1]
-    return last.stride >= WIDE_STRIDE or last.output_size == 1
-
-
-def pooling(work: Windowed) -> Tile:
-    """[channels, windows]"""
-    if (
-        work.taps > MOST_UNROLLED_TAPS
-        and has_distant_windows(work)
-        and not is_channels_first(work.image)
-    ):
-        rows = min(LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(work.image.shape[0]))
-        return Tile(rows, LANES // rows)  # few results must fill the GPU
-    if not windows_overlap(work):
-        return tile_by_channels(work, 2)
-    return tile_by_channels(work, 8 if work.taps <= _FEW_TAPS else 4)
-
-
-def spreading(work: Windowed) -> Tile:
-    """[channels, blocks]"""
-    if not windows_overlap(work):
-        return tile_by_channels(work, 2)
-    return tile_by_channels(work, 8 if work.divisor is None else 16)
-
-
-def lower(recorder: Recorder, problem: SlidingProblem) -> None:
-    if problem.is_adjoint:
-        spread(recorder, Windowed.of(problem))
-    else:
-        _pool(recorder, Windowed.of(problem), search=problem.direction is Direction.SEARCH)
-
-
-def _pool(recorder: Recorder, work: Windowed, *, search: bool) -> None:
-    """Where neighbouring windows lie far apart in memory, a warp reads one of them."""
-    is_apart = has_distant_windows(work)
-    is_shared = is_channels_first(work.image) and is_apart and work.taps >= SHARED_TAPS.rows
-    if is_shared:
-        work, vector, tile = work.with_channels_as_axis(), 1, SHARED_TAPS
-    else:
-        vector, tile = work.vector, pooling(work)
-    rows = tile.rows if is_shared else work.image.shape[0]
-    positions = [slide.output_size for slide in work.slides]
-    programs, shared = work.arguments(rows, positions, tile[:2], vector)
-    if is_shared:
-        shared |= {"IMAGE_CHANNELS_FIRST": False, "WINDOWS_CHANNELS_FIRST": False}
-    recorder.launch(
-        pool_windows,
-        programs,
-        Resources(tile.warps),
-        **shared,
-        indices=work.indices,
-        taps=work.known(work.taps),
-        UNROLL=2 if is_shared else unroll_factor(work, work.taps, _APART_UNROLL if is_apart else 4),
-        SEARCH=search,
-        SHARED=is_shared,
-    )
+            added += acc
+        if len(picks) > 0:
+            added = tl.where(picks[PHASES[PHASE][1][i][0]] == PHASES[PHASE][1][i][1], added, acc)
+        acc = added
+    return acc
 
 
 def spread(recorder: Recorder, work: Windowed) -> None:
-    """By blocks if their registers hold the windows, and otherwise cell by cell."""
+    """By blocks if their registers hold the windows, and otherwise pixel by pixel."""
     strides = [slide.stride for slide in work.slides]
-    if math.prod(strides) > _MOST_BLOCK_CELLS or work.taps > MOST_UNROLLED_TAPS:
+    if math.prod(strides) > _MOST_PHASES or work.taps > MOST_UNROLLED_TAPS:
         return gather(recorder, work)
-    shifts, cells = _block_meetings(work.slides)
+    shifts, phases = _block_tables(work.slides)
     if len(shifts) > _MOST_BLOCK_WINDOWS:
         return gather(recorder, work)
 
     vector, image = work.vector, work.image
-    tile = spreading(work)
+    tile = _tile(work, 8 if work.divisor is None else 16)
     paired = strides[-1] % 2 == 0 and image.vector(-1) > 1 and image.dtype.itemsize < 8
     blocks = [ceil_div(slide.size, slide.stride) for slide in work.slides]
     work = replace(work, image=_in_pairs(image)) if paired else work
-    programs, shared = work.arguments(image.shape[0], blocks, tile[:2], vector)
+    ctas, shared = work.arguments(image.shape[0], blocks, tile, vector)
     recorder.launch(
         spread_windows,
-        programs,
+        ctas,
         Resources(tile.warps),
         **shared,
         SHIFTS=shifts,
-        CELLS=cells,
+        PHASES=phases,
         PAIRED=paired,
     )
 
 
-def _block_meetings(slides: tuple[Slide, ...]) -> tuple[Table, Table]:
-    """SHIFTS and CELLS of `spread_windows`."""
+def _block_tables(slides: tuple[Slide, ...]) -> tuple[Table, Table]:
+    """SHIFTS and PHASES of `spread_windows`."""
     shifts: dict[tuple[int, ...], int] = {}
     places = itertools.product(*(range(slide.stride) for slide in slides))
-    cells: dict[tuple[int, ...], list[tuple[int, int]]] = {place: [] for place in places}
+    phases: dict[tuple[int, ...], list[tuple[int, int]]] = {place: [] for place in places}
     for number, taps in enumerate(itertools.product(*(range(slide.taps) for slide in slides))):
         axes = zip(taps, slides, strict=True)
         reaches = [divmod(tap * s.dilation - s.before, s.stride) for tap, s in axes]
         window = shifts.setdefault(tuple(-blocks for blocks, _ in reaches), len(shifts))
-        cells[tuple(place for _, place in reaches)].append((window, number))
-    return Table(tuple(shifts)), Table(tuple((at, tuple(met)) for at, met in cells.items()))
+        phases[tuple(place for _, place in reaches)].append((window, number))
+    return Table(tuple(shifts)), Table(tuple((at, tuple(read)) for at, read in phases.items()))
 
 
 def _in_pairs(image: View) -> View:
     halved = tuple(stride // 2 for stride in image.strides[:-1])
     shape = (*image.shape[:-1], image.shape[-1] // 2)
     return replace(image, dtype=BITS[2 * image.dtype.itemsize], shape=shape, strides=(*halved, 1))
+
+
+def lower(recorder: Recorder, problem: SlidingProblem) -> None:
+    work = Windowed.of(problem)
+    if isinstance(problem, SearchProblem):
+        _pool(recorder, work, problem.indices and View.of("indices", problem.indices), search=True)
+    elif problem.is_adjoint:
+        spread(recorder, work)
+    else:
+        _pool(recorder, work, None, search=False)

@@ -1,7 +1,6 @@
-"""Pooling in float64, one tap at a time. Nothing here calls torch's pooling or padding.
+"""Pooling by the definition. Nothing here calls torch's pooling or padding.
 
-Tensors have torch's axes. Results are float64, or complex128. Nothing here calls torch's own
-patches, pooling or padding.
+Tensors have torch's axes. Results are float64.
 """
 
 import torch
@@ -12,7 +11,7 @@ from convolt.core.reference import tap_sources, widen, with_zero_pixel
 
 
 def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-    """The maxima and their cells: the last NaN, or else the first of the greatest."""
+    """The maxima and their indices: the last NaN, or else the first of the greatest."""
     size = image.shape[2:]
     sources = tap_sources(window, size, image.device)
     inside = sources < size.numel()
@@ -22,9 +21,9 @@ def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     first = taps.where(is_greatest, len(sources) - 1).amin(2)
     last_nan = taps.where(values.isnan(), -1).amax(2)
     tap = last_nan.where(last_nan >= 0, first)[:, :, None]
-    cells = sources.where(inside, -1).expand_as(values).gather(2, tap)
+    indices = sources.where(inside, -1).expand_as(values).gather(2, tap)
     shape = (*image.shape[:2], *window.output_size(tuple(size)))
-    return values.gather(2, tap).view(shape), cells.view(shape)
+    return values.gather(2, tap).view(shape), indices.view(shape)
 
 
 def sum_pool(image: Tensor, window: Window) -> Tensor:

@@ -1,1 +1,1 @@
-"""The linear map from an image to its windows, on which patches and pooling are built."""
+"""The linear map from an image to its windows, and its adjoint: what patches and pooling share."""

@@ -1,4 +1,4 @@
-"""The adjoint of any window on the GPU: each pixel gathers from the windows that hold it."""
+"""The adjoint of any window in Triton: each pixel gathers from the windows that hold it."""
 
 import math
 from typing import NamedTuple
@@ -12,27 +12,27 @@ from convolt.runtime.arguments import Const, Scalar
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 from convolt.sliding.gpu import (
-    LANES,
+    THREADS,
     Tile,
     Tiling,
     WindowAxis,
     Windowed,
+    accumulator_type,
     count_pixels,
+    cta_tile,
     is_channels_first,
     is_within,
     mean,
-    own_tile,
     saturated,
     tile_by_channels,
-    total_type,
     unroll_factor,
 )
 
 
-class Meetings(NamedTuple):
-    """The taps that meet one cell of an axis lie `period` apart, in windows `retreat` apart."""
+class Readers(NamedTuple):
+    """The taps that read one pixel of an axis lie `period` apart, in windows `retreat` apart."""
 
-    terms: Scalar  # the most that meet any cell
+    terms: Scalar  # the most that read any pixel
     period: Scalar
     retreat: Scalar
     inverse: Scalar  # of `retreat`, modulo `period`
@@ -47,121 +47,123 @@ def gather_windows(
     argmax: tl.tensor,
     tiling: Tiling,
     axes: "tuple[WindowAxis, ...]",
-    meetings: "tuple[Meetings, ...]",
+    readers: "tuple[Readers, ...]",
     copies: tl.tensor,  # of the image, that its padding overlaps
     terms: tl.tensor,
     divisor: tl.tensor,  # None unless the windows are averages
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     UNROLL: tl.constexpr,
     IMAGE_CHANNELS_FIRST: tl.constexpr,
     WINDOWS_CHANNELS_FIRST: tl.constexpr,
-    MEAN: tl.constexpr,  # whether a cell is divided by the number of its terms
+    MEAN: tl.constexpr,  # whether a pixel is divided by the number of its terms
 ) -> None:
-    """Sum, for a tile of [channels, cells], what the windows over each cell hold for it.
+    """Add up what the windows over each pixel hold for it.
 
-    Fast because: only the taps that can meet a cell are visited, and from one to the next all
-    addresses move alike. Each cell has one writer, so there are no atomics.
+    Layout: any strides; image [channel, *axes], windows [channel, *positions], then any taps.
+    Tiles: [BLOCK_M channels, BLOCK_N pixels] of the image.
+    Fast because: only the taps that can read a pixel are visited, and from one to the next all
+    addresses move alike. Each element has one writer, so there are no atomics.
     """
-    channel, cells, live = own_tile(tiling, axes, ROWS, COLUMNS)
-    total = tl.zeros(live.shape, total_type(windows.dtype.element_ty))
-    count = tl.zeros(cells[0].shape, tl.int32)
+    channel, pixels, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    acc = tl.zeros(live.shape, accumulator_type(windows.dtype.element_ty))
+    count = tl.zeros(pixels[0].shape, tl.int32)
     for copy in range(copies):
-        taps, positions, is_met = _first_meeting(cells, copy, axes, meetings)
-        offsets, winner_offsets = 0, 0
+        taps, positions, is_read = _first_reader(pixels, copy, axes, readers)
+        offsets, argmax_offsets = 0, 0
         for i in tl.static_range(len(axes)):
             offsets += taps[i] * axes[i].pitches.tap + positions[i] * axes[i].pitches.position
-            winner_offsets += positions[i] * axes[i].pitches.winner
+            argmax_offsets += positions[i] * axes[i].pitches.argmax
         offsets = tile_offsets(channel * tiling.pitches.position, offsets, WINDOWS_CHANNELS_FIRST)
-        winner_offsets += channel * tiling.pitches.winner
+        argmax_offsets += channel * tiling.pitches.argmax
 
         for term in tl.range(terms, loop_unroll_factor=UNROLL):
             rest = tl.cast(term, tl.int32)
-            own, exists, shift, winner_shift, number, place = (), is_met, 0, 0, 0, 1
+            window, exists, shift, argmax_shift, number, place = (), is_read, 0, 0, 0, 1
             for i in tl.static_range(len(axes) - 1, -1, -1):
-                step = rest % meetings[i].terms
-                rest //= meetings[i].terms
-                ahead, back = step * meetings[i].period, step * meetings[i].retreat
-                own = (positions[i] - back,) + own
-                exists &= (taps[i] + ahead < axes[i].taps) & is_within(own[0], axes[i].positions)
+                step = rest % readers[i].terms
+                rest //= readers[i].terms
+                ahead, back = step * readers[i].period, step * readers[i].retreat
+                window = (positions[i] - back,) + window
+                exists &= (taps[i] + ahead < axes[i].taps) & is_within(window[0], axes[i].positions)
                 shift += ahead * axes[i].pitches.tap - back * axes[i].pitches.position
-                winner_shift -= back * axes[i].pitches.winner
+                argmax_shift -= back * axes[i].pitches.argmax
                 number += (taps[i] + ahead) * place
                 place *= axes[i].taps
-            value = tl.load(windows + (offsets + shift), live & exists, 0).to(total.dtype)
+            value = tl.load(windows + (offsets + shift), live & exists, 0).to(acc.dtype)
             if argmax is not None:
-                shifted = tile_offsets(winner_offsets, winner_shift, WINDOWS_CHANNELS_FIRST)
+                shifted = tile_offsets(argmax_offsets, argmax_shift, WINDOWS_CHANNELS_FIRST)
                 value = tl.where(tl.load(argmax + shifted, live & exists) == number, value, 0)
             if divisor is not None:
-                value *= 1.0 / tl.where(exists, count_pixels(own, axes, divisor), 1).to(total.dtype)
-            total += value
+                counted = count_pixels(window, axes, divisor)
+                value *= 1.0 / tl.where(exists, counted, 1).to(acc.dtype)
+            acc += value
             count += exists.to(tl.int32)
 
     if MEAN:
-        total = mean(total, tl.maximum(count, 1))
+        acc = mean(acc, tl.maximum(count, 1))
     offsets = 0
     for i in tl.static_range(len(axes)):
-        offsets += cells[i] * axes[i].pitches.image
+        offsets += pixels[i] * axes[i].pitches.image
     image += tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_CHANNELS_FIRST)
-    tl.store(image, saturated(total, image.dtype.element_ty), live)
+    tl.store(image, saturated(acc, image.dtype.element_ty), live)
 
 
 @triton.jit
-def _first_meeting(
-    cells: tl.tuple,
+def _first_reader(
+    pixels: tl.tuple,
     copy: tl.tensor,
     axes: "tuple[WindowAxis, ...]",
-    meetings: "tuple[Meetings, ...]",
+    readers: "tuple[Readers, ...]",
 ) -> tuple[tl.tuple, tl.tuple, tl.tensor]:
-    """The lowest tap that meets a copy of the cells, its window, and whether there may be one."""
-    taps, positions, is_met = (), (), cells[0] >= 0
+    """The lowest tap that reads a copy of the pixels, its window, and whether there may be one."""
+    taps, positions, is_read = (), (), pixels[0] >= 0
     copy = tl.cast(copy, tl.int32)
     for i in tl.static_range(len(axes)):
-        own_copy = meetings[i].repeats.first + copy % meetings[i].repeats.copies
-        copy //= meetings[i].repeats.copies
-        cell, is_held = repeat_of(cells[i], axes[i].size, own_copy, axes[i].mode)
-        cell += axes[i].before
-        is_met &= is_held & (cell >= 0) & (cell % meetings[i].common == 0)
-        tap = cell // meetings[i].common % meetings[i].period * meetings[i].inverse
-        tap %= meetings[i].period
+        axis_copy = readers[i].repeats.first + copy % readers[i].repeats.copies
+        copy //= readers[i].repeats.copies
+        pixel, is_held = repeat_of(pixels[i], axes[i].size, axis_copy, axes[i].mode)
+        pixel += axes[i].before
+        is_read &= is_held & (pixel >= 0) & (pixel % readers[i].common == 0)
+        tap = pixel // readers[i].common % readers[i].period * readers[i].inverse
+        tap %= readers[i].period
         taps += (tap,)
-        positions += ((cell - tap * axes[i].dilation) // axes[i].stride,)
-    return taps, positions, is_met
+        positions += ((pixel - tap * axes[i].dilation) // axes[i].stride,)
+    return taps, positions, is_read
 
 
 def gather(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
-    meetings, copies, terms = [], 1, 1
+    readers, copies, terms = [], 1, 1
     for slide in work.slides:
         common = math.gcd(slide.stride, slide.dilation)
         period, retreat = slide.stride // common, slide.dilation // common
         repeats = Repeats.of(slide.effective_mode, slide.size, slide.before, slide.after)
-        numbers = ceil_div(slide.taps, period), period, retreat, pow(retreat, -1, period)
-        count, period_, retreat_, inverse = map(work.known, numbers)
-        meetings.append(Meetings(count, period_, retreat_, inverse, Const(common), repeats))
+        count, inverse = ceil_div(slide.taps, period), pow(retreat, -1, period)
+        steps = map(work.specialized, (count, period, retreat, inverse))
+        readers.append(Readers._make((*steps, Const(common), repeats)))
         copies *= repeats.copies if isinstance(repeats.copies, int) else 1
-        terms *= numbers[0]
-    tile, cells = gathering(work), [slide.size for slide in work.slides]
-    programs, shared = work.arguments(work.image.shape[0], cells, tile[:2], work.vector)
+        terms *= count
+    tile, pixels = _tile(work), [slide.size for slide in work.slides]
+    ctas, shared = work.arguments(work.image.shape[0], pixels, tile, work.vector)
     recorder.launch(
         gather_windows,
-        programs,
+        ctas,
         Resources(tile.warps),
         **shared,
-        meetings=tuple(meetings),
+        readers=tuple(readers),
         copies=copies if copies > 1 else Const(1),
-        terms=work.known(terms),
+        terms=work.specialized(terms),
         UNROLL=unroll_factor(work, terms),
         MEAN=mean,
     )
 
 
-def gathering(work: Windowed) -> Tile:
-    """[channels, cells]"""
+def _tile(work: Windowed) -> Tile:
     if work.divisor is not None:
         return tile_by_channels(work, 16)
     if is_channels_first(work.image) != is_channels_first(work.windows):
         return tile_by_channels(work, 8)
     is_stream = work.keeps_taps and all(slide.stride == 1 for slide in work.slides)
     if is_stream and is_channels_first(work.image):
-        return Tile(1 if work.windows.dtype.itemsize >= 4 else 2, 2 * LANES, warps=8)
+        return Tile(1 if work.windows.dtype.itemsize >= 4 else 2, 2 * THREADS, warps=8)
     return tile_by_channels(work, 4)

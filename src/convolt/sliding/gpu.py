@@ -1,12 +1,13 @@
 """What the GPU kernels of patches and pooling share: arguments, tiles and index arithmetic.
 
-A program takes a tile whose rows are channels, and whose columns are numbered through all the other
-axes. No lane then idles at the end of a short axis, and the rows share each column's arithmetic.
+A CTA takes a [BLOCK_M, BLOCK_N] tile whose rows are channels, and whose columns are numbered
+through all the other axes. No lane then idles at the end of a short axis, and the rows share each
+column's index arithmetic. Tensors may have any strides.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
@@ -28,12 +29,9 @@ from convolt.sliding.problem import Kind, SlidingProblem
 
 # Larger windows are pooled by one kernel for all their sizes, which often follow the image's.
 MOST_UNROLLED_TAPS = 64
-
-
-LANES = 128
-WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image
-
-_UNROLL_CAP = 64
+THREADS = 128  # of a CTA with four warps
+WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image to coalesce
+_MOST_UNROLLED_STEPS = 64
 
 
 class Pitches(NamedTuple):
@@ -42,7 +40,7 @@ class Pitches(NamedTuple):
     image: Scalar
     position: Scalar
     tap: Scalar
-    winner: Scalar
+    argmax: Scalar
 
 
 class WindowAxis(NamedTuple):
@@ -56,12 +54,14 @@ class WindowAxis(NamedTuple):
     dilation: Scalar
     before: Scalar
     mode: Const
-    counted: tuple[Scalar, Scalar]  # the cells, from and up to, that an average counts
+    counted: tuple[Scalar, Scalar]  # the pixels, from and up to, that an average counts
     pitches: Pitches
 
 
 class Tiling(NamedTuple):
-    row: Digit  # of the program's index
+    """Which tile each CTA takes."""
+
+    row: Digit  # of the CTA's index
     column: Digit
     rows: Scalar
     columns: Scalar  # its width is that of all indices
@@ -69,13 +69,20 @@ class Tiling(NamedTuple):
     pitches: Pitches  # of the channels
 
 
+class Tile(NamedTuple):
+    rows: int  # BLOCK_M
+    columns: int  # BLOCK_N
+    warps: int = 4
+
+
 @triton.constexpr_function
-def total_type(element: tl.dtype) -> tl.dtype:
+def accumulator_type(element: tl.dtype) -> tl.dtype:
     return tl.int64 if element.is_int() else tl.float64 if element == tl.float64 else tl.float32
 
 
 @triton.jit
 def divide_any(index: tl.tensor, divisor: Divisor) -> tuple[tl.tensor, tl.tensor]:
+    """`divide`, whose multiplication only covers 32 bits, for an index of either width."""
     if index.dtype == tl.int64:
         quotient, remainder = index // divisor.value, index % divisor.value
     else:
@@ -84,15 +91,15 @@ def divide_any(index: tl.tensor, divisor: Divisor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def own_tile(
-    tiling: Tiling, axes: "tuple[WindowAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def cta_tile(
+    tiling: Tiling, axes: "tuple[WindowAxis, ...]", BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
     """The rows, each column's place on every axis, and where both exist."""
-    rows = digit(tl.program_id(0), tiling.row).to(tiling.columns.dtype) * ROWS
-    rows += tl.arange(0, ROWS)[:, None]
-    index = digit(tl.program_id(0), tiling.column).to(tiling.columns.dtype) * COLUMNS
-    index += tl.arange(0, COLUMNS)[None, :]
-    live = tl.broadcast_to(index < tiling.columns, (ROWS, COLUMNS))
+    rows = digit(tl.program_id(0), tiling.row).to(tiling.columns.dtype) * BLOCK_M
+    rows += tl.arange(0, BLOCK_M)[:, None]
+    index = digit(tl.program_id(0), tiling.column).to(tiling.columns.dtype) * BLOCK_N
+    index += tl.arange(0, BLOCK_N)[None, :]
+    live = tl.broadcast_to(index < tiling.columns, (BLOCK_M, BLOCK_N))
     if not tiling.has_whole_rows:
         live &= rows < tiling.rows
     places = ()
@@ -103,7 +110,7 @@ def own_tile(
 
 
 @triton.jit
-def split_tap(tap: tl.tensor, axes: "tuple[WindowAxis, ...]") -> tuple[tl.tuple, tl.tensor]:
+def unravel_tap(tap: tl.tensor, axes: "tuple[WindowAxis, ...]") -> tuple[tl.tuple, tl.tensor]:
     """The tap on each axis, and what is left of its number."""
     taps = ()
     for i in tl.static_range(len(axes) - 1, -1, -1):
@@ -113,9 +120,10 @@ def split_tap(tap: tl.tensor, axes: "tuple[WindowAxis, ...]") -> tuple[tl.tuple,
 
 
 @triton.jit
-def is_within(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
-    unsigned: tl.constexpr = tl.uint64 if cell.dtype == tl.int64 else tl.uint32
-    return cell.to(unsigned) < size.to(unsigned)
+def is_within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`0 <= index < size`, by one comparison."""
+    unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    return index.to(unsigned) < size.to(unsigned)
 
 
 @triton.jit
@@ -135,37 +143,36 @@ def count_pixels(
 
 
 @triton.jit
-def mean(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+def mean(acc: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Integers round to nearest, with ties to even."""
-    if total.dtype.is_int():
-        quotient = tl.abs(total) // tl.abs(count)
-        twice_rest = 2 * (tl.abs(total) - quotient * tl.abs(count))
-        quotient += (twice_rest + quotient % 2 > tl.abs(count)).to(total.dtype)
-        quotient = tl.where((total < 0) == (count < 0), quotient, -quotient)
-    elif total.dtype == tl.float32:
-        quotient = tl.div_rn(total, count.to(total.dtype))  # so that equal cells give their value
+    if acc.dtype.is_int():
+        quotient = tl.abs(acc) // tl.abs(count)
+        twice_rest = 2 * (tl.abs(acc) - quotient * tl.abs(count))
+        quotient += (twice_rest + quotient % 2 > tl.abs(count)).to(acc.dtype)
+        quotient = tl.where((acc < 0) == (count < 0), quotient, -quotient)
+    elif acc.dtype == tl.float32:
+        quotient = tl.div_rn(acc, count.to(acc.dtype))  # so that equal pixels give their value
     else:
-        quotient = total / count
+        quotient = acc / count
     return quotient
 
 
 @triton.jit
-def saturated(total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+def saturated(acc: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     if ELEMENT.is_int() and ELEMENT.primitive_bitwidth < 64:
-        total = tl.maximum(total, ELEMENT.get_int_min_value())
-        total = tl.minimum(total, ELEMENT.get_int_max_value())
-    return total.to(ELEMENT)
+        acc = tl.maximum(acc, ELEMENT.get_int_min_value())
+        acc = tl.minimum(acc, ELEMENT.get_int_max_value())
+    return acc.to(ELEMENT)
 
 
 @dataclass(frozen=True)
 class Windowed:
-    """Axes that no window slides along, such as the batch, have a single tap."""
+    """A launch's views. An axis that no window slides along, such as the batch, has one tap."""
 
     image: View  # (channel, *axes)
     windows: View  # (channel, *positions), and for patches (*taps) after those
     slides: tuple[Slide, ...]
-    argmax: View | None = None  # as `windows`, as is the next
-    indices: View | None = None
+    argmax: View | None = None  # as `windows`
     counted: tuple[tuple[int, int], ...] = ()  # see `Sliding`
     divisor: int | None = None  # None unless the windows are averages
 
@@ -181,16 +188,11 @@ class Windowed:
             windows = windows.unflatten(-1, (1, *sliding.window.kernel))
             taps = range(windows.rank - sliding.window.rank, windows.rank)
             windows = windows.flip(taps) if sliding.window.flip else windows
-        counted = (0, 0, *sliding.counted)
-        return cls(
-            views["image"],
-            windows,
-            (Slide(batch, batch), *sliding.slides),
-            views.get("argmax"),
-            views.get("indices"),
-            counted=tuple(zip(counted[::2], counted[1::2], strict=True)) * bool(sliding.counted),
-            divisor=sliding.divisor if sliding.kind is Kind.AVERAGE else None,
-        )
+        slides = (Slide(batch, batch), *sliding.slides)
+        if sliding.kind is not Kind.AVERAGE:
+            return cls(views["image"], windows, slides, views.get("argmax"))
+        counted = ((0, 0), *zip(sliding.counted[::2], sliding.counted[1::2], strict=True))
+        return cls(views["image"], windows, slides, counted=counted, divisor=sliding.divisor)
 
     @property
     def taps(self) -> int:
@@ -206,28 +208,7 @@ class Windowed:
         views = (self.image, self.windows, self.argmax)
         return min((v.vector(0) for v in views if v and v.strides[0] == 1), default=1)
 
-    def in_halves(self) -> "Windowed":
-        """Complex patches as real ones, with the two parts as a further axis."""
-
-        def halved(view: View, axis: int) -> View:
-            strides = [2 * stride for stride in view.strides]
-            view = replace(view, dtype=view.dtype.to_real(), shape=(*view.shape, 2))
-            return replace(view, strides=(*strides, 1)).move(-1, axis)
-
-        image, windows = halved(self.image, self.image.rank), halved(self.windows, self.image.rank)
-        return Windowed(image, windows.expand(windows.rank), (*self.slides, Slide(2, 2)))
-
-    def with_channels_as_axis(self) -> "Windowed":
-        """For a pooling. They follow the batch, and leave a single channel in their place."""
-        views = (self.image, self.windows, self.argmax, self.indices)
-        image, windows, argmax, indices = (v and v.move(0, 1).expand(0) for v in views)
-        assert image and windows
-        channels = self.image.shape[0]
-        slides = (self.slides[0], Slide(channels, channels), *self.slides[1:])
-        counted = self.counted[:1] + self.counted
-        return Windowed(image, windows, slides, argmax, indices, counted, self.divisor)
-
-    def known(self, number: int) -> Scalar:
+    def specialized(self, number: int) -> Scalar:
         """A fact about the window, compiled in unless that is a large pooling's."""
         is_fixed = self.keeps_taps or self.taps <= MOST_UNROLLED_TAPS or number == 1
         return Const(number) if is_fixed else number
@@ -236,12 +217,12 @@ class Windowed:
         self,
         rows: int,
         columns: Sequence[int],
-        tile: tuple[int, int],
+        tile: Tile,
         vector: int = 1,
         *,
         has_fixed_rows: bool = True,
     ) -> tuple[int, dict[str, Any]]:
-        """The number of tiles over `rows` and the product of `columns`, and shared arguments.
+        """The CTAs that cover `rows` and the product of `columns`, and every kernel's arguments.
 
         Rows are fixed if their number does not follow the batch or the image.
         """
@@ -249,7 +230,7 @@ class Windowed:
         views = (self.image, self.windows, self.argmax)
         longest = max(rows, total, *(abs(s.before) + s.size + s.after for s in self.slides))
         wide = longest >= LONGEST_AXIS or any(view and view.is_wide for view in views)
-        counts = ceil_div(rows, tile[0]), ceil_div(total, tile[1])
+        counts = ceil_div(rows, tile.rows), ceil_div(total, tile.columns)
         row, column = digits(counts, (1, 0) if is_channels_first(self.image) else (0, 1))
         channel_pitches, *axis_pitches = self._pitches(vector)
         counted = self.counted or [(0, 0)] * len(self.slides)
@@ -258,8 +239,8 @@ class Windowed:
                 Divisor.of(count),
                 Int(slide.size, wide=wide),
                 Int(slide.output_size, wide=wide),
-                self.known(slide.taps),
-                self.known(slide.stride),
+                self.specialized(slide.taps),
+                self.specialized(slide.stride),
                 Const(slide.dilation),
                 Int(slide.before, wide=wide),
                 mode_argument(slide.mode if slide.is_padded else None),
@@ -270,7 +251,7 @@ class Windowed:
                 columns, self.slides, counted, axis_pitches, strict=True
             )
         )
-        is_whole = Const(has_fixed_rows and rows % tile[0] == 0)
+        is_whole = Const(has_fixed_rows and rows % tile.rows == 0)
         return math.prod(counts), {
             "image": self.image,
             "windows": self.windows,
@@ -280,8 +261,8 @@ class Windowed:
                 row, column, Int(rows, vector), Int(total, wide=wide), is_whole, channel_pitches
             ),
             "axes": axes,
-            "ROWS": tile[0],
-            "COLUMNS": tile[1],
+            "BLOCK_M": tile.rows,
+            "BLOCK_N": tile.columns,
             "IMAGE_CHANNELS_FIRST": is_channels_first(self.image),
             "WINDOWS_CHANNELS_FIRST": is_channels_first(self.windows),
         }
@@ -304,41 +285,22 @@ class Windowed:
 
 def is_channels_first(view: View) -> bool:
     """Whether some other axis lies closer than the channels."""
-    steps = [
-        abs(step) or math.inf
-        for size, step in zip(view.shape, view.strides, strict=True)
-        if size > 1
-    ]
+    axes = zip(view.shape, view.strides, strict=True)
+    steps = [abs(step) or math.inf for size, step in axes if size > 1]
     return view.shape[0] == 1 or steps[0] > min(steps)
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int = 4
-
-    def for_rows(self, count: int) -> "Tile":
-        """With as many elements, and no more rows than `count` needs."""
-        rows = min(self.rows, next_power_of_2(count))
-        return Tile(rows, self.rows * self.columns // rows, self.warps)
-
-
-def windows_overlap(work: Windowed) -> bool:
-    return any(slide.span > slide.stride for slide in work.slides)
-
-
-def tile_by_channels(work: Windowed, share: int) -> Tile:
-    """A lane takes `share` channels of one column, or a vector of them if they are contiguous."""
+def tile_by_channels(work: Windowed, per_thread: int) -> Tile:
+    """A thread takes that many channels of one column, or a vector if they are contiguous."""
     channels, vector = work.image.shape[0], work.vector
-    if is_channels_first(work.image) and is_channels_first(work.windows):
-        return Tile(_dividing(channels, share, 4), LANES)
+    orders = is_channels_first(work.image), is_channels_first(work.windows)
+    if all(orders):
+        return Tile(_dividing(channels, per_thread, 4), THREADS)
     rows = _dividing(channels, LINE_BYTES // work.image.dtype.itemsize, max(vector, 8))
-    if is_channels_first(work.image) or is_channels_first(
-        work.windows
-    ):  # a warp must fit along the columns too
+    if any(orders):  # a warp must fit along the columns too
         rows = min(rows, 16)
-        return Tile(rows, LANES * max(vector, min(share, 8)) // rows)
-    return Tile(rows, LANES * max(vector, 4) // rows)
+        return Tile(rows, THREADS * max(vector, min(per_thread, 8)) // rows)
+    return Tile(rows, THREADS * max(vector, 4) // rows)
 
 
 def _dividing(channels: int, most: int, fewest: int) -> int:
@@ -351,6 +313,8 @@ def _dividing(channels: int, most: int, fewest: int) -> int:
 
 def unroll_factor(work: Windowed, steps: int, otherwise: int = 4) -> int:
     """All steps or a row of them, if their number is compiled in."""
-    if not isinstance(work.known(steps), Const):
+    if not isinstance(work.specialized(steps), Const):
         return otherwise
-    return steps if steps <= _UNROLL_CAP else math.gcd(steps, work.slides[-1].taps, 840)
+    if steps <= _MOST_UNROLLED_STEPS:
+        return steps
+    return math.gcd(steps, work.slides[-1].taps, 840)  # the least multiple of 1 to 8

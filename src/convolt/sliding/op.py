@@ -1,9 +1,8 @@
-"""Patches and pooling as linear maps: one differentiable operator for them and their adjoints."""
+"""`convolt::slide`: one differentiable operator for each linear map of windows, and its adjoint."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,10 +13,12 @@ from convolt.core.arguments import cached_by_settings, check_tensor
 from convolt.core.dispatch import records_derivatives, runs_directly
 from convolt.core.geometry import PADDING_MODES, Window
 from convolt.core.options import current_options
-from convolt.core.plans import CAPACITY, Context, Plan, execute, first_that_applies
+from convolt.core.plans import CAPACITY, Context, Plan, execute, find, first_that_applies
 from convolt.core.views import Operand, lies_last
-from convolt.sliding.problem import Direction, Kind, Sliding, SlidingProblem, WindowRequest
+from convolt.sliding.problem import Kind, Sliding, SlidingProblem, WindowRequest
 from convolt.sliding.torch_ops import coverage
+
+Request = TypeVar("Request", bound=WindowRequest)
 
 SLIDING_SCHEMA = (
     "str kind, SymInt[] image, SymInt[] kernel, SymInt[] stride, SymInt[] dilation,"
@@ -26,6 +27,7 @@ SLIDING_SCHEMA = (
 )
 
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
+# `winners` is the argmax.
 OPERATOR = library.define(
     f"slide(Tensor input, Tensor? winners, bool adjoint, bool channels_last, {SLIDING_SCHEMA})"
     " -> Tensor"
@@ -39,7 +41,7 @@ class Family(NamedTuple):
     onnx: Callable[[Sliding, bool, Tensor], Tensor]  # takes whether it is the adjoint
 
 
-FAMILIES: dict[Kind, Family] = {}
+FAMILIES: dict[Kind, Family] = {}  # each family adds its own kinds
 
 
 class SchemaArguments(NamedTuple):
@@ -58,12 +60,10 @@ class SchemaArguments(NamedTuple):
     divisor: int
 
     def sliding(self) -> Sliding:
-        kernel, stride, dilation, before, after = map(tuple, self[2:7])
-        mode = tuple(self.padding_mode.split(","))
-        window = Window(kernel, stride, dilation, before, after, mode, self.flip)
-        return Sliding(
-            Kind(self.kind), window, tuple(self.image), tuple(self.counted), self.divisor
-        )
+        kind, image, *geometry, modes, flip, counted, divisor = self
+        kernel, stride, dilation, before, after = map(tuple, geometry)
+        window = Window(kernel, stride, dilation, before, after, tuple(modes.split(",")), flip)
+        return Sliding(Kind(kind), window, tuple(image), tuple(counted), divisor)
 
     def checked(self, adjoint: bool, input: Tensor, argmax: Tensor | None = None) -> Sliding:
         """A traced program may be run on tensors that it was not traced for."""
@@ -84,7 +84,7 @@ class SchemaArguments(NamedTuple):
         return self._replace(image=[self.image[0] * count, *self.image[1:]])
 
 
-def settings_of(sliding: Sliding) -> SchemaArguments:
+def schema_arguments(sliding: Sliding) -> SchemaArguments:
     window = sliding.window
     geometry = window.kernel, window.stride, window.dilation, window.before, window.after
     rest = ",".join(window.mode), window.flip, sliding.counted, sliding.divisor
@@ -101,36 +101,37 @@ def _cached_sliding(*values: Any) -> Sliding:
     return sliding
 
 
-def plan_map(
-    settings: tuple[Any, ...], context: Context, source: Operand, _: None, *others: Operand | None
+def read_call(read: Callable[..., Request], input: Tensor, settings: tuple[Any, ...]) -> Request:
+    """`read(input.shape, *settings)`, from a cache. `settings` must be a plain tuple."""
+    if runs_directly(input):  # symbolic sizes cannot be hashed
+        return _read_cached(read, input.shape, settings)  # type: ignore[no-any-return]
+    check_tensor("input", input)
+    return read(tuple(input.shape), *settings)
+
+
+@cached_by_settings
+def _read_cached(read: Callable[..., Any], shape: torch.Size, settings: tuple[Any, ...]) -> Any:
+    return read(tuple(shape), *settings)
+
+
+def _plan(
+    key: tuple[Sliding, bool, bool],
+    context: Context,
+    source: Operand,
+    _: None,
+    argmax: Operand | None,
 ) -> Plan[SlidingProblem]:
-    """A search's settings end with whether it writes the argmax, and the indices."""
-    sliding, direction, channels_last, *wanted = settings
-    is_adjoint = direction is Direction.ADJOINT
-    result = Operand.dense(
-        sliding.image if is_adjoint else sliding.windows, source.dtype, channels_last
-    )
-    if wanted:
-        pairs = zip(wanted, (sliding.argmax_dtype, torch.int64), strict=True)
-        others = tuple(replace(result, dtype=dtype) if wants else None for wants, dtype in pairs)
-    image, windows = (result, source) if is_adjoint else (source, result)
-    argmax, indices = others
-    problem = SlidingProblem(
-        sliding, direction, image, windows, argmax, indices, device=context.device
-    )
+    sliding, adjoint, channels_last = key
+    shape = sliding.image if adjoint else sliding.windows
+    result = Operand.dense(shape, source.dtype, channels_last)
+    image, windows = (result, source) if adjoint else (source, result)
+    problem = SlidingProblem(sliding, adjoint, image, windows, argmax, device=context.device)
     return first_that_applies(problem, FAMILIES[sliding.kind].algorithms, context.options)
 
 
-def apply(
-    sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor, argmax: Tensor | None
-) -> Tensor:
-    """The linear map or its adjoint, on plain tensors that have its shapes and one device."""
-    if sliding.kind is Kind.MEAN_PATCHES and not adjoint:
-        input = input / coverage(sliding, input.device)
-    settings = sliding, Direction.ADJOINT if adjoint else Direction.FORWARD, channels_last
-    tensors = input.resolve_conj(), None, argmax, None
-    result: Tensor = execute(plan_map, settings, current_options(), *tensors)
-    return result
+def plan_slide(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor) -> Plan[Any]:
+    """The plan that `slide` would run."""
+    return find(_plan, (sliding, adjoint, channels_last), current_options(), (input, None, None))
 
 
 def slide(
@@ -140,14 +141,25 @@ def slide(
     input: Tensor,
     argmax: Tensor | None = None,
 ) -> Tensor:
-    """Apply a map to checked tensors, by whichever route the context needs."""
+    """Apply a map to checked tensors. A plain eager call skips torch's dispatcher."""
     result: Tensor
     if not runs_directly(input, argmax):
-        result = OPERATOR(input, argmax, adjoint, channels_last, *settings_of(sliding))
+        result = OPERATOR(input, argmax, adjoint, channels_last, *schema_arguments(sliding))
     elif records_derivatives(input):
-        result = _Slide.apply(sliding, adjoint, channels_last, input, argmax, apply)
+        result = _Slide.apply(sliding, adjoint, channels_last, input, argmax, _run)
     else:
-        result = apply(sliding, adjoint, channels_last, input, argmax)
+        result = _run(sliding, adjoint, channels_last, input, argmax)
+    return result
+
+
+def _run(
+    sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor, argmax: Tensor | None
+) -> Tensor:
+    """On plain tensors that have the map's shapes and one device."""
+    if sliding.kind is Kind.MEAN_PATCHES and not adjoint:
+        input = input / coverage(sliding, input.device)
+    key = sliding, adjoint, channels_last
+    result: Tensor = execute(_plan, key, current_options(), input.resolve_conj(), None, argmax)
     return result
 
 
@@ -188,8 +200,8 @@ def _kernel(
 ) -> Tensor:
     sliding = SchemaArguments(*args).checked(adjoint, input, argmax)
     if (argmax is None) == (sliding.kind is Kind.PICK):
-        raise ValueError("convolt::slide takes an argmax for the kind 'pick', and for no other.")
-    return apply(sliding, adjoint, channels_last, input, argmax)
+        raise ValueError("convolt::slide takes `winners` for the kind 'pick', and for no other.")
+    return _run(sliding, adjoint, channels_last, input, argmax)
 
 
 def _fake(
@@ -207,19 +219,18 @@ def _differentiate(
     channels_last: bool,
     *args: Any,
 ) -> Tensor:
-    return _Slide.apply(
-        SchemaArguments(*args).sliding(), adjoint, channels_last, input, argmax, compute
-    )
+    sliding = SchemaArguments(*args).sliding()
+    return _Slide.apply(sliding, adjoint, channels_last, input, argmax, compute)
 
 
 def _vmap(
     info: Any, dims: Sequence[Any], input: Tensor, argmax: Tensor | None, *args: Any
 ) -> tuple[Tensor, int]:
-    count, settings = info.batch_size, SchemaArguments(*args[2:])
+    adjoint, channels_last, *rest = args
+    count, settings = info.batch_size, SchemaArguments(*rest)
+    input = library.stacked(input, dims[0], count)
     argmax = None if argmax is None else library.stacked(argmax, dims[1], count)
-    result = OPERATOR(
-        library.stacked(input, dims[0], count), argmax, *args[:2], *settings.for_stack(count)
-    )
+    result = OPERATOR(input, argmax, adjoint, channels_last, *settings.for_stack(count))
     return result.unflatten(0, (count, settings.image[0])), 0
 
 
@@ -231,26 +242,5 @@ def _onnx(
 
 
 library.register(
-    OPERATOR,
-    kernel=_kernel,
-    fake=_fake,
-    differentiate=_differentiate,
-    vmap=_vmap,
-    onnx=_onnx,
+    OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap, onnx=_onnx
 )
-
-
-def read_call(
-    read: Callable[..., WindowRequest], input: Tensor, settings: tuple[Any, ...]
-) -> WindowRequest:
-    if runs_directly(input):  # symbolic sizes cannot be hashed
-        return _read_cached(read, input.shape, settings)
-    check_tensor("input", input)
-    return read(tuple(input.shape), *settings)
-
-
-@cached_by_settings
-def _read_cached(
-    read: Callable[..., WindowRequest], shape: torch.Size, settings: tuple[Any, ...]
-) -> WindowRequest:
-    return read(tuple(shape), *settings)

@@ -1,4 +1,4 @@
-"""What patches and pooling share: a window without weights, and how its settings are checked.
+"""A window without weights, as a linear map from an image; and how its settings are checked.
 
 Nothing here sees a tensor, so eager calls look the outcome up in a cache.
 """
@@ -6,7 +6,7 @@ Nothing here sees a tensor, so eager calls look the outcome up in a cache.
 import enum
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -18,26 +18,35 @@ from convolt.core.views import Operand
 
 WIDEST_VECTOR_STRIDE = 4  # beyond it, the CPU's kernels load pixels one by one
 FEWEST_CPU_VISITS = 1 << 15  # below it, a call saves too little to be worth importing Numba
-_WIDEST_ROW, _WIDEST_STRIDE = 1 << 30, 1 << 24
+_WIDEST_ROW, _WIDEST_STRIDE = 1 << 30, 1 << 24  # for which a vector's positions fit int32
 
 
 class Kind(enum.Enum):
-    """What a window makes of its cells. Each is a linear map from an image, and has an adjoint."""
+    """What a window makes of its pixels. Exported programs store these values."""
 
     PATCHES = "patches"  # it keeps them all; the adjoint is `fold`
     MEAN_PATCHES = "mean_patches"  # each over the number of windows that hold it
     AVERAGE = "average"
-    PICK = "pick"  # it keeps the cell under its winning tap; max pooling finds those taps
+    PICK = "pick"  # it keeps the pixel under the tap that an argmax names
+
+
+# In the profiler: of the map, and of its adjoint
+_NAMES = {
+    Kind.PATCHES: ("unfold", "fold"),
+    Kind.MEAN_PATCHES: ("unfold", "fold"),
+    Kind.AVERAGE: ("avg_pool", "avg_pool_backward"),
+    Kind.PICK: ("max_pool", "max_pool_backward"),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Sliding:
-    """What such a map and its adjoint share. It hashes by identity, so its maker caches it."""
+    """What a map and its adjoint share. It hashes by identity, so its maker caches it."""
 
     kind: Kind
     window: Window
     image: tuple[int, ...]  # (batch, channels, *size)
-    # An average divides by `divisor`, or if that is 0 by the window's cells within the image and
+    # An average divides by `divisor`, or if that is 0 by the window's pixels within the image and
     # this much of its padding: before and after on the first axis, and so on.
     counted: tuple[int, ...] = ()
     divisor: int = 0
@@ -88,29 +97,13 @@ class Sliding:
         return torch.int16 if self.taps <= 2**15 else torch.int32
 
 
-# Of the map, and of its adjoint
-_NAMES = {
-    Kind.PATCHES: ("unfold", "fold"),
-    Kind.MEAN_PATCHES: ("unfold", "fold"),
-    Kind.AVERAGE: ("avg_pool", "avg_pool_backward"),
-    Kind.PICK: ("max_pool", "max_pool_backward"),
-}
-
-
-class Direction(enum.Enum):
-    FORWARD = "forward"
-    ADJOINT = "adjoint"
-    SEARCH = "search"  # forward, while writing the argmax instead of reading them
-
-
 @dataclass(frozen=True)
 class SlidingProblem(Problem):
     sliding: Sliding
-    direction: Direction
+    is_adjoint: bool
     image: Operand
     windows: Operand
     argmax: Operand | None  # a tap's number for each window, with the last axis fastest
-    indices: Operand | None  # the pixel under that tap, which a search may also write
 
     @property
     def name(self) -> str:
@@ -119,37 +112,32 @@ class SlidingProblem(Problem):
     @property
     def operands(self) -> dict[str, Operand | None]:
         ends = ("windows", "image") if self.is_adjoint else ("image", "windows")
-        return {name: getattr(self, name) for name in (*ends, "argmax", "indices")}
+        return {name: getattr(self, name) for name in (*ends, "argmax")}
 
     @property
     def results(self) -> tuple[str, ...]:
-        names = tuple(self.operands)
-        return names[1:] if self.direction is Direction.SEARCH else names[1:2]
-
-    @property
-    def is_adjoint(self) -> bool:
-        return self.direction is Direction.ADJOINT
+        return ("image",) if self.is_adjoint else ("windows",)
 
 
 @dataclass(frozen=True)
 class WindowRequest:
+    """A call's settings, once they are checked against its input's shape."""
+
     sliding: Sliding
     layout: Layout | None  # of the image; None if it has torch's axes
     shape: Shape  # of the result, in the caller's axes
-    torch_padding: Shape | None = None  # of a pooling, if torch's own function could take it
+
+    @classmethod
+    def checked(cls, sliding: Sliding, layout: Layout, shape: Shape, *others: Any) -> Self:
+        """`others` are a subclass's fields."""
+        check_limits(sliding.window, sliding.image, sliding.windows)
+        return cls(sliding, None if layout.is_torch else layout, shape, *others)
 
 
 def rank_of(*settings: Any) -> int:
     """From the first setting that is given per axis. As in torch, numbers alone mean 2-D."""
     lengths = [len(setting) for setting in settings if isinstance(setting, (tuple, list))]
     return lengths[0] if lengths else 2
-
-
-def checked_request(
-    sliding: Sliding, layout: Layout, shape: Shape, torch_padding: Shape | None = None
-) -> WindowRequest:
-    check_limits(sliding.window, sliding.image, sliding.windows)
-    return WindowRequest(sliding, None if layout.is_torch else layout, shape, torch_padding)
 
 
 def named_layout(layout: Any, rank: int | None = None) -> Layout:
@@ -163,33 +151,28 @@ def named_layout(layout: Any, rank: int | None = None) -> Layout:
     return axes
 
 
-def image_layout(shape: Shape, layout: Any, drop_in_rank: int | None) -> Layout:
-    if layout is not None:
-        axes = named_layout(layout, drop_in_rank)
-        if len(axes.letters) != len(shape):
-            raise ValueError(
-                f"layout={layout!r} does not suit input of shape {shape}; pass one letter for "
-                "each axis."
-            )
-        return axes
-    if drop_in_rank is None:
+def image_layout(shape: Shape, layout: Any, rank: int | None = None) -> Layout:
+    """`rank` is the number of spatial axes that a named layout must have."""
+    if layout is None:
         if not 3 <= len(shape) <= 5:
             raise ValueError(
                 f"input of shape {shape} must have a batch, channels and 1 to 3 spatial axes; "
                 "or name its axes with layout=."
             )
         return Layout.torch_axes(len(shape) - 2)
-    if len(shape) - drop_in_rank not in (1, 2):
+    axes = named_layout(layout, rank)
+    if len(axes.letters) != len(shape):
         raise ValueError(
-            f"input of shape {shape} does not suit {drop_in_rank}-D pooling; pass "
-            f"{drop_in_rank + 2} axes, or {drop_in_rank + 1} without a batch."
+            f"layout={layout!r} does not suit input of shape {shape}; "
+            "pass one letter for each axis."
         )
-    return Layout.torch_axes(drop_in_rank, batched=len(shape) == drop_in_rank + 2)
+    return axes
 
 
 def unchecked_window(
     size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
 ) -> Window:
+    """Each setting is checked, but not whether the window fits the image."""
     rank = len(size)
     kernel = arguments.integers("kernel_size", kernel_size, rank, 1)
     steps = arguments.integers("stride", stride, rank, 1)
@@ -205,7 +188,7 @@ def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
     for axis, span in enumerate(window.span):
         if size[axis] + window.before[axis] + window.after[axis] < span:
             raise ValueError(
-                f"{name} is too small: spatial axis {axis} has {size[axis]} cells and "
+                f"{name} is too small: spatial axis {axis} has {size[axis]} pixels and "
                 f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
                 "kernel_size or dilation."
             )

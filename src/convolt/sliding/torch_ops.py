@@ -13,13 +13,6 @@ from convolt.sliding.problem import Sliding
 _LOW_HALF = 2**32 - 1
 
 
-def coverage(sliding: Sliding, device: torch.device) -> Tensor:
-    """The number of taps that read each cell, or 1 if none does."""
-    one = torch.ones((), dtype=torch.int64, device=device)
-    ones = one.expand(1, 1, *sliding.window.kernel, *sliding.positions)
-    return folded(ones, sliding).clamp_(min=1)
-
-
 def _borders(axis: int, slide: Slide) -> list[BorderRun]:
     if slide.mode == "zeros":
         return []
@@ -28,7 +21,7 @@ def _borders(axis: int, slide: Slide) -> list[BorderRun]:
 
 
 def with_padding(image: Tensor, sliding: Sliding) -> Tensor:
-    """With just the cells that some window reaches."""
+    """With just the pixels that some window reaches."""
     slides = sliding.slides
     if any(slide.is_padded for slide in slides):
         image = torch.constant_pad_nd(image, [n for s in slides[::-1] for n in (s.before, s.after)])
@@ -63,7 +56,15 @@ def folded(values: Tensor, sliding: Sliding) -> Tensor:
     return values
 
 
+def coverage(sliding: Sliding, device: torch.device) -> Tensor:
+    """The number of taps that read each pixel, or 1 if none does."""
+    one = torch.ones((), dtype=torch.int64, device=device)
+    ones = one.expand(1, 1, *sliding.window.kernel, *sliding.positions)
+    return folded(ones, sliding).clamp_(min=1)
+
+
 def widened(tensor: Tensor) -> Tensor:
+    """In the dtype in which its elements are added."""
     if tensor.is_complex():
         return tensor.to(torch.complex128 if tensor.itemsize > 8 else torch.complex64)
     if tensor.is_floating_point():

@@ -1,7 +1,7 @@
 """LLVM code that converts vectors between dtypes.
 
-The 16-bit floats are converted with integer operations: on many processors LLVM would call a
-runtime library that Numba does not link.
+The 16-bit floats are converted with integer operations: on many CPUs LLVM would call a runtime
+library that Numba does not link.
 """
 
 import math
@@ -12,11 +12,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from convolt.core.dtypes import BITS
+
 _NATIVE_FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 
 
 def item_type(dtype: torch.dtype) -> Any:
-    """Numba's type for one cell. It has none for floats of 16 bits or fewer."""
+    """Numba's type for one element. It has none for floats of 16 bits or fewer."""
     return getattr(types, str(dtype).removeprefix("torch."))
 
 
@@ -33,38 +35,38 @@ def call_llvm(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
 
 
 def cast(
-    builder: ir.IRBuilder, cells: ir.Value, source: torch.dtype, target: torch.dtype
+    builder: ir.IRBuilder, vector: ir.Value, source: torch.dtype, target: torch.dtype
 ) -> ir.Value:
     """Round once, to nearest with ties to even. One of the dtypes is float32 or float64."""
-    result = _lanes_of(cells, element_type(target))
+    result = _lanes_of(vector, element_type(target))
     if source == target:
-        return cells
+        return vector
     if not source.is_floating_point:
-        return (builder.sitofp if source.is_signed else builder.uitofp)(cells, result)
+        return (builder.sitofp if source.is_signed else builder.uitofp)(vector, result)
     if source not in _NATIVE_FLOATS:
-        return cast(builder, _widen(builder, cells, source), torch.float32, target)
+        return cast(builder, _widen(builder, vector, source), torch.float32, target)
     if not target.is_floating_point:
-        return _saturate(builder, cells, target)
+        return _saturate(builder, vector, target)
     if target not in _NATIVE_FLOATS:
-        return _narrow(builder, cells, source, target)
-    return (builder.fpext if target == torch.float64 else builder.fptrunc)(cells, result)
+        return _narrow(builder, vector, source, target)
+    return (builder.fpext if target == torch.float64 else builder.fptrunc)(vector, result)
 
 
-def _saturate(builder: ir.IRBuilder, cells: ir.Value, target: torch.dtype) -> ir.Value:
+def _saturate(builder: ir.IRBuilder, vector: ir.Value, target: torch.dtype) -> ir.Value:
     limits = torch.iinfo(target)
     if target.is_signed:  # otherwise the lower limit turns NaN into 0
-        is_number = builder.fcmp_ordered("ord", cells, cells)
-        cells = builder.select(is_number, cells, _full(cells, 0))
-    for inside, limit in ((">", _full(cells, limits.min)), ("<", _full(cells, limits.max))):
-        cells = builder.select(builder.fcmp_ordered(inside, cells, limit), cells, limit)
-    whole = builder.fptosi(call_llvm(builder, "rint", cells), _lanes_of(cells, ir.IntType(32)))
-    return builder.trunc(whole, _lanes_of(cells, element_type(target)))
+        is_number = builder.fcmp_ordered("ord", vector, vector)
+        vector = builder.select(is_number, vector, _full(vector, 0))
+    for inside, limit in ((">", _full(vector, limits.min)), ("<", _full(vector, limits.max))):
+        vector = builder.select(builder.fcmp_ordered(inside, vector, limit), vector, limit)
+    whole = builder.fptosi(call_llvm(builder, "rint", vector), _lanes_of(vector, ir.IntType(32)))
+    return builder.trunc(whole, _lanes_of(vector, element_type(target)))
 
 
-def _widen(builder: ir.IRBuilder, cells: ir.Value, source: torch.dtype) -> ir.Value:
+def _widen(builder: ir.IRBuilder, vector: ir.Value, source: torch.dtype) -> ir.Value:
     """From the bits of a 16-bit float to float32."""
-    floats = _lanes_of(cells, ir.FloatType())
-    bits = builder.zext(cells, _lanes_of(cells, ir.IntType(32)))
+    floats = _lanes_of(vector, ir.FloatType())
+    bits = builder.zext(vector, _lanes_of(vector, ir.IntType(32)))
     top = builder.shl(bits, _full(bits, 16))
     if source == torch.bfloat16:
         return builder.bitcast(top, floats)
@@ -84,14 +86,14 @@ def _widen(builder: ir.IRBuilder, cells: ir.Value, source: torch.dtype) -> ir.Va
 
 
 def _narrow(
-    builder: ir.IRBuilder, cells: ir.Value, source: torch.dtype, target: torch.dtype
+    builder: ir.IRBuilder, vector: ir.Value, source: torch.dtype, target: torch.dtype
 ) -> ir.Value:
     """From float32 or float64 to the bits of a 16-bit float."""
     width = 8 * source.itemsize
     shift, rebias = _field_changes(source, target)
     limits = torch.finfo(target)
-    size = call_llvm(builder, "fabs", cells)
-    bits = builder.bitcast(size, _lanes_of(cells, ir.IntType(width)))
+    size = call_llvm(builder, "fabs", vector)
+    bits = builder.bitcast(size, _lanes_of(vector, ir.IntType(width)))
 
     # Just under half a step carries all but ties; the last bit that stays decides those.
     is_odd = builder.and_(builder.lshr(bits, _full(bits, shift)), _full(bits, 1))
@@ -113,9 +115,9 @@ def _narrow(
         (builder.fcmp_unordered("uno", size, size), _full(bits, 0x7FFF)),
     ):
         narrow = builder.select(applies, special, narrow)
-    top = builder.lshr(builder.bitcast(cells, bits.type), _full(bits, width - 16))
+    top = builder.lshr(builder.bitcast(vector, bits.type), _full(bits, width - 16))
     signed = builder.or_(narrow, builder.and_(top, _full(bits, 0x8000)))
-    return builder.trunc(signed, _lanes_of(cells, element_type(target)))
+    return builder.trunc(signed, _lanes_of(vector, element_type(target)))
 
 
 def _overflow(dtype: torch.dtype) -> float:
@@ -131,8 +133,7 @@ def _field_changes(wide: torch.dtype, narrow: torch.dtype) -> tuple[int, int]:
 
 
 def _bits(number: float, dtype: torch.dtype) -> int:
-    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
-    return int(torch.tensor(number, dtype=dtype, device="cpu").view(integers))
+    return int(torch.tensor(number, dtype=dtype, device="cpu").view(BITS[dtype.itemsize]))
 
 
 def _lanes_of(vector: ir.Value, element: ir.Type) -> ir.VectorType:

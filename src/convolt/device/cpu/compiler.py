@@ -34,7 +34,70 @@ HAS_MASK_REGISTERS = _HAS_AVX512
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
-def cache_for(function: Callable[..., Any]) -> Any:
+if hasattr(os, "register_at_fork"):  # a child would wait for ever on a compile that it lacks
+    _lock = global_compiler_lock
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def subroutine(function: Function) -> Function:
+    """Let kernels call a function. Unlike `njit`, this makes no copy for a constant argument."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A `subroutine` that LLVM must inline. A call would pass each field of a tuple on its own."""
+    options = _OPTIONS | {"no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, register_jitable(**options)(function))
+
+
+@functools.cache
+def entry(function: Callable[..., None], *argument_types: Any) -> Callable[..., None]:
+    """A function for Python to call, which releases the GIL. It trusts its arguments' types."""
+    with attempting(f"compile {function.__name__} with Numba"):
+        build = _renamed(function, argument_types)
+        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(build)
+        dispatcher._cache = _cache_for(build)
+        return cast("Callable[..., None]", apart_from_signals(dispatcher.compile, argument_types))
+
+
+def callback(function: Callable[..., None], *argument_types: Any) -> Any:
+    """A function that kernels `call` by its `address`, and so need not be compiled for."""
+    with attempting(f"compile {function.__name__} with Numba"):
+        build = _renamed(function, argument_types)
+        compiled = CFunc(build, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
+        compiled._cache = _cache_for(build)
+        apart_from_signals(compiled.compile)
+    return compiled
+
+
+def _renamed(function: Callable[..., Any], variant: object) -> FunctionType:
+    """Numba names its cache files after the function, so each build gets a name of its own.
+
+    Otherwise a change to a subroutine in another file would go unseen, and two processes that
+    save different variants at once could leave one's code under the other's key.
+    """
+    build = repr((variant, _TRIPLE, _MODEL, _FEATURES)).encode() + _sources(function.__module__)
+    renamed = FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
+    return renamed
+
+
+@functools.cache
+def _sources(name: str) -> bytes:
+    """A digest of all the code that a module's kernels may call: its own, and what it imports."""
+    source = inspect.getsource(sys.modules[name])
+    imported = [
+        module
+        for package, names in re.findall(r"(?m)^from (convolt\S*) import (\([^)]*|.*)", source)
+        for module in (package, *(f"{package}.{each}" for each in re.findall(r"\w+", names)))
+        if module in sys.modules
+    ]
+    return hashlib.sha256(b"".join([source.encode(), *map(_sources, imported)])).digest()
+
+
+def _cache_for(function: Callable[..., Any]) -> Any:
     try:
         return _Cache(function)
     except (RuntimeError, OSError):  # no folder is writable
@@ -71,69 +134,3 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(signature, compiled)
-
-
-if hasattr(os, "register_at_fork"):  # a child would wait for ever on a compile that it lacks
-    _lock = global_compiler_lock
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
-
-
-def subroutine(function: Function) -> Function:
-    """Let kernels call a function. Unlike `njit`, this makes no copy for a constant argument."""
-    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
-
-
-def inlined(function: Function) -> Function:
-    """A `subroutine` that LLVM must inline. A call would pass each field of a tuple on its own."""
-    options = _OPTIONS | {"no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, register_jitable(**options)(function))
-
-
-@functools.cache
-def entry(function: Callable[..., None], *argument_types: Any) -> Callable[..., None]:
-    """A function for Python to call, which releases the GIL. It trusts its arguments' types."""
-    build = _renamed(function, argument_types)
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(build)
-    dispatcher._cache = cache_for(build)
-    return cast("Callable[..., None]", _compile(function, dispatcher.compile, argument_types))
-
-
-def callback(function: Callable[..., None], *argument_types: Any) -> Any:
-    """A function that kernels `call` by its `address`, and so need not be compiled for."""
-    build = _renamed(function, argument_types)
-    compiled = CFunc(build, (argument_types, numba.void), locals={}, options=dict(_OPTIONS))
-    compiled._cache = cache_for(build)
-    _compile(function, compiled.compile)
-    return compiled
-
-
-def _compile(function: Callable[..., None], step: Callable[..., Any], *args: object) -> Any:
-    with attempting(f"compile {function.__name__} with Numba"):
-        return apart_from_signals(step, *args)
-
-
-def _renamed(function: Callable[..., Any], variant: object) -> FunctionType:
-    """Numba names its cache files after the function, so each build gets a name of its own.
-
-    Otherwise a change to a subroutine in another file would go unseen, and two processes that
-    save different variants at once could leave one's code under the other's key.
-    """
-    build = repr((variant, _TRIPLE, _MODEL, _FEATURES)).encode() + _sources(function.__module__)
-    renamed = FunctionType(function.__code__, function.__globals__)
-    renamed.__qualname__ = f"{function.__name__}_{hashlib.sha256(build).hexdigest()[:16]}"
-    return renamed
-
-
-@functools.cache
-def _sources(name: str) -> bytes:
-    """A digest of all the code that a module's kernels may call: its own, and what it imports."""
-    source = inspect.getsource(sys.modules[name])
-    imported = [
-        module
-        for package, names in re.findall(r"(?m)^from (convolt\S*) import (\([^)]*|.*)", source)
-        for module in (package, *(f"{package}.{each}" for each in re.findall(r"\w+", names)))
-        if module in sys.modules
-    ]
-    return hashlib.sha256(b"".join([source.encode(), *map(_sources, imported)])).digest()

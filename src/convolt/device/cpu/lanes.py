@@ -1,6 +1,6 @@
-"""Vectors of which only some lanes count: those within a row, or those that rival a maximum.
+"""Vectors of a fixed number of lanes, of which only some count, such as those within a row.
 
-Few processors mask loads and stores well. So whole vectors are read and written wherever the memory
+Few CPUs mask loads and stores well. So whole vectors are read and written wherever the memory
 beyond a row's end is ours, and one lane at a time where it is not.
 """
 
@@ -16,7 +16,7 @@ from convolt.device.cpu.compiler import REGISTER_BYTES
 from convolt.device.cpu.vectors import Vector, broadcast
 
 LANES = REGISTER_BYTES // 4
-_SHUFFLED_STEPS = (1, 2, 3, 4)
+_SHUFFLED_STEPS = (1, 2, 3, 4)  # for which one wide load and a shuffle beat a load for each lane
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -57,37 +57,25 @@ def within(_: Any, first: Any, step: Any, size: Any) -> Any:
 
 
 @intrinsic
-def rivals(_: Any, inside: Any, cells: Any, best: Any) -> Any:
-    """The lanes inside whose cell is NaN or at least the best, unless the best is NaN already."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        inside, cells, best = values
-        is_open = builder.and_(inside, builder.fcmp_ordered("ord", best, best))
-        return builder.and_(is_open, builder.fcmp_unordered(">=", cells, best))
-
-    return Mask()(inside, cells, best), emit
-
-
-@intrinsic
 def select(_: Any, mask: Any, chosen: Any, others: Any) -> Any:
     return chosen(mask, chosen, others), lambda _, builder, __, values: builder.select(*values)
 
 
 @intrinsic
-def load_spaced(_: Any, pointer: Any, first: Any, step: Any, cells: Any, like: Any) -> Any:
-    """`pointer[first + lane * step]`, converted. Lanes beyond its `cells` hold any one of them."""
-    cell = element_type(pointer.element_dtype)
+def load_spaced(_: Any, pointer: Any, first: Any, step: Any, size: Any, like: Any) -> Any:
+    """`pointer[first + lane * step]`, converted. Lanes outside `size` hold any one element."""
+    element = element_type(pointer.element_dtype)
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        start, first, step, cells = values[:4]
-        found, spare = (cgutils.alloca_once(builder, ir.VectorType(cell, LANES)) for _ in "ab")
+        start, first, step, size = values[:4]
+        found, spare = (cgutils.alloca_once(builder, ir.VectorType(element, LANES)) for _ in "ab")
         by_lane, done = (builder.append_basic_block() for _ in "ab")
-        starts = builder.sub(cells, builder.mul(step, _INT64(LANES)))
+        starts = builder.sub(size, builder.mul(step, _INT64(LANES)))
         starts = builder.select(builder.icmp_signed(">", starts, _INT64(0)), starts, _INT64(0))
         with builder.if_then(builder.icmp_unsigned("<", first, starts), likely=True):
             for known in _SHUFFLED_STEPS:
                 with builder.if_then(builder.icmp_signed("==", step, _INT64(known))):
-                    run = ir.VectorType(cell, LANES * known).as_pointer()
+                    run = ir.VectorType(element, LANES * known).as_pointer()
                     whole = builder.load(builder.bitcast(builder.gep(start, [first]), run), align=1)
                     builder.store(builder.shuffle_vector(whole, whole, _lane_numbers(known)), found)
                     builder.branch(done)
@@ -95,7 +83,7 @@ def load_spaced(_: Any, pointer: Any, first: Any, step: Any, cells: Any, like: A
 
         builder.position_at_end(by_lane)
         lanes = builder.bitcast(spare, start.type)
-        builder.call(_lane_loader(builder.module, cell), [lanes, start, first, step, cells])
+        builder.call(_lane_loader(builder.module, element), [lanes, start, first, step, size])
         builder.store(builder.load(spare), found)
         builder.branch(done)
 
@@ -111,31 +99,31 @@ def store_up_to(_: Any, pointer: Any, vector: Any, room: Any) -> Any:
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
         start, room = values[0], values[2]
-        cells = cast(builder, values[1], vector.element_dtype, pointer.element_dtype)
+        stored = cast(builder, values[1], vector.element_dtype, pointer.element_dtype)
         fits = builder.icmp_signed(">=", room, _INT64(LANES))
         with builder.if_else(fits, likely=True) as (whole, part):
             with whole:
-                builder.store(cells, builder.bitcast(start, cells.type.as_pointer()), align=1)
+                builder.store(stored, builder.bitcast(start, stored.type.as_pointer()), align=1)
             with part:
-                spare = builder.bitcast(cgutils.alloca_once_value(builder, cells), start.type)
+                spare = builder.bitcast(cgutils.alloca_once_value(builder, stored), start.type)
                 cgutils.raw_memcpy(builder, start, spare, room, pointer.element_dtype.itemsize)
 
     return types.void(pointer, vector, types.int64), emit
 
 
-def _lane_loader(module: ir.Module, cell: ir.Type) -> ir.Function:
+def _lane_loader(module: ir.Module, element: ir.Type) -> ir.Function:
     """Never inlined: LLVM would work out its addresses ahead of loops that seldom need them."""
-    signature = ir.FunctionType(ir.VoidType(), [cell.as_pointer()] * 2 + [_INT64] * 3)
-    function = cgutils.get_or_insert_function(module, signature, f"load_lanes_{cell}")
+    signature = ir.FunctionType(ir.VoidType(), [element.as_pointer()] * 2 + [_INT64] * 3)
+    function = cgutils.get_or_insert_function(module, signature, f"load_lanes_{element}")
     if function.is_declaration:
         function.linkage = "internal"
         function.attributes.add("noinline")
         function.attributes.add("cold")
         builder = ir.IRBuilder(function.append_basic_block())
-        lanes, start, first, step, cells = function.args
+        lanes, start, first, step, size = function.args
         with cgutils.for_range(builder, _INT64(LANES)) as loop:
             place = builder.add(first, builder.mul(loop.index, step))
-            place = builder.select(builder.icmp_unsigned("<", place, cells), place, _INT64(0))
+            place = builder.select(builder.icmp_unsigned("<", place, size), place, _INT64(0))
             item = builder.load(builder.gep(start, [place]))
             builder.store(item, builder.gep(lanes, [loop.index]))
         builder.ret_void()

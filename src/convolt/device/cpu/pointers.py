@@ -1,6 +1,6 @@
-"""Pointers, as in C: `pointer + cells` and `pointer[cell]`.
+"""Pointers, as in C: `pointer + offset` and `pointer[index]`, and references to records.
 
-Unlike a Numba array, one takes a single register, wraps no negative index, and has any torch dtype.
+Unlike a Numba array, a pointer takes one register, wraps no negative index, and has any dtype.
 """
 
 import operator
@@ -31,15 +31,49 @@ class Pointer(types.Type):  # type: ignore[misc]
 
     if TYPE_CHECKING:
 
-        def __add__(self, cells: int) -> "Pointer": ...
-        def __getitem__(self, cell: int) -> Any: ...
-        def __setitem__(self, cell: int, value: int) -> None: ...
+        def __add__(self, offset: int) -> "Pointer": ...
+        def __getitem__(self, index: int) -> Any: ...
+        def __setitem__(self, index: int, value: int) -> None: ...
 
 
 @register_model(Pointer)
 class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, pointer: Pointer) -> None:
         super().__init__(manager, pointer, element_type(pointer.element_dtype).as_pointer())
+
+
+@type_callable(operator.add)
+def _type_of_sum(_: Any) -> Any:
+    return lambda pointer, offset: pointer if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.add, Pointer, types.Integer)
+def _add(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+    return builder.gep(values[0], [values[1]])
+
+
+@type_callable(operator.getitem)
+def _type_of_item(_: Any) -> Any:
+    return lambda pointer, index: (
+        item_type(pointer.element_dtype) if isinstance(pointer, Pointer) else None
+    )
+
+
+@lower_builtin(operator.getitem, Pointer, types.Integer)
+def _get(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
+    return builder.load(builder.gep(values[0], [values[1]]))
+
+
+@type_callable(operator.setitem)
+def _type_of_assignment(_: Any) -> Any:
+    return lambda pointer, index, value: types.void if isinstance(pointer, Pointer) else None
+
+
+@lower_builtin(operator.setitem, Pointer, types.Integer, types.Integer)
+def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    pointer, _, integer = signature.args
+    item = context.cast(builder, values[2], integer, item_type(pointer.element_dtype))
+    builder.store(item, builder.gep(values[0], [values[1]]))
 
 
 @intrinsic
@@ -61,7 +95,7 @@ def address_of(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def clear(_: Any, pointer: Any, cells: Any) -> Any:
+def clear(_: Any, pointer: Any, count: Any) -> Any:
     """Write zeros by the system's `memset`, which need not read the lines first."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
@@ -108,49 +142,25 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), emit
 
 
-@type_callable(operator.add)
-def _type_of_sum(_: Any) -> Any:
-    return lambda pointer, cells: pointer if isinstance(pointer, Pointer) else None
-
-
-@type_callable(operator.getitem)
-def _type_of_item(_: Any) -> Any:
-    return lambda pointer, cell: (
-        item_type(pointer.element_dtype) if isinstance(pointer, Pointer) else None
-    )
-
-
-@type_callable(operator.setitem)
-def _type_of_assignment(_: Any) -> Any:
-    return lambda pointer, cell, value: types.void if isinstance(pointer, Pointer) else None
-
-
-@lower_builtin(operator.add, Pointer, types.Integer)
-def _add(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-    return builder.gep(values[0], [values[1]])
-
-
-@lower_builtin(operator.getitem, Pointer, types.Integer)
-def _get(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-    return builder.load(builder.gep(values[0], [values[1]]))
-
-
-@lower_builtin(operator.setitem, Pointer, types.Integer, types.Integer)
-def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-    pointer, _, integer = signature.args
-    item = context.cast(builder, values[2], integer, item_type(pointer.element_dtype))
-    builder.store(item, builder.gep(values[0], [values[1]]))
-
-
 class _Reference(types.Type):  # type: ignore[misc]
     def __init__(self, record: Any) -> None:
         self.record = record
         super().__init__(f"Reference({record})")
 
 
+@register_model(_Reference)
+class _ReferenceModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, reference: _Reference) -> None:
+        record = manager[reference.record].get_value_type()
+        super().__init__(manager, reference, record.as_pointer())
+
+
 @intrinsic
 def by_reference(_: Any, record: Any) -> Any:
-    """The same fields, read-only, until the calling function returns."""
+    """A named tuple's fields, read-only, until the calling function returns.
+
+    A call passes the reference in one register, where it would copy each field of the tuple.
+    """
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
         return cgutils.alloca_once_value(builder, values[0])
@@ -158,16 +168,8 @@ def by_reference(_: Any, record: Any) -> Any:
     return _Reference(record)(record), emit
 
 
-@register_model(_Reference)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, reference: _Reference) -> None:
-        super().__init__(
-            manager, reference, manager[reference.record].get_value_type().as_pointer()
-        )
-
-
 @infer_getattr
-class _Fields(AttributeTemplate):  # type: ignore[misc]
+class _ReferenceFields(AttributeTemplate):  # type: ignore[misc]
     key = _Reference
 
     def generic_resolve(self, reference: _Reference, name: str) -> Any:

@@ -1,7 +1,7 @@
-"""The tiles that the kernels of patches and pooling share.
+"""Axes that a window slides along, and the tiles that threads claim from them.
 
-Their tensors are contiguous planes of three axes, and vectors lie along the last. A tile is a
-contiguous box of one written plane, so each cell has one writer whatever the number of threads.
+Tensors are contiguous planes of three axes, and vectors lie along the last. A tile is a contiguous
+box of one written plane, so each element has one writer whatever the number of threads.
 """
 
 from typing import NamedTuple
@@ -11,11 +11,11 @@ from convolt.device.cpu.lanes import LANES, filled, store_up_to
 from convolt.device.cpu.pointers import Pointer, claim
 from convolt.device.cpu.vectors import load, store
 
-PREFETCHED_BYTES = 4096  # ahead of a load, since the processor stops guessing at each page's end
+PREFETCHED_BYTES = 4096  # ahead of a load, since the CPU's prefetcher stops at each page's end
 
 
 class Axis(NamedTuple):
-    """Tap `t` of window `w` reads cell `w * stride - before + t * dilation`."""
+    """Tap `t` of window `w` reads pixel `w * stride - before + t * dilation`."""
 
     size: int
     windows: int
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     written: int  # `size` or `windows`
-    tile: int
+    tile: int  # a tile's length on this axis
 
 
 class Job(NamedTuple):
@@ -46,8 +46,8 @@ class Tile(NamedTuple):
     depth: Span
     height: Span
     width: Span
-    first: int  # of its cells, within the plane
-    cells: int
+    first: int  # the offset of its first element, within the plane
+    numel: int
 
 
 @inlined
@@ -86,32 +86,32 @@ def pixel_under(axis: Axis, window: int, tap: int) -> int:
 
 
 @inlined
-def windows_over(axis: Axis, cells: Span, tap: int) -> Span:
-    """The windows in which the tap lies on one of the cells."""
+def windows_over(axis: Axis, pixels: Span, tap: int) -> Span:
+    """The windows in which the tap lies on one of the pixels."""
     first, last = pixel_under(axis, 0, tap), pixel_under(axis, axis.windows - 1, tap)
-    start = 0 if first >= cells.start else _steps_over(cells.start - first, axis.stride)
-    stop = axis.windows if last < cells.stop else _steps_over(cells.stop - first, axis.stride)
+    start = 0 if first >= pixels.start else _steps_over(pixels.start - first, axis.stride)
+    stop = axis.windows if last < pixels.stop else _steps_over(pixels.stop - first, axis.stride)
     return Span(start, stop)
 
 
 @inlined
-def _steps_over(cells: int, stride: int) -> int:
-    return cells if stride == 1 else (cells + stride - 1) // stride
+def _steps_over(pixels: int, stride: int) -> int:
+    return pixels if stride == 1 else (pixels + stride - 1) // stride
 
 
 @inlined
 def accumulator_pitch(width: int) -> int:
-    """Of a tile's sums. A vector that starts in one row never reaches the next, since a load that
+    """Of a tile's rows. A vector that starts in one row never reaches the next, since a load that
     overlaps a recent store would wait for it."""
     return (width + 2 * LANES - 2) // LANES * LANES
 
 
 @inlined
-def move_accumulators(sums: Pointer, target: Pointer, rows: int, width: int) -> None:
-    """Write rows of sums side by side, and leave zeros for the next tile."""
-    zero = filled(sums, 0)
+def move_accumulators(acc: Pointer, target: Pointer, rows: int, width: int) -> None:
+    """Write rows of accumulators side by side, and leave zeros for the next tile."""
+    zero = filled(acc, 0)
     for row in range(rows):
         for column in range(0, width, LANES):
-            own, cell = sums + (row * accumulator_pitch(width) + column), row * width + column
-            store_up_to(target + cell, load(own, zero), rows * width - cell)
+            own, offset = acc + (row * accumulator_pitch(width) + column), row * width + column
+            store_up_to(target + offset, load(own, zero), rows * width - offset)
             store(own, zero)
