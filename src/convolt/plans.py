@@ -14,6 +14,7 @@ from convolt.core.dispatch import all_run_directly
 from convolt.core.foreign import to_tensors
 from convolt.core.options import Options, current_options, options
 from convolt.core.plans import NO_ALGORITHM
+from convolt.deform import api as deform
 from convolt.filters import call as filters
 from convolt.memory_order import api as memory_order
 from convolt.patches import api as patches
@@ -23,6 +24,7 @@ from convolt.pooling import call as pooling
 # result's shape.
 _PLANNERS: dict[str, Callable[[str, dict[str, Any]], tuple[plans.Plan[Any], Any]]] = {
     **dict.fromkeys(convolution.FORMS, convolution.plan_call),
+    "deform_conv": deform.plan_call,
     **dict.fromkeys(filters.FILTERS, filters.plan_call),
     **dict.fromkeys(("fold", "unfold"), patches.plan_call),
     **dict.fromkeys(("to_channels_first", "to_channels_last"), memory_order.plan_call),

@@ -11,6 +11,7 @@ IMAGE = (2, 4, 6, 7)
 CALLS = {
     "conv": ([IMAGE, (3, 4, 2, 2)], {"activation": "relu"}),
     "conv_transpose2d": ([IMAGE, (4, 3, 2, 2)], {"stride": 2}),
+    "deform_conv": ([IMAGE, (2, 3, 5, 8), (3, 2, 2, 7)], {"layout": "NHWC"}),
     "unfold": ([IMAGE], {"kernel_size": 2, "layout": "NHWC"}),
     "fold": ([(2, 8, 6)], {"output_size": (3, 4), "kernel_size": 2, "layout": "NHWC"}),
     "max_pool": ([IMAGE], {"kernel_size": 3, "padding": ((0, 1), (2, 0))}),
@@ -44,3 +45,17 @@ def test_a_plan_tells_where_torch_runs_or_nothing_does():
     assert convolt.plan(convolt.avg_pool2d, image, 2).algorithm == "torch"
     assert convolt.plan(convolt.avg_pool2d, image[:0], 2).algorithm == "none"
     assert convolt.plan(convolt.to_channels_first, image).algorithm == "none"
+
+
+def test_a_plan_of_a_deformable_convolution_gives_reasons_and_takes_another_mask(device):
+    shapes = IMAGE, (2, 8, 5, 6), (3, 4, 2, 2), (2, 4, 5, 6)
+    input, offset, weight, mask = (torch.randn(shape, device=device) for shape in shapes)
+    plan = convolt.plan(convolt.deform_conv, input, offset, weight, mask=mask)
+    assert plan.algorithm == "triton" and "does not apply: needs at least 65,536" in repr(plan)
+    result = convolt.deform_conv(input, offset, weight, mask=mask)
+    assert torch.equal(plan(input, offset, weight), result)
+    torch.testing.assert_close(plan(input, offset, weight, mask=-mask), -result)
+
+    assert convolt.plan(convolt.deform_conv, input[:0], offset[:0], weight).algorithm == "none"
+    with pytest.raises(TypeError, match="mask is a float"):
+        convolt.plan(convolt.deform_conv, input, offset, weight, mask=1.0)

@@ -1,22 +1,28 @@
 import pytest
 import torch
 
-from convolt.core.devices import Device
-from convolt.deform import select
-from convolt.deform import select as planning
+from convolt.deform import algorithms
 
 
 @pytest.fixture
-def without_kernels(monkeypatch):
-    """Make every device one on which our kernels cannot run."""
-    monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
-    monkeypatch.setattr(select, "has_numba", lambda: False)
+def only(monkeypatch, fresh_plans):
+    """Gives a function that leaves only the named algorithm, and torch's behind it."""
+
+    def keep(name):
+        kept = [each for each in algorithms.ALGORITHMS if each.name in (name, "torch")]
+        monkeypatch.setattr(algorithms, "ALGORITHMS", kept)
+
+    return keep
+
+
+@pytest.fixture
+def without_kernels(only):
+    only("torch")
 
 
 @pytest.fixture(params=["triton", "torch"])
-def route(request):
-    if request.param == "torch":
-        request.getfixturevalue("without_kernels")
+def algorithm(request, only):
+    only(request.param)
     return request.param
 
 

@@ -35,7 +35,7 @@ class Case:
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
 
     def tensors(self, device="cpu"):
-        """By name. Offsets reach a few cells, and so past the borders."""
+        """By name. Offsets reach a few pixels, and so past the borders."""
         rank, (ins, outs) = len(self.size), self.channels
         kernel = (self.kernel,) * rank if isinstance(self.kernel, int) else self.kernel
         input, weight = (self.batch, ins, *self.size), (outs, ins // self.groups, *kernel)
@@ -59,10 +59,12 @@ class Case:
     def run(self, tensors):
         return deform_conv(**tensors, **self.settings)
 
-    def expect(self, tensors):
+    def window(self, tensors):
         shapes = [None if tensors[name] is None else tensors[name].shape for name in NAMES]
-        window = read_request(*shapes, (self.stride, self.padding, self.dilation, None)).window
-        return reference.forward(**tensors, window=window)
+        return read_request(*shapes, (self.stride, self.padding, self.dilation, None)).window
+
+    def expect(self, tensors):
+        return reference.forward(**tensors, window=self.window(tensors))
 
     def check(self, tensors, wanted=NAMES, tolerance=None):
         """The result, and the wanted gradients."""
@@ -81,7 +83,7 @@ class Case:
         return result
 
 
-SMALL = Case((3, 4), kernel=2, padding=(1, 0))  # one step of one program
+SMALL = Case((3, 4), kernel=2, padding=(1, 0))  # one step of one CTA
 
 
 def leaves(tensors, wanted=NAMES, dtype=None):

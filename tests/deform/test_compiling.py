@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.deform import select as planning
-from convolt.deform.api import builds
+from convolt.core.options import Options
+from convolt.core.plans import Context
+from convolt.core.views import Operand
+from convolt.deform.algorithms import plan_backward, plan_forward
 from convolution.kernels.kernel_cases import GPUS
 from deform.deform_checks import Case
 
@@ -16,23 +18,23 @@ DENSE = Case((64, 64), (256, 256), batch=16, dtype=torch.float16)
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
 
 
-@pytest.fixture
-def kernels(monkeypatch):
-    """Gives the builds of a case's deformable kernels, by name."""
-
-    def find(case, gpu=GPUS["sm_90"]):
-        monkeypatch.setattr(planning, "describe", lambda _: gpu)
-        planning._record.cache_clear()
-        with torch.device("meta"):
-            forward, backward = builds(**case.tensors("meta"), **case.settings)
-        return {build.name: build for build in forward + backward if "deform" in build.name}
-
-    yield find
-    planning._record.cache_clear()
+def kernels(case, gpu=GPUS["sm_90"], deterministic=False):
+    """The builds of a case's deformable kernels for both passes, by name."""
+    with torch.device("meta"):
+        tensors = case.tensors("meta")
+    input, offset, weight, bias, mask = (
+        t if t is None else Operand.of(t) for t in tensors.values()
+    )
+    context = Context(gpu, Options(), False, True, deterministic, False, False)
+    window, sources = case.window(tensors), (input, offset, weight, mask)
+    forward = plan_forward((window, case.channels_last), context, *sources, bias, None)
+    backward = plan_backward((window, (True,) * 4), context, *sources, forward.problem.output)
+    builds = forward.program.builds + backward.program.builds
+    return {build.name: build for build in builds if "deform" in build.name}
 
 
 @pytest.mark.parametrize("gpu", [GPUS["sm_80"], GPUS["sm_90"]], ids=lambda gpu: gpu.name)
-def test_vectors_feed_the_tensor_cores(gpu, kernels, compiled):
+def test_vectors_feed_the_tensor_cores(gpu, compiled):
     found = kernels(DENSE, gpu)
     assert set(found) == {"deform_gemm", "deform_weight_grad", "deform_data_grad"}
     for name, build in found.items():
@@ -53,17 +55,18 @@ def test_vectors_feed_the_tensor_cores(gpu, kernels, compiled):
     ],
     ids=["thin-volume", "depthwise-past-2**31"],
 )
-def test_other_layers_compile_and_fit(case, kernels, compiled):
+def test_other_layers_compile_and_fit(case, compiled):
     for build in kernels(case, GPUS["sm_89"]).values():
         assert compiled(build)[0] <= build.shared_bytes
 
 
-def test_deterministic_mode_has_no_atomics(deterministic, kernels, compiled):
-    assert not re.search(r"\s(atom|red)\.", compiled(kernels(DENSE)["deform_data_grad"])[1])
+def test_deterministic_mode_has_no_atomics(compiled):
+    build = kernels(DENSE, deterministic=True)["deform_data_grad"]
+    assert not re.search(r"\s(atom|red)\.", compiled(build)[1])
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_sizes_are_not_compiled_in(channels_last, kernels):
+def test_sizes_are_not_compiled_in(channels_last):
     pick = random.Random(0).randint
     layer = replace(DENSE, channels_last=channels_last)
     cases = [

@@ -9,9 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.core.devices import Device
-from convolt.deform import select
-from convolt.deform import select as planning
+from convolt.deform import algorithms
 from deform.deform_checks import NAMES, Case, leaves
 
 DENSE = Case((5, 6), (4, 6), groups=2, offset_groups=4)
@@ -23,12 +21,12 @@ CASES = {
 
 
 @pytest.fixture(params=["triton", "numba", "torch", "differentiable"])
-def forced(request, device, monkeypatch):
-    """Forces each route in turn. Gives its device, and `create_graph`, which forces the last."""
+def forced(request, device, only, monkeypatch):
+    """Forces each path in turn. Gives its device, and `create_graph`, which forces the last."""
+    only(request.param)
+    monkeypatch.setattr(algorithms, "_FEWEST_CPU_SAMPLES", 0)
     if request.param == "triton":
         return device, False
-    monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
-    monkeypatch.setattr(select, "suits", lambda *_: request.param == "numba")
     return torch.device("cpu"), request.param == "differentiable"
 
 

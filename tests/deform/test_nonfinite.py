@@ -11,7 +11,7 @@ DEPTHWISE = replace(SMALL, channels=(6, 6), groups=6, offset_groups=2)
 WILD = [torch.inf, -torch.inf, 3e38, -3e38, 2.0**31, -(2.0**31), 2.0**32, 2.0**30 - 64, 1e6, -1e6]
 
 
-def test_wild_offsets_sample_zeros(route, device):
+def test_wild_offsets_sample_zeros(algorithm, device):
     tensors = SMALL.tensors(device)
     places = torch.randperm(tensors["offset"].numel())[: 4 * len(WILD)].to(device)
     ours, exact = leaves(tensors), leaves(tensors, dtype=torch.float64)
@@ -25,7 +25,7 @@ def test_wild_offsets_sample_zeros(route, device):
 
 
 @pytest.mark.parametrize("name", ["offset", "mask"])
-def test_a_nan_position_reaches_its_own_pixel_only(name, route, device):
+def test_a_nan_position_reaches_its_own_pixel_only(name, algorithm, device):
     tensors = SMALL.tensors(device)
     tensors[name][1, 3, 2, 1] = torch.nan
     ours = leaves(tensors)
@@ -40,7 +40,7 @@ def test_a_nan_position_reaches_its_own_pixel_only(name, route, device):
 
 @pytest.mark.parametrize("case", [SMALL, DEPTHWISE], ids=["dense", "depthwise"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_nonfinite_cell_keeps_to_its_footprint(value, case, route, device):
+def test_a_nonfinite_pixel_keeps_to_its_footprint(value, case, algorithm, device):
     tensors = case.tensors(device)
     tensors["offset"][0].zero_()  # where a neighbour has a share of exactly nothing
     impulses = torch.zeros_like(tensors["input"])

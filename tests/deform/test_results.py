@@ -1,4 +1,4 @@
-"""Results and gradients of both routes, against the reference."""
+"""Results and gradients by Triton and by torch, against the reference."""
 
 from dataclasses import replace
 
@@ -34,12 +34,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_matches_the_reference(case, route, device):
+def test_matches_the_reference(case, algorithm, device):
     case.check(case.tensors(device))
 
 
 @pytest.mark.parametrize("wanted", NAMES)
-def test_each_gradient_alone(wanted, route, device):
+def test_each_gradient_alone(wanted, algorithm, device):
     SMALL.check(SMALL.tensors(device), [wanted])
 
 
@@ -50,7 +50,7 @@ def test_pieces_of_a_batch_join_up(without_kernels, monkeypatch, device):
 
 
 @pytest.mark.parametrize("name", ["bare", "uneven", "volume", "bfloat16"])
-def test_zero_offsets_give_the_plain_convolution(name, route, device):
+def test_zero_offsets_give_the_plain_convolution(name, algorithm, device):
     case = replace(CASES[name], mask=False)
     tensors = case.tensors(device)
     tensors["offset"].zero_()
@@ -60,7 +60,7 @@ def test_zero_offsets_give_the_plain_convolution(name, route, device):
     assert_near(case.run(tensors).cpu(), expected, 2e-2 if name == "bfloat16" else 1e-5)
 
 
-def test_whole_offsets_take_the_slope_towards_the_next_cell(route, device):
+def test_whole_offsets_take_the_slope_towards_the_next_pixel(algorithm, device):
     """Training starts there, with taps on the padding at -1."""
     tensors = SMALL.tensors(device)
     tensors["offset"].round_()
@@ -77,7 +77,7 @@ def test_offsets_count_the_outermost_axis_first(axis, without_kernels):
     assert result[0, 0, 0, 0, 0] == (9, 3, 1)[axis] / 2
 
 
-def test_any_strides(route, device):
+def test_any_strides(algorithm, device):
     def scrambled(tensor):
         """Axes in reverse order, with gaps, and starting one element into a buffer of NaN."""
         shape = [2 * size + 1 for size in reversed(tensor.shape)]
@@ -87,7 +87,7 @@ def test_any_strides(route, device):
     SMALL.check({name: scrambled(tensor) for name, tensor in SMALL.tensors(device).items()})
 
 
-def test_broadcast_tensors_and_gradient(route, device):
+def test_broadcast_tensors_and_gradient(algorithm, device):
     tensors = SMALL.tensors(device)
     tensors |= {name: tensors[name][:1].expand_as(tensors[name]) for name in ("offset", "mask")}
     ours, exact = leaves(tensors), leaves(tensors, dtype=torch.float64)
@@ -97,13 +97,13 @@ def test_broadcast_tensors_and_gradient(route, device):
         assert_near(ours[name].grad, exact[name].grad, 1e-5, name)
 
 
-def test_float32_offsets_beside_half_tensors(route, device):
+def test_float32_offsets_beside_half_tensors(algorithm, device):
     case = CASES["three-channels"]
     tensors = case.tensors(device)
     case.check(tensors | {"offset": torch.randn_like(tensors["offset"], dtype=torch.float32)})
 
 
-def test_far_cells_keep_their_fractions(route, device):
+def test_far_pixels_keep_their_fractions(algorithm, device):
     """Float32 cannot hold 2**24 + 0.25."""
     case = Case((1, 2), (4, 6), (1, 1), (1, 2**24), ((0, 0), (2**24, 0)), batch=1)
     tensors = case.tensors(device)
@@ -119,6 +119,16 @@ def test_deterministic_mode_gives_the_same_bits(deterministic, device):
         ours = leaves(tensors)
         runs.append(torch.autograd.grad(case.run(ours).square().sum(), list(ours.values())))
     assert all(map(torch.equal, *runs))
+
+
+@pytest.mark.parametrize("wanted", [["input"], ["input", "mask"]], ids="-".join)
+def test_deterministic_mode_leaves_the_inputs_gradient_to_torch(
+    wanted, deterministic, device, monkeypatch
+):
+    asked, backward = [], torch_ops.backward
+    monkeypatch.setattr(torch_ops, "backward", lambda *a: asked.append(a[2]) or backward(*a))
+    SMALL.check(SMALL.tensors(device), wanted)
+    assert asked == [[True, False, False, False]]
 
 
 @pytest.mark.gpu
@@ -141,7 +151,7 @@ def test_a_layer_that_fills_the_gpu(dtype, device):
 
 
 @pytest.mark.gpu
-def test_the_last_sample_past_2_to_the_31_gives_what_it_gives_alone(device):
+def test_the_last_image_past_2_to_the_31_gives_what_it_gives_alone(device):
     case = Case((2900, 2896), (64, 64), 2, 16, 0, batch=1, dtype=HALF)
     alone = leaves(replace(case, channels=(1, 64)).tensors(device))
     alone["weight"] = torch.randn(64, 64, 2, 2, device=device).half().div(16).requires_grad_()

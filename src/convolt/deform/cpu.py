@@ -1,15 +1,14 @@
-"""Deformable convolution and its gradients, in two or three dimensions.
+"""The CPU's kernels for deformable convolution and its gradients, in two or three dimensions.
 
 Layout: contiguous, in float32 or float64.
-    input [sample, cell, channel], output [sample, pixel, output], and their gradients likewise
-    offsets [sample, offset group, tap, axis, pixel], masks [sample, offset group, tap, pixel]
+    input [image, pixel, channel], output [image, pixel, output], and their gradients likewise
+    offsets [image, offset group, tap, axis, pixel], masks [image, offset group, tap, pixel]
     weight [channel in its group, tap, output], unless a kernel says otherwise
 Tiles: one tap of a block of pixels, by the channels of a task.
 Fast because: a tile is multiplied while it is in the cache, and positions serve many channels.
 
-Threads claim tasks. Each sum belongs to one task, so no result depends on the number of threads.
-
-Work is divided by the layer's shape alone, so that any number of threads gives the same bits.
+Threads claim tasks. The shapes alone decide the tasks, and each sum belongs to one, so any number
+of threads gives the same bits.
 """
 
 import functools
@@ -21,47 +20,81 @@ import numba
 import torch
 from torch import Tensor
 
-from convolt.core.geometry import Window, ceil_div
-from convolt.deform import cpu_products
-from convolt.deform.cpu_products import multiply_cells, multiply_matrices
+from convolt.core.dtypes import sum_dtype
+from convolt.core.geometry import ceil_div
+from convolt.deform import cpu_gemm
+from convolt.deform.algorithms import DeformProblem
+from convolt.deform.cpu_gemm import multiply_elements, multiply_matrices
 from convolt.deform.cpu_samples import (
-    INDEX_CELLS,
+    INDEX_ELEMENTS,
     Block,
-    Layer,
+    Dims,
     Scratch,
-    blocks_per_sample,
+    blocks_per_image,
     divide_scratch,
     enter_block,
     fill_columns,
     fill_dots,
     find_corners,
-    float_cells,
+    float_elements,
     groups_over,
     scatter_columns,
     store_slopes,
     within_group,
 )
-from convolt.deform.problem import Gradients, Operands
 from convolt.device.cpu.compiler import callback, inlined
 from convolt.device.cpu.launch import launch
 from convolt.device.cpu.pointers import Pointer, claim, clear
 from convolt.device.cpu.tiles import Axis, Span, length
 from convolt.device.cpu.vectors import lanes, load, store, zeros
+from convolt.memory_order.algorithms import copy_into
 from convolt.runtime.threads import prefer_huge_pages, threads_for
 
-Copy = Callable[[Tensor, Tensor], None]  # from a source to a target of its dtype, in any order
-
-
-_SAMPLE_COST = 16  # of interpolating one channel, in multiply-adds
+_SAMPLE_COST = 16  # of interpolating one channel, in MACs
 _TASKS = 16  # for a gradient; more would take more partial sums
-_FEWEST_TASKS = 4  # for which a task's products may lose their widest tiles
+_FEWEST_TASKS = 4  # for which a task's GEMMs may lose their widest tiles
 _WIDE_TASK, _NARROW_TASK = 64, 16  # channels: those of the widest tile, and of a cache line
 
 
 class Job(NamedTuple):
     tasks: int
     task_channels: int
-    product: int  # the address of `cell_product` in a depthwise layer, else of `matrix_product`
+    product: int  # the address of `elementwise_product` if depthwise, else of `matrix_product`
+
+
+def dims_of(problem: DeformProblem) -> Dims:
+    window, (batch, channels, *size) = problem.window, problem.input.shape
+    (outputs, group_channels), output_size = problem.weight.shape[:2], problem.offset.shape[2:]
+    settings = size, output_size, window.kernel, window.stride, window.dilation, window.before
+    untiled = 0, 0
+    axes = [Axis(*map(int, each + untiled)) for each in zip(*settings, strict=True)]
+    return Dims(
+        axes=(axes[0], axes[1], axes[-1]),
+        rank=window.rank,
+        batch=batch,
+        input_pixels=math.prod(size),
+        pixels=math.prod(output_size),
+        taps=problem.taps,
+        channels=channels,
+        outputs=outputs,
+        group_channels=group_channels,
+        group_outputs=outputs * group_channels // channels,
+        offset_channels=channels // problem.offset_groups,
+        is_depthwise=problem.is_depthwise,
+        has_mask=problem.mask is not None,
+    )
+
+
+def forward(dims: Dims, *tensors: Any) -> None:
+    """Like `backward`, it takes the problem's operands."""
+    input, offset, weight, mask, bias, output = tensors
+    sources, dtype = _sources(input, offset, mask), sum_dtype(input.dtype)
+    weight = _staged(_as_matrix(weight), dtype, channels_last=True)
+    bias = weight.new_zeros(dims.outputs) if bias is None else _staged(bias, dtype)
+    target = _target(output, dtype, channels_last=True)
+    tasks = dims.batch * blocks_per_image(dims)
+    _run(forward_kernel, dims, tasks, dims.channels, *sources, weight, bias, target)
+    _deliver(target, output)
 
 
 def forward_kernel(
@@ -69,7 +102,7 @@ def forward_kernel(
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
-    layer: Layer,
+    dims: Dims,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,
@@ -78,38 +111,74 @@ def forward_kernel(
     output: Pointer,
 ) -> None:
     """A task is a block, with all channels."""
-    scratch = divide_scratch(indices, floats, layer.channels)
-    channels = Span(0, layer.channels)
+    scratch = divide_scratch(indices, floats, dims.channels)
+    channels = Span(0, dims.channels)
     task = claim(unclaimed, 1)
     while task < job.tasks:
-        block = enter_block(layer, scratch.origins, task)
-        sums = output + (block.sample * layer.pixels + block.first) * layer.outputs
+        block = enter_block(dims, scratch.origins, task)
+        acc = output + (block.image * dims.pixels + block.first) * dims.outputs
         for pixel in range(block.pixels):
-            _copy_row(bias, sums + pixel * layer.outputs, layer.outputs)
-        for tap in range(layer.taps):
-            fill_columns(layer, scratch, block, input, offsets, masks, channels, tap)
-            filters = weight + tap * layer.outputs
-            if layer.is_depthwise:
-                target, left = (sums, layer.outputs), (scratch.columns, scratch.pitch)
-                shape = block.pixels, layer.outputs
-                multiply_cells(job.product, target, left, (filters, 0), shape, True)
+            _copy_row(bias, acc + pixel * dims.outputs, dims.outputs)
+        for tap in range(dims.taps):
+            fill_columns(dims, scratch, block, input, offsets, masks, channels, tap)
+            weights = weight + tap * dims.outputs
+            if dims.is_depthwise:
+                target, left = (acc, dims.outputs), (scratch.columns, scratch.pitch)
+                shape = block.pixels, dims.outputs
+                multiply_elements(job.product, target, left, (weights, 0), shape, True)
                 continue
-            for group in range(layer.channels // layer.group_channels):
-                first = group * layer.group_outputs
-                target = sums + first, layer.outputs
-                left = scratch.columns + group * layer.group_channels, scratch.pitch
-                right = filters + first, layer.taps * layer.outputs
-                shape, terms = (block.pixels, layer.group_outputs), layer.group_channels
+            for group in range(dims.channels // dims.group_channels):
+                first = group * dims.group_outputs
+                target = acc + first, dims.outputs
+                left = scratch.columns + group * dims.group_channels, scratch.pitch
+                right = weights + first, dims.taps * dims.outputs
+                shape, terms = (block.pixels, dims.group_outputs), dims.group_channels
                 multiply_matrices(job.product, target, left, right, shape, True, terms, 1)
         task = claim(unclaimed, 1)
 
 
-def weight_grad(
+@inlined
+def _copy_row(source: Pointer, target: Pointer, count: int) -> None:
+    register, scalar = zeros(target, 1), zeros(target, 0)
+    whole = count & -lanes(register)
+    for index in range(0, whole, lanes(register)):
+        store(target + index, load(source + index, register))
+    for index in range(whole, count):
+        store(target + index, load(source + index, scalar))
+
+
+def backward(dims: Dims, *tensors: Any) -> None:
+    input, offset, weight, mask, grad_output = tensors[:5]
+    input_grad, offset_grad, weight_grad, mask_grad = tensors[5:]
+    sources, dtype = _sources(input, offset, mask), sum_dtype(input.dtype)
+    grad_output = _staged(grad_output, dtype, channels_last=True)
+    if weight_grad is not None:
+        _weight_grad(dims, (*sources, grad_output), weight_grad)
+    data_grads = input_grad, offset_grad, mask_grad
+    if any(grad is not None for grad in data_grads):
+        weight = _as_matrix(weight) if dims.is_depthwise else weight
+        weight = _staged(weight, dtype, channels_last=True)
+        _data_grad(dims, (*sources, weight, grad_output), *data_grads)
+
+
+def _weight_grad(dims: Dims, sources: tuple[Tensor, ...], grad: Tensor) -> None:
+    channels = min(n for n in _task_widths(dims) if n >= min(_WIDE_TASK, dims.channels))
+    parts = dims.channels // channels
+    splits = min(ceil_div(_TASKS, parts), dims.batch * blocks_per_image(dims))
+    partials = _empty(sources[0].dtype, splits, *grad.shape[1:], dims.outputs)
+    _run(weight_grad_kernel, dims, splits * parts, channels, *sources, partials)
+    partials = partials.movedim(-1, 1)
+    if grad.is_contiguous():  # a plain transpose, for which there is a kernel
+        partials, grad = partials.flatten(2)[:, None], _as_matrix(grad)
+    _deliver_sum(partials, grad)
+
+
+def weight_grad_kernel(
     job: Job,
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
-    layer: Layer,
+    dims: Dims,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,
@@ -118,43 +187,59 @@ def weight_grad(
 ) -> None:
     """A task is some channels of a split of the blocks. Each split has its own partial gradient."""
     scratch = divide_scratch(indices, floats, job.task_channels)
-    splits = job.tasks * job.task_channels // layer.channels
-    blocks, pitch = layer.batch * blocks_per_sample(layer), layer.taps * layer.outputs
+    splits = job.tasks * job.task_channels // dims.channels
+    blocks, pitch = dims.batch * blocks_per_image(dims), dims.taps * dims.outputs
     task = claim(unclaimed, 1)
     while task < job.tasks:
-        split, channels = _divide(layer, job, task)
-        groups = groups_over(channels, layer.group_channels)
+        split, channels = _divide(dims, job, task)
+        groups = groups_over(channels, dims.group_channels)
         first_block = blocks * split // splits
         for number in range(first_block, blocks * (split + 1) // splits):
-            block, adds = enter_block(layer, scratch.origins, number), number > first_block
-            grads = grad_output + (block.sample * layer.pixels + block.first) * layer.outputs
-            for tap in range(layer.taps):
-                fill_columns(layer, scratch, block, input, offsets, masks, channels, tap)
-                sums = partials + (split * layer.group_channels * pitch + tap * layer.outputs)
-                if layer.is_depthwise:
-                    target, left = (sums + channels.start, 0), (scratch.columns, scratch.pitch)
-                    right = grads + channels.start, layer.outputs
+            block, adds = enter_block(dims, scratch.origins, number), number > first_block
+            grads = grad_output + (block.image * dims.pixels + block.first) * dims.outputs
+            for tap in range(dims.taps):
+                fill_columns(dims, scratch, block, input, offsets, masks, channels, tap)
+                acc = partials + (split * dims.group_channels * pitch + tap * dims.outputs)
+                if dims.is_depthwise:
+                    target, left = (acc + channels.start, 0), (scratch.columns, scratch.pitch)
+                    right = grads + channels.start, dims.outputs
                     shape = block.pixels, length(channels)
-                    multiply_cells(job.product, target, left, right, shape, adds)
+                    multiply_elements(job.product, target, left, right, shape, adds)
                     continue
                 for group in range(groups.start, groups.stop):
-                    own = within_group(channels, group, layer.group_channels)
-                    first = group * layer.group_outputs
-                    target = sums + (own.start % layer.group_channels * pitch + first), pitch
+                    own = within_group(channels, group, dims.group_channels)
+                    first = group * dims.group_outputs
+                    target = acc + (own.start % dims.group_channels * pitch + first), pitch
                     left = scratch.columns + (own.start - channels.start), 1
-                    right = grads + first, layer.outputs
-                    shape = length(own), layer.group_outputs
+                    right = grads + first, dims.outputs
+                    shape = length(own), dims.group_outputs
                     terms, step = block.pixels, scratch.pitch
                     multiply_matrices(job.product, target, left, right, shape, adds, terms, step)
         task = claim(unclaimed, 1)
 
 
-def data_grad(
+def _data_grad(dims: Dims, sources: tuple[Tensor, ...], *grads: Tensor | None) -> None:
+    """The gradients are those of the input, offset and mask."""
+    channels, dtype, unused = _data_task_channels(dims), sources[0].dtype, sources[0].new_empty(0)
+    tasks, parts = dims.batch * dims.channels // channels, ceil_div(dims.offset_channels, channels)
+    input_grad, *others = grads
+    input_acc = unused if input_grad is None else _target(input_grad, dtype, channels_last=True)
+    partials = [unused if grad is None else _partials(grad, dtype, parts) for grad in others]
+    wanted = tuple([grad is not None for grad in grads])
+    _run(data_grad_kernel, dims, tasks, channels, *sources, input_acc, *partials, wanted)
+    if input_grad is not None:
+        _deliver(input_acc, input_grad)
+    for terms, grad in zip(partials, others, strict=True):
+        if grad is not None:
+            _deliver_sum(terms, grad)
+
+
+def data_grad_kernel(
     job: Job,
     unclaimed: Pointer,
     indices: Pointer,
     floats: Pointer,
-    layer: Layer,
+    dims: Dims,
     input: Pointer,
     offsets: Pointer,
     masks: Pointer,
@@ -165,45 +250,45 @@ def data_grad(
     mask_partials: Pointer,
     wanted: tuple[bool, bool, bool],
 ) -> None:
-    """The gradients of input, offsets and masks. A task is some channels of a sample.
+    """The gradients of input, offsets and masks. A task is some channels of an image.
 
     The weight is [output, tap, channel in its group], unless the layer is depthwise. Tasks take
     whole offset groups or equal parts of one, and each part has its own partial gradients.
     """
     scratch = divide_scratch(indices, floats, job.task_channels)
     wants_input, wants_offset, wants_mask = wanted
-    blocks = blocks_per_sample(layer)
-    mask_cells = layer.batch * layer.channels // layer.offset_channels * layer.taps * layer.pixels
+    blocks = blocks_per_image(dims)
+    mask_elements = dims.batch * dims.channels // dims.offset_channels * dims.taps * dims.pixels
     task = claim(unclaimed, 1)
     while task < job.tasks:
-        sample, channels = _divide(layer, job, task)
-        groups = groups_over(channels, layer.offset_channels)
-        part = channels.start % layer.offset_channels // job.task_channels
-        offset_grad = offset_partials + part * mask_cells * layer.rank
-        mask_grad = mask_partials + part * mask_cells
+        image, channels = _divide(dims, job, task)
+        groups = groups_over(channels, dims.offset_channels)
+        part = channels.start % dims.offset_channels // job.task_channels
+        offset_grad = offset_partials + part * mask_elements * dims.rank
+        mask_grad = mask_partials + part * mask_elements
         if wants_input:
-            for cell in range(sample * layer.cells, (sample + 1) * layer.cells):
-                clear(input_grad + (cell * layer.channels + channels.start), job.task_channels)
-        for number in range(sample * blocks, (sample + 1) * blocks):
-            block = enter_block(layer, scratch.origins, number)
-            grads = grad_output + (sample * layer.pixels + block.first) * layer.outputs
-            for tap in range(layer.taps):
-                _fill_column_grads(layer, job, scratch, block, grads, weight, channels, tap)
+            for pixel in range(image * dims.input_pixels, (image + 1) * dims.input_pixels):
+                clear(input_grad + (pixel * dims.channels + channels.start), job.task_channels)
+        for number in range(image * blocks, (image + 1) * blocks):
+            block = enter_block(dims, scratch.origins, number)
+            grads = grad_output + (image * dims.pixels + block.first) * dims.outputs
+            for tap in range(dims.taps):
+                _fill_column_grads(dims, job, scratch, block, grads, weight, channels, tap)
                 for group in range(groups.start, groups.stop):
-                    find_corners(layer, scratch, block, offsets, masks, group, tap)
+                    find_corners(dims, scratch, block, offsets, masks, group, tap)
                     if wants_input:
-                        scatter_columns(layer, scratch, block, input_grad, channels, group)
+                        scatter_columns(dims, scratch, block, input_grad, channels, group)
                     if wants_offset or wants_mask:
-                        fill_dots(layer, scratch, block, input, channels, group)
-                    for along in range(-1 if wants_mask else 0, layer.rank if wants_offset else 0):
+                        fill_dots(dims, scratch, block, input, channels, group)
+                    for along in range(-1 if wants_mask else 0, dims.rank if wants_offset else 0):
                         target = mask_grad if along < 0 else offset_grad
-                        store_slopes(layer, scratch, block, target, group, tap, along)
+                        store_slopes(dims, scratch, block, target, group, tap, along)
         task = claim(unclaimed, 1)
 
 
 @inlined
 def _fill_column_grads(
-    layer: Layer,
+    dims: Dims,
     job: Job,
     scratch: Scratch,
     block: Block,
@@ -212,207 +297,72 @@ def _fill_column_grads(
     channels: Span,
     tap: int,
 ) -> None:
-    if layer.is_depthwise:
-        target, left = (scratch.columns, scratch.pitch), (grads + channels.start, layer.outputs)
-        right = weight + (tap * layer.outputs + channels.start), 0
-        multiply_cells(job.product, target, left, right, (block.pixels, length(channels)), False)
+    if dims.is_depthwise:
+        target, left = (scratch.columns, scratch.pitch), (grads + channels.start, dims.outputs)
+        right = weight + (tap * dims.outputs + channels.start), 0
+        multiply_elements(job.product, target, left, right, (block.pixels, length(channels)), False)
         return
-    groups, pitch = groups_over(channels, layer.group_channels), layer.taps * layer.group_channels
+    groups, pitch = groups_over(channels, dims.group_channels), dims.taps * dims.group_channels
     for group in range(groups.start, groups.stop):
-        own = within_group(channels, group, layer.group_channels)
-        first = group * layer.group_outputs
-        filters = weight + (first * pitch + tap * layer.group_channels)
+        own = within_group(channels, group, dims.group_channels)
+        first = group * dims.group_outputs
+        weights = weight + (first * pitch + tap * dims.group_channels)
         target = scratch.columns + (own.start - channels.start), scratch.pitch
-        left = grads + first, layer.outputs
-        right = filters + own.start % layer.group_channels, pitch
+        left = grads + first, dims.outputs
+        right = weights + own.start % dims.group_channels, pitch
         shape = block.pixels, length(own)
-        multiply_matrices(job.product, target, left, right, shape, False, layer.group_outputs, 1)
+        multiply_matrices(job.product, target, left, right, shape, False, dims.group_outputs, 1)
 
 
 @inlined
-def _divide(layer: Layer, job: Job, task: int) -> tuple[int, Span]:
-    """A task's sample or split, and its channels."""
-    outer, first = divmod(task * job.task_channels, layer.channels)
+def _divide(dims: Dims, job: Job, task: int) -> tuple[int, Span]:
+    """A task's image or split, and its channels."""
+    outer, first = divmod(task * job.task_channels, dims.channels)
     return outer, Span(first, first + job.task_channels)
 
 
-@inlined
-def _copy_row(source: Pointer, target: Pointer, cells: int) -> None:
-    register, scalar = zeros(target, 1), zeros(target, 0)
-    whole = cells & -lanes(register)
-    for cell in range(0, whole, lanes(register)):
-        store(target + cell, load(source + cell, register))
-    for cell in range(whole, cells):
-        store(target + cell, load(source + cell, scalar))
-
-
-class Staging(NamedTuple):
-    """Tensors keep torch's axes. One that already fits is used as it is."""
-
-    dtype: torch.dtype
-    copy: Copy
-
-    def source(self, tensor: Tensor, *, channels_last: bool) -> Tensor:
-        tensor = tensor.resolve_neg().to(self.dtype)
-        staged = self.target(tensor, channels_last=channels_last)
-        self.deliver(tensor, staged)
-        return staged
-
-    def target(self, result: Tensor, *, channels_last: bool) -> Tensor:
-        """To be written, and then delivered to the result."""
-        ordered = result.movedim(1, -1) if channels_last else result
-        if result.dtype is self.dtype and ordered.is_contiguous():
-            return result
-        staged = self.empty(result, *ordered.shape)
-        return staged.movedim(-1, 1) if channels_last else staged
-
-    def partials(self, result: Tensor, count: int) -> Tensor:
-        """A contiguous stack of terms, to be written and then delivered as their sum."""
-        if count == 1:
-            return self.target(result, channels_last=False)[None]
-        return self.empty(result, count, *result.shape)
-
-    def empty(self, like: Tensor, *shape: int) -> Tensor:
-        tensor = like.new_empty(shape, dtype=self.dtype)
-        prefer_huge_pages(tensor, tensor.nbytes)
-        return tensor
-
-    def deliver(self, source: Tensor, target: Tensor) -> None:
-        if source.data_ptr() != target.data_ptr():
-            self.copy(source.to(target.dtype), target)
-
-    def deliver_sum(self, partials: Tensor, target: Tensor) -> None:
-        """Adds in turn, since the order of torch's `sum` may depend on the number of threads."""
-        total, *others = partials.unbind()
-        for term in others:
-            total.add_(term)
-        self.deliver(total, target)
-
-
-def forward(
-    window: Window, operands: Operands[Tensor], bias: Tensor | None, output: Tensor, copy: Copy
-) -> None:
-    layer, staging = _layer(window, operands), _staging(operands, copy)
-    sources = _sources(staging, operands)
-    weight = staging.source(_as_matrix(operands.weight), channels_last=True)
-    bias = weight.new_zeros(layer.outputs) if bias is None else bias
-    bias = staging.source(bias, channels_last=False)
-    target = staging.target(output, channels_last=True)
-    tasks = layer.batch * blocks_per_sample(layer)
-    _run(forward_kernel, layer, tasks, layer.channels, *sources, weight, bias, target)
-    staging.deliver(target, output)
-
-
-def backward(
-    window: Window,
-    operands: Operands[Tensor],
-    grad_output: Tensor,
-    grads: Gradients[Tensor],
-    copy: Copy,
-) -> None:
-    layer, staging = _layer(window, operands), _staging(operands, copy)
-    sources = _sources(staging, operands)
-    grad_output = staging.source(grad_output, channels_last=True)
-    if grads.weight is not None:
-        _weight_grad(layer, staging, sources, grad_output, grads.weight)
-    if any(grad is not None for grad in (grads.input, grads.offset, grads.mask)):
-        weight = _as_matrix(operands.weight) if layer.is_depthwise else operands.weight
-        weight = staging.source(weight, channels_last=True)
-        _data_grad(layer, staging, (*sources, weight), grad_output, grads)
-
-
-def _weight_grad(
-    layer: Layer, staging: Staging, sources: tuple[Tensor, ...], grad_output: Tensor, grad: Tensor
-) -> None:
-    channels = min(n for n in _task_widths(layer) if n >= min(_WIDE_TASK, layer.channels))
-    parts = layer.channels // channels
-    splits = min(ceil_div(_TASKS, parts), layer.batch * blocks_per_sample(layer))
-    partials = staging.empty(grad, splits, *grad.shape[1:], layer.outputs)
-    _run(weight_grad, layer, splits * parts, channels, *sources, grad_output, partials)
-    partials = partials.movedim(-1, 1)
-    if grad.is_contiguous():  # a plain transpose, for which there is a kernel
-        partials, grad = partials.flatten(2)[:, None], _as_matrix(grad)
-    staging.deliver_sum(partials, grad)
-
-
-def _data_grad(
-    layer: Layer,
-    staging: Staging,
-    sources: tuple[Tensor, ...],
-    grad_output: Tensor,
-    grads: Gradients[Tensor],
-) -> None:
-    channels = _data_task_channels(layer)
-    tasks = layer.batch * layer.channels // channels
-    parts = ceil_div(layer.offset_channels, channels)
-    input, offset, _, mask = grads
-    unused = grad_output.new_empty(0)
-    input_sums = unused if input is None else staging.target(input, channels_last=True)
-    partials = [unused if g is None else staging.partials(g, parts) for g in (offset, mask)]
-    wanted = input is not None, offset is not None, mask is not None
-    tensors = *sources, grad_output, input_sums, *partials
-    _run(data_grad, layer, tasks, channels, *tensors, wanted)
-    if input is not None:
-        staging.deliver(input_sums, input)
-    for terms, grad in zip(partials, (offset, mask), strict=True):
-        if grad is not None:
-            staging.deliver_sum(terms, grad)
-
-
-def _data_task_channels(layer: Layer) -> int:
+def _data_task_channels(dims: Dims) -> int:
     """As many as leave enough tasks: each part of an offset group finds its corners again."""
-    widths = _task_widths(layer)
+    widths = _task_widths(dims)
     for width in widths:
-        tasks = layer.batch * layer.channels // width
+        tasks = dims.batch * dims.channels // width
         if tasks >= (_TASKS if width > _WIDE_TASK else _FEWEST_TASKS):
             return width
     return widths[-1]
 
 
-def _task_widths(layer: Layer) -> list[int]:
-    """From the widest: all channels, then equal shares that are whole offset groups or divide one.
+def _task_widths(dims: Dims) -> list[int]:
+    """From the widest: all channels, then equal parts that are whole offset groups or divide one.
 
-    Shares are whole cache lines, so that threads write to none in common.
+    Parts are whole cache lines, so that threads write to none in common.
     """
-    group, widest = layer.offset_channels, layer.channels // 2 // _NARROW_TASK * _NARROW_TASK
-    shares = [n for n in range(widest, 0, -_NARROW_TASK) if layer.channels % n == 0]
-    return [layer.channels, *(n for n in shares if n % group == 0 or group % n == 0)]
+    group, widest = dims.offset_channels, dims.channels // 2 // _NARROW_TASK * _NARROW_TASK
+    parts = [n for n in range(widest, 0, -_NARROW_TASK) if dims.channels % n == 0]
+    return [dims.channels, *(n for n in parts if n % group == 0 or group % n == 0)]
 
 
-def _run(
-    function: Callable[..., None],
-    layer: Layer,
-    tasks: int,
-    channels: int,
-    *values: Any,
-) -> None:
-    input = values[0]
-    samples = layer.batch * layer.pixels * layer.taps * layer.channels
-    threads = min(threads_for(samples * (layer.group_outputs + _SAMPLE_COST)), tasks)
-    product = _product(input.dtype, layer.is_depthwise)
-    job = Job(tasks, channels, product.address)
-    scratch = (INDEX_CELLS, torch.int32), (float_cells(channels), input.dtype)
-    launch(function, threads, job, layer, *values, scratch=scratch)
+def _run(kernel: Callable[..., None], dims: Dims, tasks: int, channels: int, *values: Any) -> None:
+    dtype, samples = values[0].dtype, dims.batch * dims.pixels * dims.taps * dims.channels
+    threads = min(threads_for(samples * (dims.group_outputs + _SAMPLE_COST)), tasks)
+    job = Job(tasks, channels, _product(dtype, dims.is_depthwise).address)
+    scratch = (INDEX_ELEMENTS, torch.int32), (float_elements(channels), dtype)
+    launch(kernel, threads, job, dims, *values, scratch=scratch)
 
 
 @functools.cache
 def _product(dtype: torch.dtype, is_depthwise: bool) -> Any:
-    function = cpu_products.cell_product if is_depthwise else cpu_products.matrix_product
+    function = cpu_gemm.elementwise_product if is_depthwise else cpu_gemm.matrix_product
     matrices, counts = [Pointer(dtype), numba.int64] * 3, [numba.int64] * (3 if is_depthwise else 5)
     return callback(function, *matrices, *counts)
 
 
-def _staging(operands: Operands[Tensor], copy: Copy) -> Staging:
-    return Staging(torch.promote_types(operands.input.dtype, torch.float32), copy)
+# Staging. Tensors keep torch's axes, and one that already fits the kernels is used as it is.
 
 
-def _sources(staging: Staging, operands: Operands[Tensor]) -> tuple[Tensor, ...]:
-    """The input, offsets and masks."""
-    input = staging.source(operands.input, channels_last=True)
-    offsets = staging.source(operands.offset, channels_last=False)
-    if operands.mask is None:
-        return input, offsets, input.new_empty(0)
-    return input, offsets, staging.source(operands.mask, channels_last=False)
+def _sources(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+    dtype = sum_dtype(input.dtype)
+    input, offset = _staged(input, dtype, channels_last=True), _staged(offset, dtype)
+    return input, offset, input.new_empty(0) if mask is None else _staged(mask, dtype)
 
 
 def _as_matrix(weight: Tensor) -> Tensor:
@@ -420,25 +370,38 @@ def _as_matrix(weight: Tensor) -> Tensor:
     return weight.flatten(1)[None]
 
 
-def _layer(window: Window, operands: Operands[Tensor]) -> Layer:
-    input, offset, weight, mask = operands
-    (batch, channels, *size), (outputs, group_channels) = input.shape, weight.shape[:2]
-    output_size, taps = offset.shape[2:], math.prod(window.kernel)
-    settings = size, output_size, window.kernel, window.stride, window.dilation, window.before
-    untiled = 0, 0
-    axes = [Axis(*map(int, each + untiled)) for each in zip(*settings, strict=True)]
-    return Layer(
-        axes=(axes[0], axes[1], axes[-1]),
-        rank=window.rank,
-        batch=batch,
-        cells=math.prod(size),
-        pixels=math.prod(output_size),
-        taps=taps,
-        channels=channels,
-        outputs=outputs,
-        group_channels=group_channels,
-        group_outputs=outputs * group_channels // channels,
-        offset_channels=channels * taps * window.rank // offset.shape[1],
-        is_depthwise=group_channels == 1 and outputs == channels,
-        has_mask=mask is not None,
-    )
+def _staged(tensor: Tensor, dtype: torch.dtype, *, channels_last: bool = False) -> Tensor:
+    tensor = tensor.resolve_neg().to(dtype)
+    staged = _target(tensor, dtype, channels_last=channels_last)
+    _deliver(tensor, staged)
+    return staged
+
+
+def _target(result: Tensor, dtype: torch.dtype, *, channels_last: bool = False) -> Tensor:
+    """To be written, and then delivered to the result."""
+    ordered = result.movedim(1, -1) if channels_last else result
+    if result.dtype is dtype and ordered.is_contiguous():
+        return result
+    staged = _empty(dtype, *ordered.shape)
+    return staged.movedim(-1, 1) if channels_last else staged
+
+
+def _partials(result: Tensor, dtype: torch.dtype, count: int) -> Tensor:
+    """A contiguous stack of terms, to be written and then delivered as their sum."""
+    return _target(result, dtype)[None] if count == 1 else _empty(dtype, count, *result.shape)
+
+
+def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    prefer_huge_pages(tensor, tensor.nbytes)
+    return tensor
+
+
+def _deliver(source: Tensor, target: Tensor) -> None:
+    if source.data_ptr() != target.data_ptr():
+        copy_into(source.to(target.dtype), target)
+
+
+def _deliver_sum(partials: Tensor, target: Tensor) -> None:
+    """Adds in turn, since the order of torch's `sum` may depend on the number of threads."""
+    _deliver(functools.reduce(Tensor.add_, partials.unbind()), target)

@@ -1,6 +1,8 @@
-"""The blocks of pixels that the deformable kernels work on, and a thread's memory for one.
+"""How the CPU's kernels sample the input, for one tap of a block of output pixels.
 
-Ever narrower vectors take the channels of an offset group, so none is padded or masked.
+A sample blends the input pixels at the corners around its position. A corner's *share* is its
+weight in that blend. Corners and shares go into tables, which then serve a whole offset group.
+Ever narrower vectors take its channels, so none is padded or masked.
 """
 
 from typing import Any, NamedTuple
@@ -30,22 +32,20 @@ from convolt.device.cpu.vectors import (
     zeros,
 )
 
-BLOCK = 96  # pixels: whole vectors, and whole tiles of a product
+BLOCK = 96  # pixels: whole vectors, and whole tiles of a GEMM
 _MOST_AXES, _MOST_CORNERS = 3, 8
-INDEX_CELLS = (_MOST_AXES + 2 * _MOST_CORNERS) * BLOCK
-_TABLE_CELLS = (2 * _MOST_AXES + 2 * _MOST_CORNERS + 1) * BLOCK
+INDEX_ELEMENTS = (_MOST_AXES + 2 * _MOST_CORNERS) * BLOCK
+_TABLE_ELEMENTS = (2 * _MOST_AXES + 2 * _MOST_CORNERS + 1) * BLOCK
+_FARTHEST = 2.0**30  # leaves every image, and overflows no int32 once a coordinate is added
+_INDICES = ir.VectorType(ir.IntType(32), LANES)
 
 
-_FARTHEST = 2.0**30  # leaves every image, and overflows no int32 once a cell is added
-_CELLS = ir.VectorType(ir.IntType(32), LANES)
-
-
-class Layer(NamedTuple):
+class Dims(NamedTuple):
     axes: tuple[Axis, Axis, Axis]  # the first `rank` count
     rank: int
     batch: int
-    cells: int  # of one input
-    pixels: int  # of one output
+    input_pixels: int  # of one image
+    pixels: int  # of one output image
     taps: int
     channels: int
     outputs: int
@@ -57,9 +57,9 @@ class Layer(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Up to `BLOCK` neighbouring pixels of one output."""
+    """Up to `BLOCK` neighbouring pixels of one output image."""
 
-    sample: int
+    image: int
     first: int
     pixels: int
 
@@ -70,14 +70,14 @@ class Scratch(NamedTuple):
     A corner's number has a bit for each axis, the first highest, that is set on the upper side.
     """
 
-    origins: Pointer  # int32 [axis]: the cell under the first tap
-    cells: Pointer  # int32 [corner]: within the sample, or -1 outside it
+    origins: Pointer  # int32 [axis]: the coordinate under the first tap
+    corners: Pointer  # int32 [corner]: its pixel within the image, or -1 outside it
     sharing: Pointer  # the same, with -1 also where the corner has no share
-    sides: Pointer  # [axis, side]: the shares of the lower and the upper cell
+    sides: Pointer  # [axis, side]: the shares of the lower and the upper side
     shares: Pointer  # [corner], times the mask
     dots: Pointer  # [corner]: its channels times the gradient of the samples
     masks: Pointer
-    blank: Pointer  # the channels of a cell outside the input
+    blank: Pointer  # the channels of a pixel outside the input
     discard: Pointer  # their gradient
     columns: Pointer  # [pixel, channel]: the samples of one tap, or their gradient
     pitch: int  # of the columns
@@ -89,9 +89,9 @@ def _columns_pitch(channels: int) -> int:
     return ((channels + LANES - 1) // LANES | 1) * LANES
 
 
-def float_cells(channels: int) -> int:
+def float_elements(channels: int) -> int:
     """Of the scratch memory, for a task of so many channels."""
-    return _TABLE_CELLS + (2 + BLOCK) * _columns_pitch(channels)
+    return _TABLE_ELEMENTS + (2 + BLOCK) * _columns_pitch(channels)
 
 
 @subroutine
@@ -103,23 +103,23 @@ def divide_scratch(indices: Pointer, floats: Pointer, channels: int) -> Scratch:
     blank = masks + BLOCK
     discard, columns = blank + pitch, blank + 2 * pitch
     clear(blank, 2 * pitch)
-    cells = indices + _MOST_AXES * BLOCK
-    tables = indices, cells, cells + _MOST_CORNERS * BLOCK, floats, shares, dots, masks
+    corners = indices + _MOST_AXES * BLOCK
+    tables = indices, corners, corners + _MOST_CORNERS * BLOCK, floats, shares, dots, masks
     return Scratch(*tables, blank, discard, columns, pitch)
 
 
 @inlined
-def blocks_per_sample(layer: Layer) -> int:
-    return (layer.pixels + BLOCK - 1) // BLOCK
+def blocks_per_image(dims: Dims) -> int:
+    return (dims.pixels + BLOCK - 1) // BLOCK
 
 
 @subroutine
-def enter_block(layer: Layer, origins: Pointer, number: int) -> Block:
+def enter_block(dims: Dims, origins: Pointer, number: int) -> Block:
     """Blocks are numbered through the batch. Fills in the origins."""
-    sample, index = divmod(number, blocks_per_sample(layer))
-    first, pitch = index * BLOCK, layer.pixels
-    for row in range(layer.rank):
-        axis = layer.axes[row]
+    image, index = divmod(number, blocks_per_image(dims))
+    first, pitch = index * BLOCK, dims.pixels
+    for row in range(dims.rank):
+        axis = dims.axes[row]
         pitch //= axis.windows
         window, inner = first // pitch % axis.windows, first % pitch
         for pixel in range(BLOCK):
@@ -127,7 +127,7 @@ def enter_block(layer: Layer, origins: Pointer, number: int) -> Block:
             inner += 1
             if inner == pitch:
                 window, inner = (window + 1 if window + 1 < axis.windows else 0), 0
-    return Block(sample, first, min(BLOCK, layer.pixels - first))
+    return Block(image, first, min(BLOCK, dims.pixels - first))
 
 
 @inlined
@@ -144,7 +144,7 @@ def within_group(channels: Span, group: int, group_channels: int) -> Span:
 
 @subroutine
 def find_corners(
-    layer: Layer,
+    dims: Dims,
     scratch: Scratch,
     block: Block,
     offsets: Pointer,
@@ -156,15 +156,15 @@ def find_corners(
 
     A corner with no share must neither give nor get a NaN, but an offset's slope needs its value.
     """
-    plane = _plane(layer, block, group, tap)
-    one, origin = filled(scratch.shares, 1), filled(scratch.cells, 0)
-    taps_inside = layer.taps
-    for number in range(layer.rank):
-        axis, own_plane = layer.axes[number], plane * layer.rank + number
+    plane = _plane(dims, block, group, tap)
+    one, origin = filled(scratch.shares, 1), filled(scratch.corners, 0)
+    taps_inside = dims.taps
+    for number in range(dims.rank):
+        axis, own_plane = dims.axes[number], plane * dims.rank + number
         taps_inside //= axis.taps
         reach = tap // taps_inside % axis.taps * axis.dilation
         for pixel in range(0, block.pixels, LANES):
-            shifts = _read(layer, offsets, own_plane, layer.rank, block.first + pixel, one)
+            shifts = _read(dims, offsets, own_plane, dims.rank, block.first + pixel, one)
             origins = load(scratch.origins + (number * BLOCK + pixel), origin)
             lower, fraction = _split(shifts, origins)
             rest = subtract(one, fraction)
@@ -173,40 +173,40 @@ def find_corners(
             # Each corner of the outer axes becomes two. Going down, none is overwritten unread.
             for corner in range((1 << number) - 1, -1, -1):
                 old, new = corner * BLOCK + pixel, 2 * corner * BLOCK + pixel
-                outer = load(scratch.cells + old, origin) if number else origin
+                outer = load(scratch.corners + old, origin) if number else origin
                 share = load(scratch.shares + old, one) if number else one
-                store(scratch.cells + new, _descend(outer, lower, reach, axis.size))
-                store(scratch.cells + (new + BLOCK), _descend(outer, lower, reach + 1, axis.size))
+                store(scratch.corners + new, _descend(outer, lower, reach, axis.size))
+                store(scratch.corners + (new + BLOCK), _descend(outer, lower, reach + 1, axis.size))
                 store(scratch.shares + new, multiply(share, rest))
                 store(scratch.shares + (new + BLOCK), multiply(share, fraction))
     for pixel in range(0, block.pixels, LANES):
-        mask = _read(layer, masks, plane, 1, block.first + pixel, one) if layer.has_mask else one
+        mask = _read(dims, masks, plane, 1, block.first + pixel, one) if dims.has_mask else one
         store(scratch.masks + pixel, mask)
-        for corner in range(1 << layer.rank):
+        for corner in range(1 << dims.rank):
             place = corner * BLOCK + pixel
             share = load(scratch.shares + place, one)
             store(scratch.shares + place, multiply(share, mask))
-            store(scratch.sharing + place, _if_shared(load(scratch.cells + place, origin), share))
+            store(scratch.sharing + place, _if_shared(load(scratch.corners + place, origin), share))
 
 
 @subroutine
 def store_slopes(
-    layer: Layer, scratch: Scratch, block: Block, grads: Pointer, group: int, tap: int, along: int
+    dims: Dims, scratch: Scratch, block: Block, grads: Pointer, group: int, tap: int, along: int
 ) -> None:
     """From the dots, the offsets' gradient along an axis; or the mask's, if `along` is -1."""
-    plane = _plane(layer, block, group, tap)
-    target = grads + (plane if along < 0 else plane * layer.rank + along) * layer.pixels
-    zero, origin = filled(grads, 0), filled(scratch.cells, 0)
+    plane = _plane(dims, block, group, tap)
+    target = grads + (plane if along < 0 else plane * dims.rank + along) * dims.pixels
+    zero, origin = filled(grads, 0), filled(scratch.corners, 0)
     for pixel in range(0, block.pixels, LANES):
         total = zero
-        for corner in range(1 << layer.rank):
+        for corner in range(1 << dims.rank):
             factor = filled(grads, 1)
-            for axis in range(layer.rank):
-                side = corner >> (layer.rank - 1 - axis) & 1
+            for axis in range(dims.rank):
+                side = corner >> (dims.rank - 1 - axis) & 1
                 share = load(scratch.sides + ((2 * axis + side) * BLOCK + pixel), zero)
                 factor = multiply(factor, filled(grads, 2 * side - 1) if axis == along else share)
             place = corner * BLOCK + pixel
-            counted = _if_shared(load(scratch.cells + place, origin), factor)
+            counted = _if_shared(load(scratch.corners + place, origin), factor)
             dots = _if_inside(load(scratch.dots + place, zero), counted)
             total = add_product(dots, factor, total)
         if along >= 0:
@@ -215,24 +215,24 @@ def store_slopes(
 
 
 @inlined
-def _plane(layer: Layer, block: Block, group: int, tap: int) -> int:
+def _plane(dims: Dims, block: Block, group: int, tap: int) -> int:
     """Its number in the whole mask."""
-    return (block.sample * (layer.channels // layer.offset_channels) + group) * layer.taps + tap
+    return (block.image * (dims.channels // dims.offset_channels) + group) * dims.taps + tap
 
 
 @inlined
-def _read(layer: Layer, planes: Pointer, plane: int, step: int, pixel: int, like: Vector) -> Any:
-    """The next tap's plane is a `step` on. There are more of them than the processor follows."""
-    prefetch(address_of(planes + ((plane + step) * layer.pixels + pixel)))
-    return load_spaced(planes + plane * layer.pixels, pixel, 1, layer.pixels, like)
+def _read(dims: Dims, planes: Pointer, plane: int, step: int, pixel: int, like: Vector) -> Any:
+    """The next tap's plane is a `step` on. There are more of them than the CPU prefetches."""
+    prefetch(address_of(planes + ((plane + step) * dims.pixels + pixel)))
+    return load_spaced(planes + plane * dims.pixels, pixel, 1, dims.pixels, like)
 
 
 @intrinsic
 def _split(_: Any, shifts: Any, origins: Any) -> Any:
-    """The cells at or below `origins + shifts`, and the fractions beyond them.
+    """The coordinates at or below `origins + shifts`, and the fractions beyond them.
 
     A shift is split before it is added, so no image is too large for its fraction. A NaN gives a
-    cell far outside, and stays in the fraction.
+    coordinate far outside, and stays in the fraction.
     """
     result = types.Tuple((Vector(torch.int32, LANES), shifts))
 
@@ -243,53 +243,52 @@ def _split(_: Any, shifts: Any, origins: Any) -> Any:
         shifts = builder.select(builder.fcmp_ordered("<", shifts, least), least, shifts)
         numbers = builder.select(builder.fcmp_ordered("ord", shifts, shifts), shifts, least)
         whole = call_llvm(builder, "floor", numbers)
-        cells = builder.add(origins, builder.fptosi(whole, _CELLS))
-        return context.make_tuple(builder, result, (cells, builder.fsub(shifts, whole)))
+        lower = builder.add(origins, builder.fptosi(whole, _INDICES))
+        return context.make_tuple(builder, result, (lower, builder.fsub(shifts, whole)))
 
     return result(shifts, origins), emit
 
 
 @intrinsic
-def _descend(_: Any, outer: Any, cells: Any, step: Any, size: Any) -> Any:
-    """`outer * size + cells + step`; or -1 where either the outer axes or this one are left."""
+def _descend(_: Any, outer: Any, inner: Any, step: Any, size: Any) -> Any:
+    """`outer * size + inner + step`; or -1 where either the outer axes or this one are left."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
         outer = values[0]
         steps, sizes = (
-            broadcast(builder, builder.trunc(each, _CELLS.element), LANES) for each in values[2:]
+            broadcast(builder, builder.trunc(each, _INDICES.element), LANES) for each in values[2:]
         )
-        cells = builder.add(values[1], steps)
-        inside = builder.and_(
-            builder.icmp_signed(">=", outer, _CELLS(None)), builder.icmp_unsigned("<", cells, sizes)
-        )
-        flat = builder.add(builder.mul(outer, sizes), cells)
-        return builder.select(inside, flat, _CELLS([-1] * LANES))
+        inner = builder.add(values[1], steps)
+        outer_inside = builder.icmp_signed(">=", outer, _INDICES(None))
+        inside = builder.and_(outer_inside, builder.icmp_unsigned("<", inner, sizes))
+        flat = builder.add(builder.mul(outer, sizes), inner)
+        return builder.select(inside, flat, _INDICES([-1] * LANES))
 
-    return outer(outer, cells, types.int64, types.int64), emit
+    return outer(outer, inner, types.int64, types.int64), emit
 
 
 @intrinsic
-def _if_shared(_: Any, cells: Any, shares: Any) -> Any:
-    """The cells, with -1 where the share is zero."""
+def _if_shared(_: Any, corners: Any, shares: Any) -> Any:
+    """The corners, with -1 where the share is zero."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        cells, shares = values
+        corners, shares = values
         is_unshared = builder.fcmp_ordered("==", shares, shares.type(None))
-        return builder.select(is_unshared, _CELLS([-1] * LANES), cells)
+        return builder.select(is_unshared, _INDICES([-1] * LANES), corners)
 
-    return cells(cells, shares), emit
+    return corners(corners, shares), emit
 
 
 @intrinsic
-def _if_inside(_: Any, values: Any, cells: Any) -> Any:
-    """The values, with zero where the cell is -1."""
+def _if_inside(_: Any, values: Any, corners: Any) -> Any:
+    """The values, with zero where the corner is -1."""
 
     def emit(_: Any, builder: ir.IRBuilder, __: Any, arguments: Any) -> ir.Value:
-        values, cells = arguments
-        is_inside = builder.icmp_signed(">=", cells, _CELLS(None))
+        values, corners = arguments
+        is_inside = builder.icmp_signed(">=", corners, _INDICES(None))
         return builder.select(is_inside, values, values.type(None))
 
-    return values(values, cells), emit
+    return values(values, corners), emit
 
 
 class _Run(NamedTuple):
@@ -298,14 +297,14 @@ class _Run(NamedTuple):
     image: Pointer
     columns: Pointer
     channels: int
-    cell_pitch: int
+    pixel_pitch: int
     pixels: int
     corners: int
 
 
 @subroutine
 def fill_columns(
-    layer: Layer,
+    dims: Dims,
     scratch: Scratch,
     block: Block,
     input: Pointer,
@@ -315,10 +314,10 @@ def fill_columns(
     tap: int,
 ) -> None:
     register = zeros(input, 1)
-    groups = groups_over(channels, layer.offset_channels)
+    groups = groups_over(channels, dims.offset_channels)
     for group in range(groups.start, groups.stop):
-        find_corners(layer, scratch, block, offsets, masks, group, tap)
-        run = _run(layer, scratch, block, input, channels, group)
+        find_corners(dims, scratch, block, offsets, masks, group, tap)
+        run = _run(dims, scratch, block, input, channels, group)
         done = _gather(scratch, run, 0, register)
         done = _gather(scratch, run, done, half_zeros(register))
         done = _gather(scratch, run, done, half_zeros(half_zeros(register)))
@@ -327,10 +326,10 @@ def fill_columns(
 
 @subroutine
 def scatter_columns(
-    layer: Layer, scratch: Scratch, block: Block, grad: Pointer, channels: Span, group: int
+    dims: Dims, scratch: Scratch, block: Block, grad: Pointer, channels: Span, group: int
 ) -> None:
     """Add the columns of the offset group in the tables to the input's gradient."""
-    run, register = _run(layer, scratch, block, grad, channels, group), zeros(grad, 1)
+    run, register = _run(dims, scratch, block, grad, channels, group), zeros(grad, 1)
     done = _scatter(scratch, run, 0, register)
     done = _scatter(scratch, run, done, half_zeros(register))
     done = _scatter(scratch, run, done, half_zeros(half_zeros(register)))
@@ -339,10 +338,10 @@ def scatter_columns(
 
 @subroutine
 def fill_dots(
-    layer: Layer, scratch: Scratch, block: Block, input: Pointer, channels: Span, group: int
+    dims: Dims, scratch: Scratch, block: Block, input: Pointer, channels: Span, group: int
 ) -> None:
     """Multiply the columns of the offset group in the tables with each of its corners."""
-    run, register = _run(layer, scratch, block, input, channels, group), zeros(input, 1)
+    run, register = _run(dims, scratch, block, input, channels, group), zeros(input, 1)
     clear(scratch.dots, run.corners * BLOCK)
     done = _add_dots(scratch, run, 0, register)
     done = _add_dots(scratch, run, done, half_zeros(register))
@@ -352,26 +351,26 @@ def fill_dots(
 
 @inlined
 def _run(
-    layer: Layer, scratch: Scratch, block: Block, images: Pointer, channels: Span, group: int
+    dims: Dims, scratch: Scratch, block: Block, images: Pointer, channels: Span, group: int
 ) -> _Run:
-    own = within_group(channels, group, layer.offset_channels)
-    image = images + (block.sample * layer.cells * layer.channels + own.start)
+    own = within_group(channels, group, dims.offset_channels)
+    image = images + (block.image * dims.input_pixels * dims.channels + own.start)
     columns = scratch.columns + (own.start - channels.start)
-    return _Run(image, columns, length(own), layer.channels, block.pixels, 1 << layer.rank)
+    return _Run(image, columns, length(own), dims.channels, block.pixels, 1 << dims.rank)
 
 
 @inlined
-def _four_cells(
-    cells: Pointer, run: _Run, outside: Pointer
+def _four_corners(
+    corners: Pointer, run: _Run, outside: Pointer
 ) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     """The corners in one plane, from the first one's entry in a table."""
-    image, pitch = run.image, run.cell_pitch
-    cell0, cell1, cell2, cell3 = cells[0], cells[BLOCK], cells[2 * BLOCK], cells[3 * BLOCK]
+    image, pitch = run.image, run.pixel_pitch
+    at0, at1, at2, at3 = corners[0], corners[BLOCK], corners[2 * BLOCK], corners[3 * BLOCK]
     return (
-        outside if cell0 < 0 else image + cell0 * pitch,
-        outside if cell1 < 0 else image + cell1 * pitch,
-        outside if cell2 < 0 else image + cell2 * pitch,
-        outside if cell3 < 0 else image + cell3 * pitch,
+        outside if at0 < 0 else image + at0 * pitch,
+        outside if at1 < 0 else image + at1 * pitch,
+        outside if at2 < 0 else image + at2 * pitch,
+        outside if at3 < 0 else image + at3 * pitch,
     )
 
 
@@ -388,15 +387,15 @@ def _gather(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch.sharing + place, run, scratch.blank)
+            at0, at1, at2, at3 = _four_corners(scratch.sharing + place, run, scratch.blank)
             share0, share1, share2, share3 = _four_shares(scratch, place)
             channel = start
             while channel < stop:
                 total = load(row + channel, zero) if corner else zero
-                total = multiply_add(load(cell0 + channel, zero), share0, total)
-                total = multiply_add(load(cell1 + channel, zero), share1, total)
-                total = multiply_add(load(cell2 + channel, zero), share2, total)
-                store(row + channel, multiply_add(load(cell3 + channel, zero), share3, total))
+                total = multiply_add(load(at0 + channel, zero), share0, total)
+                total = multiply_add(load(at1 + channel, zero), share1, total)
+                total = multiply_add(load(at2 + channel, zero), share2, total)
+                store(row + channel, multiply_add(load(at3 + channel, zero), share3, total))
                 channel += lanes(zero)
     return int(stop)
 
@@ -407,15 +406,15 @@ def _scatter(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch.sharing + place, run, scratch.discard)
+            at0, at1, at2, at3 = _four_corners(scratch.sharing + place, run, scratch.discard)
             share0, share1, share2, share3 = _four_shares(scratch, place)
             channel = start
             while channel < stop:
                 grad = load(row + channel, zero)
-                store(cell0 + channel, multiply_add(grad, share0, load(cell0 + channel, zero)))
-                store(cell1 + channel, multiply_add(grad, share1, load(cell1 + channel, zero)))
-                store(cell2 + channel, multiply_add(grad, share2, load(cell2 + channel, zero)))
-                store(cell3 + channel, multiply_add(grad, share3, load(cell3 + channel, zero)))
+                store(at0 + channel, multiply_add(grad, share0, load(at0 + channel, zero)))
+                store(at1 + channel, multiply_add(grad, share1, load(at1 + channel, zero)))
+                store(at2 + channel, multiply_add(grad, share2, load(at2 + channel, zero)))
+                store(at3 + channel, multiply_add(grad, share3, load(at3 + channel, zero)))
                 channel += lanes(zero)
     return int(stop)
 
@@ -426,15 +425,15 @@ def _add_dots(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
             place, row = corner * BLOCK + pixel, run.columns + pixel * scratch.pitch
-            cell0, cell1, cell2, cell3 = _four_cells(scratch.cells + place, run, scratch.blank)
+            at0, at1, at2, at3 = _four_corners(scratch.corners + place, run, scratch.blank)
             dot0 = dot1 = dot2 = dot3 = zero
             channel = start
             while channel < stop:
                 grad = load(row + channel, zero)
-                dot0 = add_product(grad, load(cell0 + channel, zero), dot0)
-                dot1 = add_product(grad, load(cell1 + channel, zero), dot1)
-                dot2 = add_product(grad, load(cell2 + channel, zero), dot2)
-                dot3 = add_product(grad, load(cell3 + channel, zero), dot3)
+                dot0 = add_product(grad, load(at0 + channel, zero), dot0)
+                dot1 = add_product(grad, load(at1 + channel, zero), dot1)
+                dot2 = add_product(grad, load(at2 + channel, zero), dot2)
+                dot3 = add_product(grad, load(at3 + channel, zero), dot3)
                 channel += lanes(zero)
             add_lanes(scratch.dots + place, dot0)
             add_lanes(scratch.dots + (place + BLOCK), dot1)

@@ -20,7 +20,7 @@ def forward(
     mask: Tensor | None,
     window: Window,
 ) -> Tensor:
-    """A convolution whose taps read, times the mask, between the cells that offsets lead to."""
+    """A convolution whose taps read, times the mask, between the pixels that offsets lead to."""
     batch, channels = input.shape[:2]
     output_size, taps = offset.shape[2:], math.prod(window.kernel)
     groups = channels // weight.shape[1]
@@ -34,8 +34,8 @@ def forward(
     samples = _interpolate(input.double(), positions + for_each_channel(offset, taps, window.rank))
     if mask is not None:
         samples = samples * for_each_channel(mask, taps)
-    filters = torch.unflatten(weight.double().flatten(2), 0, (groups, -1))
-    output = torch.einsum("goit,ngitp->ngop", filters, torch.unflatten(samples, 1, (groups, -1)))
+    weights = torch.unflatten(weight.double().flatten(2), 0, (groups, -1))
+    output = torch.einsum("goit,ngitp->ngop", weights, torch.unflatten(samples, 1, (groups, -1)))
     output = output.flatten(1, 2)
     if bias is not None:
         output = output + bias.double()[:, None]
@@ -43,16 +43,16 @@ def forward(
 
 
 def _regular_positions(window: Window, output_size: tuple[int, ...]) -> Tensor:
-    """(taps, axes, pixels): the cells that a plain convolution reads."""
+    """(taps, axes, pixels): the input pixels that a plain convolution reads."""
     taps = torch.cartesian_prod(*map(torch.arange, window.kernel)) * torch.tensor(window.dilation)
     pixels = torch.cartesian_prod(*map(torch.arange, output_size)) * torch.tensor(window.stride)
     return (taps - torch.tensor(window.before))[:, :, None] + pixels.T
 
 
 def _interpolate(input: Tensor, positions: Tensor) -> Tensor:
-    """(batch, channels, taps, pixels), at finite positions. Cells outside the input are zero.
+    """(batch, channels, taps, pixels), at finite positions. Pixels outside the input are zero.
 
-    At a whole position, the derivative is the one towards the next cell.
+    At a whole position, the derivative is the one towards the next pixel.
     """
     lower = positions.detach().floor()
     fraction = positions - lower
@@ -60,9 +60,9 @@ def _interpolate(input: Tensor, positions: Tensor) -> Tensor:
     for corner in itertools.product((0, 1), repeat=input.dim() - 2):
         share, flat = torch.ones_like(total), torch.zeros_like(total, dtype=torch.int64)
         for axis, (step, length) in enumerate(zip(corner, input.shape[2:], strict=True)):
-            cell = lower[:, :, :, axis] + step
+            index = lower[:, :, :, axis] + step
             share = share * (fraction[:, :, :, axis] if step else 1 - fraction[:, :, :, axis])
-            share = share * ((cell >= 0) & (cell < length))
-            flat = flat * length + cell.clamp(0, length - 1).long()
+            share = share * ((index >= 0) & (index < length))
+            flat = flat * length + index.clamp(0, length - 1).long()
         total = total + share * input.flatten(2).gather(2, flat.flatten(2)).view_as(flat)
     return total

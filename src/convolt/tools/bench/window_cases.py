@@ -1,4 +1,4 @@
-"""The cases of patches, pooling and deformable convolution."""
+"""The benchmark's cases of patches, pooling and deformable convolution."""
 
 import importlib.util
 import math
@@ -11,31 +11,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import convolt
-from convolt.core.devices import describe
 from convolt.core.geometry import Window
 from convolt.core.reference import worst_error
-from convolt.deform import api, select
 from convolt.deform import reference as deform_reference
-from convolt.deform.problem import Operands
 from convolt.patches import reference
+from convolt.plans import CallPlan
 from convolt.pooling.reference import max_pool, sum_pool
 from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
 from convolt.tools.bench.case import Case
 from convolt.tools.bench.layers import DeformLayer, WindowLayer
 from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
-from convolt.tools.bench.switches import convolutions_use_tf32
+from convolt.tools.bench.switches import convolutions_use_tf32, launching_nothing
 
-_OFFSET_CELLS = 2.0  # their deviation, which is about that of trained layers
+_OFFSET_PIXELS = 2.0  # their deviation, which is about that of trained layers
 _DEFORM_ALLOWANCE = 4  # samples and their gradients are rounded on their way to the tensor cores
 
 
-def _route(device: torch.device) -> str:
-    return "triton" if describe(device).capability else "torch"
-
-
-def _algorithm(call: partial[Any]) -> str:
-    return convolt.plan(call.func, *call.args, **call.keywords).algorithm
+def _plan(call: partial[Any]) -> CallPlan:
+    return convolt.plan(call.func, *call.args, **call.keywords)
 
 
 def _backward(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], list[Tensor]]:
@@ -100,7 +94,7 @@ class PatchCases(_WindowCases):
         ours, theirs = calls[0], calls[1] if len(size) == 2 else None
         call = (lambda: ours().movedim(-1, 1)) if "layout" in ours.keywords else ours
         peers = {"copy": self._copy}
-        return self._case(_algorithm(ours), (call, theirs), operand, expected, peers=peers)
+        return self._case(_plan(ours).algorithm, (call, theirs), operand, expected, peers=peers)
 
     def _copy(self) -> Callable[[], Tensor]:
         """Moves as many bytes."""
@@ -114,7 +108,7 @@ class PoolCases(_WindowCases):
         x = self._random(layer.input, order).requires_grad_(pass_name != "inference")
         pools = getattr(convolt, layer.op), getattr(F, f"{layer.op}{len(layer.stride)}d")
         calls: list[Any] = [partial(pool, x, **self._settings) for pool in pools]
-        algorithm = _algorithm(calls[0]).replace("torch", "vendor")
+        algorithm = _plan(calls[0]).algorithm.replace("torch", "vendor")
         if pass_name != "backward":
             return self._case(algorithm, calls, x, lambda: self._exact(x.detach()))
 
@@ -144,29 +138,32 @@ class DeformCases:
         self._window = Window(layer.weight[2:], layer.stride, layer.dilation, before, after, modes)
 
     def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        forward, backward = self._call(api.builds, self._operands(order)[0], self._layer.padding)
-        builds: tuple[KernelBuild, ...] = forward + backward * (pass_name == "backward")
-        return builds
+        operands, grad = self._operands(order)
+        call = self._bind(convolt.deform_conv, operands, self._layer.padding)
+        builds = _plan(call).builds
+        if pass_name == "forward" or not builds:
+            return builds
+        inputs = [each.requires_grad_() for each in operands if each is not None]
+        with launching_nothing() as found:  # no plan shows the backward pass
+            torch.autograd.grad(call(), inputs, grad)
+        return tuple(found)
 
     def case(self, pass_name: str, order: str) -> Case:
         layer, dtype, window = self._layer, self._dtype, self._window
         operands, grad = self._operands(order)
         is_backward = pass_name == "backward"
         inputs = [each.requires_grad_(is_backward) for each in operands if each is not None]
-        calls: list[Any] = [partial(self._call, convolt.deform_conv, operands, layer.padding)]
+        calls: list[Any] = [self._bind(convolt.deform_conv, operands, layer.padding)]
+        algorithm = _plan(calls[0]).algorithm
         suits_peer = window.rank == 2 and window.before == window.after and dtype != torch.bfloat16
         if suits_peer and importlib.util.find_spec("torchvision"):
             from torchvision.ops import deform_conv2d
 
-            calls.append(partial(self._call, deform_conv2d, operands, window.before))
+            calls.append(self._bind(deform_conv2d, operands, window.before))
         if is_backward:
             calls = [_backward(call(), inputs, grad) for call in calls]
         operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
         tf32 = convolutions_use_tf32(self._device)
-        algorithm = _route(self._device)
-        input, offset, weight, *_ = inputs
-        if algorithm == "torch" and select.suits(window, Operands(input, offset, weight, None)):
-            algorithm = "numba"
         return Case(
             algorithm=algorithm,
             convolt=calls[0],
@@ -188,17 +185,17 @@ class DeformCases:
         plain = ConvOperands.random(layer, self._dtype, self._device, order)
         batch, _, *size = layer.output
         taps = layer.offset_groups * math.prod(self._window.kernel)
-        offset = randomize(plain.input.new_empty(batch, taps * len(size), *size), 5, _OFFSET_CELLS)
+        offset = randomize(plain.input.new_empty(batch, taps * len(size), *size), 5, _OFFSET_PIXELS)
         mask = reordered(randomize(offset.new_empty(batch, taps, *size), 6).sigmoid(), order)
         tensors = plain.input, reordered(offset, order), plain.weight, plain.bias
         return [*tensors, mask if layer.mask else None], plain.grad_output
 
-    def _call(self, function: Any, operands: Sequence[Tensor | None], padding: Any) -> Any:
+    def _bind(self, function: Any, operands: Sequence[Tensor | None], padding: Any) -> partial[Any]:
         *tensors, mask = operands
-        return function(*tensors, self._layer.stride, padding, self._layer.dilation, mask)
+        return partial(function, *tensors, self._layer.stride, padding, self._layer.dilation, mask)
 
     def _exact(self, operands: Sequence[Tensor | None], grad: Tensor | None) -> list[Tensor]:
-        """One sample at a time, since the reference keeps a dozen copies of the columns."""
+        """One image at a time, since the reference keeps a dozen copies of the columns."""
         wide: list[Any] = [each if each is None else each.detach().double() for each in operands]
         inputs = [each.requires_grad_(grad is not None) for each in wide if each is not None]
         results = []

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convolt.core.devices import Device
-from convolt.deform import select, torch_ops
-from convolt.deform import select as planning
+from convolt.core import devices
+from convolt.deform import algorithms, torch_ops
 from deform import test_nonfinite, test_results
 from deform.deform_checks import NAMES, SMALL, Case, leaves
 
@@ -25,15 +24,15 @@ CASES = {name: case for name, case in test_results.CASES.items() if name != "flo
     "depthwise-blocks": Case((10, 11), (23, 23), (1, 2), groups=23, batch=13),
     "depthwise-parts": Case((3, 4, 9), (128, 128), (2, 1, 2), groups=128, batch=1),
     "channels-last": Case((5, 6, 7), (32, 5), (2, 1, 2), batch=1, channels_last=True),
-    "one-cell": Case((1, 1), (1, 1), batch=1),
+    "one-pixel": Case((1, 1), (1, 1), batch=1),
 }
 
 
 @pytest.fixture(autouse=True)
-def kernels_run(monkeypatch):
+def kernels_run(only, monkeypatch):
     """Leaves out the interpreter, and lists the Numba kernels as they are called."""
     names, run = [], cpu._run
-    monkeypatch.setattr(planning, "describe", lambda device: Device(device, device.type))
+    only("numba")
     monkeypatch.setattr(cpu, "_run", lambda f, *a: names.append(f.__name__) or run(f, *a))
     return names
 
@@ -41,7 +40,7 @@ def kernels_run(monkeypatch):
 @pytest.fixture
 def numba(monkeypatch):
     """Force the kernels, on several threads."""
-    monkeypatch.setattr(select, "_LEAST_SAMPLES", 0)
+    monkeypatch.setattr(algorithms, "_FEWEST_CPU_SAMPLES", 0)
     monkeypatch.setattr(cpu, "threads_for", lambda _: 3)
     monkeypatch.setattr(torch_ops, "_pieces", None)
 
@@ -74,15 +73,15 @@ def test_each_gradient_alone(wanted, numba):
 @pytest.mark.parametrize(
     "check",
     [
-        test_results.test_whole_offsets_take_the_slope_towards_the_next_cell,
+        test_results.test_whole_offsets_take_the_slope_towards_the_next_pixel,
         test_results.test_any_strides,
         test_results.test_broadcast_tensors_and_gradient,
         test_results.test_float32_offsets_beside_half_tensors,
-        test_results.test_far_cells_keep_their_fractions,
+        test_results.test_far_pixels_keep_their_fractions,
         test_nonfinite.test_wild_offsets_sample_zeros,
     ],
 )
-def test_what_the_other_routes_do(check, numba):
+def test_what_the_other_algorithms_do(check, numba):
     check("numba", CPU)
 
 
@@ -93,13 +92,13 @@ def test_nan_positions(name, numba):
 
 @pytest.mark.parametrize("case", [SMALL, test_nonfinite.DEPTHWISE], ids=["dense", "depthwise"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_nonfinite_cells(value, case, numba):
-    test_nonfinite.test_a_nonfinite_cell_keeps_to_its_footprint(value, case, "numba", CPU)
+def test_nonfinite_pixels(value, case, numba):
+    test_nonfinite.test_a_nonfinite_pixel_keeps_to_its_footprint(value, case, "numba", CPU)
 
 
 @pytest.mark.parametrize("changes", [{"batch": 0}, {"channels": (4, 0)}, {"size": (0, 4)}])
 def test_empty_tensors(changes, monkeypatch):
-    monkeypatch.setattr(select, "_LEAST_SAMPLES", 0)
+    monkeypatch.setattr(algorithms, "_FEWEST_CPU_SAMPLES", 0)
     test_results.test_empty_tensors(changes, CPU)
 
 
@@ -121,16 +120,17 @@ def test_any_number_of_threads_gives_the_same_bits(name, numba, monkeypatch):
 def test_large_calls_get_the_kernels(kernels_run):
     case = Case((16, 16), (16, 16))
     train(case, case.tensors())
-    assert kernels_run == ["forward_kernel", "weight_grad", "data_grad"]
+    assert kernels_run == ["forward_kernel", "weight_grad_kernel", "data_grad_kernel"]
 
 
 def test_small_calls_do_not_look_for_numba(kernels_run, monkeypatch):
-    monkeypatch.setattr(select, "has_numba", None)
+    monkeypatch.setattr(devices, "has_numba", None)
     train(SMALL, SMALL.tensors())
     assert not kernels_run
 
 
-def test_without_numba_torch_runs(kernels_run, without_kernels):
+def test_without_numba_torch_runs(kernels_run, monkeypatch):
+    monkeypatch.setattr(devices, "has_numba", lambda: False)
     case = Case((16, 16), (16, 16))
     case.check(case.tensors())
     assert not kernels_run
