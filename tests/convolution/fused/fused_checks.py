@@ -23,7 +23,7 @@ DEFINITIONS = {
 
 
 @dataclass(frozen=True)
-class Route:
+class FusedCase:
     """A layer that reaches one of an algorithm's ways to store its results."""
 
     algorithm: str
@@ -38,7 +38,8 @@ class Route:
         shapes = (self.layer.output if self.transposed else self.layer.input, self.layer.weight)
         return [arranged(random(shape, device, dtype), order) for shape in shapes]
 
-    def sums(self, x, w):
+    def exact(self, x, w):
+        """The bare convolution, in float64."""
         geometry = (x.double(), w.double(), self.layer.window, self.layer.groups)
         if self.transposed:
             return reference.input_grad(*geometry, self.layer.input)
@@ -58,7 +59,7 @@ class Route:
         window = self.layer.window
         axes = zip(self.shape[2:], window.before, window.after, window.span, strict=True)
         reach = [size + before + after - span for size, before, after, span in axes]
-        unread = [cells % stride for cells, stride in zip(reach, window.stride, strict=True)]
+        unread = [pixels % stride for pixels, stride in zip(reach, window.stride, strict=True)]
         return convolt.conv_transpose, self.layer.settings | {"output_padding": unread}
 
 
@@ -69,32 +70,34 @@ _DEPTHWISE = Layer((2, 16, 5, 16), (16, 1, 3, 3), padding=1, groups=16)
 _DEPTHWISE_UP = Layer((1, 8, 6, 10), (8, 1, 3, 3), stride=2, padding=1, groups=8)
 _THIN = Layer((1, 3, 5, 16), (16, 3, 3, 3), padding=1)
 _THIN_UP = Layer((1, 4, 6, 12), (16, 4, 4, 4), stride=2, padding=1)
-ROUTES = {
-    "gemm": Route("implicit_gemm", _DENSE),
-    "gemm-few-channels": Route("implicit_gemm", _THIN),
-    "gemm-groups-3d": Route("implicit_gemm", Layer((1, 48, 3, 3, 4), (40, 24, 2, 2, 2), groups=2)),
-    "gemm-stride": Route("implicit_gemm", _UP),
-    "gemm-phases": Route("implicit_gemm", _UP, True),
-    "gemm-merged": Route("implicit_gemm", Layer((1, 24, 32), (32, 24, 4), 2, 1), True),
-    "gemm-folded": Route("implicit_gemm", _FOLDED, True),
-    "pointwise": Route("pointwise", Layer((2, 32, 4, 8), (40, 32, 1, 1))),
-    "pointwise-up": Route("pointwise", Layer((1, 16, 4, 8), (32, 16, 2, 2), stride=2), True),
-    "depthwise": Route("depthwise", _DEPTHWISE),
-    "depthwise-multiplier": Route("depthwise", Layer((2, 3, 21), (6, 1, 4), groups=3)),
-    "depthwise-up": Route("depthwise", _DEPTHWISE_UP, True),
-    "strips": Route("strip_gemm", _THIN),
-    "strips-depthwise": Route("strip_gemm", Layer((1, 2, 9, 16), (2, 1, 3, 3), groups=2)),
-    "strips-up": Route("strip_gemm", _THIN_UP, True),
-    "banded": Route("banded", _THIN),
-    "banded-ragged": Route("banded", Layer((1, 2, 3, 37), (2, 1, 2, 5), groups=2)),
-    "banded-up": Route("banded", Layer((1, 4, 33), (16, 4, 5), stride=3), True),
-    "block-diagonal": Route("block_diagonal", Layer((1, 32, 5, 6), (32, 4, 3, 3), groups=8)),
-    "im2col": Route("im2col", _DEPTHWISE_UP),
-    "col2im": Route("col2im", _FOLDED, True),
-    "direct": Route("direct", _THIN),
-    "direct-up": Route("direct", _FOLDED, True),
-    "vendor": Route("vendor", _DENSE),
-    "vendor-up": Route("vendor", _FOLDED, True),
+CASES = {
+    "gemm": FusedCase("implicit_gemm", _DENSE),
+    "gemm-few-channels": FusedCase("implicit_gemm", _THIN),
+    "gemm-groups-3d": FusedCase(
+        "implicit_gemm", Layer((1, 48, 3, 3, 4), (40, 24, 2, 2, 2), groups=2)
+    ),
+    "gemm-stride": FusedCase("implicit_gemm", _UP),
+    "gemm-phases": FusedCase("implicit_gemm", _UP, True),
+    "gemm-merged": FusedCase("implicit_gemm", Layer((1, 24, 32), (32, 24, 4), 2, 1), True),
+    "gemm-folded": FusedCase("implicit_gemm", _FOLDED, True),
+    "pointwise": FusedCase("pointwise", Layer((2, 32, 4, 8), (40, 32, 1, 1))),
+    "pointwise-up": FusedCase("pointwise", Layer((1, 16, 4, 8), (32, 16, 2, 2), stride=2), True),
+    "depthwise": FusedCase("depthwise", _DEPTHWISE),
+    "depthwise-multiplier": FusedCase("depthwise", Layer((2, 3, 21), (6, 1, 4), groups=3)),
+    "depthwise-up": FusedCase("depthwise", _DEPTHWISE_UP, True),
+    "strips": FusedCase("strip_gemm", _THIN),
+    "strips-depthwise": FusedCase("strip_gemm", Layer((1, 2, 9, 16), (2, 1, 3, 3), groups=2)),
+    "strips-up": FusedCase("strip_gemm", _THIN_UP, True),
+    "banded": FusedCase("banded", _THIN),
+    "banded-ragged": FusedCase("banded", Layer((1, 2, 3, 37), (2, 1, 2, 5), groups=2)),
+    "banded-up": FusedCase("banded", Layer((1, 4, 33), (16, 4, 5), stride=3), True),
+    "block-diagonal": FusedCase("block_diagonal", Layer((1, 32, 5, 6), (32, 4, 3, 3), groups=8)),
+    "im2col": FusedCase("im2col", _DEPTHWISE_UP),
+    "col2im": FusedCase("col2im", _FOLDED, True),
+    "direct": FusedCase("direct", _THIN),
+    "direct-up": FusedCase("direct", _FOLDED, True),
+    "vendor": FusedCase("vendor", _DENSE),
+    "vendor-up": FusedCase("vendor", _FOLDED, True),
 }
 
 
@@ -111,10 +114,10 @@ def arranged(tensor, order):
     return channels_last(tensor) if order == "last" else tensor
 
 
-def defined(sums, bias=None, scale=None, residual=None, activation=None):
+def defined(acc, bias=None, scale=None, residual=None, activation=None):
     def by_channel(values):
-        return torch.as_tensor(values).to(sums).view(-1, *[1] * (sums.dim() - 2))
+        return torch.as_tensor(values).to(acc).view(-1, *[1] * (acc.dim() - 2))
 
-    sums = sums if scale is None else sums * by_channel(scale)
-    sums = sums if bias is None else sums + by_channel(bias)
-    return DEFINITIONS[activation](sums if residual is None else sums + residual.double())
+    acc = acc if scale is None else acc * by_channel(scale)
+    acc = acc if bias is None else acc + by_channel(bias)
+    return DEFINITIONS[activation](acc if residual is None else acc + residual.double())

@@ -33,11 +33,8 @@ def test_eight_bits_run_on_their_own_tensor_cores(dtype, gpu, compiled):
     problem = replace(DENSE, dtype=dtype).problem(Pass.FORWARD, gpu)
     output = replace(problem.output, dtype=torch.bfloat16)
     scale = Operand((128,), (1,), dtype=torch.float32)
-    [build] = builds(
-        with_epilogue(
-            replace(problem, output=output), scale=scale, residual=output, activation="gelu"
-        )
-    )
+    terms = {"scale": scale, "residual": output, "activation": "gelu"}
+    [build] = builds(with_epilogue(replace(problem, output=output), **terms))
     shared_bytes, ptx = compiled(build)
     assert shared_bytes <= gpu.shared_bytes
     assert any(instruction in ptx for instruction in INSTRUCTIONS[dtype])

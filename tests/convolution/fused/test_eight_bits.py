@@ -9,29 +9,29 @@ from convolt.convolution.select import ALGORITHMS
 from convolt.core.devices import check_precision
 from convolt.core.dtypes import LARGEST
 from convolution.api.checks import Layer, assert_matches, channels_last, raises
-from convolution.fused.fused_checks import FP8, ROUTES, Route, arranged, defined, random
+from convolution.fused.fused_checks import CASES, FP8, FusedCase, arranged, defined, random
 
-EIGHT_BIT_ROUTES = [name for name in ROUTES if not name.startswith("strips")]
+EIGHT_BIT_CASES = [name for name in CASES if not name.startswith("strips")]
 ONE_OF_EACH_KERNEL = ["gemm", "gemm-folded", "depthwise", "direct", "vendor"]
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
-@pytest.mark.parametrize("name", EIGHT_BIT_ROUTES)
+@pytest.mark.parametrize("name", EIGHT_BIT_CASES)
 def test_int8_sums_are_exact(name, order, device):
-    route = ROUTES[name]
-    x, w = route.operands(device, torch.int8, order)
-    result = route.run(x, w)
+    case = CASES[name]
+    x, w = case.operands(device, torch.int8, order)
+    result = case.run(x, w)
     assert result.dtype is torch.int32
-    assert torch.equal(result.double(), route.sums(x, w))
+    assert torch.equal(result.double(), case.exact(x, w))
 
 
-@pytest.mark.parametrize("name", EIGHT_BIT_ROUTES)
+@pytest.mark.parametrize("name", EIGHT_BIT_CASES)
 def test_fp8_with_scales(name, device):
-    route = ROUTES[name]
-    x, w = route.operands(device, FP8, ["last", "first"][len(name) % 2])
-    bias, scale = torch.randn(2, route.shape[1], device=device)
-    result = route.run(x, w, bias, scale=scale, out_dtype=torch.float16)
-    assert_matches(result, defined(route.sums(x, w), bias, scale))
+    case = CASES[name]
+    x, w = case.operands(device, FP8, ["last", "first"][len(name) % 2])
+    bias, scale = torch.randn(2, case.shape[1], device=device)
+    result = case.run(x, w, bias, scale=scale, out_dtype=torch.float16)
+    assert_matches(result, defined(case.exact(x, w), bias, scale))
 
 
 @pytest.mark.parametrize("algorithm", ["implicit_gemm", "direct", "vendor"])
@@ -40,7 +40,7 @@ def test_largest_sum_that_fits(algorithm, device):
     channels = 131071 if device.type == "cuda" or algorithm == "vendor" else 1101
     x = torch.full((1, channels, 1), -128, dtype=torch.int8, device=device)
     x[0, 0] = 127
-    result = Route(algorithm, Layer(x.shape, x.shape)).run(x, x)
+    result = FusedCase(algorithm, Layer(x.shape, x.shape)).run(x, x)
     assert result.item() == (channels - 1) * 128**2 + 127**2
 
 
@@ -55,43 +55,43 @@ def test_sum_that_could_overflow_is_refused(device):
 
 def test_ndhwc(device):
     layer = Layer((2, 32, 4, 5, 6), (16, 16, 3, 3, 3), padding=1, groups=2)
-    route = Route(None, layer)
-    x, w = route.operands(device, torch.int8, "last")
+    case = FusedCase(None, layer)
+    x, w = case.operands(device, torch.int8, "last")
     result = convolt.conv(x.movedim(1, -1), w.movedim(1, -1), layout="NDHWC", **layer.settings)
     assert result.is_contiguous()
-    assert torch.equal(result.double(), route.sums(x, w).movedim(1, -1))
+    assert torch.equal(result.double(), case.exact(x, w).movedim(1, -1))
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KERNEL)
 def test_integer_terms_stay_exact_and_saturate(name, device):
-    route = ROUTES[name]
-    x, w = route.operands(device, torch.int8, "last")
-    bias = torch.randint(2**30, 2**31, route.shape[1:2], device=device, dtype=torch.int32)
+    case = CASES[name]
+    x, w = case.operands(device, torch.int8, "last")
+    bias = torch.randint(2**30, 2**31, case.shape[1:2], device=device, dtype=torch.int32)
     bias[0], bias[1] = 2**31 - 1, -5
-    terms = {"residual": random(route.shape, device, torch.int8), "activation": "relu"}
-    result = route.run(x, w, bias, **terms)
+    terms = {"residual": random(case.shape, device, torch.int8), "activation": "relu"}
+    result = case.run(x, w, bias, **terms)
     assert result.dtype is torch.int32
     assert torch.equal(
-        result.double(), defined(route.sums(x, w), bias, **terms).clamp(max=2**31 - 1)
+        result.double(), defined(case.exact(x, w), bias, **terms).clamp(max=2**31 - 1)
     )
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("name", ONE_OF_EACH_KERNEL)
 def test_back_to_int8_rounds_ties_to_even_and_saturates(name, order, device):
-    route = ROUTES[name]
-    x, w = route.operands(device, torch.int8, order)
+    case = CASES[name]
+    x, w = case.operands(device, torch.int8, order)
     w = w // 32
-    expected = (route.sums(x, w) / 4).round().clamp(-128, 127)
-    assert torch.equal(route.run(x, w, scale=0.25, out_dtype=torch.int8).double(), expected)
+    expected = (case.exact(x, w) / 4).round().clamp(-128, 127)
+    assert torch.equal(case.run(x, w, scale=0.25, out_dtype=torch.int8).double(), expected)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KERNEL)
 def test_fp8_result_saturates(name, device):
-    route = ROUTES[name]
-    x, w = route.operands(device, FP8, "last")
-    expected = (route.sums(x, w) * 100).clamp(-448, 448)
-    result = route.run(x, w, scale=100.0, out_dtype=FP8)
+    case = CASES[name]
+    x, w = case.operands(device, FP8, "last")
+    expected = (case.exact(x, w) * 100).clamp(-448, 448)
+    result = case.run(x, w, scale=100.0, out_dtype=FP8)
     torch.testing.assert_close(result.double(), expected, rtol=0.07, atol=2.0)
 
 
@@ -119,10 +119,10 @@ def test_gpu_without_fp8_says_so(monkeypatch):
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("dtype", LARGEST, ids=str)
 def test_every_tiling_at_full_size(dtype, order, device):
-    route = Route(None, Layer((4, 256, 64, 128), (256, 256, 3, 3), padding=1))
-    x, w = route.operands(device, dtype, order)
+    case = FusedCase(None, Layer((4, 256, 64, 128), (256, 256, 3, 3), padding=1))
+    x, w = case.operands(device, dtype, order)
     problem = convolt.plan(convolt.conv, x, w, padding=1).plan.problem
-    algorithm, expected = ALGORITHMS["implicit_gemm"], route.sums(x, w)
+    algorithm, expected = ALGORITHMS["implicit_gemm"], case.exact(x, w)
     for config in algorithm.configs(problem):
         result = algorithm.prepare(problem, config).run(x, w, None, None, None)
         if dtype is torch.int8:
@@ -153,10 +153,10 @@ def test_each_output_channel_of_a_weight_has_its_own_step(dtype, order, device):
     weight[3, 299, 2, 2] = torch.inf
     levels, steps = quantized(weight, None, None, dtype)
     assert levels.dtype is dtype and levels.stride() == channels_last(weight).stride()
-    peaks = weight[:2].float().abs().amax((1, 2, 3))
-    torch.testing.assert_close(steps[:2], peaks / LARGEST[dtype])
+    amax = weight[:2].float().abs().amax((1, 2, 3))
+    torch.testing.assert_close(steps[:2], amax / LARGEST[dtype])
     restored = levels.float() * steps.view(-1, 1, 1, 1)
-    error = (restored - weight)[:2].abs().amax((1, 2, 3)) / peaks
+    error = (restored - weight)[:2].abs().amax((1, 2, 3)) / amax
     assert (error <= (0.501 / 127 if dtype is torch.int8 else 2**-4)).all()
     assert (restored[2] == 0).all() and restored[3].isnan().all()
 

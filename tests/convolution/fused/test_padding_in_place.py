@@ -1,4 +1,4 @@
-"""Padding that repeats cells, and a stream's history."""
+"""Padding that repeats pixels, and a stream's history."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from convolt.core.geometry import PADDING_MODES
 from convolt.core.plans import forget_plans
 from convolt.runtime.recorder import Recorder
 from convolution.api.checks import DISTINCT, Layer, applies, assert_matches, raises
-from convolution.fused.fused_checks import Route, arranged, defined, random
+from convolution.fused.fused_checks import FusedCase, arranged, defined, random
 
 CAUSAL = ((2, 0), (1, 1), (1, 1))
 VIDEO = Layer((1, 32, 3, 4, 64), (32, 32, 3, 3, 3), padding=CAUSAL)
@@ -46,7 +46,7 @@ def copied(monkeypatch):
 
 def check_stream(algorithm, layer, frames, order, device):
     """With a history of so many frames."""
-    x, w = Route(algorithm, layer).operands(device, torch.float16, order)
+    x, w = FusedCase(algorithm, layer).operands(device, torch.float16, order)
     history = arranged(random((*x.shape[:2], frames, *x.shape[3:]), device, x.dtype), order)
     (before, after), *others = layer.padding
     joined = torch.cat([history, x], 2)
@@ -55,7 +55,7 @@ def check_stream(algorithm, layer, frames, order, device):
     keywords = {"padding_mode": layer.padding_mode, "channels_last": order == "last"}
     with convolt.options(algorithm=algorithm):
         result = layer_conv(x, w, None, *settings, history=history, **keywords)
-    assert_matches(result, Route(None, whole).sums(joined, w), algorithm)
+    assert_matches(result, FusedCase(None, whole).exact(joined, w), algorithm)
     return x
 
 
@@ -63,7 +63,7 @@ def check_stream(algorithm, layer, frames, order, device):
 @pytest.mark.parametrize("name", STREAMS)
 def test_history_in_every_algorithm(name, order, device):
     layer = STREAMS[name]
-    x, w = Route(None, layer).operands(device, torch.float16, order)
+    x, w = FusedCase(None, layer).operands(device, torch.float16, order)
     is_slow = device.type == "cpu" and w[0].numel() > 100  # to interpret term by term
     skipped = {"im2col", "direct"} if is_slow else {"im2col"}
     for algorithm in DISTINCT:
@@ -89,10 +89,10 @@ def test_depthwise_reads_history_in_place(name, copied, device):
 @pytest.mark.parametrize("mode", PADDING_MODES[1:])
 def test_edges_get_the_epilogue_too(mode, stride, copied, device):
     layer = Layer((2, 32, 3, 128), (32, 32, 5, 3), (1, stride), ((4, 3), 1), padding_mode=mode)
-    route = Route("implicit_gemm", layer)
-    x, w = route.operands(device, torch.float16, "last")
-    terms = {"residual": random(route.shape, device, x.dtype) * 9, "activation": "relu"}
-    assert_matches(route.run(x, w, **terms), defined(route.sums(x, w), **terms))
+    case = FusedCase("implicit_gemm", layer)
+    x, w = case.operands(device, torch.float16, "last")
+    terms = {"residual": random(case.shape, device, x.dtype) * 9, "activation": "relu"}
+    assert_matches(case.run(x, w, **terms), defined(case.exact(x, w), **terms))
     assert 0 < copied() < x.nbytes // 3
 
 
@@ -100,9 +100,9 @@ def test_edges_get_the_epilogue_too(mode, stride, copied, device):
 def test_depthwise_follows_borders_without_a_copy(mode, copied, device):
     layer = Layer((2, 8, 5, 9), (8, 1, 3, 4), padding=((6, 1), (1, 11)), groups=8)
     layer = replace(layer, padding_mode=mode)
-    route = Route("depthwise", layer)
-    x, w = route.operands(device, torch.float16, "last")
-    assert_matches(route.run(x, w), route.sums(x, w))
+    case = FusedCase("depthwise", layer)
+    x, w = case.operands(device, torch.float16, "last")
+    assert_matches(case.run(x, w), case.exact(x, w))
     assert copied() <= w.nbytes
 
 

@@ -76,9 +76,8 @@ class Case:
     def operand(self, shape):
         dense = Operand.dense(shape, self.dtype, self.order == "last" and len(shape) > 1)
         if self.order == "gaps":
-            return replace(
-                dense, strides=tuple(2 * stride for stride in dense.strides), aligned=False
-            )
+            strides = tuple(2 * stride for stride in dense.strides)
+            return replace(dense, strides=strides, aligned=False)
         return dense
 
 
@@ -116,16 +115,16 @@ def check(name, problem, configs=None):
     want = expected(problem, first, second, bias)
     tolerance = TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]
     for config in configs or algorithm.configs(problem)[:1]:
-        out, sums = Guarded(problem.result, device), None
+        out, bias_grad = Guarded(problem.result, device), None
         if problem.bias and problem.computes is Pass.WEIGHT_GRAD:
-            sums = Guarded(problem.bias, device)
-            bias = sums.tensor
+            bias_grad = Guarded(problem.bias, device)
+            bias = bias_grad.tensor
         algorithm.prepare(problem, config).run(first, second, out.tensor, None, bias)
         assert_filled(out, want, tolerance * want.abs().max().item(), config)
-        if sums:
+        if bias_grad:
             terms = second.double().transpose(0, 1).flatten(1)
             scale = max(terms.norm(dim=1).max().item(), terms.sum(1).abs().max().item())
-            assert_filled(sums, terms.sum(1), TOLERANCE[dtype] * scale, config)
+            assert_filled(bias_grad, terms.sum(1), TOLERANCE[dtype] * scale, config)
 
 
 def assert_filled(out, want, tolerance, config):

@@ -30,7 +30,7 @@ LAYERS = {
     "tf32": ("pointwise", replace(DENSE, kernel=1, before=0, dtype=torch.float32, tf32=True)),
     "float64": ("implicit_gemm", Case((64,), dtype=torch.float64)),
     "depthwise": ("depthwise", Case((56, 56), (1, 1), before=1, groups=96)),
-    "depthwise-planar": ("depthwise", Case((1000,), (1, 1), 4, before=3, groups=96, order="first")),
+    "depthwise-first": ("depthwise", Case((1000,), (1, 1), 4, before=3, groups=96, order="first")),
     "strips": ("strip_gemm", STEM),
     "banded": ("banded", Case((56, 56), (1, 1), 31, before=15, groups=8, order="first")),
     "direct": ("direct", Case((9, 9), before=2, mode="reflect", order="first")),

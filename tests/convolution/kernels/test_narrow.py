@@ -9,7 +9,6 @@ import convolt
 from convolt.convolution.layer import LayerViews
 from convolt.convolution.problem import Pass
 from convolt.convolution.rewrites import bands
-from convolt.convolution.rewrites.bands import slabs
 from convolt.convolution.select import ALGORITHMS
 from convolution.kernels.kernel_cases import Case, check, problem_on
 
@@ -47,7 +46,7 @@ def test_banded(name, order, computes, device):
 @pytest.mark.parametrize("name", ["stem", "padding-past-the-window"])
 def test_each_length_of_block(name, computes, device):
     problem = problem_on(BANDED[name], computes, device)
-    lengths = {config.cells: config for config in ALGORITHMS["banded"].configs(problem)[::-1]}
+    lengths = {config.width: config for config in ALGORITHMS["banded"].configs(problem)[::-1]}
     assert len(lengths) > 1
     check("banded", problem, lengths.values())
 
@@ -69,22 +68,22 @@ def test_slabs_share_their_scratch(case, computes, order, device, monkeypatch):
     config = banded.configs(problem)[0]
     whole = banded.prepare(problem, config)
     monkeypatch.setattr(bands, "_MOST_WHOLE_BYTES", 0)
-    assert len(slabs(LayerViews.of(problem))) == 4
+    assert len(bands.slabs(LayerViews.of(problem))) == 4
     assert banded.prepare(problem, config).workspace_bytes <= whole.workspace_bytes
     check("banded", problem, [config])
 
 
-def test_an_annex_keeps_its_taps_in_a_slab_that_is_mostly_padding(device, monkeypatch):
+def test_extra_columns_keep_their_taps_in_a_slab_that_is_mostly_padding(device, monkeypatch):
     case = Case((1056, 16), (32, 16), (2, 1), dilation=(32, 1), before=(32, 0), after=0, batch=1)
     problem = problem_on(case, Pass.FORWARD, device)
     configs = ALGORITHMS["banded"].configs(problem)
     monkeypatch.setattr(bands, "_MOST_WHOLE_BYTES", 0)
-    check("banded", problem, [next(c for c in configs if c.tiling.annex_pixels and c.cells == 1)])
+    check("banded", problem, [next(c for c in configs if c.gemm.extra_n and c.width == 1)])
 
 
 def test_no_slab_is_left_without_windows(device):
     case = Case((4, 4, 6), (16, 16), (1, 3, 3), before=(0, 1, 1), after=(-1, 1, 1), batch=1)
-    assert len(slabs(LayerViews.of(problem_on(case, Pass.INPUT_GRAD, device)))) == 1
+    assert len(bands.slabs(LayerViews.of(problem_on(case, Pass.INPUT_GRAD, device)))) == 1
 
 
 @passes
@@ -96,9 +95,8 @@ def test_banded_without_tma(computes, device):
 @orders
 @pytest.mark.parametrize("name", BLOCK_DIAGONAL)
 def test_block_diagonal(name, order, computes, device):
-    check(
-        "block_diagonal", problem_on(replace(BLOCK_DIAGONAL[name], order=order), computes, device)
-    )
+    problem = problem_on(replace(BLOCK_DIAGONAL[name], order=order), computes, device)
+    check("block_diagonal", problem)
 
 
 @pytest.mark.parametrize("algorithm", ["banded", "block_diagonal"])

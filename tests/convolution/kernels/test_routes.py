@@ -1,4 +1,4 @@
-"""Each way through the kernels: loaders, staging, interleaving, splits and borders."""
+"""Each way through the kernels: loaders, staging, interleaving, split-K and borders."""
 
 from dataclasses import replace
 
@@ -106,7 +106,7 @@ def test_dtype(dtype, tf32, name, computes, device):
 )
 def test_each_way_to_interleave_phases(name, order, device):
     problem = problem_on(replace(CASES[name], order=order), Pass.INPUT_GRAD, device)
-    ways = {tiles.interleave: tiles for tiles in ALGORITHMS["implicit_gemm"].configs(problem)[::-1]}
+    ways = {each.interleave: each for each in ALGORITHMS["implicit_gemm"].configs(problem)[::-1]}
     assert len(ways) > 1
     check("implicit_gemm", problem, ways.values())
 
@@ -115,8 +115,8 @@ def test_each_way_to_interleave_phases(name, order, device):
 def test_weight_gradient_with_any_number_of_splits(order, device):
     case = Case((20, 24), before=1, order=order)
     problem = problem_on(case, Pass.WEIGHT_GRAD, device)
-    panels = ALGORITHMS["implicit_gemm"].configs(problem)[0]
-    check("implicit_gemm", problem, [replace(panels, splits=splits) for splits in (1, 2, 11)])
+    config = ALGORITHMS["implicit_gemm"].configs(problem)[0]
+    check("implicit_gemm", problem, [replace(config, split_k=split_k) for split_k in (1, 2, 11)])
 
 
 @orders
@@ -141,6 +141,6 @@ def test_a_slice_of_the_channels_keeps_its_neighbours(channels, device):
     wide = Operand.dense((2, 128, *problem.output.shape[2:]), problem.dtype, True)
     problem = replace(problem, output=replace(wide, shape=problem.output.shape))
     configs = ALGORITHMS["implicit_gemm"].configs(problem)
-    stored_by_tma = [tiles for tiles in configs if tiles.tma_store]
+    stored_by_tma = [config for config in configs if config.tma_store]
     assert bool(stored_by_tma) == (channels % 8 == 0)
     check("implicit_gemm", problem, (stored_by_tma or configs)[:1])

@@ -16,8 +16,9 @@ GEMM = ALGORITHMS["implicit_gemm"]
 
 
 def distinct_kernels(configs):
-    """A weight gradient's splits are an argument of one kernel."""
-    return {replace(c, splits=1) if hasattr(c, "splits") else c: c for c in configs[::-1]}.values()
+    """A weight gradient's split-K is an argument of one kernel."""
+    kernels = {replace(c, split_k=1) if hasattr(c, "split_k") else c: c for c in configs[::-1]}
+    return kernels.values()
 
 
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
@@ -28,13 +29,13 @@ def test_each_tiling_on_a_small_layer(computes, device):
 
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("computes", [Pass.FORWARD, Pass.INPUT_GRAD], ids=lambda c: c.value)
-def test_annexes_cover_what_their_tiles_leave(computes, order, device):
-    """The last annex of rows overhangs the channels, and some annexes of pixels have no box."""
+def test_extra_accumulators_cover_what_their_tiles_leave(computes, order, device):
+    """The last extra rows overhang the channels, and some extra columns have no box."""
     channels = (16, 328) if computes is Pass.FORWARD else (328, 16)
     case = Case((7, 32), channels, kernel=(1, 2), before=(0, 1), after=0, batch=3, order=order)
     problem = problem_on(case, computes, device)
-    configs = [c for c in GEMM.configs(problem) if c.annex_rows or c.annex_pixels]
-    assert any(c.annex_rows for c in configs) and any(c.annex_pixels for c in configs)
+    configs = [c for c in GEMM.configs(problem) if c.extra_m or c.extra_n]
+    assert any(c.extra_m for c in configs) and any(c.extra_n for c in configs)
     check(GEMM.name, problem, configs)
 
 
@@ -49,9 +50,8 @@ def test_annexes_cover_what_their_tiles_leave(computes, order, device):
 )
 def test_a_narrow_gradient_slides_over_the_input(window, order, device):
     problem = problem_on(Case((5, 8), (144, 64), order=order, **window), Pass.WEIGHT_GRAD, device)
-    assert (
-        with_wide_side_as_rows(Recorder(problem.device), LayerViews.of(problem)).out_channels == 144
-    )
+    swapped = with_wide_side_as_rows(Recorder(problem.device), LayerViews.of(problem))
+    assert swapped.out_channels == 144
     check(GEMM.name, problem, GEMM.configs(problem)[:2])
 
 

@@ -1,7 +1,14 @@
-"""Convolution as a matrix product whose patches are never written out."""
+"""Implicit GEMM: convolution as a matrix product whose patches are never written out.
+
+`forward` and `wgrad` each hold a kernel and its launcher. `product` states the GEMM that `forward`
+computes, `tiles` ranks its configs, `staging` makes operands readable, and `loads` and `stores`
+move tiles.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from convolt.convolution.layer import LayerViews, record_layer, why_no_kernels
@@ -9,6 +16,9 @@ from convolt.convolution.problem import ConvProblem, Pass
 from convolt.core.algorithm import Algorithm, Config, Program
 from convolt.core.views import LONGEST_AXIS
 from convolt.runtime.recorder import Recorder
+
+# A module with `candidates` and `lower`, and the layer to give it.
+Lowering = tuple[ModuleType, LayerViews]
 
 
 class ImplicitGemm(Algorithm[ConvProblem]):
@@ -32,19 +42,20 @@ class ImplicitGemm(Algorithm[ConvProblem]):
         return record_layer(problem, lambda recorder, layer: self.lower(recorder, layer, config))
 
     def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
-        """Each configuration, with its likely time in clocks."""
-        from convolt.convolution.gemm import forward, wgrad
-
-        if layer.computes is Pass.WEIGHT_GRAD:
-            layer = wgrad.with_wide_side_as_rows(recorder, layer)
-            return wgrad.candidates(recorder, layer)
-        return forward.candidates(recorder, layer)
+        """Each config, with its likely time in clocks."""
+        with self.lowering(recorder, layer) as (module, rewritten):
+            return dict(module.candidates(recorder, rewritten))
 
     def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
+        with self.lowering(recorder, layer) as (module, rewritten):
+            module.lower(recorder, rewritten, config)
+
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
+        """Where a subclass rewrites the layer. It may record copies before the block and after."""
         from convolt.convolution.gemm import forward, wgrad
 
         if layer.computes is Pass.WEIGHT_GRAD:
-            layer = wgrad.with_wide_side_as_rows(recorder, layer)
-            wgrad.lower(recorder, layer, config)
+            yield wgrad, wgrad.with_wide_side_as_rows(recorder, layer)
         else:
-            forward.lower(recorder, layer, config)
+            yield forward, layer

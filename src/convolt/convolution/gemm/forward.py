@@ -1,7 +1,7 @@
-"""Implicit GEMM for the forward pass and the input gradient."""
+"""Implicit GEMM for the forward pass and the input gradient: the kernel and its launches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -11,26 +11,11 @@ import triton
 import triton.language as tl
 
 from convolt.compat.triton import INT8_CAN_POSE_AS_FP8
-from convolt.convolution.gemm import staging
-from convolt.convolution.gemm.loads import (
-    Source,
-    Weights,
-    load_pixels,
-    load_weights,
-    source_arguments,
-    weight_arguments,
-)
+from convolt.convolution.gemm import loads, staging
+from convolt.convolution.gemm.loads import Source, Weights, load_pixels, load_weights
 from convolt.convolution.gemm.product import Product
-from convolt.convolution.gemm.staging import readable_output, readable_weights, reads_boxes_in_place
-from convolt.convolution.gemm.stores import (
-    Target,
-    fetch_pixels,
-    is_channels_first,
-    store_pixels,
-    target_argument,
-    target_descriptor,
-)
-from convolt.convolution.gemm.tiles import Interleave, Tiles, timed_tiles
+from convolt.convolution.gemm.stores import Target, is_channels_first, store_tile, target_descriptor
+from convolt.convolution.gemm.tiles import GemmConfig, Interleave, estimates
 from convolt.convolution.layer import LayerViews, channels_last_scratch
 from convolt.convolution.problem import Pass
 from convolt.convolution.repair import raise_unless_finite
@@ -55,14 +40,12 @@ from convolt.device.gpu.walks import (
     tap_ranges,
 )
 from convolt.pooling.gpu import spread
-from convolt.runtime.arguments import Const
+from convolt.runtime.arguments import Const, Descriptor
 from convolt.runtime.recorder import Recorder
 from convolt.sliding.gpu import Windowed
 
 _SMALL_BUFFER_BYTES = 2**22  # not worth further launches
 _LONGEST_SPREAD_ROW_BYTES = 256
-
-_Cut = Callable[[View], View]
 
 
 class Schedule(NamedTuple):
@@ -86,7 +69,7 @@ def conv_gemm(
     activations: "tl.tensor | tl.tensor_descriptor",
     filters: "tl.tensor | tl.tensor_descriptor",
     history: "tl.tensor_descriptor",
-    annex_operand: "tl.tensor_descriptor",  # the filters or the activations, in the annex's blocks
+    extra_operand: "tl.tensor_descriptor",  # the filters or the activations, in the extra's tiles
     bias: tl.tensor,
     scale: tl.tensor,
     residual: "tl.tensor | tl.tensor_descriptor",
@@ -96,73 +79,73 @@ def conv_gemm(
     weights: Weights,
     epilogue: KernelEpilogue,
     target: Target,
-    residual_cells: Target,
+    residual_target: Target,
     walk: "tuple[WalkAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
     schedule: Schedule,
-    ROWS: tl.constexpr,
-    PIXELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ANNEX_ROWS: tl.constexpr,  # at most one of these two is not zero
-    ANNEX_PIXELS: tl.constexpr,
-    MERGED: tl.constexpr,  # cells of the last axis that each channel has a row for
+    BLOCK_M: tl.constexpr,  # rows: the result's channels, WIDTH rows for each
+    BLOCK_N: tl.constexpr,  # columns: the result's pixels, in one box
+    BLOCK_K: tl.constexpr,  # channels that one step sums
+    EXTRA_M: tl.constexpr,  # rows of a second accumulator tile, or else 0
+    EXTRA_N: tl.constexpr,  # its columns, where it has no EXTRA_M
+    WIDTH: tl.constexpr,  # pixels of the last axis that each channel has a row for
     PAIRED: tl.constexpr,  # whether a tile takes two neighbouring phases of the last axis
-    PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a program's tiles
+    PERSISTENT: tl.constexpr,  # whether one pipeline runs through all of a CTA's tiles
     PARTS: tl.constexpr,  # of a tile, that pass through shared memory in turn on their way out
     PRECISION: tl.constexpr,
-    POSES_AS_FP8: tl.constexpr,  # see `runtime.int8_products`
+    POSES_AS_FP8: tl.constexpr,  # see `compat.int8_products`
     CHAINED: tl.constexpr,
 ) -> None:
-    """Compute tiles of ROWS channels by one box of PIXELS.
+    """Compute [BLOCK_M, BLOCK_N] tiles of the result, over each tap and block of channels.
 
-    Tiles: weights [ROWS, DEPTH] @ pixels [DEPTH, PIXELS], over each tap and block of channels.
+    Layout: activations and result (group, channel, batch, *size); filters (group, tap, m, k).
+    Tiles: weights [BLOCK_M, BLOCK_K] @ pixels [BLOCK_K, BLOCK_N]. Triton's tiles are powers of
+    two, so an extra, smaller accumulator can share one operand with the first. A tile can then
+    have 192 channels, or the size that fills a last wave.
     Fast because: no column buffer exists; TMA fetches each tap's box straight into shared memory
-    and fills in the padding; and with weights on the left, the sum is channels by pixels, which
-    either memory order stores in whole vectors. A strided input gradient keeps its vectors by
-    interleaving phases, MERGED or PAIRED, before it stores them.
-    Triton's blocks are powers of two. An annex is a second, smaller block of sums that shares one
-    operand with the first, so a tile can have 192 channels, or the size that fills a last wave.
+    and fills in the padding; and with weights on the left, the accumulator is channels by pixels,
+    which either memory order stores in whole vectors. A strided input gradient keeps its vectors
+    by interleaving phases, as WIDTH rows or PAIRED, before it stores them.
     """
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
     gathers: tl.constexpr = weights.loader == "gather"
-    wide: tl.constexpr = dot_accumulator_type(
-        filters.dtype.element_ty if gathers else filters.dtype
-    )
-    members: tl.constexpr = 2 if PAIRED else 1
-    jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * members
-    partner = tl.zeros((ROWS, PIXELS), element if residual is None else wide)
+    operand_type: tl.constexpr = filters.dtype.element_ty if gathers else filters.dtype
+    acc_type: tl.constexpr = dot_accumulator_type(operand_type)
+    tile_phases: tl.constexpr = 2 if PAIRED else 1
+    jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * tile_phases
+    partner = tl.zeros((BLOCK_M, BLOCK_N), element if residual is None else acc_type)
     if alarm is not None:
         admit_next(CHAINED)
-        checksums = tl.zeros((ROWS // 2,), wide)
+        checksums = tl.zeros((BLOCK_M // 2,), acc_type)
     for job in tl.range(jobs, flatten=PERSISTENT):
-        tile = tl.program_id(0) + job // members * tl.num_programs(0)
+        tile = tl.program_id(0) + job // tile_phases * tl.num_programs(0)
         tile = tl.where(schedule.backwards == 1, schedule.tiles - 1 - tile, tile)
         rest, row_block = divide(tile, schedule.row_blocks)
         group, box = divide(rest // schedule.phases, schedule.boxes)
         if not schedule.has_groups:
             group = 0
-        row = row_block * (ROWS + ANNEX_ROWS)
+        row = row_block * (BLOCK_M + EXTRA_M)
         origin = box_origin(box, boxes)
-        first_phase = rest % schedule.phases * members
-        phase = split_phase(first_phase + job % members, walk)
+        first_phase = rest % schedule.phases * tile_phases
+        phase = split_phase(first_phase + job % tile_phases, walk)
 
         ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
         steps = taps * schedule.depth.value
         if source.loader == "flat":
-            steps = tl.cdiv(steps, DEPTH)
+            steps = tl.cdiv(steps, BLOCK_K)
         if PERSISTENT:
             tl.assume(steps > 0)
-        total = tl.zeros((ROWS, PIXELS), wide)
-        if ANNEX_ROWS:
-            annex = tl.zeros((ANNEX_ROWS, PIXELS), wide)
-            annex_row, annex_origin = row + ROWS, origin
-        elif ANNEX_PIXELS:
-            annex = tl.zeros((ROWS, ANNEX_PIXELS), wide)
-            annex_row, annex_origin = row, _annex_origin(box, boxes, schedule, PIXELS, ANNEX_PIXELS)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), acc_type)
+        if EXTRA_M:
+            extra = tl.zeros((EXTRA_M, BLOCK_N), acc_type)
+            extra_row, extra_origin = row + BLOCK_M, origin
+        elif EXTRA_N:
+            extra = tl.zeros((BLOCK_M, EXTRA_N), acc_type)
+            extra_row, extra_origin = row, _extra_origin(box, boxes, schedule, BLOCK_N, EXTRA_N)
         block = 0
         for step in range(steps):
             if source.loader == "flat":
-                index, depth = divide(step * DEPTH + tl.arange(0, DEPTH), schedule.depth)
+                index, depth = divide(step * BLOCK_K + tl.arange(0, BLOCK_K), schedule.depth)
                 depth = tl.where(index < taps, depth, schedule.depth.value)
                 tap = nth_tap(index, ranges, phase, walk)[0]
                 shifts = nth_tap(index[:, None], ranges, phase, walk)[1]
@@ -170,53 +153,53 @@ def conv_gemm(
             else:
                 # Taps change fastest, so that a box's channels are reread while still cached.
                 tap, shifts = locate_tap(counters, ranges, phase, walk)
-                depth = block * DEPTH
+                depth = block * BLOCK_K
                 channel = depth
                 counters, wrapped = next_tap(counters, ranges, walk)
                 block += wrapped
-            left = load_weights(filters, weights, group, tap, row, depth, ROWS, DEPTH)
+            left = load_weights(filters, weights, group, tap, row, depth, BLOCK_M, BLOCK_K)
             right = load_pixels(
-                activations, source, walk, boxes, origin, shifts, group, channel, DEPTH, PIXELS,
+                activations, source, walk, boxes, origin, shifts, group, channel, BLOCK_K, BLOCK_N,
                 history,
             )  # fmt: skip
-            total = tl.dot(left, right, total, PRECISION, out_dtype=total.dtype)
-            if ANNEX_ROWS:
+            acc = tl.dot(left, right, acc, PRECISION, out_dtype=acc.dtype)
+            if EXTRA_M:
                 lower = load_weights(
-                    annex_operand, weights, group, tap, annex_row, depth, ANNEX_ROWS, DEPTH
+                    extra_operand, weights, group, tap, extra_row, depth, EXTRA_M, BLOCK_K
                 )
-                annex = tl.dot(lower, right, annex, PRECISION, out_dtype=annex.dtype)
-            elif ANNEX_PIXELS:
+                extra = tl.dot(lower, right, extra, PRECISION, out_dtype=extra.dtype)
+            elif EXTRA_N:
                 further = load_pixels(
-                    annex_operand, source, walk, boxes, annex_origin, shifts, group, channel, DEPTH,
-                    ANNEX_PIXELS,
+                    extra_operand, source, walk, boxes, extra_origin, shifts, group, channel,
+                    BLOCK_K, EXTRA_N,
                 )  # fmt: skip
-                annex = tl.dot(left, further, annex, PRECISION, out_dtype=annex.dtype)
+                extra = tl.dot(left, further, extra, PRECISION, out_dtype=extra.dtype)
 
         if alarm is not None:
-            checksums += _checksums(total)
-            if ANNEX_PIXELS:
-                checksums += _checksums(annex)
-        blocks = ((total, row, origin),)
-        if annex_operand is not None:
-            blocks += ((annex, annex_row, annex_origin),)
+            checksums += _checksums(acc)
+            if EXTRA_N:
+                checksums += _checksums(extra)
+        blocks = ((acc, row, origin),)
+        if extra_operand is not None:
+            blocks += ((extra, extra_row, extra_origin),)
         for i in tl.static_range(len(blocks)):
-            cells, first_row, start = blocks[i]
+            values, first_row, start = blocks[i]
             if POSES_AS_FP8:
-                cells = cells.to(tl.int32, bitcast=True)
+                values = values.to(tl.int32, bitcast=True)
             if residual is None:  # rounded first, there is half as much to interleave
-                channels = ((first_row + tl.arange(0, cells.shape[0])) // MERGED)[:, None]
+                channels = ((first_row + tl.arange(0, values.shape[0])) // WIDTH)[:, None]
                 number, live = group * target.channels + channels, channels < target.channels
-                cells = apply_epilogue(cells, bias, scale, None, epilogue, number, live, element)
+                values = apply_epilogue(values, bias, scale, None, epilogue, number, live, element)
             if PAIRED:
-                cells, partner = tl.join(partner, cells).reshape(ROWS, 2 * PIXELS), cells
+                values, partner = tl.join(partner, values).reshape(BLOCK_M, 2 * BLOCK_N), values
                 phase = split_phase(first_phase, walk)
-            elif MERGED > 1:
-                cells = cells.reshape(cells.shape[0] // MERGED, MERGED, cells.shape[1])
-                cells = cells.permute(0, 2, 1).reshape(cells.shape[0], cells.shape[2] * MERGED)
-            if not PAIRED or job % members == 1:
-                _store_parts(
-                    result, bias, scale, residual, epilogue, target, residual_cells, boxes, start,
-                    phase, group, first_row // MERGED, cells, PARTS, MERGED * members, element,
+            elif WIDTH > 1:
+                values = values.reshape(values.shape[0] // WIDTH, WIDTH, values.shape[1])
+                values = values.permute(0, 2, 1).reshape(values.shape[0], values.shape[2] * WIDTH)
+            if not PAIRED or job % tile_phases == 1:
+                store_tile(
+                    result, bias, scale, residual, epilogue, target, residual_target, boxes, start,
+                    phase, group, first_row // WIDTH, values, PARTS, WIDTH * tile_phases, element,
                 )  # fmt: skip
     if alarm is not None:
         raise_unless_finite(alarm, checksums)
@@ -226,7 +209,7 @@ def conv_gemm(
 def _checksums(tile: tl.tensor) -> tl.tensor:
     """Non-finite if some accumulator is, for one instruction in every four of them.
 
-    A NaN or Inf in a pixel reaches all rows, so one of each lane's two will do; and a multiply-add
+    A NaN or Inf in a pixel reaches all rows, so one of each thread's two will do; and an FMA
     takes in two columns. One that overflows raises a false alarm, which costs only time.
     """
     upper, _ = tile.reshape(tile.shape[0] // 16, 2, 8, tile.shape[1]).permute(0, 2, 3, 1).split()
@@ -235,169 +218,122 @@ def _checksums(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _annex_origin(
+def _extra_origin(
     box: tl.tensor,
     boxes: "tuple[BoxAxis, ...]",
     schedule: Schedule,
-    PIXELS: tl.constexpr,
-    ANNEX_PIXELS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
 ) -> tl.tuple:
-    """The boxes that no tile has for its own are shared out. Any further annex lies outside."""
-    sharers: tl.constexpr = PIXELS // ANNEX_PIXELS
-    shared = schedule.boxes.value + box // sharers
-    origin = lane_pixels(box_origin(shared, boxes), box % sharers * ANNEX_PIXELS, boxes)
+    """The boxes that no tile has for its own are shared out. Any further one lies outside."""
+    per_box: tl.constexpr = BLOCK_N // EXTRA_N
+    shared = schedule.boxes.value + box // per_box
+    origin = lane_pixels(box_origin(shared, boxes), box % per_box * EXTRA_N, boxes)
     outside = boxes[0].box.radix.value << boxes[0].bits
     return (tl.where(shared < schedule.all_boxes, origin[0], outside),) + origin[1:]
 
 
-@triton.jit
-def _store_parts(
-    result: "tl.tensor | tl.tensor_descriptor",
-    bias: tl.tensor,
-    scale: tl.tensor,
-    residual: "tl.tensor | tl.tensor_descriptor",
-    epilogue: KernelEpilogue,
-    target: Target,
-    residual_cells: Target,
-    boxes: "tuple[BoxAxis, ...]",
-    origin: tl.tuple,
-    phase: tl.tuple,
-    group: tl.tensor,
-    channel: tl.tensor,
-    tile: tl.tensor,
-    PARTS: tl.constexpr,
-    CELLS: tl.constexpr,  # of a pixel
-    ELEMENT: tl.constexpr,
-) -> None:
-    """With a residual, the tile still holds bare sums, and each part is finished here."""
-    own = (channel + tl.arange(0, tile.shape[0]))[:, None]
-    number, live = group * target.channels + own, own < target.channels
-    parts = _in_parts(tile, PARTS)
-    for i in tl.static_range(PARTS):
-        start = lane_pixels(origin, i * tile.shape[1] // (PARTS * CELLS), boxes) if i else origin
-        part = parts[i]
-        if residual is not None:
-            added = fetch_pixels(
-                residual, residual_cells, boxes, start, phase, group, channel,
-                part.shape[0], part.shape[1], CELLS,
-            )  # fmt: skip
-            part = apply_epilogue(part, bias, scale, added, epilogue, number, live, ELEMENT)
-        store_pixels(result, target, boxes, start, phase, group, channel, part, CELLS)
-
-
-@triton.jit
-def _in_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """Runs of its columns. Each lane keeps its own registers."""
-    parts = (tile,)
-    for _ in tl.static_range(int(PARTS).bit_length() - 1):
-        halves = ()
-        for i in tl.static_range(len(parts)):
-            pair = parts[i].reshape(tile.shape[0], 2, parts[i].shape[1] // 2).permute(0, 2, 1)
-            low, high = pair.split()
-            halves += (low, high)
-        parts = halves
-    return parts
-
-
-def launch(recorder: Recorder, product: Product, tiles: Tiles, *, tf32: bool) -> None:
-    if tiles.interleave is Interleave.MERGED:
+def launch(recorder: Recorder, product: Product, config: GemmConfig) -> None:
+    """Record `conv_gemm`, after any copy that packs the weights."""
+    if config.interleave is Interleave.MERGED:
         product = product.merged()
-    paired = tiles.interleave is Interleave.PAIRED
-    boxes = product.boxes(tiles.pixels, product.cells + paired)
-    operands = _operands(recorder, product, tiles, boxes, tf32=tf32)
-    row_blocks, own_boxes = tiles.row_blocks(product), tiles.own_boxes(boxes)
-    phases = product.phases // (1 + paired)
-    count = tiles.count(product, boxes)
-    depth = product.source.shape[CHANNEL]
+    boxes = config.boxes(product)
+    operands = _operands(recorder, product, config, boxes)
+    tiles = config.count_tiles(product, boxes)
+    depth = product.depth if product.loader == "flat" else ceil_div(product.depth, config.block_k)
     schedule = Schedule(
-        count,
-        Divisor.of(row_blocks),
-        Const(phases),
-        Divisor.of(own_boxes),
+        tiles,
+        Divisor.of(config.row_blocks(product)),
+        Const(product.phases // config.tile_phases),
+        Divisor.of(config.own_boxes(boxes)),
         boxes.total,
         int(recorder.is_scratch(product.source)),
         Const(product.groups > 1),
-        Divisor.of(depth if product.loader == "flat" else ceil_div(depth, tiles.depth)),
+        Divisor.of(depth),
     )
-    capacity = tiles.resources.blocks_per_sm * recorder.device.sm_count
-    if count > capacity and not product.has_equal_tiles:
-        capacity = _prime_up_to(capacity)  # so that no program keeps drawing the longest tiles
-    # An annex has the taps of its tile's own box, so none may be skipped for that box alone.
-    trimmed = (None,) * len(product.walks) if tiles.annex_pixels else product.trimmed_sizes
+    capacity = config.resources.blocks_per_sm * recorder.device.sm_count
+    if tiles > capacity and not product.has_equal_tiles:
+        capacity = _prime_up_to(capacity)  # so that no CTA keeps drawing the longest tiles
+    # Extra columns have the taps of the tile's own box, so none may be skipped for that box alone.
+    trimmed = (None,) * len(product.walks) if config.extra_n else product.trimmed_sizes
     recorder.launch(
         conv_gemm,
-        min(count, capacity) if tiles.persistent else count,
-        tiles.resources,
+        min(tiles, capacity) if config.persistent else tiles,
+        config.resources,
         alarm=recorder.alarm and recorder.alarm.words,
         walk=tuple(map(Walk.axis, product.walks, trimmed)),
         boxes=boxes.axes(),
         schedule=schedule,
-        ROWS=tiles.rows,
-        PIXELS=tiles.pixels,
-        DEPTH=tiles.depth,
-        ANNEX_ROWS=tiles.annex_rows,
-        ANNEX_PIXELS=tiles.annex_pixels,
-        MERGED=product.cells,
-        PAIRED=paired,
-        PARTS=tiles.parts,
-        PERSISTENT=tiles.persistent,
-        PRECISION="tf32" if tf32 else "ieee",
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        EXTRA_M=config.extra_m,
+        EXTRA_N=config.extra_n,
+        WIDTH=product.width,
+        PAIRED=config.interleave is Interleave.PAIRED,
+        PARTS=config.store_parts,
+        PERSISTENT=config.persistent,
+        PRECISION="tf32" if product.tf32 else "ieee",
         **operands,
-        **_results(product, tiles, boxes, product.cells + paired),
+        **_results(product, config, boxes),
     )
 
 
 def _operands(
-    recorder: Recorder, product: Product, tiles: Tiles, boxes: Boxes, *, tf32: bool
+    recorder: Recorder, product: Product, config: GemmConfig, boxes: Boxes
 ) -> dict[str, Any]:
-    weight, weight_loader = readable_weights(recorder, product.weight, 2, product.loader)
-    source, past = product.source, product.history
-    is_plain = product.uses_tma and tiles.interleave is not Interleave.PAIRED
+    """The arguments for the main loop's loads."""
+    weight, weight_loader = staging.readable_weights(recorder, product.weight, product.loader)
+    source, history, tf32 = product.source, product.history, product.tf32
+    is_plain = product.uses_tma and config.interleave is not Interleave.PAIRED
     is_hopper = recorder.device.capability == 90 and not recorder.device.interpreted
     poses_as_fp8 = source.dtype is torch.int8 and is_plain and is_hopper and INT8_CAN_POSE_AS_FP8
     if poses_as_fp8:
         weight, source = replace(weight, dtype=FP8), replace(source, dtype=FP8)
-        past = past and replace(past, dtype=FP8)
-    filters, weights = weight_arguments(weight, weight_loader, tiles.rows, tiles.depth, tf32=tf32)
-    reading = (product.loader, product.walks, boxes, tiles.depth)
-    borders = {
-        index: ((past if past and mode == "zeros" else source).shape[BATCH + index], mode)
-        for index, mode in product.borders
-    }
-    activations, described = source_arguments(source, *reading, tf32=tf32, borders=borders)
-    annex = None
-    if tiles.annex_rows:
-        annex = weight_arguments(weight, weight_loader, tiles.annex_rows, tiles.depth, tf32=tf32)[0]
-    elif tiles.annex_pixels:
-        part = boxes.part(tiles.pixels // tiles.annex_pixels)
-        annex = source_arguments(source, *reading[:2], part, tiles.depth, tf32=tf32)[0]
+        history = history and replace(history, dtype=FP8)
+
+    def weights(block_m: int) -> View | Descriptor:
+        return loads.weights_operand(weight, weight_loader, block_m, config.block_k, tf32=tf32)
+
+    def pixels(view: View, boxes: Boxes) -> View | Descriptor:
+        walks = product.walks
+        return loads.pixels_operand(view, product.loader, walks, boxes, config.block_k, tf32=tf32)
+
+    described = Source.of(source, product.loader, product.walks, tf32=tf32)
+    for index, mode in product.borders:
+        size = (history if history and mode == "zeros" else source).shape[BATCH + index]
+        described = described.with_border(index, size, mode)
+    extra = None
+    if config.extra_m:
+        extra = weights(config.extra_m)
+    elif config.extra_n:
+        extra = pixels(source, boxes.part(config.block_n // config.extra_n))
     return {
-        "annex_operand": annex,
-        "activations": activations,
+        "activations": pixels(source, boxes),
+        "filters": weights(config.block_m),
+        "history": history and pixels(history, boxes),
+        "extra_operand": extra,
         "source": described,
-        "history": past and source_arguments(past, *reading, tf32=tf32)[0],
-        "filters": filters,
-        "weights": weights,
+        "weights": Weights.of(weight, weight_loader, tf32=tf32),
         "POSES_AS_FP8": poses_as_fp8,
     }
 
 
-def _results(product: Product, tiles: Tiles, boxes: Boxes, cells: int) -> dict[str, Any]:
-    """The arguments for what follows the sums. A residual comes by TMA if the result goes so."""
-    spreads = [walk.phases for walk in product.walks]
-    spreads[-1] *= product.cells
+def _results(product: Product, config: GemmConfig, boxes: Boxes) -> dict[str, Any]:
+    """The arguments for the epilogue. A residual comes by TMA if the result goes so."""
+    spreads, part = product.spreads, boxes.part(config.store_parts)
+    width = product.width * config.tile_phases
 
     def reached(view: View | None) -> tuple[Any, Any]:
         if view is None:
             return None, None
-        part = boxes.part(tiles.parts)
-        descriptor = target_descriptor(view, spreads, part, tiles.rows) if tiles.tma_store else None
-        where = target_argument(view, spreads, boxes, cells, product.skipped, tma=bool(descriptor))
-        return descriptor or view, where
+        if config.tma_store and (by_tma := target_descriptor(view, spreads, part, config.block_m)):
+            return by_tma, Target.by_tma(view, spreads)
+        return view, Target.by_pointers(view, spreads, boxes, width, product.skipped)
 
-    residual, arguments = product.epilogue.residual, epilogue_arguments(product.epilogue)
+    arguments = epilogue_arguments(product.epilogue)
     arguments["result"], arguments["target"] = reached(product.target)
-    arguments["residual"], arguments["residual_cells"] = reached(residual)
+    arguments["residual"], arguments["residual_target"] = reached(product.epilogue.residual)
     return arguments
 
 
@@ -405,38 +341,33 @@ def _prime_up_to(limit: int) -> int:
     return next(n for n in range(limit, 0, -1) if all(n % k for k in range(2, math.isqrt(n) + 1)))
 
 
-def candidates(recorder: Recorder, layer: LayerViews) -> dict[Tiles, float]:
-    if _folds(layer):
-        layer = next(_unfolded_pieces(recorder, layer))[0]
-    layer = _without_edges(recorder, layer) or _compact(recorder, layer) or layer
-    return dict(timed_tiles(Product.of(recorder, layer), recorder.device, tf32=layer.tf32))
+def candidates(recorder: Recorder, layer: LayerViews) -> dict[GemmConfig, float]:
+    return estimates(Product.of(recorder, next(_launched(recorder, layer))), recorder.device)
 
 
-def lower(recorder: Recorder, layer: LayerViews, tiles: Tiles) -> None:
-    if _folds(layer):
-        for piece, cut in _unfolded_pieces(recorder, layer):
-            launch(recorder, Product.of(recorder, piece), tiles, tf32=layer.tf32)
-            epilogue, channels = layer.epilogue.reshaped(cut), cut(channel_numbers(layer.input))
-            fold(recorder, piece.input, cut(layer.input), layer.borders, epilogue, channels)
-    elif inner := _without_edges(recorder, layer):
-        launch(recorder, Product.of(recorder, inner), tiles, tf32=layer.tf32)
-        lower_with_best_tiles(recorder, staging.edges(recorder, layer))
-    elif compact := _compact(recorder, layer):
-        launch(recorder, Product.of(recorder, compact), tiles, tf32=layer.tf32)
-        image, cells = (each.input.flatten(0, BATCH) for each in (layer, compact))
-        spread(recorder, Windowed(image, cells, layer.slides, divisor=1))
-    else:
-        launch(recorder, Product.of(recorder, layer), tiles, tf32=layer.tf32)
+def lower(recorder: Recorder, layer: LayerViews, config: GemmConfig) -> None:
+    for each in _launched(recorder, layer):
+        launch(recorder, Product.of(recorder, each), config)
 
 
-def lower_with_best_tiles(recorder: Recorder, layer: LayerViews) -> None:
+def lower_with_best_config(recorder: Recorder, layer: LayerViews) -> None:
     clocks = candidates(Recorder(recorder.device), layer)
     lower(recorder, layer, min(clocks, key=clocks.__getitem__))
 
 
-def _without_edges(recorder: Recorder, layer: LayerViews) -> LayerViews | None:
-    inner = staging.without_edges(layer) if layer.computes is Pass.FORWARD else None
-    return inner if inner and reads_boxes_in_place(recorder.device, inner.simplified()) else None
+def _launched(recorder: Recorder, layer: LayerViews) -> Iterator[LayerViews]:
+    """The layers that `conv_gemm` computes. After each, this records whatever has to follow it."""
+    if layer.computes is Pass.INPUT_GRAD and layer.borders:
+        yield from _folded_pieces(recorder, layer)
+    elif inner := staging.without_edges(recorder.device, layer):
+        yield inner
+        lower_with_best_config(recorder, staging.edges(recorder, layer))
+    elif compact := _compact(recorder, layer):
+        yield compact
+        image, windows = (each.input.flatten(0, BATCH) for each in (layer, compact))
+        spread(recorder, Windowed(image, windows, layer.slides, divisor=1))
+    else:
+        yield layer
 
 
 def _compact(recorder: Recorder, layer: LayerViews) -> LayerViews | None:
@@ -458,17 +389,12 @@ def _compact(recorder: Recorder, layer: LayerViews) -> LayerViews | None:
         return None
     batch, *size = (slide.output_size for slide in slides)
     # With channels outermost, all pixels make one axis, whose runs are aligned.
-    cells = recorder.scratch((*result.shape[:BATCH], batch, *size), result.dtype)
-    return replace(layer, input=cells, slides=tuple(Slide(n, n) for n in (batch, *size)))
+    dense = recorder.scratch((*result.shape[:BATCH], batch, *size), result.dtype)
+    return replace(layer, input=dense, slides=tuple(Slide(n, n) for n in (batch, *size)))
 
 
-def _folds(layer: LayerViews) -> bool:
-    """An input gradient whose padding repeats cells first goes, unrounded, to a padded buffer."""
-    return layer.computes is Pass.INPUT_GRAD and bool(layer.borders)
-
-
-def _unfolded_pieces(recorder: Recorder, layer: LayerViews) -> Iterator[tuple[LayerViews, _Cut]]:
-    """Layers that fill that buffer in turn, each with what cuts its part from the result.
+def _folded_pieces(recorder: Recorder, layer: LayerViews) -> Iterator[LayerViews]:
+    """An input gradient whose padding repeats pixels goes, unrounded, through a padded buffer.
 
     The buffer is no larger than the result, if some axis without borders is long enough to cut.
     """
@@ -484,13 +410,15 @@ def _unfolded_pieces(recorder: Recorder, layer: LayerViews) -> Iterator[tuple[La
     count = shape[axis] = ceil_div(shape[axis], pieces)
     buffer = channels_last_scratch(recorder, tuple(shape), dtype)
     bare = replace(layer, input=buffer, slides=slides, epilogue=Epilogue())
-    whole = readable_output(recorder, bare)[0]
+    whole = staging.readable_output(recorder, bare)[0]
     for start in range(0, result.shape[axis], count):
         start = min(start, result.shape[axis] - count)  # the last piece overlaps, and so is alike
         if axis == CHANNEL:
-            piece = replace(whole, weight=whole.weight.slice(2, start, count))
+            yield replace(whole, weight=whole.weight.slice(2, start, count))
         else:
             slide = slides[axis - BATCH]
             part = replace(slide, size=count, before=slide.before + start)
-            piece = whole.with_slides(axis - BATCH, 1, part)
-        yield piece, methodcaller("slice", axis, start, count)
+            yield whole.with_slides(axis - BATCH, 1, part)
+        cut = methodcaller("slice", axis, start, count)
+        epilogue, channels = layer.epilogue.reshaped(cut), cut(channel_numbers(result))
+        fold(recorder, buffer, cut(result), layer.borders, epilogue, channels)

@@ -1,7 +1,7 @@
 """Choosing how the GEMM kernels load each operand, and copying those that they cannot.
 
-TMA fills in only zeros. But on an axis where its boxes are one cell long, a box's coordinate can
-name whichever cell the padding repeats, in whichever tensor holds it.
+TMA fills in only zeros. But on an axis where its boxes are one pixel long, a box's coordinate can
+name whichever pixel the padding repeats, in whichever tensor holds it.
 """
 
 from collections.abc import Sequence
@@ -9,14 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from convolt.convolution.gemm.loads import (
-    DEPTH,
-    ROW,
-    box_view,
-    channels_first_view,
-    needs_whole_blocks,
-    weight_view,
-)
+from convolt.convolution.gemm import loads
 from convolt.convolution.layer import TIME, LayerViews, channels_last_scratch
 from convolt.convolution.problem import Pass
 from convolt.convolution.strips import has_planes
@@ -28,20 +21,23 @@ from convolt.device.gpu.walks import Walk, cover
 from convolt.runtime.recorder import Recorder
 
 FEWEST_CHANNELS = 16  # that a loader takes as a run; fewer share a step with other taps
-
-# Multiply-adds on overhanging lanes, which TMA fills slowly, that take as long as copying a byte.
+_DEPTH = 3  # the axis of a `Product`'s weight that is summed; the taps follow it
+# On a tile's overhang, which TMA fills slowly, the MACs that take as long as copying a byte.
 _MACS_PER_COPIED_BYTE = 30
-
-
 _MACS_PER_PADDED_BYTE = 250  # that the tensor cores finish while a copy moves it
-_USUAL_PIXELS = 256  # of a tile
+_USUAL_BLOCK_N = 256
 _FEWEST_PATCHED_BYTES = 2**25  # of an input; a smaller one is copied before `edges` has run
-_FEWEST_PATCHED_CELLS = 64  # of a row
+_FEWEST_PATCHED_PIXELS = 64  # of a row
+
+
+def step_channels(dtype: torch.dtype) -> int:
+    """The depth of one tensor-core instruction."""
+    return 2 * FEWEST_CHANNELS if dtype.itemsize == 1 else FEWEST_CHANNELS
 
 
 def readable_input(recorder: Recorder, layer: LayerViews) -> tuple[LayerViews, str]:
     """The layer with an input that a loader can read, and that loader."""
-    if follows_borders(recorder.device, layer):
+    if _follows_borders(recorder.device, layer):
         return layer, "box"
     slides = layer.with_borders_inside()
     walks = [Walk.forward(slide) for slide in slides]
@@ -51,27 +47,8 @@ def readable_input(recorder: Recorder, layer: LayerViews) -> tuple[LayerViews, s
     return replace(layer, input=input, history=None, slides=slides), loader
 
 
-def follows_borders(device: Device, layer: LayerViews) -> bool:
-    """Whether there are borders, and the box loader should read them in place."""
-    if layer.computes is not Pass.FORWARD or not layer.borders:
-        return False
-    slides = tuple(replace(slide, mode="zeros") for slide in layer.slides)
-    zero_padded = replace(layer, slides=slides, history=None)
-    return reads_boxes_in_place(device, zero_padded) and boxes_follow_borders(layer)
-
-
-def reads_boxes_in_place(device: Device, layer: LayerViews) -> bool:
-    staged, loader = readable_input(Recorder(device), layer)
-    return loader == "box" and staged.input == layer.input
-
-
-def step_channels(dtype: torch.dtype) -> int:
-    """The depth of one tensor-core instruction."""
-    return 2 * FEWEST_CHANNELS if dtype.itemsize == 1 else FEWEST_CHANNELS
-
-
 def readable_output(recorder: Recorder, layer: LayerViews) -> tuple[LayerViews, str]:
-    """The same for the output, or rather its gradient."""
+    """As `readable_input`, for the output, or rather its gradient."""
     if layer.computes is Pass.INPUT_GRAD:
         walks = [Walk.backward(slide) for slide in layer.slides]
     else:
@@ -91,43 +68,45 @@ def readable(
     sizes: Sequence[int],
     borders: Borders,
 ) -> tuple[View, str]:
-    """An activation, or its copy of `sizes`, for sums that read each element `reuse` times."""
+    """An activation, or its copy of `sizes`, for a GEMM that reads each element `reuse` times."""
     groups, channels = view.shape[:BATCH]
     unit = ALIGNMENT // view.dtype.itemsize
-    pitch_multiple = unit
     if channels < FEWEST_CHANNELS:
-        loader, in_place, pitch_multiple = "flat", True, 1
+        loader, in_place, unit = "flat", True, 1
     elif not recorder.device.has_tma or view.dtype == torch.float64:
         loader, in_place = "gather", view.vector(CHANNEL) == unit
         channels += -channels % unit
     else:
         # The weight gradient does not sum over channels, so it just drops a tile's overhang.
-        if layer.computes is not Pass.WEIGHT_GRAD and needs_whole_blocks(view, walks):
+        if layer.computes is not Pass.WEIGHT_GRAD and loads.needs_whole_blocks(view, walks):
             channels += -channels % step_channels(view.dtype)
         fits = channels == view.shape[CHANNEL] and not borders
-        if fits and channels_first_view(view, walks) and _channels_first_pays(layer, view, reuse):
-            return view, "planar"
-        loader, in_place = "box", fits and box_view(view, walks) is not None
+        if (
+            fits
+            and loads.channels_first_view(view, walks)
+            and _channels_first_pays(layer, view, reuse)
+        ):
+            return view, "channels_first"
+        loader, in_place = "box", fits and loads.box_view(view, walks) is not None
         sizes = [
             size if walk.stays_inside(size) else round_up(size, walk.stride)
             for size, walk in zip(sizes, walks, strict=True)
         ]
-        trial = channels_last_scratch(
-            Recorder(recorder.device), (groups, channels, *sizes), view.dtype, unit
-        )
-        if not in_place and box_view(trial, walks) is None:  # a stride spans over 2**31 elements
+        shape = (groups, channels, *sizes)
+        trial = channels_last_scratch(Recorder(recorder.device), shape, view.dtype, unit)
+        if not in_place and loads.box_view(trial, walks) is None:  # a stride of over 2**31 elements
             loader, in_place = "gather", view.vector(CHANNEL) == unit
     if in_place and not borders:
         return view, loader
     # The gaps get zeros too. A tile may overhang them, and a leftover NaN would start a repair.
-    filled = round_up(channels, pitch_multiple)
+    filled = round_up(channels, unit)
     staged = channels_last_scratch(recorder, (groups, filled, *sizes), view.dtype)
-    copy_padded(recorder, view, staged, borders, layer.history)
+    _copy_padded(recorder, view, staged, borders, layer.history)
     return staged.slice(CHANNEL, 0, channels), loader
 
 
 def _channels_first_pays(layer: LayerViews, view: View, reuse: int) -> bool:
-    """Whether the lanes that overhang each row cost less than a transpose would."""
+    """Whether the columns that overhang each row cost less than a transpose would."""
     sums_pixels = layer.computes is Pass.WEIGHT_GRAD
     if view.dtype.itemsize != 2 and not sums_pixels:
         return False  # tensor cores turn only 16-bit operands
@@ -136,78 +115,81 @@ def _channels_first_pays(layer: LayerViews, view: View, reuse: int) -> bool:
     return overhang * reuse < _MACS_PER_COPIED_BYTE * view.dtype.itemsize
 
 
-def readable_weights(
-    recorder: Recorder, weight: View, row_axes: int, pixel_loader: str
-) -> tuple[View, str]:
-    """Weights of (group, *rows, depth, *taps) as a view that a loader can read, and that loader."""
-    depth_axis = 1 + row_axes
-    tap_axes = range(depth_axis + 1, weight.rank)
-    uses_tma = pixel_loader in ("box", "planar")
+def readable_weights(recorder: Recorder, weight: View, pixel_loader: str) -> tuple[View, str]:
+    """A `Product`'s weight as a view that a loader can read, and that loader."""
+    uses_tma = pixel_loader in loads.TMA_LOADERS
     unit = 1 if pixel_loader == "flat" else ALIGNMENT // weight.dtype.itemsize
-
-    if view := _weight_matrix(weight, row_axes):
-        if not uses_tma and max(view.vector(DEPTH), view.vector(ROW)) >= unit:
+    if view := _weight_matrix(weight):
+        if not uses_tma and max(view.vector(loads.K_AXIS), view.vector(loads.M_AXIS)) >= unit:
             return view, "gather"
-        if uses_tma and weight_view(view, "depth"):
-            return view, "depth"
-        if uses_tma and weight.dtype.itemsize == 2 and weight_view(view, "row"):
-            return view, "row"
+        if uses_tma and loads.weight_view(view, "k_major"):
+            return view, "k_major"
+        if uses_tma and weight.dtype.itemsize == 2 and loads.weight_view(view, "m_major"):
+            return view, "m_major"
 
     # Reversed taps stay reversed, so that the copy still moves whole runs.
+    tap_axes = range(_DEPTH + 1, weight.rank)
     is_reversed = all(weight.strides[axis] < 0 or weight.shape[axis] == 1 for axis in tap_axes)
     reversed_axes = tap_axes if is_reversed else ()
-    source = weight.flip(reversed_axes).move(depth_axis, -1)
-    depth = source.shape[-1]
-    packed = recorder.scratch((*source.shape[:-1], round_up(depth, unit)), weight.dtype)
+    source = weight.flip(reversed_axes).move(_DEPTH, -1)
+    packed = recorder.scratch((*source.shape[:-1], round_up(source.shape[-1], unit)), weight.dtype)
     copy(recorder, source, packed)
-    view = _weight_matrix(packed.move(-1, depth_axis).flip(reversed_axes), row_axes)
+    view = _weight_matrix(packed.move(-1, _DEPTH).flip(reversed_axes))
     assert view is not None
-    return view, "depth" if uses_tma else "gather"
+    return view, "k_major" if uses_tma else "gather"
 
 
-def _weight_matrix(weight: View, row_axes: int) -> View | None:
-    """As (group, tap, row, depth), if the strides allow it."""
-    view = weight.merge(2 + row_axes, weight.rank)
-    view = view and view.merge(1, 1 + row_axes)
+def _weight_matrix(weight: View) -> View | None:
+    """As (group, tap, m, k), if the strides allow it."""
+    view = weight.merge(_DEPTH + 1, weight.rank)
+    view = view and view.merge(1, _DEPTH)
     return view and view.move(-1, 1)
 
 
-def boxes_follow_borders(layer: LayerViews) -> bool:
-    """Whether boxes of one cell on each bordered axis can read it, for less than a copy costs."""
+def _reads_boxes_in_place(device: Device, layer: LayerViews) -> bool:
+    staged, loader = readable_input(Recorder(device), layer)
+    return loader == "box" and staged.input == layer.input
+
+
+def _follows_borders(device: Device, layer: LayerViews) -> bool:
+    """Whether there are borders, and boxes can read them in place for less than a copy costs."""
+    if layer.computes is not Pass.FORWARD or not layer.borders:
+        return False
+    slides = tuple(replace(slide, mode="zeros") for slide in layer.slides)
+    if not _reads_boxes_in_place(device, replace(layer, slides=slides, history=None)):
+        return False
     thin = frozenset(axis - BATCH for axis in layer.borders)
-    if len(thin) == len(layer.slides) - 1 and layer.slides[-1].output_size > 1:
+    if len(thin) == len(slides) - 1 and slides[-1].output_size > 1:
         return False  # boxes along the batch alone have no two pixels near each other
-    if any(layer.slides[index].stride > 1 for index in thin):
+    if any(slides[index].stride > 1 for index in thin):
         return False
-    walks = [Walk.forward(slide) for slide in layer.slides]
-    if layer.history and not (box_view(layer.history, walks) and _has_same_pitches(layer)):
-        return False
+    input, history, walks = layer.input, layer.history, [Walk.forward(slide) for slide in slides]
+    if history:
+        # Both descriptors reach these axes through one channel coordinate.
+        axes = [axis for axis, slide in enumerate(slides, BATCH) if slide.stride > 1]
+        axes += [GROUP] * (layer.groups > 1)
+        is_alike = all(history.strides[axis] == input.strides[axis] for axis in axes)
+        if not (is_alike and loads.box_view(history, walks)):
+            return False
     extent = tuple(walk.pixels for walk in walks)
-    excess = cover(extent, _USUAL_PIXELS, thin=thin).total / cover(extent, _USUAL_PIXELS).total - 1
-    products = layer.output.numel * layer.in_channels * layer.taps
-    copied = layer.input.numel * layer.input.dtype.itemsize
-    return excess * products < _MACS_PER_PADDED_BYTE * copied
+    growth = cover(extent, _USUAL_BLOCK_N, thin=thin).total / cover(extent, _USUAL_BLOCK_N).total
+    macs = layer.output.numel * layer.in_channels * layer.taps
+    return (growth - 1) * macs < _MACS_PER_PADDED_BYTE * input.numel * input.dtype.itemsize
 
 
-def _has_same_pitches(layer: LayerViews) -> bool:
-    """On the axes that a descriptor reaches through its channel coordinate."""
-    assert layer.history
-    axes = [axis for axis, slide in enumerate(layer.slides, BATCH) if slide.stride > 1]
-    axes += [GROUP] * (layer.groups > 1)
-    return all(layer.history.strides[axis] == layer.input.strides[axis] for axis in axes)
-
-
-def without_edges(layer: LayerViews) -> LayerViews | None:
+def without_edges(device: Device, layer: LayerViews) -> LayerViews | None:
     """With zeros beside the last axis, if it may pay to run that and then correct its `edges`."""
     slide, input = layer.slides[-1], layer.input
     if (
-        not slide.repeats_pixels
+        layer.computes is not Pass.FORWARD
+        or not slide.repeats_pixels
         or max(slide.before, slide.after) > slide.stride
-        or slide.output_size < _FEWEST_PATCHED_CELLS
+        or slide.output_size < _FEWEST_PATCHED_PIXELS
         or input.numel * input.dtype.itemsize < _FEWEST_PATCHED_BYTES
     ):
         return None
-    return layer.with_slides(len(layer.slides) - 1, 1, replace(slide, mode="zeros"))
+    inner = layer.with_slides(len(layer.slides) - 1, 1, replace(slide, mode="zeros"))
+    return inner if _reads_boxes_in_place(device, inner.simplified()) else None
 
 
 def edges(recorder: Recorder, layer: LayerViews) -> LayerViews:
@@ -220,7 +202,7 @@ def edges(recorder: Recorder, layer: LayerViews) -> LayerViews:
     for side in range(2):
         border = {input.rank - 1: (slide.before - side * last * slide.stride, slide.mode)}
         window = windows.slice(-1, side * slide.span, slide.span)
-        copy_padded(recorder, input, window, layer.borders | border, layer.history)
+        _copy_padded(recorder, input, window, layer.borders | border, layer.history)
 
     def ends(view: View) -> View:
         return view.slice(-1, 0, 2, last)
@@ -249,11 +231,11 @@ def written_out(recorder: Recorder, layer: LayerViews) -> LayerViews:
         staged = recorder.scratch(shape, input.dtype)
     else:
         staged = channels_last_scratch(recorder, shape, input.dtype)
-    copy_padded(recorder, input, staged, layer.borders, layer.history)
+    _copy_padded(recorder, input, staged, layer.borders, layer.history)
     return replace(layer, input=staged, history=None, slides=(*outer, slide))
 
 
-def copy_padded(
+def _copy_padded(
     recorder: Recorder, source: View, target: View, borders: Borders, history: View | None
 ) -> None:
     if history is None:

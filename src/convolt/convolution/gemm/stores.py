@@ -1,4 +1,7 @@
-"""Storing [channels, pixels] tiles into an activation of any layout, and loading such tiles."""
+"""Storing [channels, pixels] tiles into an activation of any layout, and fetching their residual.
+
+Each position of a tile's box stands for WIDTH neighbouring pixels of the last axis.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,32 +10,114 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convolt.convolution.gemm.loads import box_view, channels_first_view, needs_whole_blocks
+from convolt.convolution.gemm import loads
+from convolt.convolution.gemm.loads import UNUSED
 from convolt.core.geometry import ceil_div
-from convolt.core.views import BATCH, CHANNEL, GROUP, View
+from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
+from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue
 from convolt.device.gpu.indexing import tile_offsets
 from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, lane_pixels
 from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
 
 
 class TargetAxis(NamedTuple):
-    size: Scalar
-    pitch: Scalar
-    spread: Const  # cells from one pixel to the next
+    size: Scalar = UNUSED
+    pitch: Scalar = UNUSED
+    spread: Const = UNUSED  # pixels from one position of a box to the next
 
 
 class Target(NamedTuple):
-    storer: Const  # "box" and "planar" are TMA, as for loads; "scatter" is pointers
+    """How `store_tile` reaches a result or a residual."""
+
+    storer: Const  # "box" and "channels_first" are TMA, as for loads; "scatter" is pointers
     channels: Scalar  # in a group
     channel_pitch: Scalar
     group_pitch: Scalar
     axes: tuple[TargetAxis, ...]
-    skipped: Scalar  # cells of the last axis's first pixel that lie before the target
-    vector: Const  # pixels that a lane stores at once; 0 where lanes lie along the channels
+    skipped: Scalar = UNUSED  # pixels of the last axis's first position that lie before the target
+    vector: Const = UNUSED  # pixels that a thread stores at once; 0 where vectors hold channels
+
+    @classmethod
+    def by_tma(cls, view: View, spreads: Sequence[int]) -> "Target":
+        storer = Const("channels_first" if is_channels_first(view) else "box")
+        strided = zip(view.shape[BATCH:], view.strides[BATCH:], spreads, strict=True)
+        axes = tuple(TargetAxis(pitch=p if min(n, s) > 1 else UNUSED) for n, p, s in strided)
+        group_pitch = view.strides[GROUP] if view.shape[GROUP] > 1 else UNUSED
+        return cls(storer, view.shape[CHANNEL], UNUSED, group_pitch, axes)
+
+    @classmethod
+    def by_pointers(
+        cls, view: View, spreads: Sequence[int], boxes: Boxes, width: int, skipped: int
+    ) -> "Target":
+        if channels_first := is_channels_first(view):
+            run = width * boxes.shape[-1] if width == spreads[-1] else width
+            apart = 0 if width == spreads[-1] else spreads[-1]
+            unit, vector = -1, math.gcd(view.vector(-1), run, apart, skipped)
+        else:
+            unit, vector = CHANNEL, view.vector(CHANNEL)
+        group_pitch, channel_pitch, *pixel_pitches = pitches(view, unit, vector)
+        return cls(
+            Const("scatter"),
+            Int(view.shape[CHANNEL], 1 if channels_first else vector),
+            channel_pitch,
+            group_pitch,
+            tuple(map(TargetAxis, view.shape[BATCH:], pixel_pitches, map(Const, spreads))),
+            skipped or Const(0),
+            Const(vector if channels_first else 0),
+        )
 
 
 @triton.jit
-def store_pixels(
+def store_tile(
+    result: "tl.tensor | tl.tensor_descriptor",
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: "tl.tensor | tl.tensor_descriptor",
+    epilogue: KernelEpilogue,
+    target: Target,
+    residual_target: Target,
+    boxes: "tuple[BoxAxis, ...]",
+    origin: tl.tuple,
+    phase: tl.tuple,
+    group: tl.tensor,
+    channel: tl.tensor,
+    tile: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> None:
+    """With a residual, the tile is still the bare accumulator, and its epilogue runs here."""
+    own = (channel + tl.arange(0, tile.shape[0]))[:, None]
+    number, live = group * target.channels + own, own < target.channels
+    parts = _in_parts(tile, PARTS)
+    for i in tl.static_range(PARTS):
+        start = lane_pixels(origin, i * tile.shape[1] // (PARTS * WIDTH), boxes) if i else origin
+        part = parts[i]
+        if residual is not None:
+            added = _fetch(
+                residual, residual_target, boxes, start, phase, group, channel,
+                part.shape[0], part.shape[1], WIDTH,
+            )  # fmt: skip
+            part = apply_epilogue(part, bias, scale, added, epilogue, number, live, ELEMENT)
+        _store(result, target, boxes, start, phase, group, channel, part, WIDTH)
+
+
+@triton.jit
+def _in_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """Runs of its columns. Each thread keeps its own registers."""
+    parts = (tile,)
+    for _ in tl.static_range(int(PARTS).bit_length() - 1):
+        halves = ()
+        for i in tl.static_range(len(parts)):
+            pair = parts[i].reshape(tile.shape[0], 2, parts[i].shape[1] // 2).permute(0, 2, 1)
+            low, high = pair.split()
+            halves += (low, high)
+        parts = halves
+    return parts
+
+
+@triton.jit
+def _store(
     data: "tl.tensor | tl.tensor_descriptor",
     target: Target,
     boxes: "tuple[BoxAxis, ...]",
@@ -41,13 +126,11 @@ def store_pixels(
     group: tl.tensor,
     channel: tl.tensor,
     tile: tl.tensor,
-    CELLS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """Store a box in which each pixel holds CELLS neighbouring cells of the last axis."""
     if target.storer == "scatter":
-        channels = channel + tl.arange(0, tile.shape[0])
-        lanes = tl.arange(0, tile.shape[1])
-        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        channels, lanes = channel + tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
+        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, WIDTH)
         tl.store(data + offsets, tile, inside)
     else:
         if target.storer == "box":
@@ -56,7 +139,7 @@ def store_pixels(
 
 
 @triton.jit
-def fetch_pixels(
+def _fetch(
     data: "tl.tensor | tl.tensor_descriptor",
     target: Target,
     boxes: "tuple[BoxAxis, ...]",
@@ -64,24 +147,21 @@ def fetch_pixels(
     phase: tl.tuple,
     group: tl.tensor,
     channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    CELLS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Load the cells that `store_pixels` would store.
-
-    Prefetching them into the L2 cache before the tile's sums makes it slower, not faster.
-    """
+    """Load what `_store` would store. A prefetch into L2 before the main loop only slows it."""
     if target.storer == "scatter":
-        channels, lanes = channel + tl.arange(0, CHANNELS), tl.arange(0, LANES)
-        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, CELLS)
+        channels, lanes = channel + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+        offsets, inside = _locate(target, boxes, origin, phase, group, channels, lanes, WIDTH)
         tile = tl.load(data + offsets, inside)
     else:
         tile = data.load(_corner(target, origin, phase, group, channel))
         if target.storer == "box":
-            tile = tile.reshape(LANES, CHANNELS).T
+            tile = tile.reshape(BLOCK_N, BLOCK_M).T
         else:
-            tile = tile.reshape(CHANNELS, LANES)
+            tile = tile.reshape(BLOCK_M, BLOCK_N)
     return tile
 
 
@@ -110,18 +190,18 @@ def _locate(
     group: tl.tensor,
     channels: tl.tensor,
     lane: tl.tensor,
-    CELLS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """For pointers: the offsets of a [channels, lanes] tile, and where it lies inside."""
-    pixels = lane_pixels(origin, lane // CELLS, boxes)
+    positions = lane_pixels(origin, lane // WIDTH, boxes)
     offsets = group * target.group_pitch
     inside = lane >= 0
     for i in tl.static_range(len(boxes)):
-        cell = pixels[i] * target.axes[i].spread + phase[i]
+        pixel = positions[i] * target.axes[i].spread + phase[i]
         if i == len(boxes) - 1:
-            cell += lane % CELLS - target.skipped
-        offsets += cell * target.axes[i].pitch
-        inside &= cell.to(tl.uint32) < target.axes[i].size.to(tl.uint32)
+            pixel += lane % WIDTH - target.skipped
+        offsets += pixel * target.axes[i].pitch
+        inside &= pixel.to(tl.uint32) < target.axes[i].size.to(tl.uint32)
     if target.vector > 1:  # the box's run-time shape hides this from the compiler
         offsets = tl.max_contiguous(tl.multiple_of(offsets, target.vector), target.vector)
         inside = tl.max_constancy(inside, target.vector)
@@ -136,57 +216,16 @@ def is_channels_first(view: View) -> bool:
 
 def target_descriptor(
     view: View, spreads: Sequence[int], boxes: Boxes, channels: int
-) -> Descriptor | None:
-    """A descriptor that stores tiles of one cell a pixel, if TMA can."""
+) -> View | Descriptor | None:
+    """A descriptor that stores tiles with a WIDTH of 1, if TMA can."""
     sizes = zip(view.shape[BATCH:], spreads, strict=True)
     walks = [Walk(ceil_div(size, spread), taps=spread, stride=spread) for size, spread in sizes]
-    if needs_whole_blocks(view, walks) and view.shape[CHANNEL] % channels:
+    if loads.needs_whole_blocks(view, walks) and view.shape[CHANNEL] % channels:
         return None
-    if view.vector(-1 if is_channels_first(view) else CHANNEL) * view.dtype.itemsize < 16:
+    if view.vector(-1 if is_channels_first(view) else CHANNEL) * view.dtype.itemsize < ALIGNMENT:
         return None  # TMA writes 16 bytes at a time, even past the end of a run
-    pixels = math.prod(boxes.shape)
-    if described := box_view(view, walks):
-        return Descriptor(described, (*boxes.shape, channels), (pixels, channels))
-    if boxes.shape[-1] == pixels and (described := channels_first_view(view, walks)):
-        return Descriptor(described, (*boxes.shape[:-1], channels, pixels), (channels, pixels))
+    if loads.box_view(view, walks):
+        return loads.pixels_operand(view, "box", walks, boxes, channels, tf32=False)
+    if boxes.shape[-1] == math.prod(boxes.shape) and loads.channels_first_view(view, walks):
+        return loads.pixels_operand(view, "channels_first", walks, boxes, channels, tf32=False)
     return None
-
-
-def target_argument(
-    view: View, spreads: Sequence[int], boxes: Boxes, cells: int, skipped: int, *, tma: bool
-) -> Target:
-    channels_first = is_channels_first(view)
-    if tma:
-        unused = Const(0)
-        strided = zip(view.shape[BATCH:], view.strides[BATCH:], spreads, strict=True)
-        tma_axes = (
-            TargetAxis(unused, p if min(n, s) > 1 else unused, unused) for n, p, s in strided
-        )
-        return Target(
-            Const("planar" if channels_first else "box"),
-            view.shape[CHANNEL],
-            unused,
-            view.strides[GROUP] if view.shape[GROUP] > 1 else unused,
-            tuple(tma_axes),
-            unused,
-            unused,
-        )
-    if channels_first:
-        run = cells * boxes.shape[-1] if cells == spreads[-1] else cells
-        apart = 0 if cells == spreads[-1] else spreads[-1]
-        vector = math.gcd(view.vector(-1), run, apart, skipped)
-    else:
-        vector = view.vector(CHANNEL)
-    group_pitch, channel_pitch, *cell_pitches = pitches(
-        view, -1 if channels_first else CHANNEL, vector
-    )
-    axes = zip(view.shape[BATCH:], cell_pitches, spreads, strict=True)
-    return Target(
-        Const("scatter"),
-        Int(view.shape[CHANNEL], 1 if channels_first else vector),
-        channel_pitch,
-        group_pitch,
-        tuple(TargetAxis(size, pitch, Const(spread)) for size, pitch, spread in axes),
-        skipped or Const(0),
-        Const(vector if channels_first else 0),
-    )

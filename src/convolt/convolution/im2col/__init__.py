@@ -50,21 +50,21 @@ class Im2col(Algorithm[ConvProblem]):
         return (extent,)
 
     def prepare(self, problem: ConvProblem, config: Extent) -> Program:
-        sums = None
+        partials = None
         if problem.computes is Pass.WEIGHT_GRAD:
             shape = (2, *_layer(problem).weight.move(2, -1).shape)
             dtype = torch.promote_types(problem.dtype, torch.float32)
-            sums = View.of("sums", Operand.dense(shape, dtype))
-        pieces = functools.partial(_pieces, problem, config, sums)
-        recorded = functools.cache(lambda: list(pieces()))
+            partials = View.of("partials", Operand.dense(shape, dtype))
+        recorded = functools.cache(lambda: list(_pieces(problem, config, partials)))
 
         def fill(*tensors: Any) -> None:
-            held = sums and tensors[0].new_empty(sums.numel, dtype=sums.dtype)
+            held = partials and tensors[0].new_empty(partials.numel, dtype=partials.dtype)
             for recorder in recorded():
                 recorder.queue(held, *tensors)
 
-        largest, run = next(pieces()), with_bias_grad(problem, allocating(problem, fill))
-        held = sums.numel * sums.dtype.itemsize if sums else 0
+        largest = next(_pieces(problem, config, partials))
+        run = with_bias_grad(problem, allocating(problem, fill))
+        held = partials.numel * partials.dtype.itemsize if partials else 0
         return Program(run, largest.scratch_bytes + held, largest.builds)
 
 
@@ -96,18 +96,18 @@ def _extents(layer: LayerViews) -> Iterator[Extent]:
             yield Extent(extent)
 
 
-def _pieces(problem: ConvProblem, extent: Extent, sums: View | None) -> Iterator[Recorder]:
+def _pieces(problem: ConvProblem, extent: Extent, partials: View | None) -> Iterator[Recorder]:
     """One for each piece, so that they take their scratch in turn."""
     from convolt.convolution.im2col import gpu
 
-    layer, panels = _layer(problem), None
+    layer, config = _layer(problem), None
     whole = _whole(layer)
     for starts in itertools.product(*map(range, [0] * len(whole), whole, extent)):
         axes = zip(starts, extent, whole, strict=True)
         piece = [range(start, min(start + length, size)) for start, length, size in axes]
-        recorder = Recorder(problem.device, ("sums", *problem.operands))
-        if sums:
-            panels = gpu.weight_grad(recorder, layer, piece, sums, panels)
+        recorder = Recorder(problem.device, ("partials", *problem.operands))
+        if partials:
+            config = gpu.weight_grad(recorder, layer, piece, partials, config)
         elif problem.computes is Pass.FORWARD:
             gpu.forward(recorder, layer, piece)
         else:

@@ -8,7 +8,7 @@ import torch
 
 from convolt.convolution.gemm import forward as gemm
 from convolt.convolution.gemm import wgrad
-from convolt.convolution.gemm.wgrad import Panels
+from convolt.convolution.gemm.wgrad import WgradConfig
 from convolt.convolution.layer import KERNEL, LayerViews, channels_last_scratch
 from convolt.core.dtypes import sum_dtype
 from convolt.core.epilogue import Epilogue, channel_numbers
@@ -29,21 +29,21 @@ def forward(recorder: Recorder, layer: LayerViews, piece: Piece) -> None:
     output = _part(layer.output, piece)
     product = _product(layer, columns, _packed(recorder, layer.weight), output)
     epilogue = layer.epilogue.reshaped(lambda view: _part(view, piece))
-    gemm.lower_with_best_tiles(recorder, replace(product, epilogue=epilogue))
+    gemm.lower_with_best_config(recorder, replace(product, epilogue=epilogue))
 
 
 def input_grad(recorder: Recorder, layer: LayerViews, piece: Piece) -> None:
-    """A piece makes the columns of every window that it meets, so no two write the same cell."""
-    channels, *cells = piece
-    reached = list(map(_windows_over, layer.slides, cells))
+    """A piece makes the columns of every window that it meets, so no two write the same pixel."""
+    channels, *pixels = piece
+    reached = list(map(_windows_over, layer.slides, pixels))
     output = _staged(recorder, layer.output, [range(layer.out_channels), *reached])
     weight = _packed(recorder, layer.weight.slice(2, channels.start, len(channels)))
     dtype = sum_dtype(output.dtype)  # so that the result is rounded once
     columns = _scratch(recorder, (layer.groups, weight.shape[2], *output.shape[BATCH:]), dtype)
     product = _product(layer, columns, weight, output)
-    gemm.lower_with_best_tiles(recorder, replace(product, epilogue=Epilogue()))
+    gemm.lower_with_best_config(recorder, replace(product, epilogue=Epilogue()))
 
-    held = list(map(_cells_folded, layer.slides, cells, reached))
+    held = list(map(_pixels_folded, layer.slides, pixels, reached))
     slides = [
         replace(
             slide,
@@ -55,72 +55,69 @@ def input_grad(recorder: Recorder, layer: LayerViews, piece: Piece) -> None:
         for slide, own, windows in zip(layer.slides, held, reached, strict=True)
     ]
     image = result = _part(layer.input, piece)
-    is_staged = held != cells or layer.epilogue != Epilogue() or result.dtype != output.dtype
+    is_staged = held != pixels or layer.epilogue != Epilogue() or result.dtype != output.dtype
     if is_staged:
-        room = map(_most_cells_folded, layer.slides, cells, reached)
+        room = map(_most_pixels_folded, layer.slides, pixels, reached)
         image = _scratch(recorder, (*result.shape[:BATCH], *room), dtype)
         image = _part(image, [range(len(own)) for own in (channels, *held)])
     fold(recorder, _windowed(image, columns, slides))
     if is_staged:
-        pairs = zip(cells, held, strict=True)
+        pairs = zip(pixels, held, strict=True)
         inner = [range(own.start - wide.start, own.stop - wide.start) for own, wide in pairs]
-        sums = _part(image, [range(len(channels)), *inner])
+        unrounded = _part(image, [range(len(channels)), *inner])
         epilogue = layer.epilogue.reshaped(lambda view: _part(view, piece))
-        convert(recorder, sums, result, epilogue, _part(channel_numbers(layer.input), piece))
+        convert(recorder, unrounded, result, epilogue, _part(channel_numbers(layer.input), piece))
 
 
 def weight_grad(
-    recorder: Recorder, layer: LayerViews, piece: Piece, sums: View, panels: Panels | None
-) -> Panels:
-    """Add to `sums[0]`, by way of `sums[1]`. The first piece picks the panels for all."""
+    recorder: Recorder, layer: LayerViews, piece: Piece, partials: View, config: WgradConfig | None
+) -> WgradConfig:
+    """Add to `partials[0]`, by way of `partials[1]`. The first piece picks the config for all."""
+    is_first = config is None
     columns = _unfolded(recorder, layer, piece)
     output = _staged(recorder, layer.output, piece)
-    total, latest = (sums.slice(0, index, 1).flatten(0, 2) for index in (0, 1))
-    target = (total if panels is None else latest).flatten(2, total.rank)
-    product = replace(_product(layer, columns, target, output), bias_grad=None)
-    chosen = panels
-    if chosen is None:
+    total, latest = (partials.slice(0, index, 1).flatten(0, 2) for index in (0, 1))
+    target = (total if is_first else latest).flatten(2, total.rank)
+    product = _product(layer, columns, target, output)
+    if config is None:
         clocks = wgrad.candidates(Recorder(recorder.device), product)
-        chosen = min(clocks, key=clocks.__getitem__)
-    wgrad.lower(recorder, product, chosen)
+        config = min(clocks, key=clocks.__getitem__)
+    wgrad.lower(recorder, product, config)
 
-    terms = sums.slice(0, 0, 1 if panels is None else 2)
-    ends = (own.stop for own in piece)
-    if tuple(ends) == layer.output.shape[CHANNEL:]:
+    terms = partials.slice(0, 0, 1 if is_first else 2)
+    if tuple(own.stop for own in piece) == layer.output.shape[CHANNEL:]:
         sum_axes(recorder, terms, layer.weight.move(2, -1))
-    elif panels is not None:
+    elif not is_first:
         sum_axes(recorder, terms, total)
-    return chosen
+    return config
 
 
-def _windows_over(slide: Slide, cells: range) -> range:
+def _windows_over(slide: Slide, pixels: range) -> range:
     """As many for every piece of this length, so that all take the same scratch."""
-    if len(cells) == slide.size:
+    if len(pixels) == slide.size:
         return range(slide.output_size)
-    if slide.repeats_pixels:  # a cell's mirror image lies up to twice the padding away
-        cells = range(
-            cells.start - 2 * slide.before - slide.stride,
-            cells.stop + 2 * slide.after + slide.stride,
-        )
-    count = min((len(cells) + slide.span - 2) // slide.stride + 1, slide.output_size)
-    first = ceil_div(cells.start + slide.before - slide.span + 1, slide.stride)
+    if slide.repeats_pixels:  # a pixel's mirror image lies up to twice the padding away
+        start, stop = pixels.start - 2 * slide.before, pixels.stop + 2 * slide.after
+        pixels = range(start - slide.stride, stop + slide.stride)
+    count = min((len(pixels) + slide.span - 2) // slide.stride + 1, slide.output_size)
+    first = ceil_div(pixels.start + slide.before - slide.span + 1, slide.stride)
     first = min(max(first, 0), slide.output_size - count)
     return range(first, first + count)
 
 
-def _cells_folded(slide: Slide, cells: range, windows: range) -> range:
-    """Where padding repeats cells, all under the windows: only an image's own edges may do so."""
+def _pixels_folded(slide: Slide, pixels: range, windows: range) -> range:
+    """Where padding repeats pixels, all under the windows: only an image's own edges may do so."""
     if not slide.repeats_pixels:
-        return cells
+        return pixels
     start = windows.start * slide.stride - slide.before
     stop = start + (len(windows) - 1) * slide.stride + slide.span
     is_last = windows.stop == slide.output_size
     return range(max(start, 0), slide.size if is_last else min(stop, slide.size))
 
 
-def _most_cells_folded(slide: Slide, cells: range, windows: range) -> int:
+def _most_pixels_folded(slide: Slide, pixels: range, windows: range) -> int:
     most = min(len(windows) * slide.stride + slide.span, slide.size)
-    return most if slide.repeats_pixels else len(cells)
+    return most if slide.repeats_pixels else len(pixels)
 
 
 def _part(activation: View, piece: Piece) -> View:

@@ -1,24 +1,22 @@
 """Algorithms that rewrite a layer's views until the implicit GEMM's kernels suit it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from convolt.convolution.gemm import ImplicitGemm
+from convolt.convolution.gemm import ImplicitGemm, Lowering
 from convolt.convolution.layer import LayerViews, why_not_padded
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.runtime.recorder import Recorder
 
 _MERGED_CHANNELS = 64  # the rows of one tensor-core instruction, and a cache line of halves
-
-
 _MOST_CHANNELS = 128  # on the narrower side; wider layers fill the tensor cores as they are
-_LONGEST_SPAN = 512  # since the band holds a weight for every cell that a block reads
+_LONGEST_SPAN = 512  # since the band holds a weight for every pixel that a block reads
 _LONGEST_STRIDE = 64  # since a block holds whole strides, in the rows of one tile
 _FEWEST_SUMMED = 16  # channels; fewer are read as windows, which phases would have to share
 
 
 class Pointwise(ImplicitGemm):
-    """Each input cell meets at most one tap, so the input is already the product's operand.
+    """Each input pixel meets at most one tap, so the input is already the product's operand.
 
     The pixels of a 1x1 layer merge into one axis, and a window's contiguous part into one run of
     channels. What is left runs on the implicit GEMM's kernels, which compile to a plain product.
@@ -38,17 +36,12 @@ class Pointwise(ImplicitGemm):
             return f"needs no padding, got {window.before} before and {window.after} after"
         return super().why_not(problem)
 
-    def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
         from convolt.convolution.rewrites.channels import taps_as_channels
 
-        with taps_as_channels(recorder, layer) as product:
-            return super().candidates(recorder, product)
-
-    def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
-        from convolt.convolution.rewrites.channels import taps_as_channels
-
-        with taps_as_channels(recorder, layer) as product:
-            super().lower(recorder, product, config)
+        with taps_as_channels(recorder, layer) as wide, super().lowering(recorder, wide) as found:
+            yield found
 
 
 class BlockDiagonal(ImplicitGemm):
@@ -62,21 +55,16 @@ class BlockDiagonal(ImplicitGemm):
             return f"needs several groups that fit {_MERGED_CHANNELS} channels together"
         return super().why_not(problem)
 
-    def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
         from convolt.convolution.rewrites.channels import merged_groups
 
-        with merged_groups(recorder, layer, _layer_members(layer)) as merged:
-            return super().candidates(recorder, merged)
-
-    def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
-        from convolt.convolution.rewrites.channels import merged_groups
-
-        with merged_groups(recorder, layer, _layer_members(layer)) as merged:
-            super().lower(recorder, merged, config)
-
-
-def _layer_members(layer: LayerViews) -> int:
-    return _members(layer.groups, max(layer.in_channels, layer.out_channels))
+        members = _members(layer.groups, max(layer.in_channels, layer.out_channels))
+        with (
+            merged_groups(recorder, layer, members) as wide,
+            super().lowering(recorder, wide) as found,
+        ):
+            yield found
 
 
 def _members(groups: int, channels: int) -> int:
@@ -95,7 +83,7 @@ class Banded(ImplicitGemm):
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
         if window.span[-1] > _LONGEST_SPAN or window.stride[-1] > _LONGEST_STRIDE:
             return (
-                f"needs a window of up to {_LONGEST_SPAN} cells and a stride of up to "
+                f"needs a window of up to {_LONGEST_SPAN} pixels and a stride of up to "
                 f"{_LONGEST_STRIDE} on the last axis"
             )
         is_strided = problem.computes is Pass.INPUT_GRAD and window.stride[-1] > 1
@@ -103,12 +91,9 @@ class Banded(ImplicitGemm):
             return f"needs {_FEWEST_SUMMED} output channels a group for a strided input gradient"
         return why_not_padded(problem) or super().why_not(problem)
 
-    def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
+        from convolt.convolution.gemm.staging import written_out
         from convolt.convolution.rewrites import bands
 
-        return bands.candidates(recorder, layer)
-
-    def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
-        from convolt.convolution.rewrites import bands
-
-        bands.lower(recorder, layer, config)
+        yield bands, written_out(recorder, layer.simplified(keep_batch=True))

@@ -56,7 +56,7 @@ def _mergeable_axes(recorder: Recorder, layer: LayerViews) -> tuple[LayerViews, 
     tapped = {axis: slide for axis, slide in enumerate(layer.slides, BATCH) if slide.taps > 1}
     whole = sorted([CHANNEL, *tapped], key=lambda axis: -input.strides[axis])
     if layer.computes is Pass.INPUT_GRAD:
-        # Its rows meet in `Interleave.MERGED`, which also fills any cells that no window covers.
+        # Its rows meet in `Interleave.MERGED`, which also fills any pixels that no window covers.
         covers = all(slide.size == slide.output_size * slide.taps for slide in tapped.values())
         is_bare = not (layer.epilogue.has_channel_terms or layer.epilogue.residual)
         return layer, whole if covers and is_bare and _is_run(layer, whole) else ()
@@ -95,15 +95,9 @@ def merged_groups(recorder: Recorder, layer: LayerViews, members: int) -> Iterat
     if layer.computes is not Pass.WEIGHT_GRAD:
         arm(recorder, layer)
         # Each member sees the same blocks of zeros around its own, shifted by one.
-        padded = recorder.scratch(
-            (*weight.shape[:-1], 2 * members - 1, layer.in_channels), weight.dtype
-        )
-        copy(
-            recorder,
-            weight.expand(weight.rank - 1),
-            padded,
-            {weight.rank - 1: (members - 1, "zeros")},
-        )
+        last, shape = weight.rank - 1, (*weight.shape[:-1], 2 * members - 1, layer.in_channels)
+        padded = recorder.scratch(shape, weight.dtype)
+        copy(recorder, weight.expand(last), padded, {last: (members - 1, "zeros")})
         copy(recorder, _sheared(padded.slice(-2, members - 1, members), -1), blocks)
     merged = blocks.flatten(blocks.rank - 2, blocks.rank).flatten(1, 3).move(-1, 2)
     yield layer.reshaped(lambda view: view.split(0, members).flatten(1, 3), merged)

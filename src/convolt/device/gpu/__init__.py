@@ -1,1 +1,1 @@
-"""Parts of Triton kernels: indexing, the epilogue and copies."""
+"""What Triton kernels share: indexing, tiles of pixels, registers, the epilogue, copies."""

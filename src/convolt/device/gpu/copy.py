@@ -1,4 +1,4 @@
-"""Tiled copies between any two layouts, with padding, and their adjoint."""
+"""Tiled copies between any two layouts, with padding, and their adjoint, which also reduces."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,6 @@ from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue
 from convolt.device.gpu.indexing import (
     UNPADDED,
     Digit,
-    Divisor,
     Repeats,
     admit_next,
     await_previous,
@@ -29,12 +28,12 @@ from convolt.device.gpu.indexing import (
     repeated_pixel,
     tile_offsets,
 )
-from convolt.device.gpu.registers import interleave_vectors
+from convolt.device.gpu.registers import interleave
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
-# Per axis, the padding cells before the data, and their mode. Sizes tell how many come after.
+# Per axis, the padding before the data, and its mode. Sizes tell how much comes after.
 Borders = Mapping[int, tuple[int, str]]
 
 _TILE_BYTES = 8192
@@ -43,16 +42,14 @@ _RAGGED_TILES = {1: (128, 32), 2: (256, 64), 4: (128, 32), 8: (64, 32)}  # by el
 _RAGGED_ELEMENTS = 2048  # of the smallest of them
 _WHOLE_RUN = 64  # up to this, a tile takes all of a run, and so writes one stretch of memory
 _MOST_OVERHANG = 1.25
-_FOLD_LOADS = 2048  # elements that a program of `fold_tiles` loads at once
+_FOLD_LOADS = 2048  # elements that a CTA of `fold_tiles` loads at once
 _SMALLEST_FOLD_TILE = 128
 _MOST_TERMS = 400
-_INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill a tile's vectors
-_INTERLEAVE_LANES = 128
 _BARE = Epilogue[View]()
 
 
 class CopyAxis(NamedTuple):
-    tile: Digit  # of the program's index
+    tile: Digit  # of the CTA's index
     size: Scalar
     source_size: Scalar
     before: Scalar
@@ -64,29 +61,32 @@ class CopyAxis(NamedTuple):
     residual_pitch: Scalar
 
 
+Tiling = tuple[tuple[CopyAxis, ...], tuple[int, int], int]  # axes, a tile's shape, and their number
+
+
 @triton.jit
 def tile_elements(
-    tile: tl.tensor, axes: "tuple[CopyAxis, ...]", ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    tile: tl.tensor, axes: "tuple[CopyAxis, ...]", BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """A tile's target cells: one on each outer axis, and a tile on the last two."""
-    cells = ()
+    """A tile's indices in the target: one on each outer axis, and a range on the last two."""
+    indices = ()
     for i in tl.static_range(len(axes)):
-        cell = digit(tile, axes[i].tile).to(axes[i].size.dtype)
+        index = digit(tile, axes[i].tile).to(axes[i].size.dtype)
         if i == len(axes) - 2:
-            cell = (cell * ROWS + tl.arange(0, ROWS))[:, None]
+            index = (index * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
         elif i == len(axes) - 1:
-            cell = cell * COLUMNS + tl.arange(0, COLUMNS)
-        cells += (cell,)
-    return cells
+            index = index * BLOCK_N + tl.arange(0, BLOCK_N)
+        indices += (index,)
+    return indices
 
 
 @triton.jit
-def target_offsets(axes: "tuple[CopyAxis, ...]", cells: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def target_offsets(axes: "tuple[CopyAxis, ...]", indices: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     offsets = 0
     for i in tl.static_range(len(axes)):
-        offsets += cells[i] * axes[i].target_pitch
+        offsets += indices[i] * axes[i].target_pitch
     last: tl.constexpr = len(axes) - 1
-    return offsets, (cells[last - 1] < axes[last - 1].size) & (cells[last] < axes[last].size)
+    return offsets, (indices[last - 1] < axes[last - 1].size) & (indices[last] < axes[last].size)
 
 
 @triton.jit
@@ -97,15 +97,15 @@ def _with_epilogue(
     residual: tl.tensor,
     epilogue: KernelEpilogue,
     axes: "tuple[CopyAxis, ...]",
-    cells: tl.tuple,
+    indices: tl.tuple,
     inside: tl.tensor,
     ELEMENT: tl.constexpr,
 ) -> tl.tensor:
     channel = 0
     offsets = 0
     for i in tl.static_range(len(axes)):
-        channel += cells[i] * axes[i].channel_pitch
-        offsets += cells[i] * axes[i].residual_pitch
+        channel += indices[i] * axes[i].channel_pitch
+        offsets += indices[i] * axes[i].residual_pitch
     added = None if residual is None else tl.load(residual + offsets, inside)
     if epilogue.has_channels:
         values = apply_epilogue(values, bias, scale, added, epilogue, channel, inside, ELEMENT)
@@ -124,36 +124,35 @@ def copy_tiles(
     target: tl.tensor,
     axes: "tuple[CopyAxis, ...]",
     is_independent: tl.tensor,  # of what the kernel before writes
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # elements of the last axis but one
+    BLOCK_N: tl.constexpr,  # of the last, along which the source is read
     SCATTERED: tl.constexpr,  # whether a stride or a border keeps the columns from being contiguous
     CHAINED: tl.constexpr,
 ) -> None:
-    """Fill one [ROWS, COLUMNS] tile of the target, which is the source with its padding.
+    """Fill one [BLOCK_M, BLOCK_N] tile of the target, which is the source with its padding.
 
     Fast because: the tile spans the source's contiguous axis and the target's, so both sides move
-    whole vectors, and Triton turns the tile in swizzled shared memory.
+    whole vectors, and Triton transposes the tile in swizzled shared memory.
     """
     if is_independent == 0:
         await_previous(CHAINED)
     admit_next(CHAINED)
-    cells = tile_elements(tl.program_id(0), axes, ROWS, COLUMNS)
-    places, in_target = target_offsets(axes, cells)
+    indices = tile_elements(tl.program_id(0), axes, BLOCK_M, BLOCK_N)
+    places, in_target = target_offsets(axes, indices)
     offsets = 0
     in_source = in_target
     for i in tl.static_range(len(axes)):
-        cell = cells[i]
+        index = indices[i]
         if axes[i].mode != UNPADDED:
-            cell = repeated_pixel(cell - axes[i].before, axes[i].source_size, axes[i].mode)
-            in_source &= (cell >= 0) & (cell < axes[i].source_size)
-        offsets = tile_offsets(
-            offsets, cell * axes[i].source_pitch, SCATTERED and i == len(axes) - 1
-        )
+            index = repeated_pixel(index - axes[i].before, axes[i].source_size, axes[i].mode)
+            in_source &= (index >= 0) & (index < axes[i].source_size)
+        along = index * axes[i].source_pitch
+        offsets = tile_offsets(offsets, along, SCATTERED and i == len(axes) - 1)
     values = tl.load(source + offsets, in_source, 0)
     if epilogue is not None:
         element: tl.constexpr = target.dtype.element_ty
         values = _with_epilogue(
-            values, bias, scale, residual, epilogue, axes, cells, in_target, element
+            values, bias, scale, residual, epilogue, axes, indices, in_target, element
         )
     tl.store(target + places, values, in_target)
     if tl.program_id(0) == tl.num_programs(0) - 1:
@@ -170,34 +169,39 @@ def fold_tiles(
     target: tl.tensor,
     axes: "tuple[CopyAxis, ...]",
     terms: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # elements of the last axis but one
+    BLOCK_N: tl.constexpr,  # of the last, along which the source is read
     TERMS: tl.constexpr,  # that are loaded at once
     CHAINED: tl.constexpr,
 ) -> None:
-    """Sum, in a fixed order, the cells of a padded source that repeat each target cell."""
+    """Sum, in a fixed order, the elements of a padded source that repeat each of the target's.
+
+    Tiles: [TERMS, BLOCK_M, BLOCK_N] of the source at a time, so that many loads are in flight.
+    """
     await_previous(CHAINED)
     admit_next(CHAINED)
-    cells = tile_elements(tl.program_id(0), axes, ROWS, COLUMNS)
-    places, in_target = target_offsets(axes, cells)
-    sums = tl.zeros((TERMS, ROWS, COLUMNS), source.dtype.element_ty)
+    indices = tile_elements(tl.program_id(0), axes, BLOCK_M, BLOCK_N)
+    places, in_target = target_offsets(axes, indices)
+    acc = tl.zeros((TERMS, BLOCK_M, BLOCK_N), source.dtype.element_ty)
     for first in tl.range(0, terms, TERMS, loop_unroll_factor=2):
         term = (first + tl.arange(0, TERMS))[:, None, None]
         offsets = 0
         in_source = in_target & (term < terms)
         for i in tl.static_range(len(axes)):
-            cell = cells[i]
+            index = indices[i]
             if axes[i].mode != UNPADDED:
                 copy = axes[i].repeats.first + term % axes[i].repeats.copies
                 term //= axes[i].repeats.copies
-                cell, held = repeat_of(cell, axes[i].size, copy, axes[i].mode)
-                cell += axes[i].before
-                in_source &= held & (cell >= 0) & (cell < axes[i].source_size)
-            offsets += cell * axes[i].source_pitch
-        sums += tl.load(source + offsets, in_source, 0)
-    total = tl.sum(sums, 0)
+                index, held = repeat_of(index, axes[i].size, copy, axes[i].mode)
+                index += axes[i].before
+                in_source &= held & (index >= 0) & (index < axes[i].source_size)
+            offsets += index * axes[i].source_pitch
+        acc += tl.load(source + offsets, in_source, 0)
+    total = tl.sum(acc, 0)
     element: tl.constexpr = target.dtype.element_ty
-    total = _with_epilogue(total, bias, scale, residual, epilogue, axes, cells, in_target, element)
+    total = _with_epilogue(
+        total, bias, scale, residual, epilogue, axes, indices, in_target, element
+    )
     tl.store(target + places, total, in_target)
 
 
@@ -233,16 +237,24 @@ class _Copy:
     def permute(self, order: list[int]) -> "_Copy":
         return self.changed(lambda view: view.permute(order), [self.borders[a] for a in order])
 
+    def arguments(self, epilogue: Epilogue[View] | None) -> dict[str, Any]:
+        """The tensors of either kernel. A part's channels are numbered from its first."""
+        terms = dict.fromkeys(("bias", "scale", "residual", "epilogue"))
+        if epilogue is not None:
+            own = epilogue.map(lambda term: term.slice(0, self.channels.offset, term.numel))
+            terms = epilogue_arguments(own.reshaped(lambda _: self.residual))
+        return {"source": self.source, "target": self.target, **terms}
+
 
 def copy(recorder: Recorder, source: View, target: View, borders: Borders | None = None) -> None:
     """Record `target = pad(source)`. An axis that is longer in the target ends in zeros."""
-    size = source.dtype.itemsize
-    if size not in BITS:  # complex128 moves as two halves
+    if source.dtype.itemsize not in BITS:  # complex128 moves as two halves
         source, target = _halves(source), _halves(target)
     bits = BITS[source.dtype.itemsize]
     work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), borders or {})
-    if not _interleave(recorder, work):
-        _copy_tiles(recorder, work, dict.fromkeys(("bias", "scale", "residual", "epilogue")))
+    is_plain = work.target.rank == 3 and not any(work.borders)
+    if not (is_plain and interleave(recorder, work.source, work.target)):
+        _launch_copy(recorder, work, None)
 
 
 def convert(
@@ -253,78 +265,24 @@ def convert(
     channels: View | None = None,
 ) -> None:
     """Record `target = epilogue(source)`. `channels` numbers the target's, if they have terms."""
-    work = _arrange(source, target, {}, channels, epilogue.residual)
-    _copy_tiles(recorder, work, _epilogue_args(work, epilogue))
+    _launch_copy(recorder, _arrange(source, target, {}, channels, epilogue.residual), epilogue)
 
 
-def tiles_of(recorder: Recorder, view: View) -> tuple[tuple[CopyAxis, ...], tuple[int, int], int]:
-    """A cover of the view in the order of its memory: the axes, a tile's shape and their number."""
-    work = _arrange(view, view, {})
-    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_TILE)
-    axes, count = _axes(work, tile, folds=False)
-    return axes, tile, count
-
-
-def _epilogue_args(work: _Copy, epilogue: Epilogue[View]) -> dict[str, Any]:
-    """The part's channels are numbered from its first."""
-    own = epilogue.map(lambda term: term.slice(0, work.channels.offset, term.numel))
-    own = own.reshaped(lambda _: work.residual)
-    return epilogue_arguments(own)
-
-
-def _copy_tiles(recorder: Recorder, work: _Copy, epilogue_args: dict[str, Any]) -> None:
-    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_TILE)
-    axes, programs = _axes(work, tile, folds=False)
+def _launch_copy(recorder: Recorder, work: _Copy, epilogue: Epilogue[View] | None) -> None:
+    axes, tile, ctas = _tiling(work, recorder.device.sm_count)
     border = work.borders[-1]
     recorder.launch(
         copy_tiles,
-        programs,
+        ctas,
         Resources(warps=8 if math.prod(tile) > _TILE_BYTES else 4),
         early=True,
-        source=work.source,
-        target=work.target,
         axes=axes,
-        is_independent=int(not (recorder.is_scratch(work.source) or epilogue_args["epilogue"])),
-        ROWS=tile[0],
-        COLUMNS=tile[1],
+        is_independent=int(epilogue is None and not recorder.is_scratch(work.source)),
+        BLOCK_M=tile[0],
+        BLOCK_N=tile[1],
         SCATTERED=work.source.strides[-1] != 1 or (border is not None and border[1] != "zeros"),
-        **epilogue_args,
+        **work.arguments(epilogue),
     )
-
-
-def _interleave(recorder: Recorder, work: _Copy) -> bool:
-    """Record the copy if it is a layout change of a few narrow channels, in aligned planes."""
-    if work.target.dtype.itemsize > 2 or work.target.rank > 3 or any(work.borders):
-        return False
-    to_pixels = work.target.shape[1] < work.target.shape[2]
-    if not to_pixels:
-        work = work.permute([0, 2, 1])
-    planes, pixels = (work.source, work.target) if to_pixels else (work.target, work.source)
-    samples, channels, length = planes.shape
-    run = pixels.move(1, 2).merge(1, 3)
-    if channels not in _INTERLEAVED_CHANNELS or not run:
-        return False
-    vector = ALIGNMENT // planes.dtype.itemsize
-    if min(planes.vector(-1), run.vector(-1)) < vector:
-        return False
-    vectors = length // vector
-    tiles = ceil_div(vectors, _INTERLEAVE_LANES)
-    recorder.launch(
-        interleave_vectors,
-        samples * tiles,
-        Resources(),
-        planes=planes,
-        pixels=pixels,
-        plane_pitches=pitches(planes, -1, vector)[:2],
-        pixel_pitch=Int(run.strides[0] * (samples > 1), vector, planes.is_wide or run.is_wide),
-        vectors=vectors,
-        tiles=Divisor.of(tiles),
-        CHANNELS=channels,
-        VECTOR=vector,
-        LANES=_INTERLEAVE_LANES,
-        TO_PIXELS=to_pixels,
-    )
-    return True
 
 
 def fold(
@@ -337,28 +295,25 @@ def fold(
 ) -> None:
     """Record the adjoint of `copy`, and then an epilogue as `convert` takes it, rounding once."""
     work = _arrange(source, target, borders, channels, epilogue.residual)
-    tile = _tile_shape(work, recorder.device.sm_count, _SMALLEST_FOLD_TILE)
-    axes, programs = _axes(work, tile, folds=True)
+    axes, tile, ctas = _tiling(work, recorder.device.sm_count, folds=True)
     terms = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
     recorder.launch(
         fold_tiles,
-        programs,
+        ctas,
         Resources(),
         early=True,
-        source=work.source,
-        target=work.target,
         axes=axes,
         terms=terms,
-        ROWS=tile[0],
-        COLUMNS=tile[1],
+        BLOCK_M=tile[0],
+        BLOCK_N=tile[1],
         TERMS=max(_FOLD_LOADS // math.prod(tile), 1),
-        **_epilogue_args(work, epilogue),
+        **work.arguments(epilogue),
     )
 
 
 def sum_axes(recorder: Recorder, source: View, target: View, count: int = 1) -> None:
-    """Record the sum over the first `count` axes: circular padding of one cell repeats it."""
-    # A small target has few programs, so it takes many terms in stages.
+    """Record the sum over the first `count` axes: circular padding of one element repeats it."""
+    # A small target has few CTAs, so it takes many terms in stages.
     while source.shape[0] > 1 and math.prod(source.shape[:count]) > _MOST_TERMS:
         fewer = recorder.scratch((ceil_div(source.shape[0], 32), *source.shape[1:]), source.dtype)
         fold(recorder, source, fewer, {0: (0, "circular")})
@@ -367,6 +322,11 @@ def sum_axes(recorder: Recorder, source: View, target: View, count: int = 1) -> 
         target = target.expand(0)
     summed = [axis for axis in range(count) if axis == 0 or source.shape[axis] > 1]
     fold(recorder, source, target, dict.fromkeys(summed, (0, "circular")))
+
+
+def tiles_of(recorder: Recorder, view: View) -> Tiling:
+    """A cover of the view in the order of its memory."""
+    return _tiling(_arrange(view, view, {}), recorder.device.sm_count)
 
 
 def _halves(view: View) -> View:
@@ -409,7 +369,7 @@ def _arrange(
 
 
 def _tile_shape(work: _Copy, sm_count: int, smallest: int) -> tuple[int, int]:
-    """As square as the axes allow, and smaller where that would leave processors idle."""
+    """As square as the axes allow, and smaller where that would leave SMs idle."""
     itemsize = work.source.dtype.itemsize
     full = elements = _TILE_BYTES // itemsize
     while elements > smallest and work.target.numel < 4 * sm_count * elements:
@@ -435,14 +395,13 @@ def _ragged_tile(run: int, columns: int, itemsize: int) -> tuple[int, int]:
     return max(rows, _RAGGED_ELEMENTS // columns), columns
 
 
-def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[CopyAxis, ...], int]:
-    """The kernel's description of each axis, and the number of tiles."""
-    source, target = work.source, work.target
-    rank = target.rank
+def _tiling(work: _Copy, sm_count: int, *, folds: bool = False) -> Tiling:
+    source, target, rank = work.source, work.target, work.target.rank
+    tile = _tile_shape(work, sm_count, _SMALLEST_FOLD_TILE if folds else _SMALLEST_TILE)
     steps = (1,) * (rank - 2) + tile
     counts = [ceil_div(size, step) for size, step in zip(target.shape, steps, strict=True)]
-    # The shorter tile axis first: on one side, neighbouring programs then share whole rows.
-    # Programs that share a sector come first of all.
+    # The shorter tile axis first: on one side, neighbouring CTAs then share whole rows.
+    # CTAs that share a sector come first of all.
     first = [rank - 1, rank - 2]
     first = first[::-1] if work.splits_sectors else sorted(first, key=counts.__getitem__)
     order = [*first, *reversed(range(rank - 2))]
@@ -480,4 +439,4 @@ def _axes(work: _Copy, tile: tuple[int, int], *, folds: bool) -> tuple[tuple[Cop
                 residual_pitches[axis],
             )
         )
-    return tuple(axes), math.prod(counts)
+    return tuple(axes), tile, math.prod(counts)

@@ -1,4 +1,4 @@
-"""From a tile of accumulators to results, in the registers that hold it."""
+"""The epilogue: from a tile of accumulators to results, in the registers that hold it."""
 
 import math
 import struct
@@ -26,27 +26,27 @@ def _conversion(source: tl.dtype, target: tl.dtype) -> tuple[str, str]:
 
 
 @triton.jit
-def rounded(sums: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """For an integer ELEMENT, float sums as int32; anything else as it is.
+def rounded(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """For an integer ELEMENT, floats as int32; anything else as it is.
 
     They round to nearest, with ties to even; they saturate, and NaN becomes 0.
     """
-    if ELEMENT.is_int() and sums.dtype.is_floating():
-        if INTERPRETED or sums.dtype == tl.float64:  # the instruction does it for float32 only
-            sums = tl.where(sums == sums, sums, 0)
+    if ELEMENT.is_int() and values.dtype.is_floating():
+        if INTERPRETED or values.dtype == tl.float64:  # the instruction does it for float32 only
+            values = tl.where(values == values, values, 0)
         if INTERPRETED:
             lowest, highest = ELEMENT.get_int_min_value(), ELEMENT.get_int_max_value()
-            sums = tl.clamp(sums.to(tl.float64), lowest, highest) + 1.5 * 2**52
-            sums = sums.to(tl.int64, bitcast=True).to(tl.int32)  # its lowest bits
+            values = tl.clamp(values.to(tl.float64), lowest, highest) + 1.5 * 2**52
+            values = values.to(tl.int64, bitcast=True).to(tl.int32)  # its lowest bits
         else:
-            text: tl.constexpr = _conversion(sums.dtype, ELEMENT)
-            sums = tl.inline_asm_elementwise(text[0], text[1], [sums], tl.int32, True, 1)
-    return sums
+            text: tl.constexpr = _conversion(values.dtype, ELEMENT)
+            values = tl.inline_asm_elementwise(text[0], text[1], [values], tl.int32, True, 1)
+    return values
 
 
 @triton.jit
 def rounded_bytes(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Two float32 sums as uint8, in the low half of an int32. This assembles to one instruction."""
+    """Two floats as uint8, in the low half of an int32. This assembles to one instruction."""
     if INTERPRETED:
         pair = rounded(low, tl.uint8) | rounded(high, tl.uint8) << 8
     else:
@@ -91,6 +91,8 @@ class NormTerms(NamedTuple):
 
 
 class KernelEpilogue(NamedTuple):
+    """An `Epilogue` as a kernel takes it. Terms that may be None are arguments of their own."""
+
     activation: Const  # its place in ACTIVATIONS, or -1
     keeps_integers: Const
     has_channels: Const  # false where one value of each term serves the whole tensor
@@ -104,7 +106,7 @@ def epilogue_arguments(epilogue: Epilogue[View]) -> dict[str, Any]:
     bias, scale, residual, activation, norm, _, repeats = epilogue
     terms = [view for view in (bias, scale, norm and norm.mean) if view]
     divisors = (math.prod(repeats), repeats[1]) if repeats and terms else ()
-    epilogue = KernelEpilogue(
+    described = KernelEpilogue(
         Const(ACTIVATIONS.index(activation) if activation else -1),
         Const(epilogue.keeps_integers()),
         Const(any(view.numel > 1 for view in terms)),
@@ -113,12 +115,12 @@ def epilogue_arguments(epilogue: Epilogue[View]) -> dict[str, Any]:
         NormTerms.of(norm) if norm else (),
         tuple(map(Divisor.of, divisors)),
     )
-    return {"bias": bias, "scale": scale, "residual": residual, "epilogue": epilogue}
+    return {"bias": bias, "scale": scale, "residual": residual, "epilogue": described}
 
 
 @triton.jit
 def apply_epilogue(
-    total: tl.tensor,
+    acc: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
     added: tl.tensor,  # the residual's values
@@ -127,31 +129,31 @@ def apply_epilogue(
     live: tl.tensor,  # where the channel exists
     ELEMENT: tl.constexpr,
 ) -> tl.tensor:
-    """`activation(norm(total * scale + bias) + added)`, rounded once. Any term may be None."""
-    if total.dtype.is_int() and epilogue.keeps_integers:
+    """`activation(norm(acc * scale + bias) + added)`, rounded once. Any term may be None."""
+    if acc.dtype.is_int() and epilogue.keeps_integers:
         if bias is not None or added is not None:
-            total = total.to(tl.int64)  # the sums alone may fill int32
-    elif total.dtype != tl.float64:
-        total = total.to(tl.float64 if ELEMENT.is_fp64() else tl.float32)
+            acc = acc.to(tl.int64)  # the accumulator alone may fill int32
+    elif acc.dtype != tl.float64:
+        acc = acc.to(tl.float64 if ELEMENT.is_fp64() else tl.float32)
     if len(epilogue.repeats) > 0:
         group, row = divide(channel, epilogue.repeats[0])
         channel = group * epilogue.repeats[1].value + divide(row, epilogue.repeats[1])[1]
     factor = None
     shift = None
     if scale is not None:
-        factor = tl.load(scale + channel * epilogue.scale_pitch, live).to(total.dtype)
+        factor = tl.load(scale + channel * epilogue.scale_pitch, live).to(acc.dtype)
     if bias is not None:
-        shift = tl.load(bias + channel * epilogue.bias_pitch, live).to(total.dtype)
+        shift = tl.load(bias + channel * epilogue.bias_pitch, live).to(acc.dtype)
     if len(epilogue.norm) > 0:
-        factor, shift = _with_norm(factor, shift, epilogue.norm, channel, live, total.dtype)
+        factor, shift = _with_norm(factor, shift, epilogue.norm, channel, live, acc.dtype)
     if factor is not None:
-        total *= factor
+        acc *= factor
     if shift is not None:
-        total += shift
+        acc += shift
     if added is not None:
-        total += added.to(total.dtype)
-    is_coarse: tl.constexpr = ELEMENT.primitive_bitwidth <= 16 and total.dtype == tl.float32
-    return narrowed(_activated(total, epilogue.activation, is_coarse), ELEMENT)
+        acc += added.to(acc.dtype)
+    is_coarse: tl.constexpr = ELEMENT.primitive_bitwidth <= 16 and acc.dtype == tl.float32
+    return narrowed(_activated(acc, epilogue.activation, is_coarse), ELEMENT)
 
 
 @triton.jit
@@ -220,5 +222,5 @@ def _gated(x: tl.tensor, angle: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_to_tf32(tile: tl.tensor) -> tl.tensor:
     """Tensor cores drop the low bits, which would shrink every product."""
-    rounded = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(tile == tile, rounded.to(tl.float32, bitcast=True), float("nan"))
+    nearest = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tile == tile, nearest.to(tl.float32, bitcast=True), float("nan"))

@@ -1,4 +1,4 @@
-"""Index arithmetic that all kernels share: division, tile offsets and padding modes."""
+"""Index arithmetic that all kernels share: division, offsets, chained launches and padding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from convolt.core.geometry import PADDING_MODES
 from convolt.runtime.arguments import Const, Scalar
 
 INTERPRETED = tl.constexpr(knobs.runtime.interpret)
-
 
 # Kernels know the modes by number, since Triton cannot take the length of a tuple that holds text.
 UNPADDED = tl.constexpr(-1)
@@ -73,7 +72,7 @@ def accumulator_type(element: tl.dtype) -> tl.dtype:
 
 @triton.constexpr_function
 def dot_accumulator_type(operand: tl.dtype) -> tl.dtype:
-    """Products of int8 sum exactly."""
+    """int8 operands accumulate exactly."""
     return tl.int32 if operand == tl.int8 else accumulator_type(operand)
 
 
@@ -99,7 +98,7 @@ def await_previous(CHAINED: tl.constexpr) -> None:
 
 @triton.jit
 def admit_next(CHAINED: tl.constexpr) -> None:
-    """Let the next kernel take processors as they come free, which hides its launch."""
+    """Let the next kernel take SMs as they come free, which hides its launch."""
     if CHAINED:
         gdc_launch_dependents()
 
@@ -126,40 +125,40 @@ class Repeats(NamedTuple):
 
 
 @triton.jit
-def repeated_pixel(cell: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    """The cell whose value `cell` holds; with zeros, padding cells stay outside [0, size)."""
+def repeated_pixel(pixel: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """The pixel whose value `pixel` holds; with zeros, padding pixels stay outside [0, size)."""
     if MODE == REPLICATE:
-        cell = tl.minimum(tl.maximum(cell, 0), size - 1)
+        pixel = tl.minimum(tl.maximum(pixel, 0), size - 1)
     elif MODE == CIRCULAR:
-        cell = cell % size
-        cell = tl.where(cell < 0, cell + size, cell)
+        pixel = pixel % size
+        pixel = tl.where(pixel < 0, pixel + size, pixel)
     elif MODE == SYMMETRIC:
-        cell = tl.where(cell < 0, -1 - cell, cell)
-        cell = tl.where(cell // size % 2 == 0, cell % size, size - 1 - cell % size)
+        pixel = tl.where(pixel < 0, -1 - pixel, pixel)
+        pixel = tl.where(pixel // size % 2 == 0, pixel % size, size - 1 - pixel % size)
     elif MODE == REFLECT:
         length = tl.maximum(size - 1, 1)
-        cell = tl.abs(cell)
-        cell = tl.where(cell // length % 2 == 0, cell % length, size - 1 - cell % length)
-    return cell
+        pixel = tl.abs(pixel)
+        pixel = tl.where(pixel // length % 2 == 0, pixel % length, size - 1 - pixel % length)
+    return pixel
 
 
 @triton.jit
 def repeat_of(
-    cell: tl.tensor, size: tl.tensor, copy: tl.tensor, MODE: tl.constexpr
+    pixel: tl.tensor, size: tl.tensor, copy: tl.tensor, MODE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where one of `Repeats`' copies holds `cell`, and whether it holds it at all."""
-    held = cell < size
+    """Where one of `Repeats`' copies holds `pixel`, and whether it holds it at all."""
+    held = pixel < size
     if MODE == REPLICATE:
-        held &= ((copy >= 0) | (cell == 0)) & ((copy <= 0) | (cell == size - 1))
-        cell += copy
+        held &= ((copy >= 0) | (pixel == 0)) & ((copy <= 0) | (pixel == size - 1))
+        pixel += copy
     elif MODE == CIRCULAR:
-        cell += copy * size
+        pixel += copy * size
     elif MODE == SYMMETRIC:
-        cell = copy * size + tl.where(copy % 2 == 0, cell, size - 1 - cell)
+        pixel = copy * size + tl.where(copy % 2 == 0, pixel, size - 1 - pixel)
     elif MODE == REFLECT:
-        # Neighbouring copies share an edge cell, which counts for the later one.
+        # Neighbouring copies share an edge pixel, which counts for the later one.
         length = tl.maximum(size - 1, 1)
-        cell = tl.where(copy % 2 == 0, cell, size - 1 - cell)
-        held &= cell < length
-        cell += copy * length
-    return cell, held
+        pixel = tl.where(copy % 2 == 0, pixel, size - 1 - pixel)
+        held &= pixel < length
+        pixel += copy * length
+    return pixel, held

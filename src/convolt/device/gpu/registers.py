@@ -12,10 +12,17 @@ import triton
 import triton.language as tl
 
 from convolt.compat.triton import JOIN_WIDENS_OPERANDS
+from convolt.core.geometry import ceil_div
+from convolt.core.views import ALIGNMENT, View
 from convolt.device.gpu.epilogue import round_to_tf32
 from convolt.device.gpu.indexing import Divisor, divide
+from convolt.runtime.arguments import Int, pitches
+from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder
 
 _JOINED_BITS = tl.constexpr(64 if JOIN_WIDENS_OPERANDS else 32)
+_INTERLEAVED_CHANNELS = (3, 5, 6, 7)  # the other few fill the vectors of a tiled copy
+_INTERLEAVE_LANES = 128
 
 
 @triton.jit
@@ -43,51 +50,6 @@ def tile_of(parts: tl.tuple) -> tl.tensor:
             joined += (pair.reshape(pair.shape[0], pair.shape[1] * 2),)
         parts = joined
     return parts[0]
-
-
-@triton.jit
-def interleave_vectors(
-    planes: tl.tensor,
-    pixels: tl.tensor,
-    plane_pitches: tl.tuple,  # of samples, and of channels
-    pixel_pitch: tl.tensor,  # of samples
-    vectors: tl.tensor,  # in a plane
-    tiles: Divisor,  # in a sample
-    CHANNELS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    LANES: tl.constexpr,
-    TO_PIXELS: tl.constexpr,
-) -> None:
-    """Copy between separate planes and pixels whose CHANNELS values lie together.
-
-    Fast because: each lane loads CHANNELS whole vectors and stores as many, where a tile of three
-    channels could only move one element at a time on the pixels' side.
-    """
-    sample, tile = divide(tl.program_id(0), tiles)
-    vector = (tile * LANES + tl.arange(0, LANES)).to(pixel_pitch.dtype)[:, None]
-    inside = vector < vectors
-    within = tl.arange(0, VECTOR)[None, :]
-    planes += sample * plane_pitches[0] + vector * VECTOR + within
-    pixels += sample * pixel_pitch + vector * (CHANNELS * VECTOR)
-
-    loaded = ()
-    for i in tl.static_range(CHANNELS):
-        source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + (i * VECTOR + within)
-        loaded += columns_of(tl.load(source, inside))
-    if TO_PIXELS:
-        # As one padded tile, so that neighbouring lanes fill each sector together.
-        width: tl.constexpr = triton.next_power_of_2(CHANNELS) * VECTOR
-        stored = ()
-        for j in tl.static_range(width):
-            stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS % VECTOR],)
-        places = tl.arange(0, width)[None, :]
-        tl.store(pixels + places, tile_of(stored), inside & (places < CHANNELS * VECTOR))
-    else:
-        for i in tl.static_range(CHANNELS):
-            stored = ()
-            for j in tl.static_range(VECTOR):
-                stored += (loaded[j * CHANNELS + i],)
-            tl.store(planes + i * plane_pitches[1], tile_of(stored), inside)
 
 
 @triton.constexpr_function
@@ -120,23 +82,23 @@ def operand(values: tl.tensor, WARPS: tl.constexpr, JOINED: tl.constexpr) -> tl.
 
 
 @triton.jit
-def by_lane(sums: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Sums of [warps, rows, columns] as [values * lanes, RUN]: runs of a lane's own columns."""
+def by_lane(acc: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """An accumulator of [warps, rows, columns] as [values * lanes, RUN]: a lane's own runs."""
     held: tl.constexpr = max(RUN, 2)
-    rest: tl.constexpr = sums.shape[2] // (4 * held)
-    tile = sums.reshape(sums.shape[0], sums.shape[1] // 8, 8, rest, held // 2, 4, 2)
+    rest: tl.constexpr = acc.shape[2] // (4 * held)
+    tile = acc.reshape(acc.shape[0], acc.shape[1] // 8, 8, rest, held // 2, 4, 2)
     if RUN == 1:
         tile = tile.permute(3, 4, 6, 1, 0, 2, 5)
     else:
         tile = tile.permute(3, 1, 0, 2, 5, 4, 6)
-    return tile.reshape(sums.numel // RUN, RUN)
+    return tile.reshape(acc.numel // RUN, RUN)
 
 
 @triton.jit
-def lane_columns(sums: tl.tensor) -> tl.tuple:
-    """A [lanes, 1] tensor for each of a lane's sums. Its rows change fastest."""
-    lanes: tl.constexpr = sums.shape[0] * 32
-    return columns_of(by_lane(sums, 1).reshape(sums.numel // lanes, lanes).T)
+def lane_columns(acc: tl.tensor) -> tl.tuple:
+    """A [lanes, 1] tensor for each of a lane's accumulators. Its rows change fastest."""
+    lanes: tl.constexpr = acc.shape[0] * 32
+    return columns_of(by_lane(acc, 1).reshape(acc.numel // lanes, lanes).T)
 
 
 @triton.jit
@@ -149,10 +111,87 @@ def place_in_runs(column: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sum_roles(
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The warp, the row and the run that each row of `by_lane`'s result comes from."""
-    value, warp, quad, member = roles(ROWS * COLUMNS // (32 * RUN), WARPS)
+    value, warp, quad, member = roles(BLOCK_M * BLOCK_N // (32 * RUN), WARPS)
     runs: tl.constexpr = max(2 // RUN, 1)
-    rest = value // (ROWS // 8)
-    return warp, value % (ROWS // 8) * 8 + quad, (rest // runs * 4 + member) * runs + rest % runs
+    rest = value // (BLOCK_M // 8)
+    return warp, value % (BLOCK_M // 8) * 8 + quad, (rest // runs * 4 + member) * runs + rest % runs
+
+
+@triton.jit
+def interleave_vectors(
+    planes: tl.tensor,
+    pixels: tl.tensor,
+    plane_pitches: tl.tuple,  # of samples, and of channels
+    pixel_pitch: tl.tensor,  # of samples
+    vectors: tl.tensor,  # in a plane
+    tiles: Divisor,  # in a sample
+    CHANNELS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    LANES: tl.constexpr,
+    TO_PIXELS: tl.constexpr,
+) -> None:
+    """Copy LANES vectors of each channel between channels-first and channels-last memory.
+
+    Layout: planes [sample, CHANNELS, pixel], and pixels [sample, pixel, CHANNELS].
+    Fast because: each lane loads CHANNELS whole vectors and stores as many, where a tile of three
+    channels could only move one element at a time on the pixels' side.
+    """
+    sample, tile = divide(tl.program_id(0), tiles)
+    vector = (tile * LANES + tl.arange(0, LANES)).to(pixel_pitch.dtype)[:, None]
+    inside = vector < vectors
+    within = tl.arange(0, VECTOR)[None, :]
+    planes += sample * plane_pitches[0] + vector * VECTOR + within
+    pixels += sample * pixel_pitch + vector * (CHANNELS * VECTOR)
+
+    loaded = ()
+    for i in tl.static_range(CHANNELS):
+        source = planes + i * plane_pitches[1] if TO_PIXELS else pixels + (i * VECTOR + within)
+        loaded += columns_of(tl.load(source, inside))
+    if TO_PIXELS:
+        # As one padded tile, so that neighbouring lanes fill each sector together.
+        width: tl.constexpr = triton.next_power_of_2(CHANNELS) * VECTOR
+        stored = ()
+        for j in tl.static_range(width):
+            stored += (loaded[j % CHANNELS * VECTOR + j // CHANNELS % VECTOR],)
+        places = tl.arange(0, width)[None, :]
+        tl.store(pixels + places, tile_of(stored), inside & (places < CHANNELS * VECTOR))
+    else:
+        for i in tl.static_range(CHANNELS):
+            stored = ()
+            for j in tl.static_range(VECTOR):
+                stored += (loaded[j * CHANNELS + i],)
+            tl.store(planes + i * plane_pitches[1], tile_of(stored), inside)
+
+
+def interleave(recorder: Recorder, source: View, target: View) -> bool:
+    """Record a copy of three axes, if it changes the layout of few narrow, aligned channels."""
+    to_pixels = target.shape[1] < target.shape[2]
+    planes, pixels = (source, target) if to_pixels else (target.move(1, 2), source.move(1, 2))
+    samples, channels, length = planes.shape
+    run = pixels.move(1, 2).merge(1, 3)
+    if planes.dtype.itemsize > 2 or channels not in _INTERLEAVED_CHANNELS or not run:
+        return False
+    vector = ALIGNMENT // planes.dtype.itemsize
+    if min(planes.vector(-1), run.vector(-1)) < vector:
+        return False
+    vectors = length // vector
+    tiles = ceil_div(vectors, _INTERLEAVE_LANES)
+    recorder.launch(
+        interleave_vectors,
+        samples * tiles,
+        Resources(),
+        planes=planes,
+        pixels=pixels,
+        plane_pitches=pitches(planes, -1, vector)[:2],
+        pixel_pitch=Int(run.strides[0] * (samples > 1), vector, planes.is_wide or run.is_wide),
+        vectors=vectors,
+        tiles=Divisor.of(tiles),
+        CHANNELS=channels,
+        VECTOR=vector,
+        LANES=_INTERLEAVE_LANES,
+        TO_PIXELS=to_pixels,
+    )
+    return True

@@ -1,14 +1,13 @@
-"""Tiles of output pixels, and the input pixels that their taps read.
+"""Tiles of a result's pixels, called boxes, and the source's pixels that their taps read.
 
-A box's shape is a run-time argument, so it can fit each image size without a compile.
-
-Pixel `q` of phase `p` reads, at tap `t`, the cell
+A box's shape is a run-time argument, so it can fit each image size without a compile. A `Walk`
+describes one axis: position `q` of phase `p` reads, at tap `t`, the source's pixel
 
     (q + base) * stride + (p + lead + t * dilation) / phases
 
-on each axis, and skips the taps at which that division leaves a remainder. A forward pass has one
-phase. An input gradient has stride 1 and a phase for each remainder of its result's cells modulo
-the layer's stride, so it never multiplies by the zeros that a stride would insert.
+and skips the taps at which that division leaves a remainder. A forward pass has one phase. An input
+gradient has stride 1 and a phase for each remainder of its result's pixels modulo the layer's
+stride, so it never multiplies by the zeros that a stride would insert.
 """
 
 import functools
@@ -29,7 +28,7 @@ from convolt.runtime.arguments import Const, Int, Scalar
 class BoxAxis(NamedTuple):
     box: Digit  # of a box's index
     bits: Int  # log2 of the box's length
-    lane_shift: int  # log2 of the lanes that lie between its neighbouring cells
+    lane_shift: int  # log2 of the lanes that lie between its neighbouring pixels
 
 
 class Boxes(NamedTuple):
@@ -68,10 +67,10 @@ def cover(
     costs: tuple[tuple[int, ...], ...] | None = None,
     thin: frozenset[int] = frozenset(),
 ) -> Boxes:
-    """The boxes of `pixels` cells that are fewest, or have the least product of `costs`.
+    """The boxes of so many `pixels` that are fewest, or have the least product of `costs`.
 
     `costs[axis][bits]` is for a length of `2**bits`. Memory that is contiguous along the last axis
-    wants `run` cells or more of it in a box. On the `thin` axes, a box is one cell long.
+    wants `run` pixels or more of it in a box. On the `thin` axes, a box is one pixel long.
     """
     total = pixels.bit_length() - 1
     run = 1 if len(extent) - 1 in thin else run
@@ -103,11 +102,11 @@ def box_origin(box: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
 
 @triton.jit
 def lane_pixels(origin: tl.tuple, lane: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
-    """The cell that each lane of a box stands for, by axis."""
-    cells = ()
+    """The pixel, by axis, that stands at each `lane` of a box's tile."""
+    pixels = ()
     for i in tl.static_range(len(axes)):
-        cells += (origin[i] + ((lane >> axes[i].lane_shift) & ((1 << axes[i].bits) - 1)),)
-    return cells
+        pixels += (origin[i] + ((lane >> axes[i].lane_shift) & ((1 << axes[i].bits) - 1)),)
+    return pixels
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Walk:
 
     @classmethod
     def backward(cls, slide: Slide) -> "Walk":
-        """From input cells to the output cells that read them, with the taps reversed."""
+        """From input pixels to the output pixels that read them, with the taps reversed."""
         pixels = ceil_div(slide.size, slide.stride)
         offset = slide.before - slide.span + 1
         return cls(pixels, slide.taps, slide.dilation, 1, slide.stride, offset)
@@ -160,26 +159,26 @@ class Walk:
         first = pixel * self.stride + self.offset
         return range(first, first + self.taps * self.dilation, self.dilation)
 
-    def in_blocks(self, cells: int, size: int) -> "Walk":
-        """From blocks of a result of `size` cells to the source cells that a block reads."""
-        return self if cells == 1 else self.spanned(cells, size)
+    def in_blocks(self, width: int, size: int) -> "Walk":
+        """From blocks of `width` of the result's `size` pixels to the pixels that a block reads."""
+        return self if width == 1 else self.spanned(width, size)
 
-    def spanned(self, cells: int, size: int) -> "Walk":
-        """The same, with a tap for every cell from the first that a block reads to the last."""
+    def spanned(self, width: int, size: int) -> "Walk":
+        """The same, with a tap for every pixel from the first that a block reads to the last."""
         first = ceil_div(self.offset, self.phases)
-        last = ((cells - 1) * self.stride + self.last_shift) // self.phases
-        step = cells * self.stride // self.phases
-        return Walk(ceil_div(size, cells), max(last - first + 1, 1), stride=step, offset=first)
+        last = ((width - 1) * self.stride + self.last_shift) // self.phases
+        step = width * self.stride // self.phases
+        return Walk(ceil_div(size, width), max(last - first + 1, 1), stride=step, offset=first)
 
     def trimmed(self, size: int) -> "Walk":
-        """A `spanned` walk; if it has one block, without the taps outside `size` cells."""
+        """A `spanned` walk; if it has one block, without the taps outside `size` pixels."""
         if self.pixels > 1:
             return self
         first = max(self.offset, 0)
         return replace(self, offset=first, taps=max(min(self.last_shift + 1, size) - first, 1))
 
     def stays_inside(self, size: int) -> bool:
-        """Whether the walk starts within the first stride of `size` cells, and never leaves."""
+        """Whether the walk starts within the first stride of `size` pixels, and never leaves."""
         end = (self.pixels - 1) * self.stride + self.last_shift
         return 0 <= self.offset < self.stride and end < size
 
@@ -194,10 +193,6 @@ class Walk:
             stop = ceil_div(size - shift, length * self.stride)
             total += max(min(stop, boxes) - max(start, 0), 0)
         return total
-
-    def padding_fraction(self, size: int) -> float:
-        """Of all reads, those that fall outside `size` cells."""
-        return 1 - self.steps(1, size) / self.steps(1, None)
 
     def axis(self, trim_to: int | None = None) -> "WalkAxis":
         """With the source's size as `trim_to`, a box skips the taps that read only padding."""
@@ -269,7 +264,7 @@ def _trimmed(
 
     If there are none, one stays, since a pipeline through several tiles needs a step in each.
     """
-    apart: tl.constexpr = axis.tap_step * axis.dilation // axis.phases  # cells between two taps
+    apart: tl.constexpr = axis.tap_step * axis.dilation // axis.phases  # pixels between two taps
     shift = (phase + axis.lead + first * axis.dilation) // axis.phases
     lowest = (origin + axis.base) * axis.stride + shift
     highest = lowest + ((1 << box.bits) - 1) * axis.stride
