@@ -197,11 +197,11 @@ def only_halos_travel_while_the_interior_runs(mesh):
         events.append({m.group_peer: m.tensor.nbytes for m in messages if m.op is dist.isend})
         return [LoggedWork(work) for work in batch(messages)]
 
-    def logged_conv(cells, **settings):
-        name = "interior" if cells.shape[2] == 10 else "border"
+    def logged_conv(pixels, **settings):
+        name = "interior" if pixels.shape[2] == 10 else "border"
         events.append(name)
-        cells.register_hook(lambda _: events.append(name))
-        return conv(cells, **settings)
+        pixels.register_hook(lambda _: events.append(name))
+        return conv(pixels, **settings)
 
     x = spread(mesh, random(mesh, 1, 3, 10 * mesh.size(), 7).requires_grad_(), 2)
     with (

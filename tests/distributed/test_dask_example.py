@@ -15,7 +15,7 @@ dask = pytest.importorskip("dask")
 
 
 @pytest.fixture
-def run_example(tmp_path, monkeypatch):
+def run_example(tmp_path, monkeypatch, fresh_plans):
     """Blurs the file that `saved` wrote, with the given options."""
     # Numba would compile for seconds a dtype and padding mode.
     monkeypatch.setattr(select, "ROUTES", [r for r in select.ROUTES if r.name == "torch"])

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from convolt.distributed.links import Links
+from convolt.distributed.halos import Links
 from convolt.distributed.partition import Sides
 from distributed import rank_checks as checks
 from ecosystem.models import assert_our_kernels_train
@@ -33,10 +33,10 @@ def test_sharded_operators(mesh):
 
 def test_halos_arrive_on_the_right_side(mesh, device):
     """The rank is both of its own neighbours, so that only their order tells messages apart."""
-    cells = torch.arange(12, dtype=torch.int16, device=device).view(2, 6)
+    pixels = torch.arange(12, dtype=torch.int16, device=device).view(2, 6)
     links = Links(mesh.get_group(), Sides(0, 0))
-    links.start(Sides(cells[:, :2], cells[:, -2:]), 1, Sides(2, 2))
-    torch.testing.assert_close(links.finish(), [cells[:, -2:], cells[:, :2]])
+    links.start(Sides(pixels[:, :2], pixels[:, -2:]), 1, Sides(2, 2))
+    torch.testing.assert_close(links.finish(), [pixels[:, -2:], pixels[:, :2]])
 
 
 def test_distributed_data_parallel(mesh, device):

@@ -17,10 +17,10 @@ NUMPY_MODES = {
 }
 
 
-def windows(cells, padding, axis):
-    """The cells under each window. They are numbered from 1, so that 0 is zero padding."""
-    mode = NUMPY_MODES[axis.mode] if len(cells) else "constant"
-    padded = np.pad(np.array(cells, int), padding, mode).tolist()
+def windows(pixels, padding, axis):
+    """The pixels under each window. They are numbered from 1, so that 0 is zero padding."""
+    mode = NUMPY_MODES[axis.mode] if len(pixels) else "constant"
+    padded = np.pad(np.array(pixels, int), padding, mode).tolist()
     return [padded[i : i + axis.span] for i in range(0, len(padded) - axis.span + 1, axis.stride)]
 
 
@@ -47,14 +47,14 @@ def test_pieces_see_the_windows_of_the_whole_axis(mode):
         fitting += 1
         seen = []
         for share in shares:
-            assert set(share.interior.cells) <= set(share.cells), axis
+            assert set(share.interior.inputs) <= set(share.inputs), axis
             start, stop = (
-                share.cells.start - share.halos.before,
-                share.cells.stop + share.halos.after,
+                share.inputs.start - share.halos.before,
+                share.inputs.stop + share.halos.after,
             )
             for piece in sorted((share.interior, *share.borders), key=lambda p: p.outputs.start):
-                assert set(piece.cells) <= set(range(start, stop)), axis
-                found = windows([cell % size + 1 for cell in piece.cells], piece.padding, axis)
+                assert set(piece.inputs) <= set(range(start, stop)), axis
+                found = windows([pixel % size + 1 for pixel in piece.inputs], piece.padding, axis)
                 seen += found[piece.surplus.before : len(found) - piece.surplus.after]
             assert len(seen) == share.outputs.stop, axis
         assert seen == windows(range(1, size + 1), axis.padding, axis), axis

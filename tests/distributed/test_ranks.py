@@ -103,7 +103,7 @@ def test_sigma_is_learned(pool, dims):
 )
 def test_epilogues(pool, shape, dims):
     pool.run(3, checks.epilogue_matches, 11, shape, dims, padding=(2, 0))
-    # Padding that mirrors more cells than the windows over it read makes surplus outputs.
+    # Padding that mirrors more pixels than the windows over it read makes surplus outputs.
     for padding in ((6, 0), (0, 6)):
         settings = {"padding": (padding, (0, 0)), "padding_mode": "reflect"}
         pool.run(2, checks.epilogue_matches, 9, shape, dims, **settings)

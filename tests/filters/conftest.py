@@ -1,36 +1,34 @@
 import pytest
 import torch
 
+from convolt.core.algorithm import Problem
 from convolt.core.devices import describe
 from convolt.filters import select
-from convolt.filters.problem import FilterProblem
-from convolt.filters.select import ROUTES
+
+ALGORITHMS = {each.name: each for each in select.ROUTES}
 
 
 @pytest.fixture
-def force_route(monkeypatch, device):
-    """Force a route by name, and return a device on which it runs."""
+def force_algorithm(monkeypatch, device, fresh_plans):
+    """Force an algorithm by name, and return a device on which it runs."""
 
     def force(name):
-        (route,) = [route for route in ROUTES if route.name == name]
         where = torch.device("cpu") if name == "numba" else device
-        if objection := route.why_not(FilterProblem(None, device=describe(where))):
+        if objection := ALGORITHMS[name].why_not(Problem(device=describe(where))):
             pytest.skip(objection)
-        monkeypatch.setattr(select, "ROUTES", (route,))
+        monkeypatch.setattr(select, "ROUTES", (ALGORITHMS[name],))
         return where
 
     return force
 
 
-@pytest.fixture(params=[route.name for route in ROUTES])
-def on_each_route(request, force_route):
-    """The device, with each route forced in turn."""
-    return force_route(request.param)
+@pytest.fixture(params=ALGORITHMS)
+def on_each_algorithm(request, force_algorithm):
+    """The device, with each algorithm forced in turn."""
+    return force_algorithm(request.param)
 
 
 @pytest.fixture
-def on_a_quick_route(monkeypatch, device):
-    """The device, with its default route unless that is Triton's interpreter."""
-    if device.type == "cpu":
-        monkeypatch.setattr(select, "ROUTES", [r for r in ROUTES if r.name == "torch"])
-    return device
+def on_a_quick_algorithm(force_algorithm, device):
+    """The device, with its default algorithm unless that needs Triton's interpreter."""
+    return force_algorithm("torch") if device.type == "cpu" else device

@@ -1,8 +1,13 @@
-"""Data for filters, and comparison with the reference."""
+"""Data for filters, single passes, and comparison with the reference."""
+
+from typing import NamedTuple
 
 import torch
 
+from convolt.core.devices import describe
+from convolt.core.views import Operand
 from convolt.filters import reference
+from convolt.filters.problem import Batch, FilterProblem
 
 MODES = ["zeros", "reflect", "symmetric", "replicate", "circular"]
 
@@ -44,3 +49,31 @@ def assert_matches(result, exact, dtype=None):
     else:
         exact, limit = reference.rounded(exact, result.dtype).double(), 1
     assert (values - exact).abs().max() <= limit
+
+
+class Pass(NamedTuple):
+    """One term, for an algorithm to run without the public functions."""
+
+    sources: list
+    targets: list
+    places: tuple
+    taps: torch.Tensor  # (rows, axes, taps)
+    spans: torch.Tensor  # (rows, axes, 2)
+    modes: tuple
+
+    @property
+    def problem(self):
+        batches = [Batch.of(each, self.places) for each in (self.sources, self.targets)]
+        taps, longest = Operand.of(self.taps[None]), tuple(self.spans[..., 0].amax(0).tolist())
+        threads, device = torch.get_num_threads(), describe(self.sources[0].device)
+        return FilterProblem(*batches, taps, longest, self.modes, threads, device=device)
+
+    @property
+    def operands(self):
+        return self.sources[0], self.sources, self.targets, self.taps[None], self.spans[None]
+
+    def program(self, algorithm):
+        return algorithm.prepare(self.problem, None)
+
+    def run(self, algorithm):
+        self.program(algorithm).run(*self.operands)

@@ -10,7 +10,7 @@ import torch
 import convolt
 from convolution.api.checks import raises
 
-pytestmark = pytest.mark.usefixtures("on_a_quick_route")
+pytestmark = pytest.mark.usefixtures("on_a_quick_algorithm")
 
 X, W, BIAS, Y = (
     np.random.default_rng(0).normal(size=shape).astype(np.float32)
@@ -134,7 +134,7 @@ def test_cupy_and_torch_on_different_streams():
         for level in range(1, 4):
             for _ in range(50):
                 x += 1
-            torch.cuda._sleep(10**7)  # so that whoever does not wait for torch reads stale cells
+            torch.cuda._sleep(10**7)  # so that whoever does not wait for torch reads stale elements
             convolt.separable_filter(x, [[1]], out=out)
             assert (out == 50 * level).all()
             torch.cuda._sleep(10**7)

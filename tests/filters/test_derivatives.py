@@ -7,7 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import convolt
 from filters.filter_checks import MODES, assert_matches, blurred, random
 
-pytestmark = pytest.mark.usefixtures("on_a_quick_route")
+pytestmark = pytest.mark.usefixtures("on_a_quick_algorithm")
 
 
 def leaves(device, *shapes):

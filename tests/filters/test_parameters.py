@@ -11,7 +11,7 @@ import convolt
 from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, expected, random
 
-pytestmark = pytest.mark.usefixtures("on_a_quick_route")
+pytestmark = pytest.mark.usefixtures("on_a_quick_algorithm")
 PER_SAMPLE = [[0.5, 1.0], [0.0, 2.0], [1.5, 0.25]]
 
 

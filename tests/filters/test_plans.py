@@ -1,4 +1,4 @@
-"""The choice of a route, plans, and the limit on scratch memory."""
+"""The choice of an algorithm, plans, and the limit on scratch memory."""
 
 import dataclasses
 
@@ -6,13 +6,15 @@ import pytest
 import torch
 
 import convolt
+from convolt.core import plans
+from convolt.core.algorithm import Program
 from convolt.core.devices import describe
-from convolt.filters import select as planning
+from convolt.filters.algorithms import Torch
 from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, random
 
 
-def test_the_first_route_that_applies_is_chosen(device, monkeypatch):
+def test_the_first_algorithm_that_applies_is_chosen(device, monkeypatch, fresh_plans):
     def chosen(device):
         return convolt.plan(convolt.laplacian, torch.ones(4, device=device)).algorithm
 
@@ -20,26 +22,27 @@ def test_the_first_route_that_applies_is_chosen(device, monkeypatch):
     with convolt.options(algorithm="vendor"):  # which binds convolutions only
         assert chosen(device) == "triton"
     monkeypatch.setattr(
-        planning, "describe", lambda where: dataclasses.replace(describe(where), capability=0)
+        plans, "describe", lambda where: dataclasses.replace(describe(where), capability=0)
     )
+    plans.forget_plans()
     assert chosen("cpu") == "numba"
     assert chosen(device) == ("torch" if device.type == "cuda" else "numba")
 
 
-def test_a_plan_runs_on_new_data(on_each_route):
+def test_a_plan_runs_on_new_data(on_each_algorithm):
     shapes = [(4, 5), (6, 3)]
-    old, new = ([random(shape, on_each_route) for shape in shapes] for _ in range(2))
+    old, new = ([random(shape, on_each_algorithm) for shape in shapes] for _ in range(2))
     plan = convolt.plan(convolt.gaussian_blur, old, 3, [[0.5], [1]])
     assert plan.output_shape == shapes
-    assert f"{plan.algorithm:<6}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
+    assert f"{plan.algorithm}  chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
     assert bool(plan.builds) == (plan.algorithm == "triton" and old[0].is_cuda)
     assert_matches(plan(new)[1], blurred(new[1], "HW", [1, 1], [3, 3]))
     plan(new, sigma=[[2], [1]], out=old)
     assert_matches(old[0], blurred(new[0], "HW", [2, 2], [3, 3]))
 
 
-def test_a_plan_refuses_other_samples(on_a_quick_route):
-    x = random((4, 5), on_a_quick_route)
+def test_a_plan_refuses_other_samples(on_a_quick_algorithm):
+    x = random((4, 5), on_a_quick_algorithm)
     plan = convolt.plan(convolt.separable_filter, x, [[1, 2]])
     assert plan.output_shape == (4, 5)
     assert ("numba   does not apply: needs the CPU" in repr(plan)) == x.is_cuda
@@ -56,8 +59,8 @@ def test_a_plan_for_nothing(input):
     assert "nothing to compute" in repr(plan)
 
 
-def test_the_workspace_limit(on_each_route):
-    x = random((4, 5), on_each_route)
+def test_the_workspace_limit(on_each_algorithm):
+    x = random((4, 5), on_each_algorithm)
     needed = convolt.plan(convolt.laplacian, x).workspace_bytes
     assert needed >= x.nbytes
     with convolt.options(workspace_limit=needed):
@@ -68,16 +71,50 @@ def test_the_workspace_limit(on_each_route):
     assert not out.any()
 
 
-def test_a_huge_image_needs_less_scratch_than_itself_in_float32(on_each_route):
-    x = torch.empty(16860, 10750, dtype=torch.uint8, device=on_each_route)
+def test_a_huge_image_needs_less_scratch_than_itself_in_float32(on_each_algorithm):
+    x = torch.empty(16860, 10750, dtype=torch.uint8, device=on_each_algorithm)
     assert convolt.plan(convolt.gaussian_blur, x, 131).workspace_bytes <= 4 * x.numel()
 
 
-def test_a_list_is_one_run_of_the_route_for_each_pass(on_a_quick_route, monkeypatch):
-    route, runs = planning.choose_route(on_a_quick_route), []
-    monkeypatch.setattr(route, "run", runs.append)
-    images = [random((3 + i, 4), on_a_quick_route) for i in range(20)]
+def test_a_whole_list_is_one_run_of_each_pass(force_algorithm, monkeypatch):
+    runs = []
+    monkeypatch.setattr(Torch, "prepare_pass", lambda *_: Program(lambda *args: runs.append(args)))
+    images = [random((3 + i, 4), force_algorithm("torch")) for i in range(20)]
     convolt.gaussian_blur(images, sigma=torch.rand(20, 2))
     assert len(runs) == 1
     convolt.laplacian(images)
     assert len(runs) == 1 + 3
+
+
+def test_a_tensor_runs_the_cached_plan_and_a_list_leaves_none(on_a_quick_algorithm, monkeypatch):
+    ran, run, x = [], plans.run, random((4, 5), on_a_quick_algorithm)
+    monkeypatch.setattr(
+        plans, "run", lambda plan, operands: ran.append(plan) or run(plan, operands)
+    )
+    planned = convolt.plan(convolt.gaussian_blur, x, 3).plan
+    convolt.gaussian_blur(x.clone(), 3)
+    assert ran.pop() is planned
+
+    misses = plans._cached.cache_info().misses
+    for images in ([x, x[1:]], [x, x[1:]], [x, x[2:]]):
+        convolt.gaussian_blur(images, 3)
+    assert plans._cached.cache_info().misses == misses
+    assert len({plan.problem for plan in ran}) == 2
+
+
+def test_a_plan_follows_the_number_of_threads(force_algorithm, monkeypatch):
+    x, workspaces = torch.empty(2000, 2000, device=force_algorithm("numba")), []
+    for threads in (1, 4):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        workspaces.append(convolt.plan(convolt.gaussian_blur, x, 9).workspace_bytes)
+    assert workspaces[0] < workspaces[1]
+
+
+def test_the_profiler_shows_the_first_samples_shape(on_a_quick_algorithm):
+    x = random((4, 5), on_a_quick_algorithm)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        convolt.gaussian_blur(x, 3)
+        convolt.gaussian_blur([x[1:], x], 3)
+    events = [each for each in profile.events() if each.name == "convolt.separable_filter"]
+    assert [each.input_shapes[0] for each in events] == [[4, 5], [3, 5]]

@@ -12,7 +12,7 @@ import convolt
 from convolution.api.checks import assert_same_step, raises
 from filters.filter_checks import random
 
-pytestmark = pytest.mark.usefixtures("on_a_quick_route")
+pytestmark = pytest.mark.usefixtures("on_a_quick_algorithm")
 FILTER = torch.ops.convolt.separable_filter.default
 
 

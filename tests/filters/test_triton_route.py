@@ -8,9 +8,11 @@ import torch
 
 from convolt.core.geometry import PADDING_MODES
 from convolt.filters import reference
-from convolt.filters.problem import AXES, CHANNEL, DTYPES, FRAME, SAMPLE, Batch, Filtering, Windows
-from convolt.filters.select import TritonRoute
+from convolt.filters.algorithms import Triton
+from convolt.filters.problem import AXES, CHANNEL, DTYPES, FRAME, SAMPLE
+from filters.filter_checks import Pass
 
+TRITON = Triton()
 GUARD = 100  # the value around every target
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 2e-6, torch.float64: 1e-13}
 
@@ -26,7 +28,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     out_dtype: torch.dtype | None = None
     growth: int = 0  # of the targets, on each filtered axis
-    step: int = 1  # between the sources' cells
+    step: int = 1  # between the sources' elements
 
     @property
     def filtered(self):
@@ -59,11 +61,10 @@ class Case:
         taps[torch.arange(taps.shape[-1]) >= lengths[..., None]] = torch.nan  # never to be applied
         taps /= taps.abs().nansum(-1, keepdim=True)
         spans = torch.stack([lengths, (lengths + self.growth) // 2], -1).int()
-        return Windows(taps.to(device), spans.to(device), tuple(lengths.amax(0).tolist()))
+        return taps.to(device), spans.to(device)
 
     def filtering(self, sources, targets, windows):
-        batches = (Batch.of(each, self.places) for each in (sources, targets))
-        return Filtering(*batches, windows, (self.mode,) * len(self.filtered))
+        return Pass(sources, targets, self.places, *windows, (self.mode,) * len(self.filtered))
 
 
 def check(case, device, windows_on="cpu"):
@@ -71,21 +72,22 @@ def check(case, device, windows_on="cpu"):
     buffers, targets = zip(*(case.target(shape, device) for shape in case.shapes), strict=True)
     windows = case.windows(windows_on)
     filtering = case.filtering(sources, targets, windows)
-    TritonRoute().run(filtering)
+    filtering.run(TRITON)
 
+    acc_dtype = filtering.problem.acc_dtype
     order = sorted(range(len(case.layout)), key=case.places.__getitem__)
     got, given = ([each.cpu().permute(order) for each in group] for group in (targets, sources))
     if "N" in case.layout:
         got, given = got[0], given[0]
     for index, (result, source) in enumerate(zip(got, given, strict=True)):
         row = index % len(case.lengths)
-        lengths, before = windows.spans[row].T.tolist()
-        taps = [each[:n].cpu() for each, n in zip(windows.taps[row], lengths, strict=True)]
+        lengths, before = filtering.spans[row].T.tolist()
+        taps = [each[:n].cpu() for each, n in zip(filtering.taps[row], lengths, strict=True)]
         size = result.shape[-len(taps) :]
         exact = reference.separable_filter(source, taps, filtering.modes, before, size)
         if result.is_floating_point():
             scale = max(source.double().abs().flatten().tolist(), default=0)
-            tolerance = max(TOLERANCE[result.dtype], TOLERANCE[filtering.sum_dtype]) * scale
+            tolerance = max(TOLERANCE[result.dtype], TOLERANCE[acc_dtype]) * scale
         else:
             limits = torch.iinfo(result.dtype)
             exact, tolerance = exact.clamp(limits.min, limits.max), 0.52
@@ -149,8 +151,8 @@ def test_integers_round_to_even_and_saturate(dtype, source, device):
     values = [0.5, 1.5, 2.5, -0.5, -1.5, 126.6, 300, -300, 7e4, -7e4, 1e10, -1e10]
     x = torch.tensor([*values, torch.inf, -torch.inf, torch.nan], dtype=source, device=device)
     y = torch.empty_like(x, dtype=dtype)
-    identity = Windows(torch.ones(1, 1, 1), torch.tensor([[[1, 0]]], dtype=torch.int32), (1,))
-    TritonRoute().run(Case("W", (), ()).filtering([x], [y], identity))
+    identity = torch.ones(1, 1, 1), torch.tensor([[[1, 0]]], dtype=torch.int32)
+    Case("W", (), ()).filtering([x], [y], identity).run(TRITON)
     assert y.cpu().tolist() == reference.rounded(x.cpu().double(), dtype).tolist()
 
 
@@ -163,8 +165,8 @@ def test_bytes_gain_no_bias(taps, gain, device):
     window = torch.full((taps,), 1 / taps, dtype=torch.float64)
     window = torch.stack([window, window * gain])
     spans = torch.tensor([[[taps, taps // 2]] * 2], dtype=torch.int32)
-    filtering = Case("HW", (), ()).filtering([x], [y], Windows(window[None], spans, (taps, taps)))
-    TritonRoute().run(filtering)
+    filtering = Case("HW", (), ()).filtering([x], [y], (window[None], spans))
+    filtering.run(TRITON)
     exact = reference.separable_filter(x.cpu(), window, filtering.modes)
     assert (y.cpu() - exact).abs().max() < 0.65
     assert (y.cpu() - exact.round()).mean().abs() < 0.015
@@ -176,8 +178,8 @@ def test_a_long_box_leaves_constant_images_constant(taps, device):
     x = levels.to(torch.uint16).to(device)
     y = torch.empty_like(x)
     spans = torch.tensor([[[taps, taps // 2]] * 2], dtype=torch.int32)
-    windows = Windows(torch.full((1, 2, taps), 1 / taps), spans, (taps, taps))
-    TritonRoute().run(Case("CHW", (), ()).filtering([x], [y], windows))
+    windows = torch.full((1, 2, taps), 1 / taps), spans
+    Case("CHW", (), ()).filtering([x], [y], windows).run(TRITON)
     assert torch.equal(y.cpu().long(), levels)
 
 
@@ -186,7 +188,7 @@ def test_a_nan_reaches_only_its_footprint(device):
     x = torch.rand(20, 30, 3, device=device)
     x[0, 0, 2] = x[16, 15, 1] = torch.nan
     y = torch.empty_like(x)
-    TritonRoute().run(case.filtering([x], [y], case.windows("cpu")))
+    case.filtering([x], [y], case.windows("cpu")).run(TRITON)
     footprint = torch.zeros(x.shape, dtype=torch.bool)
     footprint[:2, :6, 2] = footprint[15:18, 10:21, 1] = True
     assert torch.equal(y.isnan().cpu(), footprint)
@@ -210,7 +212,7 @@ def test_random_batches(seed, device):
 def test_a_volume_takes_one_float32_copy_and_an_image_nothing(device):
     def workspace(case):
         tensors = [torch.empty(shape, dtype=torch.uint8, device=device) for shape in case.shapes]
-        return TritonRoute().workspace_bytes(case.filtering(tensors, tensors, case.windows("cpu")))
+        return case.filtering(tensors, tensors, case.windows("cpu")).program(TRITON).workspace_bytes
 
     assert workspace(Case("HWC", ((300, 200, 3),), ((131, 131),))) == 0
     assert workspace(Case("HW", ((30, 20),), ((1501, 1501),))) == 4 * 600
@@ -223,7 +225,7 @@ def test_no_size_or_window_compiles_a_kernel(device):
     for size, taps in ((1, 1), (17, 3), (256, 8), (1001, 61), (64, 255)):
         case = Case("HWC", ((size, size + 1, 3),) * taps, ((taps, taps),))
         tensors = [torch.empty(shape, device=device) for shape in case.shapes]
-        builds |= set(TritonRoute().builds(case.filtering(tensors, tensors, case.windows("cpu"))))
+        builds |= set(case.filtering(tensors, tensors, case.windows("cpu")).program(TRITON).builds)
     assert len(builds) == 1
 
 
@@ -233,8 +235,8 @@ def test_more_than_2_to_the_31_elements(shape, device):
     case = Case("HW", (), ((3, 5),), dtype=torch.uint8)
     x = torch.randint(256, shape, dtype=torch.uint8, device=device)
     y, windows = torch.empty_like(x), case.windows("cpu")
-    TritonRoute().run(case.filtering([x], [y], windows))
-    taps = [windows.taps[0, 0, :3], windows.taps[0, 1]]
+    case.filtering([x], [y], windows).run(TRITON)
+    taps = [windows[0][0, 0, :3], windows[0][0, 1]]
     exact = reference.separable_filter(x[-40:, -40:].cpu(), taps, ["reflect"] * 2).clamp(0, 255)
     assert (y[-30:, -30:].cpu() - exact[-30:, -30:]).abs().max() <= 0.77
 
@@ -246,11 +248,12 @@ def test_a_cuda_graph_replays_a_ragged_batch(windows_on, device):
     sources = [case.source(shape, device) for shape in case.shapes]
     targets = [torch.empty_like(each) for each in sources]
     filtering = case.filtering(sources, targets, case.windows(windows_on))
-    TritonRoute().run(filtering)
+    program, operands = filtering.program(TRITON), filtering.operands
+    program.run(*operands)
     expected = [2 * each for each in targets]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        TritonRoute().run(filtering)
+        program.run(*operands)
     for name in ("volume", "frames", "ragged volumes"):  # other calls, whose tables must not stay
         check(CASES[name], device)
     for each in sources:

@@ -19,23 +19,23 @@ def on(device, array):
 
 
 @pytest.mark.parametrize("dtype", WIDE)
-def test_sums_are_exact_and_saturate(dtype, on_each_route):
+def test_sums_are_exact_and_saturate(dtype, on_each_algorithm):
     limits = np.iinfo(dtype)
     step = max((limits.max + 1) >> 50, 1)  # so that float64 holds every sum
     top = limits.max + 1 - step
     values = [0, 3, 2**31 + 1, 5, 0, top // step // 2 * step, top, top, 0, limits.min, 0, top, 0]
     exact = [2 * b - a for a, b in itertools.pairwise([0, *values])]
     found = convolt.separable_filter(
-        on(on_each_route, np.array(values, dtype)), [-1, 2], padding_mode="zeros"
+        on(on_each_algorithm, np.array(values, dtype)), [-1, 2], padding_mode="zeros"
     )
     assert found.cpu().numpy().dtype == dtype
     assert found.cpu().tolist() == [min(max(each, limits.min), limits.max) for each in exact]
 
 
 @pytest.mark.parametrize("dtype", CONVERTED_DTYPES, ids=str)
-def test_results_round_to_even_and_take_nan_as_zero(dtype, on_each_route):
+def test_results_round_to_even_and_take_nan_as_zero(dtype, on_each_algorithm):
     values = [0.5, 0.75, 1.5, 2.5, torch.nan, torch.inf, -torch.inf]
-    x = torch.tensor(values, dtype=torch.float64, device=on_each_route)
+    x = torch.tensor(values, dtype=torch.float64, device=on_each_algorithm)
     found = convolt.separable_filter(x, [1], out_dtype=dtype).cpu().tolist()
     if dtype is torch.bool:
         assert found == [False, True, True, True, False, True, False]
@@ -44,9 +44,9 @@ def test_results_round_to_even_and_take_nan_as_zero(dtype, on_each_route):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int64])
-def test_a_list_of_any_sizes_and_strides(dtype, on_each_route):
+def test_a_list_of_any_sizes_and_strides(dtype, on_each_algorithm):
     whole = np.random.default_rng(0).integers(2 if dtype is bool else 2**33, size=(7, 9))
-    whole = on(on_each_route, whole.astype(dtype))
+    whole = on(on_each_algorithm, whole.astype(dtype))
     samples, sigmas = [whole[:4, ::2], whole[:0], whole.T], [[0.7], [1.0], [1.2]]
     results = convolt.gaussian_blur(samples, sigma=sigmas)
     for sample, (sigma,), result in zip(samples, sigmas, results, strict=True):
@@ -56,7 +56,7 @@ def test_a_list_of_any_sizes_and_strides(dtype, on_each_route):
             assert torch.equal(result.cpu(), exact > 0.5 if dtype is bool else exact.round().long())
 
 
-@pytest.mark.usefixtures("on_a_quick_route")
+@pytest.mark.usefixtures("on_a_quick_algorithm")
 @pytest.mark.parametrize("dtype", [bool, *WIDE])
 def test_arrays_in_place_and_in_several_terms(dtype):
     array = np.random.default_rng(0).integers(2 if dtype is bool else 2**30, size=(5, 6))
@@ -69,21 +69,21 @@ def test_arrays_in_place_and_in_several_terms(dtype):
     assert soft.dtype == dtype and np.array_equal(array, soft)
 
 
-@pytest.mark.usefixtures("on_a_quick_route")
+@pytest.mark.usefixtures("on_a_quick_algorithm")
 def test_any_byte_but_zero_is_true():
     mask = np.array([0, 255, 1], np.uint8).view(bool)  # as Pillow makes them
     assert convolt.separable_filter(mask, [1], out_dtype=np.float32).tolist() == [0, 1, 1]
 
 
-@pytest.mark.usefixtures("on_a_quick_route")
+@pytest.mark.usefixtures("on_a_quick_algorithm")
 @pytest.mark.parametrize("dtype", [bool, np.uint16, *WIDE])
 def test_windows_of_any_integers(dtype):
     image, windows = torch.rand(4, 5), [np.array([1, 0, 1], dtype), np.array([1, 1], dtype)]
     assert_matches(convolt.separable_filter(image, windows), expected(image, "HW", windows))
 
 
-def test_the_operator_takes_them_and_sigma_has_a_gradient(on_a_quick_route):
-    x = torch.randint(1000, (2, 5, 6), device=on_a_quick_route)
+def test_the_operator_takes_them_and_sigma_has_a_gradient(on_a_quick_algorithm):
+    x = torch.randint(1000, (2, 5, 6), device=on_a_quick_algorithm)
 
     def loss(sigma, image):
         return convolt.gaussian_blur(image, 5, sigma, out_dtype=torch.float64).square().sum()
@@ -93,8 +93,8 @@ def test_the_operator_takes_them_and_sigma_has_a_gradient(on_a_quick_route):
     torch.testing.assert_close(slopes(sigma, x), slopes(sigma, x.double()))
 
 
-def test_the_copies_count_as_workspace(on_a_quick_route):
-    x = torch.ones(40, 50, dtype=torch.int64, device=on_a_quick_route)
+def test_the_copies_count_as_workspace(on_a_quick_algorithm):
+    x = torch.ones(40, 50, dtype=torch.int64, device=on_a_quick_algorithm)
     plain = convolt.plan(convolt.gaussian_blur, x.double(), 3).workspace_bytes
     plan = convolt.plan(convolt.gaussian_blur, x, 3)
     assert plan.workspace_bytes >= plain + 2 * x.nbytes

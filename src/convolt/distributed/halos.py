@@ -1,19 +1,108 @@
-"""The exchange of halos, as two steps of autograd between which the interior is computed.
+"""Running a single-device operator on a shard piece by piece, while halos are exchanged.
 
-Backward meets them in reverse, and so overlaps too: `Receive` sends the halos' gradients home, the
-interior's gradient is computed, and `Send` adds what has arrived to the shard's edges. Every rank's
-result depends on both steps, so that all ranks communicate in the same order.
+The exchange is two steps of autograd, between which the interior is computed. Backward meets them
+in reverse, and so overlaps too: `Receive` sends the halos' gradients home, the interior's gradient
+is computed, and `Send` adds what has arrived to the shard's edges. Every rank's result depends on
+both steps, so that all ranks communicate in the same order.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from convolt.distributed.links import Links
-from convolt.distributed.partition import Share, Sides
+from convolt.distributed.partition import Axis, Piece, Share, Sides, partition
 from convolt.distributed.sharding import Sharding
+
+# From a piece, its slab of the input, and the operands as keywords, to exactly its outputs.
+Operator = Callable[..., Tensor]
+
+
+def slide(
+    operator: Operator,
+    sharding: Sharding,
+    axis: Axis,
+    shard: Tensor,
+    replicated: Mapping[str, Any],
+    sharded: Mapping[str, Tensor],
+    result_dim: int,
+    order: tuple[int, ...],
+) -> Tensor:
+    """This rank's shard of the result, whose axes lie in memory in this order.
+
+    The operator's other operands are `replicated`, the same on all ranks, or `sharded`.
+    """
+    exchange = Exchange(sharding, partition(axis))
+    share, dim = exchange.share, sharding.dim
+    operands = {**replicated, **sharded}
+    names = [name for name, operand in operands.items() if isinstance(operand, Tensor)]
+    is_summed = [name in replicated for name in names]
+    send: Callable[..., tuple[Tensor, ...]] = Send.apply
+    receive: Callable[..., tuple[Tensor, ...]] = Receive.apply
+
+    try:
+        given = send(exchange, is_summed, shard, *[operands[name] for name in names])
+        operands.update(zip(names, given, strict=False))
+        inner, *outer = given[len(names) :]
+        interior = operator(share.interior, inner, **operands)
+        interior, before, after = receive(exchange, interior, inner)
+    finally:
+        exchange.links.finish()  # after an error, leave no message for a later call to meet
+
+    results: list[tuple[Piece, Tensor]] = [(share.interior, interior)]
+    for piece, own in zip(share.borders, outer, strict=True):
+        slabs = (
+            _cut(before, dim, share.inputs.start - share.halos.before, piece.inputs),
+            own,
+            _cut(after, dim, share.inputs.stop, piece.inputs),
+        )
+        results.append((piece, operator(piece, torch.cat(slabs, dim), **operands)))
+    results.sort(key=lambda result: result[0].outputs.start)
+    return _joined([tensor for _, tensor in results], result_dim, order)
+
+
+class Links:
+    """Carries one exchange at a time, while the caller does other work."""
+
+    def __init__(self, group: dist.ProcessGroup, neighbours: Sides[int | None]) -> None:
+        self._group, self._neighbours = group, neighbours
+        self._sent: list[Tensor] = []  # kept alive until they have left
+        self._received: list[Tensor] = []
+        self._pending: list[dist.Work] = []
+
+    def start(self, outgoing: Sides[Tensor], dim: int, incoming: Sides[int]) -> None:
+        """Send a slab to each neighbour, and expect one of the given thickness from each."""
+        like = outgoing.before
+        self._sent = [slab.contiguous() for slab in outgoing]
+        self._received = [
+            like.new_empty((*like.shape[:dim], size, *like.shape[dim + 1 :])) for size in incoming
+        ]
+        # On a ring of two, both neighbours are one rank, and NCCL matches its messages by their
+        # order alone: what leaves backwards arrives from ahead. A rank may sit a batch out, since
+        # NCCL needs all of them only for a group's first call, and the check of shapes came first.
+        messages = [
+            (dist.isend, self._sent[0], self._neighbours.before, 0),
+            (dist.isend, self._sent[1], self._neighbours.after, 1),
+            (dist.irecv, self._received[1], self._neighbours.after, 0),
+            (dist.irecv, self._received[0], self._neighbours.before, 1),
+        ]
+        batch = [
+            dist.P2POp(transfer, _as_bytes(slab), group=self._group, tag=tag, group_peer=peer)
+            for transfer, slab, peer, tag in messages
+            if peer is not None and slab.numel()
+        ]
+        self._pending = dist.batch_isend_irecv(batch) if batch else []
+
+    def finish(self) -> list[Tensor]:
+        """Wait, and give the slabs from before and after; none if no exchange is under way."""
+        pending, received = self._pending, self._received
+        self._pending, self._received = [], []
+        for work in pending:
+            work.wait()
+        self._sent = []
+        return received
 
 
 class Exchange:
@@ -32,19 +121,13 @@ class Exchange:
 
     def edges_of(self, shard: Tensor) -> Sides[Tensor]:
         before, after = self.edges
-        last = len(self.share.cells) - after
+        last = len(self.share.inputs) - after
         return Sides(shard.narrow(self.dim, 0, before), shard.narrow(self.dim, last, after))
 
     def parts_of(self, shard: Tensor) -> list[Tensor]:
-        """The shard's cells that the interior reads, and those that each border does."""
-        held, pieces = self.share.cells, (self.share.interior, *self.share.borders)
-        return [cut(shard, self.dim, held.start, piece.cells) for piece in pieces]
-
-
-def cut(slab: Tensor, dim: int, start: int, cells: range) -> Tensor:
-    """Those of `cells` that lie in a slab whose first cell is `start`."""
-    first, stop = [min(max(end - start, 0), slab.shape[dim]) for end in (cells.start, cells.stop)]
-    return slab.narrow(dim, first, stop - first)
+        """The shard's pixels that the interior reads, and those that each border does."""
+        held, pieces = self.share.inputs, (self.share.interior, *self.share.borders)
+        return [_cut(shard, self.dim, held.start, piece.inputs) for piece in pieces]
 
 
 class Send(torch.autograd.Function):
@@ -78,9 +161,8 @@ class Send(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             shard_grad = torch.zeros_like(ctx.shard_like, device=ctx.device)
             targets = (*exchange.parts_of(shard_grad), *exchange.edges_of(shard_grad))
-            for target, term in zip(
-                targets, (*grads[count:], *exchange.links.finish()), strict=True
-            ):
+            terms = (*grads[count:], *exchange.links.finish())
+            for target, term in zip(targets, terms, strict=True):
                 if term is not None:
                     target += term
 
@@ -101,7 +183,7 @@ class Receive(torch.autograd.Function):
     """Ends the exchange. Gives the interior's result back, and then the two halos.
 
     The result passes through so that backward comes here on a rank that reads no halo, too.
-    `part` is any of the shard's parts, and stands for the cells that the halos come from.
+    `part` is any of the shard's parts, and stands for the pixels that the halos come from.
     """
 
     @staticmethod
@@ -126,6 +208,23 @@ class Receive(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             exchange.links.start(Sides(*grads[1:]), exchange.dim, exchange.edges)
         return None, grads[0], None
+
+
+def _cut(slab: Tensor, dim: int, start: int, pixels: range) -> Tensor:
+    """Those of `pixels` that lie in a slab whose first pixel is `start`."""
+    first, stop = [min(max(end - start, 0), slab.shape[dim]) for end in (pixels.start, pixels.stop)]
+    return slab.narrow(dim, first, stop - first)
+
+
+def _joined(tensors: list[Tensor], dim: int, order: tuple[int, ...]) -> Tensor:
+    parts = [tensor.permute(order) for tensor in tensors]
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts, order.index(dim))
+    return whole.contiguous().permute([order.index(each) for each in range(len(order))])
+
+
+def _as_bytes(slab: Tensor) -> Tensor:
+    """NCCL lacks some dtypes, such as int16."""
+    return slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
 
 
 def _arrived(tensor: Tensor) -> Tensor:

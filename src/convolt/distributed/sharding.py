@@ -1,12 +1,14 @@
-"""Between DTensors and the plain tensors that a rank holds."""
+"""Between DTensors and the plain tensors that a rank holds, with the checks of both."""
 
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
@@ -14,7 +16,7 @@ from convolt.core import outputs
 from convolt.core.geometry import Shape
 from convolt.core.layouts import Layout
 from convolt.core.views import is_channels_last
-from convolt.distributed import shapes
+from convolt.distributed.partition import shard_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Sharding:
         return cls(input.device_mesh, *split)
 
     @property
-    def group(self) -> ProcessGroup:
+    def group(self) -> dist.ProcessGroup:
         return self.mesh.get_group(self.mesh_dim)
 
     @property
@@ -93,7 +95,9 @@ class Sharding:
     def check_shards(self, **arguments: object) -> None:
         """That the ranks agree on the arguments that are sharded over them. This communicates.
 
-        It precedes every check of a shape, which could otherwise fail on some ranks only.
+        `DTensor.from_local` takes shapes on trust. Ranks that disagree would wait for each other
+        for ever, or read the wrong pixels, and none can tell by itself. So this precedes every
+        other check of a shape, and all ranks raise the same error, or none does.
         """
         tensors = {}
         for name, value in arguments.items():
@@ -101,7 +105,7 @@ class Sharding:
                 split = _split(value)
                 if split is not None and split[0] == self.mesh_dim:
                     tensors[name] = value, split[1]
-        shapes.check_shards(tensors, self.group)
+        _check_shapes(tensors, self.group)
 
     def replica(self, name: str, value: Any) -> Any:
         """An argument that is the same on all ranks, with plain tensors for any DTensors in it."""
@@ -117,26 +121,24 @@ class Sharding:
             )
         return value.to_local()
 
-    def wrap(self, shard: Tensor, shape: Shape, order: tuple[int, ...]) -> DTensor:
-        """The DTensor of this shape whose axes lie in memory in this order."""
+    def wrap(
+        self, shard: Tensor, shape: Shape, order: tuple[int, ...], out: DTensor | None
+    ) -> DTensor:
+        """The DTensor of this shape whose axes lie in memory in this order, or `out`, filled."""
         stride = torch.empty_permuted(shape, order, device="meta").stride()
-        return DTensor.from_local(
+        result = DTensor.from_local(
             shard, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
         )
+        if out is None:
+            return result
+        out.copy_(result)
+        return out
 
     def _check_mesh(self, name: str, tensor: DTensor) -> None:
         if tensor.device_mesh != self.mesh:
             raise ValueError(
                 f"{name} lies on {tensor.device_mesh}; pass one on the input's mesh, {self.mesh}."
             )
-
-
-def _split(tensor: DTensor) -> tuple[int, int] | None:
-    """The axis of the mesh and that of the tensor, if it has one `Shard` and else replicates."""
-    split = [(i, each) for i, each in enumerate(tensor.placements) if not each.is_replicate()]
-    if len(split) != 1 or type(placement := split[0][1]) is not Shard:
-        return None
-    return split[0][0], placement.dim % tensor.dim()
 
 
 def own_shard(tensor: DTensor) -> Tensor:
@@ -181,3 +183,54 @@ def memory_order(layout: Layout, channels_last: bool) -> tuple[int, ...]:
     if not channels_last or "C" not in letters[:-1]:
         return tuple(range(len(letters)))
     return tuple(sorted(layout.order, key=lambda dim: letters[dim] == "C"))
+
+
+def _split(tensor: DTensor) -> tuple[int, int] | None:
+    """The axis of the mesh and that of the tensor, if it has one `Shard` and else replicates."""
+    split = [(i, each) for i, each in enumerate(tensor.placements) if not each.is_replicate()]
+    if len(split) != 1 or type(placement := split[0][1]) is not Shard:
+        return None
+    return split[0][0], placement.dim % tensor.dim()
+
+
+def _check_shapes(tensors: dict[str, tuple[DTensor, int]], group: dist.ProcessGroup) -> None:
+    """Of tensors with their sharded axes."""
+    device = next(iter(tensors.values()))[0].device
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return  # the host cannot wait now, and the run that warmed the graph up was checked
+    with torch.no_grad():
+        shapes = [shape for t, _ in tensors.values() for shape in (t.shape, t.to_local().shape)]
+    columns = iter(zip(*_of_all_ranks(shapes, group, device), strict=True))
+    for name, (_, dim) in tensors.items():
+        wholes, shards = list(next(columns)), list(next(columns))
+        if len(set(wholes)) > 1:
+            raise ValueError(
+                f"the ranks disagree about the shape of {name}: {wholes}, from shards of {shards}. "
+                "If shards are uneven, give DTensor.from_local the whole shape and stride."
+            )
+        whole, ranks = wholes[0], len(shards)
+        lengths = [len(shard_of(whole[dim], ranks, rank)) for rank in range(ranks)]
+        implied = [(*whole[:dim], length, *whole[dim + 1 :]) for length in lengths]
+        if shards != implied:
+            raise ValueError(
+                f"{name} of shape {whole} has shards of {shards}, where Shard({dim}) implies "
+                f"{implied}; split it as torch.chunk does."
+            )
+
+
+def _of_all_ranks(
+    shapes: list[torch.Size], group: dist.ProcessGroup, device: torch.device
+) -> list[list[Shape]]:
+    # On a stream of its own, so that the host does not wait for the kernels that it has queued.
+    with torch.cuda.stream(_side_stream(device)) if device.type == "cuda" else nullcontext():
+        own = torch.tensor([size for shape in shapes for size in shape], device=device)
+        rows = own.new_empty(group.size(), len(own))
+        dist.all_gather(list(rows), own, group)
+        rows = rows.cpu()
+    lengths = [len(shape) for shape in shapes]
+    return [[tuple(sizes.tolist()) for sizes in row.split(lengths)] for row in rows]
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

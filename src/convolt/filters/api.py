@@ -1,6 +1,6 @@
 """Separable filters: any windows, a Gaussian blur, and a Laplacian."""
 
-# The kind of array that comes back is settled at run time.
+# The kind of array that comes back is known only at run time.
 # mypy: warn-return-any=False
 
 from collections.abc import Sequence
@@ -30,12 +30,12 @@ def separable_filter(
 ) -> Samples:
     """Correlate each of 1 to 3 axes with a window of its own. The result has the input's shape.
 
-    Sums are kept in float32 or wider and rounded once; integers round to nearest and saturate.
+    It accumulates in float32 or wider and rounds once; integers round to nearest and saturate.
 
     Args:
         input: An array with any strides, or a list of samples of different sizes.
         windows: One 1-D window per filtered axis, outermost first, or one such sequence per
-            sample. Tap `len(window) // 2` lies on the cell that is computed.
+            sample. Tap `len(window) // 2` lies on the pixel that is computed.
         layout: Names the axes of the input, or of one sample of a list. D, H and W are filtered;
             N (samples), F (frames) and C are not. It defaults to `"W"` or `"HW"`.
         padding_mode: `"zeros"`, `"reflect"`, `"symmetric"`, `"replicate"` or `"circular"`, or one
@@ -65,7 +65,7 @@ def gaussian_blur(
 
     Args:
         kernel_size: The odd number of taps; by default `2 * ceil(3 * sigma) + 1`.
-        sigma: In cells; by default `0.3 * (kernel_size // 2 - 1) + 0.8`. Zero leaves an axis as it
+        sigma: In pixels; by default `0.3 * (kernel_size // 2 - 1) + 0.8`. Zero leaves an axis as it
             is. A tensor may require gradients; one on a GPU needs `kernel_size`.
     """
     call = FilterCall("gaussian_blur", (kernel_size, sigma), layout, padding_mode, out_dtype)
@@ -93,10 +93,9 @@ def laplacian(
         window_size: The taps of each axis's derivative: odd, from 3 to 23.
         smoothing_size: The taps that smooth each axis in the other axes' terms: odd, from 1 to 23.
             By default a term smooths with the size of its derivative.
-        normalized: Scale each term to be a true second derivative, with cells one unit apart.
+        normalized: Scale each term to be a true second derivative, with pixels one unit apart.
         scale: Otherwise, a factor for each axis's term.
     """
     parameters = (window_size, smoothing_size, normalized, scale)
-    return call_filter(
-        FilterCall("laplacian", parameters, layout, padding_mode, out_dtype), input, out
-    )
+    call = FilterCall("laplacian", parameters, layout, padding_mode, out_dtype)
+    return call_filter(call, input, out)

@@ -1,11 +1,8 @@
-"""The one path from a public filter to a result."""
-
-from __future__ import annotations
+"""The one path from a public filter to its result: checks, taps, then a plan or the operator."""
 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from operator import attrgetter, countOf
 from typing import Any, NamedTuple
 
@@ -17,19 +14,17 @@ from torch.overrides import handle_torch_function
 
 from convolt.compat.private import in_forward_mode
 from convolt.core import arguments
-from convolt.core.algorithm import Program
-from convolt.core.arguments import check_alike
+from convolt.core.algorithm import Problem, Program
 from convolt.core.devices import describe
 from convolt.core.dispatch import all_run_directly, any_records_derivatives, runs_directly
 from convolt.core.foreign import call_with_tensors, holds_foreign
 from convolt.core.layouts import Layout
 from convolt.core.options import Options, current_options
-from convolt.core.outputs import check_out, check_writable, may_overlap
-from convolt.core.plans import CAPACITY, NO_ALGORITHM, Plan
-from convolt.core.views import Operand, is_channels_last
-from convolt.filters import windows
+from convolt.core.outputs import check_out, check_writable
+from convolt.core.plans import NO_ALGORITHM, Plan
+from convolt.core.views import is_channels_last
+from convolt.filters import taps
 from convolt.filters.op import filter_by_operator, filter_directly
-from convolt.filters.parameters import SEQUENCES, Extent
 from convolt.filters.problem import (
     ALL_DTYPES,
     AXES,
@@ -37,53 +32,182 @@ from convolt.filters.problem import (
     DEPTH,
     FRAME,
     SAMPLE,
-    Batch,
-    FilterProblem,
-    Table,
+    Tensors,
     Terms,
-    sum_dtype,
+    acc_dtype,
 )
-from convolt.filters.select import ROUTES, FilterTask, choose, execute
-
-_UNFILTERED = {"N": SAMPLE, "F": FRAME, "C": CHANNEL}
-
+from convolt.filters.select import FilterTask, bind, execute
+from convolt.filters.taps import SEQUENCES, Extent
 
 # Each takes an `Extent`, and then the public function's parameters of the same names.
 FILTERS: dict[str, Callable[..., Terms]] = {
-    "separable_filter": windows.separable,
-    "gaussian_blur": windows.gaussian,
-    "laplacian": windows.laplacian,
+    "separable_filter": taps.separable,
+    "gaussian_blur": taps.gaussian,
+    "laplacian": taps.laplacian,
 }
 
-_CONSTANTS = {int, float, bool, str, torch.dtype, type(None)}
+_UNFILTERED = {"N": SAMPLE, "F": FRAME, "C": CHANNEL}
+_CONSTANTS = {int, float, bool, type(None)}
 
 
-def read_task(
-    layout: Any, padding_mode: Any, out_dtype: Any, axes: int, dtype: torch.dtype, is_list: bool
-) -> FilterTask:
+class FilterCall(NamedTuple):
+    """A call's arguments other than `input` and `out`, unchecked."""
+
+    name: str
+    parameters: tuple[Any, ...]
+    layout: Any
+    padding_mode: Any
+    out_dtype: Any
+
+
+def call_filter(call: FilterCall, input: Any, out: Any) -> Any:
+    samples, outs, is_list = _listed(input, out)
+    if not samples:
+        return [] if out is None else out
+    direct = _are_plain(samples, outs)
+    if not direct and holds_foreign(input, out):
+        return call_with_tensors(functools.partial(call_filter, call), ["input"], [input], out)
+    if not direct and (proxies := [item for item in samples if isinstance(item, Proxy)]):
+        # `torch.fx.symbolic_trace` records the call as one node.
+        return handle_torch_function(call_filter, proxies, call, input, out)
+
+    task, terms = stage_filter(call, samples, is_list, outs, direct)
+    direct = direct and runs_directly(terms.taps)
+    options = current_options()
+    if outs is not None and direct and not in_forward_mode():
+        execute(task, terms, options, samples, outs)
+        torch.autograd.graph.increment_version(outs)  # our kernels write behind autograd's back
+        return out
+    results = (filter_directly if direct else filter_by_operator)(task, terms, options, samples)
+    if outs is None:
+        return list(results) if is_list else results[0]
+    for target, result in zip(outs, results, strict=True):
+        target.copy_(result)
+    return out
+
+
+def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Any]:
+    """For `convolt.plan`: from a function's arguments, by their names."""
+    parameters = tuple(map(given.get, list(inspect.signature(FILTERS[name]).parameters)[1:]))
+    call = FilterCall(name, parameters, *map(given.get, FilterCall._fields[2:]))
+    samples, outs, is_list = _listed(given["input"], given["out"])
+    if not samples:
+        nothing = Problem(device=describe(torch.device("cpu")))
+        return Plan(nothing, Options(), (), NO_ALGORITHM, Program(list)), []
+    task, terms = stage_filter(call, samples, is_list, outs, _are_plain(samples, outs))
+    plan, _ = bind(task, terms, current_options(), samples, outs, fresh=False)
+    shapes = [tuple(sample.shape) for sample in samples]
+    return plan, shapes if is_list else shapes[0]
+
+
+def stage_filter(
+    call: FilterCall, samples: Tensors, is_list: bool, outs: Tensors | None, direct: bool
+) -> tuple[FilterTask, Terms]:
+    """Check everything, and make the taps."""
+    first = samples[0]
+    if not direct or len(samples) > 1:
+        _check_samples(samples, is_list, direct)
+    dtype, read = _result_dtype(first.dtype, call.out_dtype), _cached_task if direct else _read_task
+    task = _in_order_of(first, read(dtype, first.dim(), is_list, (call.layout, call.padding_mode)))
+
+    count = first.shape[task.places.index(SAMPLE)] if SAMPLE in task.places else len(samples)
+    extent = Extent(count, len(task.modes), acc_dtype(first.dtype, dtype), first.device, direct)
+    if direct and (types := _constant_types(call.parameters)):
+        terms = _cached_terms(call.name, extent, call.parameters, types)
+    else:
+        terms = FILTERS[call.name](extent, *call.parameters)
+    if outs is not None:
+        _check_outs(outs, samples, dtype, terms, direct)
+    return task, terms
+
+
+def _listed(input: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any] | None, bool]:
+    """(samples, outs, whether the caller gave lists)"""
+    if not isinstance(input, SEQUENCES):
+        return [input], None if out is None else [out], False
+    if out is not None and not isinstance(out, SEQUENCES):
+        raise TypeError(f"out is a {type(out).__name__} but input is a list; pass a list.")
+    if out is not None and len(out) != len(input):
+        raise ValueError(f"out has {len(out)} items; pass one for each sample, {len(input)}.")
+    return input, out, True
+
+
+def _are_plain(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
+    """Whether these are all plain tensors, in a plain eager call."""
+    lists = [samples] if outs is None else [samples, outs]
+    # Only among three or fewer does None pass for an absent operand.
+    return all(
+        all_run_directly(each, alike=True) and type(None) not in map(type, each[:3])
+        for each in lists
+    )
+
+
+def _check_samples(samples: Tensors, is_list: bool, direct: bool) -> None:
+    if direct and _all_alike(samples, "dtype", "device", "ndim"):
+        return
+    for index, sample in enumerate(samples):
+        name = f"input[{index}]" if is_list else "input"
+        arguments.check_tensor(name, sample)
+        arguments.check_alike(name, sample, "input[0]", samples[0])
+        if sample.dim() != samples[0].dim():
+            raise ValueError(
+                f"{name} has {sample.dim()} axes but input[0] has {samples[0].dim()}; "
+                "pass samples of one layout."
+            )
+
+
+def _check_outs(
+    outs: Tensors, samples: Tensors, dtype: torch.dtype, terms: Terms, direct: bool
+) -> None:
+    device = samples[0].device
+    suspects = list(zip(outs, samples, strict=True))
+    if (
+        direct
+        and len(outs) > 1
+        and _all_alike(outs, "dtype", "device")
+        and list(map(Tensor.size, outs)) == list(map(Tensor.size, samples))
+        and not any_records_derivatives([*outs, *samples])
+    ):
+        suspects = suspects[:1]  # it stands for all
+    for out, sample in suspects:
+        check_out(out, tuple(sample.shape), sample, terms.taps)
+        if out.dtype != dtype:
+            raise TypeError(
+                f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
+            )
+        if out.device != device:
+            raise ValueError(f"out is on {out.device}; pass one on the input's device, {device}.")
+    for out in outs if direct else ():
+        check_writable(out)
+
+
+def _all_alike(tensors: Tensors, *attributes: str) -> bool:
+    getters = map(attrgetter, attributes)
+    return all(countOf(map(get, tensors), get(tensors[0])) == len(tensors) for get in getters)
+
+
+def _result_dtype(dtype: torch.dtype, out_dtype: Any) -> torch.dtype:
+    if isinstance(out_dtype, (np.dtype, type)):  # CuPy and JAX name their dtypes as NumPy does
+        out_dtype = getattr(torch, np.dtype(out_dtype).name, out_dtype)
+    result = dtype if out_dtype is None else out_dtype
+    for name, given in (("input is ", dtype), ("out_dtype=", result)):
+        if given not in ALL_DTYPES:
+            names = ", ".join([str(known).removeprefix("torch.") for known in ALL_DTYPES])
+            raise TypeError(f"{name}{given!r}, which filters do not take; use one of {names}.")
+    return result
+
+
+def _read_task(dtype: torch.dtype, axes: int, is_list: bool, settings: Any) -> FilterTask:
+    layout, padding_mode = settings
     letters = _read_layout(layout, axes, is_list)
     filtered = [letter for letter in letters if letter not in _UNFILTERED]
     first = AXES - len(filtered)
     places = [_UNFILTERED[a] if a in _UNFILTERED else first + filtered.index(a) for a in letters]
-    result_dtype = dtype if out_dtype is None else _torch_dtype(out_dtype)
-    for name, given in (("input is ", dtype), ("out_dtype=", result_dtype)):
-        if given not in ALL_DTYPES:
-            names = ", ".join([str(known).removeprefix("torch.") for known in ALL_DTYPES])
-            raise TypeError(f"{name}{given!r}, which filters do not take; use one of {names}.")
     modes = arguments.padding_modes(padding_mode, len(filtered))
-    return FilterTask(tuple(places), modes, result_dtype, False, (0,) * len(filtered))
+    return FilterTask(tuple(places), modes, dtype, False, (0,) * len(filtered))
 
 
-def in_order_of(sample: Tensor, task: FilterTask) -> FilterTask:
-    """Results are channels-last if the first sample is, and contiguous otherwise."""
-    places = task.places
-    if CHANNEL not in places[:-1]:
-        return task
-    axes = [places.index(place) for place in (CHANNEL, *range(DEPTH, AXES)) if place in places]
-    shape, strides = [sample.shape[axis] for axis in axes], [sample.stride(axis) for axis in axes]
-    if is_channels_last([1, *shape], [shape[1] * strides[1], *strides]):
-        return task._replace(channels_last=True)
-    return task
+_cached_task = arguments.cached_by_settings(_read_task)
 
 
 def _read_layout(layout: Any, axes: int, is_list: bool) -> str:
@@ -110,184 +234,23 @@ def _read_layout(layout: Any, axes: int, is_list: bool) -> str:
     return letters
 
 
-def _torch_dtype(dtype: Any) -> Any:
-    """NumPy, CuPy and JAX all name their dtypes as NumPy does."""
-    if isinstance(dtype, (np.dtype, type)):
-        return getattr(torch, np.dtype(dtype).name, dtype)
-    return dtype
-
-
-def listed(input: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any] | None, bool]:
-    """(samples, outs, whether the caller gave lists)"""
-    if not isinstance(input, SEQUENCES):
-        return [input], None if out is None else [out], False
-    if out is not None and not isinstance(out, SEQUENCES):
-        raise TypeError(f"out is a {type(out).__name__} but input is a list; pass a list.")
-    if out is not None and len(out) != len(input):
-        raise ValueError(f"out has {len(out)} items; pass one for each sample, {len(input)}.")
-    return input, out, True
-
-
-def are_plain(samples: Sequence[Any], outs: Sequence[Any] | None) -> bool:
-    """Whether these are all plain tensors, in a plain eager call."""
-    lists = [samples] if outs is None else [samples, outs]
-    # Only among three or fewer does None pass for an absent operand.
-    return all(
-        all_run_directly(each, alike=True) and type(None) not in map(type, each[:3])
-        for each in lists
-    )
-
-
-def check_samples(samples: Sequence[Tensor], is_list: bool, direct: bool) -> None:
-    if direct and _all_alike(samples, "dtype", "device", "ndim"):
-        return
-    for index, sample in enumerate(samples):
-        name = f"input[{index}]" if is_list else "input"
-        arguments.check_tensor(name, sample)
-        check_alike(name, sample, "input[0]", samples[0])
-        if sample.dim() != samples[0].dim():
-            raise ValueError(
-                f"{name} has {sample.dim()} axes but input[0] has {samples[0].dim()}; "
-                "pass samples of one layout."
-            )
-
-
-def check_outs(
-    outs: Sequence[Tensor],
-    samples: Sequence[Tensor],
-    dtype: torch.dtype,
-    taps: Tensor,
-    direct: bool,
-) -> None:
-    device = samples[0].device
-    suspects = list(zip(outs, samples, strict=True))
-    if (
-        direct
-        and len(outs) > 1
-        and _all_alike(outs, "dtype", "device")
-        and list(map(Tensor.size, outs)) == list(map(Tensor.size, samples))
-        and not any_records_derivatives([*outs, *samples])
-    ):
-        suspects = suspects[:1]  # it stands for all
-    for out, sample in suspects:
-        check_out(out, tuple(sample.shape), sample, taps)
-        if out.dtype != dtype:
-            raise TypeError(
-                f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
-            )
-        if out.device != device:
-            raise ValueError(f"out is on {out.device}; pass one on the input's device, {device}.")
-    for out in outs if direct else ():
-        check_writable(out)
-
-
-def batches(
-    task: FilterTask, samples: Sequence[Tensor], outs: Sequence[Tensor] | None
-) -> tuple[Batch, Batch, bool]:
-    """(sources, targets, whether a target may overlap any other tensor)"""
-    sources = Batch.of(samples, task.places)
-    if outs is None:
-        return sources, sources.empty_like(task.dtype, task.order), False
-    targets = Batch.of(outs, task.places)
-    if len(samples) == 1:
-        return sources, targets, may_overlap(outs[0], samples[0])
-    return sources, targets, _any_overlap(sources, targets)
-
-
-def _any_overlap(sources: Batch, targets: Batch) -> bool:
-    """In the order of their addresses, no target may start before an earlier tensor stops, nor any
-    tensor before an earlier target stops."""
-    starts = np.concatenate([sources.addresses, targets.addresses])
-    stops = starts + np.concatenate([_spanned_bytes(sources), _spanned_bytes(targets)])
-    order = starts.argsort()
-    order = order[(stops > starts)[order]]
-    starts, stops, is_target = starts[order], stops[order], order >= len(sources.tensors)
-    any_stop, target_stop = np.maximum.accumulate([stops, stops * is_target], axis=1)[:, :-1]
-    return bool((starts[1:] < np.where(is_target[1:], any_stop, target_stop)).any())
-
-
-def _spanned_bytes(batch: Batch) -> Table:
-    cells: Table = ((batch.shapes - 1) * batch.strides).sum(1) + 1
-    return np.where(batch.shapes.all(1), cells * batch.dtype.itemsize, 0)
-
-
-def _all_alike(tensors: Sequence[Tensor], *attributes: str) -> bool:
-    getters = map(attrgetter, attributes)
-    return all(countOf(map(get, tensors), get(tensors[0])) == len(tensors) for get in getters)
-
-
-class FilterCall(NamedTuple):
-    """A call's arguments other than `input` and `out`, unchecked."""
-
-    name: str
-    parameters: tuple[Any, ...]
-    layout: Any
-    padding_mode: Any
-    out_dtype: Any
-
-
-def call_filter(call: FilterCall, input: Any, out: Any, options: str | None = None) -> Any:
-    samples, outs, is_list = listed(input, out)
-    if not samples:
-        return [] if out is None else out
-    direct = are_plain(samples, outs)
-    if not direct and holds_foreign(input, out):
-
-        def on_tensors(input: Any, out: Any) -> Any:
-            return call_filter(call, input, out, options)
-
-        return call_with_tensors(on_tensors, ["input"], [input], out)
-    if not direct and (proxies := [item for item in samples if isinstance(item, Proxy)]):
-        # `torch.fx.symbolic_trace` records the call as one node.
-        return handle_torch_function(call_filter, proxies, call, input, out)
-
-    task, terms = stage_filter(call, samples, is_list, outs, direct)
-    direct = direct and runs_directly(terms.taps)
-    if options is None:
-        options = current_options()
-    if outs is not None and direct and not in_forward_mode():
-        execute(task, terms, options, *batches(task, samples, outs))
-        torch.autograd.graph.increment_version(outs)  # our kernels write behind autograd's back
-        return out
-    results = (filter_directly if direct else filter_by_operator)(task, terms, options, samples)
-    if outs is None:
-        return list(results) if is_list else results[0]
-    for target, result in zip(outs, results, strict=True):
-        target.copy_(result)
-    return out
-
-
-def stage_filter(
-    call: FilterCall,
-    samples: Sequence[Tensor],
-    is_list: bool,
-    outs: Sequence[Tensor] | None,
-    direct: bool,
-) -> tuple[FilterTask, Terms]:
-    """Check everything, and make the taps."""
-    first = samples[0]
-    if not direct or len(samples) > 1:
-        check_samples(samples, is_list, direct)
-    settings = (call.layout, call.padding_mode, call.out_dtype, first.dim(), first.dtype, is_list)
-    is_hashable = direct and _constant_types(settings[:3])
-    task = in_order_of(first, (_cached_task if is_hashable else read_task)(*settings))
-
-    count = first.shape[task.places.index(SAMPLE)] if SAMPLE in task.places else len(samples)
-    sums = sum_dtype(first.dtype, task.dtype)
-    extent = Extent(count, len(task.modes), sums, first.device, direct)
-    if direct and (types := _constant_types(call.parameters)):
-        terms = _cached_terms(call.name, extent, call.parameters, types)
-    else:
-        terms = FILTERS[call.name](extent, *call.parameters)
-    if outs is not None:
-        check_outs(outs, samples, task.dtype, terms.taps, direct)
-    return task, terms
+def _in_order_of(sample: Tensor, task: FilterTask) -> FilterTask:
+    """Results are channels-last if the first sample is, and contiguous otherwise."""
+    places = task.places
+    if CHANNEL not in places[:-1]:
+        return task
+    axes = [places.index(place) for place in (CHANNEL, *range(DEPTH, AXES)) if place in places]
+    shape, strides = [sample.shape[axis] for axis in axes], [sample.stride(axis) for axis in axes]
+    if is_channels_last([1, *shape], [shape[1] * strides[1], *strides]):
+        return task._replace(channels_last=True)
+    return task
 
 
 def _constant_types(values: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """None unless the values can key a cache; tensors cannot, since they change.
 
-    The types complete such a key: 3.0 and True equal ints that are valid where they are not.
+    The types complete such a key: 3.0 and True equal ints that are valid where they are not. Lists
+    are left out, unlike in `cached_by_settings`, since their values tend to be new at each call.
     """
     types: tuple[Any, ...] = tuple(map(type, values))
     if _CONSTANTS.issuperset(types):
@@ -296,29 +259,7 @@ def _constant_types(values: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return types if all(type(each) is tuple or each in _CONSTANTS for each in types) else None
 
 
-_cached_task = functools.lru_cache(maxsize=CAPACITY)(read_task)
-
-
 @functools.lru_cache(maxsize=256)
 def _cached_terms(name: str, extent: Extent, parameters: tuple[Any, ...], _types: object) -> Terms:
     with torch.inference_mode(False):  # a later call may save the taps for backward
         return FILTERS[name](extent, *parameters)
-
-
-def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Any]:
-    """For `convolt.plan`: from a function's arguments, by their names."""
-    parameters = tuple(map(given.get, list(inspect.signature(FILTERS[name]).parameters)[1:]))
-    call = FilterCall(name, parameters, *map(given.get, FilterCall._fields[2:]))
-    samples, outs, is_list = listed(given["input"], given["out"])
-    first, options = samples[0] if samples else torch.empty(0), current_options()
-    problem = FilterProblem(Operand.of(first), device=describe(first.device))
-    plan = Plan[Any](problem, Options.parse(options), ROUTES, NO_ALGORITHM, Program(print))  # type: ignore[arg-type]
-    if samples:
-        task, terms = stage_filter(call, samples, is_list, outs, are_plain(samples, outs))
-        if chosen := choose(task, terms, options, *batches(task, samples, outs)):
-            route, work = chosen
-            builds = sum(map(route.builds, work.filterings), ())
-            program = Program(work.run, work.workspace_bytes(route), builds)
-            plan = replace(plan, algorithm=route.name, program=program)
-    shapes = [tuple(sample.shape) for sample in samples]
-    return plan, shapes if is_list else shapes[0]

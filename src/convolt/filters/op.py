@@ -16,7 +16,7 @@ from convolt.core.arguments import check_alike
 from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.geometry import PADDING_MODES
 from convolt.core.options import current_options
-from convolt.filters.problem import ALL_DTYPES, AXES, SAMPLE, Batch, Terms
+from convolt.filters.problem import ALL_DTYPES, AXES, SAMPLE, Tensors, Terms
 from convolt.filters.select import FilterTask, execute
 
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
@@ -27,7 +27,7 @@ OPERATOR = library.define(
 )
 
 
-class Settings(NamedTuple):
+class SchemaArguments(NamedTuple):
     """The schema's arguments after the tensors: the fields of `Terms` and `FilterTask`."""
 
     longest: Sequence[int]
@@ -48,27 +48,44 @@ class Settings(NamedTuple):
         return current_options() if self.options is None else self.options
 
 
-def _result_shape(task: FilterTask, shape: Sequence[int]) -> list[int]:
-    sizes = list(shape)
-    for place, cells in enumerate(task.growth, AXES - len(task.growth)):
-        axis = task.places.index(place)
-        if cells and sizes[axis] != 0:
-            sizes[axis] += -2 * cells if task.adjoint else 2 * cells
-    return sizes
+def filter_samples(task: FilterTask, terms: Terms, options: str, samples: Tensors) -> Tensors:
+    """Run a task whose tensors have been checked, by whichever path the context needs."""
+    if all_run_directly([terms.taps, terms.lengths, *samples]):
+        return filter_directly(task, terms, options, samples)
+    return filter_by_operator(task, terms, options, samples)
 
 
-def empty_results(task: FilterTask, samples: Sequence[Tensor]) -> list[Tensor]:
-    """Each has its own memory, as the results of an operator must."""
-    axes, device = [task.places.index(place) for place in task.order], samples[0].device
-    shapes = [_result_shape(task, sample.shape) for sample in samples]
-    return [torch.empty_permuted(shape, axes, dtype=task.dtype, device=device) for shape in shapes]
+def filter_directly(task: FilterTask, terms: Terms, options: str, samples: Tensors) -> Tensors:
+    if task.dtype.is_floating_point and any_records_derivatives([terms.taps, *samples]):
+        return list(_Filter.apply(task, terms, options, execute, terms.taps, *samples))
+    return execute(task, terms, options, samples)
 
 
-def _sample_count(places: Sequence[int], samples: Sequence[Tensor]) -> int:
-    return samples[0].shape[places.index(SAMPLE)] if SAMPLE in places else len(samples)
+def filter_by_operator(task: FilterTask, terms: Terms, options: str, samples: Tensors) -> Tensors:
+    settings = SchemaArguments(
+        longest=terms.longest,
+        places=task.places,
+        padding_mode=",".join(task.modes),
+        dtype=task.dtype,
+        channels_last=task.channels_last,
+        growth=task.growth,
+        adjoint=task.adjoint,
+        options=None if is_exporting() else options,
+    )
+    operator: Callable[..., list[Tensor]] = OPERATOR
+    return operator(list(samples), terms.taps, terms.lengths, *settings)
 
 
-def _check(samples: list[Tensor], taps: Tensor, lengths: Tensor, settings: Settings) -> None:
+def _kernel(samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any) -> list[Tensor]:
+    settings = SchemaArguments(*args)
+    _check(samples, taps, lengths, settings)
+    task, terms = settings.task(), Terms(taps, lengths, tuple(settings.longest))
+    results = _empty_results(task, samples)
+    execute(task, terms, settings.resolved_options(), samples, results, fresh=True)
+    return results
+
+
+def _check(samples: list[Tensor], taps: Tensor, lengths: Tensor, settings: SchemaArguments) -> None:
     """A traced program may be run on tensors that it was not traced for."""
     first, modes = samples[0], settings.padding_mode.split(",")
     for sample in samples:
@@ -93,25 +110,35 @@ def _check(samples: list[Tensor], taps: Tensor, lengths: Tensor, settings: Setti
         )
 
 
-def kernel(samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any) -> list[Tensor]:
-    settings = Settings(*args)
-    _check(samples, taps, lengths, settings)
-    task, terms = settings.task(), Terms(taps, lengths, tuple(settings.longest))
-    results = empty_results(task, samples)
-    sources, targets = Batch.of(samples, task.places), Batch.of(results, task.places)
-    execute(task, terms, settings.resolved_options(), sources, targets)
-    return results
+def _fake(samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any) -> list[Tensor]:
+    return _empty_results(SchemaArguments(*args).task(), samples)
 
 
-def fake(samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any) -> list[Tensor]:
-    return empty_results(Settings(*args).task(), samples)
+def _empty_results(task: FilterTask, samples: Tensors) -> list[Tensor]:
+    """Each has its own memory, as the results of an operator must."""
+    axes, device = [task.places.index(place) for place in task.order], samples[0].device
+    shapes = [_result_shape(task, sample.shape) for sample in samples]
+    return [torch.empty_permuted(shape, axes, dtype=task.dtype, device=device) for shape in shapes]
 
 
-def vmap(
+def _result_shape(task: FilterTask, shape: Sequence[int]) -> list[int]:
+    sizes = list(shape)
+    for place, pixels in enumerate(task.growth, AXES - len(task.growth)):
+        axis = task.places.index(place)
+        if pixels and sizes[axis] != 0:
+            sizes[axis] += -2 * pixels if task.adjoint else 2 * pixels
+    return sizes
+
+
+def _sample_count(places: Sequence[int], samples: Tensors) -> int:
+    return samples[0].shape[places.index(SAMPLE)] if SAMPLE in places else len(samples)
+
+
+def _vmap(
     info: Any, dims: Sequence[Any], samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any
 ) -> tuple[list[Tensor], list[int]]:
     """The mapped axis joins the samples."""
-    settings, count = Settings(*args), info.batch_size
+    settings, count = SchemaArguments(*args), info.batch_size
     places = tuple(settings.places)
 
     def stacked(tensor: Tensor, dim: int | None) -> Tensor:
@@ -137,55 +164,23 @@ def vmap(
     if SAMPLE not in places:
         return OPERATOR(stacks, taps, lengths, *settings._replace(places=(SAMPLE, *places))), [0]
     axis = places.index(SAMPLE)
-    merged = stacks[0].movedim(0, axis).flatten(axis, axis + 1)
+    merged = library.stacked(stacks[0], 0, count, axis)
     (result,) = OPERATOR([merged], taps, lengths, *settings)
     return [result.unflatten(axis, (count, rows))], [axis]
 
 
-def filter_samples(
-    task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """Run a task whose tensors have been checked, by whichever route the context needs."""
-    if all_run_directly([terms.taps, terms.lengths, *samples]):
-        return filter_directly(task, terms, options, samples)
-    return filter_by_operator(task, terms, options, samples)
-
-
-def filter_directly(
-    task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    if task.dtype.is_floating_point and any_records_derivatives([terms.taps, *samples]):
-        return list(_Filter.apply(task, terms, options, _compute, terms.taps, *samples))
-    return _compute(task, terms, options, samples)
-
-
-def filter_by_operator(
-    task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    settings = Settings(
-        longest=terms.longest,
-        places=task.places,
-        padding_mode=",".join(task.modes),
-        dtype=task.dtype,
-        channels_last=task.channels_last,
-        growth=task.growth,
-        adjoint=task.adjoint,
-        options=None if is_exporting() else options,
-    )
-    operator: Callable[..., list[Tensor]] = OPERATOR
-    return operator(list(samples), terms.taps, terms.lengths, *settings)
-
-
-def _compute(
-    task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    sources = Batch.of(samples, task.places)
-    if any(task.growth):
-        targets = Batch.of(empty_results(task, samples), task.places)
-    else:
-        targets = sources.empty_like(task.dtype, task.order)
-    execute(task, terms, options, sources, targets)
-    return targets.tensors
+def _differentiate(
+    compute: Callable[..., list[Tensor]],
+    samples: list[Tensor],
+    taps: Tensor,
+    lengths: Tensor,
+    *args: Any,
+) -> list[Tensor]:
+    settings = SchemaArguments(*args)
+    if not settings.dtype.is_floating_point:
+        return compute()
+    terms, options = Terms(taps, lengths, tuple(settings.longest)), settings.resolved_options()
+    return list(_Filter.apply(settings.task(), terms, options, compute, taps, *samples))
 
 
 class _Filter(library.Derivatives):
@@ -199,7 +194,7 @@ class _Filter(library.Derivatives):
         task: FilterTask,
         terms: Terms,
         options: str,
-        compute: Callable[..., Sequence[Tensor]],
+        compute: Callable[..., Tensors],
         taps: Tensor,
         *samples: Tensor,
     ) -> tuple[Tensor, ...]:
@@ -252,7 +247,7 @@ def _with_zeros(tensors: Sequence[Tensor | None], shapes: Sequence[Sequence[int]
 
 
 def _taps_grad(
-    task: FilterTask, terms: Terms, options: str, samples: Sequence[Tensor], grads: Sequence[Tensor]
+    task: FilterTask, terms: Terms, options: str, samples: Tensors, grads: Tensors
 ) -> Tensor:
     """On each axis, `grads` times shifted copies of the samples, filtered on the other axes."""
     taps, lengths, rank = terms.taps, terms.lengths, len(terms.longest)
@@ -263,7 +258,7 @@ def _taps_grad(
         reach, here = longest // 2, torch.arange(rank, device=taps.device) == axis
         other_taps, other_lengths = taps.masked_fill(here[:, None], 1), lengths.masked_fill(here, 1)
         others = tuple([1 if a == axis else k for a, k in enumerate(terms.longest)])
-        growth = tuple([cells + reach * (a == axis) for a, cells in enumerate(task.growth)])
+        growth = tuple([pixels + reach * (a == axis) for a, pixels in enumerate(task.growth)])
         padding = task._replace(dtype=taps.dtype, growth=growth)
         by_term = []
         for term in zip(other_taps[:, None], other_lengths[:, None], strict=True):
@@ -289,18 +284,4 @@ def _lags(places: tuple[int, ...], place: int, reach: int, padded: Tensor, grad:
     return torch.stack([(grad * shifted).sum(summed) for shifted in shifts], 1)
 
 
-def _differentiate(
-    compute: Callable[..., list[Tensor]],
-    samples: list[Tensor],
-    taps: Tensor,
-    lengths: Tensor,
-    *args: Any,
-) -> list[Tensor]:
-    settings = Settings(*args)
-    if not settings.dtype.is_floating_point:
-        return compute()
-    terms, options = Terms(taps, lengths, tuple(settings.longest)), settings.resolved_options()
-    return list(_Filter.apply(settings.task(), terms, options, compute, taps, *samples))
-
-
-library.register(OPERATOR, kernel=kernel, fake=fake, differentiate=_differentiate, vmap=vmap)
+library.register(OPERATOR, kernel=_kernel, fake=_fake, differentiate=_differentiate, vmap=_vmap)

@@ -1,4 +1,4 @@
-"""Separable filters, one axis and one tap at a time.
+"""The definition of a separable filter, one axis and one tap at a time.
 
 Tensors have any dtype, strides and device. Results are float64.
 """
@@ -27,15 +27,17 @@ def separable_filter(
     size = sample.shape[-len(windows) :] if size is None else size
     result = sample.double()
     for axis in range(-len(windows), 0):
-        cells, length = result.movedim(axis, -1), result.shape[axis]
-        cells = torch.cat([cells, cells.new_zeros((*cells.shape[:-1], 1))], -1)  # for zero padding
-        sums = cells.new_zeros((*cells.shape[:-1], size[axis]))
-        for tap, weight in enumerate(windows[axis].to(cells)):
-            position = torch.arange(size[axis], device=cells.device) + tap - before[axis]
+        values, length = result.movedim(axis, -1), result.shape[axis]
+        values = torch.cat(
+            [values, values.new_zeros((*values.shape[:-1], 1))], -1
+        )  # for zero padding
+        acc = values.new_zeros((*values.shape[:-1], size[axis]))
+        for tap, weight in enumerate(windows[axis].to(values)):
+            position = torch.arange(size[axis], device=values.device) + tap - before[axis]
             position = fold_inside(position, length, modes[axis])
             inside = (position >= 0) & (position < length)
-            sums = sums + weight * cells[..., torch.where(inside, position, length)]
-        result = sums.movedim(-1, axis)
+            acc = acc + weight * values[..., torch.where(inside, position, length)]
+        result = acc.movedim(-1, axis)
     return result
 
 

@@ -1,217 +1,38 @@
-"""From a filter and its samples to the algorithm that runs it."""
+"""From checked samples and taps to a plan, and to their results.
+
+A single tensor's plan comes from the cache. A list's is made for each call: its problem includes
+where each sample lies, which seldom repeats.
+"""
 
 import functools
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from convolt.compat.private import profiled
-from convolt.core.devices import describe
+from convolt.core import plans
+from convolt.core.algorithm import Program
+from convolt.core.devices import Device, describe
 from convolt.core.options import Options
-from convolt.core.plans import Fallback
-from convolt.core.torch_ops import border_runs
+from convolt.core.outputs import may_overlap
 from convolt.core.views import Operand
-from convolt.filters.cpu import NumbaRoute
+from convolt.filters.algorithms import Numba, Torch, Triton, with_results
 from convolt.filters.problem import (
-    AXES,
     CHANNEL,
-    CONVERTED_DTYPES,
     Batch,
-    Filtering,
     FilterProblem,
-    Route,
     Table,
+    Tensors,
     Terms,
-    Windows,
-    identity,
-    sum_dtype,
+    acc_dtype,
+    grown,
+    table_of,
 )
-from convolt.filters.reference import rounded
-from convolt.filters.torch_ops import TorchRoute
 
-_ROUNDING_COPIES = 3  # of a target's sums, which `rounded` holds at once
+ROUTES = (Triton(), Numba(), Torch())  # the first that applies runs
 
-
-class TritonRoute:
-    name = "triton"
-
-    def why_not(self, problem: FilterProblem) -> str | None:
-        if not problem.device.capability:
-            return f"needs Triton and an NVIDIA GPU from Ampere on, got {problem.device.name}"
-        return None
-
-    def workspace_bytes(self, filtering: Filtering) -> int:
-        from convolt.filters.gpu import launches
-
-        return launches.workspace_bytes(filtering)
-
-    def builds(self, filtering: Filtering) -> tuple[Any, ...]:
-        from convolt.filters.gpu import launches
-
-        return launches.builds(filtering)
-
-    def run(self, filtering: Filtering) -> None:
-        from convolt.filters.gpu import launches
-
-        launches.run(filtering)
-
-
-ROUTES: tuple[Route, ...] = (TritonRoute(), NumbaRoute(), TorchRoute())
-
-
-class Converting:
-    """Another route, with a copy before or after it."""
-
-    def __init__(self, route: Route) -> None:
-        self._route, self.name = route, route.name
-
-    def why_not(self, problem: FilterProblem) -> str | None:
-        return self._route.why_not(problem)
-
-    def workspace_bytes(self, filtering: Filtering) -> int:
-        inner, elements = _in_sum_dtype(filtering), 0
-        if inner.sources is not filtering.sources:
-            elements += inner.sources.packing()[2]
-        if inner.targets is not filtering.targets:
-            largest = int(inner.targets.shapes.prod(1).max())
-            elements += inner.targets.packing()[2] + _ROUNDING_COPIES * largest
-        return elements * filtering.sum_dtype.itemsize + self._route.workspace_bytes(inner)
-
-    def builds(self, filtering: Filtering) -> tuple[Any, ...]:
-        return self._route.builds(_in_sum_dtype(filtering))
-
-    def run(self, filtering: Filtering) -> None:
-        sources, targets, *_ = filtering
-        inner = _in_sum_dtype(filtering)
-        if inner.sources is not sources:
-            for copy, source in zip(inner.sources.tensors, sources.tensors, strict=True):
-                copy.copy_(source)
-        self._route.run(inner)
-        if inner.targets is not targets:
-            for target, sums in zip(targets.tensors, inner.targets.tensors, strict=True):
-                target.copy_(rounded(sums, target.dtype))
-
-
-def _in_sum_dtype(filtering: Filtering) -> Filtering:
-    """With empty stand-ins for the batches that need them."""
-
-    def stand_in(batch: Batch) -> Batch:
-        return batch.empty_like(filtering.sum_dtype) if batch.dtype in CONVERTED_DTYPES else batch
-
-    sources, targets, *_ = filtering
-    return filtering._replace(sources=stand_in(sources), targets=stand_in(targets))
-
-
-class Passes(NamedTuple):
-    """The first term fills a total. Each later one fills a second buffer, which is then added."""
-
-    terms: list[Filtering]
-    cast: Filtering | None  # from the total to the targets, unless those hold it themselves
-    scratch: list[Batch]
-    finish: Callable[[], None] | None = None
-
-    @property
-    def filterings(self) -> list[Filtering]:
-        return self.terms if self.cast is None else [*self.terms, self.cast]
-
-    def workspace_bytes(self, route: Route) -> int:
-        held = sum([batch.tensors[0].untyped_storage().nbytes() for batch in self.scratch])
-        return held + max(map(route.workspace_bytes, self.filterings))
-
-    def run(self, route: Route) -> None:
-        route.run(self.terms[0])
-        for term in self.terms[1:]:
-            route.run(term)
-            _whole(self.terms[0].targets).add_(_whole(term.targets))
-        if self.cast is not None:
-            route.run(self.cast)
-        if self.finish is not None:
-            self.finish()
-
-
-def forward_passes(
-    sources: Batch,
-    targets: Batch,
-    terms: tuple[Windows, ...],
-    modes: tuple[str, ...],
-    overlapping: bool = False,
-) -> Passes:
-    """`overlapping` says that the targets may overlap the sources, or each other."""
-    if len(terms) == 1 and not overlapping:
-        return Passes([Filtering(sources, targets, terms[0], modes)], None, [])
-    dtype = targets.dtype if len(terms) == 1 else sum_dtype(sources.dtype, targets.dtype)
-    total, cast, scratch = targets, None, []
-    if overlapping or dtype != targets.dtype or len(targets.tensors) > 1:
-        total = targets.empty_like(dtype)
-        cast, scratch = Filtering(total, targets, identity(len(modes)), modes), [total]
-    if len(terms) > 1:
-        scratch.append(targets.empty_like(dtype))
-    filterings = [Filtering(sources, total, terms[0], modes)]
-    filterings += [Filtering(sources, scratch[-1], windows, modes) for windows in terms[1:]]
-    return Passes(filterings, cast, scratch)
-
-
-def adjoint_passes(
-    sources: Batch, targets: Batch, terms: Terms, modes: tuple[str, ...], growth: tuple[int, ...]
-) -> Passes:
-    """The adjoint of a filter whose results have `growth` more cells on each side.
-
-    It computes the gradient of the padded samples, and folds their borders.
-    """
-    reach = _reach(terms, modes)
-    windows, zeros = terms.flipped(tuple(reach)), ("zeros",) * len(modes)
-    if not any(reach) and not any(growth):
-        return forward_passes(sources, targets, windows, zeros)
-    dtype = sum_dtype(sources.dtype, targets.dtype)
-    padded = targets.empty_like(dtype, shapes=_grown(sources.shapes, reach))
-    passes = forward_passes(sources, padded, windows, zeros)
-    finish = partial(_fold, padded, targets, modes)
-    return passes._replace(scratch=[*passes.scratch, padded], finish=finish)
-
-
-def borders_dwarf(samples: Batch, terms: Terms, modes: tuple[str, ...]) -> bool:
-    """Whether the adjoint's padded gradient is far smaller when padded on one axis at a time."""
-    factors = 1 + 2 / np.maximum(samples.shapes[:, -len(modes) :], 1) * _reach(terms, modes)
-    cells = samples.shapes.prod(1)
-    return bool(cells @ factors.prod(1) > 2 * cells @ factors.sum(1))
-
-
-def _reach(terms: Terms, modes: tuple[str, ...]) -> list[int]:
-    """The cells on each side of an axis whose gradient goes to other cells."""
-    return [0 if mode == "zeros" else k // 2 for mode, k in zip(modes, terms.longest, strict=True)]
-
-
-def _fold(padded: Batch, targets: Batch, modes: tuple[str, ...]) -> None:
-    """Add each border cell to the cell that it stands for. Overwrites `padded`."""
-    for index in range(len(targets.tensors)):
-        cells, target = padded.view(index), targets.view(index)
-        if not target.numel():
-            continue
-        for axis, mode in enumerate(modes, AXES - len(modes)):
-            size = target.shape[axis]
-            margin = (cells.shape[axis] - size) // 2
-            for border in () if mode == "zeros" else ((-margin, 0), (size, size + margin)):
-                for run in border_runs(axis, mode, size, margin, *border):
-                    run.add_to_sources(cells)
-            cells = cells.narrow(axis, margin, size)
-        target.copy_(cells)
-
-
-def _grown(shapes: Table, margins: list[int]) -> Table:
-    cells = [0] * (AXES - len(margins)) + margins
-    return shapes + 2 * (shapes > 0) * cells
-
-
-def _whole(batch: Batch) -> Tensor:
-    """One tensor with all the cells of a batch that is a single tensor, or scratch."""
-    first = batch.tensors[0]
-    if len(batch.tensors) == 1:
-        return first
-    return first.as_strided((first.untyped_storage().nbytes() // first.itemsize,), (1,), 0)
+_parsed_options = functools.lru_cache(maxsize=256)(Options.parse)
 
 
 class FilterTask(NamedTuple):
@@ -222,7 +43,7 @@ class FilterTask(NamedTuple):
     dtype: torch.dtype  # of the results
     channels_last: bool  # whether their channels lie innermost in memory, wherever they are named
     # Derivatives alone use the rest.
-    growth: tuple[int, ...]  # results have this many more cells on each side of a filtered axis
+    growth: tuple[int, ...]  # results have this many more pixels on each side of a filtered axis
     adjoint: bool = False
 
     @property
@@ -233,69 +54,133 @@ class FilterTask(NamedTuple):
         return (*[place for place in self.places if place != CHANNEL], CHANNEL)
 
 
-def choose_route(device: torch.device) -> Route:
+class _Key(NamedTuple):
+    """What a plan depends on, besides its tensors and the options."""
 
-    facts = FilterProblem(Operand((), (), torch.float32), device=describe(device))
-    return next(route for route in ROUTES if route.why_not(facts) is None)
+    task: FilterTask
+    longest: tuple[int, ...]
+    threads: int
+    overlapping: bool
 
 
 def execute(
     task: FilterTask,
     terms: Terms,
     options: str,
-    sources: Batch,
-    targets: Batch,
-    overlapping: bool = False,
-) -> None:
-    """Fill the targets; `overlapping` says that they may overlap the sources, or each other."""
-    is_plain_adjoint = task.adjoint and len(terms.taps) == 1 and not any(task.growth)
-    if is_plain_adjoint and borders_dwarf(sources, terms, task.modes):
-        *earlier, last = map(terms.along, range(len(task.modes)))
-        dtype = sum_dtype(sources.dtype, targets.dtype)
+    samples: Tensors,
+    outs: Tensors | None = None,
+    *,
+    fresh: bool = False,
+) -> Tensors:
+    """Filter plain tensors. Without `outs`, the results for a list share one allocation.
+
+    `outs` may overlap the samples, or each other, unless they are known to be `fresh`.
+    """
+    if task.adjoint and _margins_dwarf(task, terms, samples):
+        *earlier, terms = map(terms.along, range(len(task.modes)))
+        between = task._replace(dtype=acc_dtype(samples[0].dtype, task.dtype))
         for one_axis in earlier:
-            between = targets.empty_like(dtype)
-            execute(task, one_axis, options, sources, between)
-            sources = between
-        terms = last
-    chosen = choose(task, terms, options, sources, targets, overlapping)
-    if chosen is not None:
-        route, work = chosen
-        with profiled("convolt.separable_filter", sources.tensors[:1]):
-            with Fallback(options):
-                return work.run(route)
-            from convolt.filters.torch_ops import TorchRoute
-
-            work.run(_for_dtypes(TorchRoute(), sources, targets))
+            samples = execute(between, one_axis, options, samples)
+    results: Tensors = plans.run(*bind(task, terms, options, samples, outs, fresh))
+    return results
 
 
-def choose(
-    task: FilterTask, terms: Terms, options: str, sources: Batch, targets: Batch, overlapping: bool
-) -> tuple[Route, Passes] | None:
-    """None if there is nothing to compute."""
-    first = targets.tensors[0]
-    if first.is_meta or not (first.numel() or targets.shapes.all(1).any()):
-        return None
+def bind(
+    task: FilterTask,
+    terms: Terms,
+    options: str,
+    samples: Tensors,
+    outs: Tensors | None,
+    fresh: bool,
+) -> tuple[plans.Plan[FilterProblem], tuple[Any, ...]]:
+    """The plan that `execute` runs, and its operands."""
     if task.adjoint:
-        work = adjoint_passes(sources, targets, terms, task.modes, task.growth)
+        taps, spans = terms.flipped(_margins(task.modes, terms.longest))
     else:
-        windows = terms.shifted(task.growth) if any(task.growth) else terms.windows
-        work = forward_passes(sources, targets, windows, task.modes, overlapping)
-    route = _for_dtypes(choose_route(first.device), sources, targets)
-    limit = _workspace_limit(options)
-    if limit is not None and (needed := work.workspace_bytes(route)) > limit:
+        taps, spans = terms.shifted(task.growth) if any(task.growth) else terms.packed
+    if len(samples) == 1:
+        source, target = samples[0], outs[0] if outs else None
+        overlapping = target is not None and not fresh and may_overlap(target, source)
+        key = _Key(task, terms.longest, torch.get_num_threads(), overlapping)
+        plan = plans.find(_plan_tensor, key, options, (source, target, taps))
+    else:
+        sources, targets, overlapping = Batch.of(samples, task.places), None, False
+        if outs:
+            targets = Batch.of(outs, task.places)
+            overlapping = not fresh and _any_overlap(sources, samples, targets, outs)
+        key = _Key(task, terms.longest, torch.get_num_threads(), overlapping)
+        device = describe(samples[0].device)
+        plan = _plan(key, device, _parsed_options(options), sources, targets, Operand.of(taps))
+    return plan, (samples[0], samples, outs, taps, spans)
+
+
+def _plan_tensor(
+    key: _Key, context: plans.Context, source: Operand, target: Operand | None, taps: Operand
+) -> plans.Plan[FilterProblem]:
+    places = key.task.places
+    sources, targets = Batch.single(source, places), target and Batch.single(target, places)
+    return _plan(key, context.device, context.options, sources, targets, taps)
+
+
+def _plan(
+    key: _Key,
+    device: Device,
+    options: Options,
+    sources: Batch,
+    targets: Batch | None,
+    taps: Operand,
+) -> plans.Plan[FilterProblem]:
+    task, longest, threads, overlapping = key
+    if targets is None:
+        growth = [-pixels if task.adjoint else pixels for pixels in task.growth]
+        shapes = grown(sources.shapes, growth) if any(growth) else None
+        targets = sources.packed(task.dtype, task.order, shapes)
+    modes, margins = task.modes, _margins(task.modes, longest) if task.adjoint else None
+    if margins is not None and not any(margins + task.growth):  # there is nothing to fold
+        modes, margins = ("zeros",) * len(modes), None
+    problem = FilterProblem(
+        sources, targets, taps, longest, modes, threads, overlapping, margins, device=device
+    )
+    if problem.is_empty:
+        program = with_results(problem, Program(lambda *_: None))
+        return plans.Plan(problem, options, ROUTES, plans.NO_ALGORITHM, program)
+    plan = plans.first_that_applies(problem, ROUTES, options)
+    limit, needed = options.workspace_limit, plan.program.workspace_bytes
+    if limit is not None and needed > limit:
         raise ValueError(
             f"workspace_limit={limit} is too small for this filter; it needs {needed} bytes. "
             "Raise the limit, or filter fewer samples at a time."
         )
-    return route, work
+    return plan
 
 
-def _for_dtypes(route: Route, sources: Batch, targets: Batch) -> Route:
-    if sources.dtype in CONVERTED_DTYPES or targets.dtype in CONVERTED_DTYPES:
-        return Converting(route)
-    return route
+def _margins(modes: tuple[str, ...], longest: tuple[int, ...]) -> tuple[int, ...]:
+    """The padding on each side of an axis whose gradient goes to other pixels."""
+    return tuple([0 if mode == "zeros" else k // 2 for mode, k in zip(modes, longest, strict=True)])
 
 
-@functools.lru_cache(maxsize=256)
-def _workspace_limit(options: str) -> int | None:
-    return Options.parse(options).workspace_limit
+def _margins_dwarf(task: FilterTask, terms: Terms, samples: Tensors) -> bool:
+    """Whether the adjoint's padded gradient is far smaller when padded on one axis at a time."""
+    margins = _margins(task.modes, terms.longest)
+    if len(terms.taps) > 1 or any(task.growth) or not any(margins):
+        return False
+    shapes = table_of(map(Tensor.size, samples), len(samples), task.places)
+    factors, sizes = 1 + 2 / np.maximum(shapes[:, -len(margins) :], 1) * margins, shapes.prod(1)
+    return bool(sizes @ factors.prod(1) > 2 * sizes @ factors.sum(1))
+
+
+def _any_overlap(sources: Batch, samples: Tensors, targets: Batch, outs: Tensors) -> bool:
+    """In the order of their addresses, no target may start before an earlier tensor stops, nor any
+    tensor before an earlier target stops."""
+    starts = np.concatenate([sources.addresses(samples), targets.addresses(outs)])
+    stops = starts + np.concatenate([_spanned_bytes(sources), _spanned_bytes(targets)])
+    order = starts.argsort()
+    order = order[(stops > starts)[order]]
+    starts, stops, is_target = starts[order], stops[order], order >= len(sources.shapes)
+    any_stop, target_stop = np.maximum.accumulate([stops, stops * is_target], axis=1)[:, :-1]
+    return bool((starts[1:] < np.where(is_target[1:], any_stop, target_stop)).any())
+
+
+def _spanned_bytes(batch: Batch) -> Table:
+    elements: Table = ((batch.shapes - 1) * batch.strides).sum(1) + 1
+    return np.where(batch.shapes.all(1), elements * batch.dtype.itemsize, 0)

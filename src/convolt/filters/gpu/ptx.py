@@ -1,10 +1,10 @@
 """Instructions that Triton has no words for, as inline PTX. Each has a form for the interpreter.
 
-There is nothing for Triton to vectorise in them, and the time that it spends on trying grows
-steeply with their number: 20 seconds for a filter's 200.
+Global loads and stores are among them: there is nothing for Triton to vectorise, and the time that
+it spends on trying grows steeply with their number: 20 seconds for a filter's 200.
 
-Every tensor that passes through here has one element for each lane of the program. Triton's
-interpreter runs one program at a time, so there a scratch tensor, the `stand_in`, does the same.
+Every tensor that passes through here has one element for each lane of the CTA. Triton's interpreter
+runs one CTA at a time, so there a scratch tensor, the `stand_in`, serves as shared memory.
 """
 
 import triton
@@ -43,7 +43,7 @@ def _store(element: tl.dtype) -> tuple[str, str]:
 
 
 @triton.jit
-def load_cell(pointers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def load_element(pointers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From memory that the kernel never writes."""
     element: tl.constexpr = pointers.dtype.element_ty
     if INTERPRETED:
@@ -61,8 +61,8 @@ def load_cell(pointers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_cell(pointers: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
-    """An integer cell takes the lowest bits of an int32."""
+def store_element(pointers: tl.tensor, value: tl.tensor, live: tl.tensor) -> None:
+    """An integer element takes the lowest bits of an int32."""
     element: tl.constexpr = pointers.dtype.element_ty
     if INTERPRETED:
         tl.store(pointers, value.to(element), live)
@@ -82,21 +82,21 @@ def advanced(pointers: tl.tensor, pitch: tl.tensor) -> tl.tensor:
     else:
         step = pitch * (pointers.dtype.element_ty.primitive_bitwidth // 8)
         terms = [pointers.to(tl.int64, bitcast=True), step]
-        total = tl.inline_asm_elementwise("add.s64 $0, $1, $2;", "=l,l,l", terms, tl.int64, True, 1)
-        pointers = total.to(pointers.dtype, bitcast=True)
+        moved = tl.inline_asm_elementwise("add.s64 $0, $1, $2;", "=l,l,l", terms, tl.int64, True, 1)
+        pointers = moved.to(pointers.dtype, bitcast=True)
     return pointers
 
 
 @triton.jit
-def multiply_add(weight: tl.tensor, value: tl.tensor, total: tl.tensor) -> tl.tensor:
+def multiply_add(weight: tl.tensor, value: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`tl.fma`. LLVM would pack a sliding strip into a vector for each tap, and spill those."""
-    if INTERPRETED or total.dtype == tl.float64:
-        total = tl.fma(weight, value, total)
+    if INTERPRETED or acc.dtype == tl.float64:
+        acc = tl.fma(weight, value, acc)
     else:
         text: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
-        terms = [weight, value, total]
-        total = tl.inline_asm_elementwise(text, "=f,f,f,f", terms, tl.float32, True, 1)
-    return total
+        terms = [weight, value, acc]
+        acc = tl.inline_asm_elementwise(text, "=f,f,f,f", terms, tl.float32, True, 1)
+    return acc
 
 
 @triton.jit
@@ -252,32 +252,32 @@ def spread_bytes(word: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def multiply(left: tl.tuple, right: tl.tuple, sums: tl.tuple) -> tl.tuple:
-    """Each warp's float32 `sums` [16, 8], plus its float16 `left` [16, 16] @ `right` [16, 8].
+def multiply(left: tl.tuple, right: tl.tuple, acc: tl.tuple) -> tl.tuple:
+    """Each warp's float32 `acc` [16, 8], plus its float16 `left` [16, 16] @ `right` [16, 8].
 
     Lane `4 * quad + member` holds, with `pair` for the two indices from `2 * member`:
 
         left[i]   row `quad + i % 2 * 8`, depths `pair + i // 2 * 8`
         right[i]  column `quad`, depths `pair + i * 8`
-        sums[i]   row `quad + i // 2 * 8`, column `2 * member + i % 2`
+        acc[i]   row `quad + i // 2 * 8`, column `2 * member + i % 2`
     """
     if INTERPRETED:
         columns = _rows(right[0], right[1]).permute(0, 2, 1)
         for half in tl.static_range(2):
             product = tl.sum(_rows(left[half], left[half + 2])[:, :, :, None] * columns[:, None], 2)
             even, odd = product.reshape(product.numel // 2, 2).split()
-            sums = sums[2:] + (sums[0] + even, sums[1] + odd)
+            acc = acc[2:] + (acc[0] + even, acc[1] + odd)
     else:
-        sums = tl.inline_asm_elementwise(
+        acc = tl.inline_asm_elementwise(
             "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
             "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
             "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-            left + right + sums,
+            left + right + acc,
             (tl.float32, tl.float32, tl.float32, tl.float32),
             False,
             1,
         )
-    return sums
+    return acc
 
 
 @triton.jit

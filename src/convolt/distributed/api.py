@@ -1,10 +1,13 @@
-"""Convolution of a sharded input."""
+"""Convolution and Gaussian blur of a sharded input, as calls of the single-device operators."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -12,16 +15,39 @@ from convolt.convolution import api
 from convolt.convolution.call import FORMS, check_broadcasts
 from convolt.convolution.request import Settings, read_request
 from convolt.core.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
+from convolt.core.dispatch import is_intercepted, is_transformed
 from convolt.core.dtypes import LARGEST
 from convolt.core.foreign import is_foreign, to_tensors
 from convolt.core.geometry import Shape
 from convolt.core.layouts import Layout
+from convolt.core.options import current_options
+from convolt.distributed.halos import slide
 from convolt.distributed.partition import Axis, Piece, Sides, shard_of
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
-from convolt.distributed.sliding import eager_only, slide
+from convolt.filters.api import Values
+from convolt.filters.call import FilterCall, stage_filter
+from convolt.filters.op import filter_samples
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@eager_only
+def _eager_only(function: _Function) -> _Function:
+    """Nothing can trace messages that are under way: `torch.compile` breaks its graph here."""
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if is_transformed():
+            raise RuntimeError(
+                f"convolt.distributed.{function.__name__} supports neither forward mode nor "
+                "torch.func; take gradients with backward() or torch.autograd.grad."
+            )
+        return function(*args, **kwargs)
+
+    disable: Callable[[Any], _Function] = torch.compiler.disable
+    return disable(checked)
+
+
+@_eager_only
 def conv(
     input: DTensor,
     weight: Array,
@@ -62,14 +88,9 @@ def conv(
     # A layout without C gives the result one more axis.
     dim = result_layout.letters.index(input_layout.letters[sharding.dim])
     result_sharding = dataclasses.replace(sharding, dim=dim)
-    axis = Axis(
-        size=input.shape[sharding.dim],
-        span=window.span[index],
-        stride=window.stride[index],
-        padding=Sides(window.before[index], window.after[index]),
-        mode=window.mode[index],
-        ranks=sharding.ranks,
-    )
+    length, pads = input.shape[sharding.dim], Sides(window.before[index], window.after[index])
+    span, step, mode = window.span[index], window.stride[index], window.mode[index]
+    axis = Axis(length, span, step, pads, mode, sharding.ranks)
 
     replicated = {"weight": weight, "bias": bias, "scale": scale, "residual": residual}
     sharded, residual_outputs = {}, range(shape[dim])
@@ -86,16 +107,16 @@ def conv(
         operands = [each for each in (weight, bias, scale, residual) if isinstance(each, Tensor)]
         result_sharding.check_out(out, shape, out_dtype or input.dtype, input, *operands)
 
-    def convolve(piece: Piece, cells: Tensor, residual: Tensor | None, **operands: Any) -> Tensor:
+    def convolve(piece: Piece, slab: Tensor, residual: Tensor | None, **operands: Any) -> Tensor:
         widths: list[tuple[int, int]] = list(zip(window.before, window.after, strict=True))
         modes = list(window.mode)
         widths[index] = (piece.padding.before, piece.padding.after)
-        if not piece.cells or not any(piece.padding):
+        if not piece.inputs or not any(piece.padding):
             modes[index] = "zeros"
         if residual is not None:
             residual = _residual_of(piece, residual, residual_outputs, shape, dim)
         result = api.conv(
-            cells,
+            slab,
             stride=window.stride,
             padding=tuple(widths),
             dilation=window.dilation,
@@ -119,11 +140,52 @@ def conv(
     # As on one device, `out` turns autocast off.
     with nullcontext() if out is None else torch.autocast(shard.device.type, enabled=False):
         local = slide(convolve, sharding, axis, shard, replicated, sharded, dim, order)
-    result = result_sharding.wrap(local, shape, order)
-    if out is None:
-        return result
-    out.copy_(result)
-    return out
+    return result_sharding.wrap(local, shape, order, out)
+
+
+@_eager_only
+def gaussian_blur(
+    input: DTensor,
+    kernel_size: Values | None = None,
+    sigma: Values | None = None,
+    *,
+    layout: str | None = None,
+    padding_mode: PaddingMode = "reflect",
+    out_dtype: torch.dtype | DTypeLike | None = None,
+    out: DTensor | None = None,
+) -> DTensor:
+    """`convolt.gaussian_blur` of a DTensor that is sharded along one filtered axis.
+
+    The result is sharded alike, as `out` must be. Every rank of the mesh must make the same call,
+    and gets the whole gradient of `sigma`.
+    """
+    sharding = Sharding.of_input(input, "gaussian_blur")
+    sharding.check_shards(input=input, out=out)
+    parameters = (sharding.replica("kernel_size", kernel_size), sharding.replica("sigma", sigma))
+    call = FilterCall("gaussian_blur", parameters, layout, padding_mode, out_dtype)
+    # Staging reads no values, and takes only the whole input's shape, which all ranks agree on.
+    whole = torch.empty((), dtype=input.dtype, device=input.device).expand(input.shape)
+    task, terms = stage_filter(call, [whole], False, None, direct=not is_intercepted())
+    named = Layout.of("HW"[-input.dim() :] if layout is None else layout)
+    index = sharding.spatial_axis(named)
+    shape, dim, radius = tuple(input.shape), sharding.dim, terms.longest[index] // 2
+    padding, mode = Sides(radius, radius), task.modes[index]
+    axis = Axis(shape[dim], 2 * radius + 1, 1, padding, mode, sharding.ranks)
+    if out is not None:
+        sharding.check_out(out, shape, task.dtype, input, terms.taps)
+    channels_last = "C" in named.letters[:-1] and has_channels_innermost(input, named)
+    task, options = task._replace(channels_last=channels_last), current_options()
+
+    def blur(piece: Piece, slab: Tensor, taps: Tensor) -> Tensor:
+        own_terms = dataclasses.replace(terms, taps=taps) if taps.requires_grad else terms
+        (result,) = filter_samples(task, own_terms, options, [slab])
+        # A filter pads both ends, so it has an output for each pixel. Those over halos are wrong.
+        first = piece.outputs.start - piece.inputs.start if piece.outputs else 0
+        return result.narrow(dim, first, len(piece.outputs))
+
+    order, shard = memory_order(named, channels_last), own_shard(input)
+    local = slide(blur, sharding, axis, shard, {"taps": terms.taps}, {}, dim, order)
+    return sharding.wrap(local, shape, order, out)
 
 
 def _residual_shard(residual: DTensor, result_sharding: Sharding, shape: Shape) -> Tensor:

@@ -12,20 +12,21 @@ from pathlib import Path
 import pytest
 import torch
 
+from convolt.core import devices
+from convolt.core.algorithm import Problem
 from convolt.core.devices import Device
 from convolt.core.geometry import PADDING_MODES
-from convolt.filters import cpu as numba_route
-from convolt.filters.cpu import NumbaRoute
-from convolt.filters.problem import DTYPES, Batch, Filtering, Windows
+from convolt.filters.algorithms import Numba
+from convolt.filters.problem import DTYPES
 from convolt.filters.reference import gaussian_window, rounded, separable_filter
 from convolt.runtime.threads import prefer_huge_pages, share
+from filters.filter_checks import Pass
 
 numba = pytest.importorskip("numba")
 
-from convolt.device.cpu import launch  # noqa: E402
-from convolt.filters.problem import FilterProblem  # noqa: E402
+from convolt.filters import cpu  # noqa: E402
 
-ROUTE = NumbaRoute()
+NUMBA = Numba()
 IDENTITY = torch.ones(1)
 
 
@@ -36,7 +37,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-def filtering_of(sources, targets, layout, windows, modes, before=None):
+def pass_of(sources, targets, layout, windows, modes, before=None):
     """`windows` and `before` have a row for all the samples, or one for each."""
     lengths = torch.tensor([[len(window) for window in row] for row in windows])
     taps = torch.full((*lengths.shape, lengths.max()), torch.nan, dtype=torch.float64)
@@ -45,13 +46,12 @@ def filtering_of(sources, targets, layout, windows, modes, before=None):
             taps[sample, axis, : len(window)] = window
     spans = torch.stack([lengths, lengths // 2 if before is None else torch.tensor(before)], -1)
     places = tuple(map("NFCDHW".index, layout))
-    packed = Windows(taps, spans.int(), tuple(lengths.amax(0).tolist()))
-    return Filtering(Batch.of(sources, places), Batch.of(targets, places), packed, tuple(modes))
+    return Pass(sources, targets, places, taps, spans.int(), tuple(modes))
 
 
 def filtered(source, layout, windows, mode="reflect", dtype=None):
     target = torch.empty_like(source, dtype=dtype)
-    ROUTE.run(filtering_of([source], [target], layout, [windows], [mode] * len(windows)))
+    pass_of([source], [target], layout, [windows], [mode] * len(windows)).run(NUMBA)
     return target
 
 
@@ -72,7 +72,7 @@ def blurred_photo():
 
 
 def scattered(shape, order, steps, dtype):
-    """A buffer of random cells, and a view of it with this memory order and these steps."""
+    """A buffer of random elements, and a view of it with this memory order and these steps."""
     stored = [shape[axis] * steps[axis] for axis in order]
     buffer = (torch.rand(1 + torch.Size(stored).numel(), dtype=torch.float64) * 100).to(dtype)
     view = buffer[1:].view(stored).permute([order.index(axis) for axis in range(len(shape))])
@@ -94,7 +94,7 @@ def test_random_batches_match_the_reference(seed):
     for _ in range(samples):
         planes = [draw.randint(1, 2), draw.choice([1, 3, 4, 70])]
         size = [draw.choice([1, 2, *draw.choices(range(1, most), k=4)]) for _ in modes]
-        resized = [draw.choice([cells, draw.randint(1, most)]) for cells in size]
+        resized = [draw.choice([pixels, draw.randint(1, most)]) for pixels in size]
         shapes.append((planes + size, planes + resized))
     is_list = draw.random() < 0.5
     if not is_list:
@@ -109,7 +109,7 @@ def test_random_batches_match_the_reference(seed):
     (_, sources), (buffers, targets) = sides
     untouched = [buffer.clone() for buffer in buffers]
 
-    ROUTE.run(filtering_of(sources, targets, layout, windows, modes, before))
+    pass_of(sources, targets, layout, windows, modes, before).run(NUMBA)
 
     pairs = zip(sources, targets, strict=True) if is_list else zip(*sources, *targets, strict=True)
     for sample, (source, target) in enumerate(pairs):
@@ -148,7 +148,7 @@ def test_a_ragged_batch_may_hold_empty_and_expanded_samples(set_threads):
     sources = [torch.rand(height, width, 1).expand(-1, -1, 3) for height, width in sizes]
     targets = [torch.empty(source.shape) for source in sources]
     windows = [[gaussian_window(sigma)] * 2 for sigma in (1, 2, 3, 1, 0)]
-    ROUTE.run(filtering_of(sources, targets, "HWC", windows, ["reflect"] * 2))
+    pass_of(sources, targets, "HWC", windows, ["reflect"] * 2).run(NUMBA)
     for source, target, row in zip(sources, targets, windows, strict=True):
         if source.numel():
             exact = separable_filter(source.movedim(2, 0), row, ["reflect"] * 2)
@@ -191,7 +191,7 @@ def test_float64_sums_are_not_rounded_through_float32(dtype):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_nonfinite_cell_reaches_only_its_footprint(value):
+def test_a_nonfinite_element_reaches_only_its_footprint(value):
     volume = torch.rand(13, 14, 90, 3)
     volume[6, 5, 40, 1] = value
     result = filtered(volume, "DHWC", [torch.ones(3), torch.ones(2), torch.ones(5)])
@@ -215,10 +215,8 @@ def test_a_window_may_be_far_longer_than_the_image(mode):
 def test_scratch_is_smaller_than_the_image(shape, sigma, fraction, set_threads):
     set_threads(2)
     image = torch.empty(shape, device="meta")
-    filtering = filtering_of(
-        [image], [image], "HW", [[gaussian_window(sigma)] * 2], ["reflect"] * 2
-    )
-    assert 0 < ROUTE.workspace_bytes(filtering) <= fraction * image.nbytes
+    blur = pass_of([image], [image], "HW", [[gaussian_window(sigma)] * 2], ["reflect"] * 2)
+    assert 0 < blur.program(NUMBA).workspace_bytes <= fraction * image.nbytes
 
 
 @pytest.mark.parametrize("length", [3, 96, 97, 3001, 100_003])
@@ -235,13 +233,13 @@ def test_offsets_may_pass_32_bits():
     source, target = (memory.as_strided((3, 100), (2**31, 1), start) for start in (0, 200))
     source.copy_(torch.randint(256, source.shape))
     windows, modes = [gaussian_window(1)] * 2, ["circular"] * 2
-    ROUTE.run(filtering_of([source], [target], "HW", [windows], modes))
+    pass_of([source], [target], "HW", [windows], modes).run(NUMBA)
     assert_matches(target, separable_filter(source, windows, modes))
 
 
 def test_threads_follow_torch_and_the_size_of_the_call(monkeypatch, set_threads):
     asked = []
-    monkeypatch.setattr(launch, "launch", lambda _, threads, *__, **___: asked.append(threads))
+    monkeypatch.setattr(cpu, "launch", lambda _, threads, *__, **___: asked.append(threads))
     for threads in (1, 3):
         set_threads(threads)
         blurred_photo()
@@ -314,7 +312,7 @@ def test_a_new_process_imports_numba_late_and_compiles_nothing():
     script = f"""
 import runpy, sys
 sys.path[:] = {sys.path!r}
-import convolt.filters.cpu
+import convolt
 assert "numba" not in sys.modules
 tests = runpy.run_path({__file__!r})
 with tests["numba"].core.event.install_recorder("numba:run_pass") as passes:
@@ -335,8 +333,8 @@ def test_huge_pages_are_asked_for_only_where_most_is_written(written_bytes, is_a
 
 
 def test_refusals_give_the_way_out(monkeypatch):
-    cpu, gpu = (Device(torch.device(kind), kind) for kind in ("cpu", "cuda"))
-    assert ROUTE.why_not(FilterProblem(None, device=cpu)) is None
-    assert "cuda" in ROUTE.why_not(FilterProblem(None, device=gpu))
-    monkeypatch.setattr(numba_route, "has_numba", lambda: False)
-    assert "convolt[cpu]" in ROUTE.why_not(FilterProblem(None, device=cpu))
+    host, gpu = (Device(torch.device(kind), kind) for kind in ("cpu", "cuda"))
+    assert NUMBA.why_not(Problem(device=host)) is None
+    assert "cuda" in NUMBA.why_not(Problem(device=gpu))
+    monkeypatch.setattr(devices, "has_numba", lambda: False)
+    assert "convolt[cpu]" in NUMBA.why_not(Problem(device=host))
