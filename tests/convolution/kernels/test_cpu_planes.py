@@ -75,9 +75,9 @@ def test_direct_on_random_problems():
 @pytest.mark.parametrize("shape", [(2, 2, 11, 21), (2, 2, 150)], ids=str)
 def test_a_nan_reaches_only_what_depends_on_it(shape):
     taps = (3,) * (len(shape) - 2)
-    for cell in (0, -1, shape[-1] - 1):
+    for index in (0, -1, shape[-1] - 1):
         x, w = torch.randn(shape), torch.randn(2, 1, *taps, requires_grad=True)
-        x.view(-1)[cell] = torch.nan
+        x.view(-1)[index] = torch.nan
         with convolt.options(vendor=False, exact_nonfinite=True):
             y = convolt.conv(x, w, groups=2)
         expected = (F.conv1d, F.conv2d)[len(taps) - 1](x.double(), w.double(), groups=2)
@@ -180,15 +180,15 @@ def test_a_vast_padding_is_not_written_out():
 
 def test_products_are_added_without_a_masked_store():
     @numba.njit
-    def add(address, cells, real_lanes):
-        kept = pointer_to(address, cells.dtype)
-        one = vectors.zeros(kept, 1)
-        total, factor = vectors.load(kept, one), vectors.load(kept + vectors.lanes(one), one)
-        vectors.store(kept, add_products(total, factor, factor, real_lanes))
+    def add(address, values, real_lanes):
+        acc = pointer_to(address, values.dtype)
+        one = vectors.zeros(acc, 1)
+        total, factor = vectors.load(acc, one), vectors.load(acc + vectors.lanes(one), one)
+        vectors.store(acc, add_products(total, factor, factor, real_lanes))
 
-    cells = torch.full((64,), 3.0).numpy()
-    add(cells.ctypes.data, cells, 2)
-    assert cells.tolist() == [12] * 2 + [3] * 62
+    values = torch.full((64,), 3.0).numpy()
+    add(values.ctypes.data, values, 2)
+    assert values.tolist() == [12] * 2 + [3] * 62
     assert "maskmov" not in add.inspect_asm(add.signatures[0])  # which is slow on Zen
 
 

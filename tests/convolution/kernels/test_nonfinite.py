@@ -77,9 +77,9 @@ def problem_of(case, computes, device):
 
 def check_footprints(name, problem, configs=1):
     algorithm, dtype, device = ALGORITHMS[name], problem.dtype, problem.device.torch_device
-    sums_pixels = problem.computes is Pass.WEIGHT_GRAD
+    is_wgrad = problem.computes is Pass.WEIGHT_GRAD
     places = [(0, "scattered"), (0, "everywhere")]
-    if sums_pixels:
+    if is_wgrad:
         places = [(0, "corners"), (1, "corners"), (1, "everywhere")]
     for config in algorithm.configs(problem)[:configs]:
         prepared = algorithm.prepare(problem, config)
@@ -90,7 +90,7 @@ def check_footprints(name, problem, configs=1):
             out = Guarded(problem.result, device)
             prepared.run(*tensors, out.tensor, None, bias)
             want = expected(problem, *tensors, bias)
-            same_kind = not sums_pixels and where != "everywhere"
+            same_kind = not is_wgrad and where != "everywhere"
             assert_same_footprint(out.tensor, want, TOLERANCE[dtype], same_kind=same_kind)
             assert out.wipe()
 
@@ -109,7 +109,7 @@ def test_footprint(layer, computes, device):
 @pytest.mark.parametrize(
     "window",
     [
-        {"kernel": 3, "stride": 2, "before": 0},  # no window reads the last cell
+        {"kernel": 3, "stride": 2, "before": 0},  # no window reads the last pixel
         {"kernel": 2, "stride": 3, "before": 0},
         {"kernel": 3, "stride": 2, "dilation": 2, "before": 2},
         {"kernel": 3, "before": 4},  # some windows read only padding

@@ -66,18 +66,18 @@ def test_misaligned_tensors_with_gaps(computes, device):
 def test_each_width_of_tile(computes, device):
     problem = problem_on(Case((2, 7), (40, 40), kernel=(1, 2), batch=1), computes, device)
     configs = ALGORITHMS["strip_gemm"].configs(problem)[::-1]
-    widths = {getattr(each, "rows", each.columns): each for each in configs}
+    widths = {getattr(each, "block_m", each.block_n): each for each in configs}
     assert {16, 32, 64} <= set(widths)
     check("strip_gemm", problem, widths.values())
 
 
 @passes
 @pytest.mark.parametrize("name", ["grouped", "volume"])
-def test_each_block_and_each_length_of_strip(name, computes, device):
+def test_each_pixel_block_and_each_length_of_strip(name, computes, device):
     problem = problem_on(replace(CASES[name], batch=1), computes, device)
     configs = ALGORITHMS["strip_gemm"].configs(problem)[::-1]
-    blocks = {(each.block, getattr(each, "swapped", False)): each for each in configs}
-    lengths = {each.cells: each for each in configs}
+    blocks = {(each.pixel_block, getattr(each, "swapped", False)): each for each in configs}
+    lengths = {each.strip_length: each for each in configs}
     assert len(blocks) > 1 and len(lengths) > 1
     check("strip_gemm", problem, {*list(blocks.values())[-4:], *lengths.values()})
 

@@ -1,4 +1,4 @@
-"""`depthwise` and `direct` on the CPU, by Numba kernels."""
+"""`depthwise` and `direct` on the CPU: the plan that the Numba kernels follow."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from convolt.convolution.cpu.tables import Flat, Table, adjoint_axis, forward_axis, tables_of
+from convolt.convolution.cpu import tables
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.steps import WrittenPadding, completed, delivering, step_dtype
 from convolt.core.algorithm import Program
@@ -19,10 +19,10 @@ from convolt.runtime.threads import prefer_huge_pages, threads_for
 
 CPU_ALGORITHMS = ("depthwise", "direct")
 
-_TASKS_A_THREAD = 4  # so that threads end together
-_CLAIMS_A_THREAD = 16  # each of neighbouring planes, so that a thread prefetches its own
+_TASKS_PER_THREAD = 4  # so that threads end together
+_CLAIMS_PER_THREAD = 16  # each of neighbouring planes, so that a thread prefetches its own
 _MOST_PREFETCHED_BYTES = 1 << 17
-_MOST_PADDED_CELLS, _MOST_GROWTH = 2**26, 64
+_MOST_PADDED_PIXELS, _MOST_GROWTH = 2**26, 64
 
 Strides = tuple[int, ...]
 
@@ -36,9 +36,9 @@ def why_not(problem: ConvProblem) -> str | None:
         return f"has no kernel for {problem.dtype}"
     window, size = problem.window, problem.input.shape[2:]
     padded = math.prod(map(sum, zip(window.before, size, window.after, strict=True)))
-    cells = max(math.prod(size), math.prod(problem.output.shape[2:]))
-    if padded > _MOST_PADDED_CELLS + _MOST_GROWTH * cells:
-        return f"would write out the padding, which makes {padded} cells of {cells}"
+    pixels = max(math.prod(size), math.prod(problem.output.shape[2:]))
+    if padded > _MOST_PADDED_PIXELS + _MOST_GROWTH * pixels:
+        return f"would write out the padding, which turns {pixels} pixels into {padded}"
     return why_no_numba(problem.device)
 
 
@@ -54,7 +54,7 @@ class _ChannelsFirstPass:
     """The pass on an input that already holds its written padding."""
 
     def __init__(self, problem: ConvProblem, padding: WrittenPadding, dtype: torch.dtype) -> None:
-        from convolt.convolution.cpu.kernels import BUNDLE, convolve, correlate
+        from convolt.convolution.cpu.kernels import BUNDLE, convolve, weight_grad
         from convolt.device.cpu.compiler import REGISTER_BYTES
         from convolt.device.cpu.launch import launch
 
@@ -62,27 +62,28 @@ class _ChannelsFirstPass:
         is_adjoint = problem.computes is Pass.INPUT_GRAD
         sizes = padding.shape[2:], problem.output.shape[2:]
         settings = window.kernel, window.stride, window.dilation, padding.left_to_torch
-        axes = list(map(adjoint_axis if is_adjoint else forward_axis, *sizes, *settings))
-        self._flat = flat = Flat.of(axes, REGISTER_BYTES // dtype.itemsize, BUNDLE)
+        axis_of = tables.adjoint_axis if is_adjoint else tables.forward_axis
+        axes = list(map(axis_of, *sizes, *settings))
+        self._flat = flat = tables.Flat.of(axes, REGISTER_BYTES // dtype.itemsize, BUNDLE)
 
         shapes = padding.shape, problem.output.shape
         self._source_shape, self._target_shape = shapes[::-1] if is_adjoint else shapes
         summed = problem.group_out_channels if is_adjoint else problem.group_in_channels
         # The last bundle reads on into the target, and at most one gap beyond it.
         beyond = max(flat.gaps[flat.along], math.prod(window.kernel) * flat.lanes)
-        self._scratch_cells = summed * flat.source_cells + flat.target_cells + beyond
-        self._products = problem.macs
-        kernel = correlate if problem.computes is Pass.WEIGHT_GRAD else convolve
-        self._launch = functools.partial(launch, kernel, scratch=[(self._scratch_cells, dtype)])
+        self._scratch_size = summed * flat.source_size + flat.target_size + beyond
+        self._macs = problem.macs
+        kernel = weight_grad if problem.computes is Pass.WEIGHT_GRAD else convolve
+        self._launch = functools.partial(launch, kernel, scratch=[(self._scratch_size, dtype)])
 
     @property
     def workspace_bytes(self) -> int:
         """With as many threads as torch has now."""
         problem, result = self._problem, self._problem.result
-        cells = threads_for(problem.macs) * self._scratch_cells
+        elements = threads_for(problem.macs) * self._scratch_size
         if result.strides != dense_strides(result.shape, False):
-            cells += result.numel
-        return cells * self._dtype.itemsize + 2 * problem.weight.numel * torch.float64.itemsize
+            elements += result.numel
+        return elements * self._dtype.itemsize + 2 * problem.weight.numel * torch.float64.itemsize
 
     def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         if self._problem.computes is Pass.WEIGHT_GRAD:
@@ -98,7 +99,7 @@ class _ChannelsFirstPass:
         return target
 
     def _run(self, source: Tensor, target: Tensor, *others: object) -> None:
-        threads, job = _job(self, source.stride(), target.stride(), threads_for(self._products))
+        threads, job = _job(self, source.stride(), target.stride(), threads_for(self._macs))
         self._launch(threads, job, source, target, *others)
 
     def job(self, source: Strides, target: Strides, threads: int) -> tuple[int, object]:
@@ -106,41 +107,42 @@ class _ChannelsFirstPass:
         from convolt.convolution.cpu.kernels import Job, Planes
 
         problem, flat, row = self._problem, self._flat, self._flat.axes[-1]
-        is_exact, groups = problem.computes is Pass.WEIGHT_GRAD, int(problem.groups)
-        tables = tables_of(flat, problem.window.kernel, source[2:], target[2:], is_exact)
-        bundles = len(tables.bundles) * (len(tables.parts) - 1)
+        is_wgrad, groups = problem.computes is Pass.WEIGHT_GRAD, int(problem.groups)
+        kernel = problem.window.kernel
+        source_runs = tables.source_runs(flat, source[2:])
+        target_runs, chains, tap_indices, parts = tables.target_tables(flat, kernel, target[2:])
+        bundles, singles = tables.covers(flat, exact=is_wgrad)
 
-        def planes(shape: Sequence[int], strides: Strides, step: int, runs: Table) -> Planes:
-            sample, channel, *_, cell = strides
-            lines = _prefetched_lines(shape, strides, self._dtype, bundles)
-            return Planes(sample, channel, shape[1] // groups, step * cell, runs, lines)
+        def planes(shape: Sequence[int], strides: Strides, step: int, runs: tables.Table) -> Planes:
+            sample, channel, *_, pixel = strides
+            lines = _prefetched_lines(shape, strides, self._dtype, len(bundles) * (len(parts) - 1))
+            return Planes(sample, channel, shape[1] // groups, step * pixel, runs, lines)
 
         samples, produced = self._target_shape[0], self._target_shape[1] // groups
-        tasks = groups if is_exact else groups * samples
-        chunk = ceil_div(produced, ceil_div(_TASKS_A_THREAD * threads, tasks) if threads > 1 else 1)
+        tasks = groups if is_wgrad else groups * samples
+        chunks = ceil_div(_TASKS_PER_THREAD * threads, tasks) if threads > 1 else 1
+        chunk = ceil_div(produced, chunks)
         tasks *= ceil_div(produced, chunk)
-        taps, inputs = math.prod(problem.window.kernel), problem.group_in_channels
-        within = (
-            (taps, inputs * taps) if problem.computes is Pass.INPUT_GRAD else (inputs * taps, taps)
-        )
+        per_out, per_in = dense_strides(problem.weight.shape)[:2]
+        channels = (per_in, per_out) if problem.computes is Pass.INPUT_GRAD else (per_out, per_in)
         return min(threads, tasks), Job(
-            source=planes(self._source_shape, source, row.source_step, tables.source_runs),
-            target=planes(self._target_shape, target, row.target_step, tables.target_runs),
-            source_cells=flat.source_cells,
-            target_cells=flat.target_cells,
+            source=planes(self._source_shape, source, row.source_step, source_runs),
+            target=planes(self._target_shape, target, row.target_step, target_runs),
+            source_size=flat.source_size,
+            target_size=flat.target_size,
             gap=flat.gaps[flat.along],
-            taps=len(tables.numbers),
-            chains=tables.chains,
-            numbers=tables.numbers,
-            parts=tables.parts,
-            bundles=tables.bundles,
-            singles=tables.singles,
+            taps=len(tap_indices),
+            chains=chains,
+            tap_indices=tap_indices,
+            parts=parts,
+            bundles=bundles,
+            singles=singles,
             samples=samples,
             groups=groups,
             chunk=chunk,
-            tasks_per_claim=max(tasks // (_CLAIMS_A_THREAD * threads), 1),
-            scratch_cells=self._scratch_cells,
-            filter_strides=(problem.group_out_channels * inputs * taps, *within),
+            tasks_per_claim=max(tasks // (_CLAIMS_PER_THREAD * threads), 1),
+            scratch_size=self._scratch_size,
+            filter_strides=(problem.group_out_channels * per_out, *channels),
         )
 
 
@@ -152,8 +154,8 @@ def _prefetched_lines(
     shape: Sequence[int], strides: Strides, dtype: torch.dtype, bundles: int
 ) -> int:
     """For each bundle. Zero, unless a plane lies in one piece that the cache can keep."""
-    cells = math.prod(shape[2:])
+    pixels = math.prod(shape[2:])
     span = 1 + sum((n - 1) * stride for n, stride in zip(shape[2:], strides[2:], strict=True))
-    if not bundles or span > 2 * cells or span * dtype.itemsize > _MOST_PREFETCHED_BYTES:
+    if not bundles or span > 2 * pixels or span * dtype.itemsize > _MOST_PREFETCHED_BYTES:
         return 0
     return ceil_div(span * dtype.itemsize, CPU_LINE_BYTES * bundles)

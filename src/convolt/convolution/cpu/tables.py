@@ -1,4 +1,4 @@
-"""Where a convolution's cells and taps lie once its planes are flat; see `kernels.cpu.planes`."""
+"""Where a convolution's pixels and taps lie in flat memory: the tables of `kernels.Job`."""
 
 import functools
 import itertools
@@ -13,14 +13,14 @@ from convolt.core.geometry import ceil_div, round_up
 
 Table = NDArray[np.int64]
 
-_LOAD_COST = 3  # of a register that straddles two cache lines, in multiply-adds
+_LOAD_COST = 3  # of a register that straddles two cache lines, in MACs
 
 
 class Phase(NamedTuple):
-    """Evenly spaced cells of a tensor's axis, which are neighbours in flat memory."""
+    """Evenly spaced pixels of a tensor's axis, which are neighbours in flat memory."""
 
     first: int  # in the tensor
-    cell: int  # in flat memory
+    start: int  # in flat memory
     length: int
 
 
@@ -31,7 +31,7 @@ class Tap(NamedTuple):
 
 
 class Axis(NamedTuple):
-    cells: int  # in flat memory, padding included
+    pixels: int  # in flat memory, padding included
     source_step: int
     sources: tuple[Phase, ...]
     target_step: int
@@ -43,13 +43,13 @@ def forward_axis(size: int, outputs: int, taps: int, stride: int, dilation: int,
     """The source is the input, split into the phases that some tap reads."""
     reaches = [divmod(tap * dilation, stride) for tap in range(taps)]
     phases = {rest: number for number, rest in enumerate(sorted({rest for _, rest in reaches}))}
-    cells, sources = outputs + reaches[-1][0], []
+    pixels, sources = outputs + reaches[-1][0], []
     for rest in phases:
-        cell = max(ceil_div(pad - rest, stride), 0)
-        end = min(ceil_div(size + pad - rest, stride), cells)
-        sources.append(Phase(cell * stride + rest - pad, cell, max(end - cell, 0)))
+        start = max(ceil_div(pad - rest, stride), 0)
+        end = min(ceil_div(size + pad - rest, stride), pixels)
+        sources.append(Phase(start * stride + rest - pad, start, max(end - start, 0)))
     reads = tuple(Tap(tap, phases[rest], shift) for tap, (shift, rest) in enumerate(reaches))
-    return Axis(cells, stride, tuple(sources), 1, (Phase(0, 0, outputs),), (reads,))
+    return Axis(pixels, stride, tuple(sources), 1, (Phase(0, 0, outputs),), (reads,))
 
 
 def adjoint_axis(size: int, outputs: int, taps: int, stride: int, dilation: int, pad: int) -> Axis:
@@ -60,9 +60,9 @@ def adjoint_axis(size: int, outputs: int, taps: int, stride: int, dilation: int,
     for tap in range(taps):
         if (phase := (tap * dilation - pad) % stride) < size:
             reads[phase].append(Tap(tap, 0, (phase + pad - tap * dilation) // stride - lowest))
-    cells, first = targets[0].length + highest - lowest, max(lowest, 0)
-    source = Phase(first, first - lowest, max(min(outputs, cells + lowest) - first, 0))
-    return Axis(cells, 1, (source,), stride, targets, tuple(map(tuple, reads)))
+    pixels, first = targets[0].length + highest - lowest, max(lowest, 0)
+    source = Phase(first, first - lowest, max(min(outputs, pixels + lowest) - first, 0))
+    return Axis(pixels, 1, (source,), stride, targets, tuple(map(tuple, reads)))
 
 
 class Flat(NamedTuple):
@@ -93,7 +93,7 @@ class Flat(NamedTuple):
     @property
     def lengths(self) -> list[int]:
         """In registers, with room for whole bundles."""
-        *outer, row = (axis.cells for axis in self.axes)
+        *outer, row = (axis.pixels for axis in self.axes)
         lengths = [*outer, ceil_div(row, self.lanes)]
         whole = round_up(self.counts[self.along], self.bundle)
         lengths[self.along] = max(lengths[self.along], whole)
@@ -101,16 +101,21 @@ class Flat(NamedTuple):
 
     @property
     def gaps(self) -> list[int]:
-        """In cells, between neighbouring registers along each axis."""
+        """In elements, between neighbouring registers along each axis."""
         return [pitch * self.lanes for pitch in _pitches(self.lengths)]
 
     @property
-    def target_cells(self) -> int:
+    def pitches(self) -> list[int]:
+        """In elements, between neighbouring pixels along each axis."""
+        return [*self.gaps[:-1], 1]
+
+    @property
+    def target_size(self) -> int:
         return math.prod(self.lengths) * self.lanes
 
     @property
-    def source_cells(self) -> int:
-        return math.prod(len(axis.sources) for axis in self.axes) * self.target_cells
+    def source_size(self) -> int:
+        return math.prod(len(axis.sources) for axis in self.axes) * self.target_size
 
     def chains(self, axis: int, reads: Sequence[Tap]) -> list[list[Tap]]:
         if axis != self.along or axis == len(self.axes) - 1:  # taps of a row are no register apart
@@ -120,77 +125,39 @@ class Flat(NamedTuple):
         return [[tap for _, tap in run] for _, run in runs]
 
 
-class Tables(NamedTuple):
-    """Those of `planes.Job`."""
-
-    source_runs: Table
-    target_runs: Table
-    chains: Table
-    numbers: Table  # of the chains' taps, in a weight with one spatial axis
-    parts: Table
-    bundles: Table
-    singles: Table
+def source_runs(flat: Flat, strides: Sequence[int]) -> Table:
+    """For a source with these spatial strides."""
+    steps = [axis.source_step for axis in flat.axes]
+    boxes = enumerate(itertools.product(*(axis.sources for axis in flat.axes)))
+    return np.concatenate([_runs(flat, phases, steps, strides, box) for box, phases in boxes])
 
 
-def tables_of(
-    flat: Flat, kernel: Sequence[int], source: Sequence[int], target: Sequence[int], exact: bool
-) -> Tables:
-    """`source` and `target` are the spatial strides. An `exact` cover holds only real rows."""
-    axes, pitches = flat.axes, [*flat.gaps[:-1], 1]
-    source_steps, target_steps = zip(*((a.source_step, a.target_step) for a in axes), strict=True)
-    source_runs = [
-        _runs(phases, source_steps, source, pitches, box * flat.target_cells)
-        for box, phases in enumerate(itertools.product(*(axis.sources for axis in axes)))
-    ]
-    boxes = [flat.target_cells * each for each in _pitches([len(axis.sources) for axis in axes])]
-    target_runs, chains, parts = [], [], [(0, 0)]
-    numbers: list[list[int]] = []
+def target_tables(flat: Flat, kernel: Sequence[int], strides: Sequence[int]) -> tuple[Table, ...]:
+    """For a target with these spatial strides: its runs, the chains, their taps, and the parts."""
+    axes, pitches = flat.axes, flat.pitches
+    steps = [axis.target_step for axis in axes]
+    boxes = [flat.target_size * each for each in _pitches([len(axis.sources) for axis in axes])]
+    runs, chains, parts = [], [], [(0, 0)]
+    indices: list[list[int]] = []
     for part in itertools.product(*(zip(axis.targets, axis.taps, strict=True) for axis in axes)):
         phases, reads = zip(*part, strict=True)
-        target_runs.append(_runs(phases, target_steps, target, pitches, 0))
+        runs.append(_runs(flat, phases, steps, strides, 0))
         for links in itertools.product(*itertools.starmap(flat.chains, enumerate(reads))):
             heads = zip(links, boxes, pitches, strict=True)
             offset = sum(taps[0].phase * box + taps[0].shift * pitch for taps, box, pitch in heads)
-            chains.append((offset, len(numbers), len(numbers) + len(links[flat.along])))
-            numbers += [[tap.number for tap in taps] for taps in itertools.product(*links)]
-        parts.append((len(chains), parts[-1][1] + len(target_runs[-1])))
-    return Tables(
-        np.concatenate(source_runs),
-        np.concatenate(target_runs),
+            chains.append((offset, len(indices), len(indices) + len(links[flat.along])))
+            indices += [[tap.number for tap in taps] for taps in itertools.product(*links)]
+        parts.append((len(chains), parts[-1][1] + len(runs[-1])))
+    return (
+        np.concatenate(runs),
         np.array(chains, np.int64).reshape(-1, 3),
-        np.array(numbers, np.int64).reshape(-1, len(axes)) @ _pitches(kernel),
+        np.array(indices, np.int64).reshape(-1, len(axes)) @ _pitches(kernel),
         np.array(parts, np.int64),
-        *_covers(flat, exact),
     )
 
 
-def _pitches(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def _sums(terms: Sequence[Sequence[int] | Table]) -> Table:
-    """Of one term from each axis, in every combination."""
-    arrays = (np.asarray(each, np.int64) for each in terms)
-    return functools.reduce(np.add.outer, arrays, np.zeros((), np.int64)).ravel()
-
-
-def _runs(
-    phases: Sequence[Phase],
-    steps: Sequence[int],
-    strides: Sequence[int],
-    pitches: Sequence[int],
-    box: int,
-) -> Table:
-    """One for each row."""
-    indices = [*(np.arange(phase.length) for phase in phases[:-1]), np.zeros(1, np.int64)]
-    axes = list(zip(phases, indices, steps, strides, pitches, strict=True))
-    there = _sums([(phase.first + i * step) * stride for phase, i, step, stride, _ in axes])
-    here = _sums([(phase.cell + i) * pitch for phase, i, _, _, pitch in axes]) + box
-    return np.stack([there, here, np.full_like(here, phases[-1].length)], 1)
-
-
-def _covers(flat: Flat, exact: bool) -> tuple[Table, Table]:
-    """The bundles, and the lone registers."""
+def covers(flat: Flat, exact: bool) -> tuple[Table, Table]:
+    """The bundles, and the lone registers. An `exact` cover holds only real rows."""
     counts, row = flat.counts, flat.axes[-1].targets[0].length
     count = bundled = counts[flat.along]
     if exact:
@@ -199,8 +166,30 @@ def _covers(flat: Flat, exact: bool) -> tuple[Table, Table]:
 
     def cover(along: range) -> Table:
         indices = [np.array(along if a == flat.along else range(n)) for a, n in enumerate(counts)]
-        starts = _sums([each * gap for each, gap in zip(indices, flat.gaps, strict=True)])
+        starts = _outer_sum([each * gap for each, gap in zip(indices, flat.gaps, strict=True)])
         real = np.minimum(row - indices[-1] * flat.lanes, flat.lanes).astype(np.int64)
         return np.stack([starts, np.resize(real, len(starts))], 1)
 
     return cover(range(0, bundled, flat.bundle)), cover(range(bundled, count))
+
+
+def _pitches(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _outer_sum(terms: Sequence[Sequence[int] | Table]) -> Table:
+    """Of one term from each axis, in every combination."""
+    arrays = (np.asarray(each, np.int64) for each in terms)
+    return functools.reduce(np.add.outer, arrays, np.zeros((), np.int64)).ravel()
+
+
+def _runs(
+    flat: Flat, phases: Sequence[Phase], steps: Sequence[int], strides: Sequence[int], box: int
+) -> Table:
+    """One for each row of a box."""
+    indices = [*(np.arange(phase.length) for phase in phases[:-1]), np.zeros(1, np.int64)]
+    axes = list(zip(phases, indices, steps, strides, flat.pitches, strict=True))
+    in_plane = _outer_sum([(phase.first + i * step) * stride for phase, i, step, stride, _ in axes])
+    in_flat = _outer_sum([(phase.start + i) * pitch for phase, i, _, _, pitch in axes])
+    lengths = np.full_like(in_flat, phases[-1].length)
+    return np.stack([in_plane, in_flat + box * flat.target_size, lengths], 1)

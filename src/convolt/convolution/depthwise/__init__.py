@@ -9,7 +9,7 @@ from convolt.convolution.problem import ConvProblem
 from convolt.core.algorithm import Algorithm, Config, Program
 from convolt.core.views import LONGEST_AXIS
 
-_LONGEST_ROW = 64  # taps, or cells of a stride, that the kernels unroll
+_LONGEST_ROW = 64  # taps, or pixels of a stride, that the kernels unroll
 _MOST_ELEMENTS = 2**32  # keeps the number of lanes within 31 bits
 
 
@@ -45,4 +45,4 @@ class Depthwise(Algorithm[ConvProblem]):
             return cpu.prepare(problem)
         from convolt.convolution.depthwise import gpu
 
-        return record_layer(problem, lambda program, layer: gpu.lower(program, layer, config))
+        return record_layer(problem, lambda recorder, layer: gpu.lower(recorder, layer, config))

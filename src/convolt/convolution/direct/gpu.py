@@ -1,4 +1,8 @@
-"""Convolution by its definition: any geometry, any strides, and no workspace."""
+"""Convolution by its definition: any geometry, any strides, and no workspace.
+
+A tile's rows are channels, and its columns the pixels of one box of `device.gpu.walks`.
+`convolution.repair` builds its kernels from the same parts.
+"""
 
 import math
 from dataclasses import replace
@@ -29,11 +33,11 @@ from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
-# (rows, pixels) of a tile, by whether memory is contiguous along the pixels
+# (channels, pixels) of a tile, by whether memory is channels-first
 TileShapes = dict[bool, tuple[int, int]]
 
 _TILES = {True: (4, 256), False: (32, 32)}
-# The weight gradient has one program for each tile of weights, so few rows and many pixels.
+# The weight gradient has one CTA for each tile of weights, so few channels and many pixels.
 _WEIGHT_GRAD_TILES = {True: (1, 2048), False: (8, 256)}
 
 
@@ -54,19 +58,19 @@ class DirectAxis(NamedTuple):
 
 
 class Channels(NamedTuple):
-    """Rows are the channels of all groups on one side; each sums over `depth` on the other."""
+    """Rows are the channels of all groups on one side; `k` counts a group's on the other."""
 
     rows: int
     group_rows: Divisor
-    depth: int
+    summed: int  # values of k
     row_pitch: Scalar
-    depth_pitch: Scalar
+    k_pitch: Scalar
     weight_group_pitch: Scalar
     weight_row_pitch: Scalar
-    weight_depth_pitch: Scalar
+    weight_k_pitch: Scalar
 
 
-class Operands(NamedTuple):
+class OptionalInputs(NamedTuple):
     """Where the history and the residual lie, if there are any."""
 
     has_history: Const
@@ -89,14 +93,14 @@ def split_tap(index: tl.tensor, axes: "tuple[DirectAxis, ...]") -> tl.tuple:
 
 @triton.jit
 def input_offsets(pixels: tl.tuple, taps: tl.tuple, axes: "tuple[DirectAxis, ...]") -> tl.tuple:
-    """The input cells that one tap of some output pixels reads."""
+    """The input pixels that one tap of some output pixels reads."""
     offsets = 0
     inside = pixels[0] >= 0
     for i in tl.static_range(len(axes)):
-        cell = pixels[i] * axes[i].stride - axes[i].before + taps[i] * axes[i].dilation
-        cell = repeated_pixel(cell, axes[i].input_size, axes[i].mode)
-        inside &= (pixels[i] < axes[i].output_size) & (cell >= 0) & (cell < axes[i].input_size)
-        offsets += cell * axes[i].input_pitch
+        pixel = pixels[i] * axes[i].stride - axes[i].before + taps[i] * axes[i].dilation
+        pixel = repeated_pixel(pixel, axes[i].input_size, axes[i].mode)
+        inside &= (pixels[i] < axes[i].output_size) & (pixel >= 0) & (pixel < axes[i].input_size)
+        offsets += pixel * axes[i].input_pitch
     return offsets, inside
 
 
@@ -104,18 +108,18 @@ def input_offsets(pixels: tl.tuple, taps: tl.tuple, axes: "tuple[DirectAxis, ...
 def _output_offsets(
     pixels: tl.tuple, taps: tl.tuple, repeat: tl.tensor, axes: "tuple[DirectAxis, ...]"
 ) -> tl.tuple:
-    """The output cells that read, through one tap, one repeat of some input pixels."""
+    """The output pixels that read, through one tap, one repeat of some input pixels."""
     offsets = 0
     inside = pixels[0] >= 0
     for i in tl.static_range(len(axes)):
         copy = axes[i].repeats.first + repeat % axes[i].repeats.copies
         repeat //= axes[i].repeats.copies
-        cell, held = repeat_of(pixels[i], axes[i].input_size, copy, axes[i].mode)
-        reach = cell + axes[i].before - taps[i] * axes[i].dilation
-        cell = reach // axes[i].stride
-        inside &= held & (reach >= 0) & (cell * axes[i].stride == reach)
-        inside &= cell < axes[i].output_size
-        offsets += cell * axes[i].output_pitch
+        pixel, held = repeat_of(pixels[i], axes[i].input_size, copy, axes[i].mode)
+        reach = pixel + axes[i].before - taps[i] * axes[i].dilation
+        pixel = reach // axes[i].stride
+        inside &= held & (reach >= 0) & (pixel * axes[i].stride == reach)
+        inside &= pixel < axes[i].output_size
+        offsets += pixel * axes[i].output_pitch
     return offsets, inside
 
 
@@ -123,6 +127,7 @@ def _output_offsets(
 def own_offsets(
     pixels: tl.tuple, axes: "tuple[DirectAxis, ...]", OF_INPUT: tl.constexpr
 ) -> tl.tuple:
+    """The offsets of some pixels of the output or the input, and whether they exist."""
     offsets = 0
     inside = pixels[0] >= 0
     for i in tl.static_range(len(axes)):
@@ -134,29 +139,29 @@ def own_offsets(
 @triton.jit
 def tile_at(
     tile: tl.tensor,
-    row_blocks: Divisor,
+    m_tiles: Divisor,
     boxes: "tuple[BoxAxis, ...]",
-    ROWS: tl.constexpr,
-    PIXELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     """A column of a tile's channels, and its pixels."""
-    box, row_block = divide(tile, row_blocks)
-    pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, PIXELS), boxes)
-    return (row_block * ROWS + tl.arange(0, ROWS))[:, None], pixels
+    box, m_tile = divide(tile, m_tiles)
+    pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_N), boxes)
+    return (m_tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None], pixels
 
 
 @triton.jit
-def term_products(
+def tap_products(
     activations: tl.tensor,
     filters: tl.tensor,
     history: tl.tensor,
-    operands: Operands,
+    optional: OptionalInputs,
     channels: Channels,
     axes: "tuple[DirectAxis, ...]",
     rows: tl.tensor,
     pixels: tl.tuple,
     tap: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     DTYPE: tl.constexpr,
     CHANNELS_FIRST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -166,17 +171,17 @@ def term_products(
     group, row = divide(rows, channels.group_rows)
     taps, tap_offset, repeat = split_tap(tap, axes)
     filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
-    weight = tl.load(filters + (tap_offset + depth * channels.weight_depth_pitch), is_row)
+    weight = tl.load(filters + (tap_offset + k * channels.weight_k_pitch), is_row)
     if TRANSPOSED:
         offsets, inside = _output_offsets(pixels, taps, repeat, axes)
     else:
         offsets, inside = input_offsets(pixels, taps, axes)
-    channel = group * channels.depth + depth
-    offsets = tile_offsets(channel * channels.depth_pitch, offsets, CHANNELS_FIRST)
+    channel = group * channels.summed + k
+    offsets = tile_offsets(channel * channels.k_pitch, offsets, CHANNELS_FIRST)
     value = tl.load(activations + offsets, is_row & inside, 0.0).to(DTYPE)
-    if operands.has_history:
-        places, is_past = input_offsets(pixels, taps, operands.history_axes)
-        past = tl.load(history + (places + channel * operands.history_pitch), is_row & is_past, 0.0)
+    if optional.has_history:
+        places, is_past = input_offsets(pixels, taps, optional.history_axes)
+        past = tl.load(history + (places + channel * optional.history_pitch), is_row & is_past, 0.0)
         value = tl.where(is_past, past.to(DTYPE), value)
     products = weight.to(DTYPE) * value
     return tl.where(inside, products, 0) if TRANSPOSED else products
@@ -189,12 +194,12 @@ def store_tile(
     scale: tl.tensor,
     residual: tl.tensor,
     epilogue: KernelEpilogue,
-    operands: Operands,
+    optional: OptionalInputs,
     channels: Channels,
     axes: "tuple[DirectAxis, ...]",
     rows: tl.tensor,
     pixels: tl.tuple,
-    total: tl.tensor,
+    acc: tl.tensor,
     wanted: tl.tensor,
     CHANNELS_FIRST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -207,15 +212,11 @@ def store_tile(
     if residual is not None:
         places = 0
         for i in tl.static_range(len(axes)):
-            places += pixels[i] * operands.residual_pitches[i + 1]
-        places = tile_offsets(rows * operands.residual_pitches[0], places, CHANNELS_FIRST)
+            places += pixels[i] * optional.residual_pitches[i + 1]
+        places = tile_offsets(rows * optional.residual_pitches[0], places, CHANNELS_FIRST)
         added = tl.load(residual + places, wanted)
-    total = apply_epilogue(
-        total, bias, scale, added, epilogue, rows, is_row, result.dtype.element_ty
-    )
-    tl.store(
-        result + tile_offsets(rows * channels.row_pitch, offsets, CHANNELS_FIRST), total, wanted
-    )
+    acc = apply_epilogue(acc, bias, scale, added, epilogue, rows, is_row, result.dtype.element_ty)
+    tl.store(result + tile_offsets(rows * channels.row_pitch, offsets, CHANNELS_FIRST), acc, wanted)
 
 
 @triton.jit
@@ -228,29 +229,32 @@ def conv_direct(
     residual: tl.tensor,
     result: tl.tensor,
     epilogue: KernelEpilogue,
-    operands: Operands,
+    optional: OptionalInputs,
     channels: Channels,
     axes: "tuple[DirectAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
-    row_blocks: Divisor,
+    m_tiles: Divisor,
     taps: Divisor,  # for an input gradient, times the padding's repeats
-    ROWS: tl.constexpr,
-    PIXELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # channels of the result
+    BLOCK_N: tl.constexpr,  # its pixels
     CHANNELS_FIRST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """Compute ROWS channels of one box of the output, or if TRANSPOSED of the input's gradient."""
-    rows, pixels = tile_at(tl.program_id(0), row_blocks, boxes, ROWS, PIXELS)
-    total = tl.zeros((ROWS, PIXELS), dot_accumulator_type(filters.dtype.element_ty))
+    """Compute a [BLOCK_M, BLOCK_N] tile of the output, or if TRANSPOSED of the input's gradient.
+
+    Layout: any strides. It reloads both factors of every MAC, so it is general and not fast.
+    """
+    rows, pixels = tile_at(tl.program_id(0), m_tiles, boxes, BLOCK_M, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), dot_accumulator_type(filters.dtype.element_ty))
     for tap in range(taps.value):
-        for depth in range(channels.depth):  # the compiler lifts the tap's offsets out of it
-            total += term_products(
-                activations, filters, history, operands, channels, axes, rows, pixels,
-                tap, depth, total.dtype, CHANNELS_FIRST, TRANSPOSED,
+        for k in range(channels.summed):  # the compiler lifts the tap's offsets out of it
+            acc += tap_products(
+                activations, filters, history, optional, channels, axes, rows, pixels,
+                tap, k, acc.dtype, CHANNELS_FIRST, TRANSPOSED,
             )  # fmt: skip
     store_tile(
-        result, bias, scale, residual, epilogue, operands, channels, axes, rows, pixels,
-        total, rows >= 0, CHANNELS_FIRST, TRANSPOSED,
+        result, bias, scale, residual, epilogue, optional, channels, axes, rows, pixels,
+        acc, rows >= 0, CHANNELS_FIRST, TRANSPOSED,
     )  # fmt: skip
 
 
@@ -262,36 +266,34 @@ def weight_grad_direct(
     channels: Channels,
     axes: "tuple[DirectAxis, ...]",
     boxes: "tuple[BoxAxis, ...]",
-    row_blocks: Divisor,
+    m_tiles: Divisor,
     box_count: tl.tensor,
-    ROWS: tl.constexpr,
-    PIXELS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # output channels
+    BLOCK_K: tl.constexpr,  # pixels of a step
     CHANNELS_FIRST: tl.constexpr,
 ) -> None:
-    """Sum the weights of ROWS output channels, one input channel and one tap over all pixels."""
-    term, row_block = divide(tl.program_id(0), row_blocks)
-    taps, tap_offset, depth = split_tap(term, axes)
-    rows = (row_block * ROWS + tl.arange(0, ROWS))[:, None]
+    """Compute the gradients of BLOCK_M weights that share an input channel and a tap."""
+    term, m_tile = divide(tl.program_id(0), m_tiles)
+    taps, tap_offset, k = split_tap(term, axes)
+    rows = (m_tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     is_row = rows < channels.rows
     group, row = divide(rows, channels.group_rows)
-    input_rows = (group * channels.depth + depth) * channels.depth_pitch
+    input_rows = (group * channels.summed + k) * channels.k_pitch
     gradient_rows = rows * channels.row_pitch
 
-    total = tl.zeros((ROWS, PIXELS), accumulator_type(result.dtype.element_ty))
+    acc = tl.zeros((BLOCK_M, BLOCK_K), accumulator_type(result.dtype.element_ty))
     for box in range(box_count):
-        pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, PIXELS), boxes)
+        pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K), boxes)
         offsets, inside = input_offsets(pixels, taps, axes)
-        value = tl.load(
-            inputs + tile_offsets(input_rows, offsets, CHANNELS_FIRST), is_row & inside, 0.0
-        )
+        offsets = tile_offsets(input_rows, offsets, CHANNELS_FIRST)
+        value = tl.load(inputs + offsets, is_row & inside, 0.0)
         offsets, inside = own_offsets(pixels, axes, False)
-        gradient = tl.load(
-            gradients + tile_offsets(gradient_rows, offsets, CHANNELS_FIRST), is_row & inside, 0.0
-        )
-        total += value.to(total.dtype) * gradient.to(total.dtype)
+        offsets = tile_offsets(gradient_rows, offsets, CHANNELS_FIRST)
+        gradient = tl.load(gradients + offsets, is_row & inside, 0.0)
+        acc += value.to(acc.dtype) * gradient.to(acc.dtype)
     result += group * channels.weight_group_pitch + row * channels.weight_row_pitch
-    result += tap_offset + depth * channels.weight_depth_pitch
-    tl.store(result, tl.sum(total, 1, keep_dims=True), is_row)
+    result += tap_offset + k * channels.weight_k_pitch
+    tl.store(result, tl.sum(acc, 1, keep_dims=True), is_row)
 
 
 def lower(recorder: Recorder, layer: LayerViews) -> None:
@@ -299,9 +301,9 @@ def lower(recorder: Recorder, layer: LayerViews) -> None:
         arguments, tiles = conv_arguments(layer, _TILES)
         recorder.launch(conv_direct, tiles, Resources(), **arguments)
         return
-    arguments, _ = weight_grad_arguments(layer, _WEIGHT_GRAD_TILES)
-    programs = arguments["row_blocks"].value * layer.taps * layer.in_channels
-    recorder.launch(weight_grad_direct, programs, Resources(warps=8), **arguments)
+    arguments = weight_grad_arguments(layer, _WEIGHT_GRAD_TILES)
+    ctas = arguments["m_tiles"].value * layer.taps * layer.in_channels
+    recorder.launch(weight_grad_direct, ctas, Resources(warps=8), **arguments)
 
 
 def conv_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any], int]:
@@ -310,10 +312,10 @@ def conv_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any
     transposed, history = layer.computes is Pass.INPUT_GRAD, layer.history
     arguments, boxes = _tile_arguments(layer, shapes)
     copies = [axis.repeats.copies for axis in arguments["axes"]] if transposed else []
-    operands = Operands(
+    optional = OptionalInputs(
         Const(history is not None),
         _pitches(history)[0] if history else Const(0),
-        _axes(_on_history(layer, history), wide=_is_wide(layer)) if history else (),
+        _axes(_on_history(layer, history), _is_wide(layer)) if history else (),
         _pitches(layer.epilogue.residual) if layer.epilogue.residual else (),
     )
     arguments |= epilogue_arguments(layer.epilogue) | {
@@ -321,27 +323,28 @@ def conv_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any
         "filters": weight,
         "history": history,
         "result": own,
-        "operands": operands,
+        "optional": optional,
         "taps": Divisor.of(layer.taps * math.prod(n for n in copies if isinstance(n, int))),
+        "BLOCK_N": math.prod(boxes.shape),
         "TRANSPOSED": transposed,
     }
-    return arguments, arguments["row_blocks"].value * boxes.total
+    return arguments, arguments["m_tiles"].value * boxes.total
 
 
-def weight_grad_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any], int]:
-    """Those of `weight_grad_direct`, and its number of boxes."""
+def weight_grad_arguments(layer: LayerViews, shapes: TileShapes) -> dict[str, Any]:
+    """Those of `weight_grad_direct`."""
     arguments, boxes = _tile_arguments(layer, shapes)
     tensors = {"inputs": layer.input, "gradients": layer.output, "result": layer.weight}
-    return arguments | tensors | {"box_count": boxes.total}, boxes.total
+    return arguments | tensors | {"box_count": boxes.total, "BLOCK_K": math.prod(boxes.shape)}
 
 
 def _tile_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any], Boxes]:
     own, other, weight = _sides(layer)
-    group_rows, depth = weight.shape[1:KERNEL]
+    group_rows, summed = weight.shape[1:KERNEL]
     channels = Channels(
         layer.groups * group_rows,
         Divisor.of(group_rows),
-        depth,
+        summed,
         _pitches(own)[0],
         _pitches(other)[0],
         *pitches(weight, None)[:KERNEL],
@@ -351,11 +354,10 @@ def _tile_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, An
     boxes = cover(own.shape[BATCH:], pixels, run=32 if channels_first else 1)
     return {
         "channels": channels,
-        "axes": _axes(layer, wide=wide),
+        "axes": _axes(layer, wide),
         "boxes": boxes.axes(wide=wide),
-        "row_blocks": Divisor.of(ceil_div(channels.rows, rows)),
-        "ROWS": rows,
-        "PIXELS": pixels,
+        "m_tiles": Divisor.of(ceil_div(channels.rows, rows)),
+        "BLOCK_M": rows,
         "CHANNELS_FIRST": channels_first,
     }, boxes
 
@@ -383,13 +385,9 @@ def _pitches(activation: View) -> tuple[Scalar, ...]:
     return pitches(activation.flatten(0, CHANNEL + 1), None if is_channels_first(activation) else 0)
 
 
-def _axes(layer: LayerViews, *, wide: bool) -> tuple[DirectAxis, ...]:
-    all_pitches = zip(
-        _pitches(layer.input)[1:],
-        _pitches(layer.output)[1:],
-        pitches(layer.weight, None)[KERNEL:],
-        strict=True,
-    )
+def _axes(layer: LayerViews, wide: bool) -> tuple[DirectAxis, ...]:
+    activations = _pitches(layer.input)[1:], _pitches(layer.output)[1:]
+    all_pitches = zip(*activations, pitches(layer.weight, None)[KERNEL:], strict=True)
     axes = []
     for axis, (slide, pitch) in enumerate(zip(layer.slides, all_pitches, strict=True), BATCH):
         mode = slide.mode if axis in layer.borders else "zeros"

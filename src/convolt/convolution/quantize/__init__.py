@@ -1,4 +1,4 @@
-"""Quantising an activation or a weight by its own peak."""
+"""Quantising an activation or a weight to 8 bits, scaled by its amax: its largest magnitude."""
 
 import math
 from collections.abc import Sequence
@@ -24,9 +24,8 @@ OPERATOR = library.define(
     " -> (Tensor, Tensor)"
 )
 
-
 # On an H100, in microseconds: `benchmarks/fused.py` gives them.
-_SAVED_PER_PRODUCT = 8.5e-10
+_SAVED_PER_MAC = 8.5e-10
 _PER_MOVED_BYTE = 3.5e-7
 _LAUNCHES = 13.0
 _FEWEST_CHANNELS = 64  # of a group; narrower layers wait for their loads, not for tensor cores
@@ -34,7 +33,7 @@ _FEWEST_CHANNELS = 64  # of a group; narrower layers wait for their loads, not f
 
 @dataclass(frozen=True)
 class Quantizing(Problem):
-    """Of an activation by one step, or without `weight_scale` of a weight by one for each row."""
+    """An activation with one scale, or without `weight_scale` a weight with one for each filter."""
 
     values: Operand
     history: Operand | None
@@ -73,11 +72,8 @@ class _Torch(Algorithm[Quantizing]):
     name = "torch"
 
     def prepare(self, problem: Quantizing, config: None) -> Program:
-        return Program(
-            lambda values, history, scale, *_: _by_torch(
-                values, history, scale, problem.levels_dtype
-            )
-        )
+        dtype = problem.levels_dtype
+        return Program(lambda values, history, scale, *_: _by_torch(values, history, scale, dtype))
 
 
 def _plan(dtype: torch.dtype, context: Context, *operands: Any) -> Plan[Quantizing]:
@@ -89,10 +85,10 @@ def _plan(dtype: torch.dtype, context: Context, *operands: Any) -> Plan[Quantizi
 def quantized(
     values: Tensor, history: Tensor | None, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Any:
-    """History and values as one channels-last tensor of `dtype`, and its step times `weight_scale`.
+    """History and values as one channels-last tensor of `dtype`, and a convolution's `scale`.
 
-    Without that, the values are a weight, and each output channel gets its own step. A NaN or Inf
-    makes a step NaN, since int8 could not carry it.
+    That is its own scale times `weight_scale`. Without one, the values are a weight, and each
+    filter gets its own scale. A NaN or Inf makes a scale NaN, since int8 could not carry it.
     """
     if runs_directly(values, history, weight_scale):
         return execute(_plan, dtype, current_options(), values, history, weight_scale, None, None)
@@ -106,10 +102,10 @@ def _by_torch(
 ) -> tuple[Tensor, Tensor]:
     values = (values if history is None else torch.cat([history, values], 2)).float()
     axes = list(range(int(weight_scale is None), values.dim()))
-    peak = values.abs().amax(axes, keepdim=True).clamp(min=SMALLEST_AMAX)
-    step = torch.where(peak.isinf(), torch.nan, peak / LARGEST[dtype])
-    levels = rounded(values * (LARGEST[dtype] / peak), dtype)
-    scale = step.flatten() if weight_scale is None else step.flatten() * weight_scale
+    amax = values.abs().amax(axes, keepdim=True).clamp(min=SMALLEST_AMAX)
+    own = torch.where(amax.isinf(), torch.nan, amax / LARGEST[dtype]).flatten()
+    levels = rounded(values * (LARGEST[dtype] / amax), dtype)
+    scale = own if weight_scale is None else own * weight_scale
     return levels.movedim(1, -1).contiguous().movedim(-1, 1), scale
 
 
@@ -124,22 +120,21 @@ def _fake(
 
 
 library.LIBRARY.impl(OPERATOR, quantized, "CompositeExplicitAutograd")
-
 torch.library.register_fake(OPERATOR, _fake, lib=library.LIBRARY)
 
 
 def quantizing_pays(
     input: Tensor, weight_shape: Sequence[int], stride: Sequence[int], groups: int
 ) -> bool:
-    """Whether 8-bit products save more time than it takes to quantise both operands."""
+    """Whether 8-bit MACs save more time than it takes to quantise both operands."""
     if not is_measured(input.device):
         return False
-    outputs, depth = weight_shape[0] // groups, math.prod(weight_shape[1:])
-    if min(outputs, weight_shape[1]) < _FEWEST_CHANNELS or depth > MOST_INT8_TERMS:
+    outputs, terms = weight_shape[0] // groups, math.prod(weight_shape[1:])
+    if min(outputs, weight_shape[1]) < _FEWEST_CHANNELS or terms > MOST_INT8_TERMS:
         return False
-    products = input.numel() * outputs * math.prod(weight_shape[2:]) / math.prod(stride)
+    macs = input.numel() * outputs * math.prod(weight_shape[2:]) / math.prod(stride)
     # Most channels-first layers copy their input in any precision, which quantising replaces.
     is_copied = input.stride(1) != 1 and weight_shape[-1] * stride[-1] > 1
     moved = input.numel() * (1 if is_copied else 2 * input.element_size() + 1)
     moved += math.prod(weight_shape) * (input.element_size() + 1)
-    return products * _SAVED_PER_PRODUCT > moved * _PER_MOVED_BYTE + _LAUNCHES
+    return macs * _SAVED_PER_MAC > moved * _PER_MOVED_BYTE + _LAUNCHES

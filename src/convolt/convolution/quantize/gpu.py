@@ -1,4 +1,4 @@
-"""The scales that quantise a tensor, found without the host."""
+"""Quantising on the GPU. The amax stays there, so the host never waits for it."""
 
 import torch
 import triton
@@ -15,14 +15,18 @@ from convolt.device.gpu.epilogue import narrowed
 from convolt.device.gpu.indexing import Digit, admit_next, await_previous, digit, digits
 from convolt.runtime.arguments import pitches
 from convolt.runtime.compiler import Resources
-from convolt.runtime.recorder import Recorder
+from convolt.runtime.recorder import Recorder, record
 
-_SMALLEST_PEAK = tl.constexpr(SMALLEST_AMAX)
-
-
-_BLOCKS_PER_SM = 8  # programs of a processor, whose loads together keep the memory busy
+_SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
+_BLOCKS_PER_SM = 8  # whose loads together keep the memory busy
 _FRAMES = 2  # the axis
 _FILTER_BLOCK = 2048
+
+
+def prepare(problem: Quantizing) -> Program:
+    views = {name: View.of(name, each) for name, each in problem.operands.items() if each}
+    lower = _lower_input if problem.weight_scale else _lower_weight
+    return record(problem, lambda recorder, _: lower(recorder, **views))
 
 
 @triton.jit
@@ -31,65 +35,114 @@ def _larger(one: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peak(magnitudes: tl.tensor) -> tl.tensor:
+def _amax(magnitudes: tl.tensor) -> tl.tensor:
     """Their bits order them as their values do, with NaN above all."""
     bits = tl.max(magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _step(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+def _scale_of(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     """The value of one level. Levels cannot carry a NaN or Inf, so this does."""
-    return tl.where(peak == float("inf"), float("nan"), peak / LARGEST)
+    return tl.where(amax == float("inf"), float("nan"), amax / LARGEST)
 
 
 @triton.jit
 def find_amax(
     source: tl.tensor,
-    peaks: tl.tensor,
+    partials: tl.tensor,
     axes: "tuple[CopyAxis, ...]",
     tiles: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # with the next, the shape of a tile of `device.gpu.copy`
+    BLOCK_N: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Store the largest magnitude in each program's share of the tiles.
+    """Store the largest magnitude in each CTA's part of the tiles.
 
     The last tiles go first: their producer left them in the L2 cache, and the copy that follows
     then finds the first ones there.
     """
     admit_next(CHAINED)
-    largest = tl.zeros((ROWS, COLUMNS), tl.float32)
+    largest = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        offsets, inside = target_offsets(axes, tile_elements(tiles - 1 - tile, axes, ROWS, COLUMNS))
+        elements = tile_elements(tiles - 1 - tile, axes, BLOCK_M, BLOCK_N)
+        offsets, inside = target_offsets(axes, elements)
         largest = _larger(largest, tl.abs(tl.load(source + offsets, inside, 0.0).to(tl.float32)))
-    tl.store(peaks + tl.program_id(0), _peak(largest))
+    tl.store(partials + tl.program_id(0), _amax(largest))
 
 
 @triton.jit
 def derive_scales(
-    peaks: tl.tensor,
+    partials: tl.tensor,  # from `find_amax`
     weight_scale: tl.tensor,
     factor: tl.tensor,
     scale: tl.tensor,
     count: tl.tensor,
     channels: tl.tensor,
     weight_pitch: tl.tensor,
-    BLOCK: tl.constexpr,  # no fewer than the peaks
+    BLOCK: tl.constexpr,  # at least `count`
     LARGEST: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Store the factor that takes the peak to LARGEST, and what undoes it in each channel."""
+    """Store the factor that takes the amax to LARGEST, and what undoes it in each channel."""
     await_previous(CHAINED)
     admit_next(CHAINED)
     lane = tl.arange(0, BLOCK)
-    peak = _larger(_peak(tl.load(peaks + lane, lane < count, 0.0)), _SMALLEST_PEAK)
-    tl.store(factor, LARGEST / peak)
-    step = _step(peak, LARGEST)
+    amax = _larger(_amax(tl.load(partials + lane, lane < count, 0.0)), _SMALLEST_AMAX)
+    tl.store(factor, LARGEST / amax)
+    input_scale = _scale_of(amax, LARGEST)
     for first in range(0, channels, BLOCK):
         channel = first + lane
         own = tl.load(weight_scale + channel * weight_pitch, channel < channels)
-        tl.store(scale + channel, step * own, channel < channels)
+        tl.store(scale + channel, input_scale * own, channel < channels)
+
+
+def _lower_input(
+    recorder: Recorder,
+    values: View,
+    weight_scale: View,
+    levels: View,
+    scale: View,
+    history: View | None = None,
+) -> None:
+    parts = [history, values] if history else [values]
+    most = _BLOCKS_PER_SM * recorder.device.sm_count
+    partials, count = recorder.scratch((2 * most,), torch.float32), 0
+    for part in parts:
+        axes, tile, tiles = tiles_of(recorder, part)
+        recorder.launch(
+            find_amax,
+            min(tiles, most),
+            Resources(blocks_per_sm=_BLOCKS_PER_SM),
+            source=part,
+            partials=partials.slice(0, count, most),
+            axes=axes,
+            tiles=tiles,
+            BLOCK_M=tile[0],
+            BLOCK_N=tile[1],
+        )
+        count += min(tiles, most)
+    factor = recorder.scratch((1,), torch.float32)
+    recorder.launch(
+        derive_scales,
+        1,
+        Resources(warps=8),
+        early=True,
+        partials=partials,
+        weight_scale=weight_scale,
+        factor=factor,
+        scale=scale,
+        count=count,
+        channels=weight_scale.numel,
+        weight_pitch=weight_scale.strides[0],
+        BLOCK=next_power_of_2(partials.numel),
+        LARGEST=int(LARGEST[levels.dtype]),
+    )
+    start = 0
+    for part in parts:
+        own = levels.slice(_FRAMES, start, part.shape[_FRAMES])
+        convert(recorder, part, own, Epilogue(scale=factor))
+        start += part.shape[_FRAMES]
 
 
 @triton.jit
@@ -110,7 +163,7 @@ def _load_filter(
 def quantize_filters(
     weight: tl.tensor,
     levels: tl.tensor,  # channels-last
-    steps: tl.tensor,
+    scale: tl.tensor,
     filter_pitch: tl.tensor,
     length: tl.tensor,  # of a filter
     places: "tuple[Digit, ...]",  # of an index into it: its taps, and then its input channel
@@ -118,79 +171,23 @@ def quantize_filters(
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
-    """Quantise one output channel's weights by their own peak. The second read hits the cache."""
+    """Quantise one output channel's weights by their own amax. The second read hits the cache."""
     weight += tl.program_id(0) * filter_pitch
     levels += tl.program_id(0).to(tl.int64) * length
     lane = tl.arange(0, BLOCK)
-    largest = tl.full((BLOCK,), _SMALLEST_PEAK, tl.float32)
+    largest = tl.full((BLOCK,), _SMALLEST_AMAX, tl.float32)
     for first in range(0, length, BLOCK):
         values = _load_filter(weight, first + lane, length, places, pitches)
         largest = _larger(largest, tl.abs(values))
-    peak = _peak(largest)
-    tl.store(steps + tl.program_id(0), _step(peak, LARGEST))
+    amax = _amax(largest)
+    tl.store(scale + tl.program_id(0), _scale_of(amax, LARGEST))
     for first in range(0, length, BLOCK):
-        values = _load_filter(weight, first + lane, length, places, pitches) * (LARGEST / peak)
+        values = _load_filter(weight, first + lane, length, places, pitches) * (LARGEST / amax)
         rounded = narrowed(values, levels.dtype.element_ty)
         tl.store(levels + first + lane, rounded, first + lane < length)
 
 
-def prepare(problem: Quantizing) -> Program:
-    recorder = Recorder(problem.device, problem.operands)
-    views = {name: View.of(name, each) for name, each in problem.operands.items() if each}
-    (_record_input if problem.weight_scale else _record_weight)(recorder, **views)
-    return recorder.program(problem)
-
-
-def _record_input(
-    recorder: Recorder,
-    values: View,
-    weight_scale: View,
-    levels: View,
-    scale: View,
-    history: View | None = None,
-) -> None:
-    parts = [history, values] if history else [values]
-
-    most = _BLOCKS_PER_SM * recorder.device.sm_count
-    peaks, count = recorder.scratch((2 * most,), torch.float32), 0
-    for part in parts:
-        axes, tile, tiles = tiles_of(recorder, part)
-        recorder.launch(
-            find_amax,
-            min(tiles, most),
-            Resources(blocks_per_sm=_BLOCKS_PER_SM),
-            source=part,
-            peaks=peaks.slice(0, count, most),
-            axes=axes,
-            tiles=tiles,
-            ROWS=tile[0],
-            COLUMNS=tile[1],
-        )
-        count += min(tiles, most)
-    factor = recorder.scratch((1,), torch.float32)
-    recorder.launch(
-        derive_scales,
-        1,
-        Resources(warps=8),
-        early=True,
-        peaks=peaks,
-        weight_scale=weight_scale,
-        factor=factor,
-        scale=scale,
-        count=count,
-        channels=weight_scale.numel,
-        weight_pitch=weight_scale.strides[0],
-        BLOCK=next_power_of_2(peaks.numel),
-        LARGEST=int(LARGEST[levels.dtype]),
-    )
-    start = 0
-    for part in parts:
-        own = levels.slice(_FRAMES, start, part.shape[_FRAMES])
-        convert(recorder, part, own, Epilogue(scale=factor))
-        start += part.shape[_FRAMES]
-
-
-def _record_weight(recorder: Recorder, values: View, levels: View, scale: View) -> None:
+def _lower_weight(recorder: Recorder, values: View, levels: View, scale: View) -> None:
     view = values.move(1, -1)
     filters, *shape = view.shape
     filter_pitch, *others = pitches(view, None)
@@ -200,7 +197,7 @@ def _record_weight(recorder: Recorder, values: View, levels: View, scale: View) 
         Resources(warps=8),
         weight=view,
         levels=levels,
-        steps=scale,
+        scale=scale,
         filter_pitch=filter_pitch,
         length=view.numel // filters,
         places=digits(shape),

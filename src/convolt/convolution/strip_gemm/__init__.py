@@ -1,4 +1,7 @@
-"""Narrow layers on tensor cores that are fed from registers."""
+"""Layers with few channels, on tensor cores that are fed from registers and not shared memory.
+
+`convolution.strips` says what a strip and a lane are.
+"""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +16,11 @@ from convolt.core.views import LONGEST_AXIS
 from convolt.runtime.recorder import Recorder
 
 _MOST_CHANNELS = 64  # on the narrower side; wider layers need shared memory to reuse their loads
-_LONGEST_ROW = 32  # cells of a window, since a row's taps are unrolled
+_LONGEST_ROW = 32  # pixels of a window, since a row's taps are unrolled
 _LONGEST_SPAN = 64  # on the other axes
 _LONGEST_STRIDE = 8
 _MOST_WEIGHTS = 2**22  # with the gaps of a dilation, since packing adds zeros to each
-_MOST_ELEMENTS = 2**33  # keeps the number of programs within 31 bits
+_MOST_ELEMENTS = 2**33  # keeps the number of CTAs within 31 bits
 
 
 class StripGemm(ImplicitGemm):
@@ -32,7 +35,7 @@ class StripGemm(ImplicitGemm):
         if problem.dtype not in (torch.float16, torch.bfloat16) and not problem.tf32:
             return f"needs float16, bfloat16 or TF32, got {problem.dtype}"
         if window.span[-1] > _LONGEST_ROW or max(window.span) > _LONGEST_SPAN:
-            return f"needs windows of up to {_LONGEST_SPAN} cells, {_LONGEST_ROW} on the last axis"
+            return f"needs windows of up to {_LONGEST_SPAN} pixels, {_LONGEST_ROW} on the last axis"
         if max(window.stride) > _LONGEST_STRIDE:
             return f"needs strides of up to {_LONGEST_STRIDE}"
         if problem.computes is Pass.INPUT_GRAD and window.stride[-1].bit_count() > 1:
@@ -46,9 +49,9 @@ class StripGemm(ImplicitGemm):
         return why_not_padded(problem) or super().why_not(problem)
 
     def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
-        from convolt.convolution.strip_gemm.tiles import timed_shapes
+        from convolt.convolution.strip_gemm.tiles import candidates
 
-        return dict(timed_shapes(_readable(recorder, layer).nominal(), recorder.device))
+        return candidates(_readable(recorder, layer).nominal(), recorder.device)
 
     def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
         from convolt.convolution.strip_gemm import forward, wgrad
@@ -58,6 +61,7 @@ class StripGemm(ImplicitGemm):
 
 
 def _readable(recorder: Recorder, layer: LayerViews) -> LayerViews:
+    """With any history, and any padding that is not zeros, copied into the input."""
     from convolt.convolution.gemm.staging import written_out
 
     return written_out(recorder, layer.simplified(keep_batch=True))

@@ -1,10 +1,14 @@
-"""The weight gradient of narrow layers, from registers to tensor cores.
+"""The weight gradient of a narrow layer, as a split-K GEMM for each tap of a row.
 
-Both operands are read as *lines*: one channel in one row of a small window. The gradient's window
-is a block of neighbouring rows, often just one, and the input's is all the rows that those read.
+The gradient's rows go in pixel blocks, as in `forward`; a block is often one row.
+
+    M  the gradient's channels, and within each the rows of a block
+    N  the input's channels, and within each all the rows that a block reads
+    K  the gradient's pixels, a strip at a time
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,24 +16,16 @@ import torch
 import triton
 import triton.language as tl
 
+from convolt.convolution import repair
 from convolt.convolution.layer import LayerViews
-from convolt.convolution.repair import (
-    arm_for_overhang,
-    raise_unless_finite,
-    sum_of,
-    swapped,
-    weight_grad_alarm,
-)
+from convolt.convolution.repair import raise_unless_finite, sum_of
 from convolt.convolution.strips import (
-    Field,
+    Layout,
     channel_vector,
-    chunks_of,
-    in_planes,
+    in_order,
     load_strip,
-    place_of,
     shifted,
-    tables,
-    widest_load,
+    split_strip,
 )
 from convolt.core.algorithm import config_name
 from convolt.core.devices import Device
@@ -42,296 +38,262 @@ from convolt.device.gpu.walks import Walk, WalkAxis, every_tap
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
-WARP_STRIPS = 4
+STEP_STRIPS = 4  # that a warp sums in one step along K: one for each lane of a quad
 
 
-class Shares(NamedTuple):
-    """What each warp sums, as digits of its index."""
+@dataclass(frozen=True)
+class StripWgradTiles:
+    strip_length: int  # in pixels of the gradient
+    block_m: int
+    block_n: int
+    pixel_block: tuple[int, ...]  # its length on each outer axis
+    swapped: bool  # whether the gradient slides over the input, and not the reverse
+    resources: Resources
 
-    group: Digit
+    @property
+    def name(self) -> str:
+        shape = {"strip": self.strip_length, "rows": self.block_m, "columns": self.block_n}
+        settings = self.resources.settings
+        return config_name(**shape, block=self.pixel_block, swapped=self.swapped, **settings)
+
+
+class Grid(NamedTuple):
+    """Each warp's work, and the strips that the splits divide."""
+
+    group: Digit  # of a warp's index, as are the next three
     split: Digit
-    row_block: Digit
-    column_block: Digit
+    m_tile: Digit
+    n_tile: Digit
     warps: int
-
-
-class Sums(NamedTuple):
-    """The sizes of the partial sums, which lie as (split, group, tap, row, column)."""
-
-    rows: int
-    columns: int
-
-
-@triton.jit
-def _share(
-    warp: tl.tensor, shares: Shares, WARPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tuple, tl.tensor]:
-    """A warp's group, its split, its blocks of rows and of columns, and whether it has any."""
-    warp += tl.program_id(0) * WARPS
-    blocks = digit(warp, shares.row_block), digit(warp, shares.column_block)
-    return digit(warp, shares.group), digit(warp, shares.split), blocks, warp < shares.warps
-
-
-@triton.jit
-def _load_lines(
-    data: tl.tensor,
-    field: Field,
-    channels: tl.tensor,
-    walk: "tuple[WalkAxis, ...]",
-    shares: Shares,
-    places: "tuple[Digit, ...]",
-    first: tl.tensor,
-    strips: tl.tensor,
-    SIDE: tl.constexpr,  # 0 for rows, 1 for columns
-    LINES: tl.constexpr,
-    CHANNELS_FIRST: tl.constexpr,
-    WARPS: tl.constexpr,
-    CHUNKS: tl.constexpr,
-) -> tl.tuple:
-    """Each quad's lines, in a strip for each of its lanes. Much of it leaves the caller's loop."""
-    value, warp, quad, member = roles(LINES // 8 if CHANNELS_FIRST else 1, WARPS)
-    line = _line_of(value * 8 + quad, LINES, CHANNELS_FIRST)
-    group, split, blocks, has_share = _share(warp, shares, WARPS)
-    _, shifts, channel = every_tap(blocks[SIDE] * LINES + line, walk)
-    index = first + (split * 4 + member)
-    pixels, strip = place_of(index, places)
-    row = shifted(pixels, shifts, walk)
-    live = has_share & (channel < channels) & (index < strips)
-    channel += group * channels
-    if not CHANNELS_FIRST:
-        channel = (
-            tl.multiple_of(channel, [LINES // 8, LINES // 8]) + tl.arange(0, LINES // 8)[None, :]
-        )
-    values = load_strip(data, field, channel, row, strip, live, CHUNKS, data.dtype.element_ty)
-    columns = ()
-    for i in tl.static_range(len(values)):
-        columns += (values[i].T.reshape(LINES * WARPS * 4, 1),)
-    return columns
-
-
-@triton.jit
-def _line_of(row: tl.tensor, LINES: tl.constexpr, CHANNELS_FIRST: tl.constexpr) -> tl.tensor:
-    """The line in a row of the tile. A quad holds every eighth row, and may load neighbours."""
-    return row if CHANNELS_FIRST else row % 8 * (LINES // 8) + row // 8
+    places: tuple[Digit, ...]  # of a strip's index: each outer axis, and the last
+    strips: int
 
 
 @triton.jit
 def weight_grad_strip_gemm(
     inputs: tl.tensor,
     gradients: tl.tensor,
-    partials: tl.tensor,
-    bias_partials: tl.tensor,  # of (split, group, row)
+    partials: tl.tensor,  # (split, group, tap, M, N)
+    bias_partials: tl.tensor,  # (split, group, M)
     alarm: tl.tensor,
     is_armed: tl.tensor,
-    source: Field,
-    gradient: Field,
+    source: Layout,
+    gradient: Layout,
     in_channels: tl.tensor,  # of a group
     out_channels: tl.tensor,
-    layout: Sums,
-    walk: "tuple[WalkAxis, ...]",
-    block: "tuple[WalkAxis, ...]",
-    shares: Shares,
-    places: "tuple[Digit, ...]",  # of a strip's index: each outer axis, and the last
-    strips: tl.tensor,
+    m_size: tl.tensor,
+    n_size: tl.tensor,
+    walk: "tuple[WalkAxis, ...]",  # from a pixel block to the input's rows
+    block: "tuple[WalkAxis, ...]",  # and to the gradient's
+    grid: Grid,
     WARPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    CHANNELS_FIRST: tl.constexpr,  # whether the gradient's pixels are contiguous
+    BLOCK_M: tl.constexpr,  # of the gradient's channels and rows, in a warp
+    BLOCK_N: tl.constexpr,  # of the input's
+    CHANNELS_FIRST: tl.constexpr,  # of the gradient
     CHUNKS: tl.constexpr,
     GRADIENT_CHUNKS: tl.constexpr,
-    TERMS: tl.constexpr,
+    MACS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Sum a tile for each tap of a row, over one warp's share of the strips.
+    """Accumulate a tile for each tap of a row, over one warp's split of the strips.
 
-    Tiles: gradient [ROWS, 4 strips] @ input [4 strips, COLUMNS]. Each warp stores its own partial
-    sums, so no atomics are needed.
-    Fast because: both operands are read in place, as whole vectors; a loaded cell serves every tap
-    of its row; and a program's warps read the same strips, which stay in the L1 cache.
+    Layout: the input is channels-first, the gradient in either order.
+    Tiles: gradient [BLOCK_M, 4 strips] @ input [4 strips, BLOCK_N]. Each warp stores its own
+    partial sums, so no atomics are needed.
+    Fast because: both operands are read in place, as whole vectors; a loaded pixel serves every tap
+    of its row; and a CTA's warps read the same strips, which stay in the L1 cache.
     """
     admit_next(CHAINED)
-    sums = ()
-    for _tap in tl.static_range(len(TERMS)):
-        sums += (tl.zeros((WARPS, ROWS, COLUMNS), tl.float32),)
-    totals = tl.zeros((WARPS, ROWS, 8), tl.float32)
-    tl.assume(strips > 0)
-    for first in range(0, strips, 4 * shares.split.radix.value):
-        cells = _load_lines(
+    acc = (tl.zeros((WARPS, BLOCK_M, BLOCK_N), tl.float32),) * len(MACS)
+    bias_acc = tl.zeros((WARPS, BLOCK_M, 8), tl.float32)
+    tl.assume(grid.strips > 0)
+    for first in range(0, grid.strips, 4 * grid.split.radix.value):
+        grads = _load_tile(
             gradients,
             gradient,
             out_channels,
             block,
-            shares,
-            places,
+            grid,
             first,
-            strips,
             0,
-            ROWS,
+            BLOCK_M,
             CHANNELS_FIRST,
             WARPS,
             GRADIENT_CHUNKS,
         )
-        values = _load_lines(
-            inputs,
-            source,
-            in_channels,
-            walk,
-            shares,
-            places,
-            first,
-            strips,
-            1,
-            COLUMNS,
-            True,
-            WARPS,
-            CHUNKS,
+        values = _load_tile(
+            inputs, source, in_channels, walk, grid, first, 1, BLOCK_N, True, WARPS, CHUNKS
         )
-        left = operand(tile_of(cells), WARPS, True)
+        left = operand(tile_of(grads), WARPS, True)
         updated = ()
-        for tap in tl.static_range(len(TERMS)):
+        for tap in tl.static_range(len(MACS)):
             read = ()
-            for cell in tl.static_range(len(TERMS[tap])):
-                read += (values[TERMS[tap][cell][1]],)
+            for pixel in tl.static_range(len(MACS[tap])):
+                read += (values[MACS[tap][pixel][1]],)
             right = operand(tile_of(read), WARPS, True).permute(0, 2, 1)
-            updated += (tl.dot(left, right, sums[tap]),)
-        sums = updated
+            updated += (tl.dot(left, right, acc[tap]),)
+        acc = updated
         if bias_partials is not None:
-            totals = tl.dot(left, tl.full((WARPS, left.shape[2], 8), 1, left.dtype), totals)
+            bias_acc = tl.dot(left, tl.full((WARPS, left.shape[2], 8), 1, left.dtype), bias_acc)
 
-    warp, row, column = sum_roles(ROWS, COLUMNS, 1, WARPS)
-    group, split, blocks, has_share = _share(warp, shares, WARPS)
-    row = blocks[0] * ROWS + _line_of(row, ROWS, CHANNELS_FIRST)
-    column += blocks[1] * COLUMNS
-    inside = has_share & (row < layout.rows) & (column < layout.columns)
-    matrix = (split * shares.group.radix.value + group).to(tl.int64) * len(TERMS)
-    partials += (matrix * layout.rows + row) * layout.columns + column
-    for tap in tl.static_range(len(TERMS)):
-        tl.store(partials + tap * layout.rows * layout.columns, by_lane(sums[tap], 1), inside)
+    warp, m, n = sum_roles(BLOCK_M, BLOCK_N, 1, WARPS)
+    group, split, tile, has_work = _work_of(warp, grid, WARPS)
+    m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
+    n += tile[1] * BLOCK_N
+    inside = has_work & (m < m_size) & (n < n_size)
+    matrix = (split * grid.group.radix.value + group).to(tl.int64) * len(MACS)
+    partials += (matrix * m_size + m) * n_size + n
+    for tap in tl.static_range(len(MACS)):
+        tl.store(partials + tap * m_size * n_size, by_lane(acc[tap], 1), inside)
     if is_armed == 1:
-        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(sums))))
+        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(acc))))
     if bias_partials is not None:
-        warp, row, column = sum_roles(ROWS, 8, 1, WARPS)
-        group, split, blocks, has_share = _share(warp, shares, WARPS)
-        row = blocks[0] * ROWS + _line_of(row, ROWS, CHANNELS_FIRST)
-        bias_partials += (split * shares.group.radix.value + group) * layout.rows + row
-        is_first = has_share & (row < layout.rows) & (blocks[1] == 0) & (column == 0)
-        tl.store(bias_partials, by_lane(totals, 1), is_first)
+        warp, m, n = sum_roles(BLOCK_M, 8, 1, WARPS)
+        group, split, tile, has_work = _work_of(warp, grid, WARPS)
+        m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
+        bias_partials += (split * grid.group.radix.value + group) * m_size + m
+        is_first = has_work & (m < m_size) & (tile[1] == 0) & (n == 0)
+        tl.store(bias_partials, by_lane(bias_acc, 1), is_first)
 
 
-@dataclass(frozen=True)
-class StripPanels:
-    cells: int  # of a strip of the output
-    rows: int  # lines of the gradient, in a warp
-    columns: int  # lines of the input
-    block: tuple[int, ...]  # rows of the gradient, on each outer axis, that count as channels
-    swapped: bool  # whether the gradient slides over the input, and not the reverse
-    resources: Resources
+@triton.jit
+def _work_of(warp: tl.tensor, grid: Grid, WARPS: tl.constexpr) -> tl.tuple:
+    """A warp's group, its split, its tile along M and N, and whether it has any."""
+    warp += tl.program_id(0) * WARPS
+    tile = digit(warp, grid.m_tile), digit(warp, grid.n_tile)
+    return digit(warp, grid.group), digit(warp, grid.split), tile, warp < grid.warps
 
-    @property
-    def name(self) -> str:
-        return config_name(
-            strip=self.cells,
-            rows=self.rows,
-            columns=self.columns,
-            block=self.block,
-            swapped=self.swapped,
-            **self.resources.settings,
-        )
+
+@triton.jit
+def _loaded_order(row: tl.tensor, BLOCK: tl.constexpr, CHANNELS_FIRST: tl.constexpr) -> tl.tensor:
+    """What a row of the tile holds. A quad has every eighth row, and may load neighbours."""
+    return row if CHANNELS_FIRST else row % 8 * (BLOCK // 8) + row // 8
+
+
+@triton.jit
+def _load_tile(
+    data: tl.tensor,
+    layout: Layout,
+    channels: tl.tensor,
+    walk: "tuple[WalkAxis, ...]",
+    grid: Grid,
+    first: tl.tensor,
+    SIDE: tl.constexpr,  # 0 for M, 1 for N
+    BLOCK: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
+    WARPS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tuple:
+    """Each quad's rows, in a strip for each of its lanes. Much of it leaves the caller's loop."""
+    value, warp, quad, member = roles(BLOCK // 8 if CHANNELS_FIRST else 1, WARPS)
+    within = _loaded_order(value * 8 + quad, BLOCK, CHANNELS_FIRST)
+    group, split, tile, has_work = _work_of(warp, grid, WARPS)
+    _, shifts, channel = every_tap(tile[SIDE] * BLOCK + within, walk)
+    index = first + (split * 4 + member)
+    pixels, strip = split_strip(index, grid.places)
+    row = shifted(pixels, shifts, walk)
+    live = has_work & (channel < channels) & (index < grid.strips)
+    channel += group * channels
+    if not CHANNELS_FIRST:
+        vector: tl.constexpr = BLOCK // 8
+        channel = tl.multiple_of(channel, [vector, vector]) + tl.arange(0, vector)[None, :]
+    values = load_strip(data, layout, (channel, row, strip, live), CHUNKS, data.dtype.element_ty)
+    columns = ()
+    for i in tl.static_range(len(values)):
+        columns += (values[i].T.reshape(BLOCK * WARPS * 4, 1),)
+    return columns
 
 
 def block_walks(outer: list[Walk], block: tuple[int, ...]) -> list[Walk]:
-    return [walk.in_blocks(cells, walk.pixels) for walk, cells in zip(outer, block, strict=True)]
+    """From pixel blocks to the input."""
+    return [walk.in_blocks(rows, walk.pixels) for walk, rows in zip(outer, block, strict=True)]
 
 
-def loaded_channels(layer: LayerViews, block: tuple[int, ...], rows: int) -> int:
-    """Of the gradient, that a lane loads at once, or 0 if it loads from planes."""
-    return rows // 8 if math.prod(block) == 1 and channel_vector(layer.output) >= rows // 8 else 0
+def loaded_channels(layer: LayerViews, block: tuple[int, ...], block_m: int) -> int:
+    """Of the gradient, that a lane loads at once, or 0 if it loads channels-first."""
+    vector = block_m // 8
+    return vector if math.prod(block) == 1 and channel_vector(layer.output) >= vector else 0
 
 
-def count_lines(layer: LayerViews, windows: list[Walk], block: tuple[int, ...]) -> tuple[int, int]:
-    """Of one group's gradient, and of its input."""
-    rows = math.prod(each.taps for each in windows)
+def gemm_size(layer: LayerViews, outer: Sequence[Walk], block: tuple[int, ...]) -> tuple[int, int]:
+    """M and N of one group, given the `block_walks`."""
+    rows = math.prod(walk.taps for walk in outer)
     return layer.out_channels * math.prod(block), layer.in_channels * rows
 
 
 def count_splits(tiles: int, strips: int, resources: Resources, device: Device) -> int:
     """As many as give every warp that the GPU can hold one tile."""
     warps = resources.warps * resources.blocks_per_sm * device.sm_count
-    return min(max(warps // tiles, 1), ceil_div(strips, WARP_STRIPS))
+    return min(max(warps // tiles, 1), ceil_div(strips, STEP_STRIPS))
 
 
-def lower(recorder: Recorder, layer: LayerViews, panels: StripPanels) -> None:
-    layer = swapped(recorder, layer) if panels.swapped else layer
-    source = in_planes(recorder, layer.input.flatten(0, BATCH))
+def lower(recorder: Recorder, layer: LayerViews, tiles: StripWgradTiles) -> None:
+    layer = repair.swapped(recorder, layer) if tiles.swapped else layer
+    length, block, groups = tiles.strip_length, tiles.pixel_block, layer.groups
+    source = in_order(recorder, layer.input.flatten(0, BATCH), channels_first=True)
     gradient = layer.output.flatten(0, BATCH)
-    loaded = loaded_channels(layer, panels.block, panels.rows)
+    loaded = loaded_channels(layer, block, tiles.block_m)
     if not loaded:
-        gradient = in_planes(recorder, gradient)
+        gradient = in_order(recorder, gradient, channels_first=True)
     *outer, walk = map(Walk.forward, layer.slides)
-    windows = block_walks(outer, panels.block)
-    block = [Walk(w.pixels, n, stride=n) for w, n in zip(windows, panels.block, strict=True)]
-    cells, step = panels.cells, panels.cells * walk.stride
-    counts = (*(each.pixels for each in windows), ceil_div(walk.pixels, cells))
+    to_input = block_walks(outer, block)
+    to_gradient = [Walk(w.pixels, n, stride=n) for w, n in zip(to_input, block, strict=True)]
+    counts = (*(each.pixels for each in to_input), ceil_div(walk.pixels, length))
 
-    arm_for_overhang(recorder, layer, (*panels.block, cells))
-    window = [each.taps for each in windows]
-    rows, columns = count_lines(layer, windows, panels.block)
-    groups = layer.groups
-    blocks = (ceil_div(rows, panels.rows), ceil_div(columns, panels.columns))
-    warps = panels.resources.warps
-    tiles = groups * math.prod(blocks)
-    splits = count_splits(tiles, math.prod(counts), panels.resources, recorder.device)
-    shares = (groups, splits, *blocks)
+    repair.arm_for_overhang(recorder, layer, (*block, length))
+    m_size, n_size = gemm_size(layer, to_input, block)
+    m_tiles, n_tiles = ceil_div(m_size, tiles.block_m), ceil_div(n_size, tiles.block_n)
+    strips = math.prod(counts)
+    splits = count_splits(groups * m_tiles * n_tiles, strips, tiles.resources, recorder.device)
+    grid = (groups, splits, m_tiles, n_tiles)
 
-    by_row = (layer.out_channels, *panels.block)
-    shape = (splits, groups, walk.taps, *by_row, layer.in_channels, *window)
-    partials = recorder.scratch(shape, torch.float32)
+    m_axes, n_axes = (layer.out_channels, *block), (layer.in_channels, *(w.taps for w in to_input))
+    partials = recorder.scratch((splits, groups, walk.taps, *m_axes, *n_axes), torch.float32)
     bias = None if layer.tf32 else layer.bias_grad  # TF32 would round the terms
-    bias_partials = bias and recorder.scratch((splits, groups, *by_row), torch.float32)
-    reads = zip(*map(walk.pixels_read, range(cells)), strict=True)
-    chunks, terms = tables([list(enumerate(r)) for r in reads], widest_load(source, step))
-    widest = widest_load(gradient, cells, channels_first=not loaded)
-    group, split, row_block, column_block = digits(shares)
+    bias_partials = bias and recorder.scratch((splits, groups, *m_axes), torch.float32)
+    source_layout = Layout.of(source, length * walk.stride)
+    gradient_layout = Layout.of(gradient, length, loaded)
+    reads = zip(*map(walk.pixels_read, range(length)), strict=True)
+    chunks, macs = source_layout.tables([list(enumerate(pixels)) for pixels in reads])
     recorder.launch(
         weight_grad_strip_gemm,
-        ceil_div(math.prod(shares), warps),
-        panels.resources,
+        ceil_div(math.prod(grid), tiles.resources.warps),
+        tiles.resources,
         inputs=source,
         gradients=gradient,
         partials=partials,
         bias_partials=bias_partials,
-        source=Field.of(source, step),
-        gradient=Field.of(gradient, cells, loaded),
+        source=source_layout,
+        gradient=gradient_layout,
         in_channels=layer.in_channels,
         out_channels=layer.out_channels,
-        layout=Sums(rows, columns),
-        walk=tuple(each.axis() for each in windows),
-        block=tuple(each.axis() for each in block),
-        shares=Shares(group, split, row_block, column_block, math.prod(shares)),
-        places=digits(counts),
-        strips=math.prod(counts),
-        WARPS=warps,
-        ROWS=panels.rows,
-        COLUMNS=panels.columns,
+        m_size=m_size,
+        n_size=n_size,
+        walk=tuple(each.axis() for each in to_input),
+        block=tuple(each.axis() for each in to_gradient),
+        grid=Grid._make((*digits(grid), math.prod(grid), digits(counts), strips)),
+        WARPS=tiles.resources.warps,
+        BLOCK_M=tiles.block_m,
+        BLOCK_N=tiles.block_n,
         CHANNELS_FIRST=not loaded,
         CHUNKS=chunks,
-        GRADIENT_CHUNKS=chunks_of(range(cells), widest)[0],
-        TERMS=terms,
-        **weight_grad_alarm(recorder, layer),
+        GRADIENT_CHUNKS=gradient_layout.chunks(range(length)),
+        MACS=macs,
+        **repair.weight_grad_alarm(recorder, layer),
     )
-    summed = 1 + len(block)
-    sum_axes(recorder, _diagonals(partials, outer, panels.block), layer.weight, summed)
+    summed_axes = 1 + len(block)
+    sum_axes(recorder, _diagonals(partials, outer, block), layer.weight, summed_axes)
     if bias and bias_partials:
-        sum_axes(recorder, bias_partials.flatten(1, 3).move(1, -1), bias, summed)
+        sum_axes(recorder, bias_partials.flatten(1, 3).move(1, -1), bias, summed_axes)
 
 
 def _diagonals(partials: View, outer: list[Walk], block: tuple[int, ...]) -> View:
     """As (split, *block, *weight): each row of a block meets the taps one stride further on."""
-    view = partials.move(2, -1)  # (split, group, out, *block, in, *window, tap)
-    for index, (walk, cells) in enumerate(zip(outer, block, strict=True)):
-        row, window = 3 + index, 4 + len(block) + index
-        if cells > 1:
+    view = partials.move(2, -1)  # (split, group, out, *block, in, *rows read, tap)
+    for index, (walk, rows) in enumerate(zip(outer, block, strict=True)):
+        row, read = 3 + index, 4 + len(block) + index
+        if rows > 1:
             strides = list(view.strides)
-            strides[row] += walk.stride * strides[window]
-            view = replace(view, strides=tuple(strides)).slice(window, 0, walk.taps, walk.dilation)
+            strides[row] += walk.stride * strides[read]
+            view = replace(view, strides=tuple(strides)).slice(read, 0, walk.taps, walk.dilation)
     return view.move(1, 2 + len(block)).move(1, 2 + len(block))
