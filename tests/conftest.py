@@ -89,7 +89,7 @@ SAMPLED = (
     "api/test_passes.py",
     "deform/test_footprints.py",
     "deform/test_results.py",
-    "filters/test_triton_route.py",
+    "filters/test_triton.py",
     "fused/test_eight_bits.py",
     "fused/test_epilogues.py",
     "fused/test_padding_in_place.py",
@@ -99,7 +99,7 @@ SAMPLED = (
     "kernels/test_narrow.py",
     "kernels/test_nonfinite.py",
     "kernels/test_random_layers.py",
-    "kernels/test_routes.py",
+    "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
 )
 

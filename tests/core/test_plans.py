@@ -33,7 +33,7 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
 
     misses = plans._cached.cache_info().misses
     result = plan(*new)
-    assert ran == [plan.plan.label] or name == "gaussian_blur"
+    assert ran == [plan.plan.label]
     assert plans._cached.cache_info().misses == misses
     assert plan.output_shape == result.shape and torch.equal(result, function(*new, **settings))
     with pytest.raises(ValueError, match="the plan was made for"):

@@ -9,7 +9,7 @@ import torch
 
 import convolt
 from convolt.convolution.problem import Pass
-from convolt.convolution.quantize import Quantizing, gpu
+from convolt.convolution.quantize import QuantizeProblem, gpu
 from convolt.convolution.select import ALGORITHMS
 from convolt.core.devices import describe
 from convolt.core.dtypes import FP8
@@ -73,8 +73,8 @@ def quantizing_and_copying():
     input, scale = Operand.dense((2, 3, 16, 16), torch.float16), Operand.dense((8,), torch.float32)
     first, last = (Operand.dense(input.shape, torch.uint8, order) for order in (False, True))
     return [
-        *gpu.prepare(Quantizing(input, None, scale, FP8, device=H100)).builds,
-        *gpu.prepare(Quantizing(input, None, None, torch.int8, device=H100)).builds,
+        *gpu.prepare(QuantizeProblem(input, None, scale, FP8, device=H100)).builds,
+        *gpu.prepare(QuantizeProblem(input, None, None, torch.int8, device=H100)).builds,
         *Triton().prepare(CopyProblem(first, last, device=H100), None).builds,
     ]
 

@@ -5,7 +5,7 @@ from convolt.core.algorithm import Problem
 from convolt.core.devices import describe
 from convolt.filters import select
 
-ALGORITHMS = {each.name: each for each in select.ROUTES}
+ALGORITHMS = {each.name: each for each in select.ALGORITHMS}
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def force_algorithm(monkeypatch, device, fresh_plans):
         where = torch.device("cpu") if name == "numba" else device
         if objection := ALGORITHMS[name].why_not(Problem(device=describe(where))):
             pytest.skip(objection)
-        monkeypatch.setattr(select, "ROUTES", (ALGORITHMS[name],))
+        monkeypatch.setattr(select, "ALGORITHMS", (ALGORITHMS[name],))
         return where
 
     return force

@@ -4,7 +4,7 @@ from convolt.core.devices import describe
 
 
 @pytest.fixture
-def quick_routes(monkeypatch, fresh_plans):
+def without_interpreter(monkeypatch, fresh_plans):
     """Leaves out the interpreter, which is slow and cannot serve several threads."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     describe.cache_clear()

@@ -10,7 +10,7 @@ import convolt
 from convolt.compat import private
 from convolt.tools.bench.switches import switched
 
-pytestmark = pytest.mark.usefixtures("quick_routes")
+pytestmark = pytest.mark.usefixtures("without_interpreter")
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 

@@ -14,7 +14,7 @@ import torch
 import convolt
 from convolution.api.checks import raises
 
-pytestmark = pytest.mark.usefixtures("quick_routes")
+pytestmark = pytest.mark.usefixtures("without_interpreter")
 
 IMAGE, WEIGHT = (2, 4, 6, 8), (4, 4, 3, 3)
 # Each with the shapes of its tensors, the batch first.

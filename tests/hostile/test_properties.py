@@ -83,7 +83,7 @@ def test_the_three_passes_are_adjoint(random, device):
     assert inner(x, dx) == (y * g).sum().item() == inner(w, dw)
 
 
-@pytest.mark.usefixtures("quick_routes")
+@pytest.mark.usefixtures("without_interpreter")
 @examples(40)
 @given(random=RANDOMS)
 def test_fold_is_the_adjoint_of_unfold(random, device):
@@ -99,7 +99,7 @@ def assert_no_fault(case):
         assert probe.fault() is None, f"{probe.name} {probe.config}: {case.title}"
 
 
-@pytest.mark.usefixtures("quick_routes")
+@pytest.mark.usefixtures("without_interpreter")
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
 @examples(8)
 @given(random=RANDOMS)

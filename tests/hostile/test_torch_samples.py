@@ -35,7 +35,7 @@ def outcome(function, sample):
     return *results, *torch.autograd.grad(results[0], leaves, grad)
 
 
-@pytest.mark.usefixtures("quick_routes")
+@pytest.mark.usefixtures("without_interpreter")
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", NAMES)
 def test_results_and_gradients_are_torchs(name, device, force):  # noqa: F811

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from convolt.tools.bench.models.images import resnet50
+from convolt.tools.bench.networks import resnet50
 from nn.layer_checks import assert_close, reloaded
 from nn.test_fuse import assert_same, assert_same_on_our_kernels, conv, norm, prepare, stack
 

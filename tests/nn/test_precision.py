@@ -97,7 +97,7 @@ def test_other_calls_keep_their_precision(device, calls, monkeypatch):
         for other in (Doubled(16, 16, 3), nn.ConvTranspose2d(16, 16, 3)):
             prepare(other, device)[0](x)
         convolt.accelerate(copy.deepcopy(layer))(x)
-        monkeypatch.setattr("convolt.nn.routing.quantizing_pays", lambda *_: False)
+        monkeypatch.setattr("convolt.nn.calls.quantizing_pays", lambda *_: False)
         layer(x)
     assert not calls
 

@@ -35,7 +35,10 @@ from convolt.core.arguments import (
     cached_by_settings,
     check_alike,
     check_device,
+    check_out,
     check_tensor,
+    check_writable,
+    may_overlap,
 )
 from convolt.core.dispatch import (
     CONVOLUTIONS,
@@ -52,7 +55,6 @@ from convolt.core.epilogue import ACTIVATIONS, TERMS, Epilogue, Norm
 from convolt.core.foreign import call_with_tensors, holds_foreign
 from convolt.core.geometry import Shape
 from convolt.core.options import current_options
-from convolt.core.outputs import check_out, check_writable, may_overlap
 from convolt.core.plans import CAPACITY, Plan, find
 from convolt.core.views import dense_strides, lies_last
 from convolt.memory_order.api import in_order

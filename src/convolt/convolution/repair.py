@@ -49,7 +49,7 @@ from convolt.device.gpu.indexing import (
     divide,
     tile_offsets,
 )
-from convolt.device.gpu.walks import BoxAxis, box_origin, lane_pixels
+from convolt.device.gpu.walks import BoxAxis, box_origin, box_pixels
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Alarm, Recorder
 
@@ -313,7 +313,7 @@ def repair_weight_grad(
         while is_open & (first < box_count):
             stop = first + tl.minimum(first + 1, box_count - first)
             for _ in range(first, stop):
-                pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K)[None, :], boxes)
+                pixels = box_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K)[None, :], boxes)
                 offsets, inside = own_offsets(pixels, axes, False)
                 offsets = tile_offsets(gradient_rows, offsets, CHANNELS_FIRST)
                 left = tl.load(gradients + offsets, is_row & inside, 0.0)

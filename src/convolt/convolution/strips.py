@@ -78,21 +78,23 @@ def chunks_of(pixels: Iterable[int], widest: int) -> Table:
     return Table(tuple(chunks))
 
 
-def has_planes(view: View) -> bool:
+def pixels_are_inner(view: View) -> bool:
     """Whether a view of (channel, ..., pixel) is channels-first: its pixels lie closer."""
     return view.shape[0] == 1 or (view.shape[-1] > 1 and view.strides[-1] < view.strides[0])
 
 
 def channel_vector(view: View) -> int:
     """Channels in the widest access to (group, channel, ...), or 0 if channels-first is better."""
-    is_wide = view.shape[CHANNEL] >= _FEWEST_CHANNELS and not has_planes(view.flatten(0, BATCH))
+    is_wide = view.shape[CHANNEL] >= _FEWEST_CHANNELS and not pixels_are_inner(
+        view.flatten(0, BATCH)
+    )
     vector = view.vector(CHANNEL)
     return vector if is_wide and vector >= _FEWEST_IN_A_VECTOR else 0
 
 
 def in_order(recorder: Recorder, view: View, *, channels_first: bool) -> View:
     """The activation, transposed if its memory order is the other one."""
-    if has_planes(view) == channels_first or 1 in (view.shape[0], view.shape[-1]):
+    if pixels_are_inner(view) == channels_first or 1 in (view.shape[0], view.shape[-1]):
         return view
     return dense_copy(recorder, view, channels_first=channels_first)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from convolt.core.foreign import check_unmasked, is_masked, run_on_others
-from convolt.core.geometry import PADDING_MODES
+from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.plans import CAPACITY
 
 PerAxis = int | Sequence[int]
@@ -25,7 +25,6 @@ PaddingMode = str | Sequence[str]
 Ints = tuple[int, ...]
 
 _PADDING_FORMS = "an int, one int or one (before, after) pair per axis, 'valid', 'same' or 'causal'"
-
 
 Result = TypeVar("Result")
 
@@ -223,3 +222,79 @@ def on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:
     if result is None:
         check_tensor("input", input)
     return result
+
+
+def check_out(out: Tensor, shape: Shape, *operands: Tensor | None) -> None:
+    check_tensor("out", out)
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; pass one of shape {shape}.")
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, *operands)):
+        raise ValueError(
+            "out= cannot record gradients, but an argument requires them; "
+            "leave out= away, or call under torch.no_grad()."
+        )
+
+
+def check_writable(out: Tensor) -> None:
+    """For plain tensors; torch's own copy checks the others."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out was made in inference mode; write to it there, or pass a clone.")
+    if out.is_contiguous():
+        return
+    extent = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < extent:
+            raise ValueError(
+                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its elements may "
+                "overlap each other; pass a tensor that is not expanded or unfolded."
+            )
+        extent += (size - 1) * stride
+
+
+def may_overlap(out: Tensor, *operands: Tensor | None) -> bool:
+    """Whether the addresses from `out`'s first element to its last meet those of an operand."""
+    start, stop = _address_range(out)
+    for operand in operands:
+        if operand is not None:
+            other_start, other_stop = _address_range(operand)
+            if start < other_stop and other_start < stop:
+                return True
+    return False
+
+
+def _address_range(tensor: Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def read_window(
+    size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
+) -> Window:
+    """Each setting is checked, but not whether the window fits the image."""
+    rank = len(size)
+    kernel = integers("kernel_size", kernel_size, rank, 1)
+    steps = integers("stride", stride, rank, 1)
+    gaps = integers("dilation", dilation, rank, 1)
+    if not isinstance(flip, bool):
+        raise TypeError(f"flip={flip!r} must be True or False.")
+    span = tuple([gaps[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
+    before, after = padding_widths(padding, size, span, steps)
+    return Window(kernel, steps, gaps, before, after, padding_modes(mode, rank), flip)
+
+
+def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
+    for axis, span in enumerate(window.span):
+        if size[axis] + window.before[axis] + window.after[axis] < span:
+            raise ValueError(
+                f"{name} is too small: spatial axis {axis} has {size[axis]} pixels and "
+                f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
+                "kernel_size or dilation."
+            )
+        if window.mode[axis] != "zeros" and size[axis] == 0:
+            raise ValueError(
+                f"padding_mode={window.mode[axis]!r} has nothing to repeat on spatial axis {axis} "
+                f"of {name}; pass 'zeros'."
+            )

@@ -13,7 +13,7 @@ from convolt.compat.private import profiled
 from convolt.core.algorithm import Algorithm, P, Program, allocating
 from convolt.core.devices import Device, describe
 from convolt.core.failures import KernelError
-from convolt.core.options import Options, current_options
+from convolt.core.options import Options
 from convolt.core.views import ALIGNMENT, Operand
 
 # A training step of a large network needs a few hundred plans for each input size.
@@ -159,23 +159,3 @@ def execute(planner: Planner, settings: Hashable, options: str, *tensors: Tensor
 
 def forget_plans() -> None:
     _cached.cache_clear()
-
-
-class Fallback:
-    def __init__(self, options: str | None = None) -> None:
-        self._options = options  # by default, those in force
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
-        if not isinstance(error, KernelError):
-            return False
-        options = Options.parse(current_options() if self._options is None else self._options)
-        if not options.vendor or options.algorithm not in (None, "vendor"):
-            return False
-        error.warn_once()
-        return True
-
-
-fallback = Fallback()

@@ -7,7 +7,16 @@ import math
 from typing import Any, NamedTuple
 
 from convolt.compat import private
-from convolt.core.arguments import Array, ArrayT, Padding, PerAxis, cached_by_settings, check_tensor
+from convolt.core.arguments import (
+    Array,
+    ArrayT,
+    Padding,
+    PerAxis,
+    cached_by_settings,
+    check_fits,
+    check_tensor,
+    read_window,
+)
 from convolt.core.dispatch import runs_directly
 from convolt.core.foreign import run_on_others
 from convolt.core.geometry import Shape, Window, check_limits
@@ -18,7 +27,6 @@ from convolt.core.views import lies_last
 from convolt.deform import op
 from convolt.deform.algorithms import plan_forward
 from convolt.deform.torch_ops import Tensors
-from convolt.sliding.problem import check_fits, unchecked_window
 
 _TENSORS = ("input", "offset", "weight", "bias", "mask")
 _SETTINGS = ("stride", "padding", "dilation", "layout")
@@ -155,7 +163,7 @@ def read_request(
         raise ValueError(
             f"bias has shape {tuple(bias)}; pass one value per output channel, ({out_channels},)."
         )
-    window = unchecked_window(size, tuple(kernel), stride, dilation, padding, "zeros", False)
+    window = read_window(size, tuple(kernel), stride, dilation, padding, "zeros", False)
     check_fits("input", size, window, padding)
     check_limits(window, image)
     output_size, output_axes = window.output_size(size), axes.with_channels()

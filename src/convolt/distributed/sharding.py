@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from convolt.core import outputs
+from convolt.core import arguments as outputs
 from convolt.core.geometry import Shape
 from convolt.core.layouts import Layout
 from convolt.core.views import is_channels_last

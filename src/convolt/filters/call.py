@@ -15,12 +15,12 @@ from torch.overrides import handle_torch_function
 from convolt.compat.private import in_forward_mode
 from convolt.core import arguments
 from convolt.core.algorithm import Problem, Program
+from convolt.core.arguments import check_out, check_writable
 from convolt.core.devices import describe
 from convolt.core.dispatch import all_run_directly, any_records_derivatives, runs_directly
 from convolt.core.foreign import call_with_tensors, holds_foreign
 from convolt.core.layouts import Layout
 from convolt.core.options import Options, current_options
-from convolt.core.outputs import check_out, check_writable
 from convolt.core.plans import NO_ALGORITHM, Plan
 from convolt.core.views import is_channels_last
 from convolt.filters import taps

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from convolt.core import plans
 from convolt.core.algorithm import Program
+from convolt.core.arguments import may_overlap
 from convolt.core.devices import Device, describe
 from convolt.core.options import Options
-from convolt.core.outputs import may_overlap
 from convolt.core.views import Operand
 from convolt.filters.algorithms import Numba, Torch, Triton, with_results
 from convolt.filters.problem import (
@@ -30,7 +30,7 @@ from convolt.filters.problem import (
     table_of,
 )
 
-ROUTES = (Triton(), Numba(), Torch())  # the first that applies runs
+ALGORITHMS = (Triton(), Numba(), Torch())  # the first that applies runs
 
 _parsed_options = functools.lru_cache(maxsize=256)(Options.parse)
 
@@ -143,8 +143,8 @@ def _plan(
     )
     if problem.is_empty:
         program = with_results(problem, Program(lambda *_: None))
-        return plans.Plan(problem, options, ROUTES, plans.NO_ALGORITHM, program)
-    plan = plans.first_that_applies(problem, ROUTES, options)
+        return plans.Plan(problem, options, ALGORITHMS, plans.NO_ALGORITHM, program)
+    plan = plans.first_that_applies(problem, ALGORITHMS, options)
     limit, needed = options.workspace_limit, plan.program.workspace_bytes
     if limit is not None and needed > limit:
         raise ValueError(

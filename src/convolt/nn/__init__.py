@@ -1,6 +1,6 @@
 """Layers, and the means to put them into a model that already exists.
 
-- The layers: `conv`, `causal`, `deform`, `pooling` and `blur`. Convolutions go through `routing`.
+- The layers: `conv`, `causal`, `deform`, `pooling` and `blur`. Convolutions go through `calls`.
 - `accelerate`, `restore` and `report`: `acceleration` and `reporting`, with the `classes` that
   a model's modules are given.
 - Rewriting a model's own code: `redirect` catches its torch calls, and `fusion` edits the graph

@@ -15,8 +15,8 @@ from convolt.compat import private
 from convolt.core.devices import check_precision
 from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
+from convolt.nn.calls import CHANNELS_LAST, PRECISION, PRECISIONS
 from convolt.nn.classes import can_accelerate, original_class
-from convolt.nn.routing import CHANNELS_LAST, PRECISION, PRECISIONS
 
 Model = TypeVar("Model", bound=Module)
 _Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another there

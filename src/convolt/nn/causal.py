@@ -16,9 +16,9 @@ from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.dispatch import any_subclass, autocast_dtype
 from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
+from convolt.nn.calls import Call, convolve_batch, result_is_channels_last
 from convolt.nn.conv import CALL, Conv1d, Conv3d, _Conv
 from convolt.nn.guards import read_call
-from convolt.nn.routing import Call, convolve_batch, result_is_channels_last
 
 
 class _Stream:

@@ -20,10 +20,10 @@ from convolt.compat.private import is_hooked, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.nn import conv, deform, pooling
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
+from convolt.nn.calls import SHARED_DTYPES
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
-from convolt.nn.routing import SHARED_DTYPES
 from convolt.nn.tracing import PARENTS
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for

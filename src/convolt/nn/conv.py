@@ -11,9 +11,9 @@ from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments
 from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis
+from convolt.nn.calls import Call, convolve, wants_channels_last
 from convolt.nn.guards import read_call
 from convolt.nn.redirect import convolve_or_hand_over
-from convolt.nn.routing import Call, convolve, wants_channels_last
 
 CALL = "_convolt_call"  # of a layer's class: the `Stock` that a call of the layer runs
 

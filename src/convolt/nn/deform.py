@@ -13,7 +13,7 @@ from convolt.core import arguments
 from convolt.core.arguments import Padding, PerAxis
 from convolt.deform.api import call_deform
 from convolt.memory_order.api import to_channels_last
-from convolt.nn.routing import wants_channels_last
+from convolt.nn.calls import wants_channels_last
 
 _TORCHVISION_LAYER = ("torchvision.ops.deform_conv", "DeformConv2d")
 

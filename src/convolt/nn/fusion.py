@@ -19,14 +19,14 @@ from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Norm
 from convolt.core.views import lies_last
 from convolt.nn import tracing
-from convolt.nn.guards import all_hold, is_inference
-from convolt.nn.routing import (
+from convolt.nn.calls import (
     Call,
     convolve_batch,
     is_batch,
     result_is_channels_last,
     wants_channels_last,
 )
+from convolt.nn.guards import all_hold, is_inference
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, role_of
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)

@@ -9,7 +9,7 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
-from convolt.nn.routing import wants_channels_last
+from convolt.nn.calls import wants_channels_last
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
 from convolt.sliding.problem import rank_of
@@ -27,10 +27,10 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
     if rank == 2 and is_dynamo_compiling():
         from convolt.core.tracing import may_use_inductor
-        from convolt.pooling.call import pool_by_torch
+        from convolt.pooling.call import pool_under_inductor
 
         if may_use_inductor(input, rank):
-            result = pool_by_torch(is_max, input, *settings)
+            result = pool_under_inductor(is_max, input, *settings)
             if result is not None:
                 return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch

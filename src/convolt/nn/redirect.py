@@ -28,8 +28,8 @@ from convolt.core.dispatch import (
 )
 from convolt.core.torch_ops import pad_keeps_order
 from convolt.core.views import lies_last
-from convolt.nn import routing
-from convolt.nn.routing import SHARED_DTYPES, Call, convolve_layer
+from convolt.nn import calls
+from convolt.nn.calls import SHARED_DTYPES, Call, convolve_layer
 
 Pairs = tuple[tuple[int, int], ...]  # (before, after) for each spatial axis
 
@@ -83,8 +83,8 @@ class RedirectConvolutions(TorchFunctionMode):
     def _redirect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if func in _CONVOLUTIONS:
             return convolve_layer(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
-        channels_last = routing.wants_channels_last(self.layer)
-        return routing.convolve(_TRANSPOSED[func], True, channels_last, *args, **kwargs)
+        channels_last = calls.wants_channels_last(self.layer)
+        return calls.convolve(_TRANSPOSED[func], True, channels_last, *args, **kwargs)
 
 
 class DeferPadding(RedirectConvolutions):
@@ -136,9 +136,9 @@ class DeferPadding(RedirectConvolutions):
         merged = _with_own_padding(padded, call, rank)
         if merged is None:
             return None
-        channels_last = routing.result_is_channels_last(layer, call, padded.channels_last)
+        channels_last = calls.result_is_channels_last(layer, call, padded.channels_last)
         call = call._replace(input=padded.source, padding=merged[0], padding_mode=merged[1])
-        return routing.convolve_batch(layer, call, channels_last, history=padded.history)
+        return calls.convolve_batch(layer, call, channels_last, history=padded.history)
 
 
 def convolve_or_hand_over(layer: Module, rank: int, call: Call) -> Tensor:

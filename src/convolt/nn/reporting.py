@@ -10,8 +10,8 @@ from torch.nn import Module
 from convolt.nn.acceleration import check_model, compared_modules, is_hidden
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.bytecode import torch_calls
+from convolt.nn.calls import PRECISION, wants_channels_last
 from convolt.nn.classes import REPLACED, can_accelerate, is_accelerated, is_convolution
-from convolt.nn.routing import PRECISION, wants_channels_last
 
 # By the names of torch's classes, which are all that a scripted layer keeps of them.
 _TAKEN_KINDS = re.compile(r"(Conv|ConvTranspose|MaxPool|AvgPool)[123]d|DeformConv2d|Fold|Unfold")

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments
-from convolt.core.arguments import ArrayT, Padding, PaddingMode, PerAxis, check_tensor, on_other
+from convolt.core.arguments import (
+    ArrayT,
+    Padding,
+    PaddingMode,
+    PerAxis,
+    check_fits,
+    check_tensor,
+    on_other,
+    read_window,
+)
 from convolt.core.dispatch import is_subclass, taken_over
 from convolt.core.geometry import Shape, Window
 from convolt.core.layouts import Layout
@@ -21,11 +30,9 @@ from convolt.sliding.problem import (
     Kind,
     Sliding,
     WindowRequest,
-    check_fits,
     image_layout,
     named_layout,
     rank_of,
-    unchecked_window,
 )
 
 # The order in which a call passes on its window's settings.
@@ -174,6 +181,6 @@ def _read_fold(
 
 
 def _read_window(name: str, size: Shape, *settings: Any) -> Window:
-    window = unchecked_window(size, *settings)
+    window = read_window(size, *settings)
     check_fits(name, size, window, settings[_WINDOW.index("padding")])
     return window

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments, dispatch
+from convolt.core.arguments import check_fits, read_window
 from convolt.core.devices import describe, why_no_numba
 from convolt.core.dtypes import FLOATS, INTEGERS
 from convolt.core.geometry import Shape, Window
@@ -22,15 +23,7 @@ from convolt.memory_order.api import to_channels_first, to_channels_last
 from convolt.pooling.algorithms import has_cpu_kernel
 from convolt.pooling.op import AVG_POOLS, MAX_POOLS, max_pool, plan_max_pool
 from convolt.sliding.op import plan_slide, read_call, slide
-from convolt.sliding.problem import (
-    WIDEST_VECTOR_STRIDE,
-    Kind,
-    Sliding,
-    WindowRequest,
-    check_fits,
-    image_layout,
-    unchecked_window,
-)
+from convolt.sliding.problem import WIDEST_VECTOR_STRIDE, Kind, Sliding, WindowRequest, image_layout
 
 # What a call's `settings` hold, in the order of torch's functions. They get their names only when
 # they are first read: a plain tuple is the cheapest key for the cache of requests.
@@ -167,7 +160,7 @@ def _read_window(size: Shape, given: dict[str, Any], ceil_mode: bool) -> tuple[W
     if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):
         stride = kernel_size
     dilation = given.get("dilation", 1)
-    plain = unchecked_window(size, kernel_size, stride, dilation, padding, "zeros", False)
+    plain = read_window(size, kernel_size, stride, dilation, padding, "zeros", False)
     before, after, span = plain.before, list(plain.after), plain.span
     for axis, step in enumerate(plain.stride):
         if before[axis] >= span[axis] or after[axis] >= span[axis]:
@@ -276,7 +269,7 @@ def _numba_beats_torch(sliding: Sliding, dtype: torch.dtype) -> bool:
     return has_cpu_kernel(sliding, dtype) and not why_no_numba(cpu)
 
 
-def pool_by_torch(
+def pool_under_inductor(
     is_max: bool, input: Tensor, kernel_size: Any, stride: Any, padding: Any, *rest: Any
 ) -> Any:
     """A 2-D pooling under Inductor, with the arguments of torch's function; None to leave it to us.

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 
-from convolt.core import arguments
 from convolt.core.algorithm import Problem
 from convolt.core.geometry import Shape, Slide, Window, check_limits
 from convolt.core.layouts import Layout
@@ -167,33 +166,3 @@ def image_layout(shape: Shape, layout: Any, rank: int | None = None) -> Layout:
             "pass one letter for each axis."
         )
     return axes
-
-
-def unchecked_window(
-    size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
-) -> Window:
-    """Each setting is checked, but not whether the window fits the image."""
-    rank = len(size)
-    kernel = arguments.integers("kernel_size", kernel_size, rank, 1)
-    steps = arguments.integers("stride", stride, rank, 1)
-    gaps = arguments.integers("dilation", dilation, rank, 1)
-    if not isinstance(flip, bool):
-        raise TypeError(f"flip={flip!r} must be True or False.")
-    span = tuple([gaps[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
-    before, after = arguments.padding_widths(padding, size, span, steps)
-    return Window(kernel, steps, gaps, before, after, arguments.padding_modes(mode, rank), flip)
-
-
-def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
-    for axis, span in enumerate(window.span):
-        if size[axis] + window.before[axis] + window.after[axis] < span:
-            raise ValueError(
-                f"{name} is too small: spatial axis {axis} has {size[axis]} pixels and "
-                f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
-                "kernel_size or dilation."
-            )
-        if window.mode[axis] != "zeros" and size[axis] == 0:
-            raise ValueError(
-                f"padding_mode={window.mode[axis]!r} has nothing to repeat on spatial axis {axis} "
-                f"of {name}; pass 'zeros'."
-            )

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 import convolt
-from convolt.nn import routing
+from convolt.nn import calls
 from convolt.tools.bench import models as runner
-from convolt.tools.bench.models import WORKLOADS, Workload, images
+from convolt.tools.bench import networks
+from convolt.tools.bench.models import WORKLOADS, Workload
 from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
 from convolt.tools.bench.runner import RunSettings
 from convolt.tools.bench.switches import launching_nothing
@@ -52,14 +53,14 @@ def test_a_run_reports_both_orders_and_can_be_shown_again(bench_tiny, bench, dev
 
 @pytest.mark.parametrize("factor", [-1, math.nan])
 def test_a_wrong_gradient_is_not_timed(factor, bench_tiny, monkeypatch):
-    right = routing._DROP_INS[1]
+    right = calls._DROP_INS[1]
 
     def spoilt(*args, **kwargs):
         output = right(*args, **kwargs)
         output.register_hook(lambda grad: grad * factor)
         return output
 
-    monkeypatch.setattr(routing, "_DROP_INS", (None, spoilt, None))
+    monkeypatch.setattr(calls, "_DROP_INS", (None, spoilt, None))
     result = bench_tiny("--name", "trained", "--order", "first")
     assert result.exit_code == 1
     assert "trained eager first: Wrong result" in result.stdout
@@ -143,7 +144,7 @@ def test_bad_usage(arguments, cause, bench):
 
 
 @pytest.mark.parametrize(
-    ("build", "published"), [(images.resnet50, 25_557_032), (images.convnext_tiny, 28_589_128)]
+    ("build", "published"), [(networks.resnet50, 25_557_032), (networks.convnext_tiny, 28_589_128)]
 )
 def test_our_definitions_have_torchvisions_number_of_parameters(build, published):
     with torch.device("meta"):

@@ -1,5 +1,6 @@
 """The benchmark's patches, pooling and deformable layers."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -36,10 +37,12 @@ def test_a_run_checks_and_times_every_pass_and_can_be_shown_again(bench):
 )
 def test_a_wrong_result_is_not_timed(function, name, bench, monkeypatch):
     right = getattr(convolt, function)
-    monkeypatch.setattr(convolt, function, lambda *args, **kwargs: right(*args, **kwargs) * 1.5)
+    wrong = functools.wraps(right)(lambda *args, **kwargs: right(*args, **kwargs) * 1.5)
+    monkeypatch.setattr(convolt, function, wrong)
     assert bench("layers.toml", "--name", name, "--json", "out.json").exit_code == 1
     failed = [row for row in measurements().values() if row["failure"]]
     assert failed and all(row["convolt_us"] is None for row in failed)
+    assert all("Wrong result" in row["failure"] for row in failed)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _blurred_by_torch(monkeypatch, device):
+def _blurred_by_torch(monkeypatch, device, fresh_plans):
     """These tests are about files, and Triton's interpreter would take most of their time."""
     if device.type == "cpu":
-        monkeypatch.setattr(select, "ROUTES", [r for r in select.ROUTES if r.name == "torch"])
+        monkeypatch.setattr(
+            select, "ALGORITHMS", [r for r in select.ALGORITHMS if r.name == "torch"]
+        )
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from convolt.convolution.repair import raise_unless_finite, sum_of
 from convolt.convolution.strips import (
     Layout,
     dense_copy,
-    has_planes,
     in_order,
     load_strip,
+    pixels_are_inner,
     shifted,
     split_strip,
     store_strip,
@@ -71,7 +71,7 @@ def candidates(layer: LayerViews) -> list[DepthwiseConfig]:
     layer = layer.simplified()
     *outer, slide = layer.slides
     rows, is_wgrad = outer[-1].taps if outer else 1, layer.computes is Pass.WEIGHT_GRAD
-    channels_first = has_planes(_leader(layer))
+    channels_first = pixels_are_inner(_leader(layer))
     width = layer.input.vector(-1) if channels_first else 1
 
     def config(length: int, vector: int, lanes_per_sm: int = 0) -> DepthwiseConfig:
@@ -103,7 +103,7 @@ def candidates(layer: LayerViews) -> list[DepthwiseConfig]:
 
 def lower(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) -> None:
     layer = layer.simplified()
-    if layer.slides[-1].repeats_pixels and has_planes(_leader(layer)):
+    if layer.slides[-1].repeats_pixels and pixels_are_inner(_leader(layer)):
         layer = written_out(recorder, layer)  # a vector of pixels cannot follow such padding
     (_lower_wgrad if layer.computes is Pass.WEIGHT_GRAD else _lower_conv)(recorder, layer, config)
 
@@ -225,7 +225,7 @@ def _lower_conv(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) 
         source, target, fanout = target, source, 1
         weight = weight.flip(range(1, weight.rank))
         walks = [Walk.backward(slide) for slide in layer.slides]
-    channels_first = has_planes(target)
+    channels_first = pixels_are_inner(target)
     source = in_order(recorder, source, channels_first=channels_first)
     if (layer.computes is Pass.INPUT_GRAD and multiplier > 1) or len(walks) == 1:
         # The outputs that one input channel feeds are summed like the taps of a further axis.
@@ -369,7 +369,7 @@ def weight_grad_strips(
 
 def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) -> None:
     source, length = _ungrouped(layer.input), config.strip_length
-    channels_first = has_planes(source)
+    channels_first = pixels_are_inner(source)
     gradient = in_order(recorder, _ungrouped(layer.output), channels_first=channels_first)
     walks = [Walk.forward(slide) for slide in layer.slides]
     modes = [slide.effective_mode for slide in layer.slides]

@@ -28,7 +28,7 @@ from convolt.device.gpu.indexing import (
     repeated_pixel,
     tile_offsets,
 )
-from convolt.device.gpu.walks import BoxAxis, Boxes, box_origin, cover, lane_pixels
+from convolt.device.gpu.walks import BoxAxis, Boxes, box_origin, box_pixels, cover
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -146,7 +146,7 @@ def tile_at(
 ) -> tuple[tl.tensor, tl.tuple]:
     """A column of a tile's channels, and its pixels."""
     box, m_tile = divide(tile, m_tiles)
-    pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_N), boxes)
+    pixels = box_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_N), boxes)
     return (m_tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None], pixels
 
 
@@ -283,7 +283,7 @@ def weight_grad_direct(
 
     acc = tl.zeros((BLOCK_M, BLOCK_K), accumulator_type(result.dtype.element_ty))
     for box in range(box_count):
-        pixels = lane_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K), boxes)
+        pixels = box_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K), boxes)
         offsets, inside = input_offsets(pixels, taps, axes)
         offsets = tile_offsets(input_rows, offsets, CHANNELS_FIRST)
         value = tl.load(inputs + offsets, is_row & inside, 0.0)

@@ -32,7 +32,7 @@ from convolt.device.gpu.walks import (
     Walk,
     WalkAxis,
     box_origin,
-    lane_pixels,
+    box_pixels,
     locate_tap,
     next_tap,
     nth_tap,
@@ -228,7 +228,7 @@ def _extra_origin(
     """The boxes that no tile has for its own are shared out. Any further one lies outside."""
     per_box: tl.constexpr = BLOCK_N // EXTRA_N
     shared = schedule.boxes.value + box // per_box
-    origin = lane_pixels(box_origin(shared, boxes), box % per_box * EXTRA_N, boxes)
+    origin = box_pixels(box_origin(shared, boxes), box % per_box * EXTRA_N, boxes)
     outside = boxes[0].box.radix.value << boxes[0].bits
     return (tl.where(shared < schedule.all_boxes, origin[0], outside),) + origin[1:]
 

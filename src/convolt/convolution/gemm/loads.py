@@ -27,7 +27,7 @@ import triton.language as tl
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
 from convolt.device.gpu.epilogue import round_to_tf32
 from convolt.device.gpu.indexing import mode_argument, repeated_pixel
-from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, WalkAxis, lane_pixels
+from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, WalkAxis, box_pixels
 from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
 
 TMA_LOADERS = ("box", "channels_first")
@@ -118,7 +118,7 @@ def load_pixels(
     else:
         if source.loader == "gather":
             channel += tl.arange(0, BLOCK_CHANNELS)[:, None]
-        pixels = lane_pixels(origin, tl.arange(0, BLOCK_PIXELS)[None, :], boxes)
+        pixels = box_pixels(origin, tl.arange(0, BLOCK_PIXELS)[None, :], boxes)
         # The pixels' part is summed apart from the tap's, so that it leaves the caller's loop.
         pixel_offsets = group * source.group_pitch
         tap_offsets = channel * source.channel_pitch

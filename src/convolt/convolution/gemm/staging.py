@@ -12,7 +12,7 @@ import torch
 from convolt.convolution.gemm import loads
 from convolt.convolution.layer import TIME, LayerViews, channels_last_scratch
 from convolt.convolution.problem import Pass
-from convolt.convolution.strips import has_planes
+from convolt.convolution.strips import pixels_are_inner
 from convolt.core.devices import Device
 from convolt.core.geometry import Slide, round_up
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
@@ -223,7 +223,7 @@ def written_out(recorder: Recorder, layer: LayerViews) -> LayerViews:
         return layer
     *outer, slide = layer.with_borders_inside()
     input = layer.input
-    is_channels_first = has_planes(input.flatten(0, BATCH))
+    is_channels_first = pixels_are_inner(input.flatten(0, BATCH))
     if is_channels_first and input.rank - 1 in layer.borders:
         slide = replace(slide, size=round_up(slide.size, ALIGNMENT // input.dtype.itemsize))
     shape = (*input.shape[:BATCH], *(each.size for each in (*outer, slide)))

@@ -16,7 +16,7 @@ from convolt.core.geometry import ceil_div
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
 from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue
 from convolt.device.gpu.indexing import tile_offsets
-from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, lane_pixels
+from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, box_pixels
 from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
 
 
@@ -91,7 +91,7 @@ def store_tile(
     number, live = group * target.channels + own, own < target.channels
     parts = _in_parts(tile, PARTS)
     for i in tl.static_range(PARTS):
-        start = lane_pixels(origin, i * tile.shape[1] // (PARTS * WIDTH), boxes) if i else origin
+        start = box_pixels(origin, i * tile.shape[1] // (PARTS * WIDTH), boxes) if i else origin
         part = parts[i]
         if residual is not None:
             added = _fetch(
@@ -193,7 +193,7 @@ def _locate(
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """For pointers: the offsets of a [channels, lanes] tile, and where it lies inside."""
-    positions = lane_pixels(origin, lane // WIDTH, boxes)
+    positions = box_pixels(origin, lane // WIDTH, boxes)
     offsets = group * target.group_pitch
     inside = lane >= 0
     for i in tl.static_range(len(boxes)):

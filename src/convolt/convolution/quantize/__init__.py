@@ -32,7 +32,7 @@ _FEWEST_CHANNELS = 64  # of a group; narrower layers wait for their loads, not f
 
 
 @dataclass(frozen=True)
-class Quantizing(Problem):
+class QuantizeProblem(Problem):
     """An activation with one scale, or without `weight_scale` a weight with one for each filter."""
 
     values: Operand
@@ -56,29 +56,29 @@ class Quantizing(Problem):
         }
 
 
-class _Triton(Algorithm[Quantizing]):
+class _Triton(Algorithm[QuantizeProblem]):
     name = "triton"
 
-    def why_not(self, problem: Quantizing) -> str | None:
+    def why_not(self, problem: QuantizeProblem) -> str | None:
         return why_no_triton(problem.device)
 
-    def prepare(self, problem: Quantizing, config: None) -> Program:
+    def prepare(self, problem: QuantizeProblem, config: None) -> Program:
         from convolt.convolution.quantize import gpu
 
         return gpu.prepare(problem)
 
 
-class _Torch(Algorithm[Quantizing]):
+class _Torch(Algorithm[QuantizeProblem]):
     name = "torch"
 
-    def prepare(self, problem: Quantizing, config: None) -> Program:
+    def prepare(self, problem: QuantizeProblem, config: None) -> Program:
         dtype = problem.levels_dtype
         return Program(lambda values, history, scale, *_: _by_torch(values, history, scale, dtype))
 
 
-def _plan(dtype: torch.dtype, context: Context, *operands: Any) -> Plan[Quantizing]:
+def _plan(dtype: torch.dtype, context: Context, *operands: Any) -> Plan[QuantizeProblem]:
     values, history, weight_scale, *_ = operands
-    problem = Quantizing(values, history, weight_scale, dtype, device=context.device)
+    problem = QuantizeProblem(values, history, weight_scale, dtype, device=context.device)
     return first_that_applies(problem, (_Triton(), _Torch()), context.options)
 
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from convolt.convolution.quantize import Quantizing
+from convolt.convolution.quantize import QuantizeProblem
 from convolt.core.algorithm import Program
 from convolt.core.dtypes import LARGEST, SMALLEST_AMAX
 from convolt.core.epilogue import Epilogue
@@ -23,7 +23,7 @@ _FRAMES = 2  # the axis
 _FILTER_BLOCK = 2048
 
 
-def prepare(problem: Quantizing) -> Program:
+def prepare(problem: QuantizeProblem) -> Program:
     views = {name: View.of(name, each) for name, each in problem.operands.items() if each}
     lower = _lower_input if problem.weight_scale else _lower_weight
     return record(problem, lambda recorder, _: lower(recorder, **views))

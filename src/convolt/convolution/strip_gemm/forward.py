@@ -22,9 +22,9 @@ from convolt.convolution.repair import arm, raise_unless_finite, sum_of
 from convolt.convolution.strips import (
     Layout,
     channel_vector,
-    has_planes,
     in_order,
     load_strip,
+    pixels_are_inner,
     shifted,
     split_strip,
     store_strip,
@@ -38,13 +38,13 @@ from convolt.device.gpu.copy import copy
 from convolt.device.gpu.epilogue import KernelEpilogue
 from convolt.device.gpu.indexing import Digit, admit_next, await_previous, digit, digits
 from convolt.device.gpu.registers import (
+    accumulator_roles,
     by_lane,
     columns_of,
     lane_columns,
     operand,
     place_in_runs,
     roles,
-    sum_roles,
     vector_width,
 )
 from convolt.device.gpu.walks import Walk, WalkAxis, every_tap
@@ -168,7 +168,7 @@ def conv_strip_gemm(
         raise_unless_finite(alarm, sum_of(lane_columns(sum_of(acc))[:2]))
 
     stored: tl.constexpr = VECTOR if VECTOR else PIXEL_BLOCK[len(walk)]
-    warp, m, channel = sum_roles(16, BLOCK_N, stored, WARPS)
+    warp, m, channel = accumulator_roles(16, BLOCK_N, stored, WARPS)
     index = first_strip + warp * 16 + m
     pixels, strip = split_strip(index, places)
     channel = (n_tile * (BLOCK_N // stored) + channel) * max(VECTOR, 1)
@@ -236,7 +236,7 @@ def lower(recorder: Recorder, layer: LayerViews, tiles: StripTiles) -> None:
         source = in_order(recorder, source, channels_first=True)
     target = result = product.target.flatten(0, BATCH)
     stored = stored_channels(product, block, tiles.block_n)
-    if not (stored or has_planes(result)):
+    if not (stored or pixels_are_inner(result)):
         target = recorder.scratch(result.shape, result.dtype)
     *outer, walk = walks = block_walks(product, block)
     epilogue = layer.epilogue.reshaped(lambda view: view.flatten(0, BATCH))

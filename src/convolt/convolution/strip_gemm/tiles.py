@@ -15,7 +15,7 @@ from convolt.convolution.problem import Pass
 from convolt.convolution.strip_gemm import forward, wgrad
 from convolt.convolution.strip_gemm.forward import StripTiles
 from convolt.convolution.strip_gemm.wgrad import StripWgradTiles
-from convolt.convolution.strips import channel_vector, chunks_of, has_planes
+from convolt.convolution.strips import channel_vector, chunks_of, pixels_are_inner
 from convolt.core.devices import Device
 from convolt.core.geometry import ceil_div, next_power_of_2
 from convolt.core.views import ALIGNMENT, BATCH, LINE_BYTES, View
@@ -240,11 +240,11 @@ def _strip_lengths(pixel_bytes: int, least: int) -> list[int]:
 
 def _staged_bytes(view: View) -> int:
     """Of the copy that makes an activation of (group, channel, ...) channels-first."""
-    return 0 if has_planes(view.flatten(0, BATCH)) else view.numel * view.dtype.itemsize
+    return 0 if pixels_are_inner(view.flatten(0, BATCH)) else view.numel * view.dtype.itemsize
 
 
 def _pixel_vector(view: View) -> int:
     """Pixels in the widest access to it after that."""
-    if has_planes(view.flatten(0, BATCH)):
+    if pixels_are_inner(view.flatten(0, BATCH)):
         return view.vector(-1)
     return math.gcd(view.shape[-1], ALIGNMENT // view.dtype.itemsize)

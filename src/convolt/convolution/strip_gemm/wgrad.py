@@ -33,7 +33,14 @@ from convolt.core.geometry import ceil_div
 from convolt.core.views import BATCH, View
 from convolt.device.gpu.copy import sum_axes
 from convolt.device.gpu.indexing import Digit, admit_next, digit, digits
-from convolt.device.gpu.registers import by_lane, lane_columns, operand, roles, sum_roles, tile_of
+from convolt.device.gpu.registers import (
+    accumulator_roles,
+    by_lane,
+    lane_columns,
+    operand,
+    roles,
+    tile_of,
+)
 from convolt.device.gpu.walks import Walk, WalkAxis, every_tap
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -136,7 +143,7 @@ def weight_grad_strip_gemm(
         if bias_partials is not None:
             bias_acc = tl.dot(left, tl.full((WARPS, left.shape[2], 8), 1, left.dtype), bias_acc)
 
-    warp, m, n = sum_roles(BLOCK_M, BLOCK_N, 1, WARPS)
+    warp, m, n = accumulator_roles(BLOCK_M, BLOCK_N, 1, WARPS)
     group, split, tile, has_work = _work_of(warp, grid, WARPS)
     m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
     n += tile[1] * BLOCK_N
@@ -148,7 +155,7 @@ def weight_grad_strip_gemm(
     if is_armed == 1:
         raise_unless_finite(alarm, sum_of(lane_columns(sum_of(acc))))
     if bias_partials is not None:
-        warp, m, n = sum_roles(BLOCK_M, 8, 1, WARPS)
+        warp, m, n = accumulator_roles(BLOCK_M, 8, 1, WARPS)
         group, split, tile, has_work = _work_of(warp, grid, WARPS)
         m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
         bias_partials += (split * grid.group.radix.value + group) * m_size + m

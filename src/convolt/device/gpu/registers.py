@@ -110,7 +110,7 @@ def place_in_runs(column: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sum_roles(
+def accumulator_roles(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The warp, the row and the run that each row of `by_lane`'s result comes from."""

@@ -101,7 +101,7 @@ def box_origin(box: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
 
 
 @triton.jit
-def lane_pixels(origin: tl.tuple, lane: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
+def box_pixels(origin: tl.tuple, lane: tl.tensor, axes: "tuple[BoxAxis, ...]") -> tl.tuple:
     """The pixel, by axis, that stands at each `lane` of a box's tile."""
     pixels = ()
     for i in tl.static_range(len(axes)):

@@ -17,8 +17,8 @@ import convolt
 from convolt.compat import private
 from convolt.runtime.compiler import KernelBuild, compile_together
 from convolt.runtime.timing import Timer, peak_bytes
+from convolt.tools.bench import networks
 from convolt.tools.bench.layers import DTYPES, MODEL_PASSES
-from convolt.tools.bench.models import images
 from convolt.tools.bench.operands import empty, randomize, reordered
 from convolt.tools.bench.results import LayerResult, Measurement
 from convolt.tools.bench.runner import Runner, RunSettings, reason_of
@@ -69,21 +69,21 @@ _VAE = Workload(
     "video-vae",
     "inference",
     *_LATENTS,
-    images.causal_decoder,
-    ("diffusers", images.WanDecoder),
+    networks.causal_decoder,
+    ("diffusers", networks.WanDecoder),
     breaks_graphs=True,
 )
 
 
 WORKLOADS = (
     Workload(
-        "convnext-t", "training", *_PHOTOS, images.convnext_tiny, _torchvision("convnext_tiny")
+        "convnext-t", "training", *_PHOTOS, networks.convnext_tiny, _torchvision("convnext_tiny")
     ),
-    Workload("replknet", "training", (64, 3, 224, 224), _PHOTOS[1], images.replknet),
-    Workload("mednext", "training", *_VOLUMES, images.mednext),
-    Workload("nnunet", "training", *_VOLUMES, images.nnunet),
+    Workload("replknet", "training", (64, 3, 224, 224), _PHOTOS[1], networks.replknet),
+    Workload("mednext", "training", *_VOLUMES, networks.mednext),
+    Workload("nnunet", "training", *_VOLUMES, networks.nnunet),
     Workload(
-        "resnet50", "inference", *_PHOTOS, images.resnet50, _torchvision("resnet50"), fuse=True
+        "resnet50", "inference", *_PHOTOS, networks.resnet50, _torchvision("resnet50"), fuse=True
     ),
     _VAE,
     replace(_VAE, name="video-vae-fp8", precision="fp8"),
