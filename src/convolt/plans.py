@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from convolt.core import plans
 from convolt.core.arguments import check_tensor, frozen
 from convolt.core.dispatch import all_run_directly
 from convolt.core.foreign import to_tensors
-from convolt.core.options import Options, current_options, options
+from convolt.core.options import current_options, run_under
 from convolt.core.plans import NO_ALGORITHM
 from convolt.deform import api as deform
 from convolt.filters import call as filters
@@ -101,10 +100,7 @@ class CallPlan:
                     f"{name} is {found} but the plan was made for {planned}; "
                     "make another plan, or call the function itself."
                 )
-        if current_options() == self._options:
-            return self._function(**self._arguments | given)
-        with options(**asdict(Options.parse(self._options))):
-            return self._function(**self._arguments | given)
+        return run_under(self._options, self._function, **self._arguments | given)
 
     def __repr__(self) -> str:
         title = f"{self._function.__name__}: {self._subject()}"

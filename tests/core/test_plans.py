@@ -5,6 +5,7 @@ import torch
 
 import convolt
 from convolt.core import plans
+from convolt.core.options import Options
 
 IMAGE = (2, 4, 6, 7)
 # The operands' shapes, and the other arguments
@@ -38,6 +39,45 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
     assert plan.output_shape == result.shape and torch.equal(result, function(*new, **settings))
     with pytest.raises(ValueError, match="the plan was made for"):
         plan(*[each.double() for each in new])
+
+
+@pytest.fixture
+def options_of_runs(monkeypatch):
+    """The options of each plan that is looked up."""
+    seen, cached = [], plans._cached
+
+    def spy(*key):
+        seen.append((plan := cached(*key)).options)
+        return plan
+
+    monkeypatch.setattr(plans, "_cached", spy)
+    return seen
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_calling_a_plan_keeps_the_options_that_it_was_made_under(name, device, options_of_runs):
+    shapes, settings = CALLS[name]
+    operands = [torch.randn(shape, device=device) for shape in shapes]
+    with convolt.options(workspace_limit=2**30):
+        plan = convolt.plan(getattr(convolt, name), *operands, **settings)
+    options_of_runs.clear()
+    with convolt.options(exact_nonfinite=True):
+        plan(*operands)
+        assert set(options_of_runs) == {Options(workspace_limit=2**30)}
+        getattr(convolt, name)(*operands, **settings)
+        assert options_of_runs[-1] == Options(exact_nonfinite=True)
+
+
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"to_channels_last"}))
+def test_a_backward_pass_keeps_the_options_of_its_forward_call(name, device, options_of_runs):
+    shapes, settings = CALLS[name]
+    operands = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    with convolt.options(workspace_limit=2**30):
+        result = getattr(convolt, name)(*operands, **settings)
+    options_of_runs.clear()
+    with convolt.options(exact_nonfinite=True):
+        result.backward(torch.ones_like(result))
+    assert set(options_of_runs) == {Options(workspace_limit=2**30)}
 
 
 def test_a_plan_tells_where_torch_runs_or_nothing_does():

@@ -220,7 +220,7 @@ BLUR, SEPARABLE, LAPLACIAN = convolt.gaussian_blur, convolt.separable_filter, co
         (lambda: BLUR(BATCH, 3), ValueError, "pass a layout"),
         (lambda: BLUR(BATCH, 3, layout="HW"), ValueError, "one letter for each axis"),
         (lambda: BLUR(BATCH, 3, layout="HHW"), ValueError, "repeated"),
-        (lambda: BLUR(IMAGE, 3, layout="NC"), ValueError, "no axis to filter"),
+        (lambda: BLUR(IMAGE, 3, layout="NC"), ValueError, "0 spatial axes"),
         (lambda: BLUR([BATCH], 3, layout="NHW"), ValueError, "one sample"),
         (lambda: BLUR(IMAGE, 3, padding_mode="wrap"), ValueError, "padding_mode='wrap'"),
         (lambda: BLUR(IMAGE.cfloat(), 3), TypeError, "input is torch.complex64"),

@@ -83,7 +83,7 @@ X = torch.zeros(1, 2, 4, 5)
         (lambda: convolt.max_pool(X, 2, padding=2), ValueError, ["nothing but padding"]),
         (lambda: convolt.max_pool(X, 2, 0), ValueError, ["stride=0"]),
         (lambda: convolt.max_pool(X.cfloat(), 2), TypeError, ["complex64"]),
-        (lambda: convolt.max_pool1d(X, 2), ValueError, ["1-D pooling"]),
+        (lambda: convolt.max_pool1d(X, 2), ValueError, ["1-D window"]),
         (lambda: convolt.max_pool2d(X, 2, layout="NDHW"), ValueError, ["3 spatial axes"]),
         (lambda: convolt.avg_pool(X[..., :0], 1), ValueError, ["empty spatial axis"]),
         (lambda: convolt.avg_pool(X, 2, divisor_override=0), ValueError, ["divide by zero"]),

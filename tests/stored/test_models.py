@@ -1,5 +1,6 @@
 """Models that users have pickled must open in every later release."""
 
+import inspect
 import io
 import pickle
 import subprocess
@@ -122,3 +123,13 @@ def test_a_function_that_a_model_of_release_0_1_holds_opens(module, name):
 def test_such_a_pickle_may_be_what_imports_convolt():
     script = "import pickle; pickle.loads(b'cconvolt.functional.pooling\\nmax_pool\\n.')"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("general", ["conv", "conv_transpose", "max_pool", "avg_pool"])
+def test_a_drop_in_is_a_function_of_its_own(general):
+    for name in (f"{general}2d", f"{general}3d"):
+        function = getattr(convolt, name)
+        assert function.__name__ == function.__qualname__ == function.__code__.co_name == name
+        assert f"torch.nn.functional.{name}" in function.__doc__
+        assert inspect.signature(function) == inspect.signature(getattr(convolt, general))
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -22,7 +22,6 @@ _Question = Callable[[], bool]
 _Scope = Callable[..., AbstractContextManager[object]]
 _GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -92,7 +91,7 @@ without_autocast: _Scope = optional("torch._C:_DisableAutocast", _without_autoca
 
 
 def onednn_has(dtype: torch.dtype) -> bool:
-    """Whether it has kernels for this 16-bit dtype on this processor. In doubt, no."""
+    """Whether it has kernels for this 16-bit dtype on this CPU. In doubt, no."""
     name = "bf16" if dtype is torch.bfloat16 else "fp16"
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)())
 
@@ -115,7 +114,6 @@ profiled: Callable[[str, Sequence[Tensor | None]], AbstractContextManager[object
 # What intercepts calls.
 
 dispatch_modes: Callable[[], int] = _required("torch._C:_len_torch_dispatch_stack")
-
 in_function_mode: _Question = _required("torch._C:_is_torch_function_mode_enabled")
 
 function_modes: Callable[[], list[Any]] = _required(
@@ -127,9 +125,7 @@ in_transform: _Question = _required("torch._C:_are_functorch_transforms_active")
 in_jit_trace: _Question = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 
 _compile_context: Callable[[], object] = optional("torch._guards:CompileContext.try_get", bool)
-
 _required("torch.compiler:_is_exporting_flag")
-
 _required("torch.autograd.forward_ad:_current_level")
 
 for _hooks in _GLOBAL_HOOKS:
@@ -212,15 +208,10 @@ else:
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")
-
 FunctionalTensor: type = _required("torch._subclasses.functional_tensor:FunctionalTensor")
-
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
-
 has_storage: Callable[[Tensor], bool] = _required("torch._C:_has_storage")
-
 is_zero_tensor: Callable[[Tensor], bool] = _required("torch:Tensor._is_zerotensor")
-
 is_view: Callable[[Tensor], bool] = optional("torch:Tensor._is_view", lambda _: True)
 
 is_dense: Callable[[Tensor], bool] = optional(
@@ -242,7 +233,6 @@ def with_fixed_strides(tensor: Tensor) -> Tensor:
 # Derivatives that hold under every transform.
 
 SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
-
 compiled_autograd_key = optional("torch.autograd:Function._compiled_autograd_key", None)
 
 single_level_functions: _Scope = _required(
@@ -250,19 +240,12 @@ single_level_functions: _Scope = _required(
 )
 
 below_autograd: _Scope = _required("torch._C:_AutoDispatchBelowAutograd")
-
 below_views: _Scope = _required("torch._C:_AutoDispatchBelowADInplaceOrView")
-
 keys_after_autograd = _required("torch._C:_after_autograd_keyset")
-
 tangents_enabled: _Question = _required("torch._C:_is_fwd_grad_enabled")
-
 set_tangents_enabled: _Scope = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
-
 unpack_dual: Callable[[Tensor, int], tuple[Tensor, Tensor | None]] = _required("torch:_unpack_dual")
-
 _parse_key = _required("torch._C:_dispatch_key_parse")
-
 _excluding_keys: _Scope = _required("torch._C:_ExcludeDispatchKeyGuard")
 
 

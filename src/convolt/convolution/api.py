@@ -3,13 +3,15 @@
 # The kind of array that comes back is known only at run time.
 # mypy: warn-return-any=False
 
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from convolt.compat.after_import import after_import
 from convolt.convolution.call import call, epilogue_of
-from convolt.core.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis
+from convolt.core.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis, drop_in
 
 
 def conv(
@@ -61,76 +63,37 @@ def conv(
     return call("conv", input, weight, bias, settings, out, epilogue)
 
 
-def conv1d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv1d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv1d", input, weight, bias, settings, out, epilogue)
+def _conv_of_rank(rank: int) -> Callable[..., Any]:
+    name = f"conv{rank}d"
+
+    def function(
+        input: ArrayT,
+        weight: Array,
+        bias: Array | None = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        *,
+        padding_mode: PaddingMode = "zeros",
+        flip: bool = False,
+        layout: str | None = None,
+        out: ArrayT | None = None,
+        scale: Array | float | None = None,
+        residual: Array | None = None,
+        activation: str | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> ArrayT:
+        settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
+        epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
+        return call(name, input, weight, bias, settings, out, epilogue)
+
+    return function
 
 
-def conv2d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv2d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv2d", input, weight, bias, settings, out, epilogue)
-
-
-def conv3d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv3d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv3d", input, weight, bias, settings, out, epilogue)
+conv1d = drop_in(conv, 1, _conv_of_rank)
+conv2d = drop_in(conv, 2, _conv_of_rank)
+conv3d = drop_in(conv, 3, _conv_of_rank)
 
 
 def conv_transpose(
@@ -163,79 +126,39 @@ def conv_transpose(
     return call("conv_transpose", input, weight, bias, settings, out, epilogue)
 
 
-def conv_transpose1d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv_transpose1d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv_transpose1d", input, weight, bias, settings, out, epilogue)
+def _conv_transpose_of_rank(rank: int) -> Callable[..., Any]:
+    name = f"conv_transpose{rank}d"
+
+    def function(
+        input: ArrayT,
+        weight: Array,
+        bias: Array | None = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        dilation: PerAxis = 1,
+        *,
+        padding_mode: PaddingMode = "zeros",
+        flip: bool = False,
+        layout: str | None = None,
+        out: ArrayT | None = None,
+        scale: Array | float | None = None,
+        residual: Array | None = None,
+        activation: str | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> ArrayT:
+        added = output_padding
+        settings = (stride, padding, dilation, groups, padding_mode, flip, layout, added, None)
+        epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
+        return call(name, input, weight, bias, settings, out, epilogue)
+
+    return function
 
 
-def conv_transpose2d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv_transpose2d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv_transpose2d", input, weight, bias, settings, out, epilogue)
-
-
-def conv_transpose3d(
-    input: ArrayT,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: Padding = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-    *,
-    padding_mode: PaddingMode = "zeros",
-    flip: bool = False,
-    layout: str | None = None,
-    out: ArrayT | None = None,
-    scale: Array | float | None = None,
-    residual: Array | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.conv_transpose3d`, plus the padding forms and keywords of `conv`."""
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
-    epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
-    return call("conv_transpose3d", input, weight, bias, settings, out, epilogue)
+conv_transpose1d = drop_in(conv_transpose, 1, _conv_transpose_of_rank)
+conv_transpose2d = drop_in(conv_transpose, 2, _conv_transpose_of_rank)
+conv_transpose3d = drop_in(conv_transpose, 3, _conv_transpose_of_rank)
 
 
 def _extend_inductor(post_grad: ModuleType) -> None:

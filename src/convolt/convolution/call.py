@@ -1,16 +1,14 @@
 """The one path from a public convolution function to a result."""
 
-import functools
 import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
-from torch.overrides import handle_torch_function
 
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode, traced_only_inline
+from convolt.convolution import op
 from convolt.convolution.fused import (
     Tensors,
     check_fused,
@@ -18,45 +16,19 @@ from convolt.convolution.fused import (
     fused_settings,
     run_fused,
 )
-from convolt.convolution.op import (
-    convolve_by_operator,
-    convolve_directly,
-    plan_fused,
-    plan_pass,
-    run_pass,
-)
 from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import Form, Request, Settings, read_request
 from convolt.convolution.to_torch import convolves_last, run_if_small
-from convolt.core.arguments import (
-    Padding,
-    PaddingMode,
-    PerAxis,
-    cached_by_settings,
-    check_alike,
-    check_device,
-    check_out,
-    check_tensor,
-    check_writable,
-    may_overlap,
-)
-from convolt.core.dispatch import (
-    CONVOLUTIONS,
-    TRANSPOSED,
-    any_subclass,
-    autocast,
-    autocast_dtype,
-    is_intercepted,
-    runs_directly,
-    taken_over,
-)
+from convolt.core import arguments, dispatch
+from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike, check_tensor
+from convolt.core.dispatch import any_subclass, autocast, is_intercepted, runs_directly
 from convolt.core.dtypes import FLOATS, LARGEST
 from convolt.core.epilogue import ACTIVATIONS, TERMS, Epilogue, Norm
-from convolt.core.foreign import call_with_tensors, holds_foreign
+from convolt.core.foreign import run_on_others
 from convolt.core.geometry import Shape
 from convolt.core.options import current_options
-from convolt.core.plans import CAPACITY, Plan, find
-from convolt.core.views import dense_strides, lies_last
+from convolt.core.plans import Plan, find
+from convolt.core.views import lies_last
 from convolt.memory_order.api import in_order
 
 FORMS = {
@@ -77,11 +49,7 @@ FORMS = {
 
 _Staged = tuple[Request, Task, Tensor, Tensor, Tensor | None, Tensors | None]
 
-read_cached = cached_by_settings(read_request)
-
-
-_CONV = FORMS["conv"]
-_cached_strides = functools.lru_cache(maxsize=CAPACITY)(dense_strides)
+read_cached = arguments.cached_by_settings(read_request)
 
 
 @traced_only_inline
@@ -112,19 +80,18 @@ def call(
     if direct and epilogue is not None:
         direct = _terms_run_directly(epilogue, history)
     if not direct or (out is not None and not isinstance(out, Tensor)):
-        operands = (first, second, bias, *(epilogue[1:3] if epilogue else (None, None)))
-        if any(isinstance(operand, Proxy) for operand in operands):  # `torch.fx` gets one node
-            given = name, first, second, bias, settings, out, epilogue, history
-            return handle_torch_function(call, operands, *given)
-        if holds_foreign(*operands, out):
-            return _call_on_foreign(name, operands, settings, out, epilogue)
+        operands = (first, second, bias, *(epilogue[1:3] if epilogue else (None, None)), out)
+        names = (*FORMS[name].operands, *TERMS[:3], "out")
+        result = run_on_others(_call_on, names, operands, name, settings, epilogue, history)
+        if result is not None:
+            return result
     staged = stage(name, first, second, bias, settings, out, epilogue, history, direct)
     request, task, first, second, bias, fused = staged
     options = current_options()
 
     if out is not None and direct and (target := _direct_target(staged, out)) is not None:
         if fused is None:
-            run_pass(task, options, first, second, bias, target)
+            op.run_pass(task, options, first, second, bias, target)
         else:
             run_fused(task, options, fused, target)
         torch.autograd.graph.increment_version(out)  # our kernels write behind autograd's back
@@ -133,18 +100,16 @@ def call(
     if fused is not None:
         result = convolve_fused(task, options, fused, direct)
     elif direct:
-        result = convolve_directly(task, options, first, second, bias)
-    elif any_subclass(first, second, bias) and _torch_has_function(task, first):
+        result = op.convolve_directly(task, options, first, second, bias)
+    elif any_subclass(first, second, bias) and task.computes is not Pass.WEIGHT_GRAD:
         result = _convolve_subclasses(name, staged)
     else:
-        result = convolve_by_operator(task, options, first, second, bias)
-    if request.layouts is not None:
-        layout = request.layouts[2]
-        channels_last = lies_last(result)
-        result = layout.from_torch(result, request.shape)
-        if out is None and (layout.has_channels_last or not channels_last):
-            result = result.contiguous()  # copies only for layouts such as "NCFHW"
-    return result if out is None else out.copy_(result)
+        result = op.convolve_by_operator(task, options, first, second, bias)
+    if request.layouts is None:
+        return result if out is None else out.copy_(result)
+    if out is None:
+        return request.layouts[2].result(result, request.shape, lies_last(result))
+    return out.copy_(request.layouts[2].from_torch(result, request.shape))
 
 
 def epilogue_of(bias: Any, scale: Any, residual: Any, activation: Any, out_dtype: Any) -> Any:
@@ -168,9 +133,9 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     request, task, first, second, bias, fused = staged
     tensors = first, second, None if out is None else _direct_target(staged, out), None
     if fused is None:
-        return find(plan_pass, task, current_options(), (*tensors, bias)), request.shape
+        return find(op.plan_pass, task, current_options(), (*tensors, bias)), request.shape
     key, terms = fused_settings(task, fused[3]), fused[3].terms
-    return find(plan_fused, key, current_options(), (*tensors, *terms)), request.shape
+    return find(op.plan_fused, key, current_options(), (*tensors, *terms)), request.shape
 
 
 def _terms_run_directly(epilogue: Epilogue[Any], history: Tensor | None) -> bool:
@@ -178,17 +143,11 @@ def _terms_run_directly(epilogue: Epilogue[Any], history: Tensor | None) -> bool
     return runs_directly(scale, epilogue.residual, history, intercepted=False)
 
 
-def _call_on_foreign(
-    name: str, operands: tuple[Any, ...], settings: tuple[Any, ...], out: Any, epilogue: Any
-) -> Any:
-    """Apart from `call`, where the variables of this closure would slow every call."""
-
-    def on_tensors(first: Tensor, second: Tensor, *rest: Any) -> Any:
-        *terms, target = rest
-        given = epilogue and epilogue.with_terms(terms)
-        return call(name, first, second, terms[0], settings, target, given)
-
-    return call_with_tensors(on_tensors, (*FORMS[name].operands, *TERMS[:3]), operands, out)
+def _call_on(first: Any, second: Any, bias: Any, scale: Any, residual: Any, *rest: Any) -> Any:
+    """`call`, with the epilogue's operands beside the others."""
+    out, name, settings, epilogue, history = rest
+    epilogue = epilogue and epilogue._replace(bias=bias, scale=scale, residual=residual)
+    return call(name, first, second, bias, settings, out, epilogue, history)
 
 
 def stage(
@@ -240,8 +199,13 @@ def stage(
         fused = first, second, history, epilogue
         check_fused(task, fused)
     if out is not None:
-        check_out(out, request.shape, first, second, bias, *(epilogue.terms if epilogue else ()))
-        _check_out_kind(out, form.operands[0], first, epilogue)
+        terms = epilogue.terms if epilogue else [bias]
+        arguments.check_out(out, request.shape, first, second, *terms)
+        if epilogue is None:
+            check_alike("out", out, form.operands[0], first)
+        else:
+            arguments.check_result_dtype(out, epilogue.result_dtype(dtype))
+            arguments.check_device("out", out, form.operands[0], first)
     if form.drop_in_rank is not None and task.channels_last is None:
         is_last = lies_last(first)
         if (is_last or lies_last(second)) and not convolves_last(
@@ -256,23 +220,14 @@ def _direct_target(staged: _Staged, out: Tensor) -> Tensor | None:
     request, _, first, second, bias, fused = staged
     if not runs_directly(out):
         return None
-    check_writable(out)
-    if in_forward_mode() or may_overlap(out, first, second, *(fused[3].terms if fused else [bias])):
+    arguments.check_writable(out)
+    terms = fused[3].terms if fused else [bias]
+    if in_forward_mode() or arguments.may_overlap(out, first, second, *terms):
         return None
     if request.layouts is None:
         return out
     target = request.layouts[2].to_torch(out)
     return target if target.data_ptr() == out.data_ptr() else None
-
-
-def _check_out_kind(out: Tensor, name: str, first: Tensor, epilogue: Any) -> None:
-    if epilogue is None:
-        check_alike("out", out, name, first)
-    elif out.dtype != (dtype := epilogue.result_dtype(first.dtype)):
-        raise TypeError(
-            f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype}."
-        )
-    check_device("out", out, name, first)
 
 
 def _read_epilogue(
@@ -288,8 +243,31 @@ def _read_epilogue(
     return Epilogue(bias, scale, residual, activation, norm, out_dtype)
 
 
-def _torch_has_function(task: Task, first: Tensor) -> bool:
-    return task.computes is not Pass.WEIGHT_GRAD and first.dtype not in LARGEST
+def _read_scale(scale: Any, first: Tensor, out_dtype: Any) -> Tensor:
+    if isinstance(scale, numbers.Real):
+        is_wide = first.dtype is torch.float64 or out_dtype is torch.float64
+        return first.new_full((), float(scale), dtype=torch.float64 if is_wide else torch.float32)
+    check_tensor("scale", scale)
+    tensor: Tensor = scale
+    return tensor.to(first.device) if tensor.dim() == 0 else tensor  # as in torch's arithmetic
+
+
+def _read_residual(residual: Tensor, request: Request) -> Tensor:
+    check_tensor("residual", residual)
+    shape = request.shape
+    if tuple(residual.shape) != shape:
+        check_broadcasts(residual, shape)
+        residual = residual.expand(shape)
+    return residual if request.layouts is None else request.layouts[2].to_torch(residual)
+
+
+def check_broadcasts(residual: Tensor, shape: Shape) -> None:
+    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
+    if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
+            f"result's, {shape}."
+        )
 
 
 def _convolve_subclasses(name: str, staged: _Staged) -> Tensor:
@@ -306,52 +284,13 @@ def _convolve_subclasses(name: str, staged: _Staged) -> Tensor:
         stride, padding, dilation, transposed, added, groups = args[3:]
         order = request.task.channels_last
         settings = (stride, padding, dilation, groups, "zeros", False, None, added, None, order)
-        with taken_over(lambda a, b, c: call(name, a, b, c, settings, None), *args[:3]):
+        with dispatch.taken_over(lambda a, b, c: call(name, a, b, c, settings, None), *args[:3]):
             if transposed:
-                return TRANSPOSED[len(stride) - 1](*args[:5], added, groups, dilation)
-            return CONVOLUTIONS[len(stride) - 1](*args[:6], groups)
+                return dispatch.TRANSPOSED[len(stride) - 1](*args[:5], added, groups, dilation)
+            return dispatch.CONVOLUTIONS[len(stride) - 1](*args[:6], groups)
 
     result = convolution(task, first, second, bias, convolve)
     return in_order(result, True) if is_last else result  # torch's padding may lose the order
-
-
-def layer_is_last(
-    input_is_last: bool, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
-) -> bool:
-    """Whether a drop-in's result is channels-last. `settings` end with the padding mode."""
-    if not (input_is_last or lies_last(weight)):
-        return False
-    read = read_cached if runs_directly(input, weight) else read_request
-    task = read(FORMS["conv"], input.shape, weight.shape, None, (*settings, False, None)).task
-    dtype = autocast_dtype(input) if private.autocast_enabled() else input.dtype
-    return convolves_last(task, input, weight, input_is_last, dtype)
-
-
-def _read_scale(scale: Any, first: Tensor, out_dtype: Any) -> Tensor:
-    if isinstance(scale, numbers.Real):
-        is_wide = first.dtype is torch.float64 or out_dtype is torch.float64
-        return first.new_full((), float(scale), dtype=torch.float64 if is_wide else torch.float32)
-    check_tensor("scale", scale)
-    tensor: Tensor = scale
-    return tensor.to(first.device) if tensor.dim() == 0 else tensor  # as in torch's arithmetic
-
-
-def check_broadcasts(residual: Tensor, shape: Shape) -> None:
-    sizes = zip(residual.shape[::-1], shape[::-1], strict=False)
-    if residual.dim() > len(shape) or any(own not in (1, size) for own, size in sizes):
-        raise ValueError(
-            f"residual has shape {tuple(residual.shape)}; pass one that broadcasts to the "
-            f"result's, {shape}."
-        )
-
-
-def _read_residual(residual: Tensor, request: Request) -> Tensor:
-    check_tensor("residual", residual)
-    shape = request.shape
-    if tuple(residual.shape) != shape:
-        check_broadcasts(residual, shape)
-        residual = residual.expand(shape)
-    return residual if request.layouts is None else request.layouts[2].to_torch(residual)
 
 
 def layer_conv(
@@ -362,8 +301,8 @@ def layer_conv(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    *,
     padding_mode: PaddingMode = "zeros",
+    *,
     channels_last: bool,
     history: Tensor | None = None,
     scale: Tensor | None = None,
@@ -377,81 +316,17 @@ def layer_conv(
     `history` holds the frames that precede a batched input. They take the place of the last pixels
     of the zero padding before the first spatial axis. The caller has checked `norm`.
     """
-    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
+    settings = stride, padding, dilation, groups, padding_mode, False, None, 0, None, channels_last
     epilogue: Epilogue[Tensor] | None = Epilogue(bias, scale, residual, activation, norm, out_dtype)
     if history is None and scale is None and out_dtype is None:
         if norm is None and residual is None and activation is None:
             epilogue = None
         if task := _plain_task(input, weight, bias, settings, residual, activation):
             if epilogue is None:
-                return run_pass(task, current_options(), input, weight, bias)
+                return op.run_pass(task, current_options(), input, weight, bias)
             return run_fused(task, current_options(), (input, weight, None, epilogue))
     result: Tensor = call("conv", input, weight, bias, settings, None, epilogue, history)
     return result
-
-
-def layer_conv_transpose(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: Padding,
-    output_padding: PerAxis,
-    groups: int,
-    dilation: PerAxis,
-    *,
-    padding_mode: PaddingMode,
-    channels_last: bool,
-    norm: Norm[Tensor] | None,
-    activation: str | None,
-) -> Tensor:
-    """The drop-in for a batch, and what follows it. Unless `channels_last`, in torch's order."""
-    order = channels_last or None
-    settings = _settings(stride, padding, dilation, groups, padding_mode, order, output_padding)
-    name, given = f"conv_transpose{weight.dim() - 2}d", Epilogue(bias, None, None, activation, norm)
-    result: Tensor = call(name, input, weight, bias, settings, None, given)
-    return result
-
-
-def is_like_result(
-    other: Any,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    padding_mode: PaddingMode,
-    channels_last: bool,
-) -> bool:
-    """Whether `other` has the shape, strides, dtype and device of `layer_conv`'s result.
-
-    Then so has their sum, in either order and in place or not.
-    """
-    if other is None or not runs_directly(input, other):
-        return False
-    settings = _settings(stride, padding, dilation, groups, padding_mode, channels_last)
-    shape = read_cached(_CONV, input.shape, weight.shape, None, settings).shape
-    return bool(
-        other.shape == shape
-        and other.stride() == _cached_strides(shape, channels_last)
-        and not (channels_last and other.is_contiguous())  # torch's sum would say contiguous
-        and other.dtype is (autocast_dtype(input) if private.autocast_enabled() else input.dtype)
-        and other.device == input.device
-    )
-
-
-def _settings(
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    mode: Any,
-    last: bool | None,
-    output_padding: PerAxis = 0,
-) -> tuple[Any, ...]:
-    return stride, padding, dilation, groups, mode, False, None, output_padding, None, last
 
 
 def _plain_task(
@@ -479,5 +354,5 @@ def _plain_task(
         if tensor is not None and (tensor.dtype is not dtype or tensor.device != device):
             return None
     bias_shape = None if bias is None else bias.shape
-    request = read_cached(_CONV, input.shape, weight.shape, bias_shape, settings)
+    request = read_cached(FORMS["conv"], input.shape, weight.shape, bias_shape, settings)
     return request.task if residual is None or residual.shape == request.shape else None

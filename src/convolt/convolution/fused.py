@@ -14,23 +14,16 @@ from torch import Tensor
 
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode
-from convolt.convolution.op import (
-    SETTINGS_SCHEMA,
-    Convolution,
-    SchemaArguments,
-    call_operator,
-    checked_task,
-    convolve,
-    count_macs,
-    plan_fused,
-    read_settings,
-    settings_of,
-    task_of,
-)
+from convolt.convolution import op
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
 from convolt.core.arguments import check_alike, check_device
-from convolt.core.dispatch import any_records_derivatives, autocast, has_tangent
+from convolt.core.dispatch import (
+    any_records_derivatives,
+    autocast,
+    is_differentiated,
+    tensors_among,
+)
 from convolt.core.dtypes import FLOATS, LARGEST, MOST_INT8_TERMS, RESULT_DTYPES
 from convolt.core.epilogue import (
     ACTIVATIONS,
@@ -45,15 +38,13 @@ from convolt.core.plans import find, run
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
 OPERATOR = library.define(
     "fused_convolution(Tensor first, Tensor second, Tensor? bias, Tensor? scale, Tensor? residual,"
-    f" Tensor? history, str? activation, ScalarType? out_dtype, {SETTINGS_SCHEMA}) -> Tensor"
+    f" Tensor? history, str? activation, ScalarType? out_dtype, {op.SETTINGS_SCHEMA}) -> Tensor"
 )
 
 # The two that a pass reads, a stream's history, and the epilogue
 Tensors = tuple[Tensor, Tensor, Tensor | None, Epilogue[Tensor]]
 
 _SLOPE_SHOWS_IN_RESULT = (None, "relu", "relu6", "leaky_relu")
-
-
 _OPERAND_DTYPES = (*FLOATS, *LARGEST)
 
 
@@ -66,7 +57,7 @@ def run_fused(task: Task, options: str, tensors: Tensors, out: Tensor | None = N
     """On plain tensors that have been checked."""
     first, second, history, epilogue = tensors
     operands = first, second, out, history, *epilogue.terms
-    plan = find(plan_fused, fused_settings(task, epilogue), options, operands)
+    plan = find(op.plan_fused, fused_settings(task, epilogue), options, operands)
     result: Tensor = run(plan, operands)
     return result
 
@@ -75,9 +66,10 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
     """Run a task whose tensors have been checked. `direct`: none of them needs the dispatcher."""
     first, second, history, epilogue = tensors
     if not direct and epilogue.norm is None:
-        settings = settings_of(task, options, first, second)
-        return call_operator(OPERATOR, *schema_arguments(tensors), *settings)
-    if direct and not any_records_derivatives(_present(first, second, history, *epilogue.terms)):
+        settings = op.settings_of(task, options, first, second)
+        return op.call_operator(OPERATOR, *schema_arguments(tensors), *settings)
+    present = tensors_among((first, second, history, *epilogue.terms))
+    if direct and not any_records_derivatives(present):
         return run_fused(task, options, tensors)
     if in_forward_mode() or history is not None or not _result_gives_derivatives(first, epilogue):
         return _composed(task, options, tensors)
@@ -86,17 +78,13 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
         return run_fused(task, options, tensors)
 
     # The first node takes the fused result for the bare convolution; the second makes up for that.
-    result = Convolution.apply(first, second, epilogue.bias, task, options, compute)
+    result = op.Convolution.apply(first, second, epilogue.bias, task, options, compute)
     return _FusedDerivatives.apply(result, epilogue.residual, epilogue.activation)
-
-
-def _present(*tensors: Tensor | None) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _result_gives_derivatives(first: Tensor, epilogue: Epilogue[Tensor]) -> bool:
     """Whether backward needs no value from within the epilogue."""
-    dtypes = {tensor.dtype for tensor in _present(first, *epilogue.terms)}
+    dtypes = {tensor.dtype for tensor in tensors_among((first, *epilogue.terms))}
     return (
         epilogue.scale is None
         and epilogue.norm is None
@@ -141,7 +129,7 @@ def _composed(task: Task, options: str, tensors: Tensors) -> Tensor:
         input = torch.cat([history.to(dtype), input], 2)
     if epilogue.scale is None and epilogue.bias is not None:
         bias, epilogue = epilogue.bias.to(dtype), epilogue._replace(bias=None)
-    result = convolve(task, options, input, second.to(dtype), bias)
+    result = op.convolve(task, options, input, second.to(dtype), bias)
     return epilogue_by_torch(result, epilogue, result_dtype)
 
 
@@ -160,17 +148,19 @@ def schema_arguments(tensors: Tensors) -> tuple[Any, ...]:
     return first, second, *epilogue.terms, history, epilogue.activation, epilogue.out_dtype
 
 
-def read_schema(args: Sequence[Any]) -> tuple[Tensors, SchemaArguments]:
+def read_schema(args: Sequence[Any]) -> tuple[Tensors, op.SchemaArguments]:
     first, second, bias, scale, residual, history, activation, out_dtype, *settings = args
     epilogue = Epilogue(bias, scale, residual, activation, None, out_dtype)
-    return (first, second, history, epilogue), read_settings(settings)
+    return (first, second, history, epilogue), op.read_settings(settings)
 
 
 def _kernel(*args: Any) -> Any:
     tensors, settings = read_schema(args)
     first, second, bias = args[:3]
     check_alike("second", second, "first", first)
-    task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
+    task = op.checked_task(
+        first.shape, second.shape, None if bias is None else bias.shape, *settings
+    )
     check_fused(task, tensors)
     result = run_fused(task, settings.resolved_options(), tensors)
     return result.detach() if private.is_view(result) else result
@@ -184,7 +174,7 @@ def _fake(*args: Any) -> Tensor:
 
 def _decomposed(*args: Any) -> Tensor:
     tensors, settings = read_schema(args)
-    task = task_of(args[0].shape, args[1].shape, settings)
+    task = op.task_of(args[0].shape, args[1].shape, settings)
     return _composed(task, settings.resolved_options(), tensors)
 
 
@@ -194,10 +184,7 @@ def _autocast(*args: Any) -> tuple[Any, ...]:
 
 
 def _differentiate(compute: Callable[..., Tensor], *args: Any) -> Tensor:
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    if any_records_derivatives(tensors) or any(map(has_tangent, tensors)):
-        return _decomposed(*args)
-    return compute()
+    return _decomposed(*args) if is_differentiated(tensors_among(args)) else compute()
 
 
 def check_fused(task: Task, tensors: Tensors) -> None:
@@ -289,7 +276,5 @@ library.register(
     onnx=_decomposed,
     autocast=_autocast,
 )
-
 library.LIBRARY.impl(OPERATOR, _decomposed, "FuncTorchBatched")
-
-library.count_macs(OPERATOR, count_macs)
+library.count_macs(OPERATOR, op.count_macs)

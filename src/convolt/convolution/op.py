@@ -23,13 +23,16 @@ from convolt.core.torch_ops import bias_grad_of, sum_bias_grad
 from convolt.core.views import is_channels_last, lies_last
 from convolt.memory_order.api import in_order
 
-# Exported programs store these arguments: add others only at the end, with defaults.
+# Exported programs store the operator's name and arguments: add others at the end, with defaults.
 # They hold no word such as "same" and no rule for memory order, so that their meaning cannot drift.
 SETTINGS_SCHEMA = (
     "str computes, SymInt[] shape, SymInt[] stride, SymInt[] dilation, SymInt[] before,"
     " SymInt[] after, str padding_mode, SymInt groups, bool flip, bool channels_last, str? options"
 )
 
+OPERATOR = library.define(
+    f"convolution(Tensor first, Tensor second, Tensor? bias, {SETTINGS_SCHEMA}) -> Tensor"
+)
 
 # The dispatcher converts each integer of a list twice, and a Python kernel for autograd adds as
 # much again. This operator has neither, and no exported program holds it. Inductor's cache does,
@@ -37,12 +40,6 @@ SETTINGS_SCHEMA = (
 PACKED = library.define(
     "_packed_convolution(Tensor first, Tensor second, Tensor? bias, str settings, str options)"
     " -> Tensor"
-)
-
-
-# Exported programs store this name and schema: add arguments only at the end, with defaults.
-OPERATOR = library.define(
-    f"convolution(Tensor first, Tensor second, Tensor? bias, {SETTINGS_SCHEMA}) -> Tensor"
 )
 
 
@@ -190,7 +187,6 @@ def _packed_fake(first: Tensor, second: Tensor, bias: Tensor | None, *packed: st
 
 
 library.LIBRARY.impl(PACKED, _packed_kernel, "CompositeExplicitAutograd")
-
 torch.library.register_fake(PACKED, _packed_fake, lib=library.LIBRARY)
 
 

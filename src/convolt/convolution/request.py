@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from convolt.convolution.problem import Geometry, Pass, Task
 from convolt.core import arguments
-from convolt.core.arguments import Ints
 from convolt.core.geometry import Shape, Window, check_limits
 from convolt.core.layouts import Layout
 
@@ -82,11 +81,7 @@ def read_request(
             f"{grad_output.text()} does not match the convolution's output, {other}; "
             "pass the shapes and settings of the forward call."
         )
-    channels = geometry.shape(form.computes)[1]
-    if bias is not None and tuple(bias) != (channels,):
-        raise ValueError(
-            f"bias has shape {tuple(bias)}; pass one value per output channel, ({channels},)."
-        )
+    arguments.check_bias(bias, geometry.shape(form.computes)[1])
 
     if form.size is None:
         shape, layouts = other, (data_layout, weight_layout, other_layout)
@@ -102,7 +97,7 @@ def read_request(
 
 
 def _read_layout(form: Form, data: _Named, weight: _Named, layout: object) -> Layout:
-    rank, axes = len(weight.shape) - 2, len(data.shape)
+    rank = len(weight.shape) - 2
     if form.drop_in_rank is not None and rank != form.drop_in_rank:
         raise ValueError(
             f"{weight.text()} does not suit {form.name}, whose weights have "
@@ -112,19 +107,7 @@ def _read_layout(form: Form, data: _Named, weight: _Named, layout: object) -> La
         raise ValueError(
             f"{weight.text()} must have 3 to 5 axes: two for channels and 1 to 3 for the kernel."
         )
-    if layout is None:
-        if axes not in (rank + 1, rank + 2):
-            raise ValueError(
-                f"{data.text()} does not suit a {rank}-D {weight.text()}; pass {rank + 2} axes, "
-                f"or {rank + 1} without a batch, or name the axes with layout=."
-            )
-        return Layout.torch_axes(rank, batched=axes == rank + 2)
-    named = Layout.parse(layout, rank)
-    if len(named.letters) != axes:
-        raise ValueError(
-            f"layout={layout!r} does not suit {data.text()}; pass one letter for each axis."
-        )
-    return named
+    return Layout.read(layout, data.name, data.shape, rank)
 
 
 def _read_geometry(
@@ -133,13 +116,7 @@ def _read_geometry(
     given = layout.shape_to_torch(data.shape)
     filters = layout.of_weight().shape_to_torch(weight.shape)
     batch, channels, size, kernel = given[0], given[1], given[2:], filters[2:]
-    rank = len(kernel)
-    stride = arguments.integers("stride", settings.stride, rank, 1)
-    dilation = arguments.integers("dilation", settings.dilation, rank, 1)
     groups = arguments.integer("groups", settings.groups, settings.groups, 1)
-    mode = arguments.padding_modes(settings.padding_mode, rank)
-    if not isinstance(settings.flip, bool):
-        raise TypeError(f"flip={settings.flip!r} must be True or False.")
     if any(taps == 0 for taps in kernel):
         raise ValueError(f"{weight.text()} has an empty kernel; pass at least one tap per axis.")
     if filters[0] % groups != 0:
@@ -154,35 +131,25 @@ def _read_geometry(
             f"takes {expected}; check groups, and that the axes are {layout.letters}."
         )
 
-    span = tuple([dilation[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
+    padding, others = settings.padding, (settings.padding_mode, settings.flip)
+    window = arguments.read_window(
+        size, kernel, settings.stride, settings.dilation, 0 if transposed else padding, *others
+    )
     if transposed:
-        size, before, after = _transposed_extent(data, size, span, stride, dilation, settings)
-    else:
-        before, after = arguments.padding_widths(settings.padding, size, span, stride)
-    window = Window(kernel, stride, dilation, before, after, mode, settings.flip)
-    if transposed:
+        size, window = _transposed_extent(data, size, window, settings)
         return Geometry(window, groups, (batch, filters[1] * groups, *size), filters, given)
-
-    for axis in range(rank):
-        padded = size[axis] + before[axis] + after[axis]
-        if padded < span[axis]:
-            raise ValueError(
-                f"{data.text()} is too small for {weight.text()}: spatial axis {axis} has "
-                f"{padded} pixels with padding={settings.padding!r}, and the kernel spans "
-                f"{span[axis]}. Pad more, or use a smaller kernel or dilation."
-            )
-        if mode[axis] != "zeros" and size[axis] == 0:
-            raise ValueError(
-                f"padding_mode={settings.padding_mode!r} has nothing to repeat on spatial axis "
-                f"{axis} of {data.text()}; pass 'zeros'."
-            )
+    arguments.check_fits(data.name, size, window, padding)
     return Geometry(window, groups, given, filters, (batch, filters[0], *window.output_size(size)))
 
 
 def _transposed_extent(
-    data: _Named, size: Ints, span: Ints, stride: Ints, dilation: Ints, settings: Settings
-) -> tuple[Ints, Ints, Ints]:
-    """(size, before, after) of the convolution whose adjoint this is."""
+    data: _Named, size: Shape, bare: Window, settings: Settings
+) -> tuple[Shape, Window]:
+    """The input size and the window of the convolution whose adjoint this is.
+
+    `bare` is that window without its padding.
+    """
+    span, stride, dilation = bare.span, bare.stride, bare.dilation
     axes, padding = range(len(size)), settings.padding
     extra = arguments.integers("output_padding", settings.output_padding, len(size), 0)
     if arguments.depends_on_size(padding):
@@ -207,4 +174,4 @@ def _transposed_extent(
             f"padding={padding!r} leaves an output of size {grown} from {data.text()}; "
             "pad less, or pass a larger input."
         )
-    return grown, before, after
+    return grown, Window(bare.kernel, stride, dilation, before, after, bare.mode, bare.flip)

@@ -37,7 +37,7 @@ _FEWEST_PAIRED_MACS = 2**33  # beside which the launches that make a band hardly
 _FEWEST_PAIRED_RESULTS = 2**23  # which give each SM two of the larger tiles
 _FEWEST_BANDED_ELEMENTS = 2**24  # of a stem, which a plain GEMM can gather without any copy
 
-
+# On a CPU, against oneDNN.
 _FEWEST_MACS = 2**22  # below which the gain could never repay a compile
 _ONEDNN_LONG_ROW = 16  # taps, from which oneDNN has no channels-first forward kernel of its own
 _MOST_TAPS = 81  # beyond which transposes hardly count in oneDNN's forward pass
@@ -47,7 +47,6 @@ _FULL_ROW = 28  # pixels
 _MOST_PHASES = 64  # of a stride; each takes time to plan
 _MOST_THREADS_A_PLANE = 2  # that oneDNN could use, where we use one
 _PLANE_MACS = 2**10, 2**12  # that repay copying a plane: channels-first, and in other orders
-
 
 # Below these, launches outweigh the work, or some SMs get no tile.
 _FEWEST_DEPTHWISE_MACS = 2**26
@@ -257,7 +256,7 @@ def _beats_transposing(problem: ConvProblem) -> bool:
 
 
 def _has_avx512() -> bool:
-    """Asked of torch, since `kernels.cpu.compiler` needs Numba, which may not be installed."""
+    """Asked of torch, since `device.cpu.compiler` needs Numba, which may not be installed."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

@@ -1,10 +1,10 @@
-"""Handing small layers to torch whole, with their gradients.
+"""Where the drop-ins follow torch: small layers go to it whole, and results take its order.
 
-The rules would give each of their passes to cuDNN, and they take less time on the GPU than on the
-host. So all that counts is how few attributes are read before torch is called.
+The rules would give each pass of a small layer to cuDNN, and it takes less time on the GPU than on
+the host. So all that counts is how few attributes are read before torch is called.
 
-Models call `.view` on results, so the order is part of the answer. In torch it depends on the
-kernel that serves a call, and so on the device, the dtype and even the sizes.
+Models call `.view` on results, so their memory order is part of the answer. In torch it depends on
+the kernel that serves a call, and so on the device, the dtype and even the sizes.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,6 @@ from convolt.core.views import ALIGNMENT, lies_last
 
 _convolution = torch.convolution
 _grad_enabled = torch.is_grad_enabled
-
 
 # Torch leaves a single float32 sample to its own kernel, up to this batch * channels * D * H.
 _MOST_ROWS_WITHOUT_ONEDNN = 20480

@@ -32,7 +32,6 @@ from convolt.runtime.timing import Timer, launch_time
 _INTEGER_DEVIATION = 3.0  # small, so that the longest sums still fit float16
 _INT8_RESULT_DEVIATION = 16.0  # many levels, and little saturation
 
-
 _COMPILING_SHARE = 0.75  # of the budget
 _TIMING_MS = 10.0  # for each candidate
 _HOPELESS = 2.0  # times the best so far; such a candidate is timed once

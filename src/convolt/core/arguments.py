@@ -1,8 +1,4 @@
-"""Reading the arguments that sliding-window operators share.
-
-The settings themselves cannot be the key. A tensor hashes by identity and may change, a list has no
-hash, and 2.0 and True equal ints that are valid where they are not.
-"""
+"""Reading and checking the arguments that operators share: tensors, a window's settings, `out`."""
 
 import contextlib
 import functools
@@ -27,9 +23,10 @@ Ints = tuple[int, ...]
 _PADDING_FORMS = "an int, one int or one (before, after) pair per axis, 'valid', 'same' or 'causal'"
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FORMAT = 2  # later ones also encode which objects are shared, so equal settings could differ
-_REFUSED: Any = object()
+_UNFIT: Any = object()  # in place of a result, for settings that their encoding does not identify
 
 
 class Array(Protocol):
@@ -47,6 +44,39 @@ def check_tensor(name: str, value: object) -> None:
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(
             f"{name} is a sparse, nested, quantized or MKL-DNN tensor; pass a plain dense one."
+        )
+
+
+def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    """Kernels read every tensor of a call as one dtype on one device."""
+    if tensor.dtype != first.dtype:
+        raise TypeError(
+            f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; "
+            f"convert one of them, as in {name}.to({first.dtype})."
+        )
+    check_device(name, tensor, first_name, first)
+
+
+def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} but {first_name} is on {first.device}; "
+            f"move one of them, as in {name}.to('{first.device}')."
+        )
+
+
+def on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:
+    """`call(input, *settings)` for an input that is no tensor."""
+    result = run_on_others(call, ["input"], [input], *settings)
+    if result is None:
+        check_tensor("input", input)
+    return result
+
+
+def check_bias(shape: Shape | None, channels: int) -> None:
+    if shape is not None and tuple(shape) != (channels,):
+        raise ValueError(
+            f"bias has shape {tuple(shape)}; pass one value per output channel, ({channels},)."
         )
 
 
@@ -154,36 +184,71 @@ def layer_padding(padding: Padding, rank: int) -> str | Ints | tuple[Ints, ...]:
     return before if before == after else tuple(zip(before, after, strict=True))
 
 
+def read_window(
+    size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
+) -> Window:
+    """Each setting is checked, but not whether the window fits the image."""
+    rank = len(size)
+    kernel = integers("kernel_size", kernel_size, rank, 1)
+    steps = integers("stride", stride, rank, 1)
+    gaps = integers("dilation", dilation, rank, 1)
+    if not isinstance(flip, bool):
+        raise TypeError(f"flip={flip!r} must be True or False.")
+    span = tuple([gaps[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
+    before, after = padding_widths(padding, size, span, steps)
+    return Window(kernel, steps, gaps, before, after, padding_modes(mode, rank), flip)
+
+
+def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
+    for axis, span in enumerate(window.span):
+        if size[axis] + window.before[axis] + window.after[axis] < span:
+            raise ValueError(
+                f"{name} is too small: spatial axis {axis} has {size[axis]} pixels and "
+                f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
+                "kernel or dilation."
+            )
+        if window.mode[axis] != "zeros" and size[axis] == 0:
+            raise ValueError(
+                f"padding_mode={window.mode[axis]!r} has nothing to repeat on spatial axis {axis} "
+                f"of {name}; pass 'zeros'."
+            )
+
+
 def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
     """`read`, with a cache. Its last argument holds a caller's settings; the others are hashable.
 
-    The key is marshal's encoding, which tells types apart several times faster than a loop would.
+    The settings themselves cannot be the key. A tensor hashes by identity and may change, a list
+    has no hash, and 2.0 and True equal ints that are valid where they are not. The key is marshal's
+    encoding, which tells types apart several times faster than a loop would.
     """
 
     @functools.lru_cache(maxsize=CAPACITY)
     def by_encoding(known: tuple[Any, ...], encoded: bytes) -> Result:
-        settings = frozen(marshal.loads(encoded))
-        if (with_tuples := marshal.dumps(settings, _FORMAT)) != encoded:
-            return by_encoding(known, with_tuples)  # one result, since plans go by its identity
-        try:
-            return read(*known, settings)
-        except (TypeError, ValueError):  # also for NumPy's integers, which come back as bytes
-            return _REFUSED  # type: ignore[no-any-return]
+        settings = marshal.loads(encoded)
+        if not _is_built_in(settings):  # NumPy's numbers come back as bytes
+            return _UNFIT  # type: ignore[no-any-return]
+        result = read(*known, settings)  # with any lists, so that an error quotes what was passed
+        with_tuples = marshal.dumps(frozen(settings), _FORMAT)
+        # All spellings share one result, since plans go by its identity.
+        return result if with_tuples == encoded else by_encoding(known, with_tuples)
 
     def cached(*args: Any) -> Result:
         try:
-            result = by_encoding(args[:-1], marshal.dumps(args[-1], _FORMAT))
-            if result is not _REFUSED:
-                return result
-        except ValueError:  # not a built-in type
-            pass
-        with contextlib.suppress(ValueError):
-            result = by_encoding(args[:-1], marshal.dumps(frozen(args[-1]), _FORMAT))
-            if result is not _REFUSED:
-                return result
-        return read(*args)  # so that the error quotes what the caller passed
+            encoded = marshal.dumps(args[-1], _FORMAT)
+        except ValueError:  # not a built-in type; to check first would cost what the cache saves
+            encoded = b""
+        if encoded and (result := by_encoding(args[:-1], encoded)) is not _UNFIT:
+            return result
+        settings = frozen(args[-1])
+        return cached(*args[:-1], settings) if _is_built_in(settings) else read(*args)
 
     return cached
+
+
+def _is_built_in(value: object) -> bool:
+    if type(value) is tuple or type(value) is list:
+        return all(map(_is_built_in, value))
+    return value is None or type(value) in (int, bool, str)
 
 
 def frozen(value: Any) -> Any:
@@ -198,32 +263,6 @@ def frozen(value: Any) -> Any:
     return value
 
 
-def check_alike(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
-    """Kernels read every tensor of a call as one dtype on one device."""
-    if tensor.dtype != first.dtype:
-        raise TypeError(
-            f"{name} is {tensor.dtype} but {first_name} is {first.dtype}; "
-            f"convert one of them, as in {name}.to({first.dtype})."
-        )
-    check_device(name, tensor, first_name, first)
-
-
-def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
-    if tensor.device != first.device:
-        raise ValueError(
-            f"{name} is on {tensor.device} but {first_name} is on {first.device}; "
-            f"move one of them, as in {name}.to('{first.device}')."
-        )
-
-
-def on_other(call: Callable[..., Any], input: Any, *settings: Any) -> Any:
-    """`call(input, *settings)` for an input that is no tensor."""
-    result = run_on_others(call, ["input"], [input], *settings)
-    if result is None:
-        check_tensor("input", input)
-    return result
-
-
 def check_out(out: Tensor, shape: Shape, *operands: Tensor | None) -> None:
     check_tensor("out", out)
     if tuple(out.shape) != shape:
@@ -232,6 +271,14 @@ def check_out(out: Tensor, shape: Shape, *operands: Tensor | None) -> None:
         raise ValueError(
             "out= cannot record gradients, but an argument requires them; "
             "leave out= away, or call under torch.no_grad()."
+        )
+
+
+def check_result_dtype(out: Tensor, dtype: torch.dtype) -> None:
+    """For a function that takes `out_dtype`."""
+    if out.dtype != dtype:
+        raise TypeError(
+            f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
         )
 
 
@@ -270,31 +317,14 @@ def _address_range(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def read_window(
-    size: Shape, kernel_size: Any, stride: Any, dilation: Any, padding: Any, mode: Any, flip: Any
-) -> Window:
-    """Each setting is checked, but not whether the window fits the image."""
-    rank = len(size)
-    kernel = integers("kernel_size", kernel_size, rank, 1)
-    steps = integers("stride", stride, rank, 1)
-    gaps = integers("dilation", dilation, rank, 1)
-    if not isinstance(flip, bool):
-        raise TypeError(f"flip={flip!r} must be True or False.")
-    span = tuple([gaps[axis] * (kernel[axis] - 1) + 1 for axis in range(rank)])
-    before, after = padding_widths(padding, size, span, steps)
-    return Window(kernel, steps, gaps, before, after, padding_modes(mode, rank), flip)
-
-
-def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
-    for axis, span in enumerate(window.span):
-        if size[axis] + window.before[axis] + window.after[axis] < span:
-            raise ValueError(
-                f"{name} is too small: spatial axis {axis} has {size[axis]} pixels and "
-                f"padding={padding!r}, but the window spans {span}. Pad more, or use a smaller "
-                "kernel_size or dilation."
-            )
-        if window.mode[axis] != "zeros" and size[axis] == 0:
-            raise ValueError(
-                f"padding_mode={window.mode[axis]!r} has nothing to repeat on spatial axis {axis} "
-                f"of {name}; pass 'zeros'."
-            )
+def drop_in(general: Function, rank: int, of_rank: Callable[[int], Any]) -> Function:
+    """`of_rank(rank)` as a public function, such as `conv2d`, which takes what `general` takes."""
+    function, name = of_rank(rank), f"{general.__name__}{rank}d"
+    # Tracebacks and profiles show the code's name, and Dynamo counts recompiles by code object.
+    function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = (
+        f"`torch.nn.functional.{name}`, plus the padding forms and keywords of "
+        f"`{general.__name__}`."
+    )
+    return function  # type: ignore[no-any-return]

@@ -16,7 +16,6 @@ from convolt.core.failures import KernelError, attempting
 MEASURED_CAPABILITIES = (90,)
 CPU_LINE_BYTES = 64  # of its caches
 
-
 _OLDEST_CAPABILITY = 80  # Triton's own limit
 
 

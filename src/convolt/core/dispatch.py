@@ -1,13 +1,13 @@
 """Whether a call may skip torch's dispatcher, which costs more host time than a launch.
 
-Such a call is made with torch's function, so the subclass does whatever it does there. One that
-only carries metadata passes the call down as it came, and there our kernels take it over.
+A call on a tensor subclass is made with torch's function, so the subclass does whatever it does
+there. One that only carries metadata passes the call down as it came, and our kernels take it over.
 """
 
 import contextlib
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -38,7 +38,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_SUBCLASSES = (*PLAIN_TYPES, type(None), FakeTensor, FunctionalTensor)  # torch traces with these
 
 _grad_enabled = torch.is_grad_enabled
-
 
 # By rank. `torch.nn.functional` holds these same objects.
 CONVOLUTIONS: tuple[Callable[..., Tensor], ...] = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -160,6 +159,15 @@ def has_tangent(tensor: Tensor) -> bool:
     return unpack_dual(tensor, 0)[1] is not None
 
 
+def is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    """`any_records_derivatives` for an operator's kernels, which compiled graphs call too."""
+    return any_records_derivatives(tensors) or any(map(has_tangent, tensors))
+
+
+def tensors_among(values: Iterable[object]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
@@ -186,6 +194,10 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     ):
         return torch.get_autocast_dtype(device_type)
     return dtype
+
+
+def autocast(tensor: Any) -> Any:
+    return None if tensor is None else tensor.to(autocast_dtype(tensor))
 
 
 def _hides_memory(value: object) -> bool:
@@ -232,7 +244,3 @@ class _Beneath(TorchFunctionMode):
 
 def _plain(value: Any) -> Any:
     return value.as_subclass(Tensor) if is_subclass(value) else value
-
-
-def autocast(tensor: Any) -> Any:
-    return None if tensor is None else tensor.to(autocast_dtype(tensor))

@@ -15,7 +15,6 @@ MOST_INT8_TERMS = (2**31 - 1) // 2**14
 
 INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
 
-
 # By size in bytes: the dtype in which elements move when their values do not matter.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

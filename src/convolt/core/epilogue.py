@@ -19,7 +19,6 @@ ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish")
 TERMS = ("bias", "scale", "residual", "mean", "variance", "norm_weight", "norm_bias")
 LEAKY_SLOPE = 0.01  # torch's default
 
-
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu6": F.relu6,

@@ -1,7 +1,7 @@
-"""NumPy, CuPy and JAX arrays as tensors and back, through DLPack.
+"""Operands that are no tensors: NumPy, CuPy and JAX arrays, and the proxies of `torch.fx`.
 
-CuPy and JAX are never imported: an array leads to its library. DLPack orders the streams, so that
-whoever takes an array waits on the GPU for whoever wrote it.
+Arrays pass through DLPack, which orders the streams: whoever takes one waits on the GPU for whoever
+wrote it. CuPy and JAX are never imported, since an array leads to its library.
 """
 
 import itertools
@@ -38,11 +38,6 @@ def check_unmasked(name: str, value: object) -> None:
         )
 
 
-def holds_foreign(*values: object) -> bool:
-    """Whether any value is a foreign array, or a list that holds one."""
-    return any(is_foreign(item) for value in values for item in _items(value))
-
-
 def to_tensors(name: str, value: Any) -> Any:
     """An array as a tensor that shares its memory if it can, or a list of them; others as given."""
     if isinstance(value, (list, tuple)):
@@ -62,18 +57,26 @@ def to_tensors(name: str, value: Any) -> Any:
         ) from None
 
 
-def call_with_tensors(
-    function: Callable[..., Any], names: Sequence[str], operands: Sequence[Any], out: Any = None
+def run_on_others(
+    function: Callable[..., Any], names: Sequence[str], operands: Sequence[Any], *settings: Any
 ) -> Any:
-    """Call `function(*operands, out)` on tensors. Returns `out`, or the first operand's kind."""
+    """`function(*operands, *settings)` if an operand holds a proxy or an array, and otherwise None.
+
+    `torch.fx` records that call as one node. Arrays go in as tensors, and what comes back is the
+    operand named "out", or else of the first operand's kind.
+    """
+    items = [item for operand in operands for item in _items(operand)]
+    if proxies := [item for item in items if isinstance(item, Proxy)]:
+        return handle_torch_function(function, proxies, *operands, *settings)
+    if not any(is_foreign(item) for item in items):
+        return None
+    out = operands[names.index("out")] if "out" in names else None
     for array in filter(is_foreign, _items(out)):
         if not _is_writable(array):
             raise ValueError(
                 f"out is a read-only {type(array).__name__}; pass a writable array, or no out=."
             )
-    tensors = [to_tensors(*named) for named in zip(names, operands, strict=True)]
-    target = to_tensors("out", out)
-    result = function(*tensors, target)
+    result = function(*map(to_tensors, names, operands), *settings)
 
     results = _items(result)
     if out is not None:
@@ -85,7 +88,7 @@ def call_with_tensors(
         arrays = list(map(_from_tensor, results, itertools.cycle(_items(operands[0]))))
         result = arrays[0] if isinstance(result, Tensor) else type(result)(arrays)
     if results and results[0].is_cuda:
-        _hand_back([item for value in (*operands, out) for item in _items(value)], results[0])
+        _hand_back(items, results[0])
     return result
 
 
@@ -138,17 +141,3 @@ def _hand_back(arrays: Sequence[Any], result: Tensor) -> None:
             _library(array).from_dlpack(result.new_empty(1, dtype=torch.uint8))
         else:  # JAX waits only where it reads the result, so the host must
             torch.cuda.current_stream(result.device).synchronize()
-
-
-def run_on_others(
-    function: Callable[..., Any], names: Sequence[str], operands: Sequence[Any], *settings: Any
-) -> Any:
-    """`function(*operands, *settings)` if some operand is such a thing, and otherwise None.
-
-    `function` calls this itself, unless its operands are plain tensors.
-    """
-    if any(isinstance(operand, Proxy) for operand in operands):
-        return handle_torch_function(function, operands, *operands, *settings)  # one node
-    if not holds_foreign(*operands):
-        return None
-    return call_with_tensors(lambda *tensors: function(*tensors[:-1], *settings), names, operands)

@@ -7,9 +7,7 @@ import torch
 
 PADDING_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 
-
 Shape = tuple[int, ...]
-
 
 _LONGEST_STEP = 2**31 - 1  # torch's kernels and ours keep a window's geometry in 32 bits
 _MOST_ELEMENTS = 2**40

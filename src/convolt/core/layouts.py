@@ -25,7 +25,7 @@ class Layout:
 
     @classmethod
     def parse(cls, layout: object, rank: int | None = None) -> "Layout":
-        """`rank` is the number of spatial axes that a weight asks for."""
+        """`rank` is the number of spatial axes that a weight or a drop-in asks for."""
         if not isinstance(layout, str):
             raise TypeError(f"layout={layout!r} is not a string; pass one such as 'NHWC', or None.")
         for letter in layout:
@@ -34,17 +34,48 @@ class Layout:
                     f"layout={layout!r} has an unknown or repeated {letter!r}; "
                     "name each axis once, from N, F, C, D, H and W."
                 )
-        spatial = len([letter for letter in layout if letter in _SPATIAL])
-        if rank is not None and spatial != rank:
+        named = cls.of(layout)
+        if named.rank == 0 or rank not in (None, named.rank):
             raise ValueError(
-                f"layout={layout!r} names {spatial} spatial axes but the weight has {rank}; "
-                f"pass one such as 'N{_SPATIAL[-rank:]}C'."
+                f"layout={layout!r} names {named.rank} spatial axes; name {rank or '1 to 3'} of "
+                f"D, H and W, as in 'N{_SPATIAL[-(rank or 2) :]}C'."
             )
-        return cls.of(layout)
+        return named
+
+    @classmethod
+    def read(cls, layout: object, name: str, shape: Shape, rank: int | None = None) -> "Layout":
+        """That of the argument `name`. None means torch's axes; given a `rank`, N is optional."""
+        axes = len(shape)
+        if layout is not None:
+            named = cls.parse(layout, rank)
+            if len(named.letters) != axes:
+                raise ValueError(
+                    f"layout={layout!r} does not suit {name} of shape {shape}; "
+                    "pass one letter for each axis."
+                )
+            return named
+        if rank is None:
+            if not 3 <= axes <= 5:
+                raise ValueError(
+                    f"{name} of shape {shape} must have a batch, channels and 1 to 3 spatial axes; "
+                    "or name its axes with layout=."
+                )
+            rank = axes - 2
+        elif axes not in (rank + 1, rank + 2):
+            raise ValueError(
+                f"{name} of shape {shape} does not suit a {rank}-D window; pass {rank + 2} axes, "
+                f"or {rank + 1} without a batch, or name the axes with layout=."
+            )
+        return cls.torch_axes(rank, batched=axes == rank + 2)
 
     @classmethod
     def torch_axes(cls, rank: int, batched: bool = True) -> "Layout":
         return cls.of(("NC" if batched else "C") + _SPATIAL[-rank:])
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len([letter for letter in self.letters if letter in _SPATIAL])
 
     @property
     def is_torch(self) -> bool:
@@ -63,7 +94,7 @@ class Layout:
         return Layout.of(self.letters[:first_spatial] + "C" + self.letters[first_spatial:])
 
     def of_weight(self) -> "Layout":
-        spatial = _SPATIAL[-len([letter for letter in self.letters if letter in _SPATIAL]) :]
+        spatial = _SPATIAL[-self.rank :]
         return Layout.of("N" + spatial + "C" if self.has_channels_last else "NC" + spatial)
 
     def batch_shape(self, shape: Shape) -> Shape:
@@ -99,3 +130,10 @@ class Layout:
         if self.order == tuple(range(len(self.order))):
             return tensor
         return tensor.permute([self.order.index(axis) for axis in range(len(self.order))])
+
+    def result(self, tensor: Tensor, shape: Shape, channels_last: bool) -> Tensor:
+        """`from_torch` for a fresh result: contiguous, unless only its memory is channels-last."""
+        tensor = self.from_torch(tensor, shape)
+        if channels_last and not self.has_channels_last:
+            return tensor
+        return tensor.contiguous()  # copies only for layouts such as "NCFHW"

@@ -17,12 +17,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.compat.after_import import after_import
 from convolt.compat.private import traced_only_inline
-from convolt.core.dispatch import (
-    all_run_directly,
-    any_records_derivatives,
-    has_tangent,
-    is_exporting_to_onnx,
-)
+from convolt.core.dispatch import all_run_directly, is_differentiated, is_exporting_to_onnx
 from convolt.core.views import dense_strides
 
 LIBRARY: Any = torch.library.Library("convolt", "DEF")  # type: ignore[no-untyped-call]
@@ -77,9 +72,7 @@ def register(
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if type(args[0]) is list:
             tensors += args[0]
-        if all_run_directly(tensors) and not (
-            any_records_derivatives(tensors) or any(map(has_tangent, tensors))
-        ):
+        if all_run_directly(tensors) and not is_differentiated(tensors):
             return kernel(*args)  # as in a compiled program, which has its own backward
         if onnx is not None and is_exporting_to_onnx():
             return onnx(*args)
@@ -144,10 +137,14 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, channels_last))
 
 
+def mapped_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
+    """For a `vmap` rule: with the mapped axis in front, even if the tensor has none."""
+    return tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
 def stacked(tensor: Tensor, dim: int | None, count: int, axis: int = 0) -> Tensor:
     """For a `vmap` rule: with the mapped axis as the outer part of another."""
-    stack = tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-    return stack.movedim(0, axis).flatten(axis, axis + 1)
+    return mapped_first(tensor, dim, count).movedim(0, axis).flatten(axis, axis + 1)
 
 
 def count_macs(operator: Any, macs: Callable[..., int]) -> None:

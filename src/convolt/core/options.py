@@ -9,7 +9,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class _Thread(threading.local):
 
 
 _NAMES = tuple(field.name for field in fields(Options))
+_DEFAULTS = "".join(f"{field.name}={field.default!r};" for field in fields(Options))
 # An operator that obeys `algorithm=` adds a function that lists its algorithms, and so loads them.
 FORCIBLE: list[Callable[[], Iterable[str]]] = []
 _thread = _Thread()
@@ -70,6 +71,17 @@ def options(**changes: Unpack[Changes]) -> Iterator[None]:
     _thread.text = outer + _encode(changes)
     try:
         yield
+    finally:
+        _thread.text = outer
+
+
+def run_under(text: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call it under the options that an earlier `current_options` gave, and under no others."""
+    if text == current_options():
+        return function(*args, **kwargs)
+    outer, _thread.text = _thread.text, _DEFAULTS + text
+    try:
+        return function(*args, **kwargs)
     finally:
         _thread.text = outer
 

@@ -103,7 +103,7 @@ def find(planner: Planner, settings: Hashable, options: str, tensors: Sequence[A
     because a write to `weight.data` leaves no trace.
     """
     first = tensors[0]
-    return _cached(
+    key = [
         planner,
         settings,
         options,
@@ -115,11 +115,10 @@ def find(planner: Planner, settings: Hashable, options: str, tensors: Sequence[A
         private.deterministic(),
         private.cudnn_deterministic(),
         "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
-        *[
-            None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % ALIGNMENT == 0)
-            for t in tensors
-        ],
-    )
+    ]
+    for t in tensors:  # before Python 3.12, a comprehension would cost a call
+        key.append(t if t is None else (t.shape, t.stride(), t.dtype, not t.data_ptr() % ALIGNMENT))
+    return _cached(*key)
 
 
 @functools.lru_cache(maxsize=CAPACITY)

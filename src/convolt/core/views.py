@@ -14,7 +14,6 @@ from convolt.core.geometry import Shape
 ALIGNMENT = 16
 LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
 
-
 INT32_LIMIT = 2**31
 LONGEST_AXIS = 2**30  # padding included, that 32-bit coordinates are sure to cover
 
@@ -188,10 +187,11 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
         return False
     extent = 0
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        is_empty = type(shape[axis]) is int and shape[axis] == 0  # a mask's count cannot be asked
-        if strides[axis] < extent or is_empty or (axis == 0 and extent == strides[1]):
+        length, stride = shape[axis], strides[axis]
+        is_empty = type(length) is int and length == 0  # a mask's count cannot be asked
+        if stride < extent or is_empty or (axis == 0 and extent == strides[1]):
             return False
-        extent = strides[axis] * shape[axis]
+        extent = stride * length
     return True
 
 

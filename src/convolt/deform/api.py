@@ -7,16 +7,8 @@ import math
 from typing import Any, NamedTuple
 
 from convolt.compat import private
-from convolt.core.arguments import (
-    Array,
-    ArrayT,
-    Padding,
-    PerAxis,
-    cached_by_settings,
-    check_fits,
-    check_tensor,
-    read_window,
-)
+from convolt.core import arguments
+from convolt.core.arguments import Array, ArrayT, Padding, PerAxis
 from convolt.core.dispatch import runs_directly
 from convolt.core.foreign import run_on_others
 from convolt.core.geometry import Shape, Window, check_limits
@@ -91,12 +83,9 @@ def call_deform(
     request, tensors, channels_last = _stage(given, settings, direct)
     channels_last = channels_last if order is None else order
     result = op.deform(request.window, tensors, channels_last, direct)
-    if not request.layout.is_torch:
-        layout = request.layout.with_channels()
-        result = layout.from_torch(result, request.shape)
-        if layout.has_channels_last or not channels_last:
-            result = result.contiguous()  # copies only for layouts such as "NCFHW"
-    return result
+    if request.layout.is_torch:
+        return result
+    return request.layout.with_channels().result(result, request.shape, channels_last)
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
@@ -116,7 +105,7 @@ def _stage(
     """
     for name, tensor in zip(_TENSORS, given, strict=True):
         if name not in ("bias", "mask") if tensor is None else not direct:
-            check_tensor(name, tensor)
+            arguments.check_tensor(name, tensor)
     shapes = [None if tensor is None else tensor.shape for tensor in given]
     read: Any = _read_cached if direct else read_request  # symbolic sizes cannot be hashed
     request: DeformRequest = read(*shapes, settings)
@@ -144,7 +133,12 @@ def read_request(
     """Check shapes and settings. No tensor is needed, so eager calls cache the outcome."""
     stride, padding, dilation, layout = settings
     input, offset, weight = tuple(input), tuple(offset), tuple(weight)
-    axes = _read_layout(input, weight, layout)
+    if len(weight) not in (4, 5):
+        raise ValueError(
+            f"weight of shape {weight} must have 4 or 5 axes: two for channels and 2 or 3 for the "
+            "kernel."
+        )
+    axes = Layout.read(layout, "input", input, len(weight) - 2)
     image = axes.shape_to_torch(input)
     batch, channels, size = image[0], image[1], image[2:]
     out_channels, group_channels, *kernel = axes.of_weight().shape_to_torch(weight)
@@ -159,12 +153,9 @@ def read_request(
             f"weight of shape {weight}; pass a weight for (out, in / groups) channels, where "
             f"groups divides both, and check that the axes are {axes.letters}."
         )
-    if bias is not None and tuple(bias) != (out_channels,):
-        raise ValueError(
-            f"bias has shape {tuple(bias)}; pass one value per output channel, ({out_channels},)."
-        )
-    window = read_window(size, tuple(kernel), stride, dilation, padding, "zeros", False)
-    check_fits("input", size, window, padding)
+    arguments.check_bias(bias, out_channels)
+    window = arguments.read_window(size, tuple(kernel), stride, dilation, padding, "zeros", False)
+    arguments.check_fits("input", size, window, padding)
     check_limits(window, image)
     output_size, output_axes = window.output_size(size), axes.with_channels()
 
@@ -193,27 +184,4 @@ def read_request(
     return DeformRequest(window, with_channels(out_channels), axes)
 
 
-def _read_layout(input: Shape, weight: Shape, layout: object) -> Layout:
-    rank = len(weight) - 2
-    if rank not in (2, 3):
-        raise ValueError(
-            f"weight of shape {weight} must have 4 or 5 axes: two for channels and 2 or 3 for the "
-            "kernel."
-        )
-    if layout is None:
-        if len(input) not in (rank + 1, rank + 2):
-            raise ValueError(
-                f"input of shape {input} does not suit a {rank}-D weight of shape {weight}; pass "
-                f"{rank + 2} axes, or {rank + 1} without a batch, or name the axes with layout=."
-            )
-        return Layout.torch_axes(rank, batched=len(input) == rank + 2)
-    named = Layout.parse(layout, rank)
-    if len(named.letters) != len(input):
-        raise ValueError(
-            f"layout={layout!r} does not suit input of shape {input}; "
-            "pass one letter for each axis."
-        )
-    return named
-
-
-_read_cached = cached_by_settings(read_request)
+_read_cached = arguments.cached_by_settings(read_request)

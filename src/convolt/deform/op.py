@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from convolt.compat.private import in_forward_mode
-from convolt.core import library
+from convolt.core import dispatch, library
 from convolt.core.arguments import check_alike, check_device
-from convolt.core.dispatch import all_run_directly, any_records_derivatives, autocast, has_tangent
+from convolt.core.dispatch import any_records_derivatives, autocast, tensors_among
 from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Shape, Window
-from convolt.core.options import current_options
+from convolt.core.options import current_options, run_under
 from convolt.core.plans import execute
 from convolt.core.torch_ops import bias_grad_of
 from convolt.core.views import lies_last
@@ -44,7 +44,7 @@ def deform(window: Window, tensors: Tensors, channels_last: bool, direct: bool) 
     if not direct:
         result: Tensor = FORWARD(*tensors, *_schema_settings(window), channels_last)
         return result
-    if any_records_derivatives(_present(tensors)):
+    if any_records_derivatives(tensors_among(tensors)):
         return _record(_forward, window, tensors, channels_last)
     return _forward(window, tensors, channels_last)
 
@@ -72,10 +72,6 @@ def check_kinds(tensors: Tensors, last_name: str) -> None:
         check_alike(last_name, last, "input", input)
 
 
-def _present(tensors: Tensors) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
-
-
 def _forward(window: Window, tensors: Tensors, channels_last: bool) -> Tensor:
     settings = window, channels_last
     output: Tensor = execute(plan_forward, settings, current_options(), *tensors, None)
@@ -91,7 +87,7 @@ def _backward(window: Window, tensors: Tensors, wanted: Sequence[bool]) -> Gradi
 def _record(
     compute: Callable[..., Tensor], window: Window, tensors: Tensors, channels_last: bool
 ) -> Tensor:
-    if not (in_forward_mode() or any(map(has_tangent, _present(tensors)))):
+    if not (in_forward_mode() or any(map(dispatch.has_tangent, tensors_among(tensors)))):
         return _Deformation.apply(window, channels_last, compute, *tensors)
     result = torch_ops.forward(window, tensors, differentiable=True)
     if channels_last:  # by operators that every transform knows
@@ -105,7 +101,7 @@ class _Deformation(library.Derivatives):
         ctx: Any, window: Window, channels_last: bool, compute: Callable[..., Tensor], *tensors: Any
     ) -> Tensor:
         ctx.save_for_backward(*tensors[:4])  # no gradient reads the bias
-        ctx.window = window
+        ctx.window, ctx.options = window, current_options()
         return compute(window, tensors, channels_last)
 
     @staticmethod
@@ -113,15 +109,15 @@ class _Deformation(library.Derivatives):
         *wanted, wants_bias = ctx.needs_input_grad[3:]
         grads: Gradients = [None] * 4
         if any(wanted):
-            input, offset, weight, mask = ctx.saved_tensors
-            grads = _gradients(ctx.window, (input, offset, weight, mask, grad), wanted)
+            tensors = (*ctx.saved_tensors, grad)
+            grads = run_under(ctx.options, _gradients, ctx.window, tensors, wanted)
         return None, None, None, *grads, bias_grad_of(grad) if wants_bias else None
 
 
 def _gradients(window: Window, tensors: Tensors, wanted: Sequence[bool]) -> Gradients:
     """Through the dispatcher only if something has to see the call."""
-    present = _present(tensors)
-    if all_run_directly(present) and not any_records_derivatives(present):
+    present = tensors_among(tensors)
+    if dispatch.all_run_directly(present) and not any_records_derivatives(present):
         return _backward(window, tensors, wanted)
     found = BACKWARD(*tensors, *_schema_settings(window), wanted)
     return [grad if is_wanted else None for grad, is_wanted in zip(found, wanted, strict=True)]
@@ -268,8 +264,7 @@ def _backward_fake(*args: Any) -> Any:
 
 
 def _differentiate_backward(compute: Callable[..., Any], *args: Any) -> Any:
-    present = _present(args[:5])
-    if any_records_derivatives(present) or any(map(has_tangent, present)):
+    if dispatch.is_differentiated(tensors_among(args)):
         return _schema_results(torch_ops.backward(*_read(args), differentiable=True), args[4])
     return compute()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from convolt.core import arguments as outputs
+from convolt.core import arguments
 from convolt.core.geometry import Shape
 from convolt.core.layouts import Layout
 from convolt.core.views import is_channels_last
@@ -86,13 +86,10 @@ class Sharding:
 
     def check_out(self, out: DTensor, shape: Shape, dtype: torch.dtype, *operands: Tensor) -> None:
         self.check("out", out)
-        outputs.check_out(out, shape, *operands)
-        if out.dtype != dtype:
-            raise TypeError(
-                f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
-            )
+        arguments.check_out(out, shape, *operands)
+        arguments.check_result_dtype(out, dtype)
 
-    def check_shards(self, **arguments: object) -> None:
+    def check_shards(self, **given: object) -> None:
         """That the ranks agree on the arguments that are sharded over them. This communicates.
 
         `DTensor.from_local` takes shapes on trust. Ranks that disagree would wait for each other
@@ -100,7 +97,7 @@ class Sharding:
         other check of a shape, and all ranks raise the same error, or none does.
         """
         tensors = {}
-        for name, value in arguments.items():
+        for name, value in given.items():
             if isinstance(value, DTensor) and value.device_mesh == self.mesh:
                 split = _split(value)
                 if split is not None and split[0] == self.mesh_dim:

@@ -45,7 +45,7 @@ def separable_filter(
         out: Where to write the result. It may have any strides, and may overlap the input.
     """
     call = FilterCall("separable_filter", (windows, scale), layout, padding_mode, out_dtype)
-    return call_filter(call, input, out)
+    return call_filter(input, out, call)
 
 
 def gaussian_blur(
@@ -69,7 +69,7 @@ def gaussian_blur(
             is. A tensor may require gradients; one on a GPU needs `kernel_size`.
     """
     call = FilterCall("gaussian_blur", (kernel_size, sigma), layout, padding_mode, out_dtype)
-    return call_filter(call, input, out)
+    return call_filter(input, out, call)
 
 
 def laplacian(
@@ -98,4 +98,4 @@ def laplacian(
     """
     parameters = (window_size, smoothing_size, normalized, scale)
     call = FilterCall("laplacian", parameters, layout, padding_mode, out_dtype)
-    return call_filter(call, input, out)
+    return call_filter(input, out, call)

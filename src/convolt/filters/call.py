@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Proxy
-from torch.overrides import handle_torch_function
 
 from convolt.compat.private import in_forward_mode
 from convolt.core import arguments
@@ -18,7 +16,7 @@ from convolt.core.algorithm import Problem, Program
 from convolt.core.arguments import check_out, check_writable
 from convolt.core.devices import describe
 from convolt.core.dispatch import all_run_directly, any_records_derivatives, runs_directly
-from convolt.core.foreign import call_with_tensors, holds_foreign
+from convolt.core.foreign import run_on_others
 from convolt.core.layouts import Layout
 from convolt.core.options import Options, current_options
 from convolt.core.plans import NO_ALGORITHM, Plan
@@ -60,19 +58,17 @@ class FilterCall(NamedTuple):
     out_dtype: Any
 
 
-def call_filter(call: FilterCall, input: Any, out: Any) -> Any:
+def call_filter(input: Any, out: Any, call: FilterCall) -> Any:
     samples, outs, is_list = _listed(input, out)
     if not samples:
         return [] if out is None else out
     direct = _are_plain(samples, outs)
-    if not direct and holds_foreign(input, out):
-        return call_with_tensors(functools.partial(call_filter, call), ["input"], [input], out)
-    if not direct and (proxies := [item for item in samples if isinstance(item, Proxy)]):
-        # `torch.fx.symbolic_trace` records the call as one node.
-        return handle_torch_function(call_filter, proxies, call, input, out)
+    result = None if direct else run_on_others(call_filter, ("input", "out"), (input, out), call)
+    if result is not None:
+        return result
 
     task, terms = stage_filter(call, samples, is_list, outs, direct)
-    direct = direct and runs_directly(terms.taps)
+    direct = direct and runs_directly(terms.taps, intercepted=False)
     options = current_options()
     if outs is not None and direct and not in_forward_mode():
         execute(task, terms, options, samples, outs)
@@ -159,7 +155,6 @@ def _check_samples(samples: Tensors, is_list: bool, direct: bool) -> None:
 def _check_outs(
     outs: Tensors, samples: Tensors, dtype: torch.dtype, terms: Terms, direct: bool
 ) -> None:
-    device = samples[0].device
     suspects = list(zip(outs, samples, strict=True))
     if (
         direct
@@ -171,12 +166,8 @@ def _check_outs(
         suspects = suspects[:1]  # it stands for all
     for out, sample in suspects:
         check_out(out, tuple(sample.shape), sample, terms.taps)
-        if out.dtype != dtype:
-            raise TypeError(
-                f"out is {out.dtype} but the result is {dtype}; pass out_dtype={out.dtype} too."
-            )
-        if out.device != device:
-            raise ValueError(f"out is on {out.device}; pass one on the input's device, {device}.")
+        arguments.check_result_dtype(out, dtype)
+        arguments.check_device("out", out, "input", sample)
     for out in outs if direct else ():
         check_writable(out)
 
@@ -224,8 +215,6 @@ def _read_layout(layout: Any, axes: int, is_list: bool) -> str:
             f"layout={layout!r} does not suit {'a sample' if is_list else 'input'} with {axes} "
             "axes; pass one letter for each axis."
         )
-    if all(letter in _UNFILTERED for letter in letters):
-        raise ValueError(f"layout={layout!r} has no axis to filter; name some with D, H or W.")
     if is_list and "N" in letters:
         raise ValueError(
             f"layout={layout!r} has N, but a list's layout names the axes of one sample; "

@@ -72,8 +72,8 @@ def filter_by_operator(task: FilterTask, terms: Terms, options: str, samples: Te
         adjoint=task.adjoint,
         options=None if is_exporting() else options,
     )
-    operator: Callable[..., list[Tensor]] = OPERATOR
-    return operator(list(samples), terms.taps, terms.lengths, *settings)
+    results: Tensors = OPERATOR(list(samples), terms.taps, terms.lengths, *settings)
+    return results
 
 
 def _kernel(samples: list[Tensor], taps: Tensor, lengths: Tensor, *args: Any) -> list[Tensor]:
@@ -140,11 +140,7 @@ def _vmap(
     """The mapped axis joins the samples."""
     settings, count = SchemaArguments(*args), info.batch_size
     places = tuple(settings.places)
-
-    def stacked(tensor: Tensor, dim: int | None) -> Tensor:
-        return tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-    stacks = list(map(stacked, samples, dims[0]))
+    stacks = [library.mapped_first(*each, count) for each in zip(samples, dims[0], strict=True)]
     if count == 0:
         shapes = [(0, *_result_shape(settings.task(), stack.shape[1:])) for stack in stacks]
         return [stacks[0].new_empty(s, dtype=settings.dtype) for s in shapes], [0] * len(stacks)
@@ -152,7 +148,7 @@ def _vmap(
     if dims[1] is not None or dims[2] is not None or taps.shape[1] != 1:
 
         def for_each_sample(table: Tensor, dim: int | None) -> Tensor:
-            table = stacked(table, dim).transpose(0, 1)
+            table = library.mapped_first(table, dim, count).transpose(0, 1)
             return table.expand(-1, -1, rows, *table.shape[3:]).flatten(1, 2)
 
         taps, lengths = for_each_sample(taps, dims[1]), for_each_sample(lengths, dims[2])

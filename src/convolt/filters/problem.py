@@ -56,6 +56,7 @@ class Batch:
     strides: Table
     anchor: int  # the tensor from whose address kernels find the others; an empty one has none
     offsets: Table  # (tensors,), in bytes from the anchor
+    sizes: Table | None = None  # in elements, if `of` found each tensor contiguous
     # Only a `packed` batch has these.
     buffer_size: int = 0  # in elements
     is_contiguous: bool = False  # whether each tensor is, and none is empty
@@ -66,12 +67,13 @@ class Batch:
         count = len(tensors)
         shapes = table_of(map(Tensor.size, tensors), count, places)
         if all(map(Tensor.is_contiguous, tensors)):  # quicker than asking each for its strides
-            strides = _dense(shapes, places)[0]
+            strides, sizes = _dense(shapes, places)
         else:
-            strides = table_of(map(Tensor.stride, tensors), count, places)
+            strides, sizes = table_of(map(Tensor.stride, tensors), count, places), None
         addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, count)
         anchor = 0 if tensors[0].numel() else _first_with_elements(shapes)
-        return cls(tensors[0].dtype, places, shapes, strides, anchor, addresses - addresses[anchor])
+        offsets = addresses - addresses[anchor]
+        return cls(tensors[0].dtype, places, shapes, strides, anchor, offsets, sizes)
 
     @classmethod
     def single(cls, operand: Operand, places: tuple[int, ...]) -> Batch:
@@ -108,8 +110,11 @@ class Batch:
         if order is None:
             first = self.strides[0].tolist()
             order = tuple(sorted(self.places, key=lambda place: -(first[place] or np.inf)))
-        shapes = self.shapes if shapes is None else shapes
-        strides, sizes = _dense(shapes, order)
+        if shapes is None and order == self.places and self.sizes is not None:
+            shapes, strides, sizes = self.shapes, self.strides, self.sizes
+        else:
+            shapes = self.shapes if shapes is None else shapes
+            strides, sizes = _dense(shapes, order)
         ends = sizes.cumsum()
         offsets, anchor = (ends - sizes) * dtype.itemsize, 0
         if not (is_full := bool(shapes.all())):
@@ -117,7 +122,7 @@ class Batch:
             offsets -= offsets[anchor]
         is_contiguous = is_full and order == self.places
         return Batch(
-            dtype, self.places, shapes, strides, anchor, offsets, int(ends[-1]), is_contiguous
+            dtype, self.places, shapes, strides, anchor, offsets, None, int(ends[-1]), is_contiguous
         )
 
     def allocate(self, device: torch.device, like: Tensors | None = None) -> Tensors:

@@ -1,5 +1,6 @@
 """Takes a layer's convolution to the function that serves it, under the options of `accelerate`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +10,19 @@ from torch.fx import Proxy
 from torch.nn import Module
 from torch.overrides import handle_torch_function
 
+from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.convolution import api
-from convolt.convolution.call import layer_conv, layer_is_last
+from convolt.convolution.call import FORMS, layer_conv, read_cached
+from convolt.convolution.call import call as call_conv
 from convolt.convolution.quantize import quantized, quantizing_pays
+from convolt.convolution.request import read_request
+from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments
-from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
-from convolt.core.epilogue import Norm
-from convolt.core.views import lies_last
+from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives, runs_directly
+from convolt.core.epilogue import Epilogue, Norm
+from convolt.core.plans import CAPACITY
+from convolt.core.views import dense_strides, lies_last
 from convolt.memory_order.api import to_channels_last
 
 # The attributes in which `accelerate` leaves its options on a layer. Pickles hold these names.
@@ -30,6 +36,8 @@ SHARED_DTYPES = (*_QUANTIZABLE, torch.float64)
 
 _DROP_INS = (api.conv1d, api.conv2d, api.conv3d)
 _TRANSPOSED_DROP_INS = (api.conv_transpose1d, api.conv_transpose2d, api.conv_transpose3d)
+
+_cached_strides = functools.lru_cache(maxsize=CAPACITY)(dense_strides)
 
 
 class Call(NamedTuple):
@@ -53,9 +61,39 @@ def wants_channels_last(layer: Module) -> bool:
     return CHANNELS_LAST in layer.__dict__  # a `getattr` that misses is slow on a module
 
 
-def result_is_channels_last(layer: Module, call: Call, input_is_channels_last: bool) -> bool:
+def result_is_channels_last(layer: Module, call: Call, input_is_last: bool) -> bool:
     """The order that the layer gives a batch: torch's, unless `accelerate` was told otherwise."""
-    return wants_channels_last(layer) or layer_is_last(input_is_channels_last, *call)
+    if wants_channels_last(layer):
+        return True
+    input, weight = call[:2]
+    if not (input_is_last or lies_last(weight)):
+        return False
+    read = read_cached if runs_directly(input, weight) else read_request
+    task = read(FORMS["conv"], input.shape, weight.shape, None, (*call[3:], False, None)).task
+    return convolves_last(task, input, weight, input_is_last, _result_dtype(input))
+
+
+def is_like_result(other: Any, call: Call, channels_last: bool) -> bool:
+    """Whether `other` has the shape, strides, dtype and device of `convolve_batch`'s result.
+
+    Then so has their sum, in either order and in place or not.
+    """
+    input, weight = call[:2]
+    if other is None or not runs_directly(input, other):
+        return False
+    settings = (*call[3:], False, None)
+    shape = read_cached(FORMS["conv"], input.shape, weight.shape, None, settings).shape
+    return bool(
+        other.shape == shape
+        and other.stride() == _cached_strides(shape, channels_last)
+        and not (channels_last and other.is_contiguous())  # torch's sum would say contiguous
+        and other.dtype is _result_dtype(input)
+        and other.device == input.device
+    )
+
+
+def _result_dtype(input: Tensor) -> torch.dtype:
+    return autocast_dtype(input) if private.autocast_enabled() else input.dtype
 
 
 @traced_only_inline
@@ -64,12 +102,12 @@ def convolve(
 ) -> Tensor:
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
     if is_dynamo_compiling():
-        from convolt.convolution import compiled as compiled_layers
+        from convolt.convolution import compiled
         from convolt.core.tracing import may_use_inductor
 
         if may_use_inductor(input, rank, *args[:2]):
-            compiled: Any = compiled_layers.conv_transpose if transposed else compiled_layers.conv
-            result: Tensor = compiled(channels_last, input, *args, **kwargs)
+            function: Any = compiled.conv_transpose if transposed else compiled.conv
+            result: Tensor = function(channels_last, input, *args, **kwargs)
             return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         kind = (rank, transposed, channels_last)
@@ -106,20 +144,26 @@ def convolve_batch(
         epilogue = {"norm": norm, "residual": residual, "activation": activation}
         return _convolve_quantized(layer, call, channels_last, history, **epilogue)
     return layer_conv(
-        call.input,
-        call.weight,
-        call.bias,
-        call.stride,
-        call.padding,
-        call.dilation,
-        call.groups,
-        padding_mode=call.padding_mode,
+        *call,
         channels_last=channels_last,
         history=history,
         norm=norm,
         residual=residual,
         activation=activation,
     )
+
+
+def convolve_transposed_batch(
+    layer: Any, input: Tensor, norm: Norm[Tensor] | None, activation: str | None
+) -> Tensor:
+    """A transposed layer's own call on a batch, with an epilogue."""
+    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+    window = layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+    order = wants_channels_last(layer) or None  # which leaves it to torch's rules
+    settings = (*window, False, None, layer.output_padding, None, order)
+    name, epilogue = f"conv_transpose{layer._rank}d", Epilogue(bias, None, None, activation, norm)
+    result: Tensor = call_conv(name, input, weight, bias, settings, None, epilogue)
+    return result
 
 
 def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:
@@ -147,17 +191,6 @@ def _convolve_quantized(
     padding = call.padding
     if history is not None:  # which is now part of the input
         padding = ((padding[0][0] - history.shape[2], padding[0][1]), *padding[1:])
-    return layer_conv(
-        input,
-        weight,
-        call.bias,
-        call.stride,
-        padding,
-        call.dilation,
-        call.groups,
-        padding_mode=call.padding_mode,
-        channels_last=channels_last,
-        scale=scale,
-        out_dtype=autocast_dtype(call.input),
-        **epilogue,
-    )
+    epilogue = {**epilogue, "scale": scale, "out_dtype": autocast_dtype(call.input)}
+    call = call._replace(input=input, weight=weight, padding=padding)
+    return layer_conv(*call, channels_last=channels_last, **epilogue)

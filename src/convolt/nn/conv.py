@@ -121,20 +121,9 @@ class _ConvTranspose(_ConvBase):
         added = self.output_padding
         if output_size is not None:
             added = self._output_padding_for(input, output_size)
-        return convolve(
-            self._rank,
-            True,
-            wants_channels_last(self),
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            added,
-            self.groups,
-            self.dilation,
-            padding_mode=self.padding_mode,
-        )
+        kind = self._rank, True, wants_channels_last(self)
+        rest = self.weight, self.bias, self.stride, self.padding, added, self.groups, self.dilation
+        return convolve(*kind, input, *rest, padding_mode=self.padding_mode)
 
     def _output_padding_for(self, input: Tensor, output_size: Sequence[int]) -> Ints:
         rank, stride = self._rank, self.stride

@@ -13,19 +13,12 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module, functional
 
-from convolt.convolution.call import is_like_result, layer_conv_transpose
 from convolt.core.dispatch import PLAIN_TYPES, is_subclass
 from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Norm
 from convolt.core.views import lies_last
-from convolt.nn import tracing
-from convolt.nn.calls import (
-    Call,
-    convolve_batch,
-    is_batch,
-    result_is_channels_last,
-    wants_channels_last,
-)
+from convolt.nn import calls, tracing
+from convolt.nn.calls import Call, convolve_batch, is_batch, wants_channels_last
 from convolt.nn.guards import all_hold, is_inference
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, role_of
 
@@ -120,22 +113,9 @@ def _fused_conv(
     norm = _norm_terms(module, layer)
     if not _can_fuse(layer, input) or (norm is None and module is not None):
         return _activated(layer(input) if module is None else module(layer(input)), activation)
-    if not layer.transposed:
-        return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
-    return layer_conv_transpose(
-        input,
-        layer._parameters["weight"],
-        layer._parameters["bias"],
-        layer.stride,
-        layer.padding,
-        layer.output_padding,
-        layer.groups,
-        layer.dilation,
-        padding_mode=layer.padding_mode,
-        channels_last=wants_channels_last(layer),
-        norm=norm,
-        activation=activation,
-    )
+    if layer.transposed:
+        return calls.convolve_transposed_batch(layer, input, norm, activation)
+    return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
 
 
 def _fused_conv_add(
@@ -154,7 +134,7 @@ def _fused_conv_add(
     norm = _norm_terms(module, layer)
     if _can_fuse(layer, input) and not layer.transposed and (module is None or norm is not None):
         call, channels_last = _call(layer, input)
-        if is_like_result(other, *call, channels_last):
+        if calls.is_like_result(other, call, channels_last):
             return convolve_batch(
                 layer, call, channels_last, norm=norm, residual=other, activation=activation
             )
@@ -205,7 +185,7 @@ def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:
     """The layer's call, and whether its result is channels-last."""
     parameters = layer._parameters
     call = layer._layer_call(input, parameters["weight"], parameters["bias"])
-    return call, result_is_channels_last(layer, call, lies_last(input))
+    return call, calls.result_is_channels_last(layer, call, lies_last(input))
 
 
 def _activated(output: Any, activation: str | None) -> Any:

@@ -23,6 +23,7 @@ from torch.nn import Module, functional
 from convolt.compat import private
 from convolt.compat.private import is_hooked
 from convolt.core.dispatch import any_subclass
+from convolt.core.epilogue import LEAKY_SLOPE
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.guards import read_call, read_names, read_stock
@@ -73,7 +74,7 @@ _ACTIVATIONS = {
     for form in forms
 }
 # The only values that our kernels have.
-_SETTINGS = {"negative_slope": 0.01, "approximate": "none", "min_val": 0, "max_val": 6}
+_SETTINGS = {"negative_slope": LEAKY_SLOPE, "approximate": "none", "min_val": 0, "max_val": 6}
 _STOCK = {
     cls: read_call(cls)
     for cls in (nn.Identity, *_NORM_RANKS, *_ACTIVATIONS)

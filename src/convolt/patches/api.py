@@ -10,30 +10,14 @@ from torch import Tensor
 
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments
-from convolt.core.arguments import (
-    ArrayT,
-    Padding,
-    PaddingMode,
-    PerAxis,
-    check_fits,
-    check_tensor,
-    on_other,
-    read_window,
-)
-from convolt.core.dispatch import is_subclass, taken_over
+from convolt.core.arguments import ArrayT, Padding, PaddingMode, PerAxis
+from convolt.core.dispatch import is_subclass, runs_directly, taken_over
 from convolt.core.geometry import Shape, Window
 from convolt.core.layouts import Layout
 from convolt.core.plans import Plan
 from convolt.patches.algorithms import ALGORITHMS, as_onnx
 from convolt.sliding.op import FAMILIES, Family, plan_slide, read_call, slide
-from convolt.sliding.problem import (
-    Kind,
-    Sliding,
-    WindowRequest,
-    image_layout,
-    named_layout,
-    rank_of,
-)
+from convolt.sliding.problem import Kind, Sliding, WindowRequest, rank_of
 
 # The order in which a call passes on its window's settings.
 _WINDOW = ("kernel_size", "stride", "dilation", "padding", "padding_mode", "flip")
@@ -86,26 +70,29 @@ def fold(
 @traced_only_inline
 def call_unfold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
-        return on_other(call_unfold, input, *settings)
+        return arguments.on_other(call_unfold, input, *settings)
     if input.is_quantized:
-        check_tensor("input", input)
-    request = read_call(_read_unfold, input, settings)
+        arguments.check_tensor("input", input)
+    direct = runs_directly(input)
+    request = read_call(_read_unfold, input, settings, direct)
     sliding, layout = request.sliding, request.layout
     if layout is None:
-        return _patches(sliding, False, False, input)
-    return _patches(sliding, False, False, layout.to_torch(input)).view(request.shape)
+        return _patches(sliding, False, False, input, direct)
+    return _patches(sliding, False, False, layout.to_torch(input), direct).view(request.shape)
 
 
 @traced_only_inline
 def call_fold(input: Any, *settings: Any) -> Any:
     if not isinstance(input, Tensor):
-        return on_other(call_fold, input, *settings)
-    request = read_call(_read_fold, input, settings)
+        return arguments.on_other(call_fold, input, *settings)
+    direct = runs_directly(input)
+    request = read_call(_read_fold, input, settings, direct)
     sliding, layout = request.sliding, request.layout
     if layout is None:
-        return _patches(sliding, True, False, input)
-    image = _patches(sliding, True, layout.has_channels_last, input.reshape(sliding.windows))
-    return layout.from_torch(image, request.shape).contiguous()  # copies only as for "NCFHW"
+        return _patches(sliding, True, False, input, direct)
+    columns, channels_last = input.reshape(sliding.windows), layout.has_channels_last
+    image = _patches(sliding, True, channels_last, columns, direct)
+    return layout.result(image, request.shape, channels_last)
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
@@ -113,7 +100,7 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     input, is_fold = given["input"], name == "fold"
     names = ("layout", *("output_size", "reduce") * is_fold, *_WINDOW)
     read = _read_fold if is_fold else _read_unfold
-    request = read_call(read, input, tuple(map(given.get, names)))
+    request = read_call(read, input, tuple(map(given.get, names)), direct=True)
     sliding, layout = request.sliding, request.layout
     if layout is not None:
         input = input.reshape(sliding.windows) if is_fold else layout.to_torch(input)
@@ -121,17 +108,19 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     return plan_slide(sliding, is_fold, channels_last, input), request.shape
 
 
-def _patches(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor) -> Tensor:
+def _patches(
+    sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor, direct: bool
+) -> Tensor:
     """A tensor subclass gets to see torch's function, if that can express the call."""
     window = sliding.window
-    if not (
+    if direct or not (
         is_subclass(input)
         and input.is_floating_point()
         and (sliding.kind, window.rank, window.flip) == (Kind.PATCHES, 2, False)
         and window.before == window.after
         and window.pads_with_zeros
     ):
-        return slide(sliding, adjoint, channels_last, input)
+        return slide(sliding, adjoint, channels_last, input, None, direct)
     settings: Any = window.kernel, window.dilation, window.before, window.stride
     with taken_over(lambda plain: slide(sliding, adjoint, channels_last, plain), input):
         size = sliding.image[2:]
@@ -139,7 +128,7 @@ def _patches(sliding: Sliding, adjoint: bool, channels_last: bool, input: Tensor
 
 
 def _read_unfold(shape: Shape, layout: Any, *window: Any) -> WindowRequest:
-    axes = image_layout(shape, layout)
+    axes = Layout.read(layout, "input", shape)
     image = axes.shape_to_torch(shape)
     sliding = Sliding(Kind.PATCHES, _read_window("input", image[2:], *window), image)
     return WindowRequest.checked(sliding, axes, (*axes.batch_shape(shape), *sliding.windows[1:]))
@@ -154,14 +143,13 @@ def _read_fold(
     rank = rank_of(output_size, kernel_size, stride, dilation, padding, padding_mode)
     if not 1 <= rank <= 3:
         raise ValueError(f"output_size={output_size!r} must have 1 to 3 axes, as must the window.")
-    axes = Layout.torch_axes(rank) if layout is None else named_layout(layout)
-    rank = len(axes.letters) - axes.batch_axes - ("C" in axes.letters)
+    axes = Layout.torch_axes(rank) if layout is None else Layout.parse(layout)
     if len(shape) != axes.batch_axes + 2:
         raise ValueError(
             f"input of shape {shape} does not suit an image with the axes {axes.letters}; pass "
             f"{axes.batch_axes + 2} axes: any batch axes, channels times taps, and windows."
         )
-    size = arguments.integers("output_size", output_size, rank, 0)
+    size = arguments.integers("output_size", output_size, axes.rank, 0)
     sliding_window = _read_window("output_size", size, *window)
     *batch, rows, positions = shape
     taps, windows = math.prod(sliding_window.kernel), sliding_window.output_size(size)
@@ -181,6 +169,6 @@ def _read_fold(
 
 
 def _read_window(name: str, size: Shape, *settings: Any) -> Window:
-    window = read_window(size, *settings)
-    check_fits(name, size, window, settings[_WINDOW.index("padding")])
+    window = arguments.read_window(size, *settings)
+    arguments.check_fits(name, size, window, settings[_WINDOW.index("padding")])
     return window

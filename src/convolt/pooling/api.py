@@ -1,8 +1,9 @@
 """The public pooling functions."""
 
+from collections.abc import Callable
 from typing import Any
 
-from convolt.core.arguments import Array, ArrayT, Padding, PerAxis
+from convolt.core.arguments import Array, ArrayT, Padding, PerAxis, drop_in
 from convolt.pooling.call import call_pool
 
 # The kind of array that comes back is decided at run time.
@@ -37,52 +38,27 @@ def max_pool(
     return call_pool(input, "max", None, layout, settings, return_indices)
 
 
-def max_pool1d(
-    input: Array,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str | None = None,
-) -> Any:
-    """`torch.nn.functional.max_pool1d`, plus the padding forms and `layout` of `max_pool`."""
-    settings = kernel_size, stride, padding, dilation, ceil_mode
-    return call_pool(input, "max", 1, layout, settings, return_indices)
+def _max_pool_of_rank(rank: int) -> Callable[..., Any]:
+    def function(
+        input: Array,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        layout: str | None = None,
+    ) -> Any:
+        settings = kernel_size, stride, padding, dilation, ceil_mode
+        return call_pool(input, "max", rank, layout, settings, return_indices)
+
+    return function
 
 
-def max_pool2d(
-    input: Array,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str | None = None,
-) -> Any:
-    """`torch.nn.functional.max_pool2d`, plus the padding forms and `layout` of `max_pool`."""
-    settings = kernel_size, stride, padding, dilation, ceil_mode
-    return call_pool(input, "max", 2, layout, settings, return_indices)
-
-
-def max_pool3d(
-    input: Array,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str | None = None,
-) -> Any:
-    """`torch.nn.functional.max_pool3d`, plus the padding forms and `layout` of `max_pool`."""
-    settings = kernel_size, stride, padding, dilation, ceil_mode
-    return call_pool(input, "max", 3, layout, settings, return_indices)
+max_pool1d = drop_in(max_pool, 1, _max_pool_of_rank)
+max_pool2d = drop_in(max_pool, 2, _max_pool_of_rank)
+max_pool3d = drop_in(max_pool, 3, _max_pool_of_rank)
 
 
 def avg_pool(
@@ -116,38 +92,29 @@ def avg_pool1d(
     *,
     layout: str | None = None,
 ) -> ArrayT:
-    """`torch.nn.functional.avg_pool1d`, plus the padding forms and `layout` of `avg_pool`."""
+    """`torch.nn.functional.avg_pool1d`, plus the padding forms and keywords of `avg_pool`."""
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, None
     return call_pool(input, "avg", 1, layout, settings)
 
 
-def avg_pool2d(
-    input: ArrayT,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-    *,
-    layout: str | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.avg_pool2d`, plus the padding forms and `layout` of `avg_pool`."""
-    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, "avg", 2, layout, settings)
+def _avg_pool_of_rank(rank: int) -> Callable[..., Any]:
+    def function(
+        input: ArrayT,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        layout: str | None = None,
+    ) -> ArrayT:
+        settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+        return call_pool(input, "avg", rank, layout, settings)
+
+    return function
 
 
-def avg_pool3d(
-    input: ArrayT,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-    *,
-    layout: str | None = None,
-) -> ArrayT:
-    """`torch.nn.functional.avg_pool3d`, plus the padding forms and `layout` of `avg_pool`."""
-    settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, "avg", 3, layout, settings)
+# In 1-D, torch takes no `divisor_override`.
+avg_pool2d = drop_in(avg_pool, 2, _avg_pool_of_rank)
+avg_pool3d = drop_in(avg_pool, 3, _avg_pool_of_rank)

@@ -23,7 +23,7 @@ from convolt.memory_order.api import to_channels_first, to_channels_last
 from convolt.pooling.algorithms import has_cpu_kernel
 from convolt.pooling.op import AVG_POOLS, MAX_POOLS, max_pool, plan_max_pool
 from convolt.sliding.op import plan_slide, read_call, slide
-from convolt.sliding.problem import WIDEST_VECTOR_STRIDE, Kind, Sliding, WindowRequest, image_layout
+from convolt.sliding.problem import WIDEST_VECTOR_STRIDE, Kind, Sliding, WindowRequest
 
 # What a call's `settings` hold, in the order of torch's functions. They get their names only when
 # they are first read: a plain tuple is the cheapest key for the cache of requests.
@@ -66,10 +66,11 @@ def call_pool(
     """`pool` is "max" or "avg". A drop-in for one of torch's functions brings its `rank`."""
     if not isinstance(input, Tensor):
         return arguments.on_other(call_pool, input, pool, rank, layout, settings, with_indices)
-    request = read_call(_read_request, input, (pool, rank, layout, settings))
+    direct = dispatch.runs_directly(input)
+    request = read_call(_read_request, input, (pool, rank, layout, settings), direct)
     image, channels_last = _stage(request, input, with_indices)
 
-    if dispatch.is_subclass(image) and request.torch_padding is not None:
+    if not direct and dispatch.is_subclass(image) and request.torch_padding is not None:
         # Whatever `_by_torch` does after torch's function leaves a finished result as it is.
         with dispatch.taken_over(
             lambda plain: call_pool(plain, pool, rank, None, settings, with_indices), image
@@ -82,14 +83,12 @@ def call_pool(
     else:
         _check_dtype(request, image)
         if request.is_max:
-            results = max_pool(request.sliding, channels_last, with_indices, image)
+            results = max_pool(request.sliding, channels_last, with_indices, image, direct)
         else:
-            results = [slide(request.sliding, False, channels_last, image)]
+            results = [slide(request.sliding, False, channels_last, image, None, direct)]
 
     if (axes := request.layout) is not None:
-        results = [axes.from_torch(each, request.shape) for each in results]
-        if axes.has_channels_last or not channels_last:
-            results = [each.contiguous() for each in results]
+        results = [axes.result(each, request.shape, channels_last) for each in results]
     return tuple(results) if with_indices else results[0]
 
 
@@ -98,7 +97,7 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     pool, _, suffix = name.partition("_pool")
     rank, settings = int(suffix[0]) if suffix else None, tuple(map(given.get, _SETTINGS[pool]))
     input, with_indices = given["input"], given.get("return_indices", False)
-    request = read_call(_read_request, input, (pool, rank, given["layout"], settings))
+    request = read_call(_read_request, input, (pool, rank, given["layout"], settings), direct=True)
     image, channels_last = _stage(request, input, with_indices)
     _check_dtype(request, image)
     if request.is_max:
@@ -113,7 +112,7 @@ def _read_request(
     shape: Shape, pool: str, rank: int | None, layout: Any, settings: tuple[Any, ...]
 ) -> PoolRequest:
     given = dict(zip(_SETTINGS[pool], settings, strict=True))
-    axes = _read_layout(shape, rank, layout)
+    axes = Layout.read(layout, "input", shape, rank)
     image = axes.shape_to_torch(shape)
     if any(length == 0 for length in image[2:]):
         raise ValueError(
@@ -134,17 +133,6 @@ def _read_request(
     padding = window.before if _torch_can_pad(window.kernel, window.before, after) else None
     others = pool == "max", rank is not None, padding, ceil_mode, counts_padding
     return PoolRequest.checked(sliding, axes, result, *others)
-
-
-def _read_layout(shape: Shape, rank: int | None, layout: Any) -> Layout:
-    if layout is not None or rank is None:
-        return image_layout(shape, layout, rank)
-    if len(shape) - rank not in (1, 2):
-        raise ValueError(
-            f"input of shape {shape} does not suit {rank}-D pooling; pass {rank + 2} axes, "
-            f"or {rank + 1} without a batch."
-        )
-    return Layout.torch_axes(rank, batched=len(shape) == rank + 2)
 
 
 def _read_flag(given: dict[str, Any], name: str) -> bool:

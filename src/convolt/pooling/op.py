@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convolt.core import library
-from convolt.core.dispatch import has_tangent, records_derivatives, runs_directly
+from convolt.core.dispatch import is_differentiated, records_derivatives
 from convolt.core.geometry import Window
-from convolt.core.options import current_options
+from convolt.core.options import current_options, run_under
 from convolt.core.plans import Context, Plan, execute, find, first_that_applies
 from convolt.core.views import Operand, lies_last
 from convolt.pooling.algorithms import ALGORITHMS, SearchProblem
@@ -42,11 +42,11 @@ OPERATOR = library.define(
 
 
 def max_pool(
-    sliding: Sliding, channels_last: bool, with_indices: bool, input: Tensor
+    sliding: Sliding, channels_last: bool, with_indices: bool, input: Tensor, direct: bool
 ) -> Sequence[Tensor]:
-    """The maxima of a checked tensor, and the indices if asked."""
+    """The maxima of a checked tensor, and the indices if asked. `direct`: it runs directly."""
     results: Sequence[Tensor]
-    if not runs_directly(input):
+    if not direct:
         results = OPERATOR(input, channels_last, with_indices, False, *schema_arguments(sliding))
     elif input.is_floating_point() and records_derivatives(input):
         results = _MaxPool.apply(input, sliding, channels_last, with_indices, True, _search)[:-1]
@@ -102,13 +102,16 @@ class _MaxPool(library.Derivatives):
         ctx.save_for_backward(places[-1])
         ctx.save_for_forward(places[-1])
         ctx.call = sliding, channels_last, lies_last(input), len(places)
+        ctx.options = current_options()
         return (maxima, *places)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         sliding, _, input_is_last, _ = ctx.call
         if grad is not None:
-            grad = slide(sliding, True, input_is_last, grad, *ctx.saved_tensors)
+            grad = run_under(
+                ctx.options, slide, sliding, True, input_is_last, grad, *ctx.saved_tensors
+            )
         return grad, None, None, None, None, None
 
     @staticmethod
@@ -143,7 +146,7 @@ def _differentiate(
     argmax: bool,
     *args: Any,
 ) -> list[Tensor]:
-    if not input.is_floating_point() or not (records_derivatives(input) or has_tangent(input)):
+    if not input.is_floating_point() or not is_differentiated([input]):
         return compute()
     if not argmax:  # so that a program need not know whether it will be differentiated
         return list(OPERATOR(input, channels_last, indices, True, *args)[:-1])

@@ -12,7 +12,7 @@ from convolt.core.algorithm import Algorithm
 from convolt.core.arguments import cached_by_settings, check_tensor
 from convolt.core.dispatch import records_derivatives, runs_directly
 from convolt.core.geometry import PADDING_MODES, Window
-from convolt.core.options import current_options
+from convolt.core.options import current_options, run_under
 from convolt.core.plans import CAPACITY, Context, Plan, execute, find, first_that_applies
 from convolt.core.views import Operand, lies_last
 from convolt.sliding.problem import Kind, Sliding, SlidingProblem, WindowRequest
@@ -101,9 +101,11 @@ def _cached_sliding(*values: Any) -> Sliding:
     return sliding
 
 
-def read_call(read: Callable[..., Request], input: Tensor, settings: tuple[Any, ...]) -> Request:
+def read_call(
+    read: Callable[..., Request], input: Tensor, settings: tuple[Any, ...], direct: bool
+) -> Request:
     """`read(input.shape, *settings)`, from a cache. `settings` must be a plain tuple."""
-    if runs_directly(input):  # symbolic sizes cannot be hashed
+    if direct:  # symbolic sizes cannot be hashed
         return _read_cached(read, input.shape, settings)  # type: ignore[no-any-return]
     check_tensor("input", input)
     return read(tuple(input.shape), *settings)
@@ -140,10 +142,11 @@ def slide(
     channels_last: bool,
     input: Tensor,
     argmax: Tensor | None = None,
+    direct: bool = False,  # whether the caller has found that the tensors run directly
 ) -> Tensor:
     """Apply a map to checked tensors. A plain eager call skips torch's dispatcher."""
     result: Tensor
-    if not runs_directly(input, argmax):
+    if not (direct or runs_directly(input, argmax)):
         result = OPERATOR(input, argmax, adjoint, channels_last, *schema_arguments(sliding))
     elif records_derivatives(input):
         result = _Slide.apply(sliding, adjoint, channels_last, input, argmax, _run)
@@ -179,14 +182,15 @@ class _Slide(library.Derivatives):
         ctx.save_for_backward(argmax)
         ctx.save_for_forward(argmax)
         ctx.map, ctx.input_is_last = (sliding, adjoint, channels_last), lies_last(input)
+        ctx.options = current_options()
         return compute(sliding, adjoint, channels_last, input, argmax)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sliding, adjoint, _ = ctx.map
         channels_last = ctx.input_is_last and not (adjoint and sliding.keeps_taps)
-        input_grad = slide(sliding, not adjoint, channels_last, grad, *ctx.saved_tensors)
-        return None, None, None, input_grad, None, None
+        call = sliding, not adjoint, channels_last, grad, *ctx.saved_tensors
+        return None, None, None, run_under(ctx.options, slide, *call), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

@@ -137,32 +137,3 @@ def rank_of(*settings: Any) -> int:
     """From the first setting that is given per axis. As in torch, numbers alone mean 2-D."""
     lengths = [len(setting) for setting in settings if isinstance(setting, (tuple, list))]
     return lengths[0] if lengths else 2
-
-
-def named_layout(layout: Any, rank: int | None = None) -> Layout:
-    axes = Layout.parse(layout)
-    spatial = len([letter for letter in axes.letters if letter in "DHW"])
-    if spatial == 0 or (rank is not None and spatial != rank):
-        raise ValueError(
-            f"layout={layout!r} names {spatial} spatial axes; "
-            f"name {rank or '1 to 3'} of D, H and W."
-        )
-    return axes
-
-
-def image_layout(shape: Shape, layout: Any, rank: int | None = None) -> Layout:
-    """`rank` is the number of spatial axes that a named layout must have."""
-    if layout is None:
-        if not 3 <= len(shape) <= 5:
-            raise ValueError(
-                f"input of shape {shape} must have a batch, channels and 1 to 3 spatial axes; "
-                "or name its axes with layout=."
-            )
-        return Layout.torch_axes(len(shape) - 2)
-    axes = named_layout(layout, rank)
-    if len(axes.letters) != len(shape):
-        raise ValueError(
-            f"layout={layout!r} does not suit input of shape {shape}; "
-            "pass one letter for each axis."
-        )
-    return axes
