@@ -68,7 +68,7 @@ def _serve(rank, store, pipe):
     os.environ.pop("TRITON_INTERPRET", None)  # run as on a user's CPU
     torch.set_num_threads(1)
     # Each rank would compile Numba's kernels anew, for seconds a dtype and padding mode.
-    select.ROUTES = [route for route in select.ROUTES if route.name == "torch"]
+    select.ALGORITHMS = select.ALGORITHMS[-1:]  # torch's
     dist.init_process_group(
         "gloo", init_method=store.as_uri(), rank=rank, world_size=PROCESSES, timeout=PATIENCE
     )

@@ -18,7 +18,7 @@ dask = pytest.importorskip("dask")
 def run_example(tmp_path, monkeypatch, fresh_plans):
     """Blurs the file that `saved` wrote, with the given options."""
     # Numba would compile for seconds a dtype and padding mode.
-    monkeypatch.setattr(select, "ROUTES", [r for r in select.ROUTES if r.name == "torch"])
+    monkeypatch.setattr(select, "ALGORITHMS", select.ALGORITHMS[-1:])  # torch's
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/dask_blur.py"))["main"]
 
     def run(options, target="target.npy"):
