@@ -4,6 +4,7 @@ Checked on 3.6 to 3.9. If this cannot be imported, GPU calls run on torch.
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,13 @@ def hash_callees_first(function: Any) -> str:
 
     The key would thus depend on what else the process has compiled, and miss the cache on disk.
     """
-    for name in function.fn.__code__.co_names:
-        callee = function.fn.__globals__.get(name)
-        if isinstance(callee, JITCallable) and callee is not function:
-            hash_callees_first(callee)
+    names, own = function.fn.__code__.co_names, function.fn.__globals__
+    modules = [each for each in map(own.get, names) if isinstance(each, ModuleType)]
+    ours = [vars(module) for module in modules if module.__name__.startswith("convolt.")]
+    for scope in (own, *ours):  # a call may name `module.callee`
+        for callee in map(scope.get, names):
+            if isinstance(callee, JITCallable) and callee is not function:
+                hash_callees_first(callee)
     return str(function.cache_key)
 
 

@@ -13,12 +13,11 @@ from convolt.core.devices import why_no_triton
 from convolt.core.dtypes import FLOATS, LARGEST
 from convolt.core.epilogue import TERMS, Epilogue
 from convolt.core.geometry import Slide, ceil_div, next_power_of_2, round_up
-from convolt.core.views import BATCH, CHANNEL, LONGEST_AXIS, View
-from convolt.runtime.recorder import Recorder
+from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, LONGEST_AXIS, View
+from convolt.runtime.recorder import Recorder, views_of
 
 KERNEL = 3  # a weight's first axis of taps
 TIME = BATCH + 1  # an activation's first spatial axis
-
 
 _NOMINAL_AXIS = 64  # pixels, from which an axis is long enough for any strip or block
 _SMALL_LAYER, _LARGE_LAYER = 2**24, 2**27  # elements of both activations
@@ -45,10 +44,8 @@ class LayerViews:
         def by_group(view: View) -> View:
             return view.split(1, view.shape[1] // problem.groups).move(0, BATCH)
 
-        views = {name: each and View.of(name, each) for name, each in problem.operands.items()}
-        input, weight, output, history = map(views.get, ("input", "weight", "output", "history"))
-        assert input and weight and output
-        weight = weight.split(0, problem.group_out_channels).expand(KERNEL)
+        views = views_of(problem)
+        weight = views["weight"].split(0, problem.group_out_channels).expand(KERNEL)
         batch = problem.input.shape[0]
         sizes = (problem.input.shape[2:], problem.output.shape[2:])
         geometry = (window.kernel, window.stride, window.dilation, window.before, window.mode)
@@ -56,15 +53,25 @@ class LayerViews:
         is_weight_grad = problem.computes is Pass.WEIGHT_GRAD
         return cls(
             problem.computes,
-            by_group(input),
+            by_group(views["input"]),
             weight.flip(range(KERNEL, weight.rank)) if window.flip else weight,
-            by_group(output),
+            by_group(views["output"]),
             (Slide(batch, batch), *map(Slide, *sizes, *geometry)),
             problem.tf32 and problem.dtype == torch.float32,
             Epilogue() if is_weight_grad else epilogue,
             epilogue.bias if is_weight_grad else None,
-            history and by_group(history),
+            by_group(views["history"]) if problem.history else None,
         )
+
+    @property
+    def source(self) -> View:
+        """The activation that taps read."""
+        return self.output if self.computes is Pass.INPUT_GRAD else self.input
+
+    @property
+    def target(self) -> View:
+        """The other one: the result, or the gradient that a weight's gradient sums over."""
+        return self.input if self.computes is Pass.INPUT_GRAD else self.output
 
     @property
     def groups(self) -> int:
@@ -188,12 +195,23 @@ def _nominal_slide(slide: Slide, vector: int) -> Slide:
     return replace(slide, size=size, output_size=output_size)
 
 
+def ungrouped(view: View) -> View:
+    """With one axis for the channels of all groups."""
+    return view.flatten(0, BATCH)
+
+
+def is_channels_first(view: View) -> bool:
+    """Whether the last axis of (group, channel, ...) is contiguous, and not the channels."""
+    return view.strides[-1] == 1 and (view.strides[CHANNEL] != 1 or view.shape[CHANNEL] == 1)
+
+
 def channels_last_scratch(
-    recorder: Recorder, shape: tuple[int, ...], dtype: torch.dtype, pitch_multiple: int = 1
+    recorder: Recorder, shape: tuple[int, ...], dtype: torch.dtype, *, aligned: bool = False
 ) -> View:
-    """An activation in scratch memory, each group's channels starting at a multiple."""
+    """An activation in scratch memory. If `aligned`, each group's channels start a vector."""
     groups, channels, *size = shape
-    view = recorder.scratch((*size, groups, round_up(channels, pitch_multiple)), dtype)
+    pitch = round_up(channels, ALIGNMENT // dtype.itemsize if aligned else 1)
+    view = recorder.scratch((*size, groups, pitch), dtype)
     return view.move(-1, 0).move(-1, 0).slice(CHANNEL, 0, channels)
 
 

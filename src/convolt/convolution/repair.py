@@ -14,7 +14,6 @@ leftover data that matches would only start a needless repair, which changes no 
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,33 +21,15 @@ import torch
 import triton
 import triton.language as tl
 
-from convolt.convolution.direct.gpu import (
-    Channels,
-    DirectAxis,
-    OptionalInputs,
-    conv_arguments,
-    input_offsets,
-    own_offsets,
-    split_tap,
-    store_tile,
-    tap_products,
-    tile_at,
-    weight_grad_arguments,
-)
-from convolt.convolution.layer import LayerViews
+from convolt.convolution.direct import gpu as direct
+from convolt.convolution.direct.gpu import Channels, DirectAxis, OptionalInputs
+from convolt.convolution.layer import LayerViews, is_channels_first
 from convolt.convolution.problem import Pass
 from convolt.core.geometry import ceil_div
-from convolt.device.gpu.epilogue import KernelEpilogue
-from convolt.device.gpu.indexing import (
-    Digit,
-    Divisor,
-    accumulator_type,
-    await_previous,
-    digit,
-    digits,
-    divide,
-    tile_offsets,
-)
+from convolt.core.views import BATCH
+from convolt.device.gpu import indexing
+from convolt.device.gpu.epilogue import KernelEpilogue, accumulator_type
+from convolt.device.gpu.indexing import Digit, Divisor, digit, digits, divide, tile_offsets
 from convolt.device.gpu.walks import BoxAxis, box_origin, box_pixels
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Alarm, Recorder
@@ -83,9 +64,9 @@ def swapped(recorder: Recorder, layer: LayerViews) -> LayerViews:
     return layer.swapped()
 
 
-def arm_for_overhang(recorder: Recorder, layer: LayerViews, lengths: Iterable[int]) -> None:
-    """For a weight gradient that sums blocks of these `lengths` of the output, zeros included."""
-    slides = zip(layer.slides, lengths, strict=True)
+def arm_for_overhang(recorder: Recorder, layer: LayerViews, *lengths: int) -> None:
+    """For a weight gradient that sums blocks of these `lengths` on the output's last axes."""
+    slides = zip(layer.slides[-len(lengths) :], lengths, strict=True)
     if any(slide.output_size % length and slide.has_input_past_end for slide, length in slides):
         arm(recorder, layer)
 
@@ -161,19 +142,19 @@ def repair_conv(
     CHAINED: tl.constexpr,
 ) -> None:
     """Redo the NaNs of a forward pass or an input gradient, in the tiles of `conv_direct`."""
-    await_previous(CHAINED)
+    indexing.await_previous(CHAINED)
     count = tl.where(_take_alarm(alarm), tiles, 0)
     wide: tl.constexpr = accumulator_type(filters.dtype.element_ty)
     terms = taps.value * channels.summed
     # An activation may turn an Inf, but not a NaN, into a finite result.
     keeps_inf: tl.constexpr = epilogue.activation < 0 and result.dtype.element_ty.is_floating()
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
-        rows, pixels = tile_at(tile, m_tiles, boxes, BLOCK_M, BLOCK_N)
+        rows, pixels = direct.tile_at(tile, m_tiles, boxes, BLOCK_M, BLOCK_N)
         probed = rows if GROUPED else tl.zeros((1, 1), tl.int32)
         if _may_be_finite(
             activations, channels, axes, probed, pixels, keeps_inf, CHANNELS_FIRST, TRANSPOSED
         ):
-            offsets, inside = own_offsets(pixels, axes, TRANSPOSED)
+            offsets, inside = direct.own_offsets(pixels, axes, TRANSPOSED)
             inside &= rows < channels.rows
             offsets = tile_offsets(rows * channels.row_pitch, offsets, CHANNELS_FIRST)
             stored = tl.load(result + offsets, inside)
@@ -190,7 +171,7 @@ def repair_conv(
                 for term in range(first, stop):
                     # From the middle tap on, which reads no padding.
                     k, tap = divide(term + taps.value // 2, taps)
-                    acc += tap_products(
+                    acc += direct.tap_products(
                         activations, filters, history, optional, channels, axes, rows, pixels,
                         tap, tl.where(k < channels.summed, k, 0), wide, CHANNELS_FIRST,
                         TRANSPOSED,
@@ -199,7 +180,7 @@ def repair_conv(
                 is_suspect &= acc == acc
                 is_open = _any(is_suspect)
             if is_open:
-                store_tile(
+                direct.store_tile(
                     result, bias, scale, residual, epilogue, optional, channels, axes, rows, pixels,
                     acc, is_suspect, CHANNELS_FIRST, TRANSPOSED,
                 )  # fmt: skip
@@ -226,8 +207,8 @@ def _may_be_finite(
         middle = ()
         for i in tl.static_range(len(axes)):
             middle += (axes[i].taps.value // 2,)
-        offsets, is_term = input_offsets(pixels, middle, axes)
-    exists = (rows < channels.rows) & own_offsets(pixels, axes, TRANSPOSED)[1]
+        offsets, is_term = direct.input_offsets(pixels, middle, axes)
+    exists = (rows < channels.rows) & direct.own_offsets(pixels, axes, TRANSPOSED)[1]
     channel = divide(rows, channels.group_rows)[0] * channels.summed
     pointers = activations + tile_offsets(channel * channels.k_pitch, offsets, CHANNELS_FIRST)
     wide: tl.constexpr = accumulator_type(activations.dtype.element_ty)
@@ -289,14 +270,14 @@ def repair_weight_grad(
     Tiles: gradient [BLOCK_M, BLOCK_K] @ input [BLOCK_K, BLOCK_N], masked to the windows that exist.
     Boxes come in a scattered order, which soon meets a sample that has overflowed.
     """
-    await_previous(CHAINED)
+    indexing.await_previous(CHAINED)
     count = tl.where(_take_alarm(alarm), tiles.total, 0)
     wide: tl.constexpr = accumulator_type(inputs.dtype.element_ty)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         group = digit(tile, tiles.group)
         rows = (digit(tile, tiles.m_tile) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
         columns = (digit(tile, tiles.n_tile) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
-        taps, tap_offsets, k = split_tap(columns, axes)
+        taps, tap_offsets, k = direct.split_tap(columns, axes)
         is_row, is_column = rows < channels.group_rows.value, k < channels.summed
         weights = result + (group * channels.weight_group_pitch + rows * channels.weight_row_pitch)
         weights += (tap_offsets + k * channels.weight_k_pitch).T
@@ -314,10 +295,10 @@ def repair_weight_grad(
             stop = first + tl.minimum(first + 1, box_count - first)
             for _ in range(first, stop):
                 pixels = box_pixels(box_origin(box, boxes), tl.arange(0, BLOCK_K)[None, :], boxes)
-                offsets, inside = own_offsets(pixels, axes, False)
+                offsets, inside = direct.own_offsets(pixels, axes, False)
                 offsets = tile_offsets(gradient_rows, offsets, CHANNELS_FIRST)
                 left = tl.load(gradients + offsets, is_row & inside, 0.0)
-                offsets, inside = input_offsets(pixels, taps, axes)
+                offsets, inside = direct.input_offsets(pixels, taps, axes)
                 offsets = tile_offsets(input_rows, offsets, CHANNELS_FIRST)
                 right = tl.load(inputs + offsets, is_column & inside, 0.0)
                 acc = tl.dot(left, right.T, acc, "ieee", out_dtype=wide)
@@ -331,21 +312,18 @@ def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
     """Record the launch that reads and clears the alarm, and mends the result if it was raised."""
     most = _RESOURCES.blocks_per_sm * recorder.device.sm_count
     if layer.computes is Pass.WEIGHT_GRAD:
-        kernel, (arguments, tiles) = repair_weight_grad, _weight_grad_arguments(layer, most)
-        arguments["doubts_finite"] = int(alarm.doubts_finite)
+        kernel, arguments = repair_weight_grad, _weight_grad_arguments(layer, most)
+        tiles, own = arguments["tiles"].total, {"doubts_finite": int(alarm.doubts_finite)}
     else:
-        rows = layer.out_channels if layer.computes is Pass.FORWARD else layer.in_channels
-        is_thin = layer.groups * rows <= _LONG_TILE[0]
-        shapes = {True: _LONG_TILE, False: _LONG_TILE if is_thin else _TALL_TILE}
-        kernel, (arguments, tiles) = repair_conv, conv_arguments(layer, shapes)
-        arguments |= {"tiles": tiles, "GROUPED": layer.groups > 1}
+        is_thin = math.prod(layer.target.shape[:BATCH]) <= _LONG_TILE[0]
+        tile = _LONG_TILE if is_thin or is_channels_first(layer.target) else _TALL_TILE
+        kernel, arguments = repair_conv, direct.arguments_of(layer, *tile)
+        tiles, own = arguments["tiles"], {"GROUPED": layer.groups > 1}
     ctas = min(tiles, most)
-    recorder.launch(kernel, ctas, _RESOURCES, early=True, alarm=alarm.words, **arguments)
+    recorder.launch(kernel, ctas, _RESOURCES, early=True, alarm=alarm.words, **arguments, **own)
 
 
-def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> tuple[dict[str, Any], int]:
-    """Those of `repair_weight_grad`, and its number of tiles."""
-
+def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> dict[str, Any]:
     def counts(side: int) -> tuple[int, ...]:
         columns = layer.in_channels * layer.taps
         return layer.groups, ceil_div(layer.out_channels, side), ceil_div(columns, side)
@@ -353,9 +331,9 @@ def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> tuple[dict[str,
     side, pixels = _SMALL_WEIGHT_TILE
     if math.prod(counts(side)) > most_ctas and layer.out_channels > side:
         side, pixels = _LARGE_WEIGHT_TILE
-    arguments = weight_grad_arguments(layer, dict.fromkeys((True, False), (side, pixels)))
+    arguments = direct.arguments_of(layer, side, pixels)
     boxes, grid = arguments["box_count"], counts(side)
     tiles = WeightTiles(math.prod(grid), *digits(grid))
     steps = itertools.count(int(boxes * _GOLDEN_SECTION))
     box_step = next(step for step in steps if math.gcd(step, boxes) == 1)
-    return arguments | {"tiles": tiles, "box_step": box_step, "BLOCK_N": side}, tiles.total
+    return arguments | {"tiles": tiles, "box_step": box_step, "BLOCK_N": side}

@@ -19,13 +19,22 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.convolution.layer import ungrouped
 from convolt.core.epilogue import Epilogue
-from convolt.core.views import BATCH, CHANNEL, View
-from convolt.device.gpu.copy import copy
+from convolt.core.geometry import ceil_div
+from convolt.core.views import CHANNEL, View
+from convolt.device.gpu.copy import staged
 from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
-from convolt.device.gpu.indexing import ZEROS, Digit, digit, mode_argument, repeated_pixel
+from convolt.device.gpu.indexing import (
+    ZEROS,
+    Digit,
+    digit,
+    is_within,
+    mode_argument,
+    repeated_pixel,
+)
 from convolt.device.gpu.registers import columns_of, tile_of
-from convolt.device.gpu.walks import WalkAxis
+from convolt.device.gpu.walks import Walk, WalkAxis
 from convolt.runtime.arguments import Const, Int, Scalar, Table, pitches
 from convolt.runtime.recorder import Recorder
 
@@ -68,6 +77,20 @@ class Layout(NamedTuple):
         return chunks, Table(macs)
 
 
+def wgrad_arguments(source: Layout, gradient: Layout, walk: Walk, length: int) -> dict[str, Any]:
+    """For a weight gradient, which has an accumulator for each tap of the last axis's `walk`."""
+    strip = range(length)
+    by_tap = zip(*map(walk.pixels_read, strip), strict=True)
+    chunks, macs = source.tables([list(enumerate(pixels)) for pixels in by_tap])
+    tables = {"CHUNKS": chunks, "GRADIENT_CHUNKS": gradient.chunks(strip), "MACS": macs}
+    return {"source": source, "gradient": gradient, **tables}
+
+
+def count_strips(walks: Sequence[Walk], length: int) -> tuple[int, ...]:
+    """On each axis."""
+    return (*(walk.pixels for walk in walks[:-1]), ceil_div(walks[-1].pixels, length))
+
+
 def chunks_of(pixels: Iterable[int], widest: int) -> Table:
     """The narrowest aligned loads that fetch the pixels."""
     chunks = []
@@ -85,9 +108,7 @@ def pixels_are_inner(view: View) -> bool:
 
 def channel_vector(view: View) -> int:
     """Channels in the widest access to (group, channel, ...), or 0 if channels-first is better."""
-    is_wide = view.shape[CHANNEL] >= _FEWEST_CHANNELS and not pixels_are_inner(
-        view.flatten(0, BATCH)
-    )
+    is_wide = view.shape[CHANNEL] >= _FEWEST_CHANNELS and not pixels_are_inner(ungrouped(view))
     vector = view.vector(CHANNEL)
     return vector if is_wide and vector >= _FEWEST_IN_A_VECTOR else 0
 
@@ -102,13 +123,11 @@ def in_order(recorder: Recorder, view: View, *, channels_first: bool) -> View:
 def dense_copy(recorder: Recorder, view: View, *, channels_first: bool) -> View:
     """A copy in scratch memory, of a view whose first axis holds the channels."""
     place = 0 if channels_first else -1
-    staged = recorder.scratch(view.move(0, place).shape, view.dtype).move(place, 0)
-    copy(recorder, view, staged)
-    return staged
+    return staged(recorder, view.move(0, place)).move(place, 0)
 
 
 @triton.jit
-def split_strip(index: tl.tensor, places: "tuple[Digit, ...]") -> tuple[tl.tuple, tl.tensor]:
+def split_index(index: tl.tensor, places: "tuple[Digit, ...]") -> tuple[tl.tuple, tl.tensor]:
     """From a strip's index to its pixel on each outer axis, and its place in that row."""
     pixels = ()
     for i in tl.static_range(len(places) - 1):
@@ -133,12 +152,12 @@ def _locate(layout: Layout, where: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.t
     for i in tl.static_range(len(row)):
         offsets += repeated_pixel(row[i], layout.sizes[i], layout.modes[i]) * layout.pitches[i]
         if layout.modes[i] == ZEROS:
-            live &= row[i].to(tl.uint32) < layout.sizes[i].to(tl.uint32)
+            live &= is_within(row[i], layout.sizes[i])
     return offsets + strip * layout.step * layout.pitches[len(row)], strip, live
 
 
 @triton.jit
-def load_strip(
+def load(
     data: tl.tensor, layout: Layout, where: tl.tuple, CHUNKS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     offsets, strip, live = _locate(layout, where)
@@ -162,7 +181,7 @@ def load_strip(
 
 
 @triton.jit
-def store_strip(
+def store(
     data: tl.tensor, layout: Layout, where: tl.tuple, values: tl.tuple, CHANNELS_FIRST: tl.constexpr
 ) -> None:
     offsets, strip, live = _locate(layout, where)
@@ -182,7 +201,7 @@ def store_strip(
 
 
 @triton.jit
-def strip_epilogue(
+def with_epilogue(
     acc: tl.tuple,
     bias: tl.tensor,
     scale: tl.tensor,
@@ -195,7 +214,7 @@ def strip_epilogue(
 ) -> tl.tuple:
     channel, live = where[0], where[3]
     if residual is not None:
-        added = load_strip(residual, layout, where, CHUNKS, residual.dtype.element_ty)
+        added = load(residual, layout, where, CHUNKS, residual.dtype.element_ty)
     results = ()
     for i in tl.static_range(len(acc)):
         own = None if residual is None else added[i]
@@ -203,7 +222,7 @@ def strip_epilogue(
     return results
 
 
-def strip_epilogue_arguments(
+def arguments_of_epilogue(
     recorder: Recorder, epilogue: Epilogue[View], length: int, vector: int
 ) -> dict[str, Any]:
     """For strips of this `length`, and a `vector` as in `Layout.of`."""

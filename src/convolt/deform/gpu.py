@@ -36,15 +36,8 @@ from convolt.deform.gpu_operands import (
     times_share,
 )
 from convolt.device.gpu.copy import copy, sum_axes
-from convolt.device.gpu.indexing import (
-    Digit,
-    Divisor,
-    accumulator_type,
-    digit,
-    digits,
-    divide,
-    tile_offsets,
-)
+from convolt.device.gpu.epilogue import accumulator_type
+from convolt.device.gpu.indexing import Digit, Divisor, digit, digits, divide, tile_offsets
 from convolt.runtime.arguments import Int, pitches
 from convolt.runtime.recorder import Recorder
 
@@ -417,9 +410,8 @@ def deform_data_grad(
     shifts = load_shifts(offsets, masks, offset_pitches, mask_pitches, sampling, pixels, lead)
     points = points_of(shifts, sampling, pixels, lead, real)
 
-    dots = ()  # of the samples' gradients with each corner's values, over channels
-    for _ in tl.static_range(corners):
-        dots += (tl.zeros_like(points.scale),)
+    # Of the samples' gradients with each corner's values, over channels.
+    dots = (tl.zeros_like(points.scale),) * int(corners)
     for step in range(schedule.channel_blocks):
         block = block_of(first + step * sampling.tap_blocks.value, sampling, BLOCK_TAPS, BLOCK_C)
         group = divide(block.segment, schedule.segments)[0]

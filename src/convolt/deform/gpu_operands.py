@@ -23,9 +23,9 @@ import triton.language as tl
 from convolt.core.geometry import ceil_div, next_power_of_2, round_up
 from convolt.core.views import ALIGNMENT, LINE_BYTES, View
 from convolt.deform.algorithms import DeformProblem
-from convolt.device.gpu.copy import copy
+from convolt.device.gpu.copy import staged
 from convolt.device.gpu.epilogue import round_to_tf32
-from convolt.device.gpu.indexing import Divisor, divide
+from convolt.device.gpu.indexing import Divisor, divide, is_within
 from convolt.runtime.arguments import Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -129,10 +129,7 @@ def stage_input(recorder: Recorder, views: DeformViews) -> View:
     if is_dense and _fills_sectors(source) and views.channels == views.padded_channels:
         return source
     # Each segment is an image of its own, so that neighbouring corners share a cache line.
-    batch, *size, segments, _ = source.shape
-    images = recorder.scratch((batch, segments, *size, views.padded_channels), source.dtype)
-    copy(recorder, source, images.move(1, -2))
-    return images.move(1, -2)
+    return staged(recorder, source.move(-2, 1), [views.padded_channels]).move(1, -2)
 
 
 def stage_gradient(recorder: Recorder, views: DeformViews) -> View:
@@ -142,10 +139,8 @@ def stage_gradient(recorder: Recorder, views: DeformViews) -> View:
     flat = source.merge(0, source.rank - 2)
     if flat and flat.vector(-1) >= vector and _fills_sectors(flat):
         return flat
-    *pixels, groups, rows = source.shape
-    staged = recorder.scratch((groups, *pixels, round_up(rows, vector)), source.dtype).move(0, -2)
-    copy(recorder, source, staged)
-    return staged.flatten(0, len(pixels))
+    by_group = staged(recorder, source.move(-2, 0), [round_up(views.rows, vector)])
+    return by_group.move(0, -2).flatten(0, source.rank - 2)
 
 
 def _fills_sectors(view: View) -> bool:
@@ -156,13 +151,10 @@ def _fills_sectors(view: View) -> bool:
 
 def pack_weight(recorder: Recorder, views: DeformViews, tile: Tile) -> View:
     """The weight as (segment, row, tap, channel), in whole tiles."""
-    weight = source = View.of("weight", views.problem.weight)
-    if not source.merge(2, source.rank):
-        weight = recorder.scratch(source.shape, source.dtype)
-        copy(recorder, source, weight)
-    packed = recorder.scratch(packed_shape(views, tile), weight.dtype)
-    copy(recorder, views.as_weight(weight), packed)
-    return packed.flatten(0, 2)
+    weight = View.of("weight", views.problem.weight)
+    if not weight.merge(2, weight.rank):
+        weight = staged(recorder, weight)
+    return staged(recorder, views.as_weight(weight), packed_shape(views, tile)).flatten(0, 2)
 
 
 def packed_shape(views: DeformViews, tile: Tile) -> tuple[int, ...]:
@@ -366,7 +358,7 @@ def locate_corner(
     inside = points.exists
     for i in tl.static_range(len(points.floors)):
         coordinate = points.floors[i] + (CORNER >> i & 1)
-        inside &= coordinate.to(tl.uint32) < sampling.axes[i].size.to(tl.uint32)
+        inside &= is_within(coordinate, sampling.axes[i].size)
         if CORNER >> i & 1:
             start += input_pitches[i + 1]
     return start + block.channels, inside

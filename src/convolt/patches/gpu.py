@@ -8,23 +8,12 @@ import triton.language as tl
 
 from convolt.core.dtypes import BITS
 from convolt.core.geometry import Slide, next_power_of_2
-from convolt.core.views import View
-from convolt.device.gpu.indexing import UNPADDED, Divisor, repeated_pixel, tile_offsets
-from convolt.runtime.compiler import Resources
+from convolt.device.gpu.copy import as_real
+from convolt.device.gpu.indexing import UNPADDED, Divisor, is_within, repeated_pixel, tile_offsets
 from convolt.runtime.recorder import Recorder
+from convolt.sliding import gpu as sliding
 from convolt.sliding.gather import gather
-from convolt.sliding.gpu import (
-    WIDE_STRIDE,
-    Tile,
-    Tiling,
-    WindowAxis,
-    Windowed,
-    cta_tile,
-    divide_any,
-    is_channels_first,
-    is_within,
-    unravel_tap,
-)
+from convolt.sliding.gpu import WIDE_STRIDE, Tile, Tiling, WindowAxis, Windowed
 from convolt.sliding.problem import Kind, SlidingProblem
 
 _SECTOR_BYTES = 32
@@ -54,15 +43,15 @@ def move_patches(
     Fast because: an element's address is a row's offset plus a column's, and lanes lie along
     whichever of the two is closer in memory, on each side.
     """
-    rows, positions, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    rows, positions, live = sliding.cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
     if TAPS_IN_COLUMNS:
-        taps, first = unravel_tap(positions[0], axes)
+        taps, first = sliding.unravel_tap(positions[0], axes)
         channel, positions = rows, (first,) + positions[1:]
     elif CHANNELS_INSIDE:
-        rows, channel = divide_any(rows, channels)
-        taps = unravel_tap(rows, axes)[0]
+        rows, channel = sliding.divide_any(rows, channels)
+        taps = sliding.unravel_tap(rows, axes)[0]
     else:
-        taps, channel = unravel_tap(rows, axes)
+        taps, channel = sliding.unravel_tap(rows, axes)
 
     patch_taps, image_taps, patch_columns, image_columns, inside = 0, 0, 0, 0, live
     for i in tl.static_range(len(axes)):
@@ -111,17 +100,19 @@ def unfold(recorder: Recorder, work: Windowed, *, folds: bool = False) -> None:
         columns[0] *= work.taps
     else:
         rows *= work.taps
-    ctas, shared = work.arguments(rows, columns, tile, has_fixed_rows=not planes)
-    shared["IMAGE_CHANNELS_FIRST"] = is_channels_first(image) and not _has_long_tap_rows(work)
-    recorder.launch(
+    work.launch(
+        recorder,
         move_patches,
-        ctas,
-        Resources(tile.warps),
-        **shared,
+        tile,
+        (rows, *columns),
+        has_fixed_rows=not planes,
         patches=work.windows,
         channels=Divisor.of(work.image.shape[0]),
         TAPS_IN_COLUMNS=planes is not None,
-        CHANNELS_INSIDE=not (is_channels_first(image) and is_channels_first(patches)),
+        CHANNELS_INSIDE=not (
+            sliding.is_channels_first(image) and sliding.is_channels_first(patches)
+        ),
+        IMAGE_CHANNELS_FIRST=sliding.is_channels_first(image) and not _has_long_tap_rows(work),
         FOLD=folds,
     )
 
@@ -142,14 +133,8 @@ def _tiles_image(slide: Slide) -> bool:
 
 def _in_halves(work: Windowed) -> Windowed:
     """Complex patches as real ones, with the two parts as a further axis."""
-
-    def halved(view: View) -> View:
-        shape, strides = (*view.shape, 2), (*[2 * stride for stride in view.strides], 1)
-        real = replace(view, dtype=view.dtype.to_real(), shape=shape, strides=strides)
-        return real.move(-1, work.image.rank)
-
-    windows = halved(work.windows)
-    return Windowed(halved(work.image), windows.expand(windows.rank), (*work.slides, Slide(2, 2)))
+    image, windows = (as_real(v).move(-1, work.image.rank) for v in (work.image, work.windows))
+    return Windowed(image, windows.expand(windows.rank), (*work.slides, Slide(2, 2)))
 
 
 def _by_planes(work: Windowed) -> Windowed | None:
@@ -163,14 +148,14 @@ def _by_planes(work: Windowed) -> Windowed | None:
         return None
     planes, itemsize = image.shape[0], image.dtype.itemsize
     if (
-        not is_channels_first(work.image)
+        not sliding.is_channels_first(work.image)
         or _has_long_tap_rows(work)
         or patches.strides[0] * planes != patches.numel
         or image.numel * itemsize > planes * _CACHED_PLANE_BYTES
     ):
         return None
     run = math.gcd(_SECTOR_BYTES // math.gcd(_SECTOR_BYTES, patches.strides[0] * itemsize), planes)
-    while planes < run * min(_tile_of_planes(work).rows, planes):
+    while planes < run * min(_tile_of_planes(work).block_m, planes):
         run //= 2
     return Windowed(image.split(0, run), patches.split(0, run), (Slide(run, run), *work.slides[1:]))
 
@@ -184,8 +169,8 @@ def _tile_of_taps(work: Windowed) -> Tile:
     """[channels and taps, positions]"""
     if _has_long_tap_rows(work):
         tile = Tile(64, 32)
-    elif is_channels_first(work.windows):
-        tile = Tile(4, 512) if is_channels_first(work.image) else Tile(8, 256)
+    elif sliding.is_channels_first(work.windows):
+        tile = Tile(4, 512) if sliding.is_channels_first(work.image) else Tile(8, 256)
     else:
         tile = Tile(32, 64)
     return _with_rows_for(tile, work.image.shape[0] * work.taps)
@@ -199,5 +184,5 @@ def _tile_of_planes(work: Windowed) -> Tile:
 
 def _with_rows_for(tile: Tile, count: int) -> Tile:
     """With as many elements, and no more rows than `count` needs."""
-    rows = min(tile.rows, next_power_of_2(count))
-    return Tile(rows, tile.rows * tile.columns // rows)
+    rows = min(tile.block_m, next_power_of_2(count))
+    return Tile(rows, tile.block_m * tile.block_n // rows)

@@ -7,6 +7,7 @@ needs fewer registers, and reads longer runs of memory.
 import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -14,31 +15,14 @@ import triton.language as tl
 from convolt.core.dtypes import BITS
 from convolt.core.geometry import Slide, ceil_div, next_power_of_2
 from convolt.core.views import LINE_BYTES, View
-from convolt.device.gpu.indexing import UNPADDED, tile_offsets
+from convolt.device.gpu.epilogue import narrowed
+from convolt.device.gpu.indexing import UNPADDED, is_within, tile_offsets
 from convolt.pooling.algorithms import SearchProblem
 from convolt.runtime.arguments import Table
-from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
+from convolt.sliding import gpu as sliding
 from convolt.sliding.gather import gather
-from convolt.sliding.gpu import (
-    MOST_UNROLLED_TAPS,
-    THREADS,
-    WIDE_STRIDE,
-    Tile,
-    Tiling,
-    WindowAxis,
-    Windowed,
-    accumulator_type,
-    count_pixels,
-    cta_tile,
-    is_channels_first,
-    is_within,
-    mean,
-    saturated,
-    tile_by_channels,
-    unravel_tap,
-    unroll_factor,
-)
+from convolt.sliding.gpu import THREADS, WIDE_STRIDE, Tile, Tiling, WindowAxis, Windowed
 from convolt.sliding.problem import SlidingProblem
 
 _FEW_TAPS = 9  # whose loads fit the registers for eight channels at once
@@ -76,7 +60,7 @@ def pool_windows(
     Tiles: [BLOCK_M channels, BLOCK_N windows]; with SPLIT_K, [BLOCK_M taps, BLOCK_N windows].
     Fast because: a small window is unrolled, so that all its loads are in flight at once.
     """
-    row, positions, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    row, positions, live = sliding.cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
     channel = row * 0 if SPLIT_K else row
     starts, offsets, window_offsets, argmax_offsets = (), 0, 0, 0
     for i in tl.static_range(len(axes)):
@@ -95,17 +79,17 @@ def pool_windows(
     element: tl.constexpr = image.dtype.element_ty
     padding: tl.constexpr = _lowest(element) if SEARCH else 0
     acc = tl.full(
-        live.shape, padding, element if SEARCH and element.is_int() else accumulator_type(element)
+        live.shape, padding, element if SEARCH and element.is_int() else sliding.sum_type(element)
     )
     if argmax is not None and not SEARCH:
         best_tap = tl.load(argmax + argmax_offsets, live)
     else:
         best_tap = tl.broadcast_to(_first_tap_inside(starts, axes), live.shape)
-    upcoming = unravel_tap(tl.zeros((), tl.int32), axes)[0]
+    upcoming = sliding.unravel_tap(tl.zeros((), tl.int32), axes)[0]
     for first in tl.range(0, taps, BLOCK_M if SPLIT_K else 1, loop_unroll_factor=UNROLL):
         if SPLIT_K:
             tap = first + row.to(tl.int32)
-            axis_taps = unravel_tap(tap, axes)[0]
+            axis_taps = sliding.unravel_tap(tap, axes)[0]
         else:
             tap, axis_taps, upcoming = tl.cast(first, tl.int32), upcoming, _next_tap(upcoming, axes)
         pointers, inside = image + offsets, live & (tap < taps)
@@ -131,7 +115,7 @@ def pool_windows(
         else:
             acc = tl.sum(acc, 0, keep_dims=True)
     if divisor is not None:
-        acc = saturated(mean(acc, count_pixels(positions, axes, divisor)), element)
+        acc = narrowed(sliding.mean(acc, sliding.count_pixels(positions, axes, divisor)), element)
     if argmax is not None and SEARCH:  # first, or the compiler keeps every comparison until here
         tl.store(argmax + argmax_offsets, best_tap, live)
     tl.store(windows + window_offsets, acc, live)
@@ -177,7 +161,7 @@ def _flat_index(
     tap: tl.tensor, starts: tl.tuple, axes: "tuple[WindowAxis, ...]", FIRST_AXIS: tl.constexpr
 ) -> tl.tensor:
     """Within its sample's channel; -1 where a dilated window misses the image."""
-    taps = unravel_tap(tap, axes)[0]
+    taps = sliding.unravel_tap(tap, axes)[0]
     index, inside = 0, tap >= 0
     for i in tl.static_range(FIRST_AXIS, len(axes)):
         pixel = starts[i] + taps[i] * axes[i].dilation
@@ -190,32 +174,23 @@ def _pool(recorder: Recorder, work: Windowed, indices: View | None, *, search: b
     """Where neighbouring windows lie far apart in memory, a warp reads one of them."""
     last = work.slides[-1]
     are_distant = last.stride >= WIDE_STRIDE or last.output_size == 1
-    splits = is_channels_first(work.image) and are_distant and work.taps >= _SPLIT_TILE.rows
+    fills_rows = work.taps >= _SPLIT_TILE.block_m
+    splits = sliding.is_channels_first(work.image) and are_distant and fills_rows
     if splits:
         work, vector, tile, unroll = _with_channels_as_axis(work), 1, _SPLIT_TILE, 2
     else:
         vector, tile = work.vector, _pooling_tile(work, are_distant)
-        unroll = unroll_factor(work, work.taps, _DISTANT_UNROLL if are_distant else 4)
-    rows = tile.rows if splits else work.image.shape[0]
-    positions = [slide.output_size for slide in work.slides]
-    ctas, shared = work.arguments(rows, positions, tile, vector)
+        unroll = sliding.unroll_factor(work, work.taps, _DISTANT_UNROLL if are_distant else 4)
+    extent = tile.block_m if splits else work.image.shape[0], *work.windows.shape[1:]
+    taps = work.specialized(work.taps)
+    own: dict[str, Any] = {"taps": taps, "UNROLL": unroll, "SEARCH": search, "SPLIT_K": splits}
     if splits:
-        shared |= {"IMAGE_CHANNELS_FIRST": False, "WINDOWS_CHANNELS_FIRST": False}
-    recorder.launch(
-        pool_windows,
-        ctas,
-        Resources(tile.warps),
-        **shared,
-        indices=indices,
-        taps=work.specialized(work.taps),
-        UNROLL=unroll,
-        SEARCH=search,
-        SPLIT_K=splits,
-    )
+        own |= {"IMAGE_CHANNELS_FIRST": False, "WINDOWS_CHANNELS_FIRST": False}
+    work.launch(recorder, pool_windows, tile, extent, vector, indices=indices, **own)
 
 
 def _pooling_tile(work: Windowed, are_distant: bool) -> Tile:
-    if work.taps > MOST_UNROLLED_TAPS and are_distant and not is_channels_first(work.image):
+    if work.is_large and are_distant and not sliding.is_channels_first(work.image):
         rows = min(LINE_BYTES // work.image.dtype.itemsize, next_power_of_2(work.image.shape[0]))
         return Tile(rows, THREADS // rows)  # few results must fill the GPU
     return _tile(work, 8 if work.taps <= _FEW_TAPS else 4)
@@ -224,7 +199,7 @@ def _pooling_tile(work: Windowed, are_distant: bool) -> Tile:
 def _tile(work: Windowed, per_thread: int) -> Tile:
     """A thread takes that many channels if windows overlap. Otherwise there is little to share."""
     overlaps = any(slide.span > slide.stride for slide in work.slides)
-    return tile_by_channels(work, per_thread if overlaps else 2)
+    return sliding.tile_by_channels(work, per_thread if overlaps else 2)
 
 
 def _with_channels_as_axis(work: Windowed) -> Windowed:
@@ -264,7 +239,7 @@ def spread_windows(
     Fast because: windows overlap all blocks alike, so each is loaded once for a block, and each
     tap costs one comparison.
     """
-    channel, blocks, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    channel, blocks, live = sliding.cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
     element: tl.constexpr = windows.dtype.element_ty
     bits: tl.constexpr = element.primitive_bitwidth
     values, picks = (), ()
@@ -276,14 +251,14 @@ def spread_windows(
             offsets += positions[i] * axes[i].pitches.position
             argmax_offsets += positions[i] * axes[i].pitches.argmax
         offsets = tile_offsets(channel * tiling.pitches.position, offsets, WINDOWS_CHANNELS_FIRST)
-        value = tl.load(windows + offsets, exists, 0).to(accumulator_type(element))
+        value = tl.load(windows + offsets, exists, 0).to(sliding.sum_type(element))
         if argmax is not None:
             offsets = tile_offsets(
                 channel * tiling.pitches.argmax, argmax_offsets, WINDOWS_CHANNELS_FIRST
             )
             picks += (tl.load(argmax + offsets, exists).to(tl.int32),)
         else:
-            count = count_pixels(positions, axes, divisor)
+            count = sliding.count_pixels(positions, axes, divisor)
             value *= 1.0 / tl.where(count == 0, 1, count).to(value.dtype)
         values += (value,)
 
@@ -323,7 +298,7 @@ def _sum_phase(
 def spread(recorder: Recorder, work: Windowed) -> None:
     """By blocks if their registers hold the windows, and otherwise pixel by pixel."""
     strides = [slide.stride for slide in work.slides]
-    if math.prod(strides) > _MOST_PHASES or work.taps > MOST_UNROLLED_TAPS:
+    if math.prod(strides) > _MOST_PHASES or work.is_large:
         return gather(recorder, work)
     shifts, phases = _block_tables(work.slides)
     if len(shifts) > _MOST_BLOCK_WINDOWS:
@@ -334,16 +309,8 @@ def spread(recorder: Recorder, work: Windowed) -> None:
     paired = strides[-1] % 2 == 0 and image.vector(-1) > 1 and image.dtype.itemsize < 8
     blocks = [ceil_div(slide.size, slide.stride) for slide in work.slides]
     work = replace(work, image=_in_pairs(image)) if paired else work
-    ctas, shared = work.arguments(image.shape[0], blocks, tile, vector)
-    recorder.launch(
-        spread_windows,
-        ctas,
-        Resources(tile.warps),
-        **shared,
-        SHIFTS=shifts,
-        PHASES=phases,
-        PAIRED=paired,
-    )
+    own: dict[str, Any] = {"SHIFTS": shifts, "PHASES": phases, "PAIRED": paired}
+    work.launch(recorder, spread_windows, tile, (image.shape[0], *blocks), vector, **own)
 
 
 def _block_tables(slides: tuple[Slide, ...]) -> tuple[Table, Table]:

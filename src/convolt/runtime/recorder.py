@@ -149,6 +149,11 @@ class Recorder:
             raise
 
 
+def views_of(problem: Problem) -> dict[str, View]:
+    """Of the operands that are present."""
+    return {name: View.of(name, each) for name, each in problem.operands.items() if each}
+
+
 def record(problem: P, lower: Callable[[Recorder, P], None]) -> Program:
     """The program of the launches that `lower` records."""
     recorder = Recorder(problem.device, problem.operands)

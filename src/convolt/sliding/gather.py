@@ -7,26 +7,12 @@ import triton
 import triton.language as tl
 
 from convolt.core.geometry import ceil_div
-from convolt.device.gpu.indexing import Repeats, repeat_of, tile_offsets
+from convolt.device.gpu.epilogue import narrowed
+from convolt.device.gpu.indexing import Repeats, count_copies, is_within, repeat_of, tile_offsets
 from convolt.runtime.arguments import Const, Scalar
-from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
-from convolt.sliding.gpu import (
-    THREADS,
-    Tile,
-    Tiling,
-    WindowAxis,
-    Windowed,
-    accumulator_type,
-    count_pixels,
-    cta_tile,
-    is_channels_first,
-    is_within,
-    mean,
-    saturated,
-    tile_by_channels,
-    unroll_factor,
-)
+from convolt.sliding import gpu
+from convolt.sliding.gpu import THREADS, Tile, Tiling, WindowAxis, Windowed, is_channels_first
 
 
 class Readers(NamedTuple):
@@ -65,8 +51,8 @@ def gather_windows(
     Fast because: only the taps that can read a pixel are visited, and from one to the next all
     addresses move alike. Each element has one writer, so there are no atomics.
     """
-    channel, pixels, live = cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
-    acc = tl.zeros(live.shape, accumulator_type(windows.dtype.element_ty))
+    channel, pixels, live = gpu.cta_tile(tiling, axes, BLOCK_M, BLOCK_N)
+    acc = tl.zeros(live.shape, gpu.sum_type(windows.dtype.element_ty))
     count = tl.zeros(pixels[0].shape, tl.int32)
     for copy in range(copies):
         taps, positions, is_read = _first_reader(pixels, copy, axes, readers)
@@ -95,18 +81,18 @@ def gather_windows(
                 shifted = tile_offsets(argmax_offsets, argmax_shift, WINDOWS_CHANNELS_FIRST)
                 value = tl.where(tl.load(argmax + shifted, live & exists) == number, value, 0)
             if divisor is not None:
-                counted = count_pixels(window, axes, divisor)
+                counted = gpu.count_pixels(window, axes, divisor)
                 value *= 1.0 / tl.where(exists, counted, 1).to(acc.dtype)
             acc += value
             count += exists.to(tl.int32)
 
     if MEAN:
-        acc = mean(acc, tl.maximum(count, 1))
+        acc = gpu.mean(acc, tl.maximum(count, 1))
     offsets = 0
     for i in tl.static_range(len(axes)):
         offsets += pixels[i] * axes[i].pitches.image
     image += tile_offsets(channel * tiling.pitches.image, offsets, IMAGE_CHANNELS_FIRST)
-    tl.store(image, saturated(acc, image.dtype.element_ty), live)
+    tl.store(image, narrowed(acc, image.dtype.element_ty), live)
 
 
 @triton.jit
@@ -133,7 +119,7 @@ def _first_reader(
 
 
 def gather(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
-    readers, copies, terms = [], 1, 1
+    readers, terms = [], 1
     for slide in work.slides:
         common = math.gcd(slide.stride, slide.dilation)
         period, retreat = slide.stride // common, slide.dilation // common
@@ -141,29 +127,28 @@ def gather(recorder: Recorder, work: Windowed, *, mean: bool = False) -> None:
         count, inverse = ceil_div(slide.taps, period), pow(retreat, -1, period)
         steps = map(work.specialized, (count, period, retreat, inverse))
         readers.append(Readers._make((*steps, Const(common), repeats)))
-        copies *= repeats.copies if isinstance(repeats.copies, int) else 1
         terms *= count
-    tile, pixels = _tile(work), [slide.size for slide in work.slides]
-    ctas, shared = work.arguments(work.image.shape[0], pixels, tile, work.vector)
-    recorder.launch(
+    copies = count_copies(each.repeats for each in readers)
+    work.launch(
+        recorder,
         gather_windows,
-        ctas,
-        Resources(tile.warps),
-        **shared,
+        _tile(work),
+        [work.image.shape[0], *(slide.size for slide in work.slides)],
+        work.vector,
         readers=tuple(readers),
         copies=copies if copies > 1 else Const(1),
         terms=work.specialized(terms),
-        UNROLL=unroll_factor(work, terms),
+        UNROLL=gpu.unroll_factor(work, terms),
         MEAN=mean,
     )
 
 
 def _tile(work: Windowed) -> Tile:
     if work.divisor is not None:
-        return tile_by_channels(work, 16)
+        return gpu.tile_by_channels(work, 16)
     if is_channels_first(work.image) != is_channels_first(work.windows):
-        return tile_by_channels(work, 8)
+        return gpu.tile_by_channels(work, 8)
     is_stream = work.keeps_taps and all(slide.stride == 1 for slide in work.slides)
     if is_stream and is_channels_first(work.image):
         return Tile(1 if work.windows.dtype.itemsize >= 4 else 2, 2 * THREADS, warps=8)
-    return tile_by_channels(work, 4)
+    return gpu.tile_by_channels(work, 4)

@@ -15,23 +15,16 @@ import triton.language as tl
 
 from convolt.core.geometry import Slide, ceil_div, next_power_of_2
 from convolt.core.views import LINE_BYTES, LONGEST_AXIS, View
-from convolt.device.gpu.indexing import (
-    UNPADDED,
-    Digit,
-    Divisor,
-    digit,
-    digits,
-    divide,
-    mode_argument,
-)
+from convolt.device.gpu import indexing
+from convolt.device.gpu.indexing import UNPADDED, Digit, Divisor, digit, digits, divide
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
+from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder, views_of
 from convolt.sliding.problem import Kind, SlidingProblem
 
-# Larger windows are pooled by one kernel for all their sizes, which often follow the image's.
-MOST_UNROLLED_TAPS = 64
 THREADS = 128  # of a CTA with four warps
 WIDE_STRIDE = 8  # from here on, a row of taps is the better run of an image to coalesce
-_MOST_UNROLLED_STEPS = 64
+_MOST_UNROLLED_TAPS = _MOST_UNROLLED_STEPS = 64
 
 
 class Pitches(NamedTuple):
@@ -70,13 +63,14 @@ class Tiling(NamedTuple):
 
 
 class Tile(NamedTuple):
-    rows: int  # BLOCK_M
-    columns: int  # BLOCK_N
+    block_m: int
+    block_n: int
     warps: int = 4
 
 
 @triton.constexpr_function
-def accumulator_type(element: tl.dtype) -> tl.dtype:
+def sum_type(element: tl.dtype) -> tl.dtype:
+    """A window of any integers sums exactly."""
     return tl.int64 if element.is_int() else tl.float64 if element == tl.float64 else tl.float32
 
 
@@ -120,13 +114,6 @@ def unravel_tap(tap: tl.tensor, axes: "tuple[WindowAxis, ...]") -> tuple[tl.tupl
 
 
 @triton.jit
-def is_within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """`0 <= index < size`, by one comparison."""
-    unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
-    return index.to(unsigned) < size.to(unsigned)
-
-
-@triton.jit
 def count_pixels(
     positions: tl.tuple, axes: "tuple[WindowAxis, ...]", divisor: tl.tensor
 ) -> tl.tensor:
@@ -157,14 +144,6 @@ def mean(acc: tl.tensor, count: tl.tensor) -> tl.tensor:
     return quotient
 
 
-@triton.jit
-def saturated(acc: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    if ELEMENT.is_int() and ELEMENT.primitive_bitwidth < 64:
-        acc = tl.maximum(acc, ELEMENT.get_int_min_value())
-        acc = tl.minimum(acc, ELEMENT.get_int_max_value())
-    return acc.to(ELEMENT)
-
-
 @dataclass(frozen=True)
 class Windowed:
     """A launch's views. An axis that no window slides along, such as the batch, has one tap."""
@@ -179,9 +158,7 @@ class Windowed:
     @classmethod
     def of(cls, problem: SlidingProblem) -> "Windowed":
         sliding, batch = problem.sliding, problem.sliding.image[0]
-        views = {
-            name: View.of(name, each).move(1, 0) for name, each in problem.operands.items() if each
-        }
+        views = {name: view.move(1, 0) for name, view in views_of(problem).items()}
         windows = views["windows"]
         if sliding.keeps_taps:
             windows = windows.split(0, sliding.taps).move(1, -1).unflatten(2, sliding.positions)
@@ -199,6 +176,11 @@ class Windowed:
         return math.prod(slide.taps for slide in self.slides)
 
     @property
+    def is_large(self) -> bool:
+        """Such windows are pooled by one kernel for all sizes, which often follow the image's."""
+        return self.taps > _MOST_UNROLLED_TAPS
+
+    @property
     def keeps_taps(self) -> bool:
         return self.windows.rank > self.image.rank
 
@@ -210,27 +192,31 @@ class Windowed:
 
     def specialized(self, number: int) -> Scalar:
         """A fact about the window, compiled in unless that is a large pooling's."""
-        is_fixed = self.keeps_taps or self.taps <= MOST_UNROLLED_TAPS or number == 1
+        is_fixed = self.keeps_taps or not self.is_large or number == 1
         return Const(number) if is_fixed else number
 
-    def arguments(
+    def launch(
         self,
-        rows: int,
-        columns: Sequence[int],
+        recorder: Recorder,
+        kernel: Any,
         tile: Tile,
+        extent: Sequence[int],
         vector: int = 1,
         *,
         has_fixed_rows: bool = True,
-    ) -> tuple[int, dict[str, Any]]:
-        """The CTAs that cover `rows` and the product of `columns`, and every kernel's arguments.
+        **own: Any,
+    ) -> None:
+        """Cover an `extent`: the rows, then the columns that each axis adds.
 
-        Rows are fixed if their number does not follow the batch or the image.
+        Rows are fixed if their number does not follow the batch or the image. The kernel's `own`
+        arguments add to those that all kernels take, or replace them.
         """
+        rows, *columns = extent
         total = math.prod(columns)
         views = (self.image, self.windows, self.argmax)
         longest = max(rows, total, *(abs(s.before) + s.size + s.after for s in self.slides))
         wide = longest >= LONGEST_AXIS or any(view and view.is_wide for view in views)
-        counts = ceil_div(rows, tile.rows), ceil_div(total, tile.columns)
+        counts = ceil_div(rows, tile.block_m), ceil_div(total, tile.block_n)
         row, column = digits(counts, (1, 0) if is_channels_first(self.image) else (0, 1))
         channel_pitches, *axis_pitches = self._pitches(vector)
         counted = self.counted or [(0, 0)] * len(self.slides)
@@ -243,7 +229,7 @@ class Windowed:
                 self.specialized(slide.stride),
                 Const(slide.dilation),
                 Int(slide.before, wide=wide),
-                mode_argument(slide.mode if slide.is_padded else None),
+                indexing.mode_argument(slide.mode if slide.is_padded else None),
                 (-before, slide.size + after),
                 pitch,
             )
@@ -251,21 +237,21 @@ class Windowed:
                 columns, self.slides, counted, axis_pitches, strict=True
             )
         )
-        is_whole = Const(has_fixed_rows and rows % tile.rows == 0)
-        return math.prod(counts), {
+        sizes = Int(rows, vector), Int(total, wide=wide)
+        is_whole = Const(has_fixed_rows and rows % tile.block_m == 0)
+        shared: dict[str, Any] = {
             "image": self.image,
             "windows": self.windows,
             "argmax": self.argmax,
             "divisor": self.divisor,
-            "tiling": Tiling(
-                row, column, Int(rows, vector), Int(total, wide=wide), is_whole, channel_pitches
-            ),
+            "tiling": Tiling(row, column, *sizes, is_whole, channel_pitches),
             "axes": axes,
-            "BLOCK_M": tile.rows,
-            "BLOCK_N": tile.columns,
+            "BLOCK_M": tile.block_m,
+            "BLOCK_N": tile.block_n,
             "IMAGE_CHANNELS_FIRST": is_channels_first(self.image),
             "WINDOWS_CHANNELS_FIRST": is_channels_first(self.windows),
         }
+        recorder.launch(kernel, math.prod(counts), Resources(tile.warps), **shared | own)
 
     def _pitches(self, vector: int) -> list[Pitches]:
         """Of the channels, and of each axis."""

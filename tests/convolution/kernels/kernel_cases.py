@@ -144,7 +144,7 @@ def is_pipelined(ptx, operands=2):
 
 
 def last_cache_key(kernels):
-    return [hash_callees_first(pkgutil.resolve_name(k)) for k in kernels][-1]
+    return [hash_callees_first(pkgutil.resolve_name(f"convolt.{k}")) for k in kernels][-1]
 
 
 def all_kernels():

@@ -153,11 +153,18 @@ def test_sizes_of_one_alignment_share_their_strip_kernel(layer, computes):
         assert len(narrow) == 1
 
 
-def test_key_on_disk_does_not_depend_on_what_was_compiled_before(monkeypatch):
+@pytest.mark.parametrize(
+    ("earlier", "kernel"),
+    [
+        ("device.gpu.copy:copy_tiles", "convolution.gemm.forward:conv_gemm"),
+        ("convolution.direct.gpu:conv_direct", "convolution.repair:repair_conv"),
+    ],
+    ids=["callee", "module.callee"],
+)
+def test_key_on_disk_does_not_depend_on_what_was_compiled_before(earlier, kernel, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    gemm, copy = "convolt.convolution.gemm.forward:conv_gemm", "convolt.device.gpu.copy:copy_tiles"
     with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
-        alone, later = pool.map(last_cache_key, [[gemm], [copy, gemm]])
+        alone, later = pool.map(last_cache_key, [[kernel], [earlier, kernel]])
     assert alone == later
 
 

@@ -8,40 +8,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 
-from convolt.convolution import repair
+from convolt.convolution import repair, strips
 from convolt.convolution.gemm.staging import written_out
-from convolt.convolution.layer import KERNEL, LayerViews
+from convolt.convolution.layer import KERNEL, LayerViews, ungrouped
 from convolt.convolution.problem import Pass
 from convolt.convolution.repair import raise_unless_finite, sum_of
-from convolt.convolution.strips import (
-    Layout,
-    dense_copy,
-    in_order,
-    load_strip,
-    pixels_are_inner,
-    shifted,
-    split_strip,
-    store_strip,
-    strip_epilogue,
-    strip_epilogue_arguments,
-)
+from convolt.convolution.strips import Layout
 from convolt.core.algorithm import config_name
+from convolt.core.dtypes import sum_dtype
 from convolt.core.geometry import ceil_div, round_up
-from convolt.core.views import BATCH, View
+from convolt.core.views import View
 from convolt.device.gpu.copy import sum_axes
-from convolt.device.gpu.epilogue import KernelEpilogue
-from convolt.device.gpu.indexing import (
-    Digit,
-    admit_next,
-    await_previous,
-    digit,
-    digits,
-    dot_accumulator_type,
-)
+from convolt.device.gpu.epilogue import KernelEpilogue, accumulator_type
+from convolt.device.gpu.indexing import Digit, admit_next, await_previous, digit, digits
 from convolt.device.gpu.walks import Walk, WalkAxis, every_tap, locate_tap, tap_ranges
 from convolt.runtime.arguments import pitches
 from convolt.runtime.compiler import Resources
@@ -71,7 +53,7 @@ def candidates(layer: LayerViews) -> list[DepthwiseConfig]:
     layer = layer.simplified()
     *outer, slide = layer.slides
     rows, is_wgrad = outer[-1].taps if outer else 1, layer.computes is Pass.WEIGHT_GRAD
-    channels_first = pixels_are_inner(_leader(layer))
+    channels_first = strips.pixels_are_inner(_leader(layer))
     width = layer.input.vector(-1) if channels_first else 1
 
     def config(length: int, vector: int, lanes_per_sm: int = 0) -> DepthwiseConfig:
@@ -103,7 +85,7 @@ def candidates(layer: LayerViews) -> list[DepthwiseConfig]:
 
 def lower(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) -> None:
     layer = layer.simplified()
-    if layer.slides[-1].repeats_pixels and pixels_are_inner(_leader(layer)):
+    if layer.slides[-1].repeats_pixels and strips.pixels_are_inner(_leader(layer)):
         layer = written_out(recorder, layer)  # a vector of pixels cannot follow such padding
     (_lower_wgrad if layer.computes is Pass.WEIGHT_GRAD else _lower_conv)(recorder, layer, config)
 
@@ -177,7 +159,7 @@ def conv_strips(
         phase += (own[i] % walk[i].phases,)
     ranges = tap_ranges(phase, pixels, walk, ())[0]
 
-    start = tl.zeros((LANES, VECTOR), dot_accumulator_type(filters.dtype.element_ty))
+    start = tl.zeros((LANES, VECTOR), accumulator_type(filters.dtype.element_ty))
     starts_with_bias: tl.constexpr = scale is None and start.dtype.is_floating()
     if starts_with_bias and bias is not None:  # which saves an addition for each result
         start += tl.load(bias + channel * epilogue.bias_pitch).to(start.dtype)
@@ -192,8 +174,9 @@ def conv_strips(
             if not walk[i].is_even:
                 wanted &= counters[0] < ranges[i][1]
         taps, shifts = locate_tap(counters, ranges, phase, walk)
-        row = shifted(pixels, shifts, walk)
-        values = load_strip(activations, source, (channel, row, strip, wanted), CHUNKS, start.dtype)
+        row = strips.shifted(pixels, shifts, walk)
+        where = (channel, row, strip, wanted)
+        values = strips.load(activations, source, where, CHUNKS, start.dtype)
         pointers = filters + (channel * weight_pitches[0] + taps * weight_pitches[1])
         weights = ()
         for tap in tl.static_range(TAPS):
@@ -203,30 +186,29 @@ def conv_strips(
             if len(walk) > 1:
                 row = (row[0], row[1] + past.sizes[1]) + row[2:]
             where = (channel, row, strip, wanted)
-            earlier = load_strip(history, past, where, PAST_CHUNKS, start.dtype)
+            earlier = strips.load(history, past, where, PAST_CHUNKS, start.dtype)
             acc = _accumulate(acc, weights, earlier, PAST_MACS)
 
     where = (channel, own, strip, live)
-    results = strip_epilogue(
+    results = strips.with_epilogue(
         acc, None if starts_with_bias else bias, scale, residual, epilogue, residual_layout,
         where, RESIDUAL_CHUNKS, result.dtype.element_ty,
     )  # fmt: skip
-    store_strip(result, target, where, results, CHANNELS_FIRST)
+    strips.store(result, target, where, results, CHANNELS_FIRST)
 
 
 def _lower_conv(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) -> None:
     multiplier = layer.out_channels
-    source, target = _ungrouped(layer.input), _ungrouped(layer.output)
-    weight = _ungrouped(layer.weight).flatten(1, KERNEL)
+    source, target = ungrouped(layer.source), ungrouped(layer.target)
+    weight = ungrouped(layer.weight).flatten(1, KERNEL)
     walks = [Walk.forward(slide) for slide in layer.slides]
-    fanout, epilogue = multiplier, layer.epilogue.reshaped(_ungrouped)
+    fanout, epilogue = multiplier, layer.epilogue.reshaped(ungrouped)
     modes = [slide.effective_mode for slide in layer.slides]
     if layer.computes is Pass.INPUT_GRAD:
-        source, target, fanout = target, source, 1
-        weight = weight.flip(range(1, weight.rank))
+        fanout, weight = 1, weight.flip(range(1, weight.rank))
         walks = [Walk.backward(slide) for slide in layer.slides]
-    channels_first = pixels_are_inner(target)
-    source = in_order(recorder, source, channels_first=channels_first)
+    channels_first = strips.pixels_are_inner(target)
+    source = strips.in_order(recorder, source, channels_first=channels_first)
     if (layer.computes is Pass.INPUT_GRAD and multiplier > 1) or len(walks) == 1:
         # The outputs that one input channel feeds are summed like the taps of a further axis.
         members = multiplier // fanout
@@ -235,11 +217,11 @@ def _lower_conv(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) 
         walks, modes = [Walk(1, members), *walks], ["zeros", *modes]
     *outer, walk = walks
     if not (channels_first and weight.merge(1, weight.rank - 1)):
-        weight = dense_copy(recorder, weight, channels_first=channels_first)
+        weight = strips.dense_copy(recorder, weight, channels_first=channels_first)
     weight = weight.flatten(1, weight.rank - 1)  # (channel, row of taps, tap)
 
     length = round_up(config.strip_length, walk.phases)
-    step, history = length * walk.stride // walk.phases, layer.history and _ungrouped(layer.history)
+    step, history = length * walk.stride // walk.phases, layer.history and ungrouped(layer.history)
     vector = 0 if channels_first else _vector(config, layer, (source, target, history or source))
     reads = [  # a pixel of an input gradient has only the taps of its phase
         [(tap, at // walk.phases) for tap, at in enumerate(reaches) if at % walk.phases == 0]
@@ -286,7 +268,7 @@ def _lower_conv(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) 
         MACS=macs,
         PAST_CHUNKS=past_chunks,
         PAST_MACS=past_macs,
-        **strip_epilogue_arguments(recorder, epilogue, length, vector),
+        **strips.arguments_of_epilogue(recorder, epilogue, length, vector),
     )
 
 
@@ -306,7 +288,7 @@ def weight_grad_strips(
     grid: "tuple[Digit, ...]",  # of a lane: its split, its channels, and its rows of taps
     places: "tuple[Digit, ...]",  # of a strip's index: each outer axis, and the last
     lanes: tl.tensor,
-    strips: tl.tensor,
+    strip_count: tl.tensor,
     splits: tl.tensor,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -336,19 +318,19 @@ def weight_grad_strips(
         acc += ((bias_acc,) * len(MACS),)
         shifts += (every_tap(first_row + row, walk)[1],)
 
-    for first in range(0, strips, splits):
+    for first in range(0, strip_count, splits):
         index = first + split
-        live = (lane < lanes) & (index < strips)
-        pixels, strip = split_strip(index, places)
+        live = (lane < lanes) & (index < strip_count)
+        pixels, strip = strips.split_index(index, places)
         where = (channel, pixels, strip, live)
-        grads = load_strip(gradients, gradient, where, GRADIENT_CHUNKS, wide)
+        grads = strips.load(gradients, gradient, where, GRADIENT_CHUNKS, wide)
         if bias_partials is not None:
             for pixel in tl.static_range(len(grads)):
                 bias_acc += grads[pixel]
         updated = ()
         for row in tl.static_range(TAP_ROWS):
-            where = (channel, shifted(pixels, shifts[row], walk), strip, live)
-            values = load_strip(inputs, source, where, CHUNKS, wide)
+            where = (channel, strips.shifted(pixels, shifts[row], walk), strip, live)
+            values = strips.load(inputs, source, where, CHUNKS, wide)
             updated += (_accumulate(acc[row], grads, values, MACS),)
         acc = updated
 
@@ -368,9 +350,9 @@ def weight_grad_strips(
 
 
 def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) -> None:
-    source, length = _ungrouped(layer.input), config.strip_length
-    channels_first = pixels_are_inner(source)
-    gradient = in_order(recorder, _ungrouped(layer.output), channels_first=channels_first)
+    source, length = ungrouped(layer.input), config.strip_length
+    channels_first = strips.pixels_are_inner(source)
+    gradient = strips.in_order(recorder, ungrouped(layer.output), channels_first=channels_first)
     walks = [Walk.forward(slide) for slide in layer.slides]
     modes = [slide.effective_mode for slide in layer.slides]
     if len(walks) == 1:
@@ -379,11 +361,8 @@ def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig)
     *outer, walk = walks
 
     vector = 0 if channels_first else _vector(config, layer, (source, gradient))
-    source_layout = Layout.of(source, length * walk.stride, vector, layer.out_channels, modes)
-    gradient_layout = Layout.of(gradient, length, vector)
-    reads = zip(*map(walk.pixels_read, range(length)), strict=True)
-    chunks, macs = source_layout.tables([list(enumerate(pixels)) for pixels in reads])
-    counts = (*gradient.shape[1:-1], ceil_div(gradient.shape[-1], length))
+    layout = Layout.of(source, length * walk.stride, vector, layer.out_channels, modes)
+    counts = strips.count_strips(walks, length)
     owners = (gradient.shape[0] // (vector or 1), layer.taps // walk.taps // config.tap_rows)
     splits = max(config.lanes_per_sm * recorder.device.sm_count // math.prod(owners), 1)
     splits = min(round_up(splits, _WARP if channels_first else 1), math.prod(counts))
@@ -391,13 +370,13 @@ def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig)
 
     def partial_sums(result: View) -> View:
         """As (split, channel, ...), with those of neighbouring lanes together."""
-        dtype = torch.promote_types(result.dtype, torch.float32)
+        dtype = sum_dtype(result.dtype)
         if channels_first:
             return recorder.scratch((*result.shape, splits), dtype).move(-1, 0)
         return recorder.scratch((splits, *result.move(0, -1).shape), dtype).move(-1, 1)
 
-    repair.arm_for_overhang(recorder, layer, (1,) * (len(layer.slides) - 1) + (length,))
-    weight, bias = _ungrouped(layer.weight), layer.bias_grad
+    repair.arm_for_overhang(recorder, layer, length)
+    weight, bias = ungrouped(layer.weight), layer.bias_grad
     partials, bias_partials = partial_sums(weight), bias and partial_sums(bias)
     matrix = partials.flatten(2, partials.rank - 1)
     order = [axis - 1 for axis in _fastest_first(gradient, channels_first) if axis > 0]
@@ -409,22 +388,18 @@ def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig)
         gradients=gradient,
         partials=matrix,
         bias_partials=bias_partials,
-        source=source_layout,
-        gradient=gradient_layout,
         partial_pitches=pitches(matrix, 0 if channels_first else 1, vector or 1),
         bias_pitches=bias_partials and pitches(bias_partials, None),
         walk=tuple(each.axis() for each in outer),
         grid=digits(grid, (0, 2, 1) if channels_first else (1, 2, 0)),
         places=digits(counts, order),
         lanes=math.prod(grid),
-        strips=math.prod(counts),
+        strip_count=math.prod(counts),
         splits=splits,
         LANES=config.warps * _WARP,
         VECTOR=vector or 1,
         TAP_ROWS=config.tap_rows,
-        CHUNKS=chunks,
-        GRADIENT_CHUNKS=gradient_layout.chunks(range(length)),
-        MACS=macs,
+        **strips.wgrad_arguments(layout, Layout.of(gradient, length, vector), walk, length),
         **repair.weight_grad_alarm(recorder, layer),
     )
     sum_axes(recorder, partials, weight)
@@ -432,14 +407,9 @@ def _lower_wgrad(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig)
         sum_axes(recorder, bias_partials, bias)
 
 
-def _ungrouped(view: View) -> View:
-    """With one axis for the channels of all groups."""
-    return view.flatten(0, BATCH)
-
-
 def _leader(layer: LayerViews) -> View:
     """The activation whose memory order the kernel takes."""
-    return _ungrouped(layer.output if layer.computes is Pass.FORWARD else layer.input)
+    return ungrouped(layer.output if layer.computes is Pass.FORWARD else layer.input)
 
 
 def _vector(config: DepthwiseConfig, layer: LayerViews, views: Sequence[View]) -> int:

@@ -4,38 +4,30 @@ A tile's rows are channels, and its columns the pixels of one box of `device.gpu
 `convolution.repair` builds its kernels from the same parts.
 """
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from convolt.convolution.gemm.stores import is_channels_first
-from convolt.convolution.layer import KERNEL, TIME, LayerViews
+from convolt.convolution.layer import KERNEL, TIME, LayerViews, is_channels_first, ungrouped
 from convolt.convolution.problem import Pass
 from convolt.core.geometry import ceil_div
-from convolt.core.views import BATCH, CHANNEL, LONGEST_AXIS, View
-from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
-from convolt.device.gpu.indexing import (
-    Divisor,
-    Repeats,
+from convolt.core.views import BATCH, LONGEST_AXIS, View
+from convolt.device.gpu import indexing
+from convolt.device.gpu.epilogue import (
+    KernelEpilogue,
     accumulator_type,
-    divide,
-    dot_accumulator_type,
-    mode_argument,
-    repeat_of,
-    repeated_pixel,
-    tile_offsets,
+    apply_epilogue,
+    epilogue_arguments,
 )
-from convolt.device.gpu.walks import BoxAxis, Boxes, box_origin, box_pixels, cover
+from convolt.device.gpu.indexing import Divisor, Repeats, divide, tile_offsets
+from convolt.device.gpu.walks import BoxAxis, box_origin, box_pixels, cover
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
 # (channels, pixels) of a tile, by whether memory is channels-first
-TileShapes = dict[bool, tuple[int, int]]
-
 _TILES = {True: (4, 256), False: (32, 32)}
 # The weight gradient has one CTA for each tile of weights, so few channels and many pixels.
 _WEIGHT_GRAD_TILES = {True: (1, 2048), False: (8, 256)}
@@ -98,7 +90,7 @@ def input_offsets(pixels: tl.tuple, taps: tl.tuple, axes: "tuple[DirectAxis, ...
     inside = pixels[0] >= 0
     for i in tl.static_range(len(axes)):
         pixel = pixels[i] * axes[i].stride - axes[i].before + taps[i] * axes[i].dilation
-        pixel = repeated_pixel(pixel, axes[i].input_size, axes[i].mode)
+        pixel = indexing.repeated_pixel(pixel, axes[i].input_size, axes[i].mode)
         inside &= (pixels[i] < axes[i].output_size) & (pixel >= 0) & (pixel < axes[i].input_size)
         offsets += pixel * axes[i].input_pitch
     return offsets, inside
@@ -114,7 +106,7 @@ def _output_offsets(
     for i in tl.static_range(len(axes)):
         copy = axes[i].repeats.first + repeat % axes[i].repeats.copies
         repeat //= axes[i].repeats.copies
-        pixel, held = repeat_of(pixels[i], axes[i].input_size, copy, axes[i].mode)
+        pixel, held = indexing.repeat_of(pixels[i], axes[i].input_size, copy, axes[i].mode)
         reach = pixel + axes[i].before - taps[i] * axes[i].dilation
         pixel = reach // axes[i].stride
         inside &= held & (reach >= 0) & (pixel * axes[i].stride == reach)
@@ -245,7 +237,7 @@ def conv_direct(
     Layout: any strides. It reloads both factors of every MAC, so it is general and not fast.
     """
     rows, pixels = tile_at(tl.program_id(0), m_tiles, boxes, BLOCK_M, BLOCK_N)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), dot_accumulator_type(filters.dtype.element_ty))
+    acc = tl.zeros((BLOCK_M, BLOCK_N), accumulator_type(filters.dtype.element_ty))
     for tap in range(taps.value):
         for k in range(channels.summed):  # the compiler lifts the tap's offsets out of it
             acc += tap_products(
@@ -297,80 +289,56 @@ def weight_grad_direct(
 
 
 def lower(recorder: Recorder, layer: LayerViews) -> None:
-    if layer.computes is not Pass.WEIGHT_GRAD:
-        arguments, tiles = conv_arguments(layer, _TILES)
-        recorder.launch(conv_direct, tiles, Resources(), **arguments)
-        return
-    arguments = weight_grad_arguments(layer, _WEIGHT_GRAD_TILES)
-    ctas = arguments["m_tiles"].value * layer.taps * layer.in_channels
-    recorder.launch(weight_grad_direct, ctas, Resources(warps=8), **arguments)
+    channels_first = is_channels_first(layer.target)
+    if layer.computes is Pass.WEIGHT_GRAD:
+        arguments = arguments_of(layer, *_WEIGHT_GRAD_TILES[channels_first])
+        ctas = arguments["m_tiles"].value * layer.taps * layer.in_channels
+        recorder.launch(weight_grad_direct, ctas, Resources(warps=8), **arguments)
+    else:
+        arguments = arguments_of(layer, *_TILES[channels_first])
+        recorder.launch(conv_direct, arguments["tiles"], Resources(), **arguments)
 
 
-def conv_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any], int]:
-    """Those of `conv_direct`, and its number of tiles."""
-    own, other, weight = _sides(layer)
-    transposed, history = layer.computes is Pass.INPUT_GRAD, layer.history
-    arguments, boxes = _tile_arguments(layer, shapes)
-    copies = [axis.repeats.copies for axis in arguments["axes"]] if transposed else []
-    optional = OptionalInputs(
-        Const(history is not None),
-        _pitches(history)[0] if history else Const(0),
-        _axes(_on_history(layer, history), _is_wide(layer)) if history else (),
-        _pitches(layer.epilogue.residual) if layer.epilogue.residual else (),
-    )
-    arguments |= epilogue_arguments(layer.epilogue) | {
-        "activations": other,
+def arguments_of(layer: LayerViews, block_m: int, pixels: int) -> dict[str, Any]:
+    """Those of the pass's kernel, for tiles of `block_m` of the target's channels by `pixels`."""
+    source, target, history = layer.source, layer.target, layer.history
+    transposed, channels_first = layer.computes is Pass.INPUT_GRAD, is_channels_first(target)
+    weight = layer.weight.move(1, 2) if transposed else layer.weight
+    groups, rows, summed = weight.shape[:KERNEL]
+    steps = _pitches(target)[0], _pitches(source)[0], *pitches(weight, None)[:KERNEL]
+    wide = any(slide.before + slide.size + slide.after >= LONGEST_AXIS for slide in layer.slides)
+    boxes = cover(target.shape[BATCH:], pixels, run=32 if channels_first else 1)
+    axes, m_tiles = _axes(layer, wide), ceil_div(groups * rows, block_m)
+    shared = {
+        "channels": Channels(groups * rows, Divisor.of(rows), summed, *steps),
+        "axes": axes,
+        "boxes": boxes.axes(wide=wide),
+        "m_tiles": Divisor.of(m_tiles),
+        "BLOCK_M": block_m,
+        "CHANNELS_FIRST": channels_first,
+    }
+    if layer.computes is Pass.WEIGHT_GRAD:
+        tensors = {"inputs": source, "gradients": target, "result": weight}
+        return {**shared, **tensors, "box_count": boxes.total, "BLOCK_K": pixels}
+    copies = indexing.count_copies(axis.repeats for axis in axes) if transposed else 1
+    return {
+        **shared,
+        **epilogue_arguments(layer.epilogue),
+        "activations": source,
         "filters": weight,
         "history": history,
-        "result": own,
-        "optional": optional,
-        "taps": Divisor.of(layer.taps * math.prod(n for n in copies if isinstance(n, int))),
-        "BLOCK_N": math.prod(boxes.shape),
+        "result": target,
+        "optional": OptionalInputs(
+            Const(history is not None),
+            _pitches(history)[0] if history else Const(0),
+            _axes(_on_history(layer, history), wide) if history else (),
+            _pitches(layer.epilogue.residual) if layer.epilogue.residual else (),
+        ),
+        "tiles": m_tiles * boxes.total,
+        "taps": Divisor.of(layer.taps * copies),
+        "BLOCK_N": pixels,
         "TRANSPOSED": transposed,
     }
-    return arguments, arguments["m_tiles"].value * boxes.total
-
-
-def weight_grad_arguments(layer: LayerViews, shapes: TileShapes) -> dict[str, Any]:
-    """Those of `weight_grad_direct`."""
-    arguments, boxes = _tile_arguments(layer, shapes)
-    tensors = {"inputs": layer.input, "gradients": layer.output, "result": layer.weight}
-    return arguments | tensors | {"box_count": boxes.total, "BLOCK_K": math.prod(boxes.shape)}
-
-
-def _tile_arguments(layer: LayerViews, shapes: TileShapes) -> tuple[dict[str, Any], Boxes]:
-    own, other, weight = _sides(layer)
-    group_rows, summed = weight.shape[1:KERNEL]
-    channels = Channels(
-        layer.groups * group_rows,
-        Divisor.of(group_rows),
-        summed,
-        _pitches(own)[0],
-        _pitches(other)[0],
-        *pitches(weight, None)[:KERNEL],
-    )
-    channels_first, wide = is_channels_first(own), _is_wide(layer)
-    rows, pixels = shapes[channels_first]
-    boxes = cover(own.shape[BATCH:], pixels, run=32 if channels_first else 1)
-    return {
-        "channels": channels,
-        "axes": _axes(layer, wide),
-        "boxes": boxes.axes(wide=wide),
-        "m_tiles": Divisor.of(ceil_div(channels.rows, rows)),
-        "BLOCK_M": rows,
-        "CHANNELS_FIRST": channels_first,
-    }, boxes
-
-
-def _sides(layer: LayerViews) -> tuple[View, View, View]:
-    """The activation whose channels are the rows, the other one, and the weight with those rows."""
-    if layer.computes is Pass.INPUT_GRAD:
-        return layer.input, layer.output, layer.weight.move(1, 2)
-    return layer.output, layer.input, layer.weight
-
-
-def _is_wide(layer: LayerViews) -> bool:
-    return any(slide.before + slide.size + slide.after >= LONGEST_AXIS for slide in layer.slides)
 
 
 def _on_history(layer: LayerViews, history: View) -> LayerViews:
@@ -382,7 +350,7 @@ def _on_history(layer: LayerViews, history: View) -> LayerViews:
 
 def _pitches(activation: View) -> tuple[Scalar, ...]:
     """Of (channel over all groups, batch, *size)."""
-    return pitches(activation.flatten(0, CHANNEL + 1), None if is_channels_first(activation) else 0)
+    return pitches(ungrouped(activation), None if is_channels_first(activation) else 0)
 
 
 def _axes(layer: LayerViews, wide: bool) -> tuple[DirectAxis, ...]:
@@ -397,7 +365,7 @@ def _axes(layer: LayerViews, wide: bool) -> tuple[DirectAxis, ...]:
                 Const(1) if slide.stride == 1 else slide.stride,
                 Int(slide.dilation, wide=wide),
                 slide.before,
-                mode_argument(mode),
+                indexing.mode_argument(mode),
                 Repeats.of(mode, slide.size, slide.before, slide.after),
                 Int(slide.size, wide=wide),
                 slide.output_size,

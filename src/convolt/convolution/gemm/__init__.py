@@ -6,7 +6,7 @@ move tiles.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,8 @@ from convolt.core.algorithm import Algorithm, Config, Program
 from convolt.core.views import LONGEST_AXIS
 from convolt.runtime.recorder import Recorder
 
-# A module with `candidates` and `lower`, and the layer to give it.
+# A module and the layer to give it. Its `candidates` maps each config to a likely time in clocks,
+# and its `lower` records the launches of one.
 Lowering = tuple[ModuleType, LayerViews]
 
 
@@ -35,16 +36,13 @@ class ImplicitGemm(Algorithm[ConvProblem]):
         return why_no_kernels(problem)
 
     def configs(self, problem: ConvProblem) -> Sequence[Config | None]:
-        clocks = self.candidates(Recorder(problem.device), LayerViews.of(problem))
+        trial = Recorder(problem.device)
+        with self.lowering(trial, LayerViews.of(problem)) as (module, layer):
+            clocks = module.candidates(trial, layer)
         return sorted(clocks, key=clocks.__getitem__)
 
     def prepare(self, problem: ConvProblem, config: Any) -> Program:
         return record_layer(problem, lambda recorder, layer: self.lower(recorder, layer, config))
-
-    def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
-        """Each config, with its likely time in clocks."""
-        with self.lowering(recorder, layer) as (module, rewritten):
-            return dict(module.candidates(recorder, rewritten))
 
     def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
         with self.lowering(recorder, layer) as (module, rewritten):

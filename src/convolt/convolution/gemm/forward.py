@@ -14,31 +14,30 @@ from convolt.compat.triton import INT8_CAN_POSE_AS_FP8
 from convolt.convolution.gemm import loads, staging
 from convolt.convolution.gemm.loads import Source, Weights, load_pixels, load_weights
 from convolt.convolution.gemm.product import Product
-from convolt.convolution.gemm.stores import Target, is_channels_first, store_tile, target_descriptor
+from convolt.convolution.gemm.stores import Target, store_tile, target_descriptor
 from convolt.convolution.gemm.tiles import GemmConfig, Interleave, estimates
-from convolt.convolution.layer import LayerViews, channels_last_scratch
+from convolt.convolution.layer import (
+    LayerViews,
+    channels_last_scratch,
+    is_channels_first,
+    ungrouped,
+)
 from convolt.convolution.problem import Pass
 from convolt.convolution.repair import raise_unless_finite
 from convolt.core.dtypes import FLOATS, FP8, sum_dtype
 from convolt.core.epilogue import Epilogue, channel_numbers
 from convolt.core.geometry import Slide, ceil_div
 from convolt.core.views import BATCH, CHANNEL, View
+from convolt.device.gpu import walks
 from convolt.device.gpu.copy import fold
-from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
-from convolt.device.gpu.indexing import Divisor, admit_next, divide, dot_accumulator_type
-from convolt.device.gpu.walks import (
-    BoxAxis,
-    Boxes,
-    Walk,
-    WalkAxis,
-    box_origin,
-    box_pixels,
-    locate_tap,
-    next_tap,
-    nth_tap,
-    split_phase,
-    tap_ranges,
+from convolt.device.gpu.epilogue import (
+    KernelEpilogue,
+    accumulator_type,
+    apply_epilogue,
+    epilogue_arguments,
 )
+from convolt.device.gpu.indexing import Divisor, admit_next, divide
+from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, WalkAxis
 from convolt.pooling.gpu import spread
 from convolt.runtime.arguments import Const, Descriptor
 from convolt.runtime.recorder import Recorder
@@ -110,7 +109,7 @@ def conv_gemm(
     element: tl.constexpr = result.dtype.element_ty if target.storer == "scatter" else result.dtype
     gathers: tl.constexpr = weights.loader == "gather"
     operand_type: tl.constexpr = filters.dtype.element_ty if gathers else filters.dtype
-    acc_type: tl.constexpr = dot_accumulator_type(operand_type)
+    acc_type: tl.constexpr = accumulator_type(operand_type)
     tile_phases: tl.constexpr = 2 if PAIRED else 1
     jobs = tl.cdiv(schedule.tiles - tl.program_id(0), tl.num_programs(0)) * tile_phases
     partner = tl.zeros((BLOCK_M, BLOCK_N), element if residual is None else acc_type)
@@ -125,11 +124,11 @@ def conv_gemm(
         if not schedule.has_groups:
             group = 0
         row = row_block * (BLOCK_M + EXTRA_M)
-        origin = box_origin(box, boxes)
+        origin = walks.box_origin(box, boxes)
         first_phase = rest % schedule.phases * tile_phases
-        phase = split_phase(first_phase + job % tile_phases, walk)
+        phase = walks.split_phase(first_phase + job % tile_phases, walk)
 
-        ranges, taps, counters = tap_ranges(phase, origin, walk, boxes)
+        ranges, taps, counters = walks.tap_ranges(phase, origin, walk, boxes)
         steps = taps * schedule.depth.value
         if source.loader == "flat":
             steps = tl.cdiv(steps, BLOCK_K)
@@ -147,15 +146,15 @@ def conv_gemm(
             if source.loader == "flat":
                 index, depth = divide(step * BLOCK_K + tl.arange(0, BLOCK_K), schedule.depth)
                 depth = tl.where(index < taps, depth, schedule.depth.value)
-                tap = nth_tap(index, ranges, phase, walk)[0]
-                shifts = nth_tap(index[:, None], ranges, phase, walk)[1]
+                tap = walks.nth_tap(index, ranges, phase, walk)[0]
+                shifts = walks.nth_tap(index[:, None], ranges, phase, walk)[1]
                 channel = depth[:, None]
             else:
                 # Taps change fastest, so that a box's channels are reread while still cached.
-                tap, shifts = locate_tap(counters, ranges, phase, walk)
+                tap, shifts = walks.locate_tap(counters, ranges, phase, walk)
                 depth = block * BLOCK_K
                 channel = depth
-                counters, wrapped = next_tap(counters, ranges, walk)
+                counters, wrapped = walks.next_tap(counters, ranges, walk)
                 block += wrapped
             left = load_weights(filters, weights, group, tap, row, depth, BLOCK_M, BLOCK_K)
             right = load_pixels(
@@ -192,7 +191,7 @@ def conv_gemm(
                 values = apply_epilogue(values, bias, scale, None, epilogue, number, live, element)
             if PAIRED:
                 values, partner = tl.join(partner, values).reshape(BLOCK_M, 2 * BLOCK_N), values
-                phase = split_phase(first_phase, walk)
+                phase = walks.split_phase(first_phase, walk)
             elif WIDTH > 1:
                 values = values.reshape(values.shape[0] // WIDTH, WIDTH, values.shape[1])
                 values = values.permute(0, 2, 1).reshape(values.shape[0], values.shape[2] * WIDTH)
@@ -228,7 +227,7 @@ def _extra_origin(
     """The boxes that no tile has for its own are shared out. Any further one lies outside."""
     per_box: tl.constexpr = BLOCK_N // EXTRA_N
     shared = schedule.boxes.value + box // per_box
-    origin = box_pixels(box_origin(shared, boxes), box % per_box * EXTRA_N, boxes)
+    origin = walks.box_pixels(walks.box_origin(shared, boxes), box % per_box * EXTRA_N, boxes)
     outside = boxes[0].box.radix.value << boxes[0].bits
     return (tl.where(shared < schedule.all_boxes, origin[0], outside),) + origin[1:]
 
@@ -284,7 +283,7 @@ def _operands(
 ) -> dict[str, Any]:
     """The arguments for the main loop's loads."""
     weight, weight_loader = staging.readable_weights(recorder, product.weight, product.loader)
-    source, history, tf32 = product.source, product.history, product.tf32
+    source, history, loader, tf32 = product.source, product.history, product.loader, product.tf32
     is_plain = product.uses_tma and config.interleave is not Interleave.PAIRED
     is_hopper = recorder.device.capability == 90 and not recorder.device.interpreted
     poses_as_fp8 = source.dtype is torch.int8 and is_plain and is_hopper and INT8_CAN_POSE_AS_FP8
@@ -296,10 +295,9 @@ def _operands(
         return loads.weights_operand(weight, weight_loader, block_m, config.block_k, tf32=tf32)
 
     def pixels(view: View, boxes: Boxes) -> View | Descriptor:
-        walks = product.walks
-        return loads.pixels_operand(view, product.loader, walks, boxes, config.block_k, tf32=tf32)
+        return loads.pixels_operand(view, loader, product.walks, boxes, config.block_k, tf32=tf32)
 
-    described = Source.of(source, product.loader, product.walks, tf32=tf32)
+    described = Source.of(source, loader, product.walks, tf32=tf32)
     for index, mode in product.borders:
         size = (history if history and mode == "zeros" else source).shape[BATCH + index]
         described = described.with_border(index, size, mode)
@@ -364,7 +362,7 @@ def _launched(recorder: Recorder, layer: LayerViews) -> Iterator[LayerViews]:
         lower_with_best_config(recorder, staging.edges(recorder, layer))
     elif compact := _compact(recorder, layer):
         yield compact
-        image, windows = (each.input.flatten(0, BATCH) for each in (layer, compact))
+        image, windows = ungrouped(layer.input), ungrouped(compact.input)
         spread(recorder, Windowed(image, windows, layer.slides, divisor=1))
     else:
         yield layer
@@ -387,10 +385,10 @@ def _compact(recorder: Recorder, layer: LayerViews) -> LayerViews | None:
         or result.shape[-1] * result.dtype.itemsize > _LONGEST_SPREAD_ROW_BYTES
     ):
         return None
-    batch, *size = (slide.output_size for slide in slides)
+    sizes = layer.output.shape[BATCH:]
     # With channels outermost, all pixels make one axis, whose runs are aligned.
-    dense = recorder.scratch((*result.shape[:BATCH], batch, *size), result.dtype)
-    return replace(layer, input=dense, slides=tuple(Slide(n, n) for n in (batch, *size)))
+    dense = recorder.scratch((*result.shape[:BATCH], *sizes), result.dtype)
+    return replace(layer, input=dense, slides=tuple(map(Slide, sizes, sizes)))
 
 
 def _folded_pieces(recorder: Recorder, layer: LayerViews) -> Iterator[LayerViews]:

@@ -26,7 +26,7 @@ import triton.language as tl
 
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
 from convolt.device.gpu.epilogue import round_to_tf32
-from convolt.device.gpu.indexing import mode_argument, repeated_pixel
+from convolt.device.gpu.indexing import is_within, mode_argument, repeated_pixel
 from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, WalkAxis, box_pixels
 from convolt.runtime.arguments import Const, Descriptor, Int, Scalar, pitches
 
@@ -127,7 +127,7 @@ def load_pixels(
             start = (pixels[i] + walk[i].base) * walk[i].stride
             pixel_offsets += start * source.axes[i].pitch
             tap_offsets += shifts[i] * source.axes[i].pitch
-            inside &= (start + shifts[i]).to(tl.uint32) < source.axes[i].size.to(tl.uint32)
+            inside &= is_within(start + shifts[i], source.axes[i].size)
         tile = tl.load(data + (pixel_offsets + tap_offsets), inside, 0.0)
         if source.round_to_tf32:
             tile = round_to_tf32(tile)

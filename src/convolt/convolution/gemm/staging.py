@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 
 from convolt.convolution.gemm import loads
-from convolt.convolution.layer import TIME, LayerViews, channels_last_scratch
+from convolt.convolution.layer import TIME, LayerViews, channels_last_scratch, ungrouped
 from convolt.convolution.problem import Pass
 from convolt.convolution.strips import pixels_are_inner
 from convolt.core.devices import Device
 from convolt.core.geometry import Slide, round_up
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
-from convolt.device.gpu.copy import Borders, copy
+from convolt.device.gpu.copy import Borders, copy, staged
 from convolt.device.gpu.walks import Walk, cover
 from convolt.runtime.recorder import Recorder
 
@@ -81,11 +81,7 @@ def readable(
         if layer.computes is not Pass.WEIGHT_GRAD and loads.needs_whole_blocks(view, walks):
             channels += -channels % step_channels(view.dtype)
         fits = channels == view.shape[CHANNEL] and not borders
-        if (
-            fits
-            and loads.channels_first_view(view, walks)
-            and _channels_first_pays(layer, view, reuse)
-        ):
+        if fits and loads.channels_first_view(view, walks) and _pays_in_place(layer, view, reuse):
             return view, "channels_first"
         loader, in_place = "box", fits and loads.box_view(view, walks) is not None
         sizes = [
@@ -93,20 +89,20 @@ def readable(
             for size, walk in zip(sizes, walks, strict=True)
         ]
         shape = (groups, channels, *sizes)
-        trial = channels_last_scratch(Recorder(recorder.device), shape, view.dtype, unit)
+        trial = channels_last_scratch(Recorder(recorder.device), shape, view.dtype, aligned=True)
         if not in_place and loads.box_view(trial, walks) is None:  # a stride of over 2**31 elements
             loader, in_place = "gather", view.vector(CHANNEL) == unit
     if in_place and not borders:
         return view, loader
     # The gaps get zeros too. A tile may overhang them, and a leftover NaN would start a repair.
     filled = round_up(channels, unit)
-    staged = channels_last_scratch(recorder, (groups, filled, *sizes), view.dtype)
-    _copy_padded(recorder, view, staged, borders, layer.history)
-    return staged.slice(CHANNEL, 0, channels), loader
+    padded = channels_last_scratch(recorder, (groups, filled, *sizes), view.dtype)
+    _copy_padded(recorder, view, padded, borders, layer.history)
+    return padded.slice(CHANNEL, 0, channels), loader
 
 
-def _channels_first_pays(layer: LayerViews, view: View, reuse: int) -> bool:
-    """Whether the columns that overhang each row cost less than a transpose would."""
+def _pays_in_place(layer: LayerViews, view: View, reuse: int) -> bool:
+    """Whether the columns that overhang each channels-first row cost less than a transpose."""
     sums_pixels = layer.computes is Pass.WEIGHT_GRAD
     if view.dtype.itemsize != 2 and not sums_pixels:
         return False  # tensor cores turn only 16-bit operands
@@ -132,8 +128,7 @@ def readable_weights(recorder: Recorder, weight: View, pixel_loader: str) -> tup
     is_reversed = all(weight.strides[axis] < 0 or weight.shape[axis] == 1 for axis in tap_axes)
     reversed_axes = tap_axes if is_reversed else ()
     source = weight.flip(reversed_axes).move(_DEPTH, -1)
-    packed = recorder.scratch((*source.shape[:-1], round_up(source.shape[-1], unit)), weight.dtype)
-    copy(recorder, source, packed)
+    packed = staged(recorder, source, [round_up(source.shape[-1], unit)])
     view = _weight_matrix(packed.move(-1, _DEPTH).flip(reversed_axes))
     assert view is not None
     return view, "k_major" if uses_tma else "gather"
@@ -147,8 +142,8 @@ def _weight_matrix(weight: View) -> View | None:
 
 
 def _reads_boxes_in_place(device: Device, layer: LayerViews) -> bool:
-    staged, loader = readable_input(Recorder(device), layer)
-    return loader == "box" and staged.input == layer.input
+    loaded, loader = readable_input(Recorder(device), layer)
+    return loader == "box" and loaded.input == layer.input
 
 
 def _follows_borders(device: Device, layer: LayerViews) -> bool:
@@ -197,7 +192,7 @@ def edges(recorder: Recorder, layer: LayerViews) -> LayerViews:
     *outer, _ = layer.with_borders_inside()
     slide, input = layer.slides[-1], layer.input
     shape = (*input.shape[:BATCH], *(each.size for each in outer), 2 * slide.span)
-    windows = channels_last_scratch(recorder, shape, input.dtype, ALIGNMENT // input.dtype.itemsize)
+    windows = channels_last_scratch(recorder, shape, input.dtype, aligned=True)
     last = slide.output_size - 1
     for side in range(2):
         border = {input.rank - 1: (slide.before - side * last * slide.stride, slide.mode)}
@@ -223,16 +218,16 @@ def written_out(recorder: Recorder, layer: LayerViews) -> LayerViews:
         return layer
     *outer, slide = layer.with_borders_inside()
     input = layer.input
-    is_channels_first = pixels_are_inner(input.flatten(0, BATCH))
-    if is_channels_first and input.rank - 1 in layer.borders:
+    channels_first = pixels_are_inner(ungrouped(input))
+    if channels_first and input.rank - 1 in layer.borders:
         slide = replace(slide, size=round_up(slide.size, ALIGNMENT // input.dtype.itemsize))
     shape = (*input.shape[:BATCH], *(each.size for each in (*outer, slide)))
-    if is_channels_first:
-        staged = recorder.scratch(shape, input.dtype)
+    if channels_first:
+        padded = recorder.scratch(shape, input.dtype)
     else:
-        staged = channels_last_scratch(recorder, shape, input.dtype)
-    _copy_padded(recorder, input, staged, layer.borders, layer.history)
-    return replace(layer, input=staged, history=None, slides=(*outer, slide))
+        padded = channels_last_scratch(recorder, shape, input.dtype)
+    _copy_padded(recorder, input, padded, layer.borders, layer.history)
+    return replace(layer, input=padded, history=None, slides=(*outer, slide))
 
 
 def _copy_padded(

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from convolt.convolution.gemm import loads
 from convolt.convolution.gemm.loads import UNUSED
+from convolt.convolution.layer import is_channels_first
 from convolt.core.geometry import ceil_div
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, GROUP, View
 from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue
@@ -207,11 +208,6 @@ def _locate(
         inside = tl.max_constancy(inside, target.vector)
     offsets = tile_offsets((channels * target.channel_pitch)[:, None], offsets, target.vector == 1)
     return offsets, (channels < target.channels)[:, None] & inside[None, :]
-
-
-def is_channels_first(view: View) -> bool:
-    """Whether the last axis, not the channels, is contiguous."""
-    return view.strides[-1] == 1 and (view.strides[CHANNEL] != 1 or view.shape[CHANNEL] == 1)
 
 
 def target_descriptor(

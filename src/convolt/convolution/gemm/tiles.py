@@ -11,7 +11,8 @@ from typing import NamedTuple
 from convolt.convolution.gemm.loads import needs_whole_blocks
 from convolt.convolution.gemm.product import Product
 from convolt.convolution.gemm.staging import FEWEST_CHANNELS, step_channels
-from convolt.convolution.gemm.stores import is_channels_first, target_descriptor
+from convolt.convolution.gemm.stores import target_descriptor
+from convolt.convolution.layer import is_channels_first
 from convolt.core.algorithm import config_name
 from convolt.core.devices import Device
 from convolt.core.geometry import ceil_div
@@ -19,7 +20,7 @@ from convolt.core.views import LINE_BYTES
 from convolt.device.gpu.walks import Boxes
 from convolt.runtime.compiler import Resources
 
-STEP_CHANNELS = 20  # that take as long as a step's barriers
+BARRIER_CHANNELS = 20  # that take as long as a step's barriers
 _START_CLOCKS = 2500  # for a CTA to fill its pipeline
 _FETCH_CLOCKS = 0.02  # for TMA to fetch one byte
 _SHORTEST_RUN_BYTES = 80  # TMA fetches a shorter run of a box no sooner
@@ -220,7 +221,7 @@ def _clocks(product: Product, config: GemmConfig, channel_clocks: float, device:
     if product.loader == "flat":
         steps = taps * product.depth / config.block_k
     depth = config.block_k * FEWEST_CHANNELS // step_channels(product.source.dtype)
-    main_loop = steps * (depth + STEP_CHANNELS) * channel_clocks
+    main_loop = steps * (depth + BARRIER_CHANNELS) * channel_clocks
 
     ends = (config.block_m + config.extra_m) * (config.block_n + config.extra_n) * _STORE_CLOCKS
     if is_channels_first(product.target) and product.walks[-1].phases > config.tile_phases:

@@ -16,34 +16,16 @@ from convolt.convolution import repair
 from convolt.convolution.gemm.loads import TMA_LOADERS, Source, load_pixels, pixels_operand
 from convolt.convolution.gemm.product import SECTOR_PIXELS
 from convolt.convolution.gemm.staging import readable_input, readable_output
-from convolt.convolution.gemm.stores import is_channels_first
-from convolt.convolution.layer import KERNEL, LayerViews
-from convolt.convolution.repair import raise_unless_finite
+from convolt.convolution.layer import KERNEL, LayerViews, is_channels_first
 from convolt.core.algorithm import config_name
+from convolt.core.dtypes import sum_dtype
 from convolt.core.geometry import ceil_div
 from convolt.core.views import LINE_BYTES, LONGEST_AXIS, View
+from convolt.device.gpu import walks
 from convolt.device.gpu.copy import copy, sum_axes
-from convolt.device.gpu.indexing import (
-    Digit,
-    Divisor,
-    accumulator_type,
-    admit_next,
-    digit,
-    digits,
-    divide,
-)
-from convolt.device.gpu.walks import (
-    BoxAxis,
-    Boxes,
-    Walk,
-    WalkAxis,
-    box_origin,
-    cover,
-    nth_tap,
-    rows,
-    split_phase,
-    tap_ranges,
-)
+from convolt.device.gpu.epilogue import accumulator_type
+from convolt.device.gpu.indexing import Digit, Divisor, admit_next, digit, digits, divide
+from convolt.device.gpu.walks import BoxAxis, Boxes, Walk, WalkAxis
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -123,8 +105,8 @@ def weight_grad_gemm(
     group = digit(cta, schedule.group)
     row = tl.minimum(digit(cta, schedule.row_block) * BLOCK_M, schedule.last_row)
     first_panel = digit(cta, schedule.panel_set) * PANELS
-    zeros = split_phase(tl.zeros((), tl.int32), walk)
-    ranges = tap_ranges(zeros, zeros, walk, boxes)[0]
+    zeros = walks.split_phase(tl.zeros((), tl.int32), walk)
+    ranges = walks.tap_ranges(zeros, zeros, walk, boxes)[0]
 
     taps = ()
     channels = ()
@@ -135,9 +117,9 @@ def weight_grad_gemm(
             column = (first_panel + panel) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
             index, channel = divide(column, partials.channel_divisor)
             channel = tl.where(index < partials.taps, channel, partials.channels)
-            tap, shift, _ = nth_tap(index, ranges, zeros, walk)
+            tap, shift, _ = walks.nth_tap(index, ranges, zeros, walk)
         else:
-            tap, shift, block = nth_tap(first_panel + panel, ranges, zeros, walk)
+            tap, shift, block = walks.nth_tap(first_panel + panel, ranges, zeros, walk)
             channel = tl.minimum(block * BLOCK_N, schedule.last_column)
         taps += (tap,)
         channels += (channel,)
@@ -148,7 +130,7 @@ def weight_grad_gemm(
     # From the end of memory, which a copy has left in the L2 cache.
     remaining = schedule.boxes - split * schedule.split_pitch
     for step in range(tl.minimum(tl.cdiv(remaining, schedule.step_pitch), schedule.steps)):
-        origin = box_origin(remaining - 1 - step * schedule.step_pitch, boxes)
+        origin = walks.box_origin(remaining - 1 - step * schedule.step_pitch, boxes)
         left = load_pixels(
             gradients, gradient_source, still, boxes, origin, zeros, group, row, BLOCK_M, BLOCK_K
         )
@@ -168,7 +150,7 @@ def weight_grad_gemm(
         checksums = tl.sum(accs[0], 1)
         for panel in tl.static_range(1, PANELS):
             checksums += tl.sum(accs[panel], 1)
-        raise_unless_finite(alarm, checksums)
+        repair.raise_unless_finite(alarm, checksums)
     rows = (row + tl.arange(0, BLOCK_M))[:, None]
     start = split * partials.pitches[0] + group * partials.pitches[1] + rows * partials.pitches[3]
     for panel in tl.static_range(PANELS):
@@ -215,9 +197,9 @@ class Wgrad:
     def boxes(self, block_k: int) -> Boxes:
         extent = tuple(slide.output_size for slide in self.layer.slides)
         if "channels_first" in (self.input_loader, self.gradient_loader):
-            return rows(extent, block_k)
+            return walks.rows(extent, block_k)
         channels_first = is_channels_first(self.layer.input) or is_channels_first(self.layer.output)
-        return cover(extent, block_k, SECTOR_PIXELS if channels_first else 1)
+        return walks.cover(extent, block_k, SECTOR_PIXELS if channels_first else 1)
 
 
 @dataclass(frozen=True)
@@ -317,8 +299,7 @@ def lower(recorder: Recorder, layer: LayerViews, config: WgradConfig) -> bool:
         wgrad = replace(wgrad, layer=replace(wgrad.layer, bias_grad=None))
     weight = wgrad.layer.weight.move(2, -1)  # (group, out, *taps, in), as the kernel writes
     if config.split_k > 1:
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        partials = recorder.scratch((config.split_k, *weight.shape), dtype)
+        partials = recorder.scratch((config.split_k, *weight.shape), sum_dtype(weight.dtype))
         _launch(recorder, wgrad, config, partials)
         sum_axes(recorder, partials, weight)
     elif weight.strides[-1] == 1 and weight.merge(2, weight.rank - 1):  # takes whole vectors
@@ -359,11 +340,11 @@ def _schedule(wgrad: Wgrad, config: WgradConfig, boxes: int) -> tuple[Schedule, 
 
 def _launch(recorder: Recorder, wgrad: Wgrad, config: WgradConfig, result: View) -> None:
     layer, tf32, boxes = wgrad.layer, wgrad.layer.tf32, wgrad.boxes(config.block_k)
-    walks = [Walk.forward(slide) for slide in layer.slides]
-    still = [Walk(walk.pixels) for walk in walks]
-    inputs = layer.input, wgrad.input_loader, walks
+    moving = [Walk.forward(slide) for slide in layer.slides]
+    still = [Walk(walk.pixels) for walk in moving]
+    inputs = layer.input, wgrad.input_loader, moving
     gradients = layer.output, wgrad.gradient_loader, still
-    repair.arm_for_overhang(recorder, layer, boxes.shape)
+    repair.arm_for_overhang(recorder, layer, *boxes.shape)
     bias_partials = layer.bias_grad and recorder.scratch(
         (config.split_k, *layer.bias_grad.shape), torch.float32
     )
@@ -384,7 +365,7 @@ def _launch(recorder: Recorder, wgrad: Wgrad, config: WgradConfig, result: View)
         partials=Partials(
             Const(layer.taps), layer.out_channels, *channels, pitches(result, -1, vector)
         ),
-        walk=tuple(walk.axis() for walk in walks),
+        walk=tuple(walk.axis() for walk in moving),
         still=tuple(walk.axis() for walk in still),
         boxes=boxes.axes(),
         schedule=schedule,

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from convolt.convolution.gemm import ImplicitGemm
 from convolt.convolution.layer import LayerViews
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.steps import with_bias_grad
 from convolt.core.algorithm import Algorithm, Program, allocating, config_name
-from convolt.core.geometry import Shape, ceil_div
+from convolt.core.dtypes import sum_dtype
+from convolt.core.geometry import ceil_div
 from convolt.core.views import BATCH, CHANNEL, Operand, View
 from convolt.runtime.recorder import Recorder
 
@@ -53,8 +52,7 @@ class Im2col(Algorithm[ConvProblem]):
         partials = None
         if problem.computes is Pass.WEIGHT_GRAD:
             shape = (2, *_layer(problem).weight.move(2, -1).shape)
-            dtype = torch.promote_types(problem.dtype, torch.float32)
-            partials = View.of("partials", Operand.dense(shape, dtype))
+            partials = View.of("partials", Operand.dense(shape, sum_dtype(problem.dtype)))
         recorded = functools.cache(lambda: list(_pieces(problem, config, partials)))
 
         def fill(*tensors: Any) -> None:
@@ -78,13 +76,9 @@ def _layer(problem: ConvProblem) -> LayerViews:
     return replace(LayerViews.of(problem), bias_grad=None)
 
 
-def _whole(layer: LayerViews) -> Shape:
-    return (layer.input if layer.computes is Pass.INPUT_GRAD else layer.output).shape[CHANNEL:]
-
-
 def _extents(layer: LayerViews) -> Iterator[Extent]:
     """Ever smaller, cut on the outermost axis that is left."""
-    extent = list(_whole(layer))
+    extent = list(layer.target.shape[CHANNEL:])
     axes = list(range(BATCH, layer.input.rank))
     if layer.computes is Pass.INPUT_GRAD:  # windows at one end of a circular axis reach the other
         circular = [axis for axis, (_, mode) in layer.borders.items() if mode == "circular"]
@@ -101,7 +95,7 @@ def _pieces(problem: ConvProblem, extent: Extent, partials: View | None) -> Iter
     from convolt.convolution.im2col import gpu
 
     layer, config = _layer(problem), None
-    whole = _whole(layer)
+    whole = layer.target.shape[CHANNEL:]
     for starts in itertools.product(*map(range, [0] * len(whole), whole, extent)):
         axes = zip(starts, extent, whole, strict=True)
         piece = [range(start, min(start + length, size)) for start, length, size in axes]

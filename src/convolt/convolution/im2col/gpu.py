@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from convolt.convolution.gemm import forward as gemm
 from convolt.convolution.gemm import wgrad
 from convolt.convolution.gemm.wgrad import WgradConfig
@@ -19,8 +17,7 @@ from convolt.patches.gpu import fold, unfold
 from convolt.runtime.recorder import Recorder
 from convolt.sliding.gpu import Windowed
 
-# On the channels, the batch and each spatial axis: of the input for its gradient, and otherwise of
-# the output.
+# Of a layer's target: on the channels, the batch and each spatial axis.
 Piece = Sequence[range]
 
 
@@ -39,7 +36,8 @@ def input_grad(recorder: Recorder, layer: LayerViews, piece: Piece) -> None:
     output = _staged(recorder, layer.output, [range(layer.out_channels), *reached])
     weight = _packed(recorder, layer.weight.slice(2, channels.start, len(channels)))
     dtype = sum_dtype(output.dtype)  # so that the result is rounded once
-    columns = _scratch(recorder, (layer.groups, weight.shape[2], *output.shape[BATCH:]), dtype)
+    shape = (layer.groups, weight.shape[2], *output.shape[BATCH:])
+    columns = channels_last_scratch(recorder, shape, dtype, aligned=True)
     product = _product(layer, columns, weight, output)
     gemm.lower_with_best_config(recorder, replace(product, epilogue=Epilogue()))
 
@@ -58,7 +56,7 @@ def input_grad(recorder: Recorder, layer: LayerViews, piece: Piece) -> None:
     is_staged = held != pixels or layer.epilogue != Epilogue() or result.dtype != output.dtype
     if is_staged:
         room = map(_most_pixels_folded, layer.slides, pixels, reached)
-        image = _scratch(recorder, (*result.shape[:BATCH], *room), dtype)
+        image = channels_last_scratch(recorder, (*result.shape[:BATCH], *room), dtype, aligned=True)
         image = _part(image, [range(len(own)) for own in (channels, *held)])
     fold(recorder, _windowed(image, columns, slides))
     if is_staged:
@@ -126,14 +124,10 @@ def _part(activation: View, piece: Piece) -> View:
     return activation
 
 
-def _scratch(recorder: Recorder, shape: tuple[int, ...], dtype: torch.dtype) -> View:
-    return channels_last_scratch(recorder, shape, dtype, ALIGNMENT // dtype.itemsize)
-
-
 def _staged(recorder: Recorder, activation: View, piece: Piece) -> View:
     """A copy, since a piece's own alignment would decide whether the product makes one."""
     part = _part(activation, piece)
-    staged = _scratch(recorder, part.shape, part.dtype)
+    staged = channels_last_scratch(recorder, part.shape, part.dtype, aligned=True)
     copy(recorder, part, staged)
     return staged
 
@@ -154,7 +148,7 @@ def _unfolded(recorder: Recorder, layer: LayerViews, piece: Piece) -> View:
         for slide, own in zip(layer.slides, piece[1:], strict=True)
     ]
     shape = (layer.groups, layer.taps * layer.in_channels, *map(len, piece[1:]))
-    columns = _scratch(recorder, shape, layer.input.dtype)
+    columns = channels_last_scratch(recorder, shape, layer.input.dtype, aligned=True)
     unfold(recorder, _windowed(layer.input, columns, slides))
     return columns
 

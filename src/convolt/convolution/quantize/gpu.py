@@ -15,7 +15,7 @@ from convolt.device.gpu.epilogue import narrowed
 from convolt.device.gpu.indexing import Digit, admit_next, await_previous, digit, digits
 from convolt.runtime.arguments import pitches
 from convolt.runtime.compiler import Resources
-from convolt.runtime.recorder import Recorder, record
+from convolt.runtime.recorder import Recorder, record, views_of
 
 _SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
 _BLOCKS_PER_SM = 8  # whose loads together keep the memory busy
@@ -24,9 +24,8 @@ _FILTER_BLOCK = 2048
 
 
 def prepare(problem: QuantizeProblem) -> Program:
-    views = {name: View.of(name, each) for name, each in problem.operands.items() if each}
     lower = _lower_input if problem.weight_scale else _lower_weight
-    return record(problem, lambda recorder, _: lower(recorder, **views))
+    return record(problem, lambda recorder, _: lower(recorder, **views_of(problem)))
 
 
 @triton.jit

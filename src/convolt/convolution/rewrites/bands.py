@@ -10,20 +10,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from convolt.convolution.gemm import forward, tiles, wgrad
 from convolt.convolution.gemm.product import Product
 from convolt.convolution.gemm.staging import FEWEST_CHANNELS, readable, step_channels
-from convolt.convolution.gemm.stores import is_channels_first
-from convolt.convolution.layer import KERNEL, LayerViews
+from convolt.convolution.layer import KERNEL, LayerViews, is_channels_first
 from convolt.convolution.problem import Pass
 from convolt.convolution.repair import arm, arm_for_overhang
 from convolt.core.algorithm import config_name
+from convolt.core.dtypes import sum_dtype
 from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import Slide, ceil_div, next_power_of_2, round_up
 from convolt.core.views import ALIGNMENT, BATCH, CHANNEL, View
-from convolt.device.gpu.copy import copy, sum_axes
+from convolt.device.gpu.copy import copy, staged, sum_axes
 from convolt.device.gpu.walks import Walk
 from convolt.runtime.recorder import Recorder
 
@@ -64,7 +62,7 @@ def candidates(recorder: Recorder, layer: LayerViews) -> dict[BandedConfig, floa
 
 def lower(recorder: Recorder, layer: LayerViews, config: BandedConfig) -> None:
     if isinstance(config.gemm, wgrad.WgradConfig):
-        arm_for_overhang(recorder, layer, (1,) * (len(layer.slides) - 1) + (config.width,))
+        arm_for_overhang(recorder, layer, config.width)
         banded, diagonals, bias_by_pixel = _banded_layer(recorder, layer, config.width)
         has_bias = wgrad.lower(recorder, banded, config.gemm)
         sum_axes(recorder, diagonals, layer.weight)
@@ -79,16 +77,14 @@ def lower(recorder: Recorder, layer: LayerViews, config: BandedConfig) -> None:
             product, result = _banded_product(recorder, part, config.width)
             forward.launch(recorder, product, config.gemm)
             if recorder.is_scratch(result):
-                copy(recorder, result, Product.unstaged(part).target)
+                copy(recorder, result, part.target)
 
 
 def _widths(layer: LayerViews) -> list[int]:
     """Around those that fill a tile's rows. An input gradient's block holds whole strides."""
-    transposed = layer.computes is Pass.INPUT_GRAD
-    own = layer.input if transposed else layer.output
-    unit = layer.slides[-1].stride if transposed else 1
-    most = max(min(next_power_of_2(own.shape[-1]), _ROWS) // next_power_of_2(unit), 1)
-    filling = _ROWS / next_power_of_2(own.shape[CHANNEL] * unit)
+    unit = layer.slides[-1].stride if layer.computes is Pass.INPUT_GRAD else 1
+    most = max(min(next_power_of_2(layer.target.shape[-1]), _ROWS) // next_power_of_2(unit), 1)
+    filling = _ROWS / next_power_of_2(layer.target.shape[CHANNEL] * unit)
     counts = [int(filling * factor) for factor in (1, 2, 4, 0.5)] + [1, 2]
     return list(dict.fromkeys(unit * min(max(count, 1), most) for count in counts))
 
@@ -115,12 +111,10 @@ def _banded_product(recorder: Recorder, layer: LayerViews, width: int) -> tuple[
     result, in_blocks = _writable(recorder, target, width)
     epilogue, residual = layer.epilogue, layer.epilogue.residual
     if in_blocks:
-        band = _by_pixel(recorder, band)
+        band = staged(recorder, band.move(2, 1)).flatten(1, 3).expand(2)  # rows by (pixel, row)
         epilogue = _epilogue_in_blocks(recorder, epilogue, target.shape[CHANNEL], width)
     elif residual and is_channels_first(result) and not is_channels_first(residual):
-        planes = recorder.scratch(result.shape, residual.dtype)
-        copy(recorder, residual, planes)
-        epilogue = epilogue._replace(residual=planes)
+        epilogue = epilogue._replace(residual=staged(recorder, residual))
     weight, target = band.move(-1, 3), in_blocks or result
     return Product(source, weight, target, walks, epilogue, layer.tf32, loader), result
 
@@ -159,14 +153,6 @@ def _block_buffer(recorder: Recorder, like: View, width: int) -> View:
     return recorder.scratch(shape, like.dtype).move(-1, CHANNEL)
 
 
-def _by_pixel(recorder: Recorder, band: View) -> View:
-    """A band with one axis of rows, in the order (pixel, row)."""
-    source = band.move(2, 1)
-    packed = recorder.scratch(source.shape, band.dtype)
-    copy(recorder, source, packed)
-    return packed.flatten(1, 3).expand(2)
-
-
 def _band(
     recorder: Recorder, weight: View, walk: Walk, blocks: Walk, width: int, depth: int
 ) -> View:
@@ -178,9 +164,8 @@ def _band(
     before = ceil_div(max((width - 1) * walk.stride - first, 0), walk.dilation)
     after = max(first + (blocks.taps - 1) * walk.phases, 0) // walk.dilation
     last = weight.rank - 2
-    shape = (*weight.shape[:last], before + 1 + after, walk.dilation, depth)
-    padded = recorder.scratch(shape, weight.dtype)
-    copy(recorder, weight.expand(last + 1), padded, {last: (before, "zeros")})
+    tail = before + 1 + after, walk.dilation, depth
+    padded = staged(recorder, weight.expand(last + 1), tail, {last: (before, "zeros")})
     axes = ((width, -walk.stride), (blocks.taps, walk.phases))
     band = padded.flatten(last, last + 2).unfold(last, before * walk.dilation + first, *axes)
     return band.move(last, 2)
@@ -200,18 +185,17 @@ def _in_blocks(view: View, width: int) -> View | None:
 
 def _windows(recorder: Recorder, view: View, blocks: Walk) -> tuple[View, int]:
     """A copy in which each block's pixels are one aligned run of channels, and a pixel's pitch."""
-    groups, channels, *outer, _ = view.shape
     unit = ALIGNMENT // view.dtype.itemsize
-    pitch = channels
+    pitch = view.shape[CHANNEL]
     while blocks.pixels > 1 and blocks.stride * pitch % unit:
         pitch += 1
     run = blocks.taps * pitch
-    step = min(_STEPS, key=lambda step: ceil_div(run, step) * (step + tiles.STEP_CHANNELS))
+    step = min(_STEPS, key=lambda step: ceil_div(run, step) * (step + tiles.BARRIER_CHANNELS))
     depth = round_up(run, step)
     length = round_up((blocks.pixels - 1) * blocks.stride + ceil_div(depth, pitch), unit)
-    staged = recorder.scratch((groups, *outer, length, pitch), view.dtype)
-    copy(recorder, view, staged.move(-1, CHANNEL), {view.rank - 1: (-blocks.offset, "zeros")})
-    rows = staged.flatten(staged.rank - 2, staged.rank)
+    border = {view.rank - 2: (-blocks.offset, "zeros")}
+    padded = staged(recorder, view.move(CHANNEL, -1), (length, pitch), border)
+    rows = padded.flatten(padded.rank - 2, padded.rank)
     windows = rows.unfold(-1, 0, (blocks.pixels, blocks.stride * pitch), (depth, 1))
     return windows.move(-1, CHANNEL), pitch
 
@@ -235,7 +219,7 @@ def _banded_layer(
 
     kernel = layer.weight.shape[KERNEL:-1]
     shape = (layer.groups, output.shape[CHANNEL], *kernel, taps, input.shape[CHANNEL])
-    band = recorder.scratch(shape, torch.promote_types(input.dtype, torch.float32))
+    band = recorder.scratch(shape, sum_dtype(input.dtype))
     group_pitch, row_pitch, *tap_pitches, _, _ = band.strides
     pixel_pitch = out_pitch * row_pitch + slide.stride * in_pitch
     strides = (pixel_pitch, group_pitch, row_pitch, 1, *tap_pitches, slide.dilation * in_pitch)
@@ -252,7 +236,7 @@ def _banded_layer(
 def slabs(layer: LayerViews) -> list[LayerViews]:
     """Along the outermost axis that allows it, never the last. Without one, the whole layer."""
     for index, slide in enumerate(layer.slides[:-1]):
-        length = slide.output_size if layer.computes is Pass.FORWARD else slide.size
+        length = layer.target.shape[BATCH + index]
         if _can_cut(slide, length):
             ends = [length * slab // _SLABS for slab in range(_SLABS + 1)]
             return [_slab(layer, index, range(*pair)) for pair in itertools.pairwise(ends)]

@@ -10,7 +10,7 @@ from convolt.convolution.problem import Pass
 from convolt.convolution.repair import arm
 from convolt.core.geometry import Slide
 from convolt.core.views import BATCH, CHANNEL, LINE_BYTES, View
-from convolt.device.gpu.copy import copy
+from convolt.device.gpu.copy import copy, staged
 from convolt.runtime.recorder import Recorder
 
 
@@ -69,9 +69,9 @@ def _mergeable_axes(recorder: Recorder, layer: LayerViews) -> tuple[LayerViews, 
     if row[0] not in tapped or layer.groups > 1 or not is_narrow:
         return layer, ()
     if not _is_run(layer, row) and layer.in_channels >= FEWEST_CHANNELS:
-        staged = channels_last_scratch(recorder, input.shape, input.dtype)
-        copy(recorder, input, staged)
-        layer = replace(layer, input=staged)
+        transposed = channels_last_scratch(recorder, input.shape, input.dtype)
+        copy(recorder, input, transposed)
+        layer = replace(layer, input=transposed)
     return layer, row if _is_run(layer, row) else ()
 
 
@@ -95,9 +95,8 @@ def merged_groups(recorder: Recorder, layer: LayerViews, members: int) -> Iterat
     if layer.computes is not Pass.WEIGHT_GRAD:
         arm(recorder, layer)
         # Each member sees the same blocks of zeros around its own, shifted by one.
-        last, shape = weight.rank - 1, (*weight.shape[:-1], 2 * members - 1, layer.in_channels)
-        padded = recorder.scratch(shape, weight.dtype)
-        copy(recorder, weight.expand(last), padded, {last: (members - 1, "zeros")})
+        last, tail = weight.rank - 1, (2 * members - 1, layer.in_channels)
+        padded = staged(recorder, weight.expand(last), tail, {last: (members - 1, "zeros")})
         copy(recorder, _sheared(padded.slice(-2, members - 1, members), -1), blocks)
     merged = blocks.flatten(blocks.rank - 2, blocks.rank).flatten(1, 3).move(-1, 2)
     yield layer.reshaped(lambda view: view.split(0, members).flatten(1, 3), merged)

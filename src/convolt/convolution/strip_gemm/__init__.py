@@ -4,12 +4,12 @@
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from convolt.convolution.gemm import ImplicitGemm
+from convolt.convolution.gemm import ImplicitGemm, Lowering
 from convolt.convolution.layer import LayerViews, why_not_padded
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.core.views import LONGEST_AXIS
@@ -48,20 +48,9 @@ class StripGemm(ImplicitGemm):
                 return f"cannot index a tensor of shape {operand.shape}"
         return why_not_padded(problem) or super().why_not(problem)
 
-    def candidates(self, recorder: Recorder, layer: LayerViews) -> Mapping[Any, float]:
-        from convolt.convolution.strip_gemm.tiles import candidates
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
+        from convolt.convolution.gemm.staging import written_out
+        from convolt.convolution.strip_gemm import tiles
 
-        return candidates(_readable(recorder, layer).nominal(), recorder.device)
-
-    def lower(self, recorder: Recorder, layer: LayerViews, config: Any) -> None:
-        from convolt.convolution.strip_gemm import forward, wgrad
-
-        lowering = wgrad if layer.computes is Pass.WEIGHT_GRAD else forward
-        lowering.lower(recorder, _readable(recorder, layer), config)
-
-
-def _readable(recorder: Recorder, layer: LayerViews) -> LayerViews:
-    """With any history, and any padding that is not zeros, copied into the input."""
-    from convolt.convolution.gemm.staging import written_out
-
-    return written_out(recorder, layer.simplified(keep_batch=True))
+        yield tiles, written_out(recorder, layer.simplified(keep_batch=True))

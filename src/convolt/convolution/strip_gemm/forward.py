@@ -16,37 +16,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.convolution import strips
 from convolt.convolution.gemm.product import Product
-from convolt.convolution.layer import LayerViews
+from convolt.convolution.layer import LayerViews, ungrouped
 from convolt.convolution.repair import arm, raise_unless_finite, sum_of
-from convolt.convolution.strips import (
-    Layout,
-    channel_vector,
-    in_order,
-    load_strip,
-    pixels_are_inner,
-    shifted,
-    split_strip,
-    store_strip,
-    strip_epilogue,
-    strip_epilogue_arguments,
-)
+from convolt.convolution.strips import Layout
 from convolt.core.algorithm import config_name
 from convolt.core.geometry import ceil_div, round_up
 from convolt.core.views import BATCH, View
+from convolt.device.gpu import registers
 from convolt.device.gpu.copy import copy
 from convolt.device.gpu.epilogue import KernelEpilogue
 from convolt.device.gpu.indexing import Digit, admit_next, await_previous, digit, digits
-from convolt.device.gpu.registers import (
-    accumulator_roles,
-    by_lane,
-    columns_of,
-    lane_columns,
-    operand,
-    place_in_runs,
-    roles,
-    vector_width,
-)
 from convolt.device.gpu.walks import Walk, WalkAxis, every_tap
 from convolt.runtime.arguments import Const, Int, Scalar, Table, pitches
 from convolt.runtime.compiler import Resources
@@ -98,7 +79,7 @@ def conv_strip_gemm(
     walk: "tuple[WalkAxis, ...]",
     grid: Grid,
     places: "tuple[Digit, ...]",  # of a strip's index: each outer axis, and the last
-    strips: tl.tensor,
+    strip_count: tl.tensor,
     WARPS: tl.constexpr,
     BLOCK_N: tl.constexpr,  # produced channels, times the pixels of a block
     K_RUN: tl.constexpr,  # neighbours along K that share a row of taps
@@ -127,9 +108,9 @@ def conv_strip_gemm(
 
     # A lane loads four of a step's 16 values along K, in each of two strips.
     apart: tl.constexpr = 4 if CHANNELS_FIRST else 1
-    value, warp, quad, member = roles(2 * apart, WARPS)
+    value, warp, quad, member = registers.roles(2 * apart, WARPS)
     index = first_strip + warp * 16 + value // apart * 8 + quad
-    pixels, strip = split_strip(index, places)
+    pixels, strip = strips.split_index(index, places)
     k = member * 4 + value % apart
 
     acc = (tl.zeros((WARPS, 16, BLOCK_N), tl.float32),) * len(MACS)
@@ -140,18 +121,18 @@ def conv_strip_gemm(
     for step in tl.range(grid.k_steps, loop_unroll_factor=UNROLL):
         shifts, runs = every_tap(step * 16 // K_RUN + k // K_RUN, walk)[1:]
         channel = runs * K_RUN + step * 16 % K_RUN + k % K_RUN
-        live = (index < strips) & (channel < summed)
+        live = (index < strip_count) & (channel < summed)
         channel += group * summed
         if not CHANNELS_FIRST:
             channel = tl.multiple_of(channel, [4, 4]) + tl.arange(0, 4)[None, :]
-        where = (channel, shifted(pixels, shifts, walk), strip, live)
-        values = load_strip(activations, source, where, CHUNKS, activations.dtype.element_ty)
+        where = (channel, strips.shifted(pixels, shifts, walk), strip, live)
+        values = strips.load(activations, source, where, CHUNKS, activations.dtype.element_ty)
         inputs = ()
         for i in tl.static_range(len(values)):
             held = values[i]
             if CHANNELS_FIRST:
                 held = held.reshape(2, 4, WARPS * 32).permute(0, 2, 1).reshape(WARPS * 64, 4)
-            inputs += (operand(held, WARPS, False),)
+            inputs += (registers.operand(held, WARPS, False),)
         weights = ()
         for tap in tl.static_range(TAPS):
             start = filters + (step * TAPS + tap) * (16 * BLOCK_N)
@@ -165,42 +146,42 @@ def conv_strip_gemm(
         acc = updated
 
     if alarm is not None:  # a NaN or Inf in a strip reaches all of N, so one column will do
-        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(acc))[:2]))
+        raise_unless_finite(alarm, sum_of(registers.lane_columns(sum_of(acc))[:2]))
 
     stored: tl.constexpr = VECTOR if VECTOR else PIXEL_BLOCK[len(walk)]
-    warp, m, channel = accumulator_roles(16, BLOCK_N, stored, WARPS)
+    warp, m, channel = registers.accumulator_roles(16, BLOCK_N, stored, WARPS)
     index = first_strip + warp * 16 + m
-    pixels, strip = split_strip(index, places)
+    pixels, strip = strips.split_index(index, places)
     channel = (n_tile * (BLOCK_N // stored) + channel) * max(VECTOR, 1)
     row = ()
     for i in tl.static_range(len(walk) - 1, -1, -1):
         row = (pixels[i] * PIXEL_BLOCK[i] + channel % PIXEL_BLOCK[i],) + row
         channel //= PIXEL_BLOCK[i]
-    live = (index < strips) & (channel < produced)
+    live = (index < strip_count) & (channel < produced)
     channel += group * produced
     if VECTOR:
         channel += tl.arange(0, VECTOR)[None, :]
     totals = ()
     for i in tl.static_range(len(MACS)):
-        total = by_lane(acc[i], stored)
-        totals += (total,) if VECTOR else columns_of(total)
+        total = registers.by_lane(acc[i], stored)
+        totals += (total,) if VECTOR else registers.columns_of(total)
     where = (channel, row, strip, live)
     dtype: tl.constexpr = result.dtype.element_ty
-    results = strip_epilogue(
+    results = strips.with_epilogue(
         totals, bias, scale, residual, epilogue, residual_layout, where, RESIDUAL_CHUNKS, dtype
     )
-    store_strip(result, target, where, results, not VECTOR)
+    strips.store(result, target, where, results, not VECTOR)
 
 
 @triton.jit
 def _load_weights(start: tl.tensor, BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
     """One tap's [16, BLOCK_N] tile for each warp. A lane holds four rows of each eighth column."""
-    width: tl.constexpr = vector_width(BLOCK_N // 2, start.dtype.element_ty)
-    value, _, quad, member = roles(BLOCK_N // 2 // width, WARPS)
+    width: tl.constexpr = registers.vector_width(BLOCK_N // 2, start.dtype.element_ty)
+    value, _, quad, member = registers.roles(BLOCK_N // 2 // width, WARPS)
     start += (value * 32 + quad * 4 + member) * width
     packed = tl.load(start + tl.arange(0, width)[None, :])
     packed = packed.reshape(BLOCK_N // 2 // width, WARPS * 32, width // 4, 4).permute(0, 2, 1, 3)
-    return operand(packed.reshape(BLOCK_N * WARPS * 4, 4), WARPS, False).permute(0, 2, 1)
+    return registers.operand(packed.reshape(BLOCK_N * WARPS * 4, 4), WARPS, False).permute(0, 2, 1)
 
 
 def block_walks(product: Product, pixel_block: tuple[int, ...]) -> list[Walk]:
@@ -219,28 +200,29 @@ def k_run_and_steps(product: Product, outer: Sequence[Walk]) -> tuple[int, int]:
     a step at least: each further row in a step would double the cache lines that a load touches.
     """
     rows = math.prod(walk.taps for walk in outer)
-    runs = (64, 32, 16) if channel_vector(product.source) else (16, 8, 4, 2, 1)
+    runs = (64, 32, 16) if strips.channel_vector(product.source) else (16, 8, 4, 2, 1)
     steps = {run: ceil_div(round_up(product.depth, run) * rows, BLOCK_K) for run in runs}
     return min(steps.items(), key=lambda option: option[1])
 
 
 def stored_channels(product: Product, pixel_block: tuple[int, ...], block_n: int) -> int:
     """That a lane stores at once, or 0 if it stores channels-first."""
-    return min(channel_vector(product.target), block_n // 4) if math.prod(pixel_block) == 1 else 0
+    vector = min(strips.channel_vector(product.target), block_n // 4)
+    return vector if math.prod(pixel_block) == 1 else 0
 
 
 def lower(recorder: Recorder, layer: LayerViews, tiles: StripTiles) -> None:
     product, length, block = Product.unstaged(layer), tiles.strip_length, tiles.pixel_block
-    source, loaded = product.source.flatten(0, BATCH), channel_vector(product.source)
+    source, loaded = ungrouped(product.source), strips.channel_vector(product.source)
     if not loaded:
-        source = in_order(recorder, source, channels_first=True)
-    target = result = product.target.flatten(0, BATCH)
+        source = strips.in_order(recorder, source, channels_first=True)
+    target = result = ungrouped(product.target)
     stored = stored_channels(product, block, tiles.block_n)
-    if not (stored or pixels_are_inner(result)):
+    if not (stored or strips.pixels_are_inner(result)):
         target = recorder.scratch(result.shape, result.dtype)
     *outer, walk = walks = block_walks(product, block)
-    epilogue = layer.epilogue.reshaped(lambda view: view.flatten(0, BATCH))
-    epilogue_arguments = strip_epilogue_arguments(recorder, epilogue, length * block[-1], stored)
+    epilogue = layer.epilogue.reshaped(ungrouped)
+    terms = strips.arguments_of_epilogue(recorder, epilogue, length * block[-1], stored)
 
     if math.prod(block) > 1:  # each result has zeros for the rows that only others read
         arm(recorder, layer)
@@ -249,7 +231,7 @@ def lower(recorder: Recorder, layer: LayerViews, tiles: StripTiles) -> None:
     n_tiles = ceil_div(product.rows * math.prod(block), tiles.block_n)
     filters = _packed(recorder, product, walks, tiles, (n_tiles, steps), k_run)
 
-    counts = (*(each.pixels for each in outer), ceil_div(walk.pixels, length))
+    counts = strips.count_strips(walks, length)
     grid = (product.groups, ceil_div(math.prod(counts), tiles.resources.warps * BLOCK_M), n_tiles)
     layout = Layout.of(source, length * walk.stride, loaded)
     chunks, macs = layout.tables([list(enumerate(walk.pixels_read(i))) for i in range(length)])
@@ -269,7 +251,7 @@ def lower(recorder: Recorder, layer: LayerViews, tiles: StripTiles) -> None:
         walk=tuple(each.axis() for each in outer),
         grid=Grid._make((*digits(grid), Const(steps) if unrolls else steps)),
         places=digits(counts),
-        strips=math.prod(counts),
+        strip_count=math.prod(counts),
         WARPS=tiles.resources.warps,
         BLOCK_N=tiles.block_n,
         K_RUN=k_run,
@@ -280,7 +262,7 @@ def lower(recorder: Recorder, layer: LayerViews, tiles: StripTiles) -> None:
         TAPS=walk.taps,
         CHUNKS=chunks,
         MACS=macs,
-        **epilogue_arguments,
+        **terms,
     )
     if target is not result:
         copy(recorder, target, result)
@@ -319,11 +301,12 @@ def pack_fragments(
     admit_next(CHAINED)
     index = tl.arange(0, TILES * 16 * BLOCK_N)
     tile = tl.program_id(0) * TILES + index // (16 * BLOCK_N)
-    width: tl.constexpr = vector_width(BLOCK_N // 2, packed.dtype.element_ty)
+    width: tl.constexpr = registers.vector_width(BLOCK_N // 2, packed.dtype.element_ty)
     lane = index // width % 32
     held = index % (16 * BLOCK_N) // (32 * width) * width + index % width
     k = digit(tile, places[2]) * 16 + lane % 4 * 4 + held % 4
-    n = digit(tile, places[1]) * BLOCK_N + place_in_runs(held // 4 * 8 + lane // 4, STORED)
+    n = digit(tile, places[1]) * BLOCK_N
+    n += registers.place_in_runs(held // 4 * 8 + lane // 4, STORED)
 
     rest = k // K_RUN * axes[len(axes) - 1].rows + digit(tile, places[3])
     offsets = digit(tile, places[0]) * pitches[0]

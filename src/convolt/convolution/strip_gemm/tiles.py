@@ -1,4 +1,4 @@
-"""Tile shapes for the strip GEMMs, ranked by a model of their time.
+"""Tile shapes for the strip GEMMs, ranked by a model of their time, and their lowering.
 
 The counts of instructions and registers are estimates of what the compiled kernels hold. Their
 costs are fitted to `benchmarks/sweep.py` on an H100 and an H200.
@@ -7,20 +7,21 @@ costs are fitted to `benchmarks/sweep.py` on an H100 and an H200.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convolt.convolution.gemm.product import Product
-from convolt.convolution.layer import LayerViews
+from convolt.convolution.layer import LayerViews, ungrouped
 from convolt.convolution.problem import Pass
 from convolt.convolution.strip_gemm import forward, wgrad
 from convolt.convolution.strip_gemm.forward import StripTiles
 from convolt.convolution.strip_gemm.wgrad import StripWgradTiles
-from convolt.convolution.strips import channel_vector, chunks_of, pixels_are_inner
+from convolt.convolution.strips import channel_vector, chunks_of, count_strips, pixels_are_inner
 from convolt.core.devices import Device
 from convolt.core.geometry import ceil_div, next_power_of_2
-from convolt.core.views import ALIGNMENT, BATCH, LINE_BYTES, View
+from convolt.core.views import ALIGNMENT, LINE_BYTES, View
 from convolt.device.gpu.walks import Walk
 from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder
 
 _WARPS = 4
 _MOST_BLOCK_CHANNELS = 32  # that a pixel block's rows may make
@@ -78,12 +79,17 @@ class _Loads(NamedTuple):
         return cls(len(chunks), sum(ceil_div(n * itemsize, 4) for _, n in chunks), len(read))
 
 
-def candidates(layer: LayerViews, device: Device) -> dict[StripTiles | StripWgradTiles, float]:
+def candidates(recorder: Recorder, layer: LayerViews) -> dict[StripTiles | StripWgradTiles, float]:
     """Every shape that suits the layer, with its likely time in clocks."""
+    layer, device = layer.nominal(), recorder.device
     moved = (layer.input.numel + layer.output.numel) * layer.input.dtype.itemsize
     is_wgrad = layer.computes is Pass.WEIGHT_GRAD
     found, costs = (_wgrad_tiles(layer, device), _WGRAD) if is_wgrad else (_tiles(layer), _FORWARD)
     return {tiles: _clocks(work, moved, costs, device) for tiles, work in found}
+
+
+def lower(recorder: Recorder, layer: LayerViews, tiles: Any) -> None:
+    (wgrad if layer.computes is Pass.WEIGHT_GRAD else forward).lower(recorder, layer, tiles)
 
 
 def _clocks(work: _Work, moved_bytes: int, costs: _Costs, device: Device) -> float:
@@ -131,7 +137,7 @@ def _work(
     itemsize, acc = product.source.dtype.itemsize, length * block_n // 2
     steps = forward.k_run_and_steps(product, outer)[1]
     matrices = product.groups * ceil_div(product.rows * math.prod(block), block_n)
-    strips = math.prod(each.pixels for each in outer) * ceil_div(walk.pixels, length)
+    strips = math.prod(count_strips(walks, length))
     mmas = length * walk.taps * block_n * itemsize / 16
     spread = max(8 * length * walk.stride * itemsize / LINE_BYTES, 1)
     spread = 2 if channel_vector(product.source) else spread
@@ -195,7 +201,7 @@ def _wgrad_work(
 
     m_size, n_size = wgrad.gemm_size(layer, outer, block)
     tiles = layer.groups * ceil_div(m_size, block_m) * ceil_div(n_size, block_n)
-    strips = math.prod(each.pixels for each in outer) * ceil_div(walk.pixels, length)
+    strips = math.prod(count_strips(walks, length))
     splits = wgrad.count_splits(tiles, strips, _resources(registers), device)
     staged = _staged_bytes(layer.input) + (0 if loaded else _staged_bytes(layer.output))
     return _Work(
@@ -240,11 +246,11 @@ def _strip_lengths(pixel_bytes: int, least: int) -> list[int]:
 
 def _staged_bytes(view: View) -> int:
     """Of the copy that makes an activation of (group, channel, ...) channels-first."""
-    return 0 if pixels_are_inner(view.flatten(0, BATCH)) else view.numel * view.dtype.itemsize
+    return 0 if pixels_are_inner(ungrouped(view)) else view.numel * view.dtype.itemsize
 
 
 def _pixel_vector(view: View) -> int:
     """Pixels in the widest access to it after that."""
-    if pixels_are_inner(view.flatten(0, BATCH)):
+    if pixels_are_inner(ungrouped(view)):
         return view.vector(-1)
     return math.gcd(view.shape[-1], ALIGNMENT // view.dtype.itemsize)

@@ -16,31 +16,17 @@ import torch
 import triton
 import triton.language as tl
 
-from convolt.convolution import repair
-from convolt.convolution.layer import LayerViews
-from convolt.convolution.repair import raise_unless_finite, sum_of
-from convolt.convolution.strips import (
-    Layout,
-    channel_vector,
-    in_order,
-    load_strip,
-    shifted,
-    split_strip,
-)
+from convolt.convolution import repair, strips
+from convolt.convolution.layer import LayerViews, ungrouped
+from convolt.convolution.repair import sum_of
+from convolt.convolution.strips import Layout
 from convolt.core.algorithm import config_name
 from convolt.core.devices import Device
 from convolt.core.geometry import ceil_div
-from convolt.core.views import BATCH, View
+from convolt.core.views import View
+from convolt.device.gpu import registers
 from convolt.device.gpu.copy import sum_axes
 from convolt.device.gpu.indexing import Digit, admit_next, digit, digits
-from convolt.device.gpu.registers import (
-    accumulator_roles,
-    by_lane,
-    lane_columns,
-    operand,
-    roles,
-    tile_of,
-)
 from convolt.device.gpu.walks import Walk, WalkAxis, every_tap
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
@@ -73,7 +59,7 @@ class Grid(NamedTuple):
     n_tile: Digit
     warps: int
     places: tuple[Digit, ...]  # of a strip's index: each outer axis, and the last
-    strips: int
+    strip_count: int
 
 
 @triton.jit
@@ -113,8 +99,8 @@ def weight_grad_strip_gemm(
     admit_next(CHAINED)
     acc = (tl.zeros((WARPS, BLOCK_M, BLOCK_N), tl.float32),) * len(MACS)
     bias_acc = tl.zeros((WARPS, BLOCK_M, 8), tl.float32)
-    tl.assume(grid.strips > 0)
-    for first in range(0, grid.strips, 4 * grid.split.radix.value):
+    tl.assume(grid.strip_count > 0)
+    for first in range(0, grid.strip_count, 4 * grid.split.radix.value):
         grads = _load_tile(
             gradients,
             gradient,
@@ -131,19 +117,19 @@ def weight_grad_strip_gemm(
         values = _load_tile(
             inputs, source, in_channels, walk, grid, first, 1, BLOCK_N, True, WARPS, CHUNKS
         )
-        left = operand(tile_of(grads), WARPS, True)
+        left = registers.operand(registers.tile_of(grads), WARPS, True)
         updated = ()
         for tap in tl.static_range(len(MACS)):
             read = ()
             for pixel in tl.static_range(len(MACS[tap])):
                 read += (values[MACS[tap][pixel][1]],)
-            right = operand(tile_of(read), WARPS, True).permute(0, 2, 1)
+            right = registers.operand(registers.tile_of(read), WARPS, True).permute(0, 2, 1)
             updated += (tl.dot(left, right, acc[tap]),)
         acc = updated
         if bias_partials is not None:
             bias_acc = tl.dot(left, tl.full((WARPS, left.shape[2], 8), 1, left.dtype), bias_acc)
 
-    warp, m, n = accumulator_roles(BLOCK_M, BLOCK_N, 1, WARPS)
+    warp, m, n = registers.accumulator_roles(BLOCK_M, BLOCK_N, 1, WARPS)
     group, split, tile, has_work = _work_of(warp, grid, WARPS)
     m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
     n += tile[1] * BLOCK_N
@@ -151,16 +137,16 @@ def weight_grad_strip_gemm(
     matrix = (split * grid.group.radix.value + group).to(tl.int64) * len(MACS)
     partials += (matrix * m_size + m) * n_size + n
     for tap in tl.static_range(len(MACS)):
-        tl.store(partials + tap * m_size * n_size, by_lane(acc[tap], 1), inside)
+        tl.store(partials + tap * m_size * n_size, registers.by_lane(acc[tap], 1), inside)
     if is_armed == 1:
-        raise_unless_finite(alarm, sum_of(lane_columns(sum_of(acc))))
+        repair.raise_unless_finite(alarm, sum_of(registers.lane_columns(sum_of(acc))))
     if bias_partials is not None:
-        warp, m, n = accumulator_roles(BLOCK_M, 8, 1, WARPS)
+        warp, m, n = registers.accumulator_roles(BLOCK_M, 8, 1, WARPS)
         group, split, tile, has_work = _work_of(warp, grid, WARPS)
         m = tile[0] * BLOCK_M + _loaded_order(m, BLOCK_M, CHANNELS_FIRST)
         bias_partials += (split * grid.group.radix.value + group) * m_size + m
         is_first = has_work & (m < m_size) & (tile[1] == 0) & (n == 0)
-        tl.store(bias_partials, by_lane(bias_acc, 1), is_first)
+        tl.store(bias_partials, registers.by_lane(bias_acc, 1), is_first)
 
 
 @triton.jit
@@ -192,19 +178,19 @@ def _load_tile(
     CHUNKS: tl.constexpr,
 ) -> tl.tuple:
     """Each quad's rows, in a strip for each of its lanes. Much of it leaves the caller's loop."""
-    value, warp, quad, member = roles(BLOCK // 8 if CHANNELS_FIRST else 1, WARPS)
+    value, warp, quad, member = registers.roles(BLOCK // 8 if CHANNELS_FIRST else 1, WARPS)
     within = _loaded_order(value * 8 + quad, BLOCK, CHANNELS_FIRST)
     group, split, tile, has_work = _work_of(warp, grid, WARPS)
     _, shifts, channel = every_tap(tile[SIDE] * BLOCK + within, walk)
     index = first + (split * 4 + member)
-    pixels, strip = split_strip(index, grid.places)
-    row = shifted(pixels, shifts, walk)
-    live = has_work & (channel < channels) & (index < grid.strips)
+    pixels, strip = strips.split_index(index, grid.places)
+    row = strips.shifted(pixels, shifts, walk)
+    live = has_work & (channel < channels) & (index < grid.strip_count)
     channel += group * channels
     if not CHANNELS_FIRST:
         vector: tl.constexpr = BLOCK // 8
         channel = tl.multiple_of(channel, [vector, vector]) + tl.arange(0, vector)[None, :]
-    values = load_strip(data, layout, (channel, row, strip, live), CHUNKS, data.dtype.element_ty)
+    values = strips.load(data, layout, (channel, row, strip, live), CHUNKS, data.dtype.element_ty)
     columns = ()
     for i in tl.static_range(len(values)):
         columns += (values[i].T.reshape(BLOCK * WARPS * 4, 1),)
@@ -219,7 +205,7 @@ def block_walks(outer: list[Walk], block: tuple[int, ...]) -> list[Walk]:
 def loaded_channels(layer: LayerViews, block: tuple[int, ...], block_m: int) -> int:
     """Of the gradient, that a lane loads at once, or 0 if it loads channels-first."""
     vector = block_m // 8
-    return vector if math.prod(block) == 1 and channel_vector(layer.output) >= vector else 0
+    return vector if math.prod(block) == 1 and strips.channel_vector(layer.output) >= vector else 0
 
 
 def gemm_size(layer: LayerViews, outer: Sequence[Walk], block: tuple[int, ...]) -> tuple[int, int]:
@@ -228,40 +214,37 @@ def gemm_size(layer: LayerViews, outer: Sequence[Walk], block: tuple[int, ...]) 
     return layer.out_channels * math.prod(block), layer.in_channels * rows
 
 
-def count_splits(tiles: int, strips: int, resources: Resources, device: Device) -> int:
+def count_splits(tiles: int, strip_count: int, resources: Resources, device: Device) -> int:
     """As many as give every warp that the GPU can hold one tile."""
     warps = resources.warps * resources.blocks_per_sm * device.sm_count
-    return min(max(warps // tiles, 1), ceil_div(strips, STEP_STRIPS))
+    return min(max(warps // tiles, 1), ceil_div(strip_count, STEP_STRIPS))
 
 
 def lower(recorder: Recorder, layer: LayerViews, tiles: StripWgradTiles) -> None:
     layer = repair.swapped(recorder, layer) if tiles.swapped else layer
     length, block, groups = tiles.strip_length, tiles.pixel_block, layer.groups
-    source = in_order(recorder, layer.input.flatten(0, BATCH), channels_first=True)
-    gradient = layer.output.flatten(0, BATCH)
+    source = strips.in_order(recorder, ungrouped(layer.input), channels_first=True)
+    gradient = ungrouped(layer.output)
     loaded = loaded_channels(layer, block, tiles.block_m)
     if not loaded:
-        gradient = in_order(recorder, gradient, channels_first=True)
+        gradient = strips.in_order(recorder, gradient, channels_first=True)
     *outer, walk = map(Walk.forward, layer.slides)
     to_input = block_walks(outer, block)
     to_gradient = [Walk(w.pixels, n, stride=n) for w, n in zip(to_input, block, strict=True)]
-    counts = (*(each.pixels for each in to_input), ceil_div(walk.pixels, length))
+    counts = strips.count_strips([*to_input, walk], length)
 
-    repair.arm_for_overhang(recorder, layer, (*block, length))
+    repair.arm_for_overhang(recorder, layer, *block, length)
     m_size, n_size = gemm_size(layer, to_input, block)
     m_tiles, n_tiles = ceil_div(m_size, tiles.block_m), ceil_div(n_size, tiles.block_n)
-    strips = math.prod(counts)
-    splits = count_splits(groups * m_tiles * n_tiles, strips, tiles.resources, recorder.device)
+    total = math.prod(counts)
+    splits = count_splits(groups * m_tiles * n_tiles, total, tiles.resources, recorder.device)
     grid = (groups, splits, m_tiles, n_tiles)
 
     m_axes, n_axes = (layer.out_channels, *block), (layer.in_channels, *(w.taps for w in to_input))
     partials = recorder.scratch((splits, groups, walk.taps, *m_axes, *n_axes), torch.float32)
     bias = None if layer.tf32 else layer.bias_grad  # TF32 would round the terms
     bias_partials = bias and recorder.scratch((splits, groups, *m_axes), torch.float32)
-    source_layout = Layout.of(source, length * walk.stride)
-    gradient_layout = Layout.of(gradient, length, loaded)
-    reads = zip(*map(walk.pixels_read, range(length)), strict=True)
-    chunks, macs = source_layout.tables([list(enumerate(pixels)) for pixels in reads])
+    layouts = Layout.of(source, length * walk.stride), Layout.of(gradient, length, loaded)
     recorder.launch(
         weight_grad_strip_gemm,
         ceil_div(math.prod(grid), tiles.resources.warps),
@@ -270,22 +253,18 @@ def lower(recorder: Recorder, layer: LayerViews, tiles: StripWgradTiles) -> None
         gradients=gradient,
         partials=partials,
         bias_partials=bias_partials,
-        source=source_layout,
-        gradient=gradient_layout,
         in_channels=layer.in_channels,
         out_channels=layer.out_channels,
         m_size=m_size,
         n_size=n_size,
         walk=tuple(each.axis() for each in to_input),
         block=tuple(each.axis() for each in to_gradient),
-        grid=Grid._make((*digits(grid), math.prod(grid), digits(counts), strips)),
+        grid=Grid._make((*digits(grid), math.prod(grid), digits(counts), total)),
         WARPS=tiles.resources.warps,
         BLOCK_M=tiles.block_m,
         BLOCK_N=tiles.block_n,
         CHANNELS_FIRST=not loaded,
-        CHUNKS=chunks,
-        GRADIENT_CHUNKS=gradient_layout.chunks(range(length)),
-        MACS=macs,
+        **strips.wgrad_arguments(*layouts, walk, length),
         **repair.weight_grad_alarm(recorder, layer),
     )
     summed_axes = 1 + len(block)

@@ -1,12 +1,11 @@
 """Tiled copies between any two layouts, with padding, and their adjoint, which also reduces."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -14,20 +13,9 @@ from convolt.core.dtypes import BITS
 from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import ceil_div, next_power_of_2, round_up
 from convolt.core.views import ALIGNMENT, View
+from convolt.device.gpu import indexing
 from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
-from convolt.device.gpu.indexing import (
-    UNPADDED,
-    Digit,
-    Repeats,
-    admit_next,
-    await_previous,
-    digit,
-    digits,
-    mode_argument,
-    repeat_of,
-    repeated_pixel,
-    tile_offsets,
-)
+from convolt.device.gpu.indexing import UNPADDED, Digit, Repeats, admit_next, await_previous
 from convolt.device.gpu.registers import interleave
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
 from convolt.runtime.compiler import Resources
@@ -71,7 +59,7 @@ def tile_elements(
     """A tile's indices in the target: one on each outer axis, and a range on the last two."""
     indices = ()
     for i in tl.static_range(len(axes)):
-        index = digit(tile, axes[i].tile).to(axes[i].size.dtype)
+        index = indexing.digit(tile, axes[i].tile).to(axes[i].size.dtype)
         if i == len(axes) - 2:
             index = (index * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
         elif i == len(axes) - 1:
@@ -90,7 +78,7 @@ def target_offsets(axes: "tuple[CopyAxis, ...]", indices: tl.tuple) -> tuple[tl.
 
 
 @triton.jit
-def _with_epilogue(
+def _converted(
     values: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
@@ -137,24 +125,24 @@ def copy_tiles(
     if is_independent == 0:
         await_previous(CHAINED)
     admit_next(CHAINED)
+    element: tl.constexpr = target.dtype.element_ty
     indices = tile_elements(tl.program_id(0), axes, BLOCK_M, BLOCK_N)
-    places, in_target = target_offsets(axes, indices)
+    places, inside = target_offsets(axes, indices)
     offsets = 0
-    in_source = in_target
+    in_source = inside
     for i in tl.static_range(len(axes)):
         index = indices[i]
         if axes[i].mode != UNPADDED:
-            index = repeated_pixel(index - axes[i].before, axes[i].source_size, axes[i].mode)
+            index = indexing.repeated_pixel(
+                index - axes[i].before, axes[i].source_size, axes[i].mode
+            )
             in_source &= (index >= 0) & (index < axes[i].source_size)
         along = index * axes[i].source_pitch
-        offsets = tile_offsets(offsets, along, SCATTERED and i == len(axes) - 1)
+        offsets = indexing.tile_offsets(offsets, along, SCATTERED and i == len(axes) - 1)
     values = tl.load(source + offsets, in_source, 0)
     if epilogue is not None:
-        element: tl.constexpr = target.dtype.element_ty
-        values = _with_epilogue(
-            values, bias, scale, residual, epilogue, axes, indices, in_target, element
-        )
-    tl.store(target + places, values, in_target)
+        values = _converted(values, bias, scale, residual, epilogue, axes, indices, inside, element)
+    tl.store(target + places, values, inside)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(CHAINED)  # so that whoever waits for this kernel has waited for both
 
@@ -180,29 +168,27 @@ def fold_tiles(
     """
     await_previous(CHAINED)
     admit_next(CHAINED)
+    element: tl.constexpr = target.dtype.element_ty
     indices = tile_elements(tl.program_id(0), axes, BLOCK_M, BLOCK_N)
-    places, in_target = target_offsets(axes, indices)
+    places, inside = target_offsets(axes, indices)
     acc = tl.zeros((TERMS, BLOCK_M, BLOCK_N), source.dtype.element_ty)
     for first in tl.range(0, terms, TERMS, loop_unroll_factor=2):
         term = (first + tl.arange(0, TERMS))[:, None, None]
         offsets = 0
-        in_source = in_target & (term < terms)
+        in_source = inside & (term < terms)
         for i in tl.static_range(len(axes)):
             index = indices[i]
             if axes[i].mode != UNPADDED:
                 copy = axes[i].repeats.first + term % axes[i].repeats.copies
                 term //= axes[i].repeats.copies
-                index, held = repeat_of(index, axes[i].size, copy, axes[i].mode)
+                index, held = indexing.repeat_of(index, axes[i].size, copy, axes[i].mode)
                 index += axes[i].before
                 in_source &= held & (index >= 0) & (index < axes[i].source_size)
             offsets += index * axes[i].source_pitch
         acc += tl.load(source + offsets, in_source, 0)
     total = tl.sum(acc, 0)
-    element: tl.constexpr = target.dtype.element_ty
-    total = _with_epilogue(
-        total, bias, scale, residual, epilogue, axes, indices, in_target, element
-    )
-    tl.store(target + places, total, in_target)
+    total = _converted(total, bias, scale, residual, epilogue, axes, indices, inside, element)
+    tl.store(target + places, total, inside)
 
 
 @dataclass(frozen=True)
@@ -249,12 +235,21 @@ class _Copy:
 def copy(recorder: Recorder, source: View, target: View, borders: Borders | None = None) -> None:
     """Record `target = pad(source)`. An axis that is longer in the target ends in zeros."""
     if source.dtype.itemsize not in BITS:  # complex128 moves as two halves
-        source, target = _halves(source), _halves(target)
+        source, target = as_real(source), as_real(target)
     bits = BITS[source.dtype.itemsize]
     work = _arrange(replace(source, dtype=bits), replace(target, dtype=bits), borders or {})
     is_plain = work.target.rank == 3 and not any(work.borders)
     if not (is_plain and interleave(recorder, work.source, work.target)):
         _launch_copy(recorder, work, None)
+
+
+def staged(
+    recorder: Recorder, view: View, tail: Sequence[int] = (), borders: Borders | None = None
+) -> View:
+    """A contiguous copy in scratch memory, with its last axes padded to the sizes in `tail`."""
+    target = recorder.scratch((*view.shape[: view.rank - len(tail)], *tail), view.dtype)
+    copy(recorder, view, target, borders)
+    return target
 
 
 def convert(
@@ -296,14 +291,13 @@ def fold(
     """Record the adjoint of `copy`, and then an epilogue as `convert` takes it, rounding once."""
     work = _arrange(source, target, borders, channels, epilogue.residual)
     axes, tile, ctas = _tiling(work, recorder.device.sm_count, folds=True)
-    terms = math.prod(a.repeats.copies for a in axes if isinstance(a.repeats.copies, int))
     recorder.launch(
         fold_tiles,
         ctas,
         Resources(),
         early=True,
         axes=axes,
-        terms=terms,
+        terms=indexing.count_copies(axis.repeats for axis in axes),
         BLOCK_M=tile[0],
         BLOCK_N=tile[1],
         TERMS=max(_FOLD_LOADS // math.prod(tile), 1),
@@ -329,9 +323,10 @@ def tiles_of(recorder: Recorder, view: View) -> Tiling:
     return _tiling(_arrange(view, view, {}), recorder.device.sm_count)
 
 
-def _halves(view: View) -> View:
-    strides = tuple(2 * stride for stride in view.strides)
-    return replace(view, dtype=torch.int64, shape=(*view.shape, 2), strides=(*strides, 1))
+def as_real(view: View) -> View:
+    """A complex view, with its two parts as a last axis."""
+    strides = (*(2 * stride for stride in view.strides), 1)
+    return replace(view, dtype=view.dtype.to_real(), shape=(*view.shape, 2), strides=strides)
 
 
 def _arrange(
@@ -417,7 +412,7 @@ def _tiling(work: _Copy, sm_count: int, *, folds: bool = False) -> Tiling:
     wide = source.is_wide or target.is_wide
 
     axes = []
-    for axis, tile_digit in enumerate(digits(counts, order)):
+    for axis, tile_digit in enumerate(indexing.digits(counts, order)):
         size, source_size = target.shape[axis], source.shape[axis]
         vector = max(
             source.run_alignment(read) if axis == read else 1,
@@ -431,7 +426,7 @@ def _tiling(work: _Copy, sm_count: int, *, folds: bool = False) -> Tiling:
                 Int(size, math.gcd(size, vector), wide),
                 Int(source_size, math.gcd(source_size, vector), wide),
                 before or Const(0),
-                mode_argument(mode),
+                indexing.mode_argument(mode),
                 Repeats.of(mode if folds and mode else "zeros", size, before, after),
                 source_pitches[axis],
                 target_pitches[axis],

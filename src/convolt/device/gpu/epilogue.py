@@ -18,6 +18,12 @@ _ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 
 
 @triton.constexpr_function
+def accumulator_type(operand: tl.dtype) -> tl.dtype:
+    """As `sum_dtype` on the host. int8 operands accumulate exactly."""
+    return tl.int32 if operand == tl.int8 else tl.float64 if operand == tl.float64 else tl.float32
+
+
+@triton.constexpr_function
 def _conversion(source: tl.dtype, target: tl.dtype) -> tuple[str, str]:
     """The instruction, and its registers."""
     kind = f"{'s' if target.is_int_signed() else 'u'}{target.primitive_bitwidth}"

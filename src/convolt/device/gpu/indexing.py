@@ -1,6 +1,7 @@
 """Index arithmetic that all kernels share: division, offsets, chained launches and padding."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import triton
@@ -65,15 +66,11 @@ def digit(number: tl.tensor, of: Digit) -> tl.tensor:
     return divide(divide(number, of.place)[0], of.radix)[1]
 
 
-@triton.constexpr_function
-def accumulator_type(element: tl.dtype) -> tl.dtype:
-    return tl.float64 if element == tl.float64 else tl.float32
-
-
-@triton.constexpr_function
-def dot_accumulator_type(operand: tl.dtype) -> tl.dtype:
-    """int8 operands accumulate exactly."""
-    return tl.int32 if operand == tl.int8 else accumulator_type(operand)
+@triton.jit
+def is_within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`0 <= index < size`, by one comparison."""
+    unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    return index.to(unsigned) < size.to(unsigned)
 
 
 @triton.jit
@@ -122,6 +119,11 @@ class Repeats(NamedTuple):
         length = max(size - 1, 1) if mode == "reflect" else size
         first = -before // length
         return cls(first, (size - 1 + max(after, 0)) // length - first + 1)
+
+
+def count_copies(repeats: Iterable[Repeats]) -> int:
+    """Over all axes."""
+    return math.prod(each.copies for each in repeats if isinstance(each.copies, int))
 
 
 @triton.jit

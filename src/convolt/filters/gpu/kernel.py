@@ -15,20 +15,8 @@ import triton.language as tl
 from convolt.core.devices import Device
 from convolt.core.views import View
 from convolt.device.gpu.indexing import mode_argument
-from convolt.filters.gpu import ptx
-from convolt.filters.gpu.tiles import (
-    Source,
-    Stage,
-    Taps,
-    Target,
-    band_bytes,
-    filter_by_bands,
-    filter_by_strips,
-    readable_pixel,
-    small_divmod,
-    stage_bytes,
-    weigh,
-)
+from convolt.filters.gpu import ptx, tiles
+from convolt.filters.gpu.tiles import Source, Stage, Taps, Target
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
@@ -106,11 +94,11 @@ def filter_tiles(
     columns = channels.length * staged
     is_interleaved = _common(table, INTERLEAVED) != 0
     column = tl.minimum(lane, columns - 1)  # spare lanes repeat the last one's work
-    slow, fast = small_divmod(column, tl.where(is_interleaved, channels.length, staged))
+    slow, fast = tiles.small_divmod(column, tl.where(is_interleaved, channels.length, staged))
     channel, pixel = tl.where(is_interleaved, fast, slow), tl.where(is_interleaved, slow, fast)
 
     width = _size(entry, SOURCE_SIZES + PIXEL, WIDE)
-    read, exists = readable_pixel(pixels.first + pixel - across.before, width, ACROSS)
+    read, exists = tiles.readable_pixel(pixels.first + pixel - across.before, width, ACROSS)
     source = Source(
         sources + _column_offset(entry, SOURCE_PITCHES, read, channels.first + channel),
         exists,
@@ -130,14 +118,14 @@ def filter_tiles(
 
     memory = ptx.reserve(stand_in, SHARED_BYTES)
     if BANDS:
-        suits_bands, losses = weigh(down, across, lane)
+        suits_bands, losses = tiles.weigh(down, across, lane)
     if BANDS and suits_bands:
         dilation = tl.where(is_interleaved, channels.length, 1)
-        filter_by_bands(source, target, down, across, losses, memory, columns, dilation, DOWN)
+        tiles.filter_by_bands(source, target, down, across, losses, memory, columns, dilation, DOWN)
     else:
         slots = _common(table, CHANNEL_SLOTS)
         stage = Stage(memory, channels.length, pixels.length, slots, channel * slots + pixel)
-        filter_by_strips(source, target, down, across, stage, columns, DOWN, ACROSS)
+        tiles.filter_by_strips(source, target, down, across, stage, columns, DOWN, ACROSS)
 
 
 @functools.cache
@@ -155,7 +143,7 @@ def recorded_launch(
     recorder = Recorder(device, ("sources", "targets", "table", "spans", "taps"))
     lanes = 32 * resources.warps
     bands = allows_bands(source, target, 2 - (down, across).count(None))
-    shared_bytes = max(stage_bytes(lanes), band_bytes(lanes) if bands else 0)
+    shared_bytes = max(tiles.stage_bytes(lanes), tiles.band_bytes(lanes) if bands else 0)
     recorder.launch(
         filter_tiles,
         0,

@@ -259,7 +259,7 @@ def multiply(left: tl.tuple, right: tl.tuple, acc: tl.tuple) -> tl.tuple:
 
         left[i]   row `quad + i % 2 * 8`, depths `pair + i // 2 * 8`
         right[i]  column `quad`, depths `pair + i * 8`
-        acc[i]   row `quad + i // 2 * 8`, column `2 * member + i % 2`
+        acc[i]    row `quad + i // 2 * 8`, column `2 * member + i % 2`
     """
     if INTERPRETED:
         columns = _rows(right[0], right[1]).permute(0, 2, 1)

@@ -12,20 +12,6 @@ import triton.language as tl
 from convolt.device.gpu.epilogue import rounded, rounded_bytes
 from convolt.device.gpu.indexing import ZEROS, repeated_pixel
 from convolt.filters.gpu import ptx
-from convolt.filters.gpu.ptx import (
-    advanced,
-    await_warp,
-    first_lane,
-    halves,
-    load_element,
-    load_four,
-    multiply,
-    multiply_add,
-    of_lane,
-    spread_bytes,
-    store_element,
-    uniform,
-)
 
 STEP_TAPS = tl.constexpr(8)  # that a loop unrolls; an axis's taps are padded to a multiple
 SPARE_SLOTS = tl.constexpr(97)  # of a row of the stage, which thus starts one bank after the last
@@ -87,14 +73,14 @@ def _load_rows(
         values = ()
         pointers = source.columns + top * source.pitch
         for _ in tl.static_range(COUNT):
-            values += (load_element(pointers, DTYPE),)
-            pointers = advanced(pointers, source.pitch)
+            values += (ptx.load_element(pointers, DTYPE),)
+            pointers = ptx.advanced(pointers, source.pitch)
     else:
         values = ()
         # Padding modes divide, so the lanes of a warp each work out one row.
         rows = readable_pixel(top + tl.arange(0, source.columns.numel) % 32, source.height, MODE)[0]
         for i in tl.static_range(COUNT):
-            value = load_element(source.columns + of_lane(rows, i) * source.pitch, DTYPE)
+            value = ptx.load_element(source.columns + ptx.of_lane(rows, i) * source.pitch, DTYPE)
             values += (tl.where(readable_pixel(top + i, source.height, MODE)[1], value, 0),)
     return values
 
@@ -112,8 +98,8 @@ def _store(target: Target, first: tl.tensor, values: tl.tuple, count: tl.tensor)
     pointers = target.columns + first * target.pitch
     for i in tl.static_range(len(values)):
         value = rounded(values[i], pointers.dtype.element_ty)
-        store_element(pointers, value, target.exists & (i < count))
-        pointers = advanced(pointers, target.pitch)
+        ptx.store_element(pointers, value, target.exists & (i < count))
+        pointers = ptx.advanced(pointers, target.pitch)
 
 
 @triton.jit
@@ -135,14 +121,6 @@ def small_divmod(number: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.t
     """Of numbers up to a few thousand, which float32 divides in fewer instructions."""
     quotient = ((number + 0.5) / divisor).to(tl.int32)
     return quotient, number - quotient * divisor
-
-
-@triton.jit
-def _filled(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    values = ()
-    for _ in tl.static_range(COUNT):
-        values += (value,)
-    return values
 
 
 # By strips.
@@ -201,9 +179,9 @@ def _filter_strips(
     channel, strip = small_divmod(tl.minimum(lane // length, stage.channels * strips - 1), strips)
     own_strip = stage.start + lane % length * row_bytes
     own_strip += (channel * stage.channel_slots + strip * length) * slot
-    has_columns = first_lane() < columns
-    has_strips = first_lane() < stage.channels * strips * length
-    zeros = _filled(tl.zeros(lane.shape, acc_type), length)
+    has_columns = ptx.first_lane() < columns
+    has_strips = ptx.first_lane() < stage.channels * strips * length
+    zeros = (tl.zeros(lane.shape, acc_type),) * int(length)
 
     for row in range(0, target.rows, length):
         acc = zeros
@@ -214,9 +192,8 @@ def _filter_strips(
                 acc = SUM(zeros, _load_rows, source, row, down, DOWN)
             if ACROSS is not None:
                 for i in tl.static_range(length):
-                    ptx.write(
-                        own_column + i * row_bytes, tl.where(source.exists, acc[i], 0), acc_type
-                    )
+                    place = own_column + i * row_bytes
+                    ptx.write(place, tl.where(source.exists, acc[i], 0), acc_type)
         if ACROSS is not None:
             tl.debug_barrier()
             acc = zeros
@@ -287,10 +264,10 @@ def _add_taps(
 ) -> tl.tuple:
     """Those from TAP up to `count`. Nested branches skip the rest, where predicates would not."""
     if TAP % 4 == 0:
-        weights = load_four(taps + TAP)
+        weights = ptx.load_four(taps + TAP)
     updated = ()
     for i in tl.static_range(len(acc)):
-        updated += (multiply_add(weights[TAP % 4], values[TAP + i], acc[i]),)
+        updated += (ptx.multiply_add(weights[TAP % 4], values[TAP + i], acc[i]),)
     if TAP + 1 < STEP_TAPS:
         if count > TAP + 1:
             updated = _add_taps(updated, taps, values, count, TAP + 1, weights)
@@ -330,7 +307,7 @@ def weigh(down: Taps, across: Taps, lane: tl.tensor) -> tuple[tl.tensor, tl.tupl
     down_gain, across_gain = gains.split()
     is_short = down.length <= (_OLD_BLOCKS + 1) * _BLOCK + 1
     is_mild = (down_gain <= _MOST_GAIN) & (across_gain <= _MOST_GAIN)
-    return is_short & uniform(is_mild), losses.split()
+    return is_short & ptx.uniform(is_mild), losses.split()
 
 
 @triton.jit
@@ -361,10 +338,10 @@ def filter_by_bands(
     across_band = down_band + (_OLD_BLOCKS + 2) * _BAND_BYTES
     down_pieces = _write_band(down_band, down, losses[0], 1, _DOWN_SCALE, lane)
     across_pieces = _write_band(across_band, across, losses[1], dilation, _ACROSS_SCALE, lane)
-    has_results = first_lane() < columns - (across.length - 1) * dilation
+    has_results = ptx.first_lane() < columns - (across.length - 1) * dilation
 
     own_words = lane // 4 % 8 * row_bytes + lane // 32 * 32 + lane % 4 * 4
-    previous = _filled(tl.zeros(lane.shape, tl.int32), 8)
+    previous = (tl.zeros(lane.shape, tl.int32),) * 8
     blocks = tl.cdiv(target.rows, _BLOCK) + down_pieces - 1
     elements = _load_rows(source, 0, _BLOCK, tl.int32, DOWN)
     for block in range(blocks):
@@ -415,7 +392,7 @@ def _write_band(
             tap, gap = small_divmod(reach + i, dilation)
             tap = tl.where(gap == 0, tap, -1)
             weights += (_load_taps(taps, tap) * SCALE + tl.where(tap == 0, lost, 0),)
-        ptx.write(band + word * 4, halves(weights[0], weights[1]), tl.int32)
+        ptx.write(band + word * 4, ptx.halves(weights[0], weights[1]), tl.int32)
     return pieces
 
 
@@ -427,7 +404,7 @@ def _sum_across(
 
     Tiles: band [16 columns, 16 elements] @ block [16 elements, 8 rows], for two of each.
     """
-    acc = _filled(_filled(tl.zeros(words.shape, tl.float32), 4), 4)
+    acc = ((tl.zeros(words.shape, tl.float32),) * 4,) * 4
     near = _read_elements(words, HALF_BYTES)
     tl.assume(pieces > 1)
     for piece in range(pieces):
@@ -436,13 +413,13 @@ def _sum_across(
         elements = near + far
         updated = ()
         for i in tl.static_range(4):
-            updated += (multiply(weights, elements[i], acc[i]),)
+            updated += (ptx.multiply(weights, elements[i], acc[i]),)
         acc, near = updated, far
     block = ()
     for eight in tl.static_range(4):
         for half in tl.static_range(2):
             tile = acc[eight // 2 * 2 + half]
-            block += (halves(tile[eight % 2 * 2], tile[eight % 2 * 2 + 1]),)
+            block += (ptx.halves(tile[eight % 2 * 2], tile[eight % 2 * 2 + 1]),)
     return block
 
 
@@ -452,7 +429,7 @@ def _read_elements(words: tl.tensor, HALF_BYTES: tl.constexpr) -> tl.tuple:
     operands = ()
     for half in tl.static_range(2):
         word = ptx.read(words + half * HALF_BYTES, tl.int32)
-        operands += ((spread_bytes(word, 0), spread_bytes(word, 2)),)
+        operands += ((ptx.spread_bytes(word, 0), ptx.spread_bytes(word, 2)),)
     return operands
 
 
@@ -470,7 +447,7 @@ def _sum_down(
     Tiles: band [16 rows, 16 rows] @ block [16 rows, 8 columns], for four of those.
     """
     half: tl.constexpr = 16 * old.numel
-    acc = _filled(_filled(tl.zeros(band.shape, tl.float32), 4), 4)
+    acc = ((tl.zeros(band.shape, tl.float32),) * 4,) * 4
     acc = _add_block(acc, band + (pieces - 1) * _BAND_BYTES, newest)
     acc = _add_block(acc, band + (pieces - 2) * _BAND_BYTES, previous)
     if pieces > 2:
@@ -489,7 +466,7 @@ def _add_block(acc: tl.tuple, piece: tl.tensor, block: tl.tuple) -> tl.tuple:
     weights = ptx.read_words(piece)
     updated = ()
     for i in tl.static_range(4):
-        updated += (multiply(weights, (block[2 * i], block[2 * i + 1]), acc[i]),)
+        updated += (ptx.multiply(weights, (block[2 * i], block[2 * i + 1]), acc[i]),)
     return updated
 
 
@@ -501,7 +478,7 @@ def _own_column(acc: tl.tuple, results: tl.tensor, lane: tl.tensor) -> tl.tuple:
         for i in tl.static_range(2):
             pair = rounded_bytes(acc[eight][i], acc[eight][i + 2])
             ptx.write(own + (eight * 8 + i) * _BLOCK, pair, tl.uint16)
-    await_warp()
+    ptx.await_warp()
     words = ptx.read_words(results + lane * _BLOCK)
     rows = ()
     for row in tl.static_range(_BLOCK):
