@@ -16,7 +16,7 @@ from torch import Tensor
 import convolt
 from convolt.filters.reference import gaussian_window, separable_filter
 from convolt.runtime.compiler import KernelBuild
-from convolt.tools.bench.case import Case, plan_of
+from convolt.tools.bench.case import Case, LayerCases, plan_of
 from convolt.tools.bench.layers import BlurLayer
 from convolt.tools.bench.operands import empty
 from convolt.tools.bench.switches import switched
@@ -234,10 +234,7 @@ PEERS: dict[str, dict[str, Callable[[BlurInput], PeerCall]]] = {
 
 
 @dataclass
-class BlurCases:
-    layer: BlurLayer
-    dtype: torch.dtype
-    device: torch.device
+class BlurCases(LayerCases[BlurLayer]):
     photos: Sequence[str]
 
     def _inputs(self) -> list[BlurInput]:
@@ -258,7 +255,6 @@ class BlurCases:
             algorithm=plan_of(call).algorithm,
             convolt=call,
             torch=None,
-            dtype=self.dtype,
             error=partial(blur_error, source),
             tolerance=_TOLERANCES.get(self.dtype, 1.0),
             operand_bytes=source.nbytes,

@@ -2,9 +2,10 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ import convolt
 from convolt.plans import CallPlan
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.timing import Timer
-from convolt.tools.bench.operands import randomize
+from convolt.tools.bench.operands import empty, randomize
 from convolt.tools.bench.switches import convolutions_use_tf32, switched
+
+Layer = TypeVar("Layer")
 
 
 class Ceilings:
@@ -57,7 +60,6 @@ class Case:
     """One pass in one memory order, with its operands in place."""
 
     algorithm: str
-    dtype: torch.dtype  # of the result
     convolt: Callable[[], Tensor | list[Tensor]]
     torch: Callable[[], object] | None  # None where PyTorch lacks the operator
     error: Callable[[Any], float]  # of what `convolt` returns
@@ -69,13 +71,23 @@ class Case:
     uniform: Callable[[], object] | None = None  # a ragged batch's pixels as one tensor
 
 
-class LayerCases(Protocol):
+@dataclass
+class LayerCases(ABC, Generic[Layer]):
     """The cases of one layer. It may hold tensors that they share."""
 
-    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        """The kernels that convolt would launch. Runs nothing."""
+    layer: Layer
+    dtype: torch.dtype  # of operands and results
+    device: torch.device
 
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        """The kernels that convolt would launch, if they take long to compile. Runs nothing."""
+        return ()
+
+    @abstractmethod
     def case(self, pass_name: str, order: str) -> Case: ...
+
+    def empty(self, shape: tuple[int, ...], order: str) -> Tensor:
+        return empty(shape, self.dtype, self.device, order)
 
 
 def plan_of(call: functools.partial[Any]) -> CallPlan:

@@ -12,9 +12,9 @@ from convolt.core.reference import worst_error
 from convolt.memory_order import api as memory_order
 from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import Case, plan_of
+from convolt.tools.bench.case import Case, LayerCases, plan_of
 from convolt.tools.bench.layers import BenchLayer, ConvLayer
-from convolt.tools.bench.operands import ConvOperands, empty, randomize
+from convolt.tools.bench.operands import ConvOperands, randomize
 from convolt.tools.bench.switches import convolutions_use_tf32
 
 
@@ -44,10 +44,7 @@ def convolt_call(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> pa
 
 
 @dataclass
-class ConvCases:
-    layer: ConvLayer
-    dtype: torch.dtype
-    device: torch.device
+class ConvCases(LayerCases[ConvLayer]):
     # The latest pass's, which both orders share.
     _expected: dict[str, Tensor] = field(default_factory=dict, init=False)
 
@@ -70,7 +67,6 @@ class ConvCases:
             algorithm=algorithm,
             convolt=call,
             torch=oracle.torch_call(layer, pass_name, operands),
-            dtype=dtype,
             error=partial(self._error, pass_name),
             tolerance=oracle.tolerance(dtype, tf32=tf32, vendor=algorithm == "vendor"),
             operand_bytes=sum(each.nbytes for each in call.args if isinstance(each, Tensor)),
@@ -84,15 +80,13 @@ class ConvCases:
         return worst_error(result, self._expected[pass_name])
 
 
-class LayoutCases:
-    def __init__(self, layer: BenchLayer, dtype: torch.dtype, device: torch.device) -> None:
-        self._empty = partial(empty, layer.input, dtype, device)
-
+class LayoutCases(LayerCases[BenchLayer]):
     def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        return convolt.plan(getattr(memory_order, pass_name), self._empty(order)).builds
+        source = self.empty(self.layer.input, order)
+        return convolt.plan(getattr(memory_order, pass_name), source).builds
 
     def case(self, pass_name: str, order: str) -> Case:
-        source = randomize(self._empty(order))
+        source = randomize(self.empty(self.layer.input, order))
         to_last = pass_name == "to_channels_last"
 
         def by_torch() -> Tensor:
@@ -108,7 +102,6 @@ class LayoutCases:
             algorithm="vendor" if algorithm == "torch" else algorithm,
             convolt=partial(getattr(convolt, pass_name), source),
             torch=by_torch,
-            dtype=source.dtype,
             error=error,
             tolerance=0.0,
             operand_bytes=source.nbytes,

@@ -7,7 +7,6 @@ import collections
 import math
 import random
 import tomllib
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -28,10 +27,13 @@ DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
 BLUR_PASSES = ("random", "photos")  # named for what the images hold
-PATCH_PASSES = ("unfold", "fold")
-POOL_PASSES = ("inference", "training", "backward")  # the second also keeps what the third needs
-DEFORM_PASSES = ("forward", "backward")
 MODEL_PASSES = ("eager", "compiled")
+_PASSES = {  # of the ops that run in both orders; "training" also keeps what "backward" needs
+    **dict.fromkeys(("conv", "conv_transpose"), CONV_PASSES),
+    **dict.fromkeys(("max_pool", "avg_pool"), ("inference", "training", "backward")),
+    "deform_conv": ("forward", "backward"),
+    "unfold": ("unfold", "fold"),
+}
 ORDERS = ("first", "last")  # where the channels lie in memory
 
 # The unit of `shrunk`. A layer of this size takes a laptop's CPU some milliseconds.
@@ -56,7 +58,7 @@ _EXAMPLE = "my-layer = { input = [8, 64, 56, 56], weight = [64, 64, 3, 3], paddi
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchLayer(ABC):
+class BenchLayer:
     """What the layers of all operators share. Shapes have torch's axes."""
 
     name: str
@@ -67,9 +69,9 @@ class BenchLayer(ABC):
     model: str = ""
 
     @property
-    @abstractmethod
     def cases(self) -> list[tuple[str, str]]:
         """Each (pass, memory order of the operands) that is measured."""
+        return [(name, order) for name in _PASSES[self.op] for order in ORDERS]
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -160,19 +162,18 @@ class ConvLayer(BenchLayer):
     bias: bool
 
     @property
-    def cases(self) -> list[tuple[str, str]]:
-        return [(name, order) for name in CONV_PASSES for order in ORDERS]
-
-    @property
     def transposed(self) -> bool:
         return self.op == "conv_transpose"
 
     @property
-    def output(self) -> tuple[int, ...]:
-        batch, size = self.input[0], self.input[2:]
+    def window(self) -> Window:
         before, after = zip(*self.padding, strict=True)
-        modes = ("zeros",) * len(size)
-        window = Window(self.weight[2:], self.stride, self.dilation, before, after, modes)
+        modes = ("zeros",) * len(before)
+        return Window(self.weight[2:], self.stride, self.dilation, before, after, modes)
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        batch, size, window = self.input[0], self.input[2:], self.window
         if not self.transposed:
             return (batch, self.weight[0], *window.output_size(size))
         axes = zip(size, self.stride, window.span, self.padding, self.output_padding, strict=True)
@@ -198,10 +199,6 @@ class DeformLayer(ConvLayer):
     offset_groups: int = 1
     mask: bool = True
 
-    @property
-    def cases(self) -> list[tuple[str, str]]:
-        return [(name, order) for name in DEFORM_PASSES for order in ORDERS]
-
 
 @dataclass(frozen=True, kw_only=True)
 class WindowLayer(BenchLayer):
@@ -210,11 +207,6 @@ class WindowLayer(BenchLayer):
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
-
-    @property
-    def cases(self) -> list[tuple[str, str]]:
-        names = PATCH_PASSES if self.op == "unfold" else POOL_PASSES
-        return [(name, order) for name in names for order in ORDERS]
 
     @property
     def window(self) -> Window:

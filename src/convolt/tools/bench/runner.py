@@ -7,7 +7,7 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ def reason_of(fault: Exception) -> str:
 
 def cases_of(
     layer: BenchLayer, dtype: torch.dtype, device: torch.device, photos: Sequence[str] = ()
-) -> LayerCases:
+) -> LayerCases[Any]:
     if isinstance(layer, BlurLayer):
         return BlurCases(layer, dtype, device, photos)
     if isinstance(layer, WindowLayer):
@@ -147,7 +147,7 @@ class LayerRunner(Runner[BenchLayer]):
         layer = replace(layer, dtype=settings.dtype or layer.dtype or settings.usual_dtype)
         return layer.shrunk(settings.shrink) if settings.shrink else layer
 
-    def _cases(self, layer: BenchLayer) -> LayerCases:
+    def _cases(self, layer: BenchLayer) -> LayerCases[Any]:
         settings = self._settings
         return cases_of(layer, layers.DTYPES[str(layer.dtype)], settings.device, settings.photos)
 
@@ -160,12 +160,12 @@ class LayerRunner(Runner[BenchLayer]):
             or (order in orders and (name in passes or name not in layers.CONV_PASSES))
         ]
 
-    def _measure(self, cases: LayerCases, pass_name: str, order: str) -> Measurement:
+    def _measure(self, cases: LayerCases[Any], pass_name: str, order: str) -> Measurement:
         found = Measurement(pass_name, order)
         try:
             case = cases.case(pass_name, order)
             found = replace(found, algorithm=case.algorithm, tolerance=case.tolerance)
-            found = _checked(found, case)
+            found = _checked(found, case, cases.dtype)
             return found if found.failure else self._timed(found, case)
         except Exception as fault:
             return replace(found, failure=reason_of(fault))
@@ -202,7 +202,7 @@ def _poison(result: Tensor | list[Tensor]) -> None:
         tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
 
-def _checked(found: Measurement, case: Case) -> Measurement:
+def _checked(found: Measurement, case: Case, dtype: torch.dtype) -> Measurement:
     # PyTorch goes first because it keeps the first cuDNN plan that it makes for a shape, and the
     # oracle's is made without a search. Its result stays alive so that ours cannot inherit it.
     _theirs = case.torch and case.torch()
@@ -212,6 +212,6 @@ def _checked(found: Measurement, case: Case) -> Measurement:
     tensors = _tensors(result)
     result_bytes = sum(tensor.nbytes for tensor in tensors)
     found = replace(found, operand_bytes=case.operand_bytes, result_bytes=result_bytes)
-    if tensors[0].dtype != case.dtype:
-        return replace(found, failure=f"Wrong result: {tensors[0].dtype} for {case.dtype}.")
+    if tensors[0].dtype != dtype:
+        return replace(found, failure=f"Wrong result: {tensors[0].dtype} for {dtype}.")
     return found.judged(case.error(result), case.tolerance)

@@ -11,25 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import convolt
-from convolt.core.geometry import Window
 from convolt.core.reference import worst_error
-from convolt.deform import reference as deform_reference
-from convolt.patches import reference
-from convolt.plans import CallPlan
+from convolt.deform import reference as deform
+from convolt.patches import reference as patches
 from convolt.pooling.reference import max_pool, sum_pool
 from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import Case
+from convolt.tools.bench.case import Case, LayerCases, plan_of
 from convolt.tools.bench.layers import DeformLayer, WindowLayer
-from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
+from convolt.tools.bench.operands import ConvOperands, randomize, reordered
 from convolt.tools.bench.switches import convolutions_use_tf32, launching_nothing
 
 _OFFSET_PIXELS = 2.0  # their deviation, which is about that of trained layers
 _DEFORM_ALLOWANCE = 4  # samples and their gradients are rounded on their way to the tensor cores
-
-
-def _plan(call: partial[Any]) -> CallPlan:
-    return convolt.plan(call.func, *call.args, **call.keywords)
 
 
 def _backward(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], list[Tensor]]:
@@ -41,19 +35,14 @@ def _worst(results: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> fl
     return max(map(worst_error, map(Tensor.detach, results), expected))
 
 
-class _WindowCases:
-    def __init__(self, layer: WindowLayer, dtype: torch.dtype, device: torch.device) -> None:
-        self._layer, self._dtype, self._device = layer, dtype, device
-        self._settings: dict[str, Any] = {
-            key: getattr(layer, key) for key in ("kernel_size", "stride", "padding")
-        }
-        self._moved_bytes = (math.prod(layer.input) + math.prod(layer.output)) * dtype.itemsize
+class _WindowCases(LayerCases[WindowLayer]):
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {key: getattr(self.layer, key) for key in ("kernel_size", "stride", "padding")}
 
-    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        return ()  # each compiles in less time than a process takes to start
-
-    def _random(self, shape: tuple[int, ...], order: str, seed: int = 0) -> Tensor:
-        return randomize(empty(shape, self._dtype, self._device, order), seed)
+    @property
+    def _moved_bytes(self) -> int:
+        return (math.prod(self.layer.input) + math.prod(self.layer.output)) * self.dtype.itemsize
 
     def _case(
         self,
@@ -67,11 +56,10 @@ class _WindowCases:
             algorithm=algorithm,
             convolt=calls[0],
             torch=calls[1],
-            dtype=self._dtype,
             error=lambda result: _worst(result, [expected()]),
-            tolerance=oracle.tolerance(self._dtype, vendor=algorithm == "vendor"),
+            tolerance=oracle.tolerance(self.dtype, vendor=algorithm == "vendor"),
             operand_bytes=operand.nbytes,
-            floor_us=lambda _, ceilings: ceilings.floor_us(self._moved_bytes, 0, self._dtype),
+            floor_us=lambda _, ceilings: ceilings.floor_us(self._moved_bytes, 0, self.dtype),
             **more,
         )
 
@@ -80,39 +68,39 @@ class PatchCases(_WindowCases):
     """The order is the image's. PyTorch has both operators in 2-D only."""
 
     def case(self, pass_name: str, order: str) -> Case:
-        layer, size = self._layer, self._layer.input[2:]
+        layer, size = self.layer, self.layer.input[2:]
         if pass_name == "unfold":
-            operand = self._random(layer.input, order)
+            operand = randomize(self.empty(layer.input, order))
             calls = [partial(each.unfold, operand, **self._settings) for each in (convolt, F)]
-            expected = partial(reference.unfold, operand, layer.window)
+            expected = partial(patches.unfold, operand, layer.window)
         else:
-            operand = self._random(layer.output, "first").flatten(2)
+            operand = randomize(self.empty(layer.output, "first")).flatten(2)
             calls = [partial(each.fold, operand, size, **self._settings) for each in (convolt, F)]
             if order == "last":
                 calls[0] = partial(calls[0], layout=f"N{'DHW'[-len(size) :]}C")
-            expected = partial(reference.fold, operand, layer.window, size)
+            expected = partial(patches.fold, operand, layer.window, size)
         ours, theirs = calls[0], calls[1] if len(size) == 2 else None
         call = (lambda: ours().movedim(-1, 1)) if "layout" in ours.keywords else ours
         peers = {"copy": self._copy}
-        return self._case(_plan(ours).algorithm, (call, theirs), operand, expected, peers=peers)
+        return self._case(plan_of(ours).algorithm, (call, theirs), operand, expected, peers=peers)
 
     def _copy(self) -> Callable[[], Tensor]:
         """Moves as many bytes."""
-        source = self._random((self._moved_bytes // 2 // self._dtype.itemsize,), "first")
+        source = randomize(self.empty((self._moved_bytes // 2 // self.dtype.itemsize,), "first"))
         return partial(torch.empty_like(source).copy_, source)
 
 
 class PoolCases(_WindowCases):
     def case(self, pass_name: str, order: str) -> Case:
-        layer = self._layer
-        x = self._random(layer.input, order).requires_grad_(pass_name != "inference")
+        layer = self.layer
+        x = randomize(self.empty(layer.input, order)).requires_grad_(pass_name != "inference")
         pools = getattr(convolt, layer.op), getattr(F, f"{layer.op}{len(layer.stride)}d")
         calls: list[Any] = [partial(pool, x, **self._settings) for pool in pools]
-        algorithm = _plan(calls[0]).algorithm.replace("torch", "vendor")
+        algorithm = plan_of(calls[0]).algorithm.replace("torch", "vendor")
         if pass_name != "backward":
             return self._case(algorithm, calls, x, lambda: self._exact(x.detach()))
 
-        grad = self._random(layer.output, order, seed=1)
+        grad = randomize(self.empty(layer.output, order), seed=1)
 
         def expected() -> Tensor:
             wide = x.detach().double().requires_grad_()
@@ -122,25 +110,19 @@ class PoolCases(_WindowCases):
         return self._case(algorithm, calls, grad, expected)
 
     def _exact(self, x: Tensor) -> Tensor:
-        window = self._layer.window
-        if self._layer.op == "max_pool":
+        window = self.layer.window
+        if self.layer.op == "max_pool":
             return max_pool(x, window)[0]
         return sum_pool(x, window) / math.prod(window.kernel)
 
 
-class DeformCases:
+class DeformCases(LayerCases[DeformLayer]):
     """The peer is torchvision, where that is installed and can run the layer."""
-
-    def __init__(self, layer: DeformLayer, dtype: torch.dtype, device: torch.device) -> None:
-        self._layer, self._dtype, self._device = layer, dtype, device
-        before, after = zip(*layer.padding, strict=True)
-        modes = ("zeros",) * len(before)
-        self._window = Window(layer.weight[2:], layer.stride, layer.dilation, before, after, modes)
 
     def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
         operands, grad = self._operands(order)
-        call = self._bind(convolt.deform_conv, operands, self._layer.padding)
-        builds = _plan(call).builds
+        call = self._bind(convolt.deform_conv, operands, self.layer.padding)
+        builds = plan_of(call).builds
         if pass_name == "forward" or not builds:
             return builds
         inputs = [each.requires_grad_() for each in operands if each is not None]
@@ -149,12 +131,12 @@ class DeformCases:
         return tuple(found)
 
     def case(self, pass_name: str, order: str) -> Case:
-        layer, dtype, window = self._layer, self._dtype, self._window
+        layer, dtype, window = self.layer, self.dtype, self.layer.window
         operands, grad = self._operands(order)
         is_backward = pass_name == "backward"
         inputs = [each.requires_grad_(is_backward) for each in operands if each is not None]
         calls: list[Any] = [self._bind(convolt.deform_conv, operands, layer.padding)]
-        algorithm = _plan(calls[0]).algorithm
+        algorithm = plan_of(calls[0]).algorithm
         suits_peer = window.rank == 2 and window.before == window.after and dtype != torch.bfloat16
         if suits_peer and importlib.util.find_spec("torchvision"):
             from torchvision.ops import deform_conv2d
@@ -163,15 +145,12 @@ class DeformCases:
         if is_backward:
             calls = [_backward(call(), inputs, grad) for call in calls]
         operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
-        tf32 = convolutions_use_tf32(self._device)
+        tf32 = convolutions_use_tf32(self.device)
         return Case(
             algorithm=algorithm,
             convolt=calls[0],
             torch=calls[1] if calls[1:] else None,
-            dtype=dtype,
-            error=lambda result: _worst(
-                result, self._exact(operands, grad if is_backward else None)
-            ),
+            error=lambda result: _worst(result, self._exact(operands, grad, is_backward)),
             tolerance=_DEFORM_ALLOWANCE * oracle.tolerance(dtype, tf32=tf32),
             operand_bytes=operand_bytes,
             floor_us=lambda _, ceilings: ceilings.floor_us(
@@ -181,10 +160,10 @@ class DeformCases:
 
     def _operands(self, order: str) -> tuple[list[Tensor | None], Tensor]:
         """(input, offset, weight, bias, mask), and the result's gradient."""
-        layer = self._layer
-        plain = ConvOperands.random(layer, self._dtype, self._device, order)
+        layer = self.layer
+        plain = ConvOperands.random(layer, self.dtype, self.device, order)
         batch, _, *size = layer.output
-        taps = layer.offset_groups * math.prod(self._window.kernel)
+        taps = layer.offset_groups * math.prod(self.layer.window.kernel)
         offset = randomize(plain.input.new_empty(batch, taps * len(size), *size), 5, _OFFSET_PIXELS)
         mask = reordered(randomize(offset.new_empty(batch, taps, *size), 6).sigmoid(), order)
         tensors = plain.input, reordered(offset, order), plain.weight, plain.bias
@@ -192,20 +171,20 @@ class DeformCases:
 
     def _bind(self, function: Any, operands: Sequence[Tensor | None], padding: Any) -> partial[Any]:
         *tensors, mask = operands
-        return partial(function, *tensors, self._layer.stride, padding, self._layer.dilation, mask)
+        return partial(function, *tensors, self.layer.stride, padding, self.layer.dilation, mask)
 
-    def _exact(self, operands: Sequence[Tensor | None], grad: Tensor | None) -> list[Tensor]:
+    def _exact(
+        self, operands: Sequence[Tensor | None], grad: Tensor, is_backward: bool
+    ) -> list[Tensor]:
         """One image at a time, since the reference keeps a dozen copies of the columns."""
         wide: list[Any] = [each if each is None else each.detach().double() for each in operands]
-        inputs = [each.requires_grad_(grad is not None) for each in wide if each is not None]
-        results = []
-        for index in range(self._layer.input[0]):
-            own, (input, offset, weight, bias, mask) = slice(index, index + 1), wide
-            mask = mask if mask is None else mask[own]
-            result = deform_reference.forward(
-                input[own], offset[own], weight, bias, mask, self._window
-            )
-            if grad is not None:
+        inputs = [each.requires_grad_(is_backward) for each in wide if each is not None]
+        (input, offset, weight, bias, mask), window, results = wide, self.layer.window, []
+        for index in range(self.layer.input[0]):
+            own = slice(index, index + 1)
+            own_mask = None if mask is None else mask[own]
+            result = deform.forward(input[own], offset[own], weight, bias, own_mask, window)
+            if is_backward:
                 torch.autograd.backward(result, grad[own].double())
             results.append(result.detach())
-        return [torch.cat(results)] if grad is None else [each.grad for each in inputs]
+        return [each.grad for each in inputs] if is_backward else [torch.cat(results)]
