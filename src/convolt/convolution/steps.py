@@ -54,9 +54,7 @@ class WrittenPadding:
                 borders = slice(0, before), slice(before + length, whole[axis])
                 outer = (slice(None),) * axis
                 self._zeros += [(*outer, each) for each in borders if each.start < each.stop]
-            else:
-                self._runs += border_runs(axis, mode, length, before, -before, 0)
-                self._runs += border_runs(axis, mode, length, before, length, length + after)
+            self._runs += border_runs(axis, mode, length, before, after)
 
         self.left_to_torch = tuple(left_to_torch)
         self.shape = tuple(shape)  # of the tensor that torch sees

@@ -24,7 +24,6 @@ _convolution_backward = torch.ops.aten.convolution_backward.default
 # Of a row. Beyond it, a depthwise weight gradient takes a path that is slower channels-last.
 _ONEDNN_DEPTHWISE_TAPS = 3
 
-
 _SHORTEST_SAFE_ROW = 5
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -90,16 +89,11 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
     none = (0,) * len(stride)
     strides = dense_strides(shape, channels_last)
     settings = (None, stride, padding, dilation, False, none, groups)
+    is_transposed = problem.computes is Pass.INPUT_GRAD
+    geometry = stride, padding, dilation, is_transposed, unread if is_transposed else none, groups
 
-    def forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(
-            input, weight, bias, stride, padding, dilation, False, none, groups
-        )
-
-    def transposed(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(
-            output, weight, bias, stride, padding, dilation, True, unread, groups
-        )
+    def convolve(first: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.convolution(first, weight, bias, *geometry)
 
     # Torch's backward takes the shape and memory order of a gradient from a tensor it never reads.
     def input_grad(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -112,16 +106,10 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
         result: Tensor = _convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
         return result
 
-    step: Step
-    if problem.computes is Pass.FORWARD:
-        step = forward
-    elif problem.computes is Pass.WEIGHT_GRAD:
-        step = weight_grad
-    elif (groups > 1 or is_cpu) and problem.bias is None and problem.dtype in FLOATS:
+    step: Step = weight_grad if problem.computes is Pass.WEIGHT_GRAD else convolve
+    if is_transposed and (groups > 1 or is_cpu) and not problem.bias and problem.dtype in FLOATS:
         # Only this path reaches torch's depthwise kernels. On a CPU it can be twice as fast.
         step = input_grad
-    else:
-        step = transposed
     if lifted:
         return lambda a, b, bias: step(a.unsqueeze(2), b.unsqueeze(2), bias).squeeze_(2)
     return step

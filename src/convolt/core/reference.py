@@ -22,7 +22,6 @@ TOLERANCES = {
 TF32_TOLERANCE, FP8_SUM_TOLERANCE = 2**-7, 2**-5  # of sums of such operands
 VENDOR_ALLOWANCE = 8  # it rounds between partial sums, and may go by way of a transform
 
-
 _BAND_BYTES = 4096
 _POISON = -1  # all bits set, which is NaN in every floating-point dtype
 
@@ -112,3 +111,9 @@ def fold_inside(position: Tensor, length: int, mode: str) -> Tensor:
 def tap_sources(window: Window, size: Sequence[int], device: torch.device) -> Tensor:
     """(taps, positions)"""
     return torch.stack([pixels for _, pixels in tap_pixels(window, tuple(size), device)])
+
+
+def under_taps(image: Tensor, window: Window) -> Tensor:
+    """(batch, channels, taps, positions): what each tap of each window reads."""
+    sources = tap_sources(window, image.shape[2:], image.device)
+    return with_zero_pixel(widen(image).flatten(2))[..., sources]

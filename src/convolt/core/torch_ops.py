@@ -6,12 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-TORCH_PAD_MODES = (
-    "reflect",
-    "replicate",
-    "circular",
-)  # for which torch's layers call `F.pad` first
-
+# For these, torch's layers call `F.pad` first.
+TORCH_PAD_MODES = ("reflect", "replicate", "circular")
 
 _LARGE_GRADIENT, _LARGE_PLANE = 2**24, 2**15  # elements
 
@@ -43,10 +39,16 @@ class BorderRun(NamedTuple):
         self.sources(padded).add_(images)
 
 
-def border_runs(
+def border_runs(axis: int, mode: str, length: int, before: int, after: int) -> Iterator[BorderRun]:
+    """They cover the padding on both sides of an axis, unless that is zeros."""
+    if mode != "zeros":
+        yield from _runs(axis, mode, length, before, -before, 0)
+        yield from _runs(axis, mode, length, before, length, length + after)
+
+
+def _runs(
     axis: int, mode: str, length: int, before: int, start: int, stop: int
 ) -> Iterator[BorderRun]:
-    """Cover the positions from `start` to `stop`, which all lie on one side of the input."""
     while start < stop:
         if mode == "replicate" or length == 1:
             source, count, direction = (0 if start < 0 else length - 1), stop - start, 0
@@ -60,6 +62,13 @@ def border_runs(
                 source = period - phase - count + (mode == "reflect")
         yield BorderRun(axis, before + start, before + source, count, direction)
         start += count
+
+
+def without_padding(padded: Tensor, axis: int, mode: str, length: int, before: int) -> Tensor:
+    """The adjoint of padding an axis: a view, to which each border pixel has been added."""
+    for run in border_runs(axis, mode, length, before, padded.shape[axis] - before - length):
+        run.add_to_sources(padded)
+    return padded.narrow(axis, before, length)
 
 
 def pad_keeps_order(mode: str, input: Tensor) -> bool:

@@ -18,7 +18,7 @@ from convolt.core.algorithm import Algorithm, Program
 from convolt.core.devices import why_no_numba, why_no_triton
 from convolt.core.dtypes import rounded
 from convolt.core.reference import fold_inside
-from convolt.core.torch_ops import border_runs
+from convolt.core.torch_ops import without_padding
 from convolt.core.views import Operand
 from convolt.filters import reference
 from convolt.filters.problem import (
@@ -225,11 +225,7 @@ def _fold(padded: Tensor, target: Tensor, modes: tuple[str, ...]) -> None:
     """Add each pixel of the margins to the one that it stands for. Overwrites `padded`."""
     for axis, mode in enumerate(modes, AXES - len(modes)):
         size = target.shape[axis]
-        margin = (padded.shape[axis] - size) // 2
-        for border in () if mode == "zeros" else ((-margin, 0), (size, size + margin)):
-            for run in border_runs(axis, mode, size, margin, *border):
-                run.add_to_sources(padded)
-        padded = padded.narrow(axis, margin, size)
+        padded = without_padding(padded, axis, mode, size, (padded.shape[axis] - size) // 2)
     target.copy_(padded)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from convolt.core.reference import fold_inside
+from convolt.core.reference import fold_inside, with_zero_pixel
 
 
 def separable_filter(
@@ -27,10 +27,7 @@ def separable_filter(
     size = sample.shape[-len(windows) :] if size is None else size
     result = sample.double()
     for axis in range(-len(windows), 0):
-        values, length = result.movedim(axis, -1), result.shape[axis]
-        values = torch.cat(
-            [values, values.new_zeros((*values.shape[:-1], 1))], -1
-        )  # for zero padding
+        values, length = with_zero_pixel(result.movedim(axis, -1)), result.shape[axis]
         acc = values.new_zeros((*values.shape[:-1], size[axis]))
         for tap, weight in enumerate(windows[axis].to(values)):
             position = torch.arange(size[axis], device=values.device) + tap - before[axis]

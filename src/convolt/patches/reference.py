@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from convolt.core.geometry import Window
-from convolt.core.reference import tap_sources, widen, with_zero_pixel
+from convolt.core.reference import tap_sources, under_taps, widen
 
 
 def unfold(image: Tensor, window: Window) -> Tensor:
-    pixels = with_zero_pixel(widen(image).flatten(2))
-    return pixels[..., tap_sources(window, image.shape[2:], image.device)].flatten(1, 2)
+    return under_taps(image, window).flatten(1, 2)
 
 
 def fold(columns: Tensor, window: Window, size: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convolt.core.geometry import Window
-from convolt.core.reference import tap_sources, widen, with_zero_pixel
+from convolt.core.reference import tap_sources, under_taps
 
 
 def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
@@ -15,7 +15,7 @@ def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     size = image.shape[2:]
     sources = tap_sources(window, size, image.device)
     inside = sources < size.numel()
-    values = with_zero_pixel(widen(image).flatten(2))[..., sources].where(inside, -torch.inf)
+    values = under_taps(image, window).where(inside, -torch.inf)
     taps = torch.arange(len(sources), device=image.device)[:, None]
     is_greatest = inside & (values == values.amax(2, keepdim=True))
     first = taps.where(is_greatest, len(sources) - 1).amin(2)
@@ -27,6 +27,5 @@ def max_pool(image: Tensor, window: Window) -> tuple[Tensor, Tensor]:
 
 
 def sum_pool(image: Tensor, window: Window) -> Tensor:
-    size = tuple(image.shape[2:])
-    values = with_zero_pixel(widen(image).flatten(2))[..., tap_sources(window, size, image.device)]
-    return values.sum(2).view(*image.shape[:2], *window.output_size(size))
+    positions = window.output_size(tuple(image.shape[2:]))
+    return under_taps(image, window).sum(2).view(*image.shape[:2], *positions)

@@ -25,11 +25,9 @@ from convolt.runtime import IMPORTING_PROCESS
 
 # Waking a thread takes about as long as this many vectorised MACs.
 _LEAST_WORK = 1 << 21
+_LEAST_BYTES = 4 << 20  # holds a whole huge page, wherever it starts
 
 Result = TypeVar("Result")
-
-
-_LEAST_BYTES = 4 << 20  # holds a whole huge page, wherever it starts
 
 
 def threads_for(macs: int) -> int:

@@ -1,23 +1,14 @@
 """Steps by torch's operators, for any device and dtype, that patches and pooling share."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from convolt.core.geometry import Slide
-from convolt.core.torch_ops import BorderRun, border_runs
+from convolt.core.torch_ops import border_runs, without_padding
 from convolt.sliding.problem import Sliding
 
 _LOW_HALF = 2**32 - 1
-
-
-def _borders(axis: int, slide: Slide) -> list[BorderRun]:
-    if slide.mode == "zeros":
-        return []
-    runs = functools.partial(border_runs, axis, slide.mode, slide.size, slide.before)
-    return [*runs(-slide.before, 0), *runs(slide.size, slide.size + slide.after)]
 
 
 def with_padding(image: Tensor, sliding: Sliding) -> Tensor:
@@ -26,7 +17,7 @@ def with_padding(image: Tensor, sliding: Sliding) -> Tensor:
     if any(slide.is_padded for slide in slides):
         image = torch.constant_pad_nd(image, [n for s in slides[::-1] for n in (s.before, s.after)])
         for axis, slide in enumerate(slides, 2):
-            for run in _borders(axis, slide):
+            for run in border_runs(axis, slide.mode, slide.size, slide.before, slide.after):
                 run.fill(image)
     return image[:, :, *[slice((s.output_size - 1) * s.stride + s.span) for s in slides]]
 
@@ -50,9 +41,7 @@ def folded(values: Tensor, sliding: Sliding) -> Tensor:
         windows = padded.unfold(axis, slide.span, slide.stride).narrow(axis, 0, slide.output_size)
         for tap in range(slide.taps):
             windows[..., tap * slide.dilation].add_(values[:, :, tap])
-        for run in _borders(axis, slide):
-            run.add_to_sources(padded)
-        values = padded.narrow(axis, slide.before, slide.size)
+        values = without_padding(padded, axis, slide.mode, slide.size, slide.before)
     return values
 
 
