@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import convolt
 from convolt.core import devices
 from convolt.core.algorithm import Problem
 from convolt.core.devices import Device
@@ -338,3 +339,11 @@ def test_refusals_give_the_way_out(monkeypatch):
     assert "cuda" in NUMBA.why_not(Problem(device=gpu))
     monkeypatch.setattr(devices, "has_numba", lambda: False)
     assert "convolt[cpu]" in NUMBA.why_not(Problem(device=host))
+
+
+def test_a_list_of_the_same_sizes_is_not_tiled_again(monkeypatch):
+    samples = [torch.rand(20 + index, 30) for index in range(3)]
+    first = convolt.gaussian_blur(samples, sigma=1.0)
+    monkeypatch.setattr(cpu, "Tiling", None)
+    again = convolt.gaussian_blur([each.clone() for each in samples], sigma=1.0)
+    assert all(map(torch.equal, first, again))

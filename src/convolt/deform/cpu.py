@@ -16,15 +16,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from torch import Tensor
 
 from convolt.core.dtypes import sum_dtype
 from convolt.core.geometry import ceil_div
-from convolt.deform import cpu_gemm
 from convolt.deform.algorithms import DeformProblem
-from convolt.deform.cpu_gemm import multiply_elements, multiply_matrices
+from convolt.deform.cpu_gemm import compiled, multiply
 from convolt.deform.cpu_samples import (
     INDEX_ELEMENTS,
     Block,
@@ -42,9 +40,9 @@ from convolt.deform.cpu_samples import (
     store_slopes,
     within_group,
 )
-from convolt.device.cpu.compiler import callback, inlined
-from convolt.device.cpu.launch import launch
-from convolt.device.cpu.pointers import Pointer, claim, clear
+from convolt.device.cpu.compiler import inlined
+from convolt.device.cpu.launch import claims, launch
+from convolt.device.cpu.pointers import Pointer, clear
 from convolt.device.cpu.tiles import Axis, Span, length
 from convolt.device.cpu.vectors import lanes, load, store, zeros
 from convolt.memory_order.algorithms import copy_into
@@ -113,8 +111,7 @@ def forward_kernel(
     """A task is a block, with all channels."""
     scratch = divide_scratch(indices, floats, dims.channels)
     channels = Span(0, dims.channels)
-    task = claim(unclaimed, 1)
-    while task < job.tasks:
+    for task in claims(unclaimed, job.tasks, 1):
         block = enter_block(dims, scratch.origins, task)
         acc = output + (block.image * dims.pixels + block.first) * dims.outputs
         for pixel in range(block.pixels):
@@ -125,7 +122,7 @@ def forward_kernel(
             if dims.is_depthwise:
                 target, left = (acc, dims.outputs), (scratch.columns, scratch.pitch)
                 shape = block.pixels, dims.outputs
-                multiply_elements(job.product, target, left, (weights, 0), shape, True)
+                multiply(job.product, target, left, (weights, 0), shape, True)
                 continue
             for group in range(dims.channels // dims.group_channels):
                 first = group * dims.group_outputs
@@ -133,8 +130,7 @@ def forward_kernel(
                 left = scratch.columns + group * dims.group_channels, scratch.pitch
                 right = weights + first, dims.taps * dims.outputs
                 shape, terms = (block.pixels, dims.group_outputs), dims.group_channels
-                multiply_matrices(job.product, target, left, right, shape, True, terms, 1)
-        task = claim(unclaimed, 1)
+                multiply(job.product, target, left, right, shape, True, terms)
 
 
 @inlined
@@ -189,8 +185,7 @@ def weight_grad_kernel(
     scratch = divide_scratch(indices, floats, job.task_channels)
     splits = job.tasks * job.task_channels // dims.channels
     blocks, pitch = dims.batch * blocks_per_image(dims), dims.taps * dims.outputs
-    task = claim(unclaimed, 1)
-    while task < job.tasks:
+    for task in claims(unclaimed, job.tasks, 1):
         split, channels = _divide(dims, job, task)
         groups = groups_over(channels, dims.group_channels)
         first_block = blocks * split // splits
@@ -204,7 +199,7 @@ def weight_grad_kernel(
                     target, left = (acc + channels.start, 0), (scratch.columns, scratch.pitch)
                     right = grads + channels.start, dims.outputs
                     shape = block.pixels, length(channels)
-                    multiply_elements(job.product, target, left, right, shape, adds)
+                    multiply(job.product, target, left, right, shape, adds)
                     continue
                 for group in range(groups.start, groups.stop):
                     own = within_group(channels, group, dims.group_channels)
@@ -214,8 +209,7 @@ def weight_grad_kernel(
                     right = grads + first, dims.outputs
                     shape = length(own), dims.group_outputs
                     terms, step = block.pixels, scratch.pitch
-                    multiply_matrices(job.product, target, left, right, shape, adds, terms, step)
-        task = claim(unclaimed, 1)
+                    multiply(job.product, target, left, right, shape, adds, terms, step)
 
 
 def _data_grad(dims: Dims, sources: tuple[Tensor, ...], *grads: Tensor | None) -> None:
@@ -259,8 +253,7 @@ def data_grad_kernel(
     wants_input, wants_offset, wants_mask = wanted
     blocks = blocks_per_image(dims)
     mask_elements = dims.batch * dims.channels // dims.offset_channels * dims.taps * dims.pixels
-    task = claim(unclaimed, 1)
-    while task < job.tasks:
+    for task in claims(unclaimed, job.tasks, 1):
         image, channels = _divide(dims, job, task)
         groups = groups_over(channels, dims.offset_channels)
         part = channels.start % dims.offset_channels // job.task_channels
@@ -283,7 +276,6 @@ def data_grad_kernel(
                     for along in range(-1 if wants_mask else 0, dims.rank if wants_offset else 0):
                         target = mask_grad if along < 0 else offset_grad
                         store_slopes(dims, scratch, block, target, group, tap, along)
-        task = claim(unclaimed, 1)
 
 
 @inlined
@@ -300,7 +292,7 @@ def _fill_column_grads(
     if dims.is_depthwise:
         target, left = (scratch.columns, scratch.pitch), (grads + channels.start, dims.outputs)
         right = weight + (tap * dims.outputs + channels.start), 0
-        multiply_elements(job.product, target, left, right, (block.pixels, length(channels)), False)
+        multiply(job.product, target, left, right, (block.pixels, length(channels)), False)
         return
     groups, pitch = groups_over(channels, dims.group_channels), dims.taps * dims.group_channels
     for group in range(groups.start, groups.stop):
@@ -311,7 +303,7 @@ def _fill_column_grads(
         left = grads + first, dims.outputs
         right = weights + own.start % dims.group_channels, pitch
         shape = block.pixels, length(own)
-        multiply_matrices(job.product, target, left, right, shape, False, dims.group_outputs, 1)
+        multiply(job.product, target, left, right, shape, False, dims.group_outputs)
 
 
 @inlined
@@ -344,16 +336,9 @@ def _task_widths(dims: Dims) -> list[int]:
 def _run(kernel: Callable[..., None], dims: Dims, tasks: int, channels: int, *values: Any) -> None:
     dtype, samples = values[0].dtype, dims.batch * dims.pixels * dims.taps * dims.channels
     threads = min(threads_for(samples * (dims.group_outputs + _SAMPLE_COST)), tasks)
-    job = Job(tasks, channels, _product(dtype, dims.is_depthwise).address)
+    job = Job(tasks, channels, compiled(dtype, dims.is_depthwise).address)
     scratch = (INDEX_ELEMENTS, torch.int32), (float_elements(channels), dtype)
     launch(kernel, threads, job, dims, *values, scratch=scratch)
-
-
-@functools.cache
-def _product(dtype: torch.dtype, is_depthwise: bool) -> Any:
-    function = cpu_gemm.elementwise_product if is_depthwise else cpu_gemm.matrix_product
-    matrices, counts = [Pointer(dtype), numba.int64] * 3, [numba.int64] * (3 if is_depthwise else 5)
-    return callback(function, *matrices, *counts)
 
 
 # Staging. Tensors keep torch's axes, and one that already fits the kernels is used as it is.

@@ -4,14 +4,17 @@ So a kernel multiplies a block while it is in the cache, and no sum depends on t
 threads. Torch's `matmul` would wake its own threads, which then spin beside ours.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
-from convolt.device.cpu.compiler import REGISTERS, inlined
+import torch
+from numba import types
+
+from convolt.device.cpu.compiler import REGISTERS, callback, inlined
 from convolt.device.cpu.pointers import Pointer, call
 from convolt.device.cpu.vectors import (
     Vector,
     add,
-    add_product,
     half_zeros,
     lanes,
     load,
@@ -36,93 +39,67 @@ class _Product(NamedTuple):
     right_pitch: int
     rows: int
     columns: int
-    adds: bool  # to what the target holds
+    adds: int  # whether to what the target holds
+    terms: int  # only a `matrix_product` has these two
+    left_step: int
+
+
+@functools.cache
+def compiled(dtype: torch.dtype, is_elementwise: bool) -> Any:
+    fields = [Pointer(dtype), types.int64] * 3 + [types.int64] * 5
+    function = elementwise_product if is_elementwise else matrix_product
+    return callback(function, types.NamedTuple(fields, _Product))
 
 
 @inlined
-def multiply_matrices(
+def multiply(
     address: int,
     target: _Rows,
     left: _Rows,
     right: _Rows,
     shape: tuple[int, int],
     adds: bool,
-    terms: int,
-    left_step: int,
+    terms: int = 1,
+    left_step: int = 1,
 ) -> None:
-    """Call the `matrix_product` that is compiled at an address."""
-    settings = 1 if adds else 0, terms, left_step
-    call(address, target + left + right + shape + settings)
+    """Call the product that is `compiled` at an address."""
+    call(address, (_Product(*target, *left, *right, *shape, int(adds), terms, left_step),))
 
 
-@inlined
-def multiply_elements(
-    address: int, target: _Rows, left: _Rows, right: _Rows, shape: tuple[int, int], adds: bool
-) -> None:
-    """Call the `elementwise_product` that is compiled at an address."""
-    settings = (1 if adds else 0,)
-    call(address, target + left + right + shape + settings)
-
-
-def matrix_product(
-    target: Pointer,
-    target_pitch: int,
-    left: Pointer,
-    left_pitch: int,
-    right: Pointer,
-    right_pitch: int,
-    rows: int,
-    columns: int,
-    adds: int,
-    terms: int,
-    left_step: int,
-) -> None:
+def matrix_product(whole: _Product) -> None:
     """`target[row, column]` gets the sum of `left[row, term] * right[term, column]`.
 
     Layout: rows are a pitch apart. Their elements are adjacent, or `left_step` apart in `left`.
     Fast because: a tile accumulates in registers, and each load serves a row or a column of it.
     """
+    target, shape = whole.target, (whole.rows, whole.columns)
     register = zeros(target, 1)
-    for first in range(0, terms, _BLOCK_K):
-        lefts = left + first * left_step, left_pitch
-        rights = right + first * right_pitch, right_pitch
-        accumulates = adds != 0 or first > 0
-        product = _Product(target, target_pitch, *lefts, *rights, rows, columns, accumulates)
-        count = min(_BLOCK_K, terms - first)
-        done = _tiles(product, count, left_step, 0, zeros(target, _TILE_REGISTERS))
-        done = _tiles(product, count, left_step, done, zeros(target, 2))
-        done = _tiles(product, count, left_step, done, register)
-        done = _tiles(product, count, left_step, done, half_zeros(register))
-        done = _tiles(product, count, left_step, done, half_zeros(half_zeros(register)))
-        _tiles(product, count, left_step, done, zeros(target, 0))
+    for first in range(0, whole.terms, _BLOCK_K):
+        left = whole.left + first * whole.left_step, whole.left_pitch
+        right = whole.right + first * whole.right_pitch, whole.right_pitch
+        settings = whole.adds or first, min(_BLOCK_K, whole.terms - first), whole.left_step
+        product = _Product(target, whole.target_pitch, *left, *right, *shape, *settings)
+        done = _tiles(product, 0, zeros(target, _TILE_REGISTERS))
+        done = _tiles(product, done, zeros(target, 2))
+        done = _tiles(product, done, register)
+        done = _tiles(product, done, half_zeros(register))
+        done = _tiles(product, done, half_zeros(half_zeros(register)))
+        _tiles(product, done, zeros(target, 0))
 
 
-def elementwise_product(
-    target: Pointer,
-    target_pitch: int,
-    left: Pointer,
-    left_pitch: int,
-    right: Pointer,
-    right_pitch: int,
-    rows: int,
-    columns: int,
-    adds: int,
-) -> None:
+def elementwise_product(product: _Product) -> None:
     """`target[row, column]` gets `left[row, column] * right[row, column]`.
 
     A pitch of 0 repeats an operand's row, or sums all rows into the target's.
     """
-    product = _Product(
-        target, target_pitch, left, left_pitch, right, right_pitch, rows, columns, adds != 0
-    )
-    register = zeros(target, 1)
+    register = zeros(product.target, 1)
     done = _elements(product, 0, register)
     done = _elements(product, done, half_zeros(half_zeros(register)))
-    _elements(product, done, zeros(target, 0))
+    _elements(product, done, zeros(product.target, 0))
 
 
 @inlined
-def _tiles(product: _Product, terms: int, left_step: int, column: int, zero: Vector) -> int:
+def _tiles(product: _Product, column: int, zero: Vector) -> int:
     """Fill as many columns as whole vectors cover, and return the next."""
     last, pitch = product.rows - 1, product.left_pitch
     while column + lanes(zero) <= product.columns:
@@ -135,9 +112,9 @@ def _tiles(product: _Product, terms: int, left_step: int, column: int, zero: Vec
             left4 = product.left + min(row + 4, last) * pitch
             left5 = product.left + min(row + 5, last) * pitch
             acc0 = acc1 = acc2 = acc3 = acc4 = acc5 = zero
-            for term in range(terms):
+            for term in range(product.terms):
                 right = load(product.right + (term * product.right_pitch + column), zero)
-                index = term * left_step
+                index = term * product.left_step
                 acc0 = multiply_add(right, left0[index], acc0)
                 acc1 = multiply_add(right, left1[index], acc1)
                 acc2 = multiply_add(right, left2[index], acc2)
@@ -163,9 +140,9 @@ def _elements(product: _Product, column: int, zero: Vector) -> int:
             left = load(product.left + (row * product.left_pitch + column), zero)
             right = load(product.right + (row * product.right_pitch + column), zero)
             if product.target_pitch:
-                _put(product, row, column, add_product(left, right, zero))
+                _put(product, row, column, multiply_add(left, right, zero))
             else:
-                acc = add_product(left, right, acc)
+                acc = multiply_add(left, right, acc)
         if not product.target_pitch:
             _put(product, 0, column, acc)
         column += lanes(zero)

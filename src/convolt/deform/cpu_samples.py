@@ -5,6 +5,7 @@ weight in that blend. Corners and shares go into tables, which then serve a whol
 Ever narrower vectors take its channels, so none is padded or masked.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +14,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from convolt.device.cpu.casts import call_llvm
-from convolt.device.cpu.compiler import inlined, subroutine
+from convolt.device.cpu.compiler import inlined, operation, subroutine
 from convolt.device.cpu.lanes import LANES, filled, load_spaced, store_up_to
 from convolt.device.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.device.cpu.tiles import Axis, Span, length, pixel_under
 from convolt.device.cpu.vectors import (
     Vector,
     add_lanes,
-    add_product,
-    broadcast,
+    broadcast_int32,
     half_zeros,
     lanes,
     load,
@@ -38,6 +38,7 @@ INDEX_ELEMENTS = (_MOST_AXES + 2 * _MOST_CORNERS) * BLOCK
 _TABLE_ELEMENTS = (2 * _MOST_AXES + 2 * _MOST_CORNERS + 1) * BLOCK
 _FARTHEST = 2.0**30  # leaves every image, and overflows no int32 once a coordinate is added
 _INDICES = ir.VectorType(ir.IntType(32), LANES)
+_OUTSIDE = _INDICES([-1] * LANES)
 
 
 class Dims(NamedTuple):
@@ -208,7 +209,7 @@ def store_slopes(
             place = corner * BLOCK + pixel
             counted = _if_shared(load(scratch.corners + place, origin), factor)
             dots = _if_inside(load(scratch.dots + place, zero), counted)
-            total = add_product(dots, factor, total)
+            total = multiply_add(dots, factor, total)
         if along >= 0:
             total = multiply(total, load(scratch.masks + pixel, zero))
         store_up_to(target + (block.first + pixel), total, block.pixels - pixel)
@@ -249,46 +250,29 @@ def _split(_: Any, shifts: Any, origins: Any) -> Any:
     return result(shifts, origins), emit
 
 
-@intrinsic
-def _descend(_: Any, outer: Any, inner: Any, step: Any, size: Any) -> Any:
+@operation(returns="outer")
+def _descend(
+    builder: ir.IRBuilder, outer: ir.Value, inner: ir.Value, step: ir.Value, size: ir.Value
+) -> ir.Value:
     """`outer * size + inner + step`; or -1 where either the outer axes or this one are left."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        outer = values[0]
-        steps, sizes = (
-            broadcast(builder, builder.trunc(each, _INDICES.element), LANES) for each in values[2:]
-        )
-        inner = builder.add(values[1], steps)
-        outer_inside = builder.icmp_signed(">=", outer, _INDICES(None))
-        inside = builder.and_(outer_inside, builder.icmp_unsigned("<", inner, sizes))
-        flat = builder.add(builder.mul(outer, sizes), inner)
-        return builder.select(inside, flat, _INDICES([-1] * LANES))
-
-    return outer(outer, inner, types.int64, types.int64), emit
+    steps, sizes = (broadcast_int32(builder, each, LANES) for each in (step, size))
+    inner = builder.add(inner, steps)
+    outer_inside = builder.icmp_signed(">=", outer, _INDICES(None))
+    inside = builder.and_(outer_inside, builder.icmp_unsigned("<", inner, sizes))
+    return builder.select(inside, builder.add(builder.mul(outer, sizes), inner), _OUTSIDE)
 
 
-@intrinsic
-def _if_shared(_: Any, corners: Any, shares: Any) -> Any:
+@operation(returns="corners")
+def _if_shared(builder: ir.IRBuilder, corners: ir.Value, shares: ir.Value) -> ir.Value:
     """The corners, with -1 where the share is zero."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        corners, shares = values
-        is_unshared = builder.fcmp_ordered("==", shares, shares.type(None))
-        return builder.select(is_unshared, _INDICES([-1] * LANES), corners)
-
-    return corners(corners, shares), emit
+    return builder.select(builder.fcmp_ordered("==", shares, shares.type(None)), _OUTSIDE, corners)
 
 
-@intrinsic
-def _if_inside(_: Any, values: Any, corners: Any) -> Any:
+@operation(returns="values")
+def _if_inside(builder: ir.IRBuilder, values: ir.Value, corners: ir.Value) -> ir.Value:
     """The values, with zero where the corner is -1."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, arguments: Any) -> ir.Value:
-        values, corners = arguments
-        is_inside = builder.icmp_signed(">=", corners, _INDICES(None))
-        return builder.select(is_inside, values, values.type(None))
-
-    return values(values, corners), emit
+    is_inside = builder.icmp_signed(">=", corners, _INDICES(None))
+    return builder.select(is_inside, values, values.type(None))
 
 
 class _Run(NamedTuple):
@@ -313,15 +297,10 @@ def fill_columns(
     channels: Span,
     tap: int,
 ) -> None:
-    register = zeros(input, 1)
     groups = groups_over(channels, dims.offset_channels)
     for group in range(groups.start, groups.stop):
         find_corners(dims, scratch, block, offsets, masks, group, tap)
-        run = _run(dims, scratch, block, input, channels, group)
-        done = _gather(scratch, run, 0, register)
-        done = _gather(scratch, run, done, half_zeros(register))
-        done = _gather(scratch, run, done, half_zeros(half_zeros(register)))
-        _gather(scratch, run, done, zeros(input, 0))
+        _by_vectors(_gather, scratch, _run(dims, scratch, block, input, channels, group))
 
 
 @subroutine
@@ -329,11 +308,7 @@ def scatter_columns(
     dims: Dims, scratch: Scratch, block: Block, grad: Pointer, channels: Span, group: int
 ) -> None:
     """Add the columns of the offset group in the tables to the input's gradient."""
-    run, register = _run(dims, scratch, block, grad, channels, group), zeros(grad, 1)
-    done = _scatter(scratch, run, 0, register)
-    done = _scatter(scratch, run, done, half_zeros(register))
-    done = _scatter(scratch, run, done, half_zeros(half_zeros(register)))
-    _scatter(scratch, run, done, zeros(grad, 0))
+    _by_vectors(_scatter, scratch, _run(dims, scratch, block, grad, channels, group))
 
 
 @subroutine
@@ -341,12 +316,18 @@ def fill_dots(
     dims: Dims, scratch: Scratch, block: Block, input: Pointer, channels: Span, group: int
 ) -> None:
     """Multiply the columns of the offset group in the tables with each of its corners."""
-    run, register = _run(dims, scratch, block, input, channels, group), zeros(input, 1)
-    clear(scratch.dots, run.corners * BLOCK)
-    done = _add_dots(scratch, run, 0, register)
-    done = _add_dots(scratch, run, done, half_zeros(register))
-    done = _add_dots(scratch, run, done, half_zeros(half_zeros(register)))
-    _add_dots(scratch, run, done, zeros(input, 0))
+    clear(scratch.dots, BLOCK << dims.rank)
+    _by_vectors(_add_dots, scratch, _run(dims, scratch, block, input, channels, group))
+
+
+@inlined
+def _by_vectors(step: Callable[..., int], scratch: Scratch, run: _Run) -> None:
+    """Each step takes the channels that its whole vectors cover, and returns the next."""
+    register = zeros(run.image, 1)
+    done = step(scratch, run, 0, register)
+    done = step(scratch, run, done, half_zeros(register))
+    done = step(scratch, run, done, half_zeros(half_zeros(register)))
+    step(scratch, run, done, zeros(run.image, 0))
 
 
 @inlined
@@ -382,7 +363,6 @@ def _four_shares(scratch: Scratch, place: int) -> tuple[float, float, float, flo
 
 @inlined
 def _gather(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
-    """Like the two below, it takes the channels that whole vectors cover, and returns the next."""
     stop = run.channels & -lanes(zero)
     for corner in range(0, run.corners if start < stop else 0, 4):
         for pixel in range(run.pixels):
@@ -430,10 +410,10 @@ def _add_dots(scratch: Scratch, run: _Run, start: int, zero: Vector) -> int:
             channel = start
             while channel < stop:
                 grad = load(row + channel, zero)
-                dot0 = add_product(grad, load(at0 + channel, zero), dot0)
-                dot1 = add_product(grad, load(at1 + channel, zero), dot1)
-                dot2 = add_product(grad, load(at2 + channel, zero), dot2)
-                dot3 = add_product(grad, load(at3 + channel, zero), dot3)
+                dot0 = multiply_add(grad, load(at0 + channel, zero), dot0)
+                dot1 = multiply_add(grad, load(at1 + channel, zero), dot1)
+                dot2 = multiply_add(grad, load(at2 + channel, zero), dot2)
+                dot3 = multiply_add(grad, load(at3 + channel, zero), dot3)
                 channel += lanes(zero)
             add_lanes(scratch.dots + place, dot0)
             add_lanes(scratch.dots + (place + BLOCK), dot1)

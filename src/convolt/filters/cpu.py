@@ -6,6 +6,7 @@ once for all dtypes.
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ from torch import Tensor
 
 from convolt.core.algorithm import Program
 from convolt.core.devices import CPU_LINE_BYTES
-from convolt.core.geometry import PADDING_MODES, ceil_div, round_up
+from convolt.core.geometry import PADDING_MODES, Shape, ceil_div, round_up
 from convolt.device.cpu.compiler import callback, subroutine
-from convolt.device.cpu.launch import launch
-from convolt.device.cpu.pointers import Pointer, address_of, by_reference, claim, clear, pointer_to
+from convolt.device.cpu.launch import claims, launch
+from convolt.device.cpu.pointers import Pointer, address_of, by_reference, clear, pointer_to
 from convolt.device.cpu.vectors import lanes, load, store, zeros
 from convolt.filters.cpu_tiles import ROWS_AT_ONCE, Axis, Memory, Ring, Tile, filter_tile
 from convolt.filters.problem import (
@@ -179,7 +180,11 @@ def prepare(problem: FilterProblem) -> Program:
     dtype, shapes = torch.float64 if is_long else problem.acc_dtype, problem.targets.shapes
     samples, elements = len(shapes) * int(shapes[0, SAMPLE]), int(shapes.prod(1).sum())
     threads = min(problem.threads, threads_for(elements * sum(problem.longest)))
-    places, modes, tiling = _arrange(problem, dtype.itemsize, elements, threads)
+    target = source = tuple(shapes.max(0).tolist())
+    if problem.sources.shapes is not shapes:
+        source = tuple(problem.sources.shapes.max(0).tolist())
+    geometry = source, target, tuple(problem.targets.strides[0].tolist()), problem.longest
+    places, modes, tiling = _arrange(*geometry, problem.modes, dtype.itemsize, elements, threads)
     threads = min(threads, ceil_div(elements, math.prod(tiling.tile)))
     scratch = [(tiling.scratch_bytes // dtype.itemsize, dtype)]
     read = _locator(problem.sources, read_pixels, dtype)
@@ -194,12 +199,18 @@ def prepare(problem: FilterProblem) -> Program:
     return Program(fill, threads * tiling.scratch_bytes)
 
 
+@functools.lru_cache(maxsize=256)  # a list of samples is planned at each call
 def _arrange(
-    problem: FilterProblem, itemsize: int, elements: int, threads: int
+    source: Shape,
+    target: Shape,
+    strides: Shape,
+    longest: Shape,
+    modes: tuple[str, ...],
+    itemsize: int,
+    elements: int,
+    threads: int,
 ) -> tuple[Box, Box, Tiling]:
     """(places, modes, tiling). Axes follow the target's memory, so transposing costs nothing."""
-    source, target = (batch.shapes.max(0).tolist() for batch in (problem.sources, problem.targets))
-    strides: list[int] = problem.targets.strides[0].tolist()
 
     def spacing(place: int) -> float:
         return strides[place] if target[place] > 1 else math.inf
@@ -209,15 +220,15 @@ def _arrange(
         padded = [0] * (AXES - len(numbers)) + list(numbers)
         return Box(*[padded[place] for place in places])
 
-    first_filtered = AXES - len(problem.modes)
+    first_filtered = AXES - len(modes)
     filtered = sorted(range(first_filtered, AXES), key=spacing, reverse=True)
     frames, channels = sorted((FRAME, CHANNEL), key=spacing, reverse=True)
     places = Box._make([frames, *range(DEPTH, first_filtered), *filtered, channels])
     largest = box(target)
     if spacing(channels) > spacing(places.width):
         largest = largest._replace(channels=1)  # channels-first, so a tile holds one channel
-    tiling = Tiling.of(box(source), largest, box(problem.longest), itemsize, elements, threads)
-    return places, box([*map(PADDING_MODES.index, problem.modes)]), tiling
+    tiling = Tiling.of(box(source), largest, box(longest), itemsize, elements, threads)
+    return places, box([*map(PADDING_MODES.index, modes)]), tiling
 
 
 def _locator(
@@ -238,20 +249,16 @@ def filter_batch(job: Job, unclaimed: Pointer, memory: Pointer) -> None:
     tiling, shared = job.tiling, by_reference(job)
     clear(memory, tiling.scratch_bytes // job.taps.itemsize)
     scratch = address_of(memory)
-    tile = claimed = first = 0  # tiles are numbered through the batch
-    for sample in range(job.samples):
-        tiles = 1
-        for axis in range(len(job.places)):
-            tiles *= _cut(shared, sample, axis)[0]
-        while True:
-            if tile == claimed:
-                tile = claim(unclaimed, tiling.tiles_per_claim)
-                claimed = tile + tiling.tiles_per_claim
-            if tile >= first + tiles:
-                break
-            _filter_numbered_tile(shared, scratch, sample, tile - first)
-            tile += 1
-        first += tiles
+    sample, first, end = -1, 0, 0  # its tiles, which are numbered through the batch
+    for tile in claims(unclaimed, sys.maxsize, tiling.tiles_per_claim):
+        while tile >= end:
+            sample, tiles = sample + 1, 1
+            if sample == job.samples:
+                return
+            for axis in range(len(job.places)):
+                tiles *= _cut(shared, sample, axis)[0]
+            first, end = end, end + tiles
+        _filter_numbered_tile(shared, scratch, sample, tile - first)
 
 
 @subroutine

@@ -1,23 +1,20 @@
 """Changes of memory order in Numba, by squares that are transposed in registers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from convolt.core.dtypes import BITS
-from convolt.core.geometry import ceil_div
-from convolt.device.cpu.compiler import REGISTER_BYTES, inlined
-from convolt.device.cpu.launch import launch
-from convolt.device.cpu.pointers import Pointer, address_of, claim, prefetch
+from convolt.device.cpu.casts import element_type
+from convolt.device.cpu.compiler import REGISTER_BYTES, Dtypes, inlined, operation
+from convolt.device.cpu.launch import claims, launch, tiles_per_claim
+from convolt.device.cpu.pointers import Pointer, address_of, prefetch
+from convolt.device.cpu.vectors import int32_vector, read, spaced, write
 from convolt.runtime.threads import prefer_huge_pages, threads_for
 
 _PREFETCHED_BYTES = 128  # along each row: a tile has more rows than the prefetcher follows
 _TILE_ROWS, _TILE_COLUMNS = 64, 256
-_CLAIM_BYTES = 2 << 20  # a huge page, which two threads would wait for together
-_CLAIMS_PER_THREAD = 8
 _BYTE_MACS = 2  # that take as long as moving one byte
 
 
@@ -38,21 +35,17 @@ def square_side(itemsize: int) -> int:
 def transpose_tiles(job: Job, unclaimed: Pointer, source: Pointer, target: Pointer) -> None:
     """Tiles follow the target's order. The last along each side takes the remainder too."""
     down, across = job.rows // job.tile_rows, job.columns // job.tile_columns
-    tiles = job.matrices * down * across
-    first = claim(unclaimed, job.tiles_per_claim)
-    while first < tiles:
-        for number in range(first, min(first + job.tiles_per_claim, tiles)):
-            rest, top = divmod(number, down)
-            matrix, left = divmod(rest, across)
-            bottom = job.rows if top == down - 1 else (top + 1) * job.tile_rows
-            right = job.columns if left == across - 1 else (left + 1) * job.tile_columns
-            start = matrix * job.rows * job.columns
-            for column in range(left * job.tile_columns, right, job.square):
-                for row in range(top * job.tile_rows, bottom, job.square):
-                    # At an edge, a square steps back over its neighbour.
-                    y, x = min(row, bottom - job.square), min(column, right - job.square)
-                    _move_square(job, source + start, target + start, y, x)
-        first = claim(unclaimed, job.tiles_per_claim)
+    for number in claims(unclaimed, job.matrices * down * across, job.tiles_per_claim):
+        rest, top = divmod(number, down)
+        matrix, left = divmod(rest, across)
+        bottom = job.rows if top == down - 1 else (top + 1) * job.tile_rows
+        right = job.columns if left == across - 1 else (left + 1) * job.tile_columns
+        start = matrix * job.rows * job.columns
+        for column in range(left * job.tile_columns, right, job.square):
+            for row in range(top * job.tile_rows, bottom, job.square):
+                # At an edge, a square steps back over its neighbour.
+                y, x = min(row, bottom - job.square), min(column, right - job.square)
+                _move_square(job, source + start, target + start, y, x)
 
 
 @inlined
@@ -62,29 +55,27 @@ def _move_square(job: Job, source: Pointer, target: Pointer, y: int, x: int) -> 
     _transpose(source + (y * job.columns + x), job.columns, target + (x * job.rows + y), job.rows)
 
 
-@intrinsic
-def _transpose(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
-    """Interleaving the upper rows with the lower, log2(side) times, transposes a square."""
-    side = square_side(source.element_dtype.itemsize)
-    half, numbers = side // 2, ir.VectorType(ir.IntType(32), side)
+@operation()
+def _transpose(
+    builder: ir.IRBuilder,
+    source: ir.Value,
+    columns: ir.Value,
+    target: ir.Value,
+    rows: ir.Value,
+    *,
+    dtypes: Dtypes,
+) -> None:
+    """Interleaving the upper lines with the lower, log2(side) times, transposes a square."""
+    side = square_side(dtypes[0].itemsize)
+    half, kind = side // 2, ir.VectorType(element_type(dtypes[0]), side)
     interleaved = [lane + side * other for lane in range(side) for other in (0, 1)]
-    halves = numbers(interleaved[:side]), numbers(interleaved[side:])
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> None:
-        vector = ir.VectorType(ir.IntType(8 * source.element_dtype.itemsize), side)
-
-        def rows_at(start: ir.Value, pitch: ir.Value) -> list[ir.Value]:
-            offsets = [builder.mul(pitch, pitch.type(row)) for row in range(side)]
-            return [builder.bitcast(builder.gep(start, [n]), vector.as_pointer()) for n in offsets]
-
-        rows = [builder.load(row, align=1) for row in rows_at(*values[:2])]
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(*pair, lanes) for pair in pairs for lanes in halves]
-        for row, place in zip(rows, rows_at(*values[2:]), strict=True):
-            builder.store(row, place, align=1)
-
-    return types.void(source, types.int64, target, types.int64), emit
+    halves = int32_vector(interleaved[:side]), int32_vector(interleaved[side:])
+    lines = [read(builder, place, kind) for place in spaced(builder, source, columns, side)]
+    for _ in range(half.bit_length()):
+        pairs = zip(lines[:half], lines[half:], strict=True)
+        lines = [builder.shuffle_vector(*pair, lanes) for pair in pairs for lanes in halves]
+    for line, place in zip(lines, spaced(builder, target, rows, side), strict=True):
+        write(builder, place, line)
 
 
 def reorder(source: Tensor, target: Tensor) -> None:
@@ -94,8 +85,8 @@ def reorder(source: Tensor, target: Tensor) -> None:
     square = square_side(source.itemsize)
     threads = threads_for(source.nbytes * _BYTE_MACS)
     tile = min(rows, _TILE_ROWS), min(columns, _TILE_COLUMNS)
-    claim_bytes = min(_CLAIM_BYTES, source.nbytes // (threads * _CLAIMS_PER_THREAD))
-    per_claim = ceil_div(claim_bytes + 1, tile[0] * tile[1] * source.itemsize)
+    tile_bytes = tile[0] * tile[1] * source.itemsize
+    per_claim = tiles_per_claim(source.nbytes // tile_bytes, tile_bytes, threads)
     job = Job(matrices, rows, columns, square, *tile, per_claim)
     bits = BITS[source.itemsize]
     prefer_huge_pages(target, target.nbytes)

@@ -8,6 +8,7 @@ from torch import Tensor
 from convolt.core.dtypes import BITS
 from convolt.device.cpu.compiler import inlined
 from convolt.device.cpu.lanes import LANES, filled, load_spaced, select, store_up_to, within
+from convolt.device.cpu.launch import claims
 from convolt.device.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.device.cpu.tiles import (
     PREFETCHED_BYTES,
@@ -16,7 +17,6 @@ from convolt.device.cpu.tiles import (
     accumulator_pitch,
     length,
     move_accumulators,
-    next_tile,
     numbered_tile,
     pixel_under,
     windows_over,
@@ -36,8 +36,7 @@ def unfold_tiles(
     depth, height, width = job.depth, job.height, job.width
     taps = depth.taps * height.taps * width.taps
     windows = depth.windows * height.windows * width.windows
-    number = next_tile(job, unclaimed, -1)
-    while number < job.tiles:
+    for number in claims(unclaimed, job.tiles, job.tiles_per_claim):
         tile = numbered_tile(job, number)
         tap = _first_tap(job, flip)
         for row in range(taps):
@@ -46,7 +45,6 @@ def unfold_tiles(
             target = columns + ((tile.plane * taps + row) * windows + tile.first)
             _copy_tap(job, tile, tap, image, target, room)
             tap = _next_tap(job, tap, flip)
-        number = next_tile(job, unclaimed, number)
 
 
 def fold_tiles(
@@ -58,8 +56,7 @@ def fold_tiles(
     windows = depth.windows * height.windows * width.windows
     pixels = depth.size * height.size * width.size
     clear(acc, depth.tile * height.tile * accumulator_pitch(width.tile))
-    number = next_tile(job, unclaimed, -1)
-    while number < job.tiles:
+    for number in claims(unclaimed, job.tiles, job.tiles_per_claim):
         tile = numbered_tile(job, number)
         tap = _first_tap(job, flip)
         for row in range(taps):
@@ -69,7 +66,6 @@ def fold_tiles(
             tap = _next_tap(job, tap, flip)
         target = image + (tile.plane * pixels + tile.first)
         move_accumulators(acc, target, length(tile.depth) * length(tile.height), length(tile.width))
-        number = next_tile(job, unclaimed, number)
 
 
 @inlined

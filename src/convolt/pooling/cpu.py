@@ -15,8 +15,9 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from convolt.device.cpu.compiler import inlined
-from convolt.device.cpu.lanes import LANES, Mask, filled, load_spaced, select, store_up_to, within
+from convolt.device.cpu.compiler import inlined, operation
+from convolt.device.cpu.lanes import LANES, filled, load_spaced, select, store_up_to, within
+from convolt.device.cpu.launch import claims
 from convolt.device.cpu.pointers import Pointer, address_of, clear, prefetch
 from convolt.device.cpu.tiles import (
     PREFETCHED_BYTES,
@@ -26,7 +27,6 @@ from convolt.device.cpu.tiles import (
     Tile,
     length,
     move_accumulators,
-    next_tile,
     numbered_tile,
     pixel_under,
     windows_over,
@@ -57,8 +57,7 @@ def search(
     """
     depth, height, width = job.depth, job.height, job.width
     windows = depth.windows * height.windows * width.windows
-    number = next_tile(job, unclaimed, -1)
-    while number < job.tiles:
+    for number in claims(unclaimed, job.tiles, job.tiles_per_claim):
         tile = numbered_tile(job, number)
         row = tile.plane * windows + tile.first
         end, count = row + tile.numel, length(tile.width)
@@ -77,7 +76,6 @@ def search(
                             corner = _offset(job, z * is_volume, y, x + lane * width.stride)
                             indices[place + lane] = corner + tap_offsets[int(scratch[lane])]
                 row += count
-        number = next_tile(job, unclaimed, number)
 
 
 @inlined
@@ -108,16 +106,13 @@ def _search_lanes(
     return best, argmax
 
 
-@intrinsic
-def _replaces_best(_: Any, inside: Any, found: Any, best: Any) -> Any:
+@operation(returns="inside")
+def _replaces_best(
+    builder: ir.IRBuilder, inside: ir.Value, found: ir.Value, best: ir.Value
+) -> ir.Value:
     """The lanes inside whose element is NaN or at least the best, unless that is NaN already."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        inside, found, best = values
-        is_open = builder.and_(inside, builder.fcmp_ordered("ord", best, best))
-        return builder.and_(is_open, builder.fcmp_unordered(">=", found, best))
-
-    return Mask()(inside, found, best), emit
+    is_open = builder.and_(inside, builder.fcmp_ordered("ord", best, best))
+    return builder.and_(is_open, builder.fcmp_unordered(">=", found, best))
 
 
 def scatter(
@@ -136,8 +131,7 @@ def scatter(
     depth, height, width = job.depth, job.height, job.width
     pixels = depth.size * height.size * width.size
     windows = depth.windows * height.windows * width.windows
-    number = next_tile(job, unclaimed, -1)
-    while number < job.tiles:
+    for number in claims(unclaimed, job.tiles, job.tiles_per_claim):
         tile = numbered_tile(job, number)
         first, target = tile.plane * windows, image + (tile.plane * pixels + tile.first)
         acc, is_in_place = _accumulators(target, scratch)
@@ -145,7 +139,6 @@ def scatter(
         _add_windows(job, tile, grads + first, argmax + first, tap_offsets, acc)
         if not is_in_place:
             move_accumulators(acc, target, 1, tile.numel)
-        number = next_tile(job, unclaimed, number)
 
 
 @intrinsic

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from convolt.core.dtypes import sum_dtype
 from convolt.core.geometry import Slide, ceil_div
-from convolt.device.cpu.launch import launch
+from convolt.device.cpu.launch import launch, tiles_per_claim
 from convolt.device.cpu.tiles import Axis, Job, accumulator_pitch
 from convolt.memory_order.algorithms import copy_into
 from convolt.runtime.threads import prefer_huge_pages, threads_for
 from convolt.sliding.problem import WIDEST_VECTOR_STRIDE, Sliding, SlidingProblem
 
 _TILE_ELEMENTS = 1 << 14  # so that a tile's accumulators stay in the L2 cache
-_CLAIM_ELEMENTS = 1 << 19  # a huge page of float32, which two threads would wait for together
-_CLAIMS_PER_THREAD = 8
 _VISIT_MACS = 8  # that take as long as one tap of one window
 
 
@@ -93,6 +91,5 @@ def _axes(slides: list[Slide], writes_image: bool) -> tuple[Axis, ...]:
 @functools.lru_cache(maxsize=256)
 def _job(axes: tuple[Axis, Axis, Axis], planes: int, threads: int) -> Job:
     tiles = planes * math.prod(ceil_div(axis.written, axis.tile) for axis in axes)
-    per_claim = _CLAIM_ELEMENTS // math.prod(axis.tile for axis in axes)
-    per_claim = min(per_claim, ceil_div(tiles, threads * _CLAIMS_PER_THREAD))
-    return Job(*axes, planes, tiles, per_claim)
+    tile_bytes = 4 * math.prod(axis.tile for axis in axes)  # as if of float32
+    return Job(*axes, planes, tiles, tiles_per_claim(tiles, tile_bytes, threads))

@@ -11,22 +11,20 @@ Between bundles the next planes are prefetched, so that their copies need not wa
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from convolt.core.devices import CPU_LINE_BYTES
-from convolt.device.cpu.casts import call_llvm, element_type
-from convolt.device.cpu.compiler import HAS_MASK_REGISTERS, REGISTER_BYTES, inlined
-from convolt.device.cpu.pointers import Pointer, address_of, claim, clear, pointer_to, prefetch
+from convolt.device.cpu import vectors
+from convolt.device.cpu.casts import call_llvm
+from convolt.device.cpu.compiler import HAS_MASK_REGISTERS, REGISTER_BYTES, inlined, operation
+from convolt.device.cpu.launch import claims
+from convolt.device.cpu.pointers import Pointer, address_of, clear, pointer_to, prefetch
 from convolt.device.cpu.vectors import (
     add,
     add_lanes,
-    broadcast,
     half_zeros,
     lanes,
     load,
     multiply_add,
-    some_lanes,
     splat,
     store,
     zeros,
@@ -34,7 +32,6 @@ from convolt.device.cpu.vectors import (
 
 BUNDLE = 8  # accumulators that keep two FMA units busy; faster than 4 even where some spill
 _BLOCK = 1024  # bundles, whose sum loses little in the operands' dtype
-_INDEX = ir.IntType(32)
 
 Array = Any
 
@@ -85,8 +82,7 @@ def convolve(
     clear(flat, job.scratch_size)
     results = flat + source.channels * job.source_size
     chunks = -(-target.channels // job.chunk)
-    task = _next_task(job, unclaimed, -1)
-    while task < job.samples * job.groups * chunks:
+    for task in claims(unclaimed, job.samples * job.groups * chunks, job.tasks_per_claim):
         sample, group = divmod(task // chunks, job.groups)
         _stage_group(job, source_start, sample, group, flat)
         following = source_start + _offset(source, sample, (group + 1) * source.channels)
@@ -100,7 +96,6 @@ def convolve(
                 _sum_taps(job, part, flat, filters, results, following, plane)
                 first_run, end_run = job.parts[part, 1], job.parts[part + 1, 1]
                 _copy_runs(target, first_run, end_run, plane, results, False, own_bias)
-        task = _next_task(job, unclaimed, task)
 
 
 def weight_grad(
@@ -116,8 +111,7 @@ def weight_grad(
     clear(flat, job.scratch_size)
     grads = flat + source.channels * job.source_size
     chunks = -(-target.channels // job.chunk)
-    task = _next_task(job, unclaimed, -1)
-    while task < job.groups * chunks:
+    for task in claims(unclaimed, job.groups * chunks, job.tasks_per_claim):
         group, first = task // chunks, task % chunks * job.chunk
         for sample in range(job.samples):  # in order, so that threads do not change the bits
             _stage_group(job, source_start, sample, group, flat)
@@ -135,15 +129,6 @@ def weight_grad(
                     into = totals + (channel * source.channels + plane) * job.taps
                     _sum_pixels(job, job.bundles, zeros(flat, BUNDLE), values, grads, into, ahead)
                     _sum_pixels(job, job.singles, zeros(flat, 1), values, grads, into, ahead)
-        task = _next_task(job, unclaimed, task)
-
-
-@inlined
-def _next_task(job: Job, unclaimed: Pointer, last: int) -> int:
-    """`last` is -1 at first."""
-    if (last + 1) % job.tasks_per_claim:
-        return last + 1
-    return int(claim(unclaimed, job.tasks_per_claim))
 
 
 @inlined
@@ -281,114 +266,85 @@ def _pointer(array: Array) -> Any:
     return pointer_to(array.ctypes.data, array.dtype)
 
 
-@intrinsic
-def load_bundle(_: Any, pointer: Any, gap: Any, like: Any) -> Any:
+@operation(returns="like")
+def load_bundle(
+    builder: ir.IRBuilder, pointer: ir.Value, gap: ir.Value, like: ir.Value
+) -> ir.Value:
     """Register `i` of a vector like the one given comes from `pointer + i * gap`."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        places = _places(builder, values[0], values[1], like)
-        return _joined(builder, [builder.load(place, align=1) for place in places])
-
-    return like(pointer, types.int64, like), emit
+    register = _register_type(like)
+    places = vectors.spaced(builder, pointer, gap, like.type.count // register.count)
+    return _joined(builder, [vectors.read(builder, place, register) for place in places])
 
 
-@intrinsic
-def store_bundle(_: Any, pointer: Any, gap: Any, vector: Any) -> Any:
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        places = _places(builder, values[0], values[1], vector)
-        for place, register in zip(places, _split(builder, values[2], vector), strict=True):
-            builder.store(register, place, align=1)
-
-    return types.void(pointer, types.int64, vector), emit
+@operation()
+def store_bundle(builder: ir.IRBuilder, pointer: ir.Value, gap: ir.Value, vector: ir.Value) -> None:
+    registers = _registers(builder, vector)
+    for index, place in enumerate(vectors.spaced(builder, pointer, gap, len(registers))):
+        vectors.write(builder, place, registers[index])
 
 
-@intrinsic
-def load_alternate(_: Any, pointer: Any, like: Any) -> Any:
+@operation(returns="like")
+def load_alternate(builder: ir.IRBuilder, pointer: ir.Value, like: ir.Value) -> ir.Value:
     """Every second element. Nothing past the last of them is read."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        halves = [builder.load(place, align=1) for place in _halves(builder, values[0], like)]
-        indices = [index + (index >= like.lanes) for index in range(0, 2 * like.lanes, 2)]
-        return builder.shuffle_vector(*halves, ir.VectorType(_INDEX, like.lanes)(indices))
-
-    return like(pointer, like), emit
+    count = like.type.count
+    halves = [vectors.read(builder, place, like.type) for place in _halves(builder, pointer, count)]
+    chosen = [index + (index >= count) for index in range(0, 2 * count, 2)]
+    return builder.shuffle_vector(*halves, vectors.int32_vector(chosen))
 
 
-@intrinsic
-def store_alternate(_: Any, pointer: Any, vector: Any) -> Any:
+@operation()
+def store_alternate(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
     """To every second element. Those between are written back, so no other thread may own them."""
-    count = vector.lanes
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        places = _halves(builder, values[0], vector)
-        halves = [builder.load(place, align=1) for place in places]
-        for place, half, first in zip(places, halves, (0, count - 1), strict=True):
-            indices = enumerate(range(first, first + count))
-            chosen = [lane if index % 2 else count + index // 2 for lane, index in indices]
-            mixed = builder.shuffle_vector(half, values[1], ir.VectorType(_INDEX, count)(chosen))
-            builder.store(mixed, place, align=1)
-
-    return types.void(pointer, vector), emit
+    count = vector.type.count
+    places = _halves(builder, pointer, count)
+    halves = [vectors.read(builder, place, vector.type) for place in places]
+    for place, half, first in zip(places, halves, (0, count - 1), strict=True):
+        indices = enumerate(range(first, first + count))
+        chosen = vectors.int32_vector(lane if i % 2 else count + i // 2 for lane, i in indices)
+        vectors.write(builder, place, builder.shuffle_vector(half, vector, chosen))
 
 
-@intrinsic
-def slid(_: Any, vector: Any, register: Any) -> Any:
+@operation(returns="vector")
+def slid(builder: ir.IRBuilder, vector: ir.Value, register: ir.Value) -> ir.Value:
     """Without its first register, and with another after its last."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        return _joined(builder, [*_split(builder, values[0], vector)[1:], values[1]])
-
-    return vector(vector, register), emit
+    return _joined(builder, [*_registers(builder, vector)[1:], register])
 
 
-@intrinsic
-def add_products(_: Any, total: Any, left: Any, right: Any, real_lanes: Any) -> Any:
+@operation(returns="total")
+def add_products(
+    builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: ir.Value, real_lanes: ir.Value
+) -> ir.Value:
     """One register, plus the products of two vectors' registers in its first `real_lanes`."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        pairs = list(zip(*(_split(builder, value, left) for value in values[1:3]), strict=True))
-        acc = values[0] if HAS_MASK_REGISTERS else builder.fmul(*pairs.pop(0))
-        for pair in pairs:
-            acc = call_llvm(builder, "fmuladd", *pair, acc)
-        indices = ir.VectorType(_INDEX, total.lanes)(list(range(total.lanes)))
-        limit = broadcast(builder, builder.trunc(values[3], _INDEX), total.lanes)
-        is_real = builder.icmp_signed("<", indices, limit)
-        if HAS_MASK_REGISTERS:
-            return builder.select(is_real, acc, values[0])
-        # LLVM would turn that choice into AVX's masked store, which takes a dozen clocks on Zen.
-        return builder.fadd(values[0], builder.select(is_real, acc, acc.type(None)))
-
-    return total(total, left, right, types.int64), emit
+    pairs = list(zip(_registers(builder, left), _registers(builder, right), strict=True))
+    acc = total if HAS_MASK_REGISTERS else builder.fmul(*pairs.pop(0))
+    for pair in pairs:
+        acc = call_llvm(builder, "fmuladd", *pair, acc)
+    limit = vectors.broadcast_int32(builder, real_lanes, total.type.count)
+    is_real = builder.icmp_signed("<", vectors.int32_vector(range(total.type.count)), limit)
+    if HAS_MASK_REGISTERS:
+        return builder.select(is_real, acc, total)
+    # LLVM would turn that choice into AVX's masked store, which takes a dozen clocks on Zen.
+    return builder.fadd(total, builder.select(is_real, acc, acc.type(None)))
 
 
-def _width(vector: Any) -> int:
-    return int(REGISTER_BYTES // vector.element_dtype.itemsize)
+def _register_type(vector: ir.Value) -> ir.VectorType:
+    itemsize = 8 if vector.type.element == ir.DoubleType() else 4
+    return ir.VectorType(vector.type.element, REGISTER_BYTES // itemsize)
 
 
-def _places(builder: ir.IRBuilder, pointer: Any, gap: Any, vector: Any) -> list[ir.Value]:
-    register = ir.VectorType(element_type(vector.element_dtype), _width(vector)).as_pointer()
-    offsets = [builder.mul(gap, gap.type(i)) for i in range(vector.lanes // _width(vector))]
-    return [builder.bitcast(builder.gep(pointer, [offset]), register) for offset in offsets]
+def _registers(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    return vectors.split(builder, vector, _register_type(vector).count)
 
 
-def _halves(builder: ir.IRBuilder, pointer: Any, vector: Any) -> list[ir.Value]:
+def _halves(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> list[ir.Value]:
     """The places of two vectors that share one element."""
-    whole = ir.VectorType(element_type(vector.element_dtype), vector.lanes).as_pointer()
-    return [
-        builder.bitcast(builder.gep(pointer, [_INDEX(n)]), whole) for n in (0, vector.lanes - 1)
-    ]
-
-
-def _split(builder: ir.IRBuilder, value: ir.Value, vector: Any) -> list[ir.Value]:
-    width = _width(vector)
-    return [some_lanes(builder, value, first, width) for first in range(0, vector.lanes, width)]
+    return vectors.spaced(builder, pointer, ir.IntType(64)(lanes - 1), 2)
 
 
 def _joined(builder: ir.IRBuilder, registers: list[ir.Value]) -> ir.Value:
     """Of a power of two of registers. LLVM takes them apart again at no cost."""
     while len(registers) > 1:
-        count = 2 * registers[0].type.count
-        both = ir.VectorType(_INDEX, count)(list(range(count)))
+        both = vectors.int32_vector(range(2 * registers[0].type.count))
         pairs = zip(registers[::2], registers[1::2], strict=True)
         registers = [builder.shuffle_vector(low, high, both) for low, high in pairs]
     return registers[0]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convolt.core.geometry import ceil_div, round_up
+from convolt.core.views import dense_strides
 
 Table = NDArray[np.int64]
 
@@ -102,7 +103,7 @@ class Flat(NamedTuple):
     @property
     def gaps(self) -> list[int]:
         """In elements, between neighbouring registers along each axis."""
-        return [pitch * self.lanes for pitch in _pitches(self.lengths)]
+        return [pitch * self.lanes for pitch in dense_strides(self.lengths)]
 
     @property
     def pitches(self) -> list[int]:
@@ -136,7 +137,7 @@ def target_tables(flat: Flat, kernel: Sequence[int], strides: Sequence[int]) -> 
     """For a target with these spatial strides: its runs, the chains, their taps, and the parts."""
     axes, pitches = flat.axes, flat.pitches
     steps = [axis.target_step for axis in axes]
-    boxes = [flat.target_size * each for each in _pitches([len(axis.sources) for axis in axes])]
+    boxes = [flat.target_size * each for each in dense_strides([len(a.sources) for a in axes])]
     runs, chains, parts = [], [], [(0, 0)]
     indices: list[list[int]] = []
     for part in itertools.product(*(zip(axis.targets, axis.taps, strict=True) for axis in axes)):
@@ -151,7 +152,7 @@ def target_tables(flat: Flat, kernel: Sequence[int], strides: Sequence[int]) -> 
     return (
         np.concatenate(runs),
         np.array(chains, np.int64).reshape(-1, 3),
-        np.array(indices, np.int64).reshape(-1, len(axes)) @ _pitches(kernel),
+        np.array(indices, np.int64).reshape(-1, len(axes)) @ dense_strides(kernel),
         np.array(parts, np.int64),
     )
 
@@ -171,10 +172,6 @@ def covers(flat: Flat, exact: bool) -> tuple[Table, Table]:
         return np.stack([starts, np.resize(real, len(starts))], 1)
 
     return cover(range(0, bundled, flat.bundle)), cover(range(bundled, count))
-
-
-def _pitches(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _outer_sum(terms: Sequence[Sequence[int] | Table]) -> Table:

@@ -13,16 +13,18 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+import torch
 from numba.core import caching, serialize
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import register_jitable
+from numba.extending import intrinsic, models, register_jitable, register_model
 
 from convolt.core.failures import attempting
 from convolt.runtime.threads import apart_from_signals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Dtypes = list[torch.dtype]  # of the pointers and vectors among some arguments, in their order
 
 _TRIPLE, _MODEL, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _HAS_AVX512, _HAS_AVX = (feature in _FEATURES.split(",") for feature in ("+avx512f", "+avx"))
@@ -50,6 +52,44 @@ def inlined(function: Function) -> Function:
     """A `subroutine` that LLVM must inline. A call would pass each field of a tuple on its own."""
     options = _OPTIONS | {"no_cfunc_wrapper": True, "forceinline": True}
     return cast(Function, register_jitable(**options)(function))
+
+
+def operation(returns: Any = numba.void) -> Callable[[Callable[..., Any]], Any]:
+    """Let kernels call a function that emits LLVM code, without its `builder` and any `dtypes`.
+
+    It gets every integer as an int64. `returns` is a Numba type, or the name of the parameter whose
+    type the result has.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        parameters = dict(inspect.signature(emit).parameters)
+        takes_dtypes = parameters.pop("dtypes", None) is not None
+
+        @functools.wraps(emit)
+        def resolve(_: Any, *given: Any) -> Any:
+            kinds = [numba.int64 if isinstance(t, numba.types.Integer) else t for t in given]
+            result = dict(zip(list(parameters)[1:], kinds, strict=True)).get(returns, returns)
+            dtypes = [each.element_dtype for each in kinds if hasattr(each, "element_dtype")]
+            bound = functools.partial(emit, dtypes=dtypes) if takes_dtypes else emit
+            return result(*kinds), lambda _, builder, __, values: bound(builder, *values)
+
+        resolve.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
+        return intrinsic(resolve)
+
+    return decorate
+
+
+def held_as(llvm_type_of: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """For a class of Numba types: a value of one is a single LLVM value, of the type given."""
+
+    def model(manager: Any, kind: Any) -> Any:
+        return models.PrimitiveModel(manager, kind, llvm_type_of(kind))
+
+    def decorate(kinds: Function) -> Function:
+        register_model(kinds)(model)
+        return kinds
+
+    return decorate
 
 
 @functools.cache

@@ -12,18 +12,21 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import NativeValue, intrinsic, unbox
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import NativeValue, lower_builtin, unbox
 from torch import Tensor
 
 from convolt.core.devices import CPU_LINE_BYTES
-from convolt.core.geometry import round_up
-from convolt.device.cpu.compiler import callback, entry
-from convolt.device.cpu.pointers import Pointer, pointer_to
+from convolt.core.geometry import ceil_div, round_up
+from convolt.device.cpu.compiler import callback, entry, held_as, operation
+from convolt.device.cpu.pointers import Pointer, call_address, pointer_to
 from convolt.runtime.threads import share, team_starter
 
 _ADDRESS, _INT32, _INT64 = cgutils.voidptr_t, ir.IntType(32), ir.IntType(64)
 _MEMBER = ir.FunctionType(ir.VoidType(), [_ADDRESS])
-_GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_MEMBER.as_pointer(), _ADDRESS, _INT32, _INT32])
+
+_CLAIM_BYTES = 2 << 20  # a huge page, which two threads would wait for together
+_CLAIMS_PER_THREAD = 8  # so that threads end together
 
 # For a function and its dtypes: the kernel, and the way into it from Python
 _compiled: dict[Hashable, tuple[Any, Callable[..., None]]] = {}
@@ -39,10 +42,10 @@ def launch(
 ) -> None:
     """Each thread calls `function(job, unclaimed, *scratch, *arguments)`; tensors become pointers.
 
-    `unclaimed` is an int64 that starts at zero. `scratch` gives the sizes and dtypes of a thread's
-    own memory. Kernels clear that themselves: torch would wake its threads, which spin beside ours.
-    Only the dtypes may differ between calls of a function; other types are read at the first.
-    `owner` holds any memory that the job knows only by its address.
+    `unclaimed` is the counter that `claims` takes. `scratch` gives the sizes and dtypes of a
+    thread's own memory. Kernels clear that themselves: torch would wake its threads, which spin
+    beside ours. Only the dtypes may differ between calls of a function; other types are read at the
+    first. `owner` holds any memory that the job knows only by its address.
     """
     dtypes = [each.dtype for each in arguments if isinstance(each, Tensor)]
     key = function, *dtypes, *[dtype for _, dtype in scratch]
@@ -104,20 +107,16 @@ def enter_team(
     _run(start_team, threads, (kernel, shared, pitch, job, scratch, arguments))
 
 
-@intrinsic
-def _run(_: Any, start_team: Any, threads: Any, call: Any) -> Any:
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        start, count, packed = values
-        member = _member(builder.module, packed.type)
-        place = builder.bitcast(cgutils.alloca_once_value(builder, packed), _ADDRESS)
-        with builder.if_else(builder.icmp_unsigned("==", start, _INT64(0))) as (alone, together):
-            with alone:
-                builder.call(member, [place])
-            with together:
-                parallel = builder.inttoptr(start, _GOMP_PARALLEL.as_pointer())
-                builder.call(parallel, [member, place, builder.trunc(count, _INT32), _INT32(0)])
-
-    return types.void(types.int64, types.int64, call), emit
+@operation()
+def _run(builder: ir.IRBuilder, start_team: ir.Value, threads: ir.Value, call: ir.Value) -> None:
+    member = _member(builder.module, call.type)
+    place = builder.bitcast(cgutils.alloca_once_value(builder, call), _ADDRESS)
+    with builder.if_else(builder.icmp_unsigned("==", start_team, _INT64(0))) as (alone, together):
+        with alone:
+            builder.call(member, [place])
+        with together:  # `GOMP_parallel`, with no flags
+            count = builder.trunc(threads, _INT32)
+            call_address(builder, start_team, [member, place, count, _INT32(0)])
 
 
 def _member(module: ir.Module, packed: ir.Type) -> ir.Function:
@@ -132,9 +131,7 @@ def _member(module: ir.Module, packed: ir.Type) -> ir.Function:
         cgutils.pointer_add(builder, first, builder.mul(number, pitch))
         for first in cgutils.unpack_tuple(builder, scratch)
     ]
-    items = [job, counters, *own, *cgutils.unpack_tuple(builder, arguments)]
-    signature = ir.FunctionType(ir.VoidType(), [item.type for item in items])
-    builder.call(builder.inttoptr(kernel, signature.as_pointer()), items)
+    call_address(builder, kernel, [job, counters, *own, *cgutils.unpack_tuple(builder, arguments)])
     builder.ret_void()
     return function
 
@@ -143,3 +140,35 @@ def _member(module: ir.Module, packed: ir.Type) -> ir.Function:
 def _from_address(pointer: Pointer, address: Any, unboxing: Any) -> Any:
     start = unboxing.pyapi.long_as_voidptr(address)
     return NativeValue(unboxing.builder.bitcast(start, unboxing.context.get_value_type(pointer)))
+
+
+def tiles_per_claim(tiles: int, tile_bytes: int, threads: int) -> int:
+    """For tiles that follow each other in the memory that they fill."""
+    return min(_CLAIM_BYTES // tile_bytes, ceil_div(tiles, threads * _CLAIMS_PER_THREAD))
+
+
+@held_as(lambda _: ir.LiteralStructType([_INT64.as_pointer(), _INT64, _INT64, _INT64.as_pointer()]))
+class _Claims(types.SimpleIteratorType):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Claims", types.int64)
+
+
+@operation(returns=_Claims())
+def claims(
+    builder: ir.IRBuilder, unclaimed: ir.Value, tasks: ir.Value, at_once: ir.Value
+) -> ir.Value:
+    """Iterates over this thread's part of `range(tasks)`, which it claims so many `at_once`."""
+    following = cgutils.alloca_once_value(builder, _INT64(0))
+    return cgutils.make_anonymous_struct(builder, [unclaimed, tasks, at_once, following])
+
+
+@lower_builtin("iternext", _Claims)
+@iternext_impl(RefType.UNTRACKED)
+def _next_task(_: Any, builder: ir.IRBuilder, __: Any, values: Any, result: Any) -> None:
+    unclaimed, tasks, at_once, following = cgutils.unpack_tuple(builder, values[0])
+    with builder.if_then(cgutils.is_null(builder, builder.urem(builder.load(following), at_once))):
+        builder.store(builder.atomic_rmw("add", unclaimed, at_once, "monotonic"), following)
+    task = builder.load(following)
+    builder.store(builder.add(task, _INT64(1)), following)
+    result.set_valid(builder.icmp_signed("<", task, tasks))
+    result.yield_(task)

@@ -4,26 +4,28 @@ Unlike a Numba array, a pointer takes one register, wraps no negative index, and
 """
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import default_manager
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
     intrinsic,
     lower_builtin,
     lower_getattr_generic,
-    models,
-    register_model,
     type_callable,
 )
 
 from convolt.device.cpu.casts import element_type, item_type
+from convolt.device.cpu.compiler import Dtypes, held_as, operation
 
 
+@held_as(lambda pointer: element_type(pointer.element_dtype).as_pointer())
 class Pointer(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: torch.dtype) -> None:
         self.element_dtype = dtype
@@ -34,12 +36,6 @@ class Pointer(types.Type):  # type: ignore[misc]
         def __add__(self, offset: int) -> "Pointer": ...
         def __getitem__(self, index: int) -> Any: ...
         def __setitem__(self, index: int, value: int) -> None: ...
-
-
-@register_model(Pointer)
-class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, pointer: Pointer) -> None:
-        super().__init__(manager, pointer, element_type(pointer.element_dtype).as_pointer())
 
 
 @type_callable(operator.add)
@@ -86,73 +82,48 @@ def pointer_to(_: Any, address: Any, numpy_dtype: Any) -> Any:
     return pointer(types.int64, numpy_dtype), emit
 
 
-@intrinsic
-def address_of(_: Any, pointer: Any) -> Any:
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        return builder.ptrtoint(values[0], ir.IntType(64))
-
-    return types.int64(pointer), emit
+@operation(returns=types.int64)
+def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.ptrtoint(pointer, ir.IntType(64))
 
 
-@intrinsic
-def clear(_: Any, pointer: Any, count: Any) -> Any:
+@operation()
+def clear(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value, *, dtypes: Dtypes) -> None:
     """Write zeros by the system's `memset`, which need not read the lines first."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        size = builder.mul(values[1], ir.IntType(64)(pointer.element_dtype.itemsize))
-        cgutils.memset(builder, values[0], size, 0)
-
-    return types.void(pointer, types.int64), emit
+    cgutils.memset(builder, pointer, builder.mul(count, count.type(dtypes[0].itemsize)), 0)
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
+@operation()
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Start to load a cache line. It need not be mapped."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        line = builder.inttoptr(values[0], cgutils.voidptr_t)
-        for_reading, in_every_level, as_data = map(cgutils.int32_t, (0, 3, 1))
-        arguments = line, for_reading, in_every_level, as_data
-        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, arguments)
-
-    return types.void(types.int64), emit
+    for_reading, in_every_level, as_data = map(cgutils.int32_t, (0, 3, 1))
+    arguments = builder.inttoptr(address, cgutils.voidptr_t), for_reading, in_every_level, as_data
+    kind = _procedure(arguments)
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
+    )
 
 
-@intrinsic
-def claim(_: Any, counter: Any, count: Any) -> Any:
-    """Add to an int64 that threads share, and return what it held."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        return builder.atomic_rmw("add", *values, "monotonic")
-
-    return types.int64(counter, types.int64), emit
+@operation()
+def call(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> None:
+    """Call a compiled callback on a tuple. Nothing checks its types."""
+    call_address(builder, address, cgutils.unpack_tuple(builder, arguments))
 
 
-@intrinsic
-def call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call a compiled callback on a tuple of pointers and int64s."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        items = [builder.extract_value(values[1], index) for index in range(len(arguments))]
-        function = ir.FunctionType(ir.VoidType(), [item.type for item in items])
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), items)
-
-    return types.void(types.int64, arguments), emit
+def call_address(builder: ir.IRBuilder, address: ir.Value, arguments: Sequence[ir.Value]) -> None:
+    """For the code of operations: call a function that returns nothing."""
+    builder.call(builder.inttoptr(address, _procedure(arguments).as_pointer()), arguments)
 
 
+def _procedure(arguments: Sequence[ir.Value]) -> ir.FunctionType:
+    return ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+
+
+@held_as(lambda reference: default_manager[reference.record].get_value_type().as_pointer())
 class _Reference(types.Type):  # type: ignore[misc]
     def __init__(self, record: Any) -> None:
         self.record = record
         super().__init__(f"Reference({record})")
-
-
-@register_model(_Reference)
-class _ReferenceModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, reference: _Reference) -> None:
-        record = manager[reference.record].get_value_type()
-        super().__init__(manager, reference, record.as_pointer())
 
 
 @intrinsic
@@ -161,11 +132,8 @@ def by_reference(_: Any, record: Any) -> Any:
 
     A call passes the reference in one register, where it would copy each field of the tuple.
     """
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        return cgutils.alloca_once_value(builder, values[0])
-
-    return _Reference(record)(record), emit
+    signature = _Reference(record)(record)
+    return signature, lambda _, builder, __, values: cgutils.alloca_once_value(builder, *values)
 
 
 @infer_getattr

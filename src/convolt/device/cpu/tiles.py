@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convolt.device.cpu.compiler import inlined
 from convolt.device.cpu.lanes import LANES, filled, store_up_to
-from convolt.device.cpu.pointers import Pointer, claim
+from convolt.device.cpu.pointers import Pointer
 from convolt.device.cpu.vectors import load, store
 
 PREFETCHED_BYTES = 4096  # ahead of a load, since the CPU's prefetcher stops at each page's end
@@ -48,14 +48,6 @@ class Tile(NamedTuple):
     width: Span
     first: int  # the offset of its first element, within the plane
     numel: int
-
-
-@inlined
-def next_tile(job: Job, unclaimed: Pointer, last: int) -> int:
-    """The number of this thread's next tile. `last` is -1 at first."""
-    if (last + 1) % job.tiles_per_claim:
-        return last + 1
-    return int(claim(unclaimed, job.tiles_per_claim))
 
 
 @inlined

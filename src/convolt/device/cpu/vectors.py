@@ -4,27 +4,23 @@ LLVM's vectoriser does not keep accumulators in registers across a loop over tap
 their vectors out. LLVM splits a wide one into whatever registers the CPU has.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
 from convolt.device.cpu.casts import call_llvm, cast, element_type, item_type
-from convolt.device.cpu.compiler import REGISTER_BYTES
+from convolt.device.cpu.compiler import REGISTER_BYTES, Dtypes, held_as, operation
 
 
+@held_as(lambda vector: _llvm_type(vector.element_dtype, vector.lanes))
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: torch.dtype, lanes: int) -> None:
         self.element_dtype, self.lanes = dtype, lanes
         super().__init__(f"Vector({dtype}, {lanes})")
-
-
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, _llvm_type(vector.element_dtype, vector.lanes))
 
 
 @intrinsic(prefer_literal=True)
@@ -48,101 +44,96 @@ def half_zeros(_: Any, like: Any) -> Any:
 @intrinsic
 def splat(_: Any, like: Any, number: Any) -> Any:
     """A vector like the one given, with the number in every lane."""
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-        element = context.cast(builder, values[1], number, item_type(like.element_dtype))
-        return broadcast(builder, element, like.lanes)
-
-    return like(like, number), emit
+    signature = like(like, item_type(like.element_dtype))
+    return signature, lambda _, builder, __, values: broadcast(builder, values[1], like.lanes)
 
 
-@intrinsic
-def lanes(_: Any, vector: Any) -> Any:
-    return types.int64(vector), lambda *_: ir.IntType(64)(vector.lanes)
+@operation(returns=types.int64)
+def lanes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return ir.IntType(64)(vector.type.count)
 
 
-@intrinsic
-def load(_: Any, pointer: Any, like: Any) -> Any:
+@operation(returns="like")
+def load(builder: ir.IRBuilder, pointer: ir.Value, like: ir.Value, *, dtypes: Dtypes) -> ir.Value:
     """Neighbouring elements, converted to a vector like the one given."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        stored = _llvm_type(pointer.element_dtype, like.lanes)
-        elements = builder.load(builder.bitcast(values[0], stored.as_pointer()), align=1)
-        return cast(builder, elements, pointer.element_dtype, like.element_dtype)
-
-    return like(pointer, like), emit
+    return cast(builder, read(builder, pointer, _llvm_type(dtypes[0], like.type.count)), *dtypes)
 
 
-@intrinsic
-def store(_: Any, pointer: Any, vector: Any) -> Any:
+@operation()
+def store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value, *, dtypes: Dtypes) -> None:
     """Round to the pointer's dtype, and write."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        elements = cast(builder, values[1], vector.element_dtype, pointer.element_dtype)
-        builder.store(elements, builder.bitcast(values[0], elements.type.as_pointer()), align=1)
-
-    return types.void(pointer, vector), emit
+    write(builder, pointer, cast(builder, vector, dtypes[1], dtypes[0]))
 
 
-@intrinsic
-def add(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _, builder, __, values: builder.fadd(*values)
+@operation(returns="left")
+def add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    return builder.fadd(left, right)
 
 
-@intrinsic
-def subtract(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _, builder, __, values: builder.fsub(*values)
+@operation(returns="left")
+def subtract(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    return builder.fsub(left, right)
 
 
-@intrinsic
-def multiply(_: Any, left: Any, right: Any) -> Any:
-    return left(left, right), lambda _, builder, __, values: builder.fmul(*values)
+@operation(returns="left")
+def multiply(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
+    return builder.fmul(left, right)
 
 
-@intrinsic
-def multiply_add(_: Any, vector: Any, factor: Any, total: Any) -> Any:
-    """`vector * factor + total` for a scalar factor; fused, where the CPU can."""
-
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> ir.Value:
-        factors = broadcast(builder, values[1], vector.lanes)
-        return call_llvm(builder, "fmuladd", values[0], factors, values[2])
-
-    return total(vector, factor, total), emit
-
-
-@intrinsic
-def add_product(_: Any, left: Any, right: Any, total: Any) -> Any:
-    """As `multiply_add`, with a factor for each lane."""
-    signature = total(left, right, total)
-    return signature, lambda _, builder, __, values: call_llvm(builder, "fmuladd", *values)
+@operation(returns="acc")
+def multiply_add(
+    builder: ir.IRBuilder, vector: ir.Value, factor: ir.Value, acc: ir.Value
+) -> ir.Value:
+    """`vector * factor + acc`, for a scalar factor or a vector; fused, where the CPU can."""
+    if not isinstance(factor.type, ir.VectorType):
+        factor = broadcast(builder, factor, vector.type.count)
+    return call_llvm(builder, "fmuladd", vector, factor, acc)
 
 
-@intrinsic
-def add_lanes(_: Any, place: Any, vector: Any) -> Any:
+@operation()
+def add_lanes(builder: ir.IRBuilder, place: ir.Value, vector: ir.Value, *, dtypes: Dtypes) -> None:
     """Add the sum of the lanes to an element, which may be wider. They are added as a tree."""
+    while half := vector.type.count // 2:
+        vector = builder.fadd(*split(builder, vector, half))
+    total = builder.extract_element(cast(builder, vector, dtypes[1], dtypes[0]), ir.IntType(32)(0))
+    builder.store(builder.fadd(builder.load(place), total), place)
 
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, values: Any) -> None:
-        partial = values[1]
-        while half := partial.type.count // 2:
-            partial = builder.fadd(*(some_lanes(builder, partial, at, half) for at in (0, half)))
-        wide = cast(builder, partial, vector.element_dtype, place.element_dtype)
-        total = builder.extract_element(wide, ir.IntType(32)(0))
-        builder.store(builder.fadd(builder.load(values[0]), total), values[0])
 
-    return types.void(place, vector), emit
+# For the code of operations
+
+
+def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.VectorType) -> ir.Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def write(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def spaced(builder: ir.IRBuilder, pointer: ir.Value, gap: ir.Value, count: int) -> list[ir.Value]:
+    """Pointers that lie `gap` elements apart."""
+    return [builder.gep(pointer, [builder.mul(gap, gap.type(index))]) for index in range(count)]
+
+
+def int32_vector(numbers: Iterable[int]) -> ir.Constant:
+    numbers = list(numbers)
+    return _llvm_type(torch.int32, len(numbers))(numbers)
 
 
 def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
-    """For the code of intrinsics: a vector with the scalar in every lane."""
     blank = ir.VectorType(scalar.type, lanes)(None)
     first = builder.insert_element(blank, scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, blank, _llvm_type(torch.int32, lanes)(None))
+    return builder.shuffle_vector(first, blank, int32_vector([0] * lanes))
 
 
-def some_lanes(builder: ir.IRBuilder, vector: ir.Value, first: int, count: int) -> ir.Value:
-    """For the code of intrinsics: `vector[first : first + count]`."""
-    chosen = _llvm_type(torch.int32, count)(list(range(first, first + count)))
-    return builder.shuffle_vector(vector, vector, chosen)
+def broadcast_int32(builder: ir.IRBuilder, integer: ir.Value, lanes: int) -> ir.Value:
+    return broadcast(builder, builder.trunc(integer, ir.IntType(32)), lanes)
+
+
+def split(builder: ir.IRBuilder, vector: ir.Value, lanes: int) -> list[ir.Value]:
+    """Into vectors of so many lanes."""
+    parts = [range(first, first + lanes) for first in range(0, vector.type.count, lanes)]
+    return [builder.shuffle_vector(vector, vector, int32_vector(part)) for part in parts]
 
 
 def _llvm_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
