@@ -249,10 +249,6 @@ def call_operator(operator: Callable[..., Tensor], first: Tensor, *args: Any) ->
         return operator(first, *args)
 
 
-def _is_plain_call(first: Tensor, second: Tensor) -> bool:
-    return runs_directly(first, second) and not records_derivatives(first, second)
-
-
 class Convolution(library.Derivatives):
     """Each pass is linear in both operands, and its derivatives are the other two passes."""
 
@@ -287,20 +283,20 @@ class Convolution(library.Derivatives):
         if isinstance(grad, private.FunctionalTensor):
             grad = written_once(grad, result_is_last)
         needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
+        is_plain = runs_directly(grad, *saved) and not records_derivatives(grad, *saved)
         for index, role in enumerate(roles):
             if needs[index]:
-                other = saved[1 - index].conj()
+                other = saved[1 - index]
+                other = other.conj() if other.is_complex() else other  # asking is quicker
                 first, second = (grad, other) if READS[role][0] is computes else (other, grad)
                 channels_last = is_channels_last(geometry.shape(role), strides[index])
                 task = Task(geometry, role, channels_last)
-                with_bias = needs[2] and computes is Pass.FORWARD and role is Pass.WEIGHT_GRAD
-                if with_bias and _is_plain_call(first, second):  # one pass reads `grad` for both
-                    grads[2] = grad.new_empty(grad.shape[1])
-                    grads[index] = run_pass(task, options, first, second, grads[2])
-                else:
-                    grads[index] = convolve(task, options, first, second, None)
+                if is_plain and needs[2] and computes is Pass.FORWARD and role is Pass.WEIGHT_GRAD:
+                    grads[2] = grad.new_empty(grad.shape[1])  # which this pass, the last, fills too
+                compute = run_pass if is_plain else convolve
+                grads[index] = compute(task, options, first, second, grads[2])
         if needs[2] and grads[2] is None:
-            if _is_plain_call(grad, grad):
+            if is_plain:
                 grads[2] = sum_bias_grad(grad, grad.new_empty(grad.shape[1]))
             else:
                 grads[2] = bias_grad_of(grad)
