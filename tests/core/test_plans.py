@@ -11,7 +11,7 @@ IMAGE = (2, 4, 6, 7)
 # The operands' shapes, and the other arguments
 CALLS = {
     "conv": ([IMAGE, (3, 4, 2, 2)], {"activation": "relu"}),
-    "conv_transpose2d": ([IMAGE, (4, 3, 2, 2)], {"stride": 2}),
+    "conv_transpose2d": ([IMAGE, (4, 3, 2, 2)], {"stride": 2, "flip": True}),
     "deform_conv": ([IMAGE, (2, 3, 5, 8), (3, 2, 2, 7)], {"layout": "NHWC"}),
     "unfold": ([IMAGE], {"kernel_size": 2, "layout": "NHWC"}),
     "fold": ([(2, 8, 6)], {"output_size": (3, 4), "kernel_size": 2, "layout": "NHWC"}),
@@ -99,3 +99,9 @@ def test_a_plan_of_a_deformable_convolution_gives_reasons_and_takes_another_mask
     assert convolt.plan(convolt.deform_conv, input[:0], offset[:0], weight).algorithm == "none"
     with pytest.raises(TypeError, match="mask is a float"):
         convolt.plan(convolt.deform_conv, input, offset, weight, mask=1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint64, torch.int64, torch.complex64], ids=str)
+def test_a_convolution_of_no_channels_gives_the_bias_in_any_dtype(dtype):
+    x, w, bias = (torch.ones(shape, dtype=dtype) for shape in ((2, 0, 5), (3, 0, 2), (3,)))
+    assert convolt.conv(x, w, bias).tolist() == torch.ones(2, 3, 4, dtype=dtype).tolist()

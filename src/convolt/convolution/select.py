@@ -204,11 +204,15 @@ def _plans(
 def _epilogue_of_zeros(problem: ConvProblem) -> Program:
     result = problem.result
     shape = (1, result.shape[1], *[1] * problem.window.rank)
-    dtype = torch.float64 if problem.has_epilogue else result.dtype
 
     def fill(first: Tensor, second: Tensor, out: Tensor, history: Any, *terms: Any) -> None:
-        epilogue, zeros = problem.epilogue.with_terms(terms), first.new_zeros(shape, dtype=dtype)
-        is_bare = all(term is None for term in terms)
-        out.copy_(zeros if is_bare else epilogue_by_torch(zeros, epilogue, result.dtype))
+        epilogue = problem.epilogue.with_terms(terms)
+        if problem.has_epilogue:
+            zeros = first.new_zeros(shape, dtype=torch.float64)
+            out.copy_(epilogue_by_torch(zeros, epilogue, result.dtype))
+        elif epilogue.bias is None:
+            out.zero_()
+        else:
+            out.copy_(epilogue.bias.view(shape))
 
     return Program(with_bias_grad(problem, allocating(problem, fill)))
