@@ -75,8 +75,10 @@ def test_the_form_for_compilers_has_torchs_windows(order):
             assert found.stride() == convolt.avg_pool2d(x, kernel, stride, padding, True).stride()
 
 
-def test_dynamic_sizes():
-    pool = torch.compile(convolt.avg_pool2d, backend="aot_eager", fullgraph=True, dynamic=True)
+@pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d"])
+def test_dynamic_sizes(name):
+    pool = torch.compile(getattr(convolt, name), backend="aot_eager", fullgraph=True, dynamic=True)
     for size in (6, 7):
         x = torch.randn(2, 3, size, 9)
-        torch.testing.assert_close(pool(x, 2, 2, 1, True), F.avg_pool2d(x, 2, 2, 1, True))
+        expected = getattr(F, name)(x, 2, 2, 1, ceil_mode=True)
+        torch.testing.assert_close(pool(x, 2, 2, 1, ceil_mode=True), expected)

@@ -63,9 +63,7 @@ def conv(
     return call("conv", input, weight, bias, settings, out, epilogue)
 
 
-def _conv_of_rank(rank: int) -> Callable[..., Any]:
-    name = f"conv{rank}d"
-
+def _conv_named(name: str) -> Callable[..., Any]:
     def function(
         input: ArrayT,
         weight: Array,
@@ -91,9 +89,9 @@ def _conv_of_rank(rank: int) -> Callable[..., Any]:
     return function
 
 
-conv1d = drop_in(conv, 1, _conv_of_rank)
-conv2d = drop_in(conv, 2, _conv_of_rank)
-conv3d = drop_in(conv, 3, _conv_of_rank)
+conv1d = drop_in(conv, 1, _conv_named)
+conv2d = drop_in(conv, 2, _conv_named)
+conv3d = drop_in(conv, 3, _conv_named)
 
 
 def conv_transpose(
@@ -126,9 +124,7 @@ def conv_transpose(
     return call("conv_transpose", input, weight, bias, settings, out, epilogue)
 
 
-def _conv_transpose_of_rank(rank: int) -> Callable[..., Any]:
-    name = f"conv_transpose{rank}d"
-
+def _conv_transpose_named(name: str) -> Callable[..., Any]:
     def function(
         input: ArrayT,
         weight: Array,
@@ -156,9 +152,9 @@ def _conv_transpose_of_rank(rank: int) -> Callable[..., Any]:
     return function
 
 
-conv_transpose1d = drop_in(conv_transpose, 1, _conv_transpose_of_rank)
-conv_transpose2d = drop_in(conv_transpose, 2, _conv_transpose_of_rank)
-conv_transpose3d = drop_in(conv_transpose, 3, _conv_transpose_of_rank)
+conv_transpose1d = drop_in(conv_transpose, 1, _conv_transpose_named)
+conv_transpose2d = drop_in(conv_transpose, 2, _conv_transpose_named)
+conv_transpose3d = drop_in(conv_transpose, 3, _conv_transpose_named)
 
 
 def _extend_inductor(post_grad: ModuleType) -> None:

@@ -317,9 +317,13 @@ def _address_range(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def drop_in(general: Function, rank: int, of_rank: Callable[[int], Any]) -> Function:
-    """`of_rank(rank)` as a public function, such as `conv2d`, which takes what `general` takes."""
-    function, name = of_rank(rank), f"{general.__name__}{rank}d"
+def drop_in(general: Function, rank: int, named: Callable[[str], Any]) -> Function:
+    """`named(name)` as a public function, such as `conv2d`, which takes what `general` takes.
+
+    Its closure must hold no int, which `torch.compile(dynamic=True)` would make symbolic.
+    """
+    name = f"{general.__name__}{rank}d"
+    function = named(name)
     # Tracebacks and profiles show the code's name, and Dynamo counts recompiles by code object.
     function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     function.__name__ = function.__qualname__ = name

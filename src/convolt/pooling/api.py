@@ -35,10 +35,10 @@ def max_pool(
         layout: Names the input's axes from N, F, C, D, H and W, as in `"NHWC"`.
     """
     settings = kernel_size, stride, padding, dilation, ceil_mode
-    return call_pool(input, "max", None, layout, settings, return_indices)
+    return call_pool(input, "max_pool", layout, settings, return_indices)
 
 
-def _max_pool_of_rank(rank: int) -> Callable[..., Any]:
+def _max_pool_named(name: str) -> Callable[..., Any]:
     def function(
         input: Array,
         kernel_size: PerAxis,
@@ -51,14 +51,14 @@ def _max_pool_of_rank(rank: int) -> Callable[..., Any]:
         layout: str | None = None,
     ) -> Any:
         settings = kernel_size, stride, padding, dilation, ceil_mode
-        return call_pool(input, "max", rank, layout, settings, return_indices)
+        return call_pool(input, name, layout, settings, return_indices)
 
     return function
 
 
-max_pool1d = drop_in(max_pool, 1, _max_pool_of_rank)
-max_pool2d = drop_in(max_pool, 2, _max_pool_of_rank)
-max_pool3d = drop_in(max_pool, 3, _max_pool_of_rank)
+max_pool1d = drop_in(max_pool, 1, _max_pool_named)
+max_pool2d = drop_in(max_pool, 2, _max_pool_named)
+max_pool3d = drop_in(max_pool, 3, _max_pool_named)
 
 
 def avg_pool(
@@ -79,7 +79,7 @@ def avg_pool(
     arguments are those of `max_pool`.
     """
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return call_pool(input, "avg", None, layout, settings)
+    return call_pool(input, "avg_pool", layout, settings)
 
 
 def avg_pool1d(
@@ -94,10 +94,10 @@ def avg_pool1d(
 ) -> ArrayT:
     """`torch.nn.functional.avg_pool1d`, plus the padding forms and keywords of `avg_pool`."""
     settings = kernel_size, stride, padding, ceil_mode, count_include_pad, None
-    return call_pool(input, "avg", 1, layout, settings)
+    return call_pool(input, "avg_pool1d", layout, settings)
 
 
-def _avg_pool_of_rank(rank: int) -> Callable[..., Any]:
+def _avg_pool_named(name: str) -> Callable[..., Any]:
     def function(
         input: ArrayT,
         kernel_size: PerAxis,
@@ -110,11 +110,11 @@ def _avg_pool_of_rank(rank: int) -> Callable[..., Any]:
         layout: str | None = None,
     ) -> ArrayT:
         settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-        return call_pool(input, "avg", rank, layout, settings)
+        return call_pool(input, name, layout, settings)
 
     return function
 
 
 # In 1-D, torch takes no `divisor_override`.
-avg_pool2d = drop_in(avg_pool, 2, _avg_pool_of_rank)
-avg_pool3d = drop_in(avg_pool, 3, _avg_pool_of_rank)
+avg_pool2d = drop_in(avg_pool, 2, _avg_pool_named)
+avg_pool3d = drop_in(avg_pool, 3, _avg_pool_named)

@@ -57,23 +57,22 @@ class PoolRequest(WindowRequest):
 @traced_only_inline
 def call_pool(
     input: Any,
-    pool: str,
-    rank: int | None,
+    name: str,
     layout: Any,
     settings: tuple[Any, ...],
     with_indices: bool = False,
 ) -> Any:
-    """`pool` is "max" or "avg". A drop-in for one of torch's functions brings its `rank`."""
+    """Run the public function of this name."""
     if not isinstance(input, Tensor):
-        return arguments.on_other(call_pool, input, pool, rank, layout, settings, with_indices)
+        return arguments.on_other(call_pool, input, name, layout, settings, with_indices)
     direct = dispatch.runs_directly(input)
-    request = read_call(_read_request, input, (pool, rank, layout, settings), direct)
+    request = read_call(_read_request, input, (name, layout, settings), direct)
     image, channels_last = _stage(request, input, with_indices)
 
     if not direct and dispatch.is_subclass(image) and request.torch_padding is not None:
         # Whatever `_by_torch` does after torch's function leaves a finished result as it is.
         with dispatch.taken_over(
-            lambda plain: call_pool(plain, pool, rank, None, settings, with_indices), image
+            lambda plain: call_pool(plain, name, None, settings, with_indices), image
         ):
             results = _by_torch(request, image, with_indices)
     elif _leaves_to_torch(request, image, with_indices):
@@ -94,10 +93,9 @@ def call_pool(
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     """For `convolt.plan`: from a function's arguments, by their names."""
-    pool, _, suffix = name.partition("_pool")
-    rank, settings = int(suffix[0]) if suffix else None, tuple(map(given.get, _SETTINGS[pool]))
+    settings = tuple(map(given.get, _SETTINGS[name[:3]]))
     input, with_indices = given["input"], given.get("return_indices", False)
-    request = read_call(_read_request, input, (pool, rank, given["layout"], settings), direct=True)
+    request = read_call(_read_request, input, (name, given["layout"], settings), direct=True)
     image, channels_last = _stage(request, input, with_indices)
     _check_dtype(request, image)
     if request.is_max:
@@ -108,9 +106,8 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     return plan.by_torch if is_torchs else plan, request.shape
 
 
-def _read_request(
-    shape: Shape, pool: str, rank: int | None, layout: Any, settings: tuple[Any, ...]
-) -> PoolRequest:
+def _read_request(shape: Shape, name: str, layout: Any, settings: tuple[Any, ...]) -> PoolRequest:
+    pool, rank = name[:3], int(name[-2]) if name.endswith("d") else None
     given = dict(zip(_SETTINGS[pool], settings, strict=True))
     axes = Layout.read(layout, "input", shape, rank)
     image = axes.shape_to_torch(shape)

@@ -10,8 +10,7 @@ from functools import cached_property
 
 from convolt.convolution.gemm.loads import TMA_LOADERS
 from convolt.convolution.gemm.staging import readable_input, readable_output
-from convolt.convolution.gemm.stores import is_channels_first
-from convolt.convolution.layer import KERNEL, LayerViews
+from convolt.convolution.layer import KERNEL, LayerViews, is_channels_first
 from convolt.convolution.problem import Pass
 from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import ceil_div
