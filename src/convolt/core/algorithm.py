@@ -38,6 +38,11 @@ class Problem:
         raise NotImplementedError
 
     @property
+    def result_places(self) -> list[int]:
+        """Where the results lie among the operands."""
+        return list(map(list(self.operands).index, self.results))
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of the first operand, which is never absent."""
         return next(filter(None, self.operands.values())).dtype
@@ -101,8 +106,7 @@ def config_name(**settings: object) -> str:
 
 def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
     """A runner around a function that is given every operand, and writes the results."""
-    operands = problem.operands
-    places = [list(operands).index(name) for name in problem.results]
+    operands, places = list(problem.operands.values()), problem.result_places
     fresh: list[tuple[Any, ...]] = [
         (
             place,
@@ -110,8 +114,8 @@ def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
             result.strides,
             {} if result.dtype is problem.dtype else {"dtype": result.dtype},
         )
-        for place, result in zip(places, map(operands.get, problem.results), strict=True)
-        if result
+        for place in places
+        if (result := operands[place])
     ]
     results_of = operator.itemgetter(*places)
 

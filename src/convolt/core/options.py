@@ -6,6 +6,7 @@ Text is what an operator's schema can hold, what `torch.compile` can guard on, a
 
 import ast
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -21,6 +22,7 @@ class Options:
     exact_nonfinite: bool = False
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def parse(cls, text: str) -> "Options":
         entries = (entry.partition("=") for entry in text.split(";") if entry)
         return cls(**{name: ast.literal_eval(value) for name, _, value in entries})

@@ -83,7 +83,7 @@ Planner = Callable[..., Plan[Any]]
 def first_that_applies(problem: P, algorithms: Sequence[Algorithm[P]], options: Options) -> Plan[P]:
     """The results of an empty problem are zeros."""
     if problem.is_empty:
-        places = [list(problem.operands).index(name) for name in problem.results]
+        places = problem.result_places
 
         def clear(*tensors: Tensor | None) -> None:
             for place in places:

@@ -4,7 +4,6 @@ A single tensor's plan comes from the cache. A list's is made for each call: its
 where each sample lies, which seldom repeats.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +30,6 @@ from convolt.filters.problem import (
 )
 
 ALGORITHMS = (Triton(), Numba(), Torch())  # the first that applies runs
-
-_parsed_options = functools.lru_cache(maxsize=256)(Options.parse)
 
 
 class FilterTask(NamedTuple):
@@ -110,7 +107,7 @@ def bind(
             overlapping = not fresh and _any_overlap(sources, samples, targets, outs)
         key = _Key(task, terms.longest, torch.get_num_threads(), overlapping)
         device = describe(samples[0].device)
-        plan = _plan(key, device, _parsed_options(options), sources, targets, Operand.of(taps))
+        plan = _plan(key, device, Options.parse(options), sources, targets, Operand.of(taps))
     return plan, (samples[0], samples, outs, taps, spans)
 
 
