@@ -1,81 +1,131 @@
 """`convolt bench --models`."""
 
+import gc
+import importlib
 import itertools
 import json
 import math
-import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock, Timeout
 from torch import nn
 
 import convolt
-from convolt.nn import calls
-from convolt.tools.bench import models as runner
-from convolt.tools.bench import networks
-from convolt.tools.bench.models import WORKLOADS, Workload
+from convolt.tools.bench import models
+from convolt.tools.bench.networks import WORKLOADS, Network, Workload
 from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
 from convolt.tools.bench.runner import RunSettings
 from convolt.tools.bench.switches import launching_nothing
+from convolt.tools.bench.workers import Ended, Turns
 
-
-def tiny():
-    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1))
+SHAPES = (2, 3, 8, 8), (2, 3, 5, 5)
+CONV = Network("torch.nn", "Conv2d", {"in_channels": 3, "out_channels": 4, "kernel_size": 3})
+TRAINED = Workload("trained", "training", CONV, *SHAPES, dtype="float32")
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def bench_tiny(bench, monkeypatch, tmp_path):
-    shapes = (2, 3, 8, 8), (2, 3, 5, 5)
-    workloads = [
-        Workload("trained", "training", *shapes, tiny, ("no_such_package", None)),
-        Workload("fused", "inference", *shapes, None, ("torch", tiny), fuse=True),
-    ]
-    monkeypatch.setattr("convolt.tools.cli.bench.WORKLOADS", workloads)
+def bench_models(bench, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    return lambda *more: bench("--models", "--pass", "eager", "--json", "out.json", *more)
+
+    def run(workloads, *more):
+        monkeypatch.setattr("convolt.tools.cli.bench.WORKLOADS", workloads)
+        result = bench("--models", "--json", "out.json", *more)
+        return result, json.loads(Path("out.json").read_text())["layers"]
+
+    return run
 
 
-def test_a_run_reports_both_orders_and_can_be_shown_again(bench_tiny, bench, device):
-    result = bench_tiny()
-    assert result.exit_code == 0, result.output
-    models = json.loads(Path("out.json").read_text())["layers"]
-    assert [model["definition"]["source"] for model in models] == ["convolt", "torch"]
-    for model in models:
-        assert [case["order"] for case in model["measurements"]] == ["first", "last"]
-        for case in model["measurements"]:
-            assert case["error"] <= case["tolerance"]
-            assert min(case["convolt_us"], case["torch_us"]) > 0
-            assert (case["torch_peak_bytes"] is not None) == (device.type == "cuda")
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """So that a test's patches hold."""
+
+    def in_processes(work, jobs, at_once):
+        for job in jobs:
+            yield from ((job, message) for message in (*work(job), Ended(0)))
+
+    monkeypatch.setattr(models, "in_processes", in_processes)
+    monkeypatch.setattr(Turns, "_pin", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+
+
+def test_a_run_outlasts_a_crash_and_an_absent_package(bench_models, bench, device):
+    crashing = replace(TRAINED, name="crashing", network=Network("os", "_exit", {"status": 3}))
+    absent = replace(TRAINED, name="absent", network=Network("no_such_package.nets", "Net"))
+    result, saved = bench_models([crashing, absent, TRAINED], "--pass", "eager")
+    assert result.exit_code == 1
+    assert "crashing eager last: Its process ended with status 3." in result.stdout
+    assert "FAILED / FAILED" in result.stdout
+    assert "no_such_package is not installed" in result.stdout
+    assert [model["definition"]["source"] for model in saved] == ["os", "no_such_package", "torch"]
+    assert [case["order"] for case in saved[2]["measurements"]] == ["first", "last"]
+    for case in saved[2]["measurements"]:
+        assert case["error"] <= case["tolerance"]
+        assert min(case["convolt_us"], case["torch_us"]) > 0
+        for key in ("torch_peak_bytes", "torch_busy_us"):
+            assert (case[key] is not None) == (device.type == "cuda")
     assert bench("--load", "out.json").stdout == result.stdout
 
 
+def test_eager_rows_are_saved_before_anything_compiles(bench_models, in_this_process, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(models, "_set_up_compiler", interrupt)
+    result, saved = bench_models([TRAINED, replace(TRAINED, name="second")], "--order", "last")
+    assert result.exit_code == 130
+    assert [[case["pass_name"] for case in m["measurements"]] for m in saved] == [["eager"]] * 2
+
+
+def test_both_sides_of_a_compiled_case_are_compiled(bench_models, in_this_process, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(models, "_set_up_compiler", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "compile", lambda m: compiled.append(m.model) or m.forward)
+    result, (saved,) = bench_models([TRAINED], "--order", "first")
+    assert result.exit_code == 0, result.output
+    assert [case["pass_name"] for case in saved["measurements"]] == ["eager", "compiled"]
+    assert [type(layer) is nn.Conv2d for layer in compiled] == [True, False]
+
+
 @pytest.mark.parametrize("factor", [-1, math.nan])
-def test_a_wrong_gradient_is_not_timed(factor, bench_tiny, monkeypatch):
-    right = calls._DROP_INS[1]
+def test_a_wrong_gradient_is_not_timed(factor, bench_models, in_this_process, monkeypatch):
+    def spoil(model, **_):
+        model.model.weight.register_hook(lambda grad: grad * factor)
 
-    def spoilt(*args, **kwargs):
-        output = right(*args, **kwargs)
-        output.register_hook(lambda grad: grad * factor)
-        return output
-
-    monkeypatch.setattr(calls, "_DROP_INS", (None, spoilt, None))
-    result = bench_tiny("--name", "trained", "--order", "first")
+    monkeypatch.setattr(convolt, "accelerate", spoil)
+    result, (saved,) = bench_models([TRAINED], "--pass", "eager", "--order", "first")
     assert result.exit_code == 1
     assert "trained eager first: Wrong result" in result.stdout
-    assert "speed" not in result.stdout
+    assert saved["measurements"][0]["convolt_us"] is None
+
+
+def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_models, in_this_process, monkeypatch):
+    monkeypatch.setattr(models, "_errors", lambda *_: [1.0])
+    result, _ = bench_models([TRAINED], "--pass", "eager", "--order", "first")
+    assert "error 1, tolerance 0.75" in result.stdout
 
 
 def test_a_small_gradient_counts_like_a_large_one():
     expected = [torch.ones(3), torch.ones(3), torch.full((3,), 1e-6), torch.zeros(3)]
     results = [*expected[:2], -expected[2], expected[3]]
-    assert runner._errors(results, expected) == pytest.approx([0, math.sqrt(2)])
+    assert models._errors(results, expected) == pytest.approx([0, math.sqrt(2)])
 
 
-def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_tiny, monkeypatch):
-    monkeypatch.setattr(runner, "_errors", lambda *_: [1.0])
-    assert "error 1, tolerance 0.75" in bench_tiny("--name", "trained", "--order", "first").stdout
+def test_training_keeps_float32_parameters_under_autocast():
+    step = models._Step(nn.Conv2d(3, 4, 3), torch.randn(SHAPES[0]), torch.bfloat16, "last")
+    output, grad = step.results()
+    assert (output.dtype, grad.dtype) == (torch.bfloat16, torch.float32)
+    assert output.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_dry_run_leaves_the_running_statistics():
+    step = models._Step(nn.BatchNorm2d(3), torch.randn(SHAPES[0]), torch.float32)
+    assert step.builds() == []
+    assert not step.model.running_mean.any()
 
 
 def test_a_plan_made_while_compiling_ahead_launches_later(device):
@@ -85,48 +135,102 @@ def test_a_plan_made_while_compiling_ahead_launches_later(device):
     assert torch.equal(convolt.unfold(x, 3), nn.functional.unfold(x, 3))
 
 
-def test_workloads_of_one_model_share_pytorchs_side(device):
-    built = []
-    plain = Workload("plain", "inference", (2, 3, 8, 8), (), lambda: built.append(1) or tiny())
-    models = runner.ModelRunner(
-        RunSettings(device, passes=("eager",), orders=("last",), budget_ms=1)
+def test_a_case_that_ran_out_of_memory_runs_again_alone(monkeypatch, tmp_path):
+    def in_processes(work, jobs, at_once):
+        (job,) = jobs
+        failures = {"last": "CUDA out of memory" if at_once > 1 else None}
+        yield job, [Measurement("eager", each, failure=failures.get(each)) for each in job.orders]
+        yield job, Ended(0)
+
+    monkeypatch.setattr(models, "in_processes", in_processes)
+    job = models.Job(TRAINED, "eager", ("first", "last"), RunSettings(CPU), tmp_path)
+    found = [cases for _, cases in models._finished([job], 4)]
+    assert found == [[Measurement("eager", "first")], [Measurement("eager", "last")]]
+
+
+def free_slots(folder):
+    count = 0
+    for slot in range(8):
+        try:
+            with FileLock(folder / f"{slot}.lock", timeout=0):
+                count += 1
+        except Timeout:
+            pass
+    return count
+
+
+def test_turns_are_shared_until_memory_runs_out(tmp_path):
+    one, two = Turns(tmp_path, CPU, 1), Turns(tmp_path, CPU, 1)
+    with one.taken(alone=False):
+        assert two.shared(lambda: free_slots(tmp_path)) == 6
+
+    def hungry():
+        if not two.is_alone:
+            raise torch.OutOfMemoryError
+        return free_slots(tmp_path)
+
+    assert (two.shared(hungry), free_slots(tmp_path)) == (0, 8)
+
+
+def test_the_compiler_works_outside_the_turn(tmp_path):
+    turns, seen = Turns(tmp_path, CPU, 1), []
+    inductor, autograd = (
+        importlib.import_module(f"torch.{name}.config") for name in ("_inductor", "_functorch")
     )
-    models.compile([plain])
-    (one,), (two,) = (models.run(w).measurements for w in (plain, replace(plain, fuse=True)))
-    assert (one.failure, two.failure, len(built)) == (None, None, 1)
-    assert one.torch_us == two.torch_us
-    assert one.convolt_us != two.convolt_us
+    with (
+        inductor.patch(compile_threads=1),
+        autograd.patch(force_non_lazy_backward_lowering=False),
+        torch._dynamo.config.patch(recompile_limit=8),
+        turns.taken(alone=True),
+    ):
+        models._set_up_compiler(turns, fast_search=False)
+        try:
+            backend = lambda graph, _: seen.append(free_slots(tmp_path)) or graph  # noqa: E731
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+        finally:
+            torch.compiler.reset()
+        assert (seen, free_slots(tmp_path), turns.is_alone) == ([8], 0, True)
 
 
-def test_sides_that_break_their_graph_do_not_share_the_compilers_cache(device, monkeypatch):
-    events = []
-    monkeypatch.setattr(torch.compiler, "reset", lambda: events.append("reset"))
-    monkeypatch.setattr(torch, "compile", lambda m: lambda x: events.append(id(m)) or m(x))
-    broken = Workload("broken", "inference", (2, 3, 8, 8), (), tiny, breaks_graphs=True)
-    settings = RunSettings(device, passes=("compiled",), orders=("first",), budget_ms=1)
-    (case,) = runner.ModelRunner(settings).run(broken).measurements
-    assert case.failure is None
-    _, theirs, between, ours = (event for event, _ in itertools.groupby(events))
-    assert between == "reset" and theirs != ours
+def test_the_speedup_withstands_a_drifting_host_and_a_stall(monkeypatch):
+    clock, calls = SimpleNamespace(now=0.0), itertools.count()
+
+    def step(seconds):
+        call = next(calls)
+        assert not gc.isenabled()
+        clock.now += seconds * (1 + call // 2) + (call == 5)
+
+    monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    ours, theirs, error = models._times(lambda: step(0.001), lambda: step(0.002), 2000)
+    assert (theirs / ours, error) == pytest.approx((2, 0), abs=1e-6)
+    assert next(calls) == 16
+    assert gc.isenabled()
 
 
-def test_a_long_step_is_timed_once(monkeypatch):
-    monkeypatch.setattr(runner, "_LONG_STEP_MS", 200)
-    runs = []
-    times = runner._times([lambda: runs.append(time.sleep(0.2)), lambda: runs.append("short")], 1)
-    assert runs.count(None) == 1 < runs.count("short")
-    assert times[0] >= 2e5 > times[1]
+def test_busy_time_counts_overlapping_kernels_once():
+    def event(start, end, kind="CUDA", is_user_annotation=False):
+        return SimpleNamespace(
+            time_range=SimpleNamespace(start=start, end=end),
+            device_type=getattr(torch.autograd.DeviceType, kind),
+            is_user_annotation=is_user_annotation,
+        )
+
+    kernels = [event(20, 21), event(0, 10), event(2, 3), event(8, 12)]
+    assert models._busy_us([*kernels, event(0, 50, "CPU"), event(0, 50, "CUDA", True)]) == 13
 
 
-def test_each_side_gets_its_faster_order():
-    cases = [
-        Measurement("eager", "first", convolt_us=2, torch_us=9),
-        Measurement("eager", "last", convolt_us=4, torch_us=6),
-        Measurement("compiled", "first", convolt_us=1, torch_us=9),
-        Measurement("compiled", "last", failure="OutOfMemoryError"),
-    ]
-    (row,) = summarize_models([LayerResult("net", "training", "model", "bfloat16", {}, cases)])
-    assert (row.ours.order, row.theirs.order, row.speedup) == ("first", "last", 3)
+def test_the_summary_names_the_worst_model_in_each_order():
+    def model(name, *times):
+        cases = [
+            Measurement("eager", order, convolt_us=ours, torch_us=theirs)
+            for order, (ours, theirs) in zip(("first", "last"), times, strict=True)
+        ]
+        return LayerResult(name, "training", "model", "bfloat16", {}, cases)
+
+    first, last, best = summarize_models([model("a", (1, 8), (4, 3)), model("b", (2, 1), (1, 3))])
+    assert (first.mean, first.worst, first.worst_model) == (pytest.approx(2), 0.5, "b")
+    assert (last.slower, last.worst, last.worst_model) == (1, 0.75, "a")
+    assert (best.order, best.slower, best.worst) == ("best", 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +239,7 @@ def test_each_side_gets_its_faster_order():
         (("--models", "--suite", "layout"), "takes no file"),
         (("--models", "--pass", "forward"), "is for layers"),
         (("--pass", "eager"), "needs --models"),
+        (("--fast-search",), "needs --models"),
         (("--models", "--name", "vgg"), "nnunet"),
     ],
 )
@@ -143,17 +248,16 @@ def test_bad_usage(arguments, cause, bench):
     assert (result.exit_code, cause in result.stderr) == (2, True)
 
 
+def test_the_names_of_the_first_release_remain():
+    names = {"convnext-t", "replknet", "mednext", "nnunet", "resnet50", "video-vae"}
+    assert names | {"video-vae-fp8"} <= {workload.name for workload in WORKLOADS}
+
+
 @pytest.mark.parametrize(
-    ("build", "published"), [(networks.resnet50, 25_557_032), (networks.convnext_tiny, 28_589_128)]
+    "workload", {repr(w.network): w for w in reversed(WORKLOADS)}.values(), ids=lambda w: w.name
 )
-def test_our_definitions_have_torchvisions_number_of_parameters(build, published):
-    with torch.device("meta"):
-        assert sum(parameter.numel() for parameter in build().parameters()) == published
-
-
-@pytest.mark.parametrize("workload", WORKLOADS[:-1], ids=lambda workload: workload.name)
-def test_our_definitions_take_their_inputs(workload):
+def test_each_model_takes_its_full_input(workload):
+    pytest.importorskip(workload.network.package)
     with torch.device("meta"), torch.no_grad():
-        output = workload.own().eval()(torch.empty(workload.input))
-    volumes, frames = (2, 14, 128, 128, 128), (1, 3, 20, 480, 832)
-    assert output.shape in ((workload.input[0], 1000), volumes, frames)
+        output = workload.network.imported()().eval()(torch.empty(workload.input))
+    assert output.shape[0] == workload.input[0]

@@ -1,295 +1,446 @@
 """`convolt bench --models`: whole models, checked and timed before and after `accelerate`."""
 
+import concurrent.futures
 import contextlib
 import copy
+import gc
 import importlib.util
 import math
+import random
+import re
+import statistics
+import tempfile
 import time
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
 
 import convolt
 from convolt.compat import private
 from convolt.runtime.compiler import KernelBuild, compile_together
-from convolt.runtime.timing import Timer, peak_bytes
-from convolt.tools.bench import networks
+from convolt.runtime.timing import peak_bytes
 from convolt.tools.bench.layers import DTYPES, MODEL_PASSES
+from convolt.tools.bench.networks import Workload
 from convolt.tools.bench.operands import empty, randomize, reordered
 from convolt.tools.bench.results import LayerResult, Measurement
-from convolt.tools.bench.runner import Runner, RunSettings, reason_of
+from convolt.tools.bench.runner import RunSettings, reason_of
 from convolt.tools.bench.switches import exact_float32, launching_nothing, switched
-
-_VOLUMES = (2, 1, 128, 128, 128), (1, 1, 64, 32, 32)
-_PHOTOS = (128, 3, 224, 224), (2, 3, 64, 64)
-_LATENTS = (1, 16, 5, 60, 104), (1, 16, 2, 4, 4)  # 17 frames of 480 x 832
+from convolt.tools.bench.workers import Ended, Turns, in_processes, worker_count
 
 # Rounding grows with a network's depth, so our error is judged by PyTorch's own.
 _ALLOWANCE = 2
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 2**-7, 0.75  # a result of zeros has an error of 1
 _QUANTIZED_ALLOWANCE = 16  # fp8 has four bits fewer than bfloat16
-_LONG_STEP_MS = 400  # from which one timing will do
+
+_STEADY_ERROR, _STEADY_ROUNDS = 0.005, 8  # a speed-up that is known this well needs no more rounds
+_FAST_SEARCH_PLANS = 4  # of cuDNN's, where torch tries 10
+_COMPILER_THREADS = 3  # in each process
+_SHORT_OF_MEMORY = re.compile("out of memory|ALLOC|unable to find an engine|status -9")
 
 
 @dataclass(frozen=True)
-class Workload:
-    """A model, its input, and the arguments that `accelerate` gets."""
+class Job:
+    """What one process measures."""
 
-    name: str
-    family: str  # "training" or "inference"
-    input: tuple[int, ...]
-    smallest: tuple[int, ...]  # an input that suits a CPU
-    own: Callable[[], Module]
-    usual: tuple[str, Callable[[], Module]] | None = None  # a package, and the model from it
-    fuse: bool = False
-    precision: str | None = None
-    breaks_graphs: bool = False  # so that `torch.compile` takes its modules one by one
+    workload: Workload  # as it runs, with its dtype
+    pass_name: str
+    orders: tuple[str, ...]
+    settings: RunSettings
+    folder: Path  # common to the run
 
-    @property
-    def trains(self) -> bool:
-        return self.family == "training"
-
-    @property
-    def source(self) -> tuple[str, Callable[[], Module]]:
-        """The package that defines the architecture here, and what builds it."""
-        if self.usual and importlib.util.find_spec(self.usual[0]):
-            return self.usual
-        return "convolt", self.own
+    def failed(self, reason: str) -> list[Measurement]:
+        return [Measurement(self.pass_name, order, failure=reason) for order in self.orders]
 
 
-def _torchvision(name: str) -> tuple[str, Callable[[], Module]]:
-    return "torchvision", lambda: importlib.import_module("torchvision.models").get_model(name)
+def run_models(workloads: Sequence[Workload], settings: RunSettings) -> Iterator[LayerResult]:
+    """Gives a model's result, with all its cases so far, whenever one of its processes ends."""
+    present = []
+    for workload in workloads:
+        workload = replace(
+            workload,
+            input=workload.smallest if settings.shrink else workload.input,
+            dtype=settings.dtype or workload.dtype or settings.usual_dtype,
+        )
+        if importlib.util.find_spec(package := workload.network.package):
+            present.append(workload)
+        else:
+            yield replace(_result(workload, []), skipped=f"{package} is not installed")
+
+    cases: dict[str, list[Measurement]] = {workload.name: [] for workload in present}
+    with tempfile.TemporaryDirectory(prefix="convolt-", ignore_cleanup_errors=True) as folder:
+        for name in (name for name in MODEL_PASSES if name in settings.passes):
+            jobs = [Job(each, name, settings.orders, settings, Path(folder)) for each in present]
+            if name == "compiled":  # which is slow: a process for each order, and the largest first
+                jobs = [replace(job, orders=(order,)) for job in jobs for order in job.orders]
+                jobs.sort(key=lambda job: -job.workload.gigabytes)
+            for job, found in _finished(jobs, worker_count(settings.device)):
+                cases[job.workload.name] += found
+                yield _result(job.workload, cases[job.workload.name])
 
 
-_VAE = Workload(
-    "video-vae",
-    "inference",
-    *_LATENTS,
-    networks.causal_decoder,
-    ("diffusers", networks.WanDecoder),
-    breaks_graphs=True,
-)
+def _result(workload: Workload, cases: Sequence[Measurement]) -> LayerResult:
+    definition = {
+        "input": workload.input,
+        "source": workload.network.package,
+        "fuse": workload.fuse,
+        "precision": workload.precision,
+    }
+    ordered = sorted(cases, key=lambda case: (MODEL_PASSES.index(case.pass_name), case.order))
+    dtype = str(workload.dtype)
+    return LayerResult(workload.name, workload.family, "model", dtype, definition, ordered)
 
 
-WORKLOADS = (
-    Workload(
-        "convnext-t", "training", *_PHOTOS, networks.convnext_tiny, _torchvision("convnext_tiny")
-    ),
-    Workload("replknet", "training", (64, 3, 224, 224), _PHOTOS[1], networks.replknet),
-    Workload("mednext", "training", *_VOLUMES, networks.mednext),
-    Workload("nnunet", "training", *_VOLUMES, networks.nnunet),
-    Workload(
-        "resnet50", "inference", *_PHOTOS, networks.resnet50, _torchvision("resnet50"), fuse=True
-    ),
-    _VAE,
-    replace(_VAE, name="video-vae-fp8", precision="fp8"),
-)
+def _finished(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, list[Measurement]]]:
+    """Cases that ran short of memory beside others run again at the end, one at a time."""
+    latest: dict[int, list[Measurement]] = {}
+    again = []
+    for job, message in in_processes(measure, jobs, at_once):
+        if not isinstance(message, Ended):
+            latest[id(job)] = message
+            continue
+        found = latest.pop(id(job), job.failed(f"Its process ended with status {message.status}."))
+        short = [each for each in found if _SHORT_OF_MEMORY.search(each.failure or "")]
+        if short and at_once > 1:
+            again.append(replace(job, orders=tuple(each.order for each in short)))
+            found = [each for each in found if each not in short]
+        if found:
+            yield job, found
+    if again:
+        yield from _finished(again, 1)
+
+
+def measure(job: Job) -> Iterator[list[Measurement]]:
+    """Gives the job's cases; on a GPU again with busy times, so that a crash there costs little."""
+    try:
+        trial = _Trial(job)
+        with job.settings.conditions():
+            trial.prepare()
+            trial.time()
+            yield trial.measurements
+            if job.settings.device.type == "cuda":
+                trial.profile()
+                yield trial.measurements
+    except Exception as fault:
+        yield job.failed(reason_of(fault))
 
 
 class _Step:
-    """A forward pass, or that with a backward pass and an update. It waits for the GPU."""
+    """A forward pass, or that and a backward pass, of a copy of the model."""
 
     def __init__(
-        self,
-        workload: Workload,
-        model: Module,
-        input: Tensor,
-        order: str = "first",
-        *,
-        accelerated: bool = False,
-        compiled: bool = False,
+        self, model: nn.Module, input: Tensor, dtype: torch.dtype, order: str = "first"
     ) -> None:
-        """Works on a copy of the model, in the input's dtype."""
-        model = copy.deepcopy(model).to(input.dtype).train(workload.trains)
-        if accelerated:
-            convolt.accelerate(
-                model,
-                channels_last=order == "last",
-                fuse=workload.fuse,
-                precision=workload.precision,
-            )
+        self._trains = model.training
+        mixed = self._trains and dtype.itemsize == 2
+        self._autocast = partial(torch.autocast, input.device.type, dtype) if mixed else None
+        stored = torch.float32 if mixed else dtype
+        self.model = copy.deepcopy(model).to(stored)
+        self.forward: Callable[[Tensor], Tensor] = self.model
+        self._input = input.to(stored)
         if order == "last":  # `Module.to` takes one format, and a VAE has layers of two ranks
-            for layer in model.modules():
+            for layer in self.model.modules():
                 if isinstance(layer, private.ConvNd):
                     layer.weight.data = reordered(layer.weight.data, order)
-        self._trains, self._input = workload.trains, reordered(input, order)
-        self._forward = torch.compile(model) if compiled else model
-        self._parameters = list(model.parameters())
-        self._optimizer = torch.optim.SGD(self._parameters, lr=0)  # every step has the same data
+            if input.dim() > 3:  # audio has no axis of channels here
+                self._input = reordered(self._input, order)
+        self._parameters = list(self.model.parameters()) if self._trains else []
 
     def __call__(self) -> None:
+        """Waits for the GPU."""
         self._differentiate()
-        if self._trains:
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+        self._clear()
         if self._input.is_cuda:
             torch.cuda.synchronize()
 
     def results(self) -> list[Tensor]:
         """The output and, in training, the gradient of each convolution's weight."""
-        torch.manual_seed(0)  # for layers that drop at random
-        results = [self._differentiate().detach()]
-        if self._trains:
-            results += [p.grad for p in self._parameters if p.grad is not None and p.dim() > 2]
-            self._optimizer.zero_grad()
-        return results
+        try:
+            output = self._differentiate().detach()
+            grads = [p.grad for p in self._parameters if p.grad is not None and p.dim() > 2]
+            return [output, *grads]
+        finally:
+            self._clear()
+
+    def builds(self) -> list[KernelBuild]:
+        """Only a run shows which layouts reach each layer, so this is one that launches nothing."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers() if self._trains]
+        try:
+            with launching_nothing() as found:
+                self.results()
+        finally:
+            for buffer, before in buffers:  # running statistics of unwritten memory
+                buffer.copy_(before)
+        return found
 
     def _differentiate(self) -> Tensor:
         with torch.set_grad_enabled(self._trains):
-            output: Tensor = self._forward(self._input)
+            with self._autocast() if self._autocast else contextlib.nullcontext():
+                output = self.forward(self._input)
             if self._trains:
-                torch.autograd.backward(output.square().mean())
+                torch.autograd.backward(output.float().square().mean())
         return output
 
-
-@dataclass(frozen=True)
-class _Baseline:
-    """PyTorch's side of a case."""
-
-    errors: list[float]
-    us: float
-    peak_bytes: int | None
+    def _clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
 
 @dataclass
-class _Subject:
-    """What the workloads of one architecture and input share, whatever `accelerate` is given."""
+class _Pair:
+    """The two sides in one memory order."""
 
-    model: Module
-    input: Tensor
-    expected: list[Tensor] | None = None
-    baselines: dict[tuple[str, str], _Baseline] = field(default_factory=dict)  # by pass and order
+    found: Measurement
+    ours: _Step
+    theirs: _Step
+    tolerances: list[float] = field(default_factory=list)
 
 
-class ModelRunner(Runner[Workload]):
-    def __init__(self, settings: RunSettings) -> None:
-        super().__init__(settings)
-        self._subjects: dict[Hashable, _Subject] = {}
+class _Trial:
+    """A job's stages. Each takes a turn on the GPU, and compiling happens between turns."""
 
-    def builds(self, work: Workload) -> list[KernelBuild]:
-        """Only a run shows which layouts reach each layer, so this is one that launches nothing."""
-        workload, settings = self._as_run(work), self._settings
-        if settings.device.type != "cuda" or "eager" not in settings.passes:
-            return []
-        with launching_nothing() as found, contextlib.suppress(Exception):  # `run` records it
-            subject = self._subject(workload)
-            for order in settings.orders:
-                _Step(workload, subject.model, subject.input, order, accelerated=True).results()
-        return found
-
-    def run(self, work: Workload) -> LayerResult:
-        workload, settings = self._as_run(work), self._settings
-        cases = [
-            Measurement(name, order)
-            for name in MODEL_PASSES
-            for order in settings.orders
-            if name in settings.passes
-        ]
-        try:
-            subject = self._subject(workload)
-            if subject.expected is None:
-                with exact_float32(), switched(torch.backends.cudnn, "benchmark", False):
-                    in_float32 = _Step(workload, subject.model, subject.input.float())
-                    subject.expected = in_float32.results()
-        except Exception as fault:
-            cases = [replace(case, failure=reason_of(fault)) for case in cases]
-        else:
-            cases = [self._measure(case, workload, subject) for case in cases]
-        definition = {
-            "input": workload.input,
-            "source": workload.source[0],
-            "fuse": workload.fuse,
-            "precision": workload.precision,
-        }
-        return LayerResult(workload.name, workload.family, "model", self._dtype, definition, cases)
+    def __init__(self, job: Job) -> None:
+        self._job, self._workload, self._device = job, job.workload, job.settings.device
+        self._turns = Turns(job.folder, self._device, job.workload.gigabytes)
+        self._expected: list[Tensor] = []
+        self._pairs: list[_Pair] = []
+        if self._device.type == "cuda":
+            torch.set_num_threads(1)
+            if job.settings.fast_search:
+                torch.backends.cudnn.benchmark_limit = _FAST_SEARCH_PLANS
+        if job.pass_name == "compiled":
+            _set_up_compiler(self._turns, fast_search=job.settings.fast_search)
 
     @property
-    def _dtype(self) -> str:
-        return self._settings.dtype or self._settings.usual_dtype
+    def measurements(self) -> list[Measurement]:
+        return [pair.found for pair in self._pairs]
 
-    def _as_run(self, workload: Workload) -> Workload:
-        return replace(workload, input=workload.smallest) if self._settings.shrink else workload
+    def prepare(self) -> None:
+        build, turns = self._workload.network.imported(), self._turns
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # makes the context, which is slow and needs no turn
+        turns.shared(partial(self._build, build))
 
-    def _subject(self, workload: Workload) -> _Subject:
-        build = workload.source[1]
-        key = build, workload.input, workload.family
-        if key not in self._subjects:
-            dtype, device = DTYPES[self._dtype], self._settings.device
-            torch.manual_seed(0)
-            with device:
-                model = build().to(dtype)
-            input = randomize(empty(workload.input, dtype, device, "first"))
-            self._subjects[key] = _Subject(model, input)
-        return self._subjects[key]
+        # Another process's work would mislead cuDNN's search for PyTorch's kernels.
+        alone = not self._job.settings.fast_search
+        self._each(self._run_theirs, alone=alone)
+        if self._device.type == "cuda":
+            builds: list[KernelBuild] = []
+            # In eager mode a copy, lest something derived from the weights stay unwritten.
+            self._each(lambda pair: builds.extend(self._disposable(pair.ours).builds()))
+            _compile(builds)
+        self._each(self._check)
 
-    def _measure(self, case: Measurement, workload: Workload, subject: _Subject) -> Measurement:
+    def time(self) -> None:
+        self._each(self._time, alone=True)
+
+    def profile(self) -> None:
+        """This comes last, since every launch is slower once the profiler has run."""
+        profiler = partial(
+            torch.profiler.profile, activities=[torch.profiler.ProfilerActivity.CUDA]
+        )
+        pairs = [pair for pair in self._pairs if not pair.found.failure]
         try:
-            with self._settings.conditions():
-                return self._compare(case, workload, subject)
+            with warnings.catch_warnings(action="ignore"):
+                with profiler():  # its first start is slow, and needs no turn
+                    pass
+                traces = []
+                with self._turns.taken(alone=True):
+                    for step in (step for pair in pairs for step in (pair.ours, pair.theirs)):
+                        with profiler() as trace:
+                            step()
+                        traces.append(trace)
+                busy = [_busy_us(trace.events()) for trace in traces]
         except Exception as fault:
-            return replace(case, failure=reason_of(fault))
+            warnings.warn(f"{self._workload.name} has no busy time: {fault}", stacklevel=1)
+            return
+        for pair, ours, theirs in zip(pairs, busy[::2], busy[1::2], strict=True):
+            pair.found = replace(pair.found, convolt_busy_us=ours, torch_busy_us=theirs)
 
-    def _compare(self, case: Measurement, workload: Workload, subject: _Subject) -> Measurement:
-        compiled, device = case.pass_name == "compiled", self._settings.device
-        if compiled:
-            torch.compiler.reset()  # or earlier models would use up the limit on recompiles
-        step = partial(_Step, workload, subject.model, subject.input, case.order, compiled=compiled)
-        steps, expected = [step(accelerated=True)], subject.expected or []
-        key = case.pass_name, case.order
-        if compiled and workload.breaks_graphs and key not in subject.baselines:
-            # Side by side, the two would share each module's limit, and one would run eagerly.
-            subject.baselines[key] = self._alone(step(), expected)
-            torch.compiler.reset()
-        baseline = subject.baselines.get(key)
-        if baseline is None:
-            steps.append(step())
-        their_errors = baseline.errors if baseline else _errors(steps[1].results(), expected)
+    def _each(self, stage: Callable[[_Pair], None], *, alone: bool = False) -> None:
+        """One turn for all the cases that have not failed."""
 
-        if compiled and device.type == "cuda":  # its kernels differ from those of `builds`
-            with launching_nothing() as found:
-                steps[0].results()
-            compile_together(found)
-        allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if workload.precision else 1)
-        tolerances = [
-            min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE) for error in their_errors
+        def run() -> None:
+            for pair in (pair for pair in self._pairs if not pair.found.failure):
+                try:
+                    stage(pair)
+                except Exception as fault:
+                    if isinstance(fault, torch.OutOfMemoryError) and not self._turns.is_alone:
+                        raise
+                    pair.found = replace(pair.found, failure=reason_of(fault))
+
+        if alone:
+            with self._turns.taken(alone=True):
+                run()
+        else:
+            self._turns.shared(run)
+
+    def _build(self, build: Callable[[], nn.Module]) -> None:
+        job, workload, device = self._job, self._workload, self._device
+        dtype = DTYPES[str(workload.dtype)]
+        torch.manual_seed(0)
+        with device:
+            model = build()
+        model = _checkable(model.to(device).train(workload.trains))
+        input = randomize(empty(workload.input, dtype, device, "first"))
+        if not workload.trains:
+            model.to(dtype)  # so that the reference has the same rounded weights
+        self._pairs = []
+        for order in job.orders:
+            ours, theirs = (_Step(model, input, dtype, order) for _ in range(2))
+            convolt.accelerate(
+                ours.model,
+                channels_last=order == "last",
+                fuse=workload.fuse,
+                precision=workload.precision,
+            )
+            self._pairs.append(_Pair(Measurement(job.pass_name, order), ours, theirs))
+        # Last, and kept on the host: a tensor inside a large freed block would hold all of it.
+        self._expected = self._reference(model, input)
+
+    def _reference(self, model: nn.Module, input: Tensor) -> list[Tensor]:
+        """The results in float32. That can take seconds, so the eager pass leaves them on disk."""
+        path = self._job.folder / f"{self._workload.name}.pt"
+        if path.exists():
+            return list(torch.load(path))
+        with exact_float32(), switched(torch.backends.cudnn, "benchmark", False):
+            expected = [each.cpu() for each in _Step(model, input, torch.float32).results()]
+        if self._job.pass_name == "eager" and "compiled" in self._job.settings.passes:
+            torch.save(expected, draft := path.with_suffix(".draft"))
+            draft.replace(path)
+        return expected
+
+    def _run_theirs(self, pair: _Pair) -> None:
+        self._wrap(pair.theirs)
+        allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if self._workload.precision else 1)
+        pair.tolerances = [
+            min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE)
+            for error in _errors(pair.theirs.results(), self._expected)
         ]
-        pairs = zip(_errors(steps[0].results(), expected), tolerances, strict=True)
-        case = case.judged(*max(pairs, key=lambda pair: pair[0] / pair[1]))
-        if case.failure:
-            return case
 
-        peaks = [peak_bytes(each, device) for each in steps]  # on a GPU, also the warm-up
-        times = _times(steps, self._settings.budget_ms)
-        if baseline is None:
-            baseline = subject.baselines[key] = _Baseline(their_errors, times[1], peaks[1])
-        return replace(
-            case,
-            convolt_us=times[0],
-            torch_us=baseline.us,
+    def _disposable(self, step: _Step) -> _Step:
+        return self._wrap(step) if self._job.pass_name == "compiled" else copy.deepcopy(step)
+
+    def _check(self, pair: _Pair) -> None:
+        errors = _errors(self._wrap(pair.ours).results(), self._expected)
+        worst = max(zip(errors, pair.tolerances, strict=True), key=lambda each: each[0] / each[1])
+        pair.found = pair.found.judged(*worst)
+
+    def _wrap(self, step: _Step) -> _Step:
+        """In `torch.compile`, if the pass asks for it."""
+        if self._job.pass_name == "compiled" and step.forward is step.model:
+            # Or the second side would start with the dynamic shapes that the first has come to.
+            importlib.import_module("torch._dynamo.pgo").reset_code_state()
+            step.forward = torch.compile(step.model)
+        return step
+
+    def _time(self, pair: _Pair) -> None:
+        # These runs also refill the allocator's cache.
+        peaks = [peak_bytes(step, self._device) for step in (pair.ours, pair.theirs)]
+        ours, theirs, error = _times(pair.ours, pair.theirs, self._job.settings.budget_ms)
+        pair.found = replace(
+            pair.found,
+            convolt_us=ours,
+            torch_us=theirs,
+            speedup_error=error,
             convolt_peak_bytes=peaks[0],
-            torch_peak_bytes=baseline.peak_bytes,
+            torch_peak_bytes=peaks[1],
         )
 
-    def _alone(self, step: _Step, expected: Sequence[Tensor]) -> _Baseline:
-        step()  # the next call compiles what preceded the first break
-        errors, peak = _errors(step.results(), expected), peak_bytes(step, self._settings.device)
-        return _Baseline(errors, _times([step], self._settings.budget_ms)[0], peak)
+
+def _checkable(model: nn.Module) -> nn.Module:
+    """Without dropout, whose draws differ between the sides, or branches that start as zeros."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()
+        elif isinstance(module, nn.BatchNorm2d) and module.affine and not module.weight.any():
+            nn.init.constant_(module.weight, 0.03)  # much more, and depth amplifies the rounding
+    return model
 
 
-def _times(steps: Sequence[Callable[[], None]], budget_ms: float) -> list[float]:
-    """Of steps that have run before, in µs by the host's clock, since a GPU may wait for it."""
-    times = {}
-    for step in steps:
-        began = time.perf_counter()
-        step()
-        times[step] = (time.perf_counter() - began) * 1e6
-    short = [step for step in steps if times[step] < max(budget_ms, _LONG_STEP_MS) * 1e3]
-    times.update(zip(short, Timer(torch.device("cpu"), budget_ms).side_by_side(short), strict=True))
-    return [times[step] for step in steps]
+def _set_up_compiler(turns: Turns, *, fast_search: bool) -> None:
+    """Keep `torch.compile` to one core, and off the GPU while it generates code."""
+    dynamo: Any = importlib.import_module("torch._dynamo")
+    inductor: Any = importlib.import_module("torch._inductor.config")
+    autograd: Any = importlib.import_module("torch._functorch.config")
+    inductor.compile_threads = 1
+    inductor.triton.autotune_pointwise = not fast_search
+    autograd.force_non_lazy_backward_lowering = True  # before activations fill the memory
+    # Where a graph breaks, the sides share each function's limit, and one would run eagerly.
+    dynamo.config.recompile_limit = 64
+    resume: list[Callable[[], None]] = []
+
+    def leave(event: Any) -> None:
+        if turns.is_taken and event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+            resume.append(partial(turns.take, alone=turns.is_alone, resumes=True))
+            turns.give_up()
+
+    dynamo.callback_handler.register_start_callback(leave)
+    dynamo.callback_handler.register_end_callback(lambda _: resume and resume.pop()())
+
+
+def _compile(builds: Iterable[KernelBuild]) -> None:
+    """In a random order, so that processes with the same kernels fill the cache for each other."""
+    distinct = list(set(builds))
+    random.SystemRandom().shuffle(distinct)
+    with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
+        pool.map(compile_together, [[build] for build in distinct])
+
+
+def _times(
+    ours: Callable[[], None], theirs: Callable[[], None], budget_ms: float
+) -> tuple[float, float, float]:
+    """Each side's µs by the host's clock, and the relative standard error of their ratio.
+
+    The host's speed drifts, so ours is PyTorch's median times the median ratio within a round.
+    """
+    their_times, logs = [], []
+    began, budget = time.perf_counter(), 2 * budget_ms / 1e3
+    collects = gc.isenabled()
+    gc.disable()  # a full collection would land on one side
+    try:
+        while True:
+            for steps in ((ours, theirs), (theirs, ours)):  # neither always goes first
+                seconds = {step: _seconds(step) for step in steps}
+                their_times.append(seconds[theirs])
+                logs.append(math.log(seconds[ours] / seconds[theirs]))
+            middle = statistics.median(logs)
+            deviation = statistics.median(abs(each - middle) for each in logs)
+            error = 1.86 * deviation / math.sqrt(len(logs))  # of a median, under normal noise
+            is_steady = len(logs) >= _STEADY_ROUNDS and error <= _STEADY_ERROR
+            # A few short rounds may agree by chance.
+            if time.perf_counter() - began >= (budget / 8 if is_steady else budget):
+                their_us = statistics.median(their_times) * 1e6
+                return their_us * math.exp(middle), their_us, error
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _seconds(step: Callable[[], None]) -> float:
+    gc.collect(0)  # cycles of the last step may hold tensors
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def _busy_us(events: Iterable[Any]) -> float | None:
+    """The length of the union of a trace's kernels and copies, which may overlap."""
+    spans = sorted(
+        (event.time_range.start, event.time_range.end)
+        for event in events
+        if event.device_type.name == "CUDA" and not event.is_user_annotation
+    )
+    total, reached = 0.0, -math.inf
+    for start, end in spans:
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total or None
 
 
 def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
@@ -297,10 +448,11 @@ def _errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float
 
     Each gradient is scaled by its own norm, since ConvNeXt's differ by a factor of 10^6.
     """
+    rights = (each.to(results[0].device).double() for each in expected)
     output, *grads = (
-        float(torch.dist(result.float(), right) / right.norm())
-        for result, right in zip(results, expected, strict=True)
-        if right.any()  # a layer that was dropped at random has no gradient
+        float(torch.dist(result.double(), right) / right.norm())
+        for result, right in zip(results, rights, strict=True)
+        if right.any()
     )
     errors = [output, math.hypot(*grads) / math.sqrt(len(grads))] if grads else [output]
     return [math.inf if math.isnan(error) else error for error in errors]

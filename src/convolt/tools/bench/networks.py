@@ -1,14 +1,189 @@
-"""Compact networks for images, volumes and video, with the layers of the published ones."""
+"""The models of `convolt bench --models`: other packages' code, with random weights."""
 
+import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 _IMAGE_CLASSES = 1000
-
 _VOXEL_CLASSES = 14
+
+
+@dataclass(frozen=True)
+class Network:
+    """How to build a model and call it, by name, since its package may be absent."""
+
+    module: str
+    factory: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    method: str = "__call__"
+    arguments: dict[str, Any] = field(default_factory=dict)  # of the call, after the input
+    output: str | int | None = None  # the key of the tensor in what the call returns
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def imported(self) -> Callable[[], nn.Module]:
+        """What builds the model, as a module from one tensor to another."""
+        factory = getattr(importlib.import_module(self.module), self.factory)
+        if config := getattr(factory, "config_class", None):  # as in Transformers
+            return lambda: _Called(factory(config(**self.settings)), self)
+        return lambda: _Called(factory(**self.settings), self)
+
+
+class _Called(nn.Module):
+    def __init__(self, model: nn.Module, network: Network) -> None:
+        super().__init__()
+        self.model = model
+        self.method, self.arguments, self.key = network.method, network.arguments, network.output
+
+    def forward(self, x: Tensor) -> Any:
+        call = self.model if self.method == "__call__" else getattr(self.model, self.method)
+        output = call(x, **self.arguments)
+        return output if self.key is None else output[self.key]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model, its input, and the arguments that `accelerate` gets."""
+
+    name: str
+    family: str  # "training" or "inference"
+    network: Network
+    input: tuple[int, ...]
+    smallest: tuple[int, ...]  # an input that suits a CPU
+    gigabytes: float = 4  # about the most memory that a step takes, in float32
+    dtype: str | None = None  # by default the run's
+    fuse: bool = False
+    precision: str | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.family == "training"
+
+
+def _timm(name: str) -> Network:
+    return Network("timm", "create_model", {"model_name": name})
+
+
+def _monai(name: str, **settings: Any) -> Network:
+    return Network("monai.networks.nets", name, {"spatial_dims": 3, **settings})
+
+
+def _decoder(name: str, **settings: Any) -> Network:
+    return Network("diffusers", name, settings, "decode", {"return_dict": False}, 0)
+
+
+def _of_photos(
+    name: str, family: str, network: Network, batch: int = 128, *, fuse: bool = False
+) -> Workload:
+    # Batch statistics over fewer pixels would amplify rounding until no check can tell.
+    side, gigabytes = (128, batch / 9) if family == "training" else (64, batch / 32)
+    return Workload(
+        name, family, network, (batch, 3, 224, 224), (2, 3, side, side), gigabytes, fuse=fuse
+    )
+
+
+def _at_each_batch(
+    name: str, family: str, network: Network, *, fuse: bool = False
+) -> list[Workload]:
+    names = {128: name} | {batch: f"{name}-b{batch}" for batch in (32, 8, 1)}
+    return [_of_photos(names[batch], family, network, batch, fuse=fuse) for batch in names]
+
+
+def _also_in_float32(workload: Workload) -> list[Workload]:
+    return [workload, replace(workload, name=f"{workload.name}-fp32", dtype="float32")]
+
+
+_DYNUNET = _monai(
+    "DynUNet",
+    in_channels=1,
+    out_channels=_VOXEL_CLASSES,
+    kernel_size=[3] * 5,
+    strides=[1, 2, 2, 2, 2],
+    upsample_kernel_size=[2] * 4,
+)
+_SEGRESNET = _monai("SegResNet", init_filters=32, in_channels=4, out_channels=3)
+_MEDNEXT = _monai(
+    "MedNeXt", out_channels=_VOXEL_CLASSES, kernel_size=5, use_residual_connection=True
+)
+_REPLKNET = Network(__name__, "replknet")
+_UNET = Network(
+    "diffusers",
+    "UNet2DModel",
+    {  # DDPM's for CIFAR-10
+        "block_out_channels": (128, 256, 256, 256),
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        "attention_head_dim": None,
+    },
+    arguments={"timestep": 500, "return_dict": False},
+    output=0,
+)
+_SDXL = _decoder(
+    "AutoencoderKL",
+    block_out_channels=(128, 256, 512, 512),
+    down_block_types=("DownEncoderBlock2D",) * 4,
+    up_block_types=("UpDecoderBlock2D",) * 4,
+    layers_per_block=2,
+    sample_size=1024,
+)
+_WAN_22 = _decoder(
+    "AutoencoderKLWan",
+    base_dim=160,
+    decoder_base_dim=256,
+    z_dim=48,
+    is_residual=True,
+    in_channels=12,
+    out_channels=12,
+    patch_size=2,
+)
+_MOBILENET_V2 = Network("torchvision.models", "mobilenet_v2")
+_DEEPLAB = Network(
+    "torchvision.models.segmentation",
+    "deeplabv3_resnet50",
+    {"weights_backbone": None},
+    output="out",
+)
+_WAV2VEC2 = Network("transformers", "Wav2Vec2Model", output="last_hidden_state")
+_HIFIGAN = Network("transformers", "SpeechT5HifiGan", {"initializer_range": 0.03})
+
+_VOLUMES = (2, 1, 128, 128, 128), (1, 1, 32, 32, 32)
+_VIDEO_VAE = Workload(
+    "video-vae",
+    "inference",
+    _decoder("AutoencoderKLWan"),
+    (1, 16, 3, 60, 104),
+    (1, 16, 2, 4, 4),
+    14,
+)
+
+WORKLOADS = (
+    *_at_each_batch("resnet50-train", "training", _timm("resnet50")),
+    _of_photos("efficientnet-b0-train", "training", _timm("efficientnet_b0")),
+    _of_photos("mobilenetv3-train", "training", _timm("mobilenetv3_large_100")),
+    _of_photos("resnext50-train", "training", _timm("resnext50_32x4d"), 64),
+    _of_photos("convnext-t", "training", _timm("convnext_tiny")),
+    Workload("replknet", "training", _REPLKNET, (64, 3, 224, 224), (2, 3, 64, 64), 28),
+    Workload("ddpm-unet", "training", _UNET, (64, 3, 32, 32), (2, 3, 16, 16), 7),
+    Workload("nnunet", "training", _DYNUNET, *_VOLUMES, 14),
+    Workload("segresnet", "training", _SEGRESNET, (1, 4, 128, 128, 128), (1, 4, 16, 16, 16), 14),
+    Workload("mednext", "training", _MEDNEXT, *_VOLUMES, 28),
+    *_at_each_batch("resnet50", "inference", _timm("resnet50"), fuse=True),
+    *_at_each_batch("efficientnet-b0", "inference", _timm("efficientnet_b0"), fuse=True),
+    _of_photos("regnety", "inference", _timm("regnety_032"), 64),
+    _of_photos("mobilenetv2", "inference", _MOBILENET_V2),
+    Workload("deeplabv3", "inference", _DEEPLAB, (8, 3, 520, 520), (1, 3, 64, 64)),
+    Workload("wav2vec2", "inference", _WAV2VEC2, (8, 160_000), (1, 4000)),
+    Workload("hifigan", "inference", _HIFIGAN, (8, 600, 80), (1, 8, 80)),
+    *_also_in_float32(Workload("sdxl-vae", "inference", _SDXL, (1, 4, 128, 128), (1, 4, 8, 8), 7)),
+    *_also_in_float32(_VIDEO_VAE),
+    replace(_VIDEO_VAE, name="video-vae-fp8", precision="fp8"),
+    Workload("wan22-vae", "inference", _WAN_22, (1, 48, 3, 44, 80), (1, 48, 2, 2, 2), 28),
+)
 
 
 class _Residual(nn.Module):
@@ -26,24 +201,6 @@ class _Bottleneck(_Residual):
         return super().forward(x).relu_()
 
 
-class _Move(nn.Module):
-    def __init__(self, source: int, target: int) -> None:
-        super().__init__()
-        self.axes = source, target
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.movedim(*self.axes)
-
-
-class _Scale(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.factors = nn.Parameter(torch.full((channels,), 1e-6))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.factors
-
-
 def _normed(
     inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1
 ) -> list[nn.Module]:
@@ -51,9 +208,8 @@ def _normed(
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-def _head(channels: int, norm: Callable[[int], nn.Module] = nn.Identity) -> list[nn.Module]:
-    pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    return [*pooled, norm(channels), nn.Linear(channels, _IMAGE_CLASSES)]
+def _head(channels: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, _IMAGE_CLASSES)]
 
 
 def resnet50() -> nn.Module:
@@ -68,22 +224,6 @@ def resnet50() -> nn.Module:
             layers.append(_Bottleneck(*body, shortcut=shortcut))
             inputs = 4 * width
     return nn.Sequential(*layers, *_head(inputs))
-
-
-def convnext_tiny() -> nn.Module:
-    def channels_last(*layers: nn.Module) -> list[nn.Module]:
-        return [_Move(1, -1), *layers, _Move(-1, 1)]
-
-    layers = [nn.Conv2d(3, 96, 4, 4), *channels_last(nn.LayerNorm(96))]
-    for stage, blocks in enumerate((3, 3, 9, 3)):
-        width = 96 << stage
-        if stage:
-            layers += [*channels_last(nn.LayerNorm(width // 2)), nn.Conv2d(width // 2, width, 2, 2)]
-        for _ in range(blocks):
-            mixer = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-            by_pixel = channels_last(nn.LayerNorm(width), *mixer, _Scale(width))
-            layers.append(_Residual(nn.Conv2d(width, width, 7, padding=3, groups=width), *by_pixel))
-    return nn.Sequential(*layers, *_head(width, nn.LayerNorm))
 
 
 def replknet(kernels: Sequence[int] = (31, 29, 27, 13)) -> nn.Module:
@@ -107,111 +247,3 @@ def replknet(kernels: Sequence[int] = (31, 29, 27, 13)) -> nn.Module:
                 nn.init.constant_(body[-1].get_parameter("weight"), 0.03)
                 layers.append(_Residual(nn.BatchNorm2d(width), *body))
     return nn.Sequential(*layers, nn.BatchNorm2d(width), *_head(width))
-
-
-class _Level(nn.Module):
-    """One resolution of a U: the coarser levels branch off, and are joined to what they left."""
-
-    def __init__(self, coarser: Sequence[nn.Module], *, concatenates: bool) -> None:
-        super().__init__()
-        self.coarser, self.concatenates = nn.Sequential(*coarser), concatenates
-
-    def forward(self, x: Tensor) -> Tensor:
-        up: Tensor = self.coarser(x)
-        if self.concatenates:
-            return torch.cat([up, x], 1)
-        return x + F.pad(up, (1, 0) * 3)  # an odd kernel's upsampling falls one voxel short
-
-
-def nnunet(widths: Sequence[int] = (32, 64, 128, 256, 320, 320)) -> nn.Module:
-    """nnU-Net's plain U-Net for full-resolution volumes."""
-
-    def unit(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
-        conv = nn.Conv3d(inputs, outputs, 3, stride, 1)
-        return [conv, nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU(inplace=True)]
-
-    def stage(inputs: int, stride: int, width: int, *deeper: int) -> list[nn.Module]:
-        layers = [*unit(inputs, width, stride), *unit(width, width)]
-        if deeper:
-            coarser = [*stage(width, 2, *deeper), nn.ConvTranspose3d(deeper[0], width, 2, 2)]
-            layers.append(_Level(coarser, concatenates=True))
-            layers += [*unit(2 * width, width), *unit(width, width)]
-        return layers
-
-    return nn.Sequential(*stage(1, 1, *widths), nn.Conv3d(widths[0], _VOXEL_CLASSES, 1))
-
-
-def mednext(widths: Sequence[int] = (32, 64, 128, 256, 512), kernel: int = 5) -> nn.Module:
-    """MedNeXt-S."""
-
-    def block(
-        inputs: int,
-        outputs: int,
-        kind: type[nn.Conv3d | nn.ConvTranspose3d] = nn.Conv3d,
-        stride: int = 1,
-    ) -> nn.Module:
-        return _Residual(
-            kind(inputs, inputs, kernel, stride, kernel // 2, groups=inputs),
-            nn.GroupNorm(inputs, inputs),
-            nn.Conv3d(inputs, 2 * inputs, 1),
-            nn.GELU(),
-            nn.Conv3d(2 * inputs, outputs, 1),
-            shortcut=kind(inputs, outputs, 1, stride) if stride > 1 else None,
-        )
-
-    def stage(width: int, *deeper: int) -> list[nn.Module]:
-        layers = [block(width, width), block(width, width)]
-        if deeper:
-            down = block(width, deeper[0], stride=2)
-            up = block(deeper[0], width, nn.ConvTranspose3d, 2)
-            layers.append(_Level([down, *stage(*deeper), up], concatenates=False))
-            layers += [block(width, width), block(width, width)]
-        return layers
-
-    stem, head = nn.Conv3d(1, widths[0], 1), nn.Conv3d(widths[0], _VOXEL_CLASSES, 1)
-    return nn.Sequential(stem, *stage(*widths), head)
-
-
-class WanDecoder(nn.Module):
-    """Diffusers' Wan 2.1 VAE, which decodes one latent frame at a time."""
-
-    def __init__(self) -> None:
-        from diffusers import AutoencoderKLWan
-
-        super().__init__()
-        self.vae = AutoencoderKLWan()
-
-    def forward(self, latent: Tensor) -> Tensor:
-        video: Tensor = self.vae.decode(latent).sample
-        return video
-
-
-class _CausalConv(nn.Conv3d):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, padding=(0, 1, 1))
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(F.pad(input, (0, 0, 0, 0, 2, 0)))
-
-
-class _NormAndSilu(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.normalize(x, dim=1) * x.shape[1] ** 0.5)
-
-
-def causal_decoder() -> nn.Module:
-    """A video VAE's, with Wan's widths and depth but no attention, on the whole clip at once."""
-
-    def block(inputs: int, outputs: int) -> nn.Module:
-        convs = _CausalConv(inputs, outputs), _CausalConv(outputs, outputs)
-        shortcut = nn.Conv3d(inputs, outputs, 1) if inputs != outputs else None
-        return _Residual(_NormAndSilu(), convs[0], _NormAndSilu(), convs[1], shortcut=shortcut)
-
-    layers, inputs = [_CausalConv(16, 384), block(384, 384), block(384, 384)], 384
-    for width, frames in ((384, 2), (384, 2), (192, 1), (96, 0)):
-        layers += [block(inputs, width), block(width, width), block(width, width)]
-        if frames:
-            inputs = width // 2
-            layers.append(nn.Upsample(scale_factor=(frames, 2, 2)))
-            layers.append(nn.Conv3d(width, inputs, (1, 3, 3), padding=(0, 1, 1)))
-    return nn.Sequential(*layers, _NormAndSilu(), _CausalConv(width, 3))

@@ -9,7 +9,6 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +37,9 @@ class Measurement:
     torch_peak_bytes: int | None = None
     host_us: float | None = None
     uniform_us: float | None = None  # convolt's time for a ragged batch's pixels as one tensor
+    convolt_busy_us: float | None = None  # of a model's step, in which the GPU ran something
+    torch_busy_us: float | None = None
+    speedup_error: float | None = None  # of a model: the relative standard error
     peer_us: dict[str, float] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
 
@@ -79,6 +81,10 @@ class LayerResult:
     dtype: str
     definition: dict[str, Any]  # the layer as it ran, with the keys of a layer file
     measurements: list[Measurement]
+    skipped: str | None = None  # why it has no measurements
+
+    def by_order(self, pass_name: str) -> dict[str, Measurement]:
+        return {each.order: each for each in self.measurements if each.pass_name == pass_name}
 
 
 @dataclass(frozen=True)
@@ -112,21 +118,21 @@ class Summary:
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """One pass of a model, with the memory order in which each side is faster."""
+    """The speed-ups of all the models in one pass."""
 
-    model: LayerResult
-    ours: Measurement
-    theirs: Measurement
-
-    @property
-    def speedup(self) -> float | None:
-        return _ratio(self.theirs.torch_us, self.ours.convolt_us)
+    pass_name: str
+    order: str  # of both sides; or "best", for each side's faster one
+    models: int
+    slower: int  # than PyTorch
+    mean: float
+    worst: float
+    worst_model: str
 
 
 def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summary:
     measurements = [each for layer in layers for each in layer.measurements]
     passes = [
-        _by_order(layer, name)
+        layer.by_order(name)
         for layer in layers
         if layer.op not in ("layout", "blur")
         for name in dict.fromkeys(each.pass_name for each in layer.measurements)
@@ -159,18 +165,21 @@ def summarize_families(layers: Sequence[LayerResult]) -> list[Summary]:
 
 
 def summarize_models(results: Sequence[LayerResult]) -> list[ModelSummary]:
-    """A pass that failed in either order has none."""
     summaries = []
-    for model, name in itertools.product(results, MODEL_PASSES):
-        orders = _by_order(model, name).values()
-        if orders and not any(each.failure for each in orders):
-            ours, theirs = (min(orders, key=attrgetter(key)) for key in ("convolt_us", "torch_us"))
-            summaries.append(ModelSummary(model, ours, theirs))
+    for name, order in itertools.product(MODEL_PASSES, (*ORDERS, "best")):
+        speedups = {}
+        for model in results:
+            orders = model.by_order(name)
+            same = orders[order].speedup if order in orders else None
+            if speedup := _best_speedup(orders) if order == "best" else same:
+                speedups[model.name] = speedup
+        if speedups:
+            ratios, worst = speedups.values(), min(speedups, key=speedups.__getitem__)
+            slower, mean = sum(ratio < 1 for ratio in ratios), statistics.geometric_mean(ratios)
+            summaries.append(
+                ModelSummary(name, order, len(ratios), slower, mean, speedups[worst], worst)
+            )
     return summaries
-
-
-def _by_order(layer: LayerResult, pass_name: str) -> dict[str, Measurement]:
-    return {each.order: each for each in layer.measurements if each.pass_name == pass_name}
 
 
 def _best_speedup(orders: dict[str, Measurement]) -> float | None:

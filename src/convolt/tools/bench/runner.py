@@ -4,10 +4,9 @@ import contextlib
 import datetime
 import math
 import platform
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,13 +18,16 @@ from convolt.runtime.timing import Timer, launch_time, peak_bytes
 from convolt.tools.bench import layers
 from convolt.tools.bench.blur_cases import BlurCases
 from convolt.tools.bench.case import Case, Ceilings, LayerCases
-from convolt.tools.bench.conv_cases import ConvCases, LayoutCases
+from convolt.tools.bench.conv_cases import (
+    ConvCases,
+    DeformCases,
+    LayoutCases,
+    PatchCases,
+    PoolCases,
+)
 from convolt.tools.bench.layers import BenchLayer, BlurLayer, ConvLayer, DeformLayer, WindowLayer
 from convolt.tools.bench.results import BenchReport, LayerResult, Measurement
 from convolt.tools.bench.switches import convolutions_use_tf32, switched
-from convolt.tools.bench.window_cases import DeformCases, PatchCases, PoolCases
-
-Work = TypeVar("Work")
 
 # Some other libraries take seconds, and one such run says enough.
 _PEER_PATIENCE_MS = 200
@@ -42,6 +44,7 @@ class RunSettings:
     budget_ms: float = 25.0
     shrink: int | None = None  # the most elements of a tensor, in units of 2**20
     photos: tuple[str, ...] = ()  # files to blur in place of the usual photo
+    fast_search: bool = False  # of models: cuDNN and Inductor try fewer kernels
 
     @property
     def usual_dtype(self) -> str:
@@ -57,7 +60,7 @@ class RunSettings:
             yield
 
 
-class Runner(ABC, Generic[Work]):
+class Runner:
     """Of layers or models. A case's fault is recorded in its measurement, and the others run."""
 
     def __init__(self, settings: RunSettings) -> None:
@@ -70,20 +73,6 @@ class Runner(ABC, Generic[Work]):
             **library_versions(settings.device),
             "tf32": convolutions_use_tf32(settings.device),
         }
-
-    @abstractmethod
-    def builds(self, work: Work) -> list[KernelBuild]:
-        """The kernels that `run` would launch."""
-
-    @abstractmethod
-    def run(self, work: Work) -> LayerResult: ...
-
-    def compile(
-        self, works: Sequence[Work], on_progress: Callable[[int, int], None] | None = None
-    ) -> None:
-        with self._settings.conditions():
-            builds = [build for work in works for build in self.builds(work)]
-        compile_in_parallel(builds, on_progress)
 
     def report(self, results: list[LayerResult]) -> BenchReport:
         settings = asdict(self._settings) | {"device": str(self._settings.device)}
@@ -108,13 +97,21 @@ def cases_of(
     return LayoutCases(layer, dtype, device)
 
 
-class LayerRunner(Runner[BenchLayer]):
+class LayerRunner(Runner):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._timer = Timer(settings.device, settings.budget_ms)
         self._ceilings = Ceilings(settings.device, self._timer)
 
+    def compile(
+        self, works: Sequence[BenchLayer], on_progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        with self._settings.conditions():
+            builds = [build for work in works for build in self.builds(work)]
+        compile_in_parallel(builds, on_progress)
+
     def builds(self, work: BenchLayer) -> list[KernelBuild]:
+        """The kernels that `run` would launch."""
         layer = self._as_run(work)
         cases, builds = self._cases(layer), list[KernelBuild]()
         for pass_name, order in self._wanted(layer):

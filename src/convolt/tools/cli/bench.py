@@ -1,6 +1,7 @@
 """`convolt bench`: its arguments, and the tables that it prints."""
 
 import enum
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,19 +19,31 @@ from convolt.convolution.cpu import CPU_ALGORITHMS
 from convolt.core.devices import describe
 from convolt.tools.bench import layers, results
 from convolt.tools.bench.blur_cases import read_photos
-from convolt.tools.bench.layers import ORDERS, BenchLayer, Named
-from convolt.tools.bench.models import WORKLOADS, ModelRunner
+from convolt.tools.bench.layers import ORDERS, BenchLayer
+from convolt.tools.bench.models import run_models
+from convolt.tools.bench.networks import WORKLOADS, Workload
 from convolt.tools.bench.results import BenchReport, LayerResult, Measurement, Summary
 from convolt.tools.bench.runner import LayerRunner, Runner, RunSettings
 from convolt.tools.cli import common
 from convolt.tools.cli.common import FAILED, INTERRUPTED, DeviceName, plain_console
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_LAYER_BUDGET_MS, _MODEL_BUDGET_MS = 25, 1000
 
 Row = TypeVar("Row")
 Columns = dict[str, Callable[[Row], str | Text]]  # by title
 
-_TEXT_COLUMNS = ("layer", "pass", "data", "order", "algorithm", "family", "model", "from")
+_TEXT_COLUMNS = (
+    "layer",
+    "pass",
+    "data",
+    "order",
+    "algorithm",
+    "family",
+    "model",
+    "from",
+    "worst model",
+)
 
 # Typer takes an option's choices from an enumeration.
 if TYPE_CHECKING:
@@ -75,7 +88,12 @@ def bench(
     photo: Annotated[
         list[Path] | None, Option(help="A photo for the blurs; Matplotlib's sample by default.")
     ] = None,
-    budget_ms: Annotated[int, Option(min=0, help="Time spent on each timing.")] = 25,
+    budget_ms: Annotated[
+        int | None, Option(min=0, help="Time for each timing: 25, or up to 1000 for a model.")
+    ] = None,
+    fast_search: Annotated[
+        bool, Option("--fast-search", help="For models: cuDNN and Inductor try fewer kernels.")
+    ] = False,
     json_path: Annotated[Path | None, Option("--json", help="Save the results here.")] = None,
     plot: Annotated[Path | None, Option(help="Save a chart: .png, .svg or .pdf.")] = None,
     load: Annotated[
@@ -93,7 +111,7 @@ def bench(
         common.check_outputs([json_path, plot], inputs=[file, load, *(photo or ())])
         if load:
             of_a_run = file, suite, passes, order, quick, shrink, device, dtype, algorithm, photo
-            if models or no_vendor or any(of_a_run):
+            if models or no_vendor or fast_search or any(of_a_run):
                 raise ValueError(
                     "--load takes only --family, --name, --exclude, --json and --plot."
                 )
@@ -102,6 +120,10 @@ def bench(
         else:
             if models and (file or suite or photo):
                 raise ValueError("--models takes no file, --suite or --photo.")
+            if fast_search and not models:
+                raise ValueError("--fast-search needs --models.")
+            if budget_ms is None:
+                budget_ms = _MODEL_BUDGET_MS if models else _LAYER_BUDGET_MS
             known: Sequence[Any] = WORKLOADS if models else _layers(file, suite or ())
             chosen = layers.select(known, *filters)
             if quick and not name:
@@ -113,18 +135,20 @@ def bench(
                 algorithm=algorithm,
                 vendor=not no_vendor,
                 passes=_passes(passes or (), models),
-                orders=tuple(map(str, order or ORDERS)),
+                orders=tuple(dict.fromkeys(map(str, order or ORDERS))),
                 budget_ms=budget_ms,
                 shrink=shrink or (1 if quick and target.type == "cpu" else None),
                 photos=tuple(map(str, photo or ())),
+                fast_search=fast_search,
             )
             if photo:
                 read_photos(photo)  # refuses a file that is no image
             _check_algorithm(settings)
 
-    if not load:
-        runner: Runner[Any] = ModelRunner(settings) if models else LayerRunner(settings)
-        report = _run(chosen, runner)
+    if models:
+        report = _run_models(chosen, settings, json_path)
+    elif not load:
+        report = _run_layers(chosen, LayerRunner(settings))
     # Saving comes first, so that a closed pipe cannot cost the results.
     saved = _save(report, json_path, plot)
     _print_report(report)
@@ -163,7 +187,7 @@ def _check_algorithm(settings: RunSettings) -> None:
         )
 
 
-def _run(chosen: Sequence[Named], runner: Runner[Named]) -> BenchReport:
+def _run_layers(chosen: Sequence[BenchLayer], runner: LayerRunner) -> BenchReport:
     finished: list[LayerResult] = []
     status = plain_console(stderr=True)
     # No refreshing thread: it would take the interpreter's lock in the middle of a timing.
@@ -190,6 +214,31 @@ def _run(chosen: Sequence[Named], runner: Runner[Named]) -> BenchReport:
         status.print(f"Interrupted after {len(finished)} of {len(chosen)} layers; saved nothing.")
         raise typer.Exit(INTERRUPTED) from None
     return runner.report(finished)
+
+
+def _run_models(
+    chosen: Sequence[Workload], settings: RunSettings, json_path: Path | None
+) -> BenchReport:
+    """A run takes minutes, so each result is saved and shown as it comes."""
+    runner, status, began = Runner(settings), plain_console(stderr=True), time.monotonic()
+    finished: dict[str, LayerResult] = {}
+    report = runner.report([])
+    try:
+        for model in run_models(chosen, settings):
+            shown = finished[model.name].measurements if model.name in finished else []
+            finished[model.name] = model
+            report = runner.report([finished[w.name] for w in chosen if w.name in finished])
+            _save(report, json_path, None)
+            for case in (case for case in model.measurements if case not in shown):
+                times = f"{_milliseconds(case.torch_us)} to {_milliseconds(case.convolt_us)} ms"
+                outcome = case.failure or f"{times}, speed-up {_number(case.speedup, '.2f')}"
+                name = f"{model.name} {case.pass_name} {case.order}"
+                status.print(f"{time.monotonic() - began:4.0f} s  {name}: {outcome}")
+    except KeyboardInterrupt:
+        _print_report(report)
+        status.print(f"Interrupted, with results for {len(finished)} of {len(chosen)} models.")
+        raise typer.Exit(INTERRUPTED) from None
+    return report
 
 
 def _save(report: BenchReport, json_path: Path | None, plot: Path | None) -> bool:
@@ -220,11 +269,12 @@ def _microseconds(value: float | None) -> str:
 
 
 def _milliseconds(microseconds: float | None) -> str:
-    return _number(microseconds and microseconds / 1e3, ".1f")
+    spec = ".2f" if microseconds and microseconds < 1e4 else ".1f"
+    return _number(microseconds and microseconds / 1e3, spec)
 
 
 def _speedup(value: float | None) -> Text:
-    style = "" if value is None or 0.95 < value < 1.05 else "green" if value > 1 else "red"
+    style = "" if value is None or 0.97 <= value < 1.03 else "green" if value > 1 else "red"
     return Text(_number(value, ".2f"), style)
 
 
@@ -273,15 +323,55 @@ _MEMORY_COLUMNS: Columns[_CaseRow] = {
     "torch's\nscratch": lambda row: _scratch(row.found.torch_peak_bytes, row),
 }
 
-_MODEL_COLUMNS: Columns[results.ModelSummary] = {
-    "model": lambda row: row.model.name,
-    "from": lambda row: str(row.model.definition.get("source")),
-    "pass": lambda row: row.ours.pass_name,
-    "convolt\nms": lambda row: f"{_milliseconds(row.ours.convolt_us)} {row.ours.order}",
-    "torch\nms": lambda row: f"{_milliseconds(row.theirs.torch_us)} {row.theirs.order}",
-    "speed\n-up": lambda row: _speedup(row.speedup),
-    "peak\nMB": lambda row: _megabytes(row.ours.convolt_peak_bytes),
-    "torch's\npeak": lambda row: _megabytes(row.theirs.torch_peak_bytes),
+
+def _in_each_order(
+    passes: Sequence[str], text_of: Callable[[Measurement], str | Text]
+) -> Callable[[LayerResult], Text]:
+    """A cell of "first / last", for the first of the passes that the model ran."""
+
+    def cell(model: LayerResult) -> Text:
+        cases = next(filter(None, map(model.by_order, passes)), {})
+        parts = [(text_of(cases[order]) if order in cases else "") or "" for order in ORDERS]
+        first, last = (part or "-" for part in parts)
+        return Text.assemble(first, " / ", last) if any(parts) else Text()
+
+    return cell
+
+
+def _model_speedup(found: Measurement) -> Text:
+    return Text("FAILED", "bold red") if found.failure else _speedup(found.speedup)
+
+
+def _gigabytes(size: int | None) -> str:
+    return _number(size and size / 1e9, ".2f")
+
+
+_EAGER, _COMPILED, _EITHER = ("eager",), ("compiled",), layers.MODEL_PASSES
+
+_MODEL_COLUMNS: Columns[LayerResult] = {
+    "model": lambda model: model.name,
+    "from": lambda model: str(model.definition.get("source")),
+    "torch\nms": _in_each_order(_EAGER, lambda m: _milliseconds(m.torch_us)),
+    "convolt\nms": _in_each_order(_EAGER, lambda m: _milliseconds(m.convolt_us)),
+    "speed-up": _in_each_order(_EAGER, _model_speedup),
+    "compiled\ntorch ms": _in_each_order(_COMPILED, lambda m: _milliseconds(m.torch_us)),
+    "compiled\nconvolt ms": _in_each_order(_COMPILED, lambda m: _milliseconds(m.convolt_us)),
+    "compiled\nspeed-up": _in_each_order(_COMPILED, _model_speedup),
+    "GPU busy\ntorch ms": _in_each_order(_EITHER, lambda m: _milliseconds(m.torch_busy_us)),
+    "GPU busy\nconvolt ms": _in_each_order(_EITHER, lambda m: _milliseconds(m.convolt_busy_us)),
+    "peak\ntorch GB": _in_each_order(_EITHER, lambda m: _gigabytes(m.torch_peak_bytes)),
+    "peak\nconvolt GB": _in_each_order(_EITHER, lambda m: _gigabytes(m.convolt_peak_bytes)),
+    "skipped": lambda model: model.skipped or "",
+}
+
+_MODEL_SUMMARY_COLUMNS: Columns[results.ModelSummary] = {
+    "pass": lambda row: row.pass_name,
+    "order": lambda row: row.order,
+    "models": lambda row: str(row.models),
+    "slower": lambda row: str(row.slower),
+    "geometric\nmean": lambda row: _speedup(row.mean),
+    "worst": lambda row: _speedup(row.worst),
+    "worst model": lambda row: row.worst_model,
 }
 
 _SUMMARY_COLUMNS: Columns[Summary] = {
@@ -316,7 +406,9 @@ def _print_report(report: BenchReport) -> None:
         console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
     summaries = results.summarize_families(report.layers)
     _print_table(console, summaries if others or blurs else [], _SUMMARY_COLUMNS)
-    _print_table(console, results.summarize_models(report.layers), _MODEL_COLUMNS)
+    models = [layer for layer in report.layers if layer.op == "model"]
+    _print_table(console, models, _MODEL_COLUMNS)
+    _print_table(console, results.summarize_models(models), _MODEL_SUMMARY_COLUMNS)
     for note in _notes(report, summaries[-1]):
         console.print(note)
 
@@ -350,11 +442,13 @@ def _notes(report: BenchReport, total: Summary) -> list[str]:
     dtypes = ", ".join(sorted({layer.dtype for layer in report.layers}))
     notes = [f"{environment.get('device')}, torch {environment.get('torch')}, {dtypes}."]
     if any(layer.op == "model" for layer in report.layers):
-        notes.append("Each side is shown in its faster memory order: channels first, or last.")
+        notes.append("Pairs are channels first / last. Best: each side gets its better order.")
     elif total.default_speedup:
         notes.append("Default: both sides get channels first. Best: each gets its better order.")
     if report.settings.get("shrink"):
         notes.append("The inputs were shrunk.")
+    if report.settings.get("fast_search"):
+        notes.append("cuDNN and Inductor tried fewer kernels than they usually do.")
     if total.by_vendor:
         notes.append("'vendor' is PyTorch's own kernel, called through convolt.")
     measurements = [each for layer in report.layers for each in layer.measurements]

@@ -1,0 +1,176 @@
+"""Processes that prepare side by side, and take turns on the GPU."""
+
+import collections
+import contextlib
+import math
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import FileLock, Timeout
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_SLOTS = 8
+_SLOT_SHARE = 0.09  # of the GPU's memory; the rest is for the weights of those that wait
+_POLL_SECONDS = 0.01
+_QUIET_CORES = 2  # kept free for whoever times: its own thread's, and autograd's
+_EXIT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Ended:
+    """A job's last message."""
+
+    status: int | None  # of its process
+
+
+def usable_cores() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def worker_count(device: torch.device) -> int:
+    """On a CPU there is one, since preparing would disturb the timing."""
+    return max(len(usable_cores()) - _QUIET_CORES, 1) if device.type == "cuda" else 1
+
+
+def in_processes(
+    work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job], at_once: int
+) -> Iterator[tuple[Job, Result | Ended]]:
+    """What each job yields, as it comes. Not a pool, where one crash would end every job."""
+    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    # Not the models' packages: importing some starts CUDA, which a fork cannot inherit.
+    context.set_forkserver_preload(["torch", "sympy"])
+    waiting, running = collections.deque(jobs), dict[Any, tuple[Job, Any]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                job = waiting.popleft()
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_serve, args=(work, job, writer), daemon=True)
+                with writer:
+                    process.start()
+                running[reader] = job, process
+            ready: list[Any] = wait(list(running))
+            for reader in ready:
+                job, process = running[reader]
+                try:
+                    message = reader.recv()
+                except (EOFError, OSError):
+                    del running[reader]
+                    reader.close()
+                    process.join(_EXIT_SECONDS)
+                    message = Ended(process.exitcode)
+                yield job, message
+    finally:
+        for _, process in running.values():
+            process.kill()
+
+
+def _serve(work: Callable[[Job], Iterable[Result]], job: Job, pipe: Any) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(KeyboardInterrupt):  # the parent reports it
+        for result in work(job):
+            pipe.send(result)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+class Turns:
+    """One process's access to the GPU: beside a few others, or alone.
+
+    The locks are files in a common folder, so that a process that crashes frees them.
+    """
+
+    def __init__(self, folder: Path, device: torch.device, gigabytes: float) -> None:
+        """`gigabytes` is about the most memory that a turn takes."""
+        self._device, self._cores = device, usable_cores()
+        self._queue, self._door, *self._slots = (
+            FileLock(folder / f"{name}.lock", thread_local=False)  # autograd has its own thread
+            for name in ("queue", "door", *range(_SLOTS))
+        )
+        self._share = 1
+        if device.type == "cuda":
+            slot_bytes = torch.cuda.get_device_properties(device).total_memory * _SLOT_SHARE
+            self._share = min(math.ceil(gigabytes * 1e9 / slot_bytes), _SLOTS)
+        self._held: list[FileLock] = []
+        self._pins = sys.platform == "linux" and worker_count(device) > 1
+        self._pin(quiet=False)
+
+    @contextlib.contextmanager
+    def taken(self, *, alone: bool) -> Iterator[None]:
+        self.take(alone=alone)
+        try:
+            yield
+        finally:
+            self.give_up()
+
+    def shared(self, work: Callable[[], Result]) -> Result:
+        """Do the work beside others, or alone if they leave it too little memory."""
+        with contextlib.suppress(torch.OutOfMemoryError), self.taken(alone=False):
+            return work()
+        self.give_up()  # the memory that the error's traceback held
+        with self.taken(alone=True):
+            return work()
+
+    @property
+    def is_alone(self) -> bool:
+        return self._door.is_locked
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._held)
+
+    def take(self, *, alone: bool, resumes: bool = False) -> None:
+        """Who `resumes` a turn skips the queue, since a broken graph does so dozens of times."""
+        # Only one of those who want it alone waits at the door, so the others enter in groups.
+        entrance = [self._queue, self._door] if alone and not resumes else [self._door]
+        for lock in entrance:
+            lock.acquire(poll_interval=_POLL_SECONDS)
+        while True:
+            for slot in self._slots:
+                if not slot.is_locked and (alone or len(self._held) < self._share):
+                    with contextlib.suppress(Timeout):
+                        slot.acquire(blocking=False)
+                        self._held.append(slot)
+            if len(self._held) == (_SLOTS if alone else self._share):
+                break
+            time.sleep(_POLL_SECONDS)
+        if alone:
+            self._held += reversed(entrance)
+        else:
+            self._door.release()
+        self._pin(quiet=alone)
+
+    def give_up(self) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        finally:
+            self._pin(quiet=False)
+            while self._held:
+                self._held.pop(0).release()
+
+    def _pin(self, *, quiet: bool) -> None:
+        """Move all our threads to the cores that are kept for timing, or off them."""
+        if self._pins:
+            cores = self._cores[-_QUIET_CORES:] if quiet else self._cores[:-_QUIET_CORES]
+            for thread in os.listdir("/proc/self/task"):
+                with contextlib.suppress(OSError):  # it has ended
+                    os.sched_setaffinity(int(thread), cores)
