@@ -1,12 +1,14 @@
 """What convolt costs the host: importing it, a warm call, and a model's compiles.
 
     pip install timm
-    python benchmarks/latency.py import warm-call first-call sizes
+    python benchmarks/latency.py import warm-call layers first-call sizes
 
+`layers` times chains of one layer, as torch's and accelerated. Training is under autocast.
 `first-call` and `sizes` run an accelerated ResNet-50 in bfloat16, with random weights.
 """
 
 import argparse
+import copy
 import multiprocessing
 import os
 import random
@@ -27,13 +29,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import convolt
-from convolt.runtime.compiler import compile_kernel
+from convolt.runtime.compiler import compile_kernel, compile_together
+from convolt.tools.bench.switches import launching_nothing
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 IMPORTS, TURNS, CALLS = 5, 60, 100
 SIZES, SHORTEST_SIDE, LONGEST_SIDE = 200, 160, 640
 BATCHES = (1, 8, 32)
 USES = list(product(BATCHES, (False, True)))  # batch, and whether channels are last
+
+CHAIN, CHAIN_TURNS = 12, 25  # so few launches never fill the GPU's queue
+# The input's shape, the kernel's side, and the groups.
+LAYERS = {
+    "3x3": ((128, 128, 28, 28), 3, 1),
+    "3x3, narrow": ((64, 32, 112, 112), 3, 1),
+    "1x1": ((128, 256, 56, 56), 1, 1),
+    "grouped": ((128, 128, 56, 56), 3, 32),
+    "depthwise": ((128, 144, 56, 56), 3, 144),
+    "depthwise 7x7": ((128, 192, 28, 28), 7, 192),
+    "small": ((1, 64, 14, 14), 3, 1),
+}
 
 TIMED_IMPORT = """
 import time, torch
@@ -63,6 +78,64 @@ def warm_call() -> None:
         theirs = statistics.median(theirs for theirs, _ in turns) / CALLS * 1e6
         more = statistics.median(ours - theirs for theirs, ours in turns) / CALLS * 1e6
         print(f"{dtype}, bias={has_bias}: F.conv2d {theirs:.1f} us, convolt {more:+.1f} us")
+
+
+def host_us(chain: torch.nn.Module, x: Tensor, grad: Tensor | None) -> tuple[float, float]:
+    """For each layer, forward and backward. Nothing waits for the GPU while the clock runs."""
+    chain.zero_grad()
+    torch.cuda.synchronize()
+    with torch.autocast("cuda", BF16) if grad is not None else torch.no_grad():
+        began = time.perf_counter()
+        y = chain(x)
+        middle = time.perf_counter()
+    ended = resumed = time.perf_counter()
+    if grad is not None:
+        torch.autograd.grad(y, [x, *chain.parameters()], grad)
+        ended = time.perf_counter()
+    return (middle - began) / CHAIN * 1e6, (ended - resumed) / CHAIN * 1e6
+
+
+def chains_of(name: str, channels_last: bool, trains: bool) -> list[partial[Any]]:
+    """Torch's and ours, each ready to be timed."""
+    (batch, channels, *size), side, groups = LAYERS[name]
+    order = torch.channels_last if channels_last else torch.contiguous_format
+    settings = {"padding": side // 2, "groups": groups, "bias": False, "device": GPU}
+    chain = torch.nn.Sequential(
+        *(torch.nn.Conv2d(channels, channels, side, **settings) for _ in range(CHAIN))
+    ).to(torch.float32 if trains else BF16, memory_format=order)
+    x = torch.randn(batch, channels, *size, device=GPU).to(BF16, memory_format=order)
+    grad = torch.randn_like(x) if trains else None
+    chains = chain, convolt.accelerate(copy.deepcopy(chain))
+    return [partial(host_us, each, x.requires_grad_(trains), grad) for each in chains]
+
+
+def launches_of(step: Callable[[], Any]) -> int:
+    """Of our kernels, for each layer."""
+    with launching_nothing() as builds:
+        step()
+    return len(builds) // CHAIN
+
+
+def layers() -> None:
+    cases = list(product(LAYERS, (True, False), (False, True)))
+    with launching_nothing() as builds:
+        for case in cases:
+            chains_of(*case)[1]()
+    compile_together(builds)
+    print("layer, order, mode: host us of torch and of convolt, forward + backward; our launches")
+    for name, channels_last, trains in cases:
+        steps = chains_of(name, channels_last, trains)
+        with torch.autocast("cuda", BF16):
+            first_results = [step.args[0][0](step.args[1]) for step in steps]
+        torch.testing.assert_close(*first_results, atol=0.05, rtol=0.02)
+        turns = [[step() for step in steps] for _ in range(CHAIN_TURNS)]
+        theirs, ours = torch.tensor(turns).median(0).values.tolist()
+        times = [" + ".join(f"{us:.1f}" for us in side[: 1 + trains]) for side in (theirs, ours)]
+        print(
+            f"{name:14} {'last' if channels_last else 'first':5} "
+            f"{'training' if trains else 'inference':9} {times[0]:>14} {times[1]:>14} "
+            f"{sum(ours) / sum(theirs):5.2f}  {launches_of(steps[1])}"
+        )
 
 
 def resnet50(*, channels_last: bool, accelerated: bool = True) -> torch.nn.Module:
@@ -135,7 +208,13 @@ def sizes() -> None:
         print(f"batch {use[0]}, channels_last={use[1]}: {figure}")
 
 
-PARTS = {"import": imports, "warm-call": warm_call, "first-call": first_call, "sizes": sizes}
+PARTS = {
+    "import": imports,
+    "warm-call": warm_call,
+    "layers": layers,
+    "first-call": first_call,
+    "sizes": sizes,
+}
 
 
 def main() -> None:

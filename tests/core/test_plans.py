@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import convolt
+from convolt.convolution.select import ConvPlan
 from convolt.core import plans
 from convolt.core.options import Options
 
@@ -28,6 +29,7 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
     function, (shapes, settings) = getattr(convolt, name), CALLS[name]
     old, new = ([torch.randn(shape, device=device) for shape in shapes] for _ in range(2))
     ran, profiled = [], plans.profiled
+    monkeypatch.setattr(plans, "is_profiling", lambda: True)
     monkeypatch.setattr(plans, "profiled", lambda *args: ran.append(args[0]) or profiled(*args))
     plan = convolt.plan(function, *old, **settings)
     assert not ran and f"chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
@@ -43,14 +45,12 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
 
 @pytest.fixture
 def options_of_runs(monkeypatch):
-    """The options of each plan that is looked up."""
-    seen, cached = [], plans._cached
-
-    def spy(*key):
-        seen.append((plan := cached(*key)).options)
-        return plan
-
-    monkeypatch.setattr(plans, "_cached", spy)
+    """The options of each plan that is run."""
+    seen = []
+    monkeypatch.setattr(plans, "is_profiling", lambda: True)
+    for kind in (plans.Plan, ConvPlan):
+        label = property(lambda plan: seen.append(plan.options) or "")
+        monkeypatch.setattr(kind, "label", label)
     return seen
 
 

@@ -5,10 +5,17 @@ from types import SimpleNamespace
 import pytest
 
 from convolt.nn import calls as layer_calls
+from convolt.nn import classes, fusion
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def subclasses_are_redirected(monkeypatch):
+    """On a GPU, small ones would just run their own code."""
+    monkeypatch.setattr(classes, "is_too_small", lambda *_: False)
+
+
+@pytest.fixture
+def calls(monkeypatch, subclasses_are_redirected):
     """The calls that carried a history, merged padding, an epilogue or 8-bit operands."""
     seen, layer_conv = [], layer_calls.layer_conv
 
@@ -17,7 +24,16 @@ def calls(monkeypatch):
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 
+    def record_fused(layer, input, norm, residual, activation, can_fuse):
+        count = len(seen)
+        result = layer_calls.convolve_fused(layer, input, norm, residual, activation, can_fuse)
+        if result is not None and len(seen) == count and not layer.transposed:
+            extras = {"history": None, "residual": residual, "activation": activation}
+            seen.append(SimpleNamespace(input=input, weight=layer.weight, **extras))
+        return result
+
     monkeypatch.setattr(layer_calls, "layer_conv", record)
+    monkeypatch.setattr(fusion, "convolve_fused", record_fused)
     return seen
 
 

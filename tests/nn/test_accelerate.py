@@ -241,6 +241,7 @@ def test_a_subclass_gets_its_own_arguments(device):
     assert_close(model(x, earlier=earlier), expected)
 
 
+@pytest.mark.usefixtures("subclasses_are_redirected")
 def test_an_error_in_a_subclass_does_not_leave_torch_redirected(device):
     model, _, x = build("Standardised", device)
     convolt.accelerate(model)

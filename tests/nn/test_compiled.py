@@ -40,7 +40,7 @@ def _as_on_a_measured_gpu(monkeypatch):
 
 @pytest.fixture
 def nothing_is_small(monkeypatch):
-    monkeypatch.setattr(compiling, "is_small", lambda _: False)
+    monkeypatch.setattr(compiling, "_is_short", lambda *_: False)
 
 
 def compiled(model, **settings):

@@ -13,6 +13,8 @@ import convolt
 from convolt.nn.redirect import Placeholders
 from nn.layer_checks import assert_matches, in_float64, is_channels_last, reloaded
 
+pytestmark = pytest.mark.usefixtures("subclasses_are_redirected")
+
 
 @pytest.fixture
 def copies(monkeypatch):

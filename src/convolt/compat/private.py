@@ -104,11 +104,37 @@ current_stream: Callable[[int], int] = optional(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
+is_profiling: _Question = optional("torch._C:_autograd._profiler_enabled", lambda: True)
+
 # A range with a name and inputs, since the profiler would not see calls that skip the dispatcher.
-# Unlike `record_function`, it costs next to nothing unobserved.
 profiled: Callable[[str, Sequence[Tensor | None]], AbstractContextManager[object]] = optional(
     "torch._C:_profiler._RecordFunctionFast", lambda name, _: torch.profiler.record_function(name)
 )
+
+
+# Two shortcuts of compiled code.
+
+# On the current device, without the dispatcher. It takes exact tuples.
+empty_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = optional(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+_TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", None)
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells, in one call, whether as many others are like these and would be dispatched alike.
+
+    It compares classes, shapes, strides, dtypes, devices, `requires_grad` and dispatch keys. The
+    keys show lazy negation, autocast, inference mode, dispatch modes and transforms. It refuses a
+    tensor that is given twice.
+    """
+    if _TensorGuards is None:
+        return lambda *_: False
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 # What intercepts calls.
@@ -120,6 +146,8 @@ function_modes: Callable[[], list[Any]] = _required(
     "torch.overrides:_get_current_function_mode_stack"
 )
 
+without_function_modes: _Scope = _required("torch._C:DisableTorchFunction")
+DeviceMode: type | None = optional("torch.utils._device:DeviceContext", None)
 in_transform: _Question = _required("torch._C:_are_functorch_transforms_active")
 
 in_jit_trace: _Question = optional("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
@@ -130,6 +158,14 @@ _required("torch.autograd.forward_ad:_current_level")
 
 for _hooks in _GLOBAL_HOOKS:
     _required(f"torch.nn.modules.module:_global_{_hooks}")
+
+
+_saving_hooks = optional("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True)
+
+
+def may_recompute() -> bool:
+    """Whether hooks get the tensors that autograd saves, as those of a checkpoint do."""
+    return _saving_hooks(True) is not None
 
 
 def in_forward_mode() -> bool:
@@ -208,6 +244,7 @@ else:
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode: _Scope = _required("torch._subclasses.fake_tensor:FakeTensorMode")
 FunctionalTensor: type = _required("torch._subclasses.functional_tensor:FunctionalTensor")
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
 has_storage: Callable[[Tensor], bool] = _required("torch._C:_has_storage")

@@ -1,14 +1,19 @@
 """The one path from a public convolution function to a result."""
 
+import math
 import numbers
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode, traced_only_inline
 from convolt.convolution import op
+from convolt.convolution.bound import Binding, bind, gradients_needed
 from convolt.convolution.fused import (
     Tensors,
     check_fused,
@@ -18,17 +23,27 @@ from convolt.convolution.fused import (
 )
 from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import Form, Request, Settings, read_request
-from convolt.convolution.to_torch import convolves_last, run_if_small
+from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments, dispatch
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike, check_tensor
-from convolt.core.dispatch import any_subclass, autocast, is_intercepted, runs_directly
-from convolt.core.dtypes import FLOATS, LARGEST
-from convolt.core.epilogue import ACTIVATIONS, TERMS, Epilogue, Norm
+from convolt.core.dispatch import (
+    any_records_derivatives,
+    any_subclass,
+    autocast,
+    autocast_dtype,
+    only_sets_device,
+    records_derivatives,
+    runs_directly,
+    tensors_among,
+)
+from convolt.core.dtypes import LARGEST
+from convolt.core.epilogue import TERMS, Epilogue, Norm
 from convolt.core.foreign import run_on_others
 from convolt.core.geometry import Shape
 from convolt.core.options import current_options
 from convolt.core.plans import Plan, find
 from convolt.core.views import lies_last
+from convolt.core.warm import Bound, recall, remember
 from convolt.memory_order.api import in_order
 
 FORMS = {
@@ -67,16 +82,15 @@ def call(
 
     The epilogue is unchecked, and has the caller's axes. A history needs one, if only of the bias.
     """
-    intercepted = is_intercepted()
-    if out is None and epilogue is None and not intercepted:
-        try:
-            small = run_if_small(FORMS[name], first, second, bias, settings)
-        except RuntimeError:  # torch's checks cost no host time, but ours name the argument
-            stage(name, first, second, bias, settings, None, None, None, False)
-            raise
-        if small is not None:
-            return small
-    direct = runs_directly(first, second, bias, intercepted=intercepted)
+    given = warm_tensors(first, second, bias, epilogue, history)
+    if out is None and not is_dynamo_compiling():
+        key, present = warm_key(name, settings, epilogue, given)
+        if bound := recall(key, present):
+            return bound.run(*given)
+        if only_sets_device() and not any_subclass(*given):
+            with private.without_function_modes():
+                return call(name, first, second, bias, settings, None, epilogue, history)
+    direct = runs_directly(first, second, bias)
     if direct and epilogue is not None:
         direct = _terms_run_directly(epilogue, history)
     if not direct or (out is not None and not isinstance(out, Tensor)):
@@ -85,7 +99,8 @@ def call(
         result = run_on_others(_call_on, names, operands, name, settings, epilogue, history)
         if result is not None:
             return result
-    staged = stage(name, first, second, bias, settings, out, epilogue, history, direct)
+    binds = direct and out is None and _can_bind(given, epilogue)
+    staged = stage(name, first, second, bias, settings, out, epilogue, history, direct, binds)
     request, task, first, second, bias, fused = staged
     options = current_options()
 
@@ -97,7 +112,12 @@ def call(
         torch.autograd.graph.increment_version(out)  # our kernels write behind autograd's back
         return out
 
-    if fused is not None:
+    if binds:
+        bound, tensors = _bind(name, staged)
+        if request.layouts is None and (as_given := _as_given(bound, tensors, given)):
+            remember(key, present, as_given)
+        result = bound.run(*tensors)
+    elif fused is not None:
         result = convolve_fused(task, options, fused, direct)
     elif direct:
         result = op.convolve_directly(task, options, first, second, bias)
@@ -110,6 +130,76 @@ def call(
     if out is None:
         return request.layouts[2].result(result, request.shape, lies_last(result))
     return out.copy_(request.layouts[2].from_torch(result, request.shape))
+
+
+def warm_tensors(
+    first: Any, second: Any, bias: Any, epilogue: Epilogue[Any] | None, history: Any
+) -> tuple[Any, ...]:
+    """The arguments of `Bound.run`."""
+    if epilogue is None:
+        return first, second, bias
+    return first, second, bias, history, *epilogue.terms[1:]
+
+
+def warm_key(
+    name: str, settings: tuple[Any, ...], epilogue: Epilogue[Any] | None, given: tuple[Any, ...]
+) -> tuple[Any, Sequence[Any]]:
+    """The arguments of `recall`."""
+    if epilogue is None:
+        return (name, settings), given[:2] if given[2] is None else given
+    _, _, _, activation, norm, out_dtype, _ = epilogue
+    absent = [each is None for each in given]
+    key = name, settings, activation, norm and norm.eps, out_dtype and str(out_dtype), absent
+    return key, [each for each in given if each is not None]
+
+
+def _can_bind(given: tuple[Any, ...], epilogue: Epilogue[Any] | None) -> bool:
+    """For plain operands. An epilogue has derivatives of its own."""
+    if given[0] is None or given[1] is None or given[0].is_complex() or in_forward_mode():
+        return False
+    return epilogue is None or not any_records_derivatives(tensors_among(given))
+
+
+def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
+    """And the tensors to run it on."""
+    _, task, first, second, bias, fused = staged
+    history, epilogue = fused[2:] if fused else (None, None)
+    tensors = warm_tensors(first, second, bias, epilogue, history)
+    needs = gradients_needed(first, second, bias) if records_derivatives(*tensors[:3]) else ()
+    settings = fused_settings(task, epilogue or Epilogue())
+    leaving = not fused and _may_leave(name, staged), bool(needs) and private.may_recompute()
+    binding = Binding(settings, current_options(), needs, *leaving)
+    return find(bind, binding, binding.options, tensors), tensors
+
+
+def _may_leave(name: str, staged: _Staged) -> bool:
+    """Whether the call promises torch's memory order, or states one that torch would give."""
+    request, task, first, second, _, _ = staged
+    if request.layouts is not None:
+        return False
+    if (stated := request.task.channels_last) is None:
+        return FORMS[name].drop_in_rank is not None
+    is_both = 1 in (request.shape[1], math.prod(request.shape[2:]))
+    return is_both or stated == convolves_last(task, first, second, lies_last(first), first.dtype)
+
+
+def _as_given(bound: Bound, staged: tuple[Any, ...], given: tuple[Any, ...]) -> Bound | None:
+    """For the caller's tensors, if staging has done no more to them than cast the first."""
+    if not all(map(operator.is_, staged[1:], given[1:])):
+        return None
+    if staged[0] is given[0]:
+        return bound
+    run, dtype = bound.run, staged[0].dtype
+    return bound._replace(run=lambda first, *others: run(first.to(dtype), *others))
+
+
+def bind_call(name: str, first: Any, second: Any, bias: Any, settings: Any) -> Bound | None:
+    """What `call` would run, for a layer to remember. None if it cannot be bound."""
+    given = first, second, bias
+    if not (runs_directly(*given) and _can_bind(given, None)):
+        return None
+    staged = stage(name, *given, settings, None, None, None, True, True)
+    return None if staged[0].layouts else _as_given(*_bind(name, staged), given)
 
 
 def epilogue_of(bias: Any, scale: Any, residual: Any, activation: Any, out_dtype: Any) -> Any:
@@ -127,15 +217,19 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     settings = Settings(**named, size=form.size and given[form.size])[:-1]
     epilogue = epilogue_of(*map(given.get, (*Epilogue._fields[:4], "out_dtype")))
     first, second, bias = map(given.get, (*form.operands, "bias"))
-    staged = stage(
-        name, first, second, bias, settings, out, epilogue, None, runs_directly(first, second, bias)
-    )
+    binds = out is None and _can_bind(warm_tensors(first, second, bias, epilogue, None), epilogue)
+    staged = stage(name, first, second, bias, settings, out, epilogue, None, True, binds)
     request, task, first, second, bias, fused = staged
-    tensors = first, second, None if out is None else _direct_target(staged, out), None
+    if binds and (plan := _bind(name, staged)[0].plan):
+        return plan, request.shape
+    if binds:  # torch takes the whole call
+        tensors = first, autocast(second), None, None, autocast(bias)
+        return find(op.plan_pass, task, current_options(), tensors).by_torch, request.shape
+    reads = first, second, None if out is None else _direct_target(staged, out), None
     if fused is None:
-        return find(op.plan_pass, task, current_options(), (*tensors, bias)), request.shape
+        return find(op.plan_pass, task, current_options(), (*reads, bias)), request.shape
     key, terms = fused_settings(task, fused[3]), fused[3].terms
-    return find(op.plan_fused, key, current_options(), (*tensors, *terms)), request.shape
+    return find(op.plan_fused, key, current_options(), (*reads, *terms)), request.shape
 
 
 def _terms_run_directly(epilogue: Epilogue[Any], history: Tensor | None) -> bool:
@@ -160,9 +254,13 @@ def stage(
     epilogue: Epilogue[Any] | None,
     history: Tensor | None,
     direct: bool,
+    binds: bool,
 ) -> _Staged:
-    """Check everything, and give the tensors torch's axes and their final dtype."""
-    form = FORMS[name]
+    """Check everything, and give the tensors torch's axes and their final dtype.
+
+    A call that `binds` casts its parameters for itself.
+    """
+    form, is_uncast = FORMS[name], False
     if not direct or second is None or first is None:
         check_tensor(form.operands[0], first)
         check_tensor(form.operands[1], second)
@@ -181,13 +279,15 @@ def stage(
         epilogue = epilogue or Epilogue()
     elif private.autocast_enabled() and out is None and form.size is None:
         # As in torch, neither the gradient functions nor calls with `out` are cast.
-        first, second = autocast(first), autocast(second)
-        bias, history = autocast(bias), autocast(history)
-    dtype, device = first.dtype, first.device
-    if second.dtype != dtype or second.device != device:
+        first, history = autocast(first), autocast(history)
+        is_uncast = binds and _can_cast_later(first, second, bias)
+        if not is_uncast:
+            second, bias = autocast(second), autocast(bias)
+    dtype = first.dtype
+    if not is_uncast:
         check_alike(form.operands[1], second, form.operands[0], first)
-    if epilogue is None and bias is not None and (bias.dtype != dtype or bias.device != device):
-        check_alike("bias", bias, form.operands[0], first)
+        if epilogue is None and bias is not None:
+            check_alike("bias", bias, form.operands[0], first)
     if out is not None:
         check_tensor("out", out)
 
@@ -213,6 +313,15 @@ def stage(
         ):
             task = Task(task.geometry, task.computes, False)
     return request, task, first, second, bias, fused
+
+
+def _can_cast_later(first: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether both are float32 parameters, and would pass the checks once they had been cast."""
+    parameters = (weight,) if bias is None else (weight, bias)
+    is_alike = all(
+        each.dtype is torch.float32 and each.device == first.device for each in parameters
+    )
+    return is_alike and autocast_dtype(weight) is first.dtype is not torch.float32
 
 
 def _direct_target(staged: _Staged, out: Tensor) -> Tensor | None:
@@ -318,41 +427,7 @@ def layer_conv(
     """
     settings = stride, padding, dilation, groups, padding_mode, False, None, 0, None, channels_last
     epilogue: Epilogue[Tensor] | None = Epilogue(bias, scale, residual, activation, norm, out_dtype)
-    if history is None and scale is None and out_dtype is None:
-        if norm is None and residual is None and activation is None:
-            epilogue = None
-        if task := _plain_task(input, weight, bias, settings, residual, activation):
-            if epilogue is None:
-                return op.run_pass(task, current_options(), input, weight, bias)
-            return run_fused(task, current_options(), (input, weight, None, epilogue))
+    if all(each is None for each in (history, scale, norm, residual, activation, out_dtype)):
+        epilogue = None
     result: Tensor = call("conv", input, weight, bias, settings, None, epilogue, history)
     return result
-
-
-def _plain_task(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    settings: tuple[Any, ...],
-    residual: Tensor | None,
-    activation: str | None,
-) -> Task | None:
-    """That of an inference call whose tensors are all alike, which needs few of `call`'s checks.
-
-    A fused model is quick enough on the GPU to wait for those.
-    """
-    if not runs_directly(input, weight, bias) or torch.is_grad_enabled():
-        return None
-    if private.autocast_enabled() or in_forward_mode():
-        return None
-    dtype, device = input.dtype, input.device
-    if dtype not in FLOATS or not (activation is None or activation in ACTIVATIONS):
-        return None
-    if residual is not None and not runs_directly(residual):
-        return None
-    for tensor in (weight, bias, residual):
-        if tensor is not None and (tensor.dtype is not dtype or tensor.device != device):
-            return None
-    bias_shape = None if bias is None else bias.shape
-    request = read_cached(FORMS["conv"], input.shape, weight.shape, bias_shape, settings)
-    return request.task if residual is None or residual.shape == request.shape else None

@@ -1,4 +1,4 @@
-"""A model's layers under `torch.compile` on a GPU, in the form that suits Inductor.
+"""A model's layers under `torch.compile`: quick to trace, and in the form that suits Inductor.
 
 It is imported only while Dynamo traces. Results keep their eager strides: Inductor drops a change
 of memory order that nothing can see, or makes it within a neighbouring kernel.
@@ -14,25 +14,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from convolt.compat import private
 from convolt.convolution.call import FORMS
 from convolt.convolution.onnx import convolution
-from convolt.convolution.op import convolve_by_operator
+from convolt.convolution.op import OPERATOR, settings_of
 from convolt.convolution.problem import Geometry, Pass, Task
 from convolt.convolution.request import read_request
-from convolt.convolution.rules import TILE_CHANNELS, is_small
-from convolt.convolution.to_torch import convolves_last
+from convolt.convolution.rules import TILE_CHANNELS, is_small, saving_us
+from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
-from convolt.core.dispatch import autocast, records_derivatives
+from convolt.core.dispatch import autocast, is_transformed, records_derivatives
+from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Window
 from convolt.core.options import current_options
-from convolt.core.tracing import are_constants, is_free_to_choose
+from convolt.core.tracing import are_constants, is_free_to_choose, may_use_inductor
 from convolt.core.views import lies_last
-from convolt.memory_order.api import in_order
+from convolt.memory_order.api import copied_by_torch, in_order
 
-_Decision = tuple[bool, tuple[Any, ...], tuple[Any, ...]]  # Dynamo's constants cannot be objects
+# How a layer is run. Dynamo's constants cannot be objects, so it is a bare tuple of:
+# - whether torch convolves
+# - the dtype to cast to, if any
+# - whether the input is made channels-last
+# - the operator's arguments after the tensors, or for torch the fields of the task
+# - whether the bias is added apart
+# - whether the result is made channels-last or channels-first, if it may be neither
+Route = tuple[bool, torch.dtype | None, bool, tuple[Any, ...], bool, bool | None]
+
+ORIGINAL = "original"  # in place of a route, where a layer's own code does the same
+
+_OPERATOR_HOST_US = 8  # for each pass, beyond what Inductor's call of cuDNN takes
 
 
 def conv(
@@ -80,68 +93,130 @@ def _convolve(
     bias: Tensor | None,
     settings: tuple[Any, ...],
 ) -> Tensor:
+    name = f"{name}{input.dim() - 2}d"
+    is_static = are_constants(settings)
+    route = static_route(name, channels_last, input, weight, bias, settings) if is_static else None
+    return follow(
+        route or _route(name, channels_last, input, weight, bias, settings), input, weight, bias
+    )
+
+
+def static_route(
+    name: str,
+    channels_last: bool,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+    has_original: bool = False,
+) -> Any:
+    """None if a size is symbolic, or if the call has to be traced for another reason.
+
+    Tracing is a thousand times slower than running, and this is all that most layers trace.
+    """
+    sizes = input.shape, input.stride(), weight.shape, weight.stride()
+    if not has_static_value(input.numel() + weight.numel() + sum(sizes[1])):
+        return None
+    added = (
+        None if bias is None else (bias.shape, (1,), bias.dtype, bias.device, bias.requires_grad)
+    )
+    return _constant_route(
+        (name, channels_last, settings, has_original, current_options()),
+        (sizes[0], sizes[1], input.dtype, input.device, input.requires_grad),
+        (sizes[2], sizes[3], weight.dtype, weight.device, weight.requires_grad),
+        added,
+    )
+
+
+@torch.compiler.assume_constant_result
+def _constant_route(call: tuple[Any, ...], *described: Any) -> Route | str | None:
+    """Dynamo runs this, on tensors without memory. The options are there for its guards."""
+    name, channels_last, settings, has_original, _ = call
+    if private.is_exporting() or is_transformed() or described[0][2] not in FLOATS:
+        return None
+    with private.FakeTensorMode():
+        input, weight, bias = (each and _fake(*each) for each in described)
+        if input.dim() != weight.dim():
+            return None
+        try:
+            route = _route(name, channels_last, input, weight, bias, settings)
+        except (TypeError, ValueError):  # which is then traced, to come out as in eager mode
+            return None
+        by_torch, _, reorders, *_ = route
+        keeps_order = not channels_last or (lies_last(input) and input.dim() > 3)
+    return ORIGINAL if has_original and by_torch and keeps_order and not reorders else route
+
+
+def _fake(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _route(
+    name: str,
+    channels_last: bool,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+) -> Route:
+    given = input.dtype, weight.dtype, None if bias is None else bias.dtype
     if private.autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     check_alike("weight", weight, "input", input)
     if bias is not None:
         check_alike("bias", bias, "input", input)
-    rank = input.dim() - 2
+    rank, dtype, trains = input.dim() - 2, input.dtype, records_derivatives(input, weight, bias)
+    cast = None if all(each in (dtype, None) for each in given) else dtype
     shapes = input.shape, weight.shape, None if bias is None else bias.shape
-    is_static = are_constants((shapes, settings))
-    layer = (f"{name}{rank}d", shapes, settings, input.dtype, input.device)
-    by_torch, window, sizes = (_static_decision(*layer) if is_static else None) or _decide(*layer)
-    geometry, computes = Geometry(Window(*window), *sizes), FORMS[name].computes
-
-    if channels_last:
-        input = in_order(input, True)
-    else:
-        task = Task(geometry, computes, None)
-        channels_last = convolves_last(task, input, weight, lies_last(input), input.dtype)
-    if by_torch:
-        return in_order(
-            convolution(Task(geometry, computes, None), input, weight, bias), channels_last
-        )
-
-    # Inductor's own 2-D convolutions around this one are channels-last, if their sizes are static.
-    follows_inductor = rank == 2 and is_static
-    if follows_inductor:
-        input = in_order(input, True)
-    task = Task(geometry, computes, channels_last or follows_inductor)
-    options = current_options()
-    if bias is None or records_derivatives(input, weight, bias):  # whose sum shares the gradient
-        return in_order(convolve_by_operator(task, options, input, weight, bias), channels_last)
-    # Apart, the bias is free in the next kernel, and costs no pass where the rules choose cuDNN.
-    result = convolve_by_operator(task, options, input, weight, None)
-    return in_order(result + bias.view(-1, *[1] * rank), channels_last)
-
-
-def _decide(
-    name: str, shapes: Any, settings: tuple[Any, ...], dtype: torch.dtype, device: torch.device
-) -> _Decision:
-    """Whether the layer goes to torch, and its window and geometry as bare tuples of fields."""
     task = read_request(FORMS[name], shapes[0], shapes[1], shapes[2], settings).task
-    g, w = task.geometry, task.geometry.window
-    return (
-        torch_keeps_up(task, dtype, device),
-        (w.kernel, w.stride, w.dilation, w.before, w.after, w.mode),
-        (g.groups, g.input, g.weight, g.output),
-    )
+    is_last = lies_last(input)
+    order = channels_last or convolves_last(task, input, weight, is_last, dtype)
+
+    for_inductor = may_use_inductor(input, rank)
+    by_torch = for_inductor and torch_keeps_up(task, dtype, input.device)
+    # Inductor's own 2-D convolutions around this one are channels-last, if their sizes are static.
+    follows = for_inductor and not by_torch and rank == 2 and are_constants((shapes, settings))
+    task = Task(task.geometry, task.computes, order or follows)
+    arguments: tuple[Any, ...] = tuple(settings_of(task, current_options(), input, weight))
+    if by_torch:
+        g, w = task.geometry, task.geometry.window
+        window = w.kernel, w.stride, w.dilation, w.before, w.after, w.mode
+        arguments = name, window, g.groups, g.input, g.weight, g.output
+    # Apart, the bias is free in the next kernel, and costs no pass where the rules choose cuDNN.
+    # But its gradient can share the weight's.
+    is_apart = for_inductor and not (by_torch or trains or bias is None)
+    reorders = (channels_last or follows) and not is_last
+    return by_torch, cast, reorders, arguments, is_apart, order if for_inductor else None
 
 
-@torch.compiler.assume_constant_result
-def _static_decision(*layer: Any) -> _Decision | None:
-    """Dynamo runs this, which takes a fraction of the time to trace it. It traces any error."""
-    try:
-        return _decide(*layer)
-    except (TypeError, ValueError):
-        return None
+def follow(route: Route, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    by_torch, dtype, reorders, arguments, is_apart, order = route
+    if dtype is not None:
+        input, weight, bias = (
+            input.to(dtype),
+            weight.to(dtype),
+            None if bias is None else bias.to(dtype),
+        )
+    if reorders:
+        input = copied_by_torch(input, True)
+    if by_torch:
+        name, window, *sizes = arguments
+        task = Task(Geometry(Window(*window), *sizes), FORMS[name].computes, None)
+        result = convolution(task, input, weight, bias)
+    elif is_apart and bias is not None:
+        result = OPERATOR(input, weight, None, *arguments)
+        result = result + bias.view(-1, *[1] * (input.dim() - 2))
+    else:
+        result = OPERATOR(input, weight, bias, *arguments)
+    return result if order is None else in_order(result, order)
 
 
 def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the layer's compiled passes gain too little to pay for an opaque operator."""
     geometry = task.geometry
     window, groups = geometry.window, geometry.groups
-    if not is_measured(device) or (are_constants(geometry.input) and is_small(geometry)):
+    if not is_measured(device) or (are_constants(geometry.input) and _is_short(task, dtype)):
         return True
     if window.rank != 2:  # Inductor keeps the memory order, so our own rules hold
         return False
@@ -151,6 +226,12 @@ def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool
     if max(window.dilation) > 1 or (task.computes is Pass.INPUT_GRAD and max(window.stride) > 1):
         return False
     return min(inputs, outputs) >= TILE_CHANNELS or groups == math.prod(window.kernel) == 1
+
+
+def _is_short(task: Task, dtype: torch.dtype) -> bool:
+    """Whether the operator's host time would outweigh what it saves the GPU."""
+    saving = saving_us(task.geometry, dtype, channels_last=task.geometry.window.rank == 2)
+    return is_small(task.geometry) or saving < GPU_TIME_PER_HOST_TIME * _OPERATOR_HOST_US
 
 
 def reads_padding_in_place(input: torch.Tensor, options: str) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode
 from convolt.convolution import op
+from convolt.convolution.bound import as_convolution, gradients_needed
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
 from convolt.core.arguments import check_alike, check_device
@@ -74,11 +75,12 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
     if in_forward_mode() or history is not None or not _result_gives_derivatives(first, epilogue):
         return _composed(task, options, tensors)
 
-    def compute(*_: object) -> Any:
-        return run_fused(task, options, tensors)
-
     # The first node takes the fused result for the bare convolution; the second makes up for that.
-    result = op.Convolution.apply(first, second, epilogue.bias, task, options, compute)
+    operands = first, second, epilogue.bias
+    wanted = op.Wanted(
+        task, options, gradients_needed(*operands), (first.stride(), second.stride())
+    )
+    result = as_convolution(lambda: run_fused(task, options, tensors), wanted, *operands)
     return _FusedDerivatives.apply(result, epilogue.residual, epilogue.activation)
 
 

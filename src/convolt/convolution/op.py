@@ -2,16 +2,15 @@
 
 import ast
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from convolt.compat import private
 from convolt.compat.private import is_exporting
-from convolt.convolution.problem import READS, ConvProblem, Geometry, Pass, Task
+from convolt.convolution.problem import READS, Geometry, Pass, Task
 from convolt.core import library
 from convolt.core.arguments import check_alike
 from convolt.core.dispatch import autocast, autocast_dtype, records_derivatives, runs_directly
@@ -19,9 +18,15 @@ from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.options import FORCIBLE, current_options
 from convolt.core.plans import CAPACITY, Plan, find, run
-from convolt.core.torch_ops import bias_grad_of, sum_bias_grad
+from convolt.core.torch_ops import bias_grad_of
 from convolt.core.views import is_channels_last, lies_last
+from convolt.core.warm import Bound, recall, remember
 from convolt.memory_order.api import in_order
+
+if TYPE_CHECKING:
+    from convolt.convolution.select import ConvPlan
+
+T = TypeVar("T")
 
 # Exported programs store the operator's name and arguments: add others at the end, with defaults.
 # They hold no word such as "same" and no rule for memory order, so that their meaning cannot drift.
@@ -130,14 +135,18 @@ def checked_task(first: Shape, second: Shape, bias: Shape | None, *settings: Any
     return task
 
 
-def check_and_execute(
+def _checked_plan(
     first: Tensor, second: Tensor, bias: Tensor | None, settings: SchemaArguments
-) -> Tensor:
+) -> Plan[Any]:
     check_alike("second", second, "first", first)
     if bias is not None:
         check_alike("bias", bias, "first", first)
     task = checked_task(first.shape, second.shape, None if bias is None else bias.shape, *settings)
-    result = run_pass(task, settings.resolved_options(), first, second, bias)
+    return find(plan_pass, task, settings.resolved_options(), (first, second, None, None, bias))
+
+
+def _run_for_operator(plan: Plan[Any], first: Tensor, second: Tensor, bias: Any) -> Tensor:
+    result: Tensor = run(plan, (first, second, None, None, bias))
     return result.detach() if private.is_view(result) else result
 
 
@@ -178,7 +187,16 @@ def _are_static(sizes: Sequence[int]) -> bool:
 
 
 def _packed_kernel(first: Tensor, second: Tensor, bias: Tensor | None, *packed: str) -> Tensor:
-    return check_and_execute(first, second, bias, unpacked(*packed))
+    """A compiled model that waits for the host waits for this."""
+    tensors = (first, second) if bias is None else (first, second, bias)
+    bound = recall(packed, tensors)
+    if bound is None:
+        plan = _checked_plan(first, second, bias, unpacked(*packed))
+        bound = Bound(functools.partial(_run_for_operator, plan))
+        if runs_directly(*tensors):
+            remember(packed, tensors, bound)
+    result: Tensor = bound.run(first, second, bias)
+    return result
 
 
 def _packed_fake(first: Tensor, second: Tensor, bias: Tensor | None, *packed: str) -> Tensor:
@@ -190,11 +208,11 @@ library.LIBRARY.impl(PACKED, _packed_kernel, "CompositeExplicitAutograd")
 torch.library.register_fake(PACKED, _packed_fake, lib=library.LIBRARY)
 
 
-def plan_pass(task: Task, *others: Any) -> Plan[ConvProblem]:
+def plan_pass(task: Task, *others: Any) -> "ConvPlan":
     return plan_fused((task, None, None, None), *others)
 
 
-def plan_fused(settings: tuple[Any, ...], *others: Any) -> Plan[ConvProblem]:
+def plan_fused(settings: tuple[Any, ...], *others: Any) -> "ConvPlan":
     """The settings are those of `fused_settings`. Only a first plan loads the algorithms."""
     from convolt.convolution import planner
 
@@ -249,6 +267,44 @@ def call_operator(operator: Callable[..., Tensor], first: Tensor, *args: Any) ->
         return operator(first, *args)
 
 
+class Wanted(NamedTuple):
+    """The gradients that a call's backward pass has to compute."""
+
+    task: Task
+    options: str
+    needs: tuple[bool, ...]  # of first, second and bias
+    strides: tuple[Shape, Shape]  # of first and second, whose memory orders the gradients take
+
+    @property
+    def keeps_second(self) -> bool:
+        """An operand's gradient needs only the other operand: a frozen layer keeps no activations.
+
+        But a trained weight is kept as torch keeps it, since torch may recompute a checkpoint.
+        """
+        return self.needs[0] or (self.needs[1] and self.task.computes is not Pass.WEIGHT_GRAD)
+
+    def passes(self, grad: T, saved: Sequence[T]) -> Iterator[tuple[int, Task, T, T]]:
+        """For each operand that needs a gradient: its index, the task, and what that reads."""
+        geometry, computes, _ = self.task
+        for index, role in enumerate(READS[computes]):
+            if self.needs[index]:
+                other = saved[1 - index]
+                first, second = (grad, other) if READS[role][0] is computes else (other, grad)
+                channels_last = is_channels_last(geometry.shape(role), self.strides[index])
+                yield index, Task(geometry, role, channels_last), first, second
+
+
+def gradients(wanted: Wanted, grad: Tensor, saved: Sequence[Any]) -> list[Any]:
+    """Of first, second and bias, by calls that can be traced and differentiated."""
+    if isinstance(grad, private.FunctionalTensor):
+        grad = written_once(grad, wanted.task.channels_last)
+    grads = [None, None, bias_grad_of(grad) if wanted.needs[2] else None]
+    conjugates = [each.conj() if each is not None and each.is_complex() else each for each in saved]
+    for index, task, first, second in wanted.passes(grad, conjugates):
+        grads[index] = convolve(task, wanted.options, first, second, None)
+    return grads
+
+
 class Convolution(library.Derivatives):
     """Each pass is linear in both operands, and its derivatives are the other two passes."""
 
@@ -262,51 +318,26 @@ class Convolution(library.Derivatives):
         options: str,
         compute: Callable[..., Tensor],
     ) -> Tensor:
-        # An operand's gradient needs only the other operand: a frozen layer keeps no activations.
-        needs = ctx.needs_input_grad
-        # A trained weight is kept as torch keeps it: a checkpoint may be recomputed by torch.
-        keeps_second = needs[0] or (needs[1] and task.computes is not Pass.WEIGHT_GRAD)
-        ctx.save_for_backward(first if needs[1] else None, second if keeps_second else None)
+        needs = ctx.needs_input_grad[:3]
+        ctx.wanted = wanted = Wanted(task, options, needs, (first.stride(), second.stride()))
+        ctx.save_for_backward(first if needs[1] else None, second if wanted.keeps_second else None)
         ctx.save_for_forward(first, second)  # released when `apply` returns
         ctx.set_materialize_grads(False)
-        ctx.call = task, options, first.stride(), second.stride()
         result = compute(task, options, first, second, bias)
         # Autograd would forbid changing a view in place, as `ReLU(inplace=True)` does.
         return result.detach() if private.is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads: list[Tensor | None] = [None] * 6
         if grad is None:
-            return tuple(grads)
-        (geometry, computes, result_is_last), options, *strides = ctx.call
-        if isinstance(grad, private.FunctionalTensor):
-            grad = written_once(grad, result_is_last)
-        needs, saved, roles = ctx.needs_input_grad, ctx.saved_tensors, READS[computes]
-        is_plain = runs_directly(grad, *saved) and not records_derivatives(grad, *saved)
-        for index, role in enumerate(roles):
-            if needs[index]:
-                other = saved[1 - index]
-                other = other.conj() if other.is_complex() else other  # asking is quicker
-                first, second = (grad, other) if READS[role][0] is computes else (other, grad)
-                channels_last = is_channels_last(geometry.shape(role), strides[index])
-                task = Task(geometry, role, channels_last)
-                if is_plain and needs[2] and computes is Pass.FORWARD and role is Pass.WEIGHT_GRAD:
-                    grads[2] = grad.new_empty(grad.shape[1])  # which this pass, the last, fills too
-                compute = run_pass if is_plain else convolve
-                grads[index] = compute(task, options, first, second, grads[2])
-        if needs[2] and grads[2] is None:
-            if is_plain:
-                grads[2] = sum_bias_grad(grad, grad.new_empty(grad.shape[1]))
-            else:
-                grads[2] = bias_grad_of(grad)
-        return tuple(grads)
+            return (None,) * 6
+        return (*gradients(ctx.wanted, grad, ctx.saved_tensors), None, None, None)
 
     @staticmethod
     def jvp(
         ctx: Any, d_first: Tensor | None, d_second: Tensor | None, d_bias: Tensor | None, *_: None
     ) -> Tensor:
-        task, options = ctx.call[:2]
+        task, options = ctx.wanted[:2]
         with library.primals(*ctx.saved_tensors) as (first, second):
             if d_first is None and d_second is None:
                 assert d_bias is not None
@@ -322,7 +353,8 @@ class Convolution(library.Derivatives):
 
 
 def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    return check_and_execute(first, second, bias, read_settings(args))
+    plan = _checked_plan(first, second, bias, read_settings(args))
+    return _run_for_operator(plan, first, second, bias)
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
@@ -377,8 +409,7 @@ def _onnx(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Ten
 def count_macs(first: Shape, second: Shape, *args: Any, **_: Any) -> int:
     """The same for all three passes of a layer. Both schemas end in the settings."""
     settings = SchemaArguments(*args[-len(SchemaArguments._fields) :])
-    geometry = task_of(first, second, settings).geometry
-    return math.prod(geometry.output) * math.prod(geometry.weight[1:])
+    return task_of(first, second, settings).geometry.macs
 
 
 library.register(

@@ -14,15 +14,15 @@ from dataclasses import replace
 from typing import Any
 
 from convolt.convolution.problem import READS, ConvProblem, Geometry, Pass, Task, has_channels_last
-from convolt.convolution.rules import is_small
-from convolt.convolution.select import ConvPlan, choose, offered
+from convolt.convolution.rules import PLAIN
+from convolt.convolution.select import ConvPlan, choose, offered, preference
 from convolt.convolution.tuning import tuned
 from convolt.core.devices import check_precision
 from convolt.core.dtypes import LARGEST
 from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import Shape, Window
 from convolt.core.plans import Context
-from convolt.core.views import Operand, is_channels_last
+from convolt.core.views import Operand, dense_strides, is_channels_last
 from convolt.runtime.compiler import KernelBuild
 
 SIZES_TO_STOP_COMPILING = 12
@@ -89,15 +89,46 @@ def _use(problem: ConvProblem) -> Hashable:
 _variety = Variety()
 
 
-def leaves_to_torch(geometry: Geometry) -> bool:
-    """Whether the layer is too small to plan. Its size counts as one that it has met."""
-    if not is_small(geometry):
-        return False
+def note_small(geometry: Geometry) -> None:
     _variety.note_small(geometry)
-    return True
 
 
-def plan_pass(
+def with_order(task: Task, *operands: Operand) -> Task:
+    """With the result's memory order settled."""
+    if task.channels_last is not None:
+        return task
+    is_last = any(is_channels_last(each.shape, each.strides) for each in operands)
+    return task._replace(channels_last=is_last)
+
+
+def cast_weight(
+    task: Task, context: Context, first: Operand, weight: Operand, needs: tuple[bool, ...]
+) -> Operand:
+    """Autocast's copy of a weight. It lies as our kernels would pack it, so that they need not."""
+    is_last = is_channels_last(weight.shape, weight.strides)
+    plain = Operand.dense(weight.shape, first.dtype, is_last)
+    problem = problem_of(task, Epilogue(), context, first, plain, None, None, None)
+    adjoint = Pass.INPUT_GRAD if task.computes is Pass.FORWARD else Pass.FORWARD
+    readers = [problem, replace(problem, computes=adjoint)][: 1 + any(needs[:1])]
+    leaders = {context.options.algorithm or preference(each)[0] for each in readers}
+    if leaders == {"depthwise"} and has_channels_last(problem) and problem.device.capability:
+        channels, *taps = weight.shape
+        strides = dense_strides((*taps, channels))
+        return replace(plain, strides=(1, *strides[:-1]))
+    # Given a channels-last weight, the vendor would move the activations to that order.
+    if "implicit_gemm" in leaders or "pointwise" in leaders:
+        if has_channels_last(problem) or (
+            leaders <= set(PLAIN) and max(problem.window.span) > max(problem.window.stride)
+        ):
+            return Operand.dense(weight.shape, first.dtype, True)
+    return plain
+
+
+def plan_pass(task: Task, operations: Epilogue[Any], context: Context, *operands: Any) -> ConvPlan:
+    return decide(problem_of(task, operations, context, *operands), context)
+
+
+def problem_of(
     task: Task,
     operations: Epilogue[Any],
     context: Context,
@@ -106,20 +137,18 @@ def plan_pass(
     out: Operand | None,
     history: Operand | None,
     *terms: Operand | None,
-) -> ConvPlan:
+) -> ConvProblem:
     """`operations` is the call's epilogue without its tensors."""
-    geometry, computes, channels_last = task
+    geometry, computes, channels_last = with_order(task, first, second)
     epilogue, shape = operations.with_terms(terms), geometry.shape(computes)
     dtype = epilogue.result_dtype(first.dtype)
     for each in (first.dtype, dtype):
         check_precision(each, context.device.torch_device)
     if (scale := epilogue.scale) and scale.numel == 1:
         scale = replace(scale, shape=shape[1:2], strides=(0,))
-    if channels_last is None:
-        channels_last = any(is_channels_last(each.shape, each.strides) for each in (first, second))
-    tensors = first, second, out or Operand.dense(shape, dtype, channels_last)
+    tensors = first, second, out or Operand.dense(shape, dtype, bool(channels_last))
     by_role = dict(zip((*READS[computes], computes), tensors, strict=True))
-    problem = ConvProblem(
+    return ConvProblem(
         computes,
         geometry.window,
         geometry.groups,
@@ -132,7 +161,6 @@ def plan_pass(
         workspace_limit=context.options.workspace_limit,
         device=context.device,
     )
-    return decide(problem, context)
 
 
 def decide(problem: ConvProblem, context: Context) -> ConvPlan:

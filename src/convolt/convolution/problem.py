@@ -76,6 +76,9 @@ class ConvProblem(Problem):
     def results(self) -> tuple[str, ...]:
         return (ROLES[self.computes],)
 
+    def reads(self, operand: str) -> bool:
+        return any(ROLES[role] == operand for role in READS[self.computes])
+
     def map(self, convert: Callable[[Operand], Operand]) -> "ConvProblem":
         input, weight, output = map(convert, (self.input, self.weight, self.output))
         others: Any = {
@@ -151,6 +154,10 @@ class Geometry:
         window, sizes = self.window, (self.input[2:], self.output[2:])
         axes = zip(*sizes, window.before, window.span, window.stride, strict=True)
         return tuple([n + 2 * pad - span - (m - 1) * step for n, m, pad, span, step in axes])
+
+    @property
+    def macs(self) -> int:
+        return math.prod((*self.output, *self.weight[1:]))
 
     def shape(self, computed_by: Pass) -> Shape:
         if computed_by is Pass.FORWARD:

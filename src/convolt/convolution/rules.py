@@ -53,6 +53,7 @@ _FEWEST_DEPTHWISE_MACS = 2**26
 _FEWEST_NARROW_MACS = 2**28
 _FEWEST_DENSE_MACS = 2**31
 _FEWEST_FUSED_MACS = 2**29
+_MOST_HIDDEN_TERMS = 5 * 2**10  # that one CTA sums while the host would launch torch's epilogue
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those MACs, however few their own
 
@@ -63,6 +64,9 @@ _REUSE_THAT_HIDES_PARTIAL_SUMS = 1200  # below it, cuDNN's 2-D weight gradients 
 _MACS_THAT_HIDE_PARTIAL_SUMS = 2**35  # of a 2-D weight gradient that has one tile
 
 _CUDNN_TILE_CHANNELS = 128
+
+_BYTES_PER_US, _MACS_PER_US = 3e6, 4e8
+_SAVED_DEPTHWISE_MACS_PER_US = 3e6, 2e7  # channels-first, and channels-last
 
 
 def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
@@ -269,13 +273,28 @@ def favourites(problem: ConvProblem) -> tuple[str, ...]:
 
 def is_small(geometry: Geometry) -> bool:
     """Whether the vendor gets every plain pass of the layer, in any float dtype and order."""
-    outputs, inputs, *kernel = geometry.weight
-    macs = math.prod((*geometry.output, inputs, *kernel))
+    outputs, inputs, *_ = geometry.weight
     elements = math.prod(geometry.input) + math.prod(geometry.output)
     fewest = _FEWEST_DENSE_MACS
     if min(inputs, outputs // geometry.groups) < TILE_CHANNELS:
         fewest = _FEWEST_DEPTHWISE_MACS if inputs == 1 else _FEWEST_NARROW_MACS
-    return 0 < macs < fewest and elements < _FEWEST_STREAMED_ELEMENTS and all(geometry.input)
+    is_short = 0 < geometry.macs < fewest and elements < _FEWEST_STREAMED_ELEMENTS
+    return is_short and all(geometry.input)
+
+
+def floor_us(geometry: Geometry, dtype: torch.dtype) -> float:
+    """The least time that an H100 could take for a pass."""
+    elements = sum(map(math.prod, (geometry.input, geometry.weight, geometry.output)))
+    return max(elements * dtype.itemsize / _BYTES_PER_US, geometry.macs / _MACS_PER_US)
+
+
+def saving_us(geometry: Geometry, dtype: torch.dtype, *, channels_last: bool) -> float:
+    """A low guess of the GPU time that our kernels save on a pass that the rules give them."""
+    floor, (outputs, inputs, *_) = floor_us(geometry, dtype), geometry.weight
+    if inputs == 1 < geometry.groups:
+        return max(floor, geometry.macs / _SAVED_DEPTHWISE_MACS_PER_US[channels_last])
+    is_dense = min(inputs, outputs // geometry.groups) >= TILE_CHANNELS
+    return floor / 4 if is_dense and channels_last else floor  # which cuDNN need not transpose
 
 
 def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
@@ -292,7 +311,8 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     if problem.has_epilogue or problem.history:
         if suited or problem.result.dtype != problem.dtype:
             return True  # one launch against several
-        return macs >= _FEWEST_FUSED_MACS
+        terms = macs // problem.result.numel
+        return macs >= _FEWEST_FUSED_MACS or terms <= _MOST_HIDDEN_TERMS
     if "depthwise" in suited:
         return macs >= _FEWEST_DEPTHWISE_MACS and not _cudnn_ties_depthwise(problem)
     is_tied, is_weight_grad = _cudnn_ties_gemm(problem), problem.computes is Pass.WEIGHT_GRAD

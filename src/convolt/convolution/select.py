@@ -61,6 +61,14 @@ class ConvPlan(Plan[ConvProblem]):
         is_ruled_out = self.options.exact_nonfinite and may_spread_nonfinite("vendor", self.problem)
         return super().may_fall_back and not is_ruled_out
 
+    def with_operands(self, **changes: Any) -> "ConvPlan | None":
+        """The same GPU kernels, if they can take these operands in place of the problem's."""
+        if not self.program.launches:
+            return None
+        epilogue = self.problem.epilogue._replace(bias=changes.pop("bias", self.problem.bias))
+        problem = replace(self.problem, epilogue=epilogue, **changes)
+        return next(offered(self.algorithm, problem, self.options, only=self.config), None)
+
     def with_less_workspace(self) -> "ConvPlan | None":
         """The plan itself stays in the cache, since memory may be free at the next call."""
         if torch.are_deterministic_algorithms_enabled() or self._leaner is None:

@@ -1,7 +1,8 @@
-"""Where the drop-ins follow torch: small layers go to it whole, and results take its order.
+"""Where calls follow torch: it gets the layers that would not gain, and results take its order.
 
-The rules would give each pass of a small layer to cuDNN, and it takes less time on the GPU than on
-the host. So all that counts is how few attributes are read before torch is called.
+An eager model often waits for the host, and then each microsecond of a call counts in full, while
+what the GPU saves counts for nothing. So a layer takes our kernels only if they cost the host no
+more than torch's, or save the GPU far more than they cost.
 
 Models call `.view` on results, so their memory order is part of the answer. In torch it depends on
 the kernel that serves a call, and so on the device, the dtype and even the sizes.
@@ -15,87 +16,86 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from convolt.compat import private
-from convolt.convolution.problem import Pass, Task
-from convolt.convolution.request import Form, read_request
-from convolt.core.arguments import cached_by_settings
-from convolt.core.dispatch import PLAIN_TYPES, onednn_takes, runs_directly
+from convolt.convolution.op import Wanted
+from convolt.convolution.problem import ConvProblem, Pass, Task, has_channels_last
+from convolt.core.dispatch import onednn_takes, runs_directly
 from convolt.core.dtypes import FLOATS
-from convolt.core.geometry import Shape
-from convolt.core.options import Options, current_options
+from convolt.core.epilogue import Epilogue
+from convolt.core.options import Options
+from convolt.core.plans import Context, Plan
 from convolt.core.torch_ops import TORCH_PAD_MODES, pad_keeps_order
-from convolt.core.views import ALIGNMENT, lies_last
-
-_convolution = torch.convolution
-_grad_enabled = torch.is_grad_enabled
+from convolt.core.views import ALIGNMENT, Operand, lies_last
 
 # Torch leaves a single float32 sample to its own kernel, up to this batch * channels * D * H.
 _MOST_ROWS_WITHOUT_ONEDNN = 20480
 
+# Host time in microseconds, from `benchmarks/latency.py layers`.
+_LAUNCH, _OUR_PASS, _VENDOR_PASS, _OUR_NODE = 4.0, 4.0, 30.0, 35.0
+_TORCH_PASS, _TORCH_BIAS, _TORCH_CAST = 20.0, 9.0, 12.0
+GPU_TIME_PER_HOST_TIME = 3  # that a layer has to save, if it costs the host more
 
-def run_if_small(
-    form: Form, first: Any, second: Any, bias: Any, settings: tuple[Any, ...]
-) -> Tensor | None:
-    """For a call that nothing intercepts. None leaves it to the general path.
 
-    Torch checks that the tensors are alike.
-    """
-    if (
-        type(first) not in PLAIN_TYPES
-        or type(second) not in PLAIN_TYPES
-        or not (first.is_cuda and second.is_cuda)  # torch lets meta ones by
-        or not private.cudnn_enabled()
-        or not (bias is None or (type(bias) in PLAIN_TYPES and bias.is_cuda))
-    ):
-        return None
-    is_recorded = _grad_enabled() and (
-        second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
-    )
-    # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
-    if is_recorded and (
-        not second.requires_grad or _is_misaligned(first) or _is_misaligned(second)
-    ):
-        return None
-    options = current_options()
-    rest = torch_arguments(form, first.shape, second.shape, first.dtype, options, settings)
+def is_cheaper(
+    task: Task,
+    context: Context,
+    operands: tuple[Operand, Operand, Operand | None],
+    needs: tuple[bool, ...],
+    casts: bool,
+    plan_of: Callable[..., Plan[ConvProblem]],
+) -> bool:
+    """Whether torch should run the layer, gradients and all. `casts` is for autocast's."""
+    from convolt.convolution import planner, rules
+
+    first, second, bias = operands
+    is_gpu = context.device.torch_device.type == "cuda" and context.cudnn_enabled
+    if not is_gpu or context.options != Options() or first.dtype not in FLOATS or not first.numel:
+        return False
+    if rules.is_small(task.geometry):
+        planner.note_small(task.geometry)
+        return True
+
+    forward = planner.problem_of(task, Epilogue(), context, first, second, None, None, bias)
+    calls: list[tuple[Any, ...]] = [(task, first, second, None, None, bias)]
+    if needs:
+        wanted = Wanted(task, "", needs, (first.strides, second.strides))
+        for _, each, *reads in wanted.passes(forward.result, (first, second)):
+            sums = task.computes is Pass.FORWARD and each.computes is Pass.WEIGHT_GRAD and needs[2]
+            calls.append((each, *reads, None, None, bias if sums else None))
+    plans = [plan_of(*call) for call in calls]
+    saving = rules.saving_us(task.geometry, first.dtype, channels_last=has_channels_last(forward))
+    saved = saving * sum(plan.algorithm != "vendor" for plan in plans)
+    if needs and not needs[1]:  # torch would keep a frozen layer's input
+        saved += rules.floor_us(task.geometry, first.dtype) / 2
+    extra = _our_host_us(plans, bool(needs), casts) - _torch_host_us(plans, bool(needs), casts)
+    return not saved or saved < GPU_TIME_PER_HOST_TIME * extra
+
+
+def _our_host_us(plans: list[Plan[ConvProblem]], trains: bool, casts: bool) -> float:
+    total = _OUR_NODE * trains + (_OUR_PASS + _LAUNCH) * casts
+    for plan in plans:
+        program, has_bias = plan.program, plan.problem.bias is not None
+        total += _OUR_PASS + _LAUNCH * program.launches if program.launches else _VENDOR_PASS
+        if program.calls_torch:
+            total += has_bias * (_TORCH_BIAS + _TORCH_CAST * casts)
+        if plan.problem.computes is Pass.WEIGHT_GRAD and not program.launches:
+            total += _TORCH_CAST * casts
+    return total
+
+
+def _torch_host_us(plans: list[Plan[ConvProblem]], trains: bool, casts: bool) -> float:
+    has_bias, directions = plans[0].problem.bias is not None, 1 + trains
+    around = _TORCH_BIAS * has_bias + _TORCH_CAST * casts * (1 + has_bias)
+    return _TORCH_PASS * len(plans) + around * directions
+
+
+def convolving(
+    task: Task, first: Operand, second: Operand, needs: tuple[bool, ...]
+) -> Callable[..., Tensor] | None:
+    """The call by `torch.convolution`, if that can state it, and run it as safely as we do."""
+    geometry, is_transposed = task.geometry, task.computes is Pass.INPUT_GRAD
+    window = geometry.window
     # In another mode torch's layer copies its input, even if it pads by nothing.
-    if rest is None or (settings[4] != "zeros" and lies_last(first)):
-        return None
-    result = _convolution(first, second, bias, *rest)
-    if is_recorded and (node := result.grad_fn) is not None:
-        node.register_prehook(_aligned)
-    return result
-
-
-def _is_misaligned(tensor: Tensor) -> bool:
-    return private.has_storage(tensor) and tensor.data_ptr() % ALIGNMENT != 0
-
-
-def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
-    (grad,) = grads
-    if grad is not None and runs_directly(grad) and _is_misaligned(grad):
-        return (grad.clone(),)
-    return None
-
-
-@cached_by_settings
-def torch_arguments(
-    form: Form,
-    first: Shape,
-    second: Shape,
-    dtype: torch.dtype,
-    options: str,
-    settings: tuple[Any, ...],
-) -> tuple[Any, ...] | None:
-    """Those of `torch.convolution` after the bias, if the layer is small and torch can say it."""
-    from convolt.convolution.planner import leaves_to_torch
-
-    # Only the drop-ins promise torch's memory order.
-    if form.drop_in_rank is None or dtype not in FLOATS or Options.parse(options) != Options():
-        return None
-    request = read_request(form, first, second, None, settings)
-    geometry = request.task.geometry
-    window, is_transposed = geometry.window, form.computes is Pass.INPUT_GRAD
-    if request.layouts or window.flip or not window.pads_with_zeros:
+    if window.flip or set(window.mode) != {"zeros"}:
         return None
     extra = (0,) * window.rank
     if is_transposed:
@@ -104,9 +104,26 @@ def torch_arguments(
             return None
     elif window.before != window.after:
         return None
-    if not leaves_to_torch(geometry):
+    rest = window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups
+    if not needs:
+        return lambda input, weight, bias: torch.convolution(input, weight, bias, *rest)
+    # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
+    if not (needs[1] and first.aligned and second.aligned):
         return None
-    return window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups
+
+    def convolve(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = torch.convolution(input, weight, bias, *rest)
+        result.grad_fn.register_prehook(_aligned)  # type: ignore[union-attr]
+        return result
+
+    return convolve
+
+
+def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    (grad,) = grads
+    if grad is not None and runs_directly(grad) and grad.data_ptr() % ALIGNMENT:
+        return (grad.clone(),)
+    return None
 
 
 def convolves_last(

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.core.devices import Device
 from convolt.core.views import Operand
 
@@ -72,6 +73,8 @@ class Program:
     run: Runner
     workspace_bytes: int = 0
     builds: tuple[Any, ...] = ()  # the `KernelBuild`s that it launches, to compile ahead of time
+    launches: int = 0  # of our GPU kernels in one run, where that number is fixed
+    calls_torch: bool = True  # whether it runs operators of torch's, which autocast would change
 
 
 class Algorithm(Generic[P]):
@@ -104,26 +107,30 @@ def config_name(**settings: object) -> str:
     return " ".join(f"{key}={text}" for key, text in texts.items() if text)
 
 
+def empty_beside(
+    like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """On the device of a plain tensor."""
+    if like.is_cuda and like.get_device() == private.current_device():
+        return private.empty_cuda(shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
     """A runner around a function that is given every operand, and writes the results."""
     operands, places = list(problem.operands.values()), problem.result_places
-    fresh: list[tuple[Any, ...]] = [
-        (
-            place,
-            result.shape,
-            result.strides,
-            {} if result.dtype is problem.dtype else {"dtype": result.dtype},
-        )
+    fresh = [
+        (place, tuple(result.shape), tuple(result.strides), result.dtype)
         for place in places
         if (result := operands[place])
     ]
     results_of = operator.itemgetter(*places)
 
-    def run(like: Tensor, *others: Tensor | None) -> Any:
-        tensors = [like, *others]
-        for place, shape, strides, cast in fresh:
+    def run(*given: Any) -> Any:
+        tensors = list(given)
+        for place, shape, strides, dtype in fresh:
             if tensors[place] is None:
-                tensors[place] = like.new_empty_strided(shape, strides, **cast)
+                tensors[place] = empty_beside(given[0], shape, strides, dtype)
         fill(*tensors)
         return results_of(tensors)
 

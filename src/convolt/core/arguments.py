@@ -13,6 +13,7 @@ from torch import Tensor
 from convolt.core.foreign import check_unmasked, is_masked, run_on_others
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.plans import CAPACITY
+from convolt.core.warm import FORMAT, is_built_in
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -25,7 +26,6 @@ _PADDING_FORMS = "an int, one int or one (before, after) pair per axis, 'valid',
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_FORMAT = 2  # later ones also encode which objects are shared, so equal settings could differ
 _UNFIT: Any = object()  # in place of a result, for settings that their encoding does not identify
 
 
@@ -225,30 +225,24 @@ def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
     @functools.lru_cache(maxsize=CAPACITY)
     def by_encoding(known: tuple[Any, ...], encoded: bytes) -> Result:
         settings = marshal.loads(encoded)
-        if not _is_built_in(settings):  # NumPy's numbers come back as bytes
+        if not is_built_in(settings):
             return _UNFIT  # type: ignore[no-any-return]
         result = read(*known, settings)  # with any lists, so that an error quotes what was passed
-        with_tuples = marshal.dumps(frozen(settings), _FORMAT)
+        with_tuples = marshal.dumps(frozen(settings), FORMAT)
         # All spellings share one result, since plans go by its identity.
         return result if with_tuples == encoded else by_encoding(known, with_tuples)
 
     def cached(*args: Any) -> Result:
         try:
-            encoded = marshal.dumps(args[-1], _FORMAT)
+            encoded = marshal.dumps(args[-1], FORMAT)
         except ValueError:  # not a built-in type; to check first would cost what the cache saves
             encoded = b""
         if encoded and (result := by_encoding(args[:-1], encoded)) is not _UNFIT:
             return result
         settings = frozen(args[-1])
-        return cached(*args[:-1], settings) if _is_built_in(settings) else read(*args)
+        return cached(*args[:-1], settings) if is_built_in(settings) else read(*args)
 
     return cached
-
-
-def _is_built_in(value: object) -> bool:
-    if type(value) is tuple or type(value) is list:
-        return all(map(_is_built_in, value))
-    return value is None or type(value) in (int, bool, str)
 
 
 def frozen(value: Any) -> Any:

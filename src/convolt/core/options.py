@@ -54,6 +54,10 @@ def current_options() -> str:
     return _process_text + _thread.text
 
 
+def has_default_options() -> bool:
+    return not (text := current_options()) or Options.parse(text) == Options()
+
+
 @contextlib.contextmanager
 def options(**changes: Unpack[Changes]) -> Iterator[None]:
     """Change options for this thread within a `with` block; those not named keep their values.

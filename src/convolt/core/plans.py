@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from convolt.compat import private
-from convolt.compat.private import profiled
+from convolt.compat.private import is_profiling, profiled
+from convolt.core import warm
 from convolt.core.algorithm import Algorithm, P, Program, allocating
 from convolt.core.devices import Device, describe
+from convolt.core.dispatch import switches
 from convolt.core.failures import KernelError
 from convolt.core.options import Options
 from convolt.core.views import ALIGNMENT, Operand
@@ -76,8 +78,10 @@ class Plan(Generic[P]):
         return "applies" if objection is None else f"does not apply: {objection}"
 
 
-# (settings, context, an `Operand` or None for each tensor) -> plan
-Planner = Callable[..., Plan[Any]]
+T = TypeVar("T")
+
+# (settings, context, an `Operand` or None for each tensor) -> a plan, or a call bound to its plans
+Planner = Callable[..., T]
 
 
 def first_that_applies(problem: P, algorithms: Sequence[Algorithm[P]], options: Options) -> Plan[P]:
@@ -96,51 +100,50 @@ def first_that_applies(problem: P, algorithms: Sequence[Algorithm[P]], options: 
     return Plan(problem, options, algorithms, chosen.name, program)
 
 
-def find(planner: Planner, settings: Hashable, options: str, tensors: Sequence[Any]) -> Plan[Any]:
+def find(planner: Planner[T], settings: Hashable, options: str, tensors: Sequence[Any]) -> T:
     """The plan for these plain tensors, which are on the device of the first. Others may be None.
 
     The planner runs only on a miss. Nothing that depends on a tensor's values is ever cached,
     because a write to `weight.data` leaves no trace.
     """
-    first = tensors[0]
-    key = [
-        planner,
-        settings,
-        options,
-        first.device,
-        first.dtype is torch.float32
-        and first.is_cuda
-        and private.float32_precision("cuda", "conv") == "tf32",
-        private.cudnn_enabled(),
-        private.deterministic(),
-        private.cudnn_deterministic(),
-        "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
-    ]
+    key = [planner, settings, options, tensors[0].device, *switches(tensors[0], options)]
     for t in tensors:  # before Python 3.12, a comprehension would cost a call
         key.append(t if t is None else (t.shape, t.stride(), t.dtype, not t.data_ptr() % ALIGNMENT))
-    return _cached(*key)
+    return _cached(*key)  # type: ignore[no-any-return]
+
+
+def find_ahead(
+    planner: Planner[T], settings: Hashable, options: str, context: Context, operands: Sequence[Any]
+) -> T:
+    """`find`, within a planner, for tensors that do not exist yet."""
+    key = planner, settings, options, context.device.torch_device, *context[2:]
+    found: T = _cached(*key, *[each and tuple(vars(each).values()) for each in operands])
+    return found
 
 
 @functools.lru_cache(maxsize=CAPACITY)
 def _cached(
-    planner: Planner, settings: Hashable, options: str, device: torch.device, *rest: Any
-) -> Plan[Any]:
-    """The key is flat, since each level of tuples costs a warm call time."""
-    switches = len(Context._fields) - 2
-    context = Context(describe(device), Options.parse(options), *rest[:switches])
-    operands = [each and Operand(tuple(each[0]), *each[1:]) for each in rest[switches:]]
+    planner: Planner[Any], settings: Hashable, options: str, device: torch.device, *rest: Any
+) -> Any:
+    """The key is flat, since each level of tuples costs a look-up time."""
+    count = len(Context._fields) - 2
+    context = Context(describe(device), Options.parse(options), *rest[:count])
+    operands = [each and Operand(tuple(each[0]), *each[1:]) for each in rest[count:]]
     return planner(settings, context, *operands)
 
 
 def run(plan: Plan[Any], operands: Sequence[Any]) -> Any:
     """A kernel that cannot be compiled or loaded has written nothing, so torch can take over."""
-    if private.autocast_enabled():
-        with private.without_autocast():  # the dtypes are final; torch must not change them
-            return run(plan, operands)
     while True:
+        program = plan.program
+        if program.calls_torch and private.autocast_enabled():
+            with private.without_autocast():  # the dtypes are final; torch must not change them
+                return run(plan, operands)
         try:
+            if not is_profiling():
+                return program.run(*operands)
             with profiled(plan.label, operands):
-                return plan.program.run(*operands)
+                return program.run(*operands)
         except torch.OutOfMemoryError:
             if (leaner := plan.with_less_workspace()) is None:
                 raise
@@ -152,9 +155,12 @@ def run(plan: Plan[Any], operands: Sequence[Any]) -> Any:
             plan = plan.by_torch
 
 
-def execute(planner: Planner, settings: Hashable, options: str, *tensors: Tensor | None) -> Any:
+def execute(
+    planner: Planner[Plan[Any]], settings: Hashable, options: str, *tensors: Tensor | None
+) -> Any:
     return run(find(planner, settings, options, tensors), tensors)
 
 
 def forget_plans() -> None:
     _cached.cache_clear()
+    warm.forget()

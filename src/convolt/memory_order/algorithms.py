@@ -1,4 +1,4 @@
-"""The algorithms that copy a tensor into other strides."""
+"""The algorithms that copy a tensor into other strides, or into another float dtype."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 from convolt.core.algorithm import Algorithm, Problem, Program, allocating
 from convolt.core.devices import why_no_numba, why_no_triton
 from convolt.core.dtypes import BITS
+from convolt.core.epilogue import Epilogue
 from convolt.core.options import current_options
 from convolt.core.plans import Context, Plan, execute, first_that_applies
 from convolt.core.views import Operand, View, dense_strides, same_addresses
@@ -27,18 +28,26 @@ class CopyProblem(Problem):
     def operands(self) -> dict[str, Operand | None]:
         return {"source": self.source, "target": self.target}
 
+    @property
+    def casts(self) -> bool:
+        return self.source.dtype is not self.target.dtype
+
 
 class Triton(Algorithm[CopyProblem]):
     name = "triton"
 
     def why_not(self, problem: CopyProblem) -> str | None:
-        return "needs a real GPU" if problem.device.interpreted else why_no_triton(problem.device)
+        if problem.device.interpreted and not problem.casts:
+            return "needs a real GPU"
+        return why_no_triton(problem.device, problem.source.dtype, problem.target.dtype)
 
     def prepare(self, problem: CopyProblem, config: None) -> Program:
-        from convolt.device.gpu.copy import copy
+        from convolt.device.gpu.copy import convert, copy
         from convolt.runtime.recorder import record
 
         views = View.of("source", problem.source), View.of("target", problem.target)
+        if problem.casts:
+            return record(problem, lambda recorder, _: convert(recorder, *views, Epilogue()))
         return record(problem, lambda recorder, _: copy(recorder, *views))
 
 
@@ -47,7 +56,7 @@ class Numba(Algorithm[CopyProblem]):
 
     def why_not(self, problem: CopyProblem) -> str | None:
         shape, itemsize = problem.source.shape, problem.source.dtype.itemsize
-        if problem.source.numel * itemsize < _LEAST_CPU_BYTES:
+        if problem.casts or problem.source.numel * itemsize < _LEAST_CPU_BYTES:
             return "is no faster than torch here"
         ends = problem.source.strides, problem.target.strides
         if len(shape) < 3 or not any(
@@ -81,9 +90,12 @@ ALGORITHMS = (Triton(), Numba(), Torch())
 
 
 def plan_copy(
-    channels_last: bool, context: Context, source: Operand, target: Operand | None
+    fresh: bool | Operand, context: Context, source: Operand, target: Operand | None
 ) -> Plan[CopyProblem]:
-    target = target or Operand.dense(source.shape, source.dtype, channels_last)
+    """`fresh` describes the result of a call without a target, or says if it is channels-last."""
+    if target is None:
+        target = Operand.dense(source.shape, source.dtype, fresh) if type(fresh) is bool else fresh
+    assert isinstance(target, Operand)
     problem = CopyProblem(source, target, device=context.device)
     return first_that_applies(problem, ALGORITHMS, context.options)
 

@@ -84,7 +84,7 @@ def reorder(input: Tensor, channels_last: bool) -> Tensor:
     """A dense copy, with axis 1 innermost or in its place."""
     result: Tensor
     if is_subclass(input):  # which knows only torch's operators
-        result = _copied_by_torch(input, channels_last)
+        result = copied_by_torch(input, channels_last)
     elif not runs_directly(input) or input.is_conj():
         result = OPERATOR(input, channels_last)
     elif records_derivatives(input):
@@ -98,10 +98,10 @@ def in_order(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor or a copy, by torch's operators, which a compiler fuses with their neighbours."""
     if is_channels_last(tensor.shape, tensor.stride()) == channels_last:
         return tensor
-    return _copied_by_torch(tensor, channels_last)
+    return copied_by_torch(tensor, channels_last)
 
 
-def _copied_by_torch(tensor: Tensor, channels_last: bool) -> Tensor:
+def copied_by_torch(tensor: Tensor, channels_last: bool) -> Tensor:
     # Not `contiguous`, which keeps the strides of axes of size one; later layers read those.
     if not channels_last:
         return tensor.clone(memory_format=torch.contiguous_format)

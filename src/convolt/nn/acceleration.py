@@ -17,6 +17,7 @@ from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
 from convolt.nn.calls import CHANNELS_LAST, PRECISION, PRECISIONS
 from convolt.nn.classes import can_accelerate, original_class
+from convolt.nn.fusion import look_again
 
 Model = TypeVar("Model", bound=Module)
 _Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another there
@@ -64,6 +65,7 @@ def accelerate(
             _change_class(module, classes.accelerated_class)
         elif fuse and classes.is_parent(module):
             _change_class(module, classes.fused_class)
+            look_again(module)
         else:
             _change_class(module)
     _mark(layers, PRECISION, None)

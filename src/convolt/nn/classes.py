@@ -12,15 +12,17 @@ from contextlib import nullcontext
 from typing import Any, TypeGuard
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
+from convolt.core.warm import Bound, recall
 from convolt.nn import conv, deform, pooling
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
-from convolt.nn.calls import SHARED_DTYPES
+from convolt.nn.calls import SHARED_DTYPES, bind_layer, is_too_small, layer_key, traced_route
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
@@ -198,6 +200,8 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
     ours, theirs = getattr(replacement, name), read_stock(base, name)
     # A hook may wrap our method on the layer, so the one that it replaces is looked up on `base`.
     replaced = Stock(theirs.methods[1:], ((base, *theirs.methods[0]), *theirs.bindings))
+    original: Any = base
+    is_transposed = base in _CONVOLUTIONS and name == "forward"
 
     def applies(layer: Module, input: Any) -> bool:
         return (
@@ -213,8 +217,31 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
         with RedirectConvolutions(self) if applies(self, input) else nullcontext():
             return getattr(base, name)(self, input, *args, **kwargs)
 
+    def bound_call(self: Module, input: Any, weight: Any, bias: Any) -> Bound | None:
+        """That of a plain eager call, if it may run in the place of the layer's original code."""
+        tensors = (input, weight) if bias is None else (input, weight, bias)
+        bound = recall(layer_key(self), tensors, True)
+        if bound is None:
+            return bind_layer(self, input, weight, bias) if applies(self, input) else None
+        is_ours = isinstance(self, replacement)
+        return bound if bound.is_torchs or (is_ours and replaced.is_intact(self)) else None
+
     @traced_only_inline
     def _conv_forward(self: Module, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+        if is_dynamo_compiling():
+            from convolt.convolution import compiled
+
+            route = (
+                traced_route(self, input, weight, bias) if isinstance(self, replacement) else None
+            )
+            if route == compiled.ORIGINAL:
+                return original._conv_forward(self, input, weight, bias)
+            if route is not None and applies(self, input) and not any_subclass(weight, bias):
+                return compiled.follow(route, input, weight, bias)
+        elif bound := bound_call(self, input, weight, bias):
+            if bound.is_torchs:
+                return original._conv_forward(self, input, weight, bias)
+            return bound.run(input, weight, bias)
         if applies(self, input) and not any_subclass(input, weight, bias):
             return ours(self, input, weight, bias)
         return by_original(self, input, weight, bias)
@@ -222,6 +249,14 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
     @traced_only_inline
     def run(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
         weights = self._parameters  # without any, our function serves subclasses as torch's does
+        if not (args or kwargs or is_dynamo_compiling()):
+            if is_transposed and "weight" in weights and "bias" in weights:  # none is computed
+                if bound := bound_call(self, input, weights["weight"], weights["bias"]):
+                    if bound.is_torchs:
+                        return base.forward(self, input)
+                    return bound.run(input, weights["weight"], weights["bias"])
+            elif pooling.is_left_to_torch(self, input):
+                return base.forward(self, input)
         if applies(self, input) and not (weights and any_subclass(input, *args, *weights.values())):
             return ours(self, input, *args, **kwargs)
         return by_original(self, input, *args, **kwargs)
@@ -243,7 +278,7 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if in_foreign_mode():
+        if in_foreign_mode() or (args and is_too_small(self, args[0])):
             return original.forward(self, *args, **kwargs)
         # A patch of torch's code would be shown the placeholder.
         defers = is_eager() and all_hold(stock.bindings)
@@ -263,6 +298,7 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
             layer: Any = next(iter(self._modules.values()))
             if (
                 conv.is_plain_convolution(layer)
+                and not (args and is_too_small(layer, args[0]))
                 and not is_hooked(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
             ):

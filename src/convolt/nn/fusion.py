@@ -6,10 +6,12 @@ moves: where both terms of an addition come from convolutions, the later one add
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module, functional
 
@@ -17,12 +19,31 @@ from convolt.core.dispatch import PLAIN_TYPES, is_subclass
 from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Norm
 from convolt.core.views import lies_last
-from convolt.nn import calls, tracing
-from convolt.nn.calls import Call, convolve_batch, is_batch, wants_channels_last
+from convolt.nn import tracing
+from convolt.nn.calls import (
+    convolve_fused,
+    is_batch,
+    is_like_result,
+    result_is_channels_last,
+    wants_channels_last,
+)
 from convolt.nn.guards import all_hold, is_inference
-from convolt.nn.tracing import SKIPPED, Trace, collect_traces, role_of
+from convolt.nn.tracing import SKIPPED, Trace, collect_traces, is_settled, role_of
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
+
+# By id, the parents that had nothing to fuse. They are spared the checks from then on.
+_BARREN: dict[int, weakref.ref[Module]] = {}
+
+
+def _note_barren(module: Module) -> None:
+    key = id(module)
+    _BARREN[key] = weakref.ref(module, lambda _: _BARREN.pop(key, None))
+
+
+def look_again(module: Module) -> None:
+    """At its next call, for what there may now be to fuse."""
+    _BARREN.pop(id(module), None)
 
 
 def fused_forward(original: Any) -> Callable[..., Any]:
@@ -30,7 +51,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
-            not (self.training or kwargs)
+            not (self.training or kwargs or is_dynamo_compiling() or id(self) in _BARREN)
             and is_inference(self, args)
             and _PLAIN_TYPES.issuperset(map(type, args))
             and all_hold(SKIPPED)
@@ -40,6 +61,8 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             collect_traces(self, original, len(args), modules, traces)
             if rewritten := _rewrite(tuple(traces), len(args)):
                 return rewritten(*modules, *args)
+            if all(map(is_settled, modules)):
+                _note_barren(self)
         return original.forward(self, *args, **kwargs)
 
     return forward
@@ -110,12 +133,10 @@ def _fused_conv(
 ) -> Any:
     """`activation(norm(layer(input)))`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    norm = _norm_terms(module, layer)
-    if not _can_fuse(layer, input) or (norm is None and module is not None):
-        return _activated(layer(input) if module is None else module(layer(input)), activation)
-    if layer.transposed:
-        return calls.convolve_transposed_batch(layer, input, norm, activation)
-    return convolve_batch(layer, *_call(layer, input), norm=norm, activation=activation)
+    result = convolve_fused(layer, input, _norm_of(module), None, activation, _can_fuse)
+    if result is not None:
+        return result
+    return _activated(layer(input) if module is None else module(layer(input)), activation)
 
 
 def _fused_conv_add(
@@ -131,61 +152,57 @@ def _fused_conv_add(
 ) -> Any:
     """`activation(norm(layer(input)) + other)`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    norm = _norm_terms(module, layer)
-    if _can_fuse(layer, input) and not layer.transposed and (module is None or norm is not None):
-        call, channels_last = _call(layer, input)
-        if calls.is_like_result(other, call, channels_last):
-            return convolve_batch(
-                layer, call, channels_last, norm=norm, residual=other, activation=activation
-            )
+    if isinstance(other, Tensor):
+        result = convolve_fused(layer, input, _norm_of(module), other, activation, _can_fuse)
+        if result is not None:
+            return result
     # Torch broadcasts, promotes and picks a memory order by rules of its own.
     output = _fused_conv(parent, name, input, norm_parent, norm_name, None)
     add: Any = operator.iadd if in_place else operator.add
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
 
 
-def _can_fuse(layer: Any, input: Tensor) -> bool:
+def _can_fuse(layer: Any, input: Tensor, norm: Norm[Tensor] | None, other: Tensor | None) -> bool:
     # Without a batch axis, a norm would take another axis for the channels.
     if is_subclass(input) or not is_batch(input, layer._rank):
         return False
-    if layer._rank > 1 or wants_channels_last(layer):
-        return True
+    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
     # Few 1-D results are channels-last, and only some of torch's norms keep them so.
-    return not (
-        lies_last(layer._parameters["weight"]) or (lies_last(input) and input.is_contiguous())
-    )
+    if layer._rank == 1 and not wants_channels_last(layer):
+        if lies_last(weight) or (lies_last(input) and input.is_contiguous()):
+            return False
+    if norm is not None and not _can_read(norm, layer, weight):
+        return False
+    if other is None or layer.transposed:
+        return other is None
+    call = layer._layer_call(input, weight, bias)
+    return is_like_result(other, call, result_is_channels_last(layer, call, lies_last(input)))
 
 
 def _child(parent: Any, name: str | None) -> Any:
     return None if name is None else parent._modules[name]
 
 
-def _norm_terms(module: Any, layer: Any) -> Norm[Tensor] | None:
-    """A batch norm's own tensors, if a kernel can read them as they are."""
+def _norm_of(module: Any) -> Norm[Tensor] | None:
     if module is None:
         return None
-    weight, buffers, parameters = layer._parameters["weight"], module._buffers, module._parameters
+    buffers, parameters = module._buffers, module._parameters
     mean, variance = buffers["running_mean"], buffers["running_var"]
-    norm = Norm(mean, variance, parameters["weight"], parameters["bias"], module.eps)
+    return Norm(mean, variance, parameters["weight"], parameters["bias"], module.eps)
+
+
+def _can_read(norm: Norm[Tensor], layer: Any, weight: Tensor) -> bool:
+    """Whether a kernel can read a batch norm's own tensors as they are."""
     shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
-    device = weight.device
-    for term in norm.terms:
-        if term is not None and not (
-            type(term) in PLAIN_TYPES
-            and term.shape == shape
-            and term.device == device
-            and term.dtype in FLOATS
-            and term.is_contiguous()
-        ):
-            return None
-    return norm
-
-
-def _call(layer: Any, input: Tensor) -> tuple[Call, bool]:
-    """The layer's call, and whether its result is channels-last."""
-    parameters = layer._parameters
-    call = layer._layer_call(input, parameters["weight"], parameters["bias"])
-    return call, calls.result_is_channels_last(layer, call, lies_last(input))
+    return all(
+        type(term) in PLAIN_TYPES
+        and term.shape == shape
+        and term.device == weight.device
+        and term.dtype in FLOATS
+        and term.is_contiguous()
+        for term in norm.terms
+        if term is not None
+    )
 
 
 def _activated(output: Any, activation: str | None) -> Any:

@@ -9,9 +9,11 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
-from convolt.nn.calls import wants_channels_last
+from convolt.core.dispatch import is_intercepted
+from convolt.nn.calls import SHARED_DTYPES, may_leave, wants_channels_last
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
+from convolt.pooling.call import is_too_small
 from convolt.sliding.problem import rank_of
 
 _MAX_POOLS = (api.max_pool1d, api.max_pool2d, api.max_pool3d)
@@ -41,23 +43,48 @@ def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings
     return pool(input, *settings)
 
 
-class _MaxPool(torch.nn.Module):
+class Pool(torch.nn.Module):
     _rank: ClassVar[int]
+    _kind: ClassVar[str]
 
     def forward(self, input: Tensor) -> Any:
-        window = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
-        return _pool(
-            True, self._rank, wants_channels_last(self), input, *window, self.return_indices
-        )
+        is_max = self._kind == "max"
+        settings = self._settings()
+        # Torch's functions end in `return_indices`, and take no divisor in 1-D.
+        settings = (*settings, self.return_indices) if is_max else settings[: 4 + self._rank]
+        return _pool(is_max, self._rank, wants_channels_last(self), input, *settings)
+
+    def _settings(self) -> tuple[Any, ...]:
+        raise NotImplementedError
 
 
-class _AvgPool(torch.nn.Module):
-    _rank: ClassVar[int]
+class _MaxPool(Pool):
+    _kind = "max"
 
-    def forward(self, input: Tensor) -> Any:
+    def _settings(self) -> tuple[Any, ...]:
+        return self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+
+
+class _AvgPool(Pool):
+    _kind = "avg"
+
+    def _settings(self) -> tuple[Any, ...]:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        divisor = [self.divisor_override] if self._rank > 1 else []
-        return _pool(False, self._rank, wants_channels_last(self), input, *window, *divisor)
+        return *window, self.divisor_override if self._rank > 1 else None
+
+
+def is_left_to_torch(layer: Any, input: Any) -> bool:
+    """Whether an eager call is too small for our kernels. Only in 2-D does torch keep the order."""
+    return (
+        type(input) is Tensor
+        and isinstance(layer, Pool)
+        and not is_intercepted()
+        and input.is_cuda
+        and input.dtype in SHARED_DTYPES
+        and (layer._rank == 2 or not wants_channels_last(layer))
+        and may_leave()
+        and is_too_small(input, f"{layer._kind}_pool{layer._rank}d", layer._settings())
+    )
 
 
 class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):

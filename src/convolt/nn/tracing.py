@@ -25,7 +25,7 @@ from convolt.compat.private import is_hooked
 from convolt.core.dispatch import any_subclass
 from convolt.core.epilogue import LEAKY_SLOPE
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
-from convolt.nn.conv import is_plain_convolution
+from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import read_call, read_names, read_stock
 
 
@@ -203,6 +203,15 @@ def _role_of_function(node: Node) -> Role | None:
     ):
         return _ACTIVATIONS.get(node.target)
     return None
+
+
+def is_settled(parent: Module) -> bool:
+    """Whether no patch, hook or training mode, any of which may pass, hides a child's role."""
+    return read_forward(PARENTS.get(type(parent), type(parent))) is not None and all(
+        not (child.training or is_hooked(child))
+        and (_STOCK.get(type(child)) or getattr(child, CALL, _CALL)).is_intact(child)
+        for child in parent.children()
+    )
 
 
 def _role_of_child(child: Module | None) -> Role | None:

@@ -42,6 +42,7 @@ _DTYPES = (*FLOATS, *INTEGERS)
 _HALVES = (torch.float16, torch.bfloat16)
 _FEWEST_LANES = 4  # of a row of windows, for a vector to beat torch's loop over them
 _FEWEST_POOLED_VISITS = 1 << 19  # below it, torch is done in the time that our call takes to start
+_FEWEST_GPU_VISITS = 1 << 24  # on which ours save three times the host time that they add
 _MOST_INDUCTOR_TAPS = 25  # Inductor calls torch's eager kernel for a larger window
 
 
@@ -89,6 +90,12 @@ def call_pool(
     if (axes := request.layout) is not None:
         results = [axes.result(each, request.shape, channels_last) for each in results]
     return tuple(results) if with_indices else results[0]
+
+
+def is_too_small(input: Tensor, name: str, settings: tuple[Any, ...]) -> bool:
+    """Whether torch's layer would end a plain eager call on a GPU before ours had paid its way."""
+    visits = read_call(_read_request, input, (name, None, settings), direct=True).sliding.visits
+    return visits < _FEWEST_GPU_VISITS * (1 + dispatch.records_derivatives(input))
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:

@@ -6,7 +6,7 @@ every descriptor again at each launch.
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 
 from convolt.runtime.arguments import Descriptor
@@ -55,9 +55,13 @@ def library() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object) -> None:
     if status := getattr(library(), name)(*arguments):
-        text = c_char_p()
-        library().cuGetErrorString(status, byref(text))
-        raise RuntimeError(f"CUDA error in {name}: {(text.value or b'unknown').decode()}")
+        raise error(name, status)
+
+
+def error(name: str, status: int) -> RuntimeError:
+    text = c_char_p()
+    library().cuGetErrorString(status, byref(text))
+    return RuntimeError(f"CUDA error in {name}: {(text.value or b'unknown').decode()}")
 
 
 def load(binary: bytes, name: str, shared_bytes: int) -> c_void_p:
@@ -70,9 +74,11 @@ def load(binary: bytes, name: str, shared_bytes: int) -> c_void_p:
     return function
 
 
-def launch(config: LaunchConfig, function: c_void_p, parameters: "ctypes.Array[c_void_p]") -> None:
-    """The driver has copied the parameters by the time this returns."""
-    _call("cuLaunchKernelEx", byref(config), function, parameters, None)
+def launcher(
+    config: LaunchConfig, function: c_void_p, parameters: "ctypes.Array[c_void_p]"
+) -> Callable[[], int]:
+    """Each call launches with what they hold then, and returns a status. The driver copies them."""
+    return functools.partial(library().cuLaunchKernelEx, byref(config), function, parameters, None)
 
 
 @functools.cache
@@ -83,15 +89,18 @@ def _version() -> int:
 
 
 class TensorMap:
-    """A TMA descriptor in host memory at `location`, which `point_at` fills."""
+    """A TMA descriptor in host memory at `location`, of the tensor that `address` points to."""
 
-    def __init__(self, descriptor: Descriptor, box: Sequence[int], swizzle: int) -> None:
+    def __init__(
+        self, descriptor: Descriptor, box: Sequence[int], swizzle: int, address: c_void_p
+    ) -> None:
         view, itemsize = descriptor.view, descriptor.view.dtype.itemsize
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         start = -ctypes.addressof(self._memory) % _MAP_BYTES
         self._words = (c_uint64 * (_MAP_BYTES // 8)).from_buffer(self._memory, start)
         self.location = ctypes.addressof(self._words)
-        self._address: int | None = None
+        self._address, self._is_encoded = address, False
+        self._move = functools.partial(library().cuTensorMapReplaceAddress, self._words, address)
         self._head = _TF32_TYPE if descriptor.round_to_tf32 else _BITS_TYPES[itemsize], view.rank
         # The driver counts axes from the innermost, and takes no pitch for that one.
         self._tail = (
@@ -107,12 +116,12 @@ class TensorMap:
         is_small = (view.reach + 1) * itemsize < _SMALL_TENSOR_BYTES
         self._needs_repair = is_small and _version() <= _LAST_FAULTY_DRIVER
 
-    def point_at(self, address: int) -> None:
-        """Torch's allocator mostly hands a layer the same memory again, which costs nothing."""
-        if address == self._address:
-            return
-        self._address = None
-        _call("cuTensorMapEncodeTiled", self._words, *self._head, c_void_p(address), *self._tail)
+    def update(self) -> None:
+        """Once the address has changed."""
+        if not self._is_encoded:
+            _call("cuTensorMapEncodeTiled", self._words, *self._head, self._address, *self._tail)
+            self._is_encoded = True
+        elif status := self._move():
+            raise error("cuTensorMapReplaceAddress", status)
         if self._needs_repair:
             self._words[1] &= ~_FAULTY_BIT
-        self._address = address

@@ -1,11 +1,13 @@
-"""Launching one kernel: on the GPU with little host time, or in Triton's interpreter."""
+"""Launching kernels: on the GPU with little host time, or in Triton's interpreter."""
 
 import ctypes
 import functools
+import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,54 +41,97 @@ class Launch:
         return found + [0] * _SCRATCH_POINTERS
 
 
-class LoadedLaunch:
-    """A launch whose kernel is on the current GPU and whose parameters lack only addresses."""
+class _Kernel(NamedTuple):
+    launch: Callable[[], int]
+    config: driver.LaunchConfig
+    ctas: int
+    numbers: object  # the memory of its integer parameters
 
-    def __init__(self, launch: Launch, places: Mapping[str, int], device_index: int) -> None:
-        """`places` says where each tensor's address lies among those of a run."""
-        metadata, parameters = compile_kernel(launch.build).metadata, launch.parameters
+
+class LoadedLaunches:
+    """A program's kernels on the current GPU, with parameters that lack only addresses.
+
+    The driver takes each parameter by reference, so all launches share one table of addresses.
+    """
+
+    def __init__(
+        self, launches: Sequence[Launch], places: Mapping[str, int], device_index: int
+    ) -> None:
+        """`places` says where each tensor lies among those of a run."""
+        parameters = [launch.parameters for launch in launches]
+        views = (each.view if isinstance(each, Descriptor) else each for each in chain(*parameters))
+        self._places = places
+        self._pointers = list(dict.fromkeys(self._pointer(v) for v in views if isinstance(v, View)))
+        self._table = (ctypes.c_int64 * len(self._pointers))()
+        self._store = struct.Struct(f"{len(self._pointers)}q").pack_into
+        self._maps: list[driver.TensorMap] = []
+        self._kernels = [
+            self._loaded(*each, device_index) for each in zip(launches, parameters, strict=True)
+        ]
+        self._lock = threading.Lock()
+        # What the last run had, which mostly repeats.
+        self._addresses: list[int] | None = None
+        self._stream_and_ctas: tuple[int, int | None] | None = None
+        self._launchers: list[Callable[[], int]] = []
+
+    def __call__(self, tensors: Sequence[Any], stream: int, ctas: int | None) -> None:
+        addresses = [tensors[place].data_ptr() + offset for place, offset in self._pointers]
+        with self._lock:
+            if addresses != self._addresses:
+                self._addresses = None  # in case of an interrupt
+                self._store(self._table, 0, *addresses)
+                for tensor_map in self._maps:
+                    tensor_map.update()
+                self._addresses = addresses
+            if (stream, ctas) != self._stream_and_ctas:
+                self._configure(stream, ctas)
+            for launch in self._launchers:
+                if status := launch():
+                    raise driver.error("cuLaunchKernelEx", status)
+
+    def _configure(self, stream: int, ctas: int | None) -> None:
+        self._stream_and_ctas = None
+        for kernel in self._kernels:
+            kernel.config.stream, kernel.config.grid[0] = stream, ctas or kernel.ctas
+        self._launchers = [kernel.launch for kernel in self._kernels if ctas or kernel.ctas]
+        self._stream_and_ctas = stream, ctas
+
+    def _pointer(self, view: View) -> tuple[int, int]:
+        return self._places[view.tensor], view.offset
+
+    def _address_of(self, view: View) -> ctypes.c_void_p:
+        """Its entry in the table."""
+        index = self._pointers.index(self._pointer(view))
+        return ctypes.c_void_p.from_buffer(self._table, 8 * index)
+
+    def _loaded(
+        self, launch: Launch, parameters: Sequence[int | View | Descriptor], device_index: int
+    ) -> _Kernel:
+        metadata = compile_kernel(launch.build).metadata
         if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise RuntimeError(
                 f"Triton compiled {launch.build.name} to use scratch memory of its own, which "
                 "convolt does not supply; turn off Triton's instrumentation."
             )
-        self._function, self._ctas = _load(launch.build, device_index), launch.ctas
-        self._config = driver.LaunchConfig.of(
-            32 * metadata.num_warps, metadata.shared, starts_early=launch.starts_early
-        )
-        self._grid = self._config.grid
-        # A 32-bit parameter is the low half of its word.
-        self._words = (ctypes.c_int64 * len(parameters))()
-        self._locations = (ctypes.c_void_p * len(parameters))()
-        self._pointers: list[tuple[int, int, int]] = []
-        self._maps: list[tuple[driver.TensorMap, int, int]] = []
-        self._lock = threading.Lock()
+        numbers = (ctypes.c_int64 * len(parameters))()  # a 32-bit one is the low half of its word
+        locations, first_map = (ctypes.c_void_p * len(parameters))(), len(self._maps)
         for index, parameter in enumerate(parameters):
-            self._locations[index] = ctypes.addressof(self._words) + 8 * index
             if isinstance(parameter, Descriptor):
-                layout = metadata.tensordesc_meta[len(self._maps)]
+                layout = metadata.tensordesc_meta[len(self._maps) - first_map]
                 # The last axis stays as compiled: Triton cuts it to the swizzle's width.
                 box = (*parameter.box[:-1], layout["block_size"][-1])
-                tensor_map = driver.TensorMap(parameter, box, layout["swizzle"])
-                self._locations[index] = tensor_map.location
-                self._maps.append(
-                    (tensor_map, places[parameter.view.tensor], parameter.view.offset)
-                )
+                address = self._address_of(parameter.view)
+                self._maps.append(driver.TensorMap(parameter, box, layout["swizzle"], address))
+                locations[index] = self._maps[-1].location
             elif isinstance(parameter, View):
-                self._pointers.append((index, places[parameter.tensor], parameter.offset))
+                locations[index] = ctypes.addressof(self._address_of(parameter))
             else:
-                self._words[index] = parameter
-
-    def __call__(self, addresses: Sequence[int], stream: int, ctas: int | None) -> None:
-        with self._lock:
-            for index, place, offset in self._pointers:
-                self._words[index] = addresses[place] + offset
-            for tensor_map, place, offset in self._maps:
-                tensor_map.point_at(addresses[place] + offset)
-            self._grid[0] = count = ctas or self._ctas
-            self._config.stream = stream
-            if count:
-                driver.launch(self._config, self._function, self._locations)
+                numbers[index], locations[index] = parameter, ctypes.addressof(numbers) + 8 * index
+        config = driver.LaunchConfig.of(
+            32 * metadata.num_warps, metadata.shared, starts_early=launch.starts_early
+        )
+        function = _load(launch.build, device_index)
+        return _Kernel(driver.launcher(config, function, locations), config, launch.ctas, numbers)
 
 
 @functools.cache

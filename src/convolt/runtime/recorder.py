@@ -17,7 +17,7 @@ from convolt.core.views import View
 from convolt.runtime import driver
 from convolt.runtime.arguments import Const
 from convolt.runtime.compiler import KernelBuild, Resources, compile_together
-from convolt.runtime.launch import Launch, LoadedLaunch, interpret
+from convolt.runtime.launch import Launch, LoadedLaunches, interpret
 
 _SCRATCH = "scratch"
 _SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a cache line
@@ -47,7 +47,7 @@ class Recorder:
         self.launches: list[Launch] = []
         self.alarm: Alarm | None = None
         self._first_of_chain, self._has_released = 0, False
-        self._loaded: list[LoadedLaunch] | None = None
+        self._loaded: LoadedLaunches | None = None
         self._failure: tuple[str, str] | None = None
 
     @property
@@ -101,22 +101,20 @@ class Recorder:
         self.launches.append(Launch(build, ctas, arguments, starts_early))
 
     def program(self, problem: Problem) -> Program:
-        return Program(allocating(problem, self.queue), self.scratch_bytes, self.builds)
+        run = allocating(problem, self.queue)
+        return Program(run, self.scratch_bytes, self.builds, len(self.launches), calls_torch=False)
 
     def queue(self, *tensors: torch.Tensor | None, ctas: int | None = None) -> None:
         """Queue the launches on the device's current stream.
 
         `ctas` replaces the recorded grid, for a kernel that reads its sizes from memory.
         """
-        scratch = None
-        if self.scratch_bytes:
-            device = self.device.torch_device
-            scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=device)
-        self.submit((*tensors, scratch), ctas)
+        self.submit(tensors, ctas)
 
     def submit(self, tensors: Sequence[torch.Tensor | None], ctas: int | None) -> None:
-        """The scratch comes last. A dry run replaces this method."""
+        """A dry run replaces this method, which unlike `queue` no program holds."""
         if self.device.interpreted:
+            tensors = (*tensors, torch.empty(self.scratch_bytes, dtype=torch.uint8))
             for each in self.launches:
                 interpret(each, self._places, tensors, ctas)
             return
@@ -130,12 +128,11 @@ class Recorder:
             _thread.has_context = True
         if self._loaded is None:
             self._loaded = self._load(device_index)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        stream = private.current_stream(device_index)
-        for launch in self._loaded:
-            launch(addresses, stream, ctas)
+        if self.scratch_bytes:
+            tensors = (*tensors, private.empty_cuda((self.scratch_bytes,), (1,), torch.uint8))
+        self._loaded(tensors, private.current_stream(device_index), ctas)
 
-    def _load(self, device_index: int) -> list[LoadedLaunch]:
+    def _load(self, device_index: int) -> LoadedLaunches:
         """All kernels or none, so that a failure leaves the results untouched."""
         if self._failure is not None:
             raise KernelError(*self._failure)
@@ -143,7 +140,7 @@ class Recorder:
             with attempting("load its kernels"):
                 driver.library()  # before any compile, on a platform that has none
                 compile_together(self.builds)
-                return [LoadedLaunch(each, self._places, device_index) for each in self.launches]
+                return LoadedLaunches(self.launches, self._places, device_index)
         except KernelError as failure:
             self._failure = failure.args
             raise

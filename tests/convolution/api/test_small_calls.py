@@ -1,4 +1,4 @@
-"""Small layers that go to torch whole."""
+"""Layers that go to torch whole, since ours would cost the host more than they save the GPU."""
 
 import random
 from itertools import product
@@ -8,23 +8,34 @@ import torch
 import torch.nn.functional as F
 
 import convolt
-from convolt.convolution.call import FORMS
+from convolt.convolution.call import bind_call
 from convolt.convolution.problem import Geometry, Pass
 from convolt.convolution.rules import is_small
 from convolt.convolution.select import preference
-from convolt.convolution.to_torch import torch_arguments
+from convolt.core import plans
 from convolution.kernels.kernel_cases import GPUS, Case
 
 PLAIN = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "padding_mode": "zeros"}
 PLAIN |= {"flip": False, "layout": None, "output_padding": 0, "size": None}
 
 
-def arguments(name="conv2d", input=(2, 4, 9, 8), dtype=torch.float32, options="", **changes):
-    weight = (4, 4, 3, 3)
-    settings = tuple((PLAIN | changes).values())
-    return torch_arguments(FORMS[name], input, weight, dtype, options, settings)
+@pytest.fixture
+def on_an_h100(monkeypatch, fresh_plans):
+    """To the planners. Only calls that torch takes can run."""
+    monkeypatch.setattr(plans, "describe", lambda _: GPUS["sm_90"])
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
 
 
+def bound(name="conv2d", input=(2, 4, 9, 8), weight=(4, 4, 3, 3), *, dtype=torch.bfloat16, **rest):
+    options, order, trains = (rest.pop(key, None) for key in ("options", "order", "trains"))
+    x, w = (torch.empty(s, dtype=dtype, memory_format=order) for s in (input, weight))
+    if trains:
+        x.requires_grad_(), w.requires_grad_(trains != "frozen")
+    with convolt.options(**options or {}):
+        return bind_call(name, x, w, None, tuple((PLAIN | rest).values()))
+
+
+@pytest.mark.usefixtures("on_an_h100")
 @pytest.mark.parametrize("name", ["conv1d", "conv_transpose1d"])
 def test_torch_is_told_the_same_layer(name):
     x, told = torch.randn(2, 4, 8), 0
@@ -34,13 +45,14 @@ def test_torch_is_told_the_same_layer(name):
         if name == "conv_transpose1d" and padding == 2:
             settings["output_padding"] = stride - 1
         w, raw = torch.randn(4, 2, taps), tuple((PLAIN | settings).values())
-        if rest := torch_arguments(FORMS[name], x.shape, w.shape, x.dtype, "", raw):
+        if (found := bind_call(name, x, w, None, raw)).plan is None:
             told += 1
-            general = getattr(convolt, name)(x, w, **settings)
-            torch.testing.assert_close(torch.convolution(x, w, None, *rest), general)
+            general = getattr(convolt, name[:-2])(x, w, **settings)
+            torch.testing.assert_close(found.run(x, w, None), general)
     assert told > 60
 
 
+@pytest.mark.usefixtures("on_an_h100")
 @pytest.mark.parametrize(
     "changes",
     [
@@ -48,22 +60,57 @@ def test_torch_is_told_the_same_layer(name):
         {"input": (4, 9, 8)},
         {"input": (0, 4, 9, 8)},
         {"input": (64, 4, 512, 512)},
-        {"dtype": torch.int8},
         {"dtype": torch.complex64},
-        {"options": "vendor=False;"},
-        {"options": "tune=True;"},
-        {"options": "exact_nonfinite=True;"},
+        {"options": {"vendor": False}},
+        {"options": {"workspace_limit": 2**30}},
+        {"options": {"exact_nonfinite": True}},
+    ],
+    ids=str,
+)
+def test_the_rest_stays_with_us(changes):
+    assert bound().is_torchs
+    found = bound(**changes)
+    assert found is None or not found.is_torchs
+
+
+@pytest.mark.usefixtures("on_an_h100")
+@pytest.mark.parametrize(
+    "changes",
+    [
         {"padding": "causal"},
         {"padding": "same", "stride": 2},
         {"padding_mode": "reflect"},
         {"flip": True},
         {"name": "conv_transpose2d", "padding": ((0, 1), (0, 1))},
+        {"trains": "frozen"},
     ],
     ids=str,
 )
-def test_the_rest_takes_the_general_route(changes):
-    assert arguments() is not None
-    assert arguments(**changes) is None
+def test_what_only_a_layers_own_code_can_give_to_torch(changes):
+    found = bound(**changes)
+    assert found.is_torchs and found.plan.algorithm == "vendor"
+
+
+LAST = torch.channels_last
+
+
+@pytest.mark.usefixtures("on_an_h100")
+@pytest.mark.parametrize(
+    ("input", "weight", "groups", "order", "trains", "is_torchs"),
+    [
+        ((128, 144, 56, 56), (144, 1, 3, 3), 144, LAST, True, False),
+        ((64, 512, 14, 14), (512, 1, 27, 27), 512, None, True, False),
+        ((128, 256, 56, 56), (64, 256, 1, 1), 1, None, True, False),
+        ((128, 72, 28, 28), (40, 72, 1, 1), 1, None, False, False),  # which saves the host time too
+        ((128, 72, 28, 28), (40, 72, 1, 1), 1, None, True, True),
+        ((128, 1024, 14, 14), (256, 1024, 1, 1), 1, LAST, True, True),  # only one pass would gain
+        ((128, 256, 14, 14), (256, 256, 3, 3), 1, LAST, False, True),  # cuDNN ties
+        ((128, 256, 56, 56), (256, 256, 3, 3), 1, LAST, "frozen", False),  # to drop the input
+    ],
+)
+def test_the_choice_counts_host_time(input, weight, groups, order, trains, is_torchs):
+    settings = {"groups": groups, "padding": weight[-1] // 2, "order": order, "trains": trains}
+    assert bound("conv2d", input, weight, **settings).is_torchs == is_torchs
 
 
 def test_the_rules_give_every_pass_of_a_small_layer_to_the_vendor():

@@ -63,7 +63,7 @@ def test_sizes_that_went_to_torch_count():
 
     for small in map(problem, range(32 - SIZES_TO_STOP_COMPILING, 32)):
         shapes = (small.input.shape, small.weight.shape, small.output.shape)
-        assert planner.leaves_to_torch(Geometry(small.window, 1, *shapes))
+        planner.note_small(Geometry(small.window, 1, *shapes))
     assert choose(problem(48), Options()).algorithm == "implicit_gemm"
     assert decide(problem(48)).algorithm == "vendor"
 

@@ -216,7 +216,9 @@ def _lower_conv(recorder: Recorder, layer: LayerViews, config: DepthwiseConfig) 
         target, epilogue = target.expand(1), epilogue.reshaped(lambda view: view.expand(1))
         walks, modes = [Walk(1, members), *walks], ["zeros", *modes]
     *outer, walk = walks
-    if not (channels_first and weight.merge(1, weight.rank - 1)):
+    widest = math.gcd(config.vector, weight.shape[0])
+    is_in_order = channels_first or (weight.strides[0] == 1 and weight.vector(0) >= widest)
+    if not (is_in_order and weight.merge(1, weight.rank - 1)):
         weight = strips.dense_copy(recorder, weight, channels_first=channels_first)
     weight = weight.flatten(1, weight.rank - 1)  # (channel, row of taps, tap)
 

@@ -1,0 +1,239 @@
+"""Plain eager calls, bound to their plans. A layer is one autograd node, autocast included."""
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convolt.compat import private
+from convolt.convolution import op, to_torch
+from convolt.convolution.op import Wanted
+from convolt.convolution.problem import Pass, Task
+from convolt.core import library
+from convolt.core.algorithm import empty_beside
+from convolt.core.dispatch import all_run_directly, any_records_derivatives, tensors_among
+from convolt.core.plans import Context, Plan, find, find_ahead, run
+from convolt.core.torch_ops import sum_bias_grad
+from convolt.core.views import Operand, is_channels_last
+from convolt.core.warm import Bound, recall, remember
+from convolt.memory_order.algorithms import plan_copy
+
+if TYPE_CHECKING:
+    from convolt.convolution.select import ConvPlan
+
+# Takes first, second, bias, history and other terms. Gives the result, and the second once cast.
+Forward = Callable[..., tuple[Tensor, Tensor]]
+
+_numbers = itertools.count()
+
+
+class Binding(NamedTuple):
+    """What a bound call depends on, apart from its tensors."""
+
+    settings: tuple[Any, ...]  # from `fused_settings`
+    options: str
+    needs: tuple[bool, ...]  # whether first, second and bias get a gradient; empty if none does
+    may_leave: bool  # whether torch would give the result the right memory order
+    may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
+
+
+def gradients_needed(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
+    return first.requires_grad, second.requires_grad, bias is not None and bias.requires_grad
+
+
+def bind(
+    binding: Binding,
+    context: Context,
+    first: Operand,
+    second: Operand,
+    bias: Operand | None,
+    *others: Operand | None,
+) -> Bound:
+    """A planner. Under autocast, the second operand and the bias may be yet to be cast."""
+    from convolt.convolution import planner
+
+    settings, options, needs, may_leave, may_recompute = binding
+    task, history, terms = settings[0], others[0] if others else None, others[1:]
+    is_uncast = second.dtype is not first.dtype
+    weight, added = second, bias
+    if is_uncast:
+        task = planner.with_order(task, first, second)  # which the copy's layout must not change
+        added = bias and Operand.dense(bias.shape, first.dtype)
+        weight = planner.cast_weight(task, context, first, second, needs)
+
+    def plan_of(task: Task, *operands: Operand | None) -> "ConvPlan":
+        return find_ahead(op.plan_fused, (task, *settings[1:]), options, context, operands)
+
+    is_torchs = may_leave and to_torch.is_cheaper(
+        task, context, (first, weight, added), needs, is_uncast, plan_of
+    )
+    if is_torchs and (by_torch := to_torch.convolving(task, first, second, needs)):
+        return Bound(by_torch, is_torchs)
+    is_torchs &= not may_recompute
+
+    plan = plan_of(task, first, weight, None, history, added, *terms)
+    if not (is_uncast or needs):
+        return Bound(_inference(plan), is_torchs, plan)
+    cast = find_ahead(plan_copy, weight, options, context, (second, None)) if is_uncast else None
+    forward = _forward(plan, cast, bias if is_uncast else None)
+    if not needs:
+        return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
+    wanted = Wanted(task, options, needs, (first.strides, second.strides))
+    layer = _Layer(forward, wanted, second.dtype, next(_numbers))
+    return Bound(_recording(layer, is_uncast and layer.wanted.keeps_second), is_torchs, plan)
+
+
+def _inference(plan: Plan[Any]) -> Callable[..., Any]:
+    def forward(first: Tensor, second: Tensor, bias: Any, history: Any = None, *terms: Any) -> Any:
+        return run(plan, (first, second, None, history, bias, *terms))
+
+    return forward
+
+
+def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None) -> Forward:
+    """Our kernels read a bias in any dtype, so only the vendor needs it cast."""
+    reading = wide_bias and plan.with_operands(bias=wide_bias)
+    casts_bias, plan = wide_bias is not None and reading is None, reading or plan
+
+    def forward(first: Tensor, second: Tensor, bias: Any, history: Any = None, *terms: Any) -> Any:
+        if cast is not None:
+            second = run(cast, (second, None))
+        if casts_bias:
+            bias = bias.to(first.dtype)
+        return run(plan, (first, second, None, history, bias, *terms)), second
+
+    return forward
+
+
+class _Layer(NamedTuple):
+    forward: Forward
+    wanted: Wanted
+    dtype: torch.dtype  # of the gradients of the second operand and the bias
+    number: int | None  # under which its backward pass is remembered
+
+
+def _recording(layer: _Layer, returns_copy: bool) -> Callable[..., Tensor]:
+    apply: Any = _LayerNode.apply
+    if returns_copy:
+        return lambda first, second, bias: apply(first, second, bias, layer)[0]
+    return lambda first, second, bias: apply(first, second, bias, layer)
+
+
+def as_convolution(result: Callable[[], Tensor], wanted: Wanted, *tensors: Any) -> Tensor:
+    """Another result, with the derivatives of the convolution of first, second and bias."""
+    layer = _Layer(lambda _, second, __: (result(), second), wanted, tensors[1].dtype, None)
+    return _LayerNode.apply(*tensors, layer)
+
+
+class _LayerNode(library.Derivatives):
+    """It keeps the cast weight, as torch does, so that an optimiser may step before `backward`.
+
+    That copy is a second output, since only an output can be differentiated again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, layer: _Layer) -> Any:
+        result, read = layer.forward(first, second, bias)
+        wanted, ctx.layer = layer.wanted, layer
+        needs_second, keeps_second = wanted.needs[1], wanted.keeps_second
+        ctx.save_for_backward(first if needs_second else None, read if keeps_second else None)
+        ctx.set_materialize_grads(False)
+        if private.is_view(result):  # autograd would forbid `ReLU(inplace=True)` to change it
+            result = result.detach()
+        if read is second or not keeps_second:
+            return result
+        if not needs_second:
+            ctx.mark_non_differentiable(read)
+        return result, read
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, copy_grad: Tensor | None = None) -> Any:
+        if grad is None:
+            return None, copy_grad, None, None
+        layer, (first, second) = ctx.layer, ctx.saved_tensors
+        # A guard takes no None, and the layer's number says which are absent.
+        tensors = [each for each in (grad, first, second) if each is not None]
+        bound = recall(layer.number, tensors) or _bound_backward(layer, grad, first, second)
+        if bound is None:
+            grads = op.gradients(layer.wanted, grad, (first, second))
+        else:
+            grads = bound.run(grad, first, second)
+        if copy_grad is not None:
+            grads[1] = grads[1] + copy_grad
+        return (*grads, None)
+
+
+def _bound_backward(layer: _Layer, *tensors: Any) -> Bound | None:
+    """None if the backward pass is itself differentiated or transformed."""
+    present = tensors_among(tensors)
+    if not all_run_directly(present) or any_records_derivatives(present):
+        return None
+    bound = find(_bind_backward, (layer.wanted, layer.dtype), layer.wanted.options, tensors)
+    if layer.number is not None:
+        remember(layer.number, present, bound)
+    return bound
+
+
+def _bind_backward(
+    settings: tuple[Wanted, torch.dtype], context: Context, grad: Operand, *saved: Any
+) -> Bound:
+    """A planner, of the passes and the bias's sum. Autograd casts what they leave too narrow."""
+    wanted, dtype = settings
+    options, needs_bias = wanted.options, wanted.needs[2]
+    bias = Operand.dense(grad.shape[1:2], grad.dtype) if needs_bias else None
+    plans: dict[int, ConvPlan] = {}  # by the operand whose gradient each computes
+    for index, task, first, second in wanted.passes(grad, saved):
+        # A weight gradient has the output's gradient at hand, and sums it on the way.
+        sums = wanted.task.computes is Pass.FORWARD and task.computes is Pass.WEIGHT_GRAD
+        operands = first, second, None, None, bias if sums else None
+        plans[index] = find_ahead(op.plan_pass, task, options, context, operands)
+    if 1 in plans and dtype is not grad.dtype:
+        plans[1] = _widened(plans[1], dtype)
+    reorder = _shared_reorder(plans, grad, options, context)
+    # Each plan, and the places of its operands among the gradient and the saved tensors.
+    steps = [(index, plans[index], a, b) for index, _, a, b in wanted.passes(0, (1, 2))]
+    summed = plans[1].problem.bias if 1 in plans else None
+    bias_grad = summed or bias
+
+    def backward(*tensors: Any) -> list[Tensor | None]:
+        grads: list[Any] = [None, None, None]
+        if bias_grad is not None:
+            grads[2] = empty_beside(tensors[0], bias_grad.shape, (1,), bias_grad.dtype)
+            if summed is None:
+                sum_bias_grad(tensors[0], grads[2])
+        if reorder is not None:
+            tensors = (run(reorder, (tensors[0], None)), *tensors[1:])
+        for index, plan, one, other in steps:
+            sums = grads[2] if index and summed else None
+            grads[index] = run(plan, (tensors[one], tensors[other], None, None, sums))
+        return grads
+
+    return Bound(backward)
+
+
+def _widened(plan: "ConvPlan", dtype: torch.dtype) -> "ConvPlan":
+    """A weight gradient that is written in the dtype of the parameters, if our kernels run it."""
+    weight, bias = plan.problem.weight, plan.problem.bias
+    wide = Operand(weight.shape, weight.strides, dtype), bias and Operand.dense(bias.shape, dtype)
+    return plan.with_operands(weight=wide[0], bias=wide[1]) or plan
+
+
+def _shared_reorder(
+    plans: "dict[int, ConvPlan]", grad: Operand, options: str, context: Context
+) -> Plan[Any] | None:
+    """If both GEMMs would make the gradient channels-last: one copy, which `plans` then read."""
+    from convolt.convolution.rules import PLAIN
+
+    both = [plan for plan in plans.values() if plan.algorithm in PLAIN]
+    if len(both) < 2 or is_channels_last(grad.shape, grad.strides):
+        return None
+    role = next(name for name in ("input", "output") if all(p.problem.reads(name) for p in both))
+    last = Operand.dense(grad.shape, grad.dtype, True)
+    sharing = {index: plan.with_operands(**{role: last}) for index, plan in plans.items()}
+    for index, plan in sharing.items():
+        if plan is None or plan.program.launches >= plans[index].program.launches:
+            return None
+    plans.update(sharing)  # type: ignore[arg-type]
+    return find_ahead(plan_copy, True, options, context, (grad, None))

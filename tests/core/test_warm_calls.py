@@ -1,0 +1,153 @@
+"""A warm call skips the checks, and still notices all that they would."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import convolt
+from convolt.compat.private import guard_of
+from convolt.convolution import call
+from convolt.core import warm
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """An entry for each call that is checked."""
+    seen, stage = [], call.stage
+    monkeypatch.setattr(call, "stage", lambda *args: seen.append(args[0]) or stage(*args))
+    return seen
+
+
+def test_torchs_guard_sees_what_we_leave_to_it(device):
+    x = torch.randn(2, 3, 4, device=device)
+    fits = guard_of([x])
+    assert fits(x) and fits(x + 1)
+    others = [x[:1], x.mT.contiguous().mT, x.double(), x.to("meta"), x.clone().requires_grad_()]
+    others += [nn.Parameter(x, False), torch._neg_view(x), x.to_sparse(), x.cpu().numpy(), None]
+    assert not any(map(fits, others))
+    for scope in (
+        torch.autocast(device.type),
+        torch.inference_mode(),
+        FlopCounterMode(display=False),
+    ):
+        with scope:
+            assert not fits(x)
+    seen = []
+    for transform in (torch.vmap, torch.func.grad):
+        transform(lambda y: seen.append(fits(x)) or y.sum())(x)
+    assert seen == [False, False]
+
+
+@pytest.mark.parametrize("vendor", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("options", [{}, {"channels_last": True}, {"fuse": True}], ids=str)
+def test_only_a_models_first_call_is_checked(options, trains, vendor, checks, device):
+    layers = nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.ConvTranspose2d(4, 2, 2)
+    model = nn.Sequential(*layers, nn.Conv2d(2, 2, 1, padding=1, padding_mode="reflect"))
+    model, x = model.to(device).eval(), torch.randn(2, 3, 4, 5, device=device)
+    expected = model(x)
+    convolt.accelerate(model, **options)
+    with convolt.options(vendor=vendor), torch.set_grad_enabled(trains):
+        first = model(x)
+        assert len(checks) == 3
+        assert torch.equal(model(x.clone()), first) and len(checks) == 3
+    torch.testing.assert_close(first, expected)
+
+
+def test_a_default_device_keeps_calls_warm(checks, device):
+    layer, x = convolt.accelerate(nn.Conv1d(2, 2, 2).to(device)), torch.randn(1, 2, 5).to(device)
+    with device:
+        results = [layer(x) for _ in range(3)]
+    assert len(checks) == 1
+    torch.testing.assert_close(results[2], F.conv1d(x, layer.weight, layer.bias))
+
+
+def shifted(tensor):
+    memory = tensor.new_empty(tensor.numel() + 1)
+    return memory[1:].view_as(tensor).copy_(tensor)
+
+
+EDITS = {
+    "stride": lambda m: setattr(m, "stride", (2, 1)),
+    "list": lambda m: m.dilation.__setitem__(1, 2),
+    "padding": lambda m: setattr(m, "padding", "same"),
+    "mode": lambda m: setattr(m, "padding_mode", "circular"),
+    "no bias": lambda m: setattr(m, "bias", None),
+    "other weight": lambda m: setattr(m.weight, "data", m.weight.data[..., :2].clone()),
+    "misaligned weight": lambda m: setattr(m.weight, "data", shifted(m.weight.data)),
+    "weight's order": lambda m: m.to(memory_format=torch.channels_last),
+    "frozen": lambda m: m.weight.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("vendor", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_after_a_warm_call(edit, vendor, device):
+    layer = nn.Conv2d(16, 16, 3, padding=1).to(device)
+    layer.dilation = [1, 1]
+    x = torch.randn(2, 16, 5, 8, device=device, requires_grad=True)
+
+    def results():
+        y, leaves = layer(x), [x, *(p for p in layer.parameters() if p.requires_grad)]
+        return y, *torch.autograd.grad(y.sin().sum(), leaves)
+
+    convolt.accelerate(layer)
+    with convolt.options(vendor=vendor):
+        results()
+        EDITS[edit](layer)
+        found = results()
+    convolt.restore(layer)
+    expected = results()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert found[0].stride() == expected[0].stride()
+
+
+def test_forward_mode_and_a_second_order_after_a_warm_call(device):
+    x, w = (torch.randn(2, 2, n, device=device, requires_grad=True) for n in (6, 3))
+
+    def derivatives(conv):
+        for create_graph in (False, False, True):
+            (grad,) = torch.autograd.grad(conv(x, w).sin().sum(), x, create_graph=create_graph)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x.clone(), x.detach())
+            tangent = forward_ad.unpack_dual(conv(dual, w)).tangent
+        return tangent, *torch.autograd.grad(grad.square().sum(), w)
+
+    with convolt.options(vendor=False):
+        torch.testing.assert_close(derivatives(convolt.conv1d), derivatives(F.conv1d))
+
+
+def test_a_tensor_may_be_given_twice(device):
+    x, w = torch.randn(1, 2, 5, device=device), torch.randn(2, 2, 1, device=device)
+    for residual in (x + 1, x, x, x + 2):
+        torch.testing.assert_close(convolt.conv(x, w, residual=residual), F.conv1d(x, w) + residual)
+    assert sum(map(len, warm._variants.values())) == 1
+
+
+def test_the_memory_of_calls_is_bounded(monkeypatch):
+    monkeypatch.setattr(warm, "_MOST_KEYS", 3)
+    monkeypatch.setattr(warm, "_MOST_VARIANTS", 2)
+    for length in range(3, 8):
+        for outputs in range(1, 5):
+            convolt.conv1d(torch.ones(1, 1, length), torch.ones(outputs, 1, 2))
+    assert 0 < len(warm._variants) <= 3 and max(map(len, warm._variants.values())) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_small_accelerated_layer_runs_torchs_own_code(autocast, device):
+    layers = nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.ConvTranspose2d(4, 4, 2)
+    x = torch.randn(2, 4, 6, 6, device=device, requires_grad=True)
+    for layer in (*layers, nn.MaxPool2d(2), nn.AvgPool2d(2)):
+        with torch.autocast("cuda") if autocast else contextlib.nullcontext():
+            expected = layer.to(device)(x)
+            for found in [convolt.accelerate(layer)(x) for _ in range(2)]:
+                assert torch.equal(found, expected)
+                assert type(found.grad_fn) is type(expected.grad_fn)
