@@ -38,7 +38,7 @@ SIZES, SHORTEST_SIDE, LONGEST_SIDE = 200, 160, 640
 BATCHES = (1, 8, 32)
 USES = list(product(BATCHES, (False, True)))  # batch, and whether channels are last
 
-CHAIN, CHAIN_TURNS = 12, 25  # so few launches never fill the GPU's queue
+CHAIN, CHAIN_TURNS = 32, 15  # so few launches never fill the GPU's queue
 # The input's shape, the kernel's side, and the groups.
 LAYERS = {
     "3x3": ((128, 128, 28, 28), 3, 1),

@@ -17,16 +17,16 @@ def subclasses_are_redirected(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch, subclasses_are_redirected):
     """The calls that carried a history, merged padding, an epilogue or 8-bit operands."""
-    seen, layer_conv = [], layer_calls.layer_conv
+    seen, layer_conv, convolve_fused = [], layer_calls.layer_conv, fusion.convolve_fused
 
     def record(input, weight, *args, history=None, residual=None, activation=None, **kwargs):
         extras = {"history": history, "residual": residual, "activation": activation}
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 
-    def record_fused(layer, input, norm, residual, activation, can_fuse):
+    def record_fused(layer, input, norm, residual, activation):
         count = len(seen)
-        result = layer_calls.convolve_fused(layer, input, norm, residual, activation, can_fuse)
+        result = convolve_fused(layer, input, norm, residual, activation)
         if result is not None and len(seen) == count and not layer.transposed:
             extras = {"history": None, "residual": residual, "activation": activation}
             seen.append(SimpleNamespace(input=input, weight=layer.weight, **extras))

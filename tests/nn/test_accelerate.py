@@ -208,9 +208,10 @@ def test_a_model_that_is_already_compiled_follows(device):
 
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
-    compiled(x)
-    convolt.accelerate(compiled)(x)
-    convolt.restore(compiled)(x)
+    with convolt.options(vendor=False):  # or a GPU would leave such small layers to torch
+        compiled(x)
+        convolt.accelerate(compiled)(x)
+        convolt.restore(compiled)(x)
     assert ran_ours == [False, True, False]
 
 

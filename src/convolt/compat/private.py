@@ -6,6 +6,7 @@ the name raises an error that says so.
 """
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -168,6 +169,9 @@ def may_recompute() -> bool:
     return _saving_hooks(True) is not None
 
 
+forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
@@ -206,7 +210,9 @@ CALL_METHODS = ("__call__", "_call_impl")  # what runs before `forward`
 CONV_FORWARD = "_conv_forward"
 CONV_HELPERS = (CONV_FORWARD, "_output_padding")  # what a convolution's `forward` calls
 
-_MODULE_STATE = ("_modules", "_parameters", "_buffers", *(f"_{hooks}" for hooks in _GLOBAL_HOOKS))
+HOOKS = tuple(f"_{hooks}" for hooks in _GLOBAL_HOOKS)
+
+_MODULE_STATE = ("_modules", "_parameters", "_buffers", *HOOKS)
 
 for _name in ("_call_impl", "_compiled_call_impl", *CONV_HELPERS):
     _required(f"torch.nn:ConvTranspose1d.{_name}")

@@ -1,7 +1,7 @@
 """Plain eager calls, bound to their plans. A layer is one autograd node, autocast included."""
 
-import itertools
 from collections.abc import Callable
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,11 +13,11 @@ from convolt.convolution.op import Wanted
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
 from convolt.core.algorithm import empty_beside
-from convolt.core.dispatch import all_run_directly, any_records_derivatives, tensors_among
+from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.plans import Context, Plan, find, find_ahead, run
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
-from convolt.core.warm import Bound, recall, remember
+from convolt.core.warm import Bound, Guard, guard_of_plans
 from convolt.memory_order.algorithms import plan_copy
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 # Takes first, second, bias, history and other terms. Gives the result, and the second once cast.
 Forward = Callable[..., tuple[Tensor, Tensor]]
 
-_numbers = itertools.count()
+Backward = Callable[..., list[Any]]  # from the output's gradient and the saved tensors
+
+_MOST_BACKWARDS = 4  # of a layer, whose gradients may come in several memory orders
 
 
 class Binding(NamedTuple):
@@ -81,7 +83,7 @@ def bind(
     if not needs:
         return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
     wanted = Wanted(task, options, needs, (first.strides, second.strides))
-    layer = _Layer(forward, wanted, second.dtype, next(_numbers))
+    layer = _Layer(forward, wanted, second.dtype)
     return Bound(_recording(layer, is_uncast and layer.wanted.keeps_second), is_torchs, plan)
 
 
@@ -107,11 +109,27 @@ def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None
     return forward
 
 
-class _Layer(NamedTuple):
-    forward: Forward
-    wanted: Wanted
-    dtype: torch.dtype  # of the gradients of the second operand and the bias
-    number: int | None  # under which its backward pass is remembered
+class _Layer:
+    """What the calls of one bound layer share."""
+
+    def __init__(self, forward: Forward, wanted: Wanted, dtype: torch.dtype) -> None:
+        """`dtype` is that of the gradients of the second operand and the bias."""
+        self.forward, self.wanted, self.dtype = forward, wanted, dtype
+        self.keeps = True, wanted.needs[1], wanted.keeps_second  # the gradient, first and second
+        self._backwards: tuple[tuple[Guard, Backward], ...] = ()
+
+    def backward_for(self, tensors: tuple[Any, ...]) -> Backward:
+        present = [*compress(tensors, self.keeps)]
+        for guard, backward in self._backwards:
+            if guard(*present):
+                return backward
+        wanted = self.wanted
+        if not all_run_directly(present) or any_records_derivatives(present):
+            return lambda grad, *saved: op.gradients(wanted, grad, saved)
+        backward = find(_bind_backward, (wanted, self.dtype), wanted.options, tensors)
+        others = self._backwards[: _MOST_BACKWARDS - 1]
+        self._backwards = (guard_of_plans(present), backward), *others
+        return backward
 
 
 def _recording(layer: _Layer, returns_copy: bool) -> Callable[..., Tensor]:
@@ -123,7 +141,7 @@ def _recording(layer: _Layer, returns_copy: bool) -> Callable[..., Tensor]:
 
 def as_convolution(result: Callable[[], Tensor], wanted: Wanted, *tensors: Any) -> Tensor:
     """Another result, with the derivatives of the convolution of first, second and bias."""
-    layer = _Layer(lambda _, second, __: (result(), second), wanted, tensors[1].dtype, None)
+    layer = _Layer(lambda _, second, __: (result(), second), wanted, tensors[1].dtype)
     return _LayerNode.apply(*tensors, layer)
 
 
@@ -136,8 +154,7 @@ class _LayerNode(library.Derivatives):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, layer: _Layer) -> Any:
         result, read = layer.forward(first, second, bias)
-        wanted, ctx.layer = layer.wanted, layer
-        needs_second, keeps_second = wanted.needs[1], wanted.keeps_second
+        (_, needs_second, keeps_second), ctx.layer = layer.keeps, layer
         ctx.save_for_backward(first if needs_second else None, read if keeps_second else None)
         ctx.set_materialize_grads(False)
         if private.is_view(result):  # autograd would forbid `ReLU(inplace=True)` to change it
@@ -152,33 +169,16 @@ class _LayerNode(library.Derivatives):
     def backward(ctx: Any, grad: Tensor | None, copy_grad: Tensor | None = None) -> Any:
         if grad is None:
             return None, copy_grad, None, None
-        layer, (first, second) = ctx.layer, ctx.saved_tensors
-        # A guard takes no None, and the layer's number says which are absent.
-        tensors = [each for each in (grad, first, second) if each is not None]
-        bound = recall(layer.number, tensors) or _bound_backward(layer, grad, first, second)
-        if bound is None:
-            grads = op.gradients(layer.wanted, grad, (first, second))
-        else:
-            grads = bound.run(grad, first, second)
+        layer, tensors = ctx.layer, (grad, *ctx.saved_tensors)
+        grads = layer.backward_for(tensors)(*tensors)
         if copy_grad is not None:
             grads[1] = grads[1] + copy_grad
         return (*grads, None)
 
 
-def _bound_backward(layer: _Layer, *tensors: Any) -> Bound | None:
-    """None if the backward pass is itself differentiated or transformed."""
-    present = tensors_among(tensors)
-    if not all_run_directly(present) or any_records_derivatives(present):
-        return None
-    bound = find(_bind_backward, (layer.wanted, layer.dtype), layer.wanted.options, tensors)
-    if layer.number is not None:
-        remember(layer.number, present, bound)
-    return bound
-
-
 def _bind_backward(
     settings: tuple[Wanted, torch.dtype], context: Context, grad: Operand, *saved: Any
-) -> Bound:
+) -> Backward:
     """A planner, of the passes and the bias's sum. Autograd casts what they leave too narrow."""
     wanted, dtype = settings
     options, needs_bias = wanted.options, wanted.needs[2]
@@ -210,7 +210,7 @@ def _bind_backward(
             grads[index] = run(plan, (tensors[one], tensors[other], None, None, sums))
         return grads
 
-    return Bound(backward)
+    return backward
 
 
 def _widened(plan: "ConvPlan", dtype: torch.dtype) -> "ConvPlan":

@@ -27,6 +27,7 @@ from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments, dispatch
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike, check_tensor
 from convolt.core.dispatch import (
+    all_run_directly,
     any_records_derivatives,
     any_subclass,
     autocast,
@@ -82,9 +83,9 @@ def call(
 
     The epilogue is unchecked, and has the caller's axes. A history needs one, if only of the bias.
     """
-    given = warm_tensors(first, second, bias, epilogue, history)
+    given = _warm_tensors(first, second, bias, epilogue, history)
     if out is None and not is_dynamo_compiling():
-        key, present = warm_key(name, settings, epilogue, given)
+        key, present = _warm_key(name, settings, epilogue, given)
         if bound := recall(key, present):
             return bound.run(*given)
         if only_sets_device() and not any_subclass(*given):
@@ -132,7 +133,7 @@ def call(
     return out.copy_(request.layouts[2].from_torch(result, request.shape))
 
 
-def warm_tensors(
+def _warm_tensors(
     first: Any, second: Any, bias: Any, epilogue: Epilogue[Any] | None, history: Any
 ) -> tuple[Any, ...]:
     """The arguments of `Bound.run`."""
@@ -141,7 +142,7 @@ def warm_tensors(
     return first, second, bias, history, *epilogue.terms[1:]
 
 
-def warm_key(
+def _warm_key(
     name: str, settings: tuple[Any, ...], epilogue: Epilogue[Any] | None, given: tuple[Any, ...]
 ) -> tuple[Any, Sequence[Any]]:
     """The arguments of `recall`."""
@@ -164,7 +165,7 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     """And the tensors to run it on."""
     _, task, first, second, bias, fused = staged
     history, epilogue = fused[2:] if fused else (None, None)
-    tensors = warm_tensors(first, second, bias, epilogue, history)
+    tensors = _warm_tensors(first, second, bias, epilogue, history)
     needs = gradients_needed(first, second, bias) if records_derivatives(*tensors[:3]) else ()
     settings = fused_settings(task, epilogue or Epilogue())
     leaving = not fused and _may_leave(name, staged), bool(needs) and private.may_recompute()
@@ -193,13 +194,20 @@ def _as_given(bound: Bound, staged: tuple[Any, ...], given: tuple[Any, ...]) -> 
     return bound._replace(run=lambda first, *others: run(first.to(dtype), *others))
 
 
-def bind_call(name: str, first: Any, second: Any, bias: Any, settings: Any) -> Bound | None:
-    """What `call` would run, for a layer to remember. None if it cannot be bound."""
-    given = first, second, bias
-    if not (runs_directly(*given) and _can_bind(given, None)):
+def bind_call(
+    name: str, first: Any, second: Any, bias: Any, settings: Any, epilogue: Any = None
+) -> Bound | None:
+    """What `call` would run on these tensors, for a layer to remember. None if there is no such."""
+    given = _warm_tensors(first, second, bias, epilogue, None)
+    key, present = _warm_key(name, settings, epilogue, given)
+    if bound := recall(key, present):
+        return bound
+    if not (all_run_directly(present) and _can_bind(given, epilogue)):
         return None
-    staged = stage(name, *given, settings, None, None, None, True, True)
-    return None if staged[0].layouts else _as_given(*_bind(name, staged), given)
+    staged = stage(name, first, second, bias, settings, None, epilogue, None, True, True)
+    if staged[0].layouts is None and (bound := _as_given(*_bind(name, staged), given)):
+        remember(key, present, bound)
+    return bound
 
 
 def epilogue_of(bias: Any, scale: Any, residual: Any, activation: Any, out_dtype: Any) -> Any:
@@ -217,7 +225,7 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     settings = Settings(**named, size=form.size and given[form.size])[:-1]
     epilogue = epilogue_of(*map(given.get, (*Epilogue._fields[:4], "out_dtype")))
     first, second, bias = map(given.get, (*form.operands, "bias"))
-    binds = out is None and _can_bind(warm_tensors(first, second, bias, epilogue, None), epilogue)
+    binds = out is None and _can_bind(_warm_tensors(first, second, bias, epilogue, None), epilogue)
     staged = stage(name, first, second, bias, settings, out, epilogue, None, True, binds)
     request, task, first, second, bias, fused = staged
     if binds and (plan := _bind(name, staged)[0].plan):

@@ -8,6 +8,7 @@ Models call `.view` on results, so their memory order is part of the answer. In 
 the kernel that serves a call, and so on the device, the dtype and even the sizes.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +31,10 @@ from convolt.core.views import ALIGNMENT, Operand, lies_last
 _MOST_ROWS_WITHOUT_ONEDNN = 20480
 
 # Host time in microseconds, from `benchmarks/latency.py layers`.
-_LAUNCH, _OUR_PASS, _VENDOR_PASS, _OUR_NODE = 4.0, 4.0, 30.0, 35.0
-_TORCH_PASS, _TORCH_BIAS, _TORCH_CAST = 20.0, 9.0, 12.0
+_LAUNCH, _OUR_PASS = 5, 5
+_OUR_NODE, _VENDOR_DETOUR = 50, 18  # beyond torch's own node, and its own call of cuDNN
+_TORCH_BIAS, _TORCH_CAST = 9, 13
+_TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 40
 GPU_TIME_PER_HOST_TIME = 3  # that a layer has to save, if it costs the host more
 
 
@@ -63,29 +66,31 @@ def is_cheaper(
             calls.append((each, *reads, None, None, bias if sums else None))
     plans = [plan_of(*call) for call in calls]
     saving = rules.saving_us(task.geometry, first.dtype, channels_last=has_channels_last(forward))
-    saved = saving * sum(plan.algorithm != "vendor" for plan in plans)
+    ours = [plan for plan in plans if plan.algorithm != "vendor"]
+    # Torch takes a pass over the result to add a bias, and another to sum its gradient.
+    result_us = rules.copy_us(forward.result.numel, first.dtype)
+    saved = sum(saving + result_us * bool(plan.problem.bias) for plan in ours)
     if needs and not needs[1]:  # torch would keep a frozen layer's input
-        saved += rules.floor_us(task.geometry, first.dtype) / 2
-    extra = _our_host_us(plans, bool(needs), casts) - _torch_host_us(plans, bool(needs), casts)
+        saved += saving + result_us
+    extra = sum(_extra_host_us(plan, casts) for plan in plans)
+    extra += _OUR_NODE * bool(needs) + (_OUR_PASS + _LAUNCH - _TORCH_CAST) * casts
     return not saved or saved < GPU_TIME_PER_HOST_TIME * extra
 
 
-def _our_host_us(plans: list[Plan[ConvProblem]], trains: bool, casts: bool) -> float:
-    total = _OUR_NODE * trains + (_OUR_PASS + _LAUNCH) * casts
-    for plan in plans:
-        program, has_bias = plan.program, plan.problem.bias is not None
-        total += _OUR_PASS + _LAUNCH * program.launches if program.launches else _VENDOR_PASS
-        if program.calls_torch:
-            total += has_bias * (_TORCH_BIAS + _TORCH_CAST * casts)
-        if plan.problem.computes is Pass.WEIGHT_GRAD and not program.launches:
-            total += _TORCH_CAST * casts
-    return total
-
-
-def _torch_host_us(plans: list[Plan[ConvProblem]], trains: bool, casts: bool) -> float:
-    has_bias, directions = plans[0].problem.bias is not None, 1 + trains
-    around = _TORCH_BIAS * has_bias + _TORCH_CAST * casts * (1 + has_bias)
-    return _TORCH_PASS * len(plans) + around * directions
+def _extra_host_us(plan: Plan[ConvProblem], casts: bool) -> float:
+    """Of one pass, beyond what it takes in torch's layer."""
+    problem, program = plan.problem, plan.program
+    if not program.launches:
+        return _VENDOR_DETOUR
+    theirs = _TORCH_PASS if has_channels_last(problem) else _TORCH_TRANSPOSING_PASS
+    if problem.group_in_channels == 1 < problem.groups:
+        theirs = _TORCH_DEPTHWISE_PASS
+    elif math.prod(problem.window.kernel) == 1:
+        theirs = _TORCH_PASS
+    if problem.bias is not None:
+        theirs += _TORCH_BIAS * (not program.calls_torch) + _TORCH_CAST * casts
+    theirs += _TORCH_CAST * (casts and problem.computes is Pass.WEIGHT_GRAD)
+    return _OUR_PASS + _LAUNCH * program.launches - theirs
 
 
 def convolving(

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from convolt.compat import private
 from convolt.compat.private import (
     DeviceMode,
     FakeTensor,
@@ -76,19 +75,6 @@ def in_foreign_mode() -> bool:
         return False
     modes = function_modes()
     return any(not type(mode).__module__.startswith(("torch.", "convolt.")) for mode in modes)
-
-
-def switches(first: Tensor, options: str) -> list[bool]:
-    """Those of torch's that a plan depends on: the last fields of a `Context`."""
-    return [
-        first.dtype is torch.float32
-        and first.is_cuda
-        and private.float32_precision("cuda", "conv") == "tf32",
-        private.cudnn_enabled(),
-        private.deterministic(),
-        private.cudnn_deterministic(),
-        "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
-    ]
 
 
 def only_sets_device() -> bool:

@@ -13,7 +13,6 @@ from convolt.compat.private import is_profiling, profiled
 from convolt.core import warm
 from convolt.core.algorithm import Algorithm, P, Program, allocating
 from convolt.core.devices import Device, describe
-from convolt.core.dispatch import switches
 from convolt.core.failures import KernelError
 from convolt.core.options import Options
 from convolt.core.views import ALIGNMENT, Operand
@@ -25,7 +24,7 @@ NO_ALGORITHM = "none"  # there is nothing to compute: a tensor is empty, or on t
 
 
 class Context(NamedTuple):
-    """What a plan depends on, besides a call's own arguments."""
+    """What a plan depends on, besides a call's own arguments. `warm` guards the same."""
 
     device: Device
     options: Options
@@ -106,7 +105,20 @@ def find(planner: Planner[T], settings: Hashable, options: str, tensors: Sequenc
     The planner runs only on a miss. Nothing that depends on a tensor's values is ever cached,
     because a write to `weight.data` leaves no trace.
     """
-    key = [planner, settings, options, tensors[0].device, *switches(tensors[0], options)]
+    first = tensors[0]
+    key = [
+        planner,
+        settings,
+        options,
+        first.device,
+        first.dtype is torch.float32
+        and first.is_cuda
+        and private.float32_precision("cuda", "conv") == "tf32",
+        private.cudnn_enabled(),
+        private.deterministic(),
+        private.cudnn_deterministic(),
+        "tune=True" in options and first.is_cuda and torch.cuda.is_current_stream_capturing(),
+    ]
     for t in tensors:  # before Python 3.12, a comprehension would cost a call
         key.append(t if t is None else (t.shape, t.stride(), t.dtype, not t.data_ptr() % ALIGNMENT))
     return _cached(*key)  # type: ignore[no-any-return]

@@ -1,19 +1,21 @@
 """Warm calls: one look-up gives what an earlier call of the same kind was bound to.
 
-A call that has been checked and planned is remembered with a guard on its tensors. The next that
-passes the guard skips the checks, since they would find the same.
+A call that has been checked and planned is remembered with a guard on its tensors and on torch's
+state. The next that passes the guard skips the checks, since they would find the same.
 """
 
 import marshal
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from convolt.compat import private
-from convolt.compat.private import autocast_enabled, cudnn_enabled, in_function_mode
-from convolt.core.dispatch import PLAIN_TYPES, switches
+from convolt.compat.private import in_function_mode
+from convolt.core.dispatch import PLAIN_TYPES
 from convolt.core.options import current_options
 from convolt.core.views import ALIGNMENT
 
@@ -21,9 +23,7 @@ from convolt.core.views import ALIGNMENT
 FORMAT = 2
 
 _MOST_KEYS = 8192
-_MOST_VARIANTS = 32  # of one key: other weights, memory orders and dtypes
-
-_grad_enabled = torch.is_grad_enabled
+_MOST_VARIANTS = 32  # of one key: other weights, memory orders, dtypes and options
 
 
 class Bound(NamedTuple):
@@ -34,41 +34,80 @@ class Bound(NamedTuple):
     plan: Any = None  # of the result
 
 
-class _Variant(NamedTuple):
-    fits: Callable[..., bool]
-    state: list[Any]
-    bound: Bound
+Guard = Callable[..., bool]  # takes a call's tensors, less those that are None
+
+_variants: dict[tuple[Any, ...], tuple[tuple[Guard, Bound], ...]] = {}
 
 
-_variants: dict[tuple[Any, ...], tuple[_Variant, ...]] = {}
+def guard_of_choice(input: Tensor) -> Guard:
+    """Enough to run a layer's original code again, which is right in any case."""
+    fits, questions = private.guard_of([input]), _questions_of_choice()
+    answers = [*map(call, questions)]
+    return lambda input: fits(input) and [*map(call, questions)] == answers
 
 
-def recall(settings: Any, tensors: Sequence[Any], has_original: bool = False) -> Bound | None:
+def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
+    """For all that a call's checks and plans depend on, if its tensors run directly."""
+    first, fits = tensors[0], private.guard_of(tensors)
+    questions: list[Callable[[], object]] = [
+        *_questions_of_choice(),
+        in_function_mode,
+        private.forward_mode_level,
+        private.deterministic,
+        private.cudnn_deterministic,
+    ]
+    if private.autocast_enabled():
+        questions.append(partial(torch.get_autocast_dtype, "cuda" if first.is_cuda else "cpu"))
+    if first.is_cuda and first.dtype is torch.float32:
+        questions.append(partial(private.float32_precision, "cuda", "conv"))
+    if first.is_cuda and "tune=True" in current_options():
+        questions.append(torch.cuda.is_current_stream_capturing)
+    answers, offsets = [*map(call, questions)], [each.data_ptr() % ALIGNMENT for each in tensors]
+    is_aligned = not any(offsets)
+
+    def guard(*tensors: Any) -> bool:
+        if not fits(*tensors) or [*map(call, questions)] != answers:
+            return False
+        if not is_aligned:
+            return offsets == [each.data_ptr() % ALIGNMENT for each in tensors]
+        for each in tensors:  # noqa: SIM110 - a generator takes three times as long
+            if each.data_ptr() % ALIGNMENT:
+                return False
+        return True
+
+    return guard
+
+
+def _questions_of_choice() -> list[Callable[[], object]]:
+    questions = [current_options, torch.is_grad_enabled, private.cudnn_enabled]
+    return [*questions, private.may_recompute] if torch.is_grad_enabled() else questions
+
+
+def recall(settings: Any, tensors: Sequence[Any]) -> Bound | None:
     """`settings` must tell which function is called, and which of its tensors are present.
 
-    A layer's original code is right in any state, so one that `has_original` skips some checks.
+    They are encoded, since a list may change, and 2.0 and True equal ints but may be invalid.
     """
     if type(tensors[0]) not in PLAIN_TYPES or in_function_mode():
         return None
     try:
-        key = _key(settings, tensors)
+        key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors)
     except (ValueError, RuntimeError):  # a setting is not built in, or a nested tensor has no shape
         return None
-    for fits, state, bound in _variants.get(key, ()):
-        if fits(*tensors) and ((has_original and bound.is_torchs) or state == _state(tensors)):
+    for guard, bound in _variants.get(key, ()):
+        if guard(*tensors):
             return bound
     return None
 
 
 def remember(settings: Any, tensors: Sequence[Tensor], bound: Bound) -> None:
     """For tensors that run directly."""
-    if not is_built_in(settings) or not (fits := private.guard_of(tensors))(*tensors):
+    if not is_built_in(settings) or not (guard := guard_of_plans(tensors))(*tensors):
         return
     if len(_variants) >= _MOST_KEYS:
         forget()
-    key = _key(settings, tensors)
-    others = _variants.get(key, ())[1 - _MOST_VARIANTS :]
-    _variants[key] = (*others, _Variant(fits, _state(tensors), bound))
+    key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors)
+    _variants[key] = (guard, bound), *_variants.get(key, ())[: _MOST_VARIANTS - 1]
 
 
 def forget() -> None:
@@ -80,27 +119,3 @@ def is_built_in(value: object) -> bool:
     if type(value) is tuple or type(value) is list:
         return all(map(is_built_in, value))
     return value is None or type(value) in (int, bool, str, float)
-
-
-def _key(settings: Any, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    """Encoded, since a list may change, and 2.0 and True equal ints but may be invalid."""
-    return (
-        marshal.dumps(settings, FORMAT),
-        tensors[0].shape,
-        len(tensors),
-        current_options(),
-        private.may_recompute() if _grad_enabled() else None,
-        cudnn_enabled(),
-    )
-
-
-def _state(tensors: Sequence[Tensor]) -> list[Any]:
-    """What the guard does not see."""
-    first = tensors[0]
-    state: list[Any] = switches(first, current_options())
-    state.append(private.in_forward_mode())
-    if autocast_enabled():
-        state.append(torch.get_autocast_dtype("cuda" if first.is_cuda else "cpu"))
-    for tensor in tensors:
-        state.append(tensor.data_ptr() % ALIGNMENT)
-    return state

@@ -4,6 +4,7 @@ A single tensor's plan comes from the cache. A list's is made for each call: its
 where each sample lies, which seldom repeats.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,10 +139,9 @@ def _plan(
     problem = FilterProblem(
         sources, targets, taps, longest, modes, threads, overlapping, margins, device=device
     )
-    if problem.is_empty:
-        program = with_results(problem, Program(lambda *_: None))
-        return plans.Plan(problem, options, ALGORITHMS, plans.NO_ALGORITHM, program)
     plan = plans.first_that_applies(problem, ALGORITHMS, options)
+    if plan.algorithm == plans.NO_ALGORITHM:
+        return replace(plan, program=with_results(problem, Program(lambda *_: None)))
     limit, needed = options.workspace_limit, plan.program.workspace_bytes
     if limit is not None and needed > limit:
         raise ValueError(

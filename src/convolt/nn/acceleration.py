@@ -17,7 +17,7 @@ from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
 from convolt.nn.calls import CHANNELS_LAST, PRECISION, PRECISIONS
 from convolt.nn.classes import can_accelerate, original_class
-from convolt.nn.fusion import look_again
+from convolt.nn.memory import forget_calls
 
 Model = TypeVar("Model", bound=Module)
 _Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another there
@@ -65,7 +65,6 @@ def accelerate(
             _change_class(module, classes.accelerated_class)
         elif fuse and classes.is_parent(module):
             _change_class(module, classes.fused_class)
-            look_again(module)
         else:
             _change_class(module)
     _mark(layers, PRECISION, None)
@@ -133,6 +132,7 @@ def compared_modules(model: Module) -> set[int]:
 
 def _change_class(module: Module, derive: Callable[[Any], Any] = lambda original: original) -> None:
     """Give the module the class that `derive` makes of its original one."""
+    forget_calls(module)
     old = parametrize.type_before_parametrizations(module)
     new = derive(original_class(old))
     if new is old:

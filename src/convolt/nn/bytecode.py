@@ -88,11 +88,12 @@ def attribute_values(module: Module, summary: Summary) -> tuple[object, ...] | N
 
     Children and tensors appear as `Module` and `Tensor`.
     """
-    state, values = module.__dict__, list[object]()
+    state, values = module.__dict__, []
+    children = state["_modules"]
     for name in summary.attributes:
         if name in state:
             value = plain_value(state[name])
-        elif name in state["_modules"]:
+        elif name in children:
             value = Module
         else:
             found = getattr(type(module), name, FOREIGN)

@@ -1,8 +1,6 @@
 """Takes a layer's convolution to the function that serves it, under the options of `accelerate`."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,27 +15,18 @@ from convolt.compat.private import traced_only_inline
 from convolt.convolution import api
 from convolt.convolution.call import (
     FORMS,
-    bind_call,
     layer_conv,
     read_cached,
-    warm_key,
-    warm_tensors,
 )
-from convolt.convolution.call import call as call_conv
-from convolt.convolution.problem import Geometry
 from convolt.convolution.quantize import quantized, quantizing_pays
 from convolt.convolution.request import read_request
 from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments
 from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives, runs_directly
-from convolt.core.epilogue import Epilogue, Norm
-from convolt.core.geometry import Window
-from convolt.core.options import has_default_options
+from convolt.core.epilogue import Norm
 from convolt.core.plans import CAPACITY
 from convolt.core.views import dense_strides, lies_last
-from convolt.core.warm import Bound, recall, remember
-from convolt.memory_order.api import in_order, to_channels_last
-from convolt.nn.guards import is_eager
+from convolt.memory_order.api import to_channels_last
 
 # The attributes in which `accelerate` leaves its options on a layer. Pickles hold these names.
 CHANNELS_LAST = "_convolt_channels_last"
@@ -134,17 +123,7 @@ def convolve(
     return (_TRANSPOSED_DROP_INS if transposed else _DROP_INS)[rank - 1](input, *args, **kwargs)
 
 
-def layer_key(layer: Any) -> tuple[Any, ...]:
-    """Under which a layer's calls are remembered: all that it reads but its tensors."""
-    state, mode = layer.__dict__, layer.padding_mode
-    key = (layer.stride, layer.padding, layer.dilation, layer.groups, CHANNELS_LAST in state)
-    if mode == "zeros" and not layer.transposed and PRECISION not in state:
-        return key
-    widths = layer._reversed_padding_repeated_twice
-    return *key, mode, widths, layer.transposed, layer.output_padding, PRECISION in state
-
-
-def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[str, Any, Any, Any, Any]:
     """The first arguments of `call` for a layer's convolution of a batch."""
     order = wants_channels_last(layer) or None  # which leaves it to torch's rules
     if layer.transposed:
@@ -154,27 +133,6 @@ def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
         name, added = f"conv{layer._rank}d", 0
         window = layer._layer_call(input, weight, bias)[3:]
     return name, input, weight, bias, (*window, False, None, added, None, order)
-
-
-def bind_layer(layer: Any, input: Any, weight: Any, bias: Any) -> Bound | None:
-    """Bind and remember a plain eager call of the layer on a batch. None for any other."""
-    if PRECISION in layer.__dict__ or not runs_directly(input, weight, bias):
-        return None
-    if not is_batch(input, layer._rank) or weight is None:
-        return None
-    reorders = wants_channels_last(layer) and not input.movedim(1, -1).is_contiguous()
-    read = to_channels_last(input) if reorders else input
-    bound = bind_call(*own_call(layer, read, weight, bias))
-    if bound is None:
-        return None
-    if reorders:
-        run = bound.run
-        # Torch's copy takes the GPU longer, and the host less.
-        by_torch = functools.partial(in_order, channels_last=True)
-        reorder: Any = by_torch if bound.is_torchs and lies_last(read) else to_channels_last
-        bound = Bound(lambda input, weight, bias: run(reorder(input), weight, bias))
-    remember(layer_key(layer), (input, weight) if bias is None else (input, weight, bias), bound)
-    return bound
 
 
 def traced_route(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
@@ -187,53 +145,6 @@ def traced_route(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) ->
     settings = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros", False, None, 0
     name = _DROP_IN_NAMES[layer._rank]
     return static_route(name, CHANNELS_LAST in state, input, weight, bias, settings, True)
-
-
-def may_leave() -> bool:
-    """Whether a small layer may run torch's code, which saves other tensors for backward than ours.
-
-    A checkpoint may be recomputed under other options, and has to save the same ones then.
-    """
-    return has_default_options() and not private.may_recompute()
-
-
-def is_too_small(layer: Any, input: Any) -> bool:
-    """Whether torch would get the convolution, if the layer's own code gave it as many elements.
-
-    That code can then run without a mode, which costs each of its calls microseconds.
-    """
-    state, stride = layer.__dict__, layer.stride
-    if (
-        type(input) is not Tensor
-        or not is_eager()
-        or not input.is_cuda
-        or type(stride) is not tuple
-    ):
-        return False
-    if (
-        CHANNELS_LAST in state
-        or PRECISION in state
-        or not (may_leave() and private.cudnn_enabled())
-    ):
-        return False
-    channels = layer.in_channels, layer.out_channels, layer.groups
-    window = math.prod(layer.kernel_size), math.prod(stride), layer.transposed
-    return _is_small(input.numel(), *channels, *window)
-
-
-@functools.lru_cache(maxsize=CAPACITY)
-def _is_small(
-    elements: int, inputs: int, outputs: int, groups: int, taps: int, stride: int, transposed: bool
-) -> bool:
-    """As a 1-D layer with as many taps and pixels."""
-    from convolt.convolution.rules import is_small
-
-    pixels = elements // max(inputs, 1)
-    if transposed:
-        inputs, outputs, pixels = outputs, inputs, pixels * stride
-    window = Window((taps,), (stride,), (1,), (0,), (taps - 1,), ("zeros",))
-    shapes = (1, inputs, pixels), (outputs, inputs // groups, taps), (1, outputs, pixels // stride)
-    return is_small(Geometry(window, groups, *shapes))
 
 
 def convolve_layer(layer: Module, rank: int, call: Call) -> Tensor:
@@ -268,37 +179,6 @@ def convolve_batch(
         residual=residual,
         activation=activation,
     )
-
-
-def convolve_fused(
-    layer: Any,
-    input: Tensor,
-    norm: Norm[Tensor] | None,
-    residual: Tensor | None,
-    activation: str | None,
-    can_fuse: Callable[..., bool],
-) -> Tensor | None:
-    """The layer's own call with an epilogue, if `can_fuse(layer, input, norm, residual)`.
-
-    No other call has these settings, so one that is remembered has passed that check.
-    """
-    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
-    if PRECISION in layer.__dict__:
-        if not can_fuse(layer, input, norm, residual):
-            return None
-        call = layer._layer_call(input, weight, bias)
-        order = result_is_channels_last(layer, call, lies_last(input))
-        epilogue: Any = {"norm": norm, "residual": residual, "activation": activation}
-        return convolve_batch(layer, call, order, **epilogue)
-    epilogue = Epilogue(bias, None, residual, activation, norm)
-    name, *_, settings = own_call(layer, input, weight, bias)
-    given = warm_tensors(input, weight, bias, epilogue, None)
-    result: Tensor | None = None
-    if bound := recall(*warm_key(name, settings, epilogue, given)):
-        result = bound.run(*given)
-    elif can_fuse(layer, input, norm, residual):
-        result = call_conv(name, input, weight, bias, settings, None, epilogue)
-    return result
 
 
 def _quantizes(layer: Module, call: Call, history: Tensor | None) -> bool:

@@ -19,12 +19,13 @@ from torch.nn.utils import parametrize
 from convolt.compat import private
 from convolt.compat.private import is_hooked, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
-from convolt.core.warm import Bound, recall
+from convolt.core.warm import Bound
 from convolt.nn import conv, deform, pooling
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
-from convolt.nn.calls import SHARED_DTYPES, bind_layer, is_too_small, layer_key, traced_route
+from convolt.nn.calls import SHARED_DTYPES, traced_route
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
+from convolt.nn.memory import bind_layer, is_left, is_too_small, last_bound, leave
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
 from convolt.nn.tracing import PARENTS
 
@@ -217,23 +218,26 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
         with RedirectConvolutions(self) if applies(self, input) else nullcontext():
             return getattr(base, name)(self, input, *args, **kwargs)
 
-    def bound_call(self: Module, input: Any, weight: Any, bias: Any) -> Bound | None:
-        """That of a plain eager call, if it may run in the place of the layer's original code."""
-        tensors = (input, weight) if bias is None else (input, weight, bias)
-        bound = recall(layer_key(self), tensors, True)
+    def bound_call(self: Module, *given: Any) -> Bound | None:
+        """That of a plain eager convolution, unless torch's code for it has been patched."""
+        bound = last_bound(self, given)
         if bound is None:
-            return bind_layer(self, input, weight, bias) if applies(self, input) else None
-        is_ours = isinstance(self, replacement)
-        return bound if bound.is_torchs or (is_ours and replaced.is_intact(self)) else None
+            bound = bind_layer(self, given) if applies(self, given[0]) else None
+        elif not replaced.is_intact(self):
+            return None
+        if bound is not None and bound.is_torchs:
+            leave(self, given[0])
+        return bound
 
     @traced_only_inline
     def _conv_forward(self: Module, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+        if is_left(self, input):
+            return original._conv_forward(self, input, weight, bias)
         if is_dynamo_compiling():
             from convolt.convolution import compiled
 
-            route = (
-                traced_route(self, input, weight, bias) if isinstance(self, replacement) else None
-            )
+            is_ours = isinstance(self, replacement)
+            route = traced_route(self, input, weight, bias) if is_ours else None
             if route == compiled.ORIGINAL:
                 return original._conv_forward(self, input, weight, bias)
             if route is not None and applies(self, input) and not any_subclass(weight, bias):
@@ -248,15 +252,18 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
 
     @traced_only_inline
     def run(self: Module, input: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_left(self, input):
+            return original.forward(self, input, *args, **kwargs)
         weights = self._parameters  # without any, our function serves subclasses as torch's does
         if not (args or kwargs or is_dynamo_compiling()):
             if is_transposed and "weight" in weights and "bias" in weights:  # none is computed
                 if bound := bound_call(self, input, weights["weight"], weights["bias"]):
                     if bound.is_torchs:
-                        return base.forward(self, input)
+                        return original.forward(self, input)
                     return bound.run(input, weights["weight"], weights["bias"])
-            elif pooling.is_left_to_torch(self, input):
-                return base.forward(self, input)
+            elif pooling.is_small_pool(self, input):
+                leave(self, input)
+                return original.forward(self, input)
         if applies(self, input) and not (weights and any_subclass(input, *args, *weights.values())):
             return ours(self, input, *args, **kwargs)
         return by_original(self, input, *args, **kwargs)
@@ -278,7 +285,7 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if in_foreign_mode() or (args and is_too_small(self, args[0])):
+        if (args and _is_left(self, self, args[0])) or in_foreign_mode():
             return original.forward(self, *args, **kwargs)
         # A patch of torch's code would be shown the placeholder.
         defers = is_eager() and all_hold(stock.bindings)
@@ -294,11 +301,11 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
     """Runs a wrapper's `forward` with its padding deferred, where that is safe."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if is_eager() and len(self._modules) == 1:
+        if is_eager() and len(self._modules) == 1 and not (args and is_left(self, args[0])):
             layer: Any = next(iter(self._modules.values()))
             if (
                 conv.is_plain_convolution(layer)
-                and not (args and is_too_small(layer, args[0]))
+                and not (args and _is_left(self, layer, args[0]))
                 and not is_hooked(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
             ):
@@ -307,6 +314,15 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
         return original.forward(self, *args, **kwargs)
 
     return forward
+
+
+def _is_left(module: Module, layer: Module, input: Any) -> bool:
+    """Whether the module's code can run as it is, since its convolution would go to torch."""
+    if is_left(module, input):
+        return True
+    if is_small := is_too_small(layer, input):
+        leave(module, input)
+    return is_small
 
 
 def _may_defer(

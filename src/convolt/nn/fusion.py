@@ -6,7 +6,6 @@ moves: where both terms of an addition come from convolutions, the later one add
 
 import functools
 import operator
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,35 +14,28 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module, functional
 
-from convolt.core.dispatch import PLAIN_TYPES, is_subclass
+from convolt.convolution.call import call as call_conv
+from convolt.core.dispatch import PLAIN_TYPES, any_subclass
 from convolt.core.dtypes import FLOATS
-from convolt.core.epilogue import Norm
+from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.views import lies_last
 from convolt.nn import tracing
 from convolt.nn.calls import (
-    convolve_fused,
+    convolve_batch,
     is_batch,
     is_like_result,
+    own_call,
     result_is_channels_last,
     wants_channels_last,
 )
 from convolt.nn.guards import all_hold, is_inference
+from convolt.nn.memory import UNFUSED, bind_layer, last_bound, note_unfused
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, is_settled, role_of
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 
-# By id, the parents that had nothing to fuse. They are spared the checks from then on.
-_BARREN: dict[int, weakref.ref[Module]] = {}
-
-
-def _note_barren(module: Module) -> None:
-    key = id(module)
-    _BARREN[key] = weakref.ref(module, lambda _: _BARREN.pop(key, None))
-
-
-def look_again(module: Module) -> None:
-    """At its next call, for what there may now be to fuse."""
-    _BARREN.pop(id(module), None)
+_weight_and_bias_in = operator.itemgetter("weight", "bias")
+_statistics_in = operator.itemgetter("running_mean", "running_var")
 
 
 def fused_forward(original: Any) -> Callable[..., Any]:
@@ -51,7 +43,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
-            not (self.training or kwargs or is_dynamo_compiling() or id(self) in _BARREN)
+            not (self.training or kwargs or is_dynamo_compiling() or self.__dict__.get(UNFUSED))
             and is_inference(self, args)
             and _PLAIN_TYPES.issuperset(map(type, args))
             and all_hold(SKIPPED)
@@ -62,7 +54,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             if rewritten := _rewrite(tuple(traces), len(args)):
                 return rewritten(*modules, *args)
             if all(map(is_settled, modules)):
-                _note_barren(self)
+                note_unfused(self)
         return original.forward(self, *args, **kwargs)
 
     return forward
@@ -133,7 +125,7 @@ def _fused_conv(
 ) -> Any:
     """`activation(norm(layer(input)))`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    result = convolve_fused(layer, input, _norm_of(module), None, activation, _can_fuse)
+    result = convolve_fused(layer, input, module, None, activation)
     if result is not None:
         return result
     return _activated(layer(input) if module is None else module(layer(input)), activation)
@@ -153,7 +145,7 @@ def _fused_conv_add(
     """`activation(norm(layer(input)) + other)`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
     if isinstance(other, Tensor):
-        result = convolve_fused(layer, input, _norm_of(module), other, activation, _can_fuse)
+        result = convolve_fused(layer, input, module, other, activation)
         if result is not None:
             return result
     # Torch broadcasts, promotes and picks a memory order by rules of its own.
@@ -162,11 +154,42 @@ def _fused_conv_add(
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
 
 
-def _can_fuse(layer: Any, input: Tensor, norm: Norm[Tensor] | None, other: Tensor | None) -> bool:
+def convolve_fused(
+    layer: Any, input: Tensor, module: Any, residual: Tensor | None, activation: str | None
+) -> Any:
+    """The layer's call with an epilogue, whose norm is `module`. None if it cannot have that."""
+    try:
+        given = input, *_weight_and_bias_in(layer._parameters), None, None, residual
+        if module is not None:
+            given += _statistics_in(module._buffers) + _weight_and_bias_in(module._parameters)
+    except KeyError:  # one is computed, or hidden
+        return None
+    eps = None if module is None else module.eps
+    if bound := last_bound(layer, given, (activation, eps)):
+        return bound.run(*given)
+
+    weight, bias = given[1:3]
+    norm: Any = None if module is None else Norm._make((*given[-4:], eps))
+    if not _can_fuse(layer, input, weight, bias, norm, residual):
+        return None
+    epilogue = Epilogue(bias, None, residual, activation, norm)
+    if bound := bind_layer(layer, given, epilogue, (activation, eps)):
+        return bound.run(*given)
+    if layer.transposed:
+        return call_conv(*own_call(layer, input, weight, bias), None, epilogue)
+    call = layer._layer_call(input, weight, bias)
+    order = result_is_channels_last(layer, call, lies_last(input))
+    return convolve_batch(layer, call, order, norm=norm, residual=residual, activation=activation)
+
+
+def _can_fuse(
+    layer: Any, input: Tensor, weight: Any, bias: Any, norm: Norm[Any] | None, other: Tensor | None
+) -> bool:
     # Without a batch axis, a norm would take another axis for the channels.
-    if is_subclass(input) or not is_batch(input, layer._rank):
+    if any_subclass(input, weight, bias) or not is_batch(input, layer._rank):
         return False
-    weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+    if weight is None or not weight.is_floating_point():
+        return False
     # Few 1-D results are channels-last, and only some of torch's norms keep them so.
     if layer._rank == 1 and not wants_channels_last(layer):
         if lies_last(weight) or (lies_last(input) and input.is_contiguous()):
@@ -183,17 +206,11 @@ def _child(parent: Any, name: str | None) -> Any:
     return None if name is None else parent._modules[name]
 
 
-def _norm_of(module: Any) -> Norm[Tensor] | None:
-    if module is None:
-        return None
-    buffers, parameters = module._buffers, module._parameters
-    mean, variance = buffers["running_mean"], buffers["running_var"]
-    return Norm(mean, variance, parameters["weight"], parameters["bias"], module.eps)
-
-
 def _can_read(norm: Norm[Tensor], layer: Any, weight: Tensor) -> bool:
     """Whether a kernel can read a batch norm's own tensors as they are."""
     shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
+    if norm.mean is None or norm.variance is None:  # it takes the batch's own
+        return False
     return all(
         type(term) in PLAIN_TYPES
         and term.shape == shape

@@ -10,7 +10,8 @@ from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import is_intercepted
-from convolt.nn.calls import SHARED_DTYPES, may_leave, wants_channels_last
+from convolt.nn.calls import SHARED_DTYPES, wants_channels_last
+from convolt.nn.memory import may_leave
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
 from convolt.pooling.call import is_too_small
@@ -73,16 +74,14 @@ class _AvgPool(Pool):
         return *window, self.divisor_override if self._rank > 1 else None
 
 
-def is_left_to_torch(layer: Any, input: Any) -> bool:
+def is_small_pool(layer: Any, input: Any) -> bool:
     """Whether an eager call is too small for our kernels. Only in 2-D does torch keep the order."""
     return (
-        type(input) is Tensor
-        and isinstance(layer, Pool)
+        isinstance(layer, Pool)
+        and may_leave(input)
         and not is_intercepted()
-        and input.is_cuda
         and input.dtype in SHARED_DTYPES
         and (layer._rank == 2 or not wants_channels_last(layer))
-        and may_leave()
         and is_too_small(input, f"{layer._kind}_pool{layer._rank}d", layer._settings())
     )
 

@@ -13,6 +13,7 @@ import inspect
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +23,17 @@ from torch.nn import Module, functional
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked
-from convolt.core.dispatch import any_subclass
 from convolt.core.epilogue import LEAKY_SLOPE
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
-from convolt.nn.guards import read_call, read_names, read_stock
+from convolt.nn.guards import Stock, all_hold, read_call, read_names, read_stock
 
 
 class Role(NamedTuple):
     """The part that a child module, or a node, can play in a fused call."""
 
     kind: str  # "convolution", "norm", "activation", "identity", "parent" or "other"
-    detail: Any = None  # (rank, channels), the activation's name, or the module's truth value
+    detail: Any = None  # the rank, the activation's name, or the module's truth value
 
 
 class Addition(NamedTuple):
@@ -75,6 +75,8 @@ _ACTIVATIONS = {
 }
 # The only values that our kernels have.
 _SETTINGS = {"negative_slope": LEAKY_SLOPE, "approximate": "none", "min_val": 0, "max_val": 6}
+_HIDING = ("forward", "_compiled_call_impl", "weight", "bias")  # as an instance's own attributes
+_ADJUSTABLE = (nn.ReLU6, nn.LeakyReLU, nn.GELU)
 _STOCK = {
     cls: read_call(cls)
     for cls in (nn.Identity, *_NORM_RANKS, *_ACTIVATIONS)
@@ -89,6 +91,13 @@ SKIPPED = (
 
 _TRACES: dict[object, Trace | None] = {}
 _UNSEEN: Any = object()
+
+# By the children's classes: their roles, the code that those rest on, the attributes that would
+# hide it, and the places of the children whose roles vary.
+_ROLES: dict[tuple[type, ...], tuple[tuple[Role | None, ...], Any, Any, Any]] = {}
+_hooks_and_mode_in = operator.itemgetter("training", *private.HOOKS)
+_NO_STATE = dict.fromkeys(("training", *private.HOOKS))  # of a child that is None
+_KEYS: Any = type({}.keys())
 
 
 def collect_traces(
@@ -140,7 +149,7 @@ def _cached_trace(module: Module, original: Any, inputs: int, is_inner: bool) ->
     if values is None:
         return None
     children = module._modules
-    names, roles = tuple(children), tuple(map(_role_of_child, children.values()))
+    names, roles = tuple(children), _roles_of([*children.values()])
     key = (summary, inputs, names, roles, values, is_inner)
     trace = _TRACES.get(key, _UNSEEN)
     if trace is not _UNSEEN:
@@ -207,54 +216,86 @@ def _role_of_function(node: Node) -> Role | None:
 
 def is_settled(parent: Module) -> bool:
     """Whether no patch, hook or training mode, any of which may pass, hides a child's role."""
-    return read_forward(PARENTS.get(type(parent), type(parent))) is not None and all(
-        not (child.training or is_hooked(child))
-        and (_STOCK.get(type(child)) or getattr(child, CALL, _CALL)).is_intact(child)
-        for child in parent.children()
-    )
+    is_plain = read_forward(PARENTS.get(type(parent), type(parent))) is not None
+    return is_plain and all(map(_is_as_shipped, parent.children()))
+
+
+def _is_as_shipped(child: Module) -> bool:
+    if child.training or is_hooked(child) or ("weight" in vars(child) or "bias" in vars(child)):
+        return False
+    return _stock_of(type(child)).is_intact(child)
+
+
+def _stock_of(cls: type[Module]) -> Stock:
+    return _STOCK.get(cls) or getattr(cls, CALL, _CALL)
+
+
+def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
+    """Every call asks. So while the children are as shipped, their roles go by their classes."""
+    states = [*map(getattr, children, repeat("__dict__"), repeat(_NO_STATE))]
+    classes = tuple(map(type, children))
+    if known := _ROLES.get(classes):
+        roles, bindings, overrides, varying = known
+        if (
+            not any(chain.from_iterable(map(_hooks_and_mode_in, states)))
+            and all(map(_KEYS.isdisjoint, map(dict.keys, states), repeat(overrides)))
+            and not private.has_global_hooks()
+            and all_hold(bindings)
+        ):
+            if not varying:
+                return roles
+            return tuple(
+                [_role_of_child(children[i]) if i in varying else r for i, r in enumerate(roles)]
+            )
+    roles = tuple(map(_role_of_child, children))
+    present = [child for child in children if child is not None]
+    if all(map(_is_as_shipped, present)):
+        _note_roles(classes, roles)
+    return roles
+
+
+def _note_roles(classes: tuple[type, ...], roles: tuple[Role | None, ...]) -> None:
+    stocks = {cls: _stock_of(cls) for cls in classes if issubclass(cls, Module)}
+    methods = [(cls, *method) for cls, stock in stocks.items() for method in stock.methods]
+    bindings = chain(methods, *(stock.bindings for stock in stocks.values()))
+    overrides = {*_HIDING, *(name for _, name, _ in methods)}
+    # Those with settings, or with a truth value of their own.
+    varying = {
+        index
+        for index, cls in enumerate(classes)
+        if cls in _ADJUSTABLE or (issubclass(cls, Module) and _may_be_false(cls))
+    }
+    if len(_ROLES) >= CAPACITY:
+        _ROLES.clear()
+    _ROLES[classes] = roles, tuple(dict.fromkeys(bindings)), overrides, varying
+
+
+def _may_be_false(cls: type) -> bool:
+    return hasattr(cls, "__len__") or hasattr(cls, "__bool__")
 
 
 def _role_of_child(child: Module | None) -> Role | None:
     if child is None:
         return None
-    role = None if child.training or is_hooked(child) else _role_of_unhooked(child)
+    role = _role_as_shipped(child) if _is_as_shipped(child) else None
     return role or _OTHER[_truth_of(child)]
 
 
-def _role_of_unhooked(child: Any) -> Role | None:
+def _role_as_shipped(child: Any) -> Role | None:
+    """A fused call checks the tensors."""
     cls, state = type(child), child.__dict__
     if cls in PARENTS:
-        return _PARENT[_truth_of(child)] if _CALL.is_intact(child) else None
-    if cls not in _STOCK:
-        if not is_plain_convolution(child):
-            return None
-        weight = state["_parameters"].get("weight")
-        if weight is None or not (weight.is_floating_point() and _has_plain_weights(child)):
-            return None
-        return Role("convolution", (weight.dim() - 2, state["out_channels"]))
-    if not _STOCK[cls].is_intact(child):
-        return None
+        return _PARENT[_truth_of(child)]
     if cls in _NORM_RANKS:
-        buffers = state["_buffers"]
-        mean, variance = buffers.get("running_mean"), buffers.get("running_var")
-        if mean is None or variance is None or not _has_plain_weights(child):
-            return None
-        return Role("norm", (_NORM_RANKS[cls], state["num_features"]))
+        return Role("norm", _NORM_RANKS[cls])
     if cls is nn.Identity:
         return _IDENTITY
-    if cls is nn.ReLU or all(state.get(name, v) == v for name, v in _SETTINGS.items()):
-        return _ACTIVATIONS[cls]
-    return None
-
-
-def _has_plain_weights(layer: Any) -> bool:
-    """Whether weight and bias are its own parameters: not computed, hidden, or of a subclass."""
-    state = layer.__dict__
-    parameters = state["_parameters"]
-    if "weight" in state or "bias" in state:
-        return False
-    has_both = "weight" in parameters and "bias" in parameters
-    return has_both and not any_subclass(*parameters.values())
+    if cls in _STOCK:
+        has_ours = all(state.get(name, value) == value for name, value in _SETTINGS.items())
+        return _ACTIVATIONS[cls] if has_ours or cls not in _ADJUSTABLE else None
+    is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
+    is_plain = is_plain_convolution(child) and not is_computed
+    return Role("convolution", child._rank) if is_plain else None
 
 
 def _truth_of(child: Module) -> bool | None:

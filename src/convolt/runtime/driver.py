@@ -88,22 +88,32 @@ def _version() -> int:
     return version.value
 
 
-class TensorMap:
-    """A TMA descriptor in host memory at `location`, of the tensor that `address` points to."""
+class TensorMaps:
+    """TMA descriptors in host memory, each of the tensor that a variable points to."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self._encoders: list[functools.partial[int]] = []
+        self._movers: list[functools.partial[int]] = []
+        self._faulty: list[ctypes.Array[c_uint64]] = []
+
+    def __len__(self) -> int:
+        return len(self._encoders)
+
+    def add(
         self, descriptor: Descriptor, box: Sequence[int], swizzle: int, address: c_void_p
-    ) -> None:
+    ) -> int:
+        """Returns where the descriptor lies."""
         view, itemsize = descriptor.view, descriptor.view.dtype.itemsize
-        self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        start = -ctypes.addressof(self._memory) % _MAP_BYTES
-        self._words = (c_uint64 * (_MAP_BYTES // 8)).from_buffer(self._memory, start)
-        self.location = ctypes.addressof(self._words)
-        self._address, self._is_encoded = address, False
-        self._move = functools.partial(library().cuTensorMapReplaceAddress, self._words, address)
-        self._head = _TF32_TYPE if descriptor.round_to_tf32 else _BITS_TYPES[itemsize], view.rank
+        memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        start = -ctypes.addressof(memory) % _MAP_BYTES
+        words = (c_uint64 * (_MAP_BYTES // 8)).from_buffer(memory, start)
         # The driver counts axes from the innermost, and takes no pitch for that one.
-        self._tail = (
+        encode = functools.partial(
+            library().cuTensorMapEncodeTiled,
+            words,
+            _TF32_TYPE if descriptor.round_to_tf32 else _BITS_TYPES[itemsize],
+            view.rank,
+            address,
             (c_uint64 * view.rank)(*view.shape[::-1]),
             (c_uint64 * view.rank)(*(itemsize * stride for stride in view.strides[-2::-1])),
             (c_uint * view.rank)(*box[::-1]),
@@ -113,15 +123,16 @@ class TensorMap:
             _PROMOTE_TO_128_BYTES,
             0,  # zeros lie outside
         )
-        is_small = (view.reach + 1) * itemsize < _SMALL_TENSOR_BYTES
-        self._needs_repair = is_small and _version() <= _LAST_FAULTY_DRIVER
+        self._encoders.append(encode)
+        self._movers.append(functools.partial(library().cuTensorMapReplaceAddress, words, address))
+        if (view.reach + 1) * itemsize < _SMALL_TENSOR_BYTES and _version() <= _LAST_FAULTY_DRIVER:
+            self._faulty.append(words)
+        return ctypes.addressof(words)
 
-    def update(self) -> None:
-        """Once the address has changed."""
-        if not self._is_encoded:
-            _call("cuTensorMapEncodeTiled", self._words, *self._head, self._address, *self._tail)
-            self._is_encoded = True
-        elif status := self._move():
-            raise error("cuTensorMapReplaceAddress", status)
-        if self._needs_repair:
-            self._words[1] &= ~_FAULTY_BIT
+    def update(self, *, anew: bool) -> None:
+        """Once the addresses have changed. To move a descriptor is quicker than to encode it."""
+        for write in self._encoders if anew else self._movers:
+            if status := write():
+                raise error(write.func.__name__, status)
+        for words in self._faulty:
+            words[1] &= ~_FAULTY_BIT

@@ -64,7 +64,7 @@ class LoadedLaunches:
         self._pointers = list(dict.fromkeys(self._pointer(v) for v in views if isinstance(v, View)))
         self._table = (ctypes.c_int64 * len(self._pointers))()
         self._store = struct.Struct(f"{len(self._pointers)}q").pack_into
-        self._maps: list[driver.TensorMap] = []
+        self._maps = driver.TensorMaps()
         self._kernels = [
             self._loaded(*each, device_index) for each in zip(launches, parameters, strict=True)
         ]
@@ -78,10 +78,9 @@ class LoadedLaunches:
         addresses = [tensors[place].data_ptr() + offset for place, offset in self._pointers]
         with self._lock:
             if addresses != self._addresses:
-                self._addresses = None  # in case of an interrupt
+                self._addresses, is_first = None, self._addresses is None  # until all is done
                 self._store(self._table, 0, *addresses)
-                for tensor_map in self._maps:
-                    tensor_map.update()
+                self._maps.update(anew=is_first)
                 self._addresses = addresses
             if (stream, ctas) != self._stream_and_ctas:
                 self._configure(stream, ctas)
@@ -121,8 +120,7 @@ class LoadedLaunches:
                 # The last axis stays as compiled: Triton cuts it to the swizzle's width.
                 box = (*parameter.box[:-1], layout["block_size"][-1])
                 address = self._address_of(parameter.view)
-                self._maps.append(driver.TensorMap(parameter, box, layout["swizzle"], address))
-                locations[index] = self._maps[-1].location
+                locations[index] = self._maps.add(parameter, box, layout["swizzle"], address)
             elif isinstance(parameter, View):
                 locations[index] = ctypes.addressof(self._address_of(parameter))
             else:

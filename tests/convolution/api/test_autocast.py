@@ -49,7 +49,7 @@ def exact(layer, x, w, b):
 
 def assert_trains_right(layer, tensors, precision=5e-3):
     y, expected = ours(layer, *tensors), exact(layer, *tensors)
-    assert y.dtype is HALF and y.is_contiguous() == expected.is_contiguous()
+    assert y.dtype is HALF and y.is_contiguous() == (y.dim() == 3 or tensors[0].is_contiguous())
     torch.testing.assert_close(y.double(), expected, atol=0.01, rtol=2e-3)
     grad = torch.randn_like(y)
     found = torch.autograd.grad(y, tensors, grad)
@@ -111,8 +111,10 @@ def launches(monkeypatch, on_our_kernels):
 
 @pytest.mark.parametrize(("layer", "algorithm"), [("dense", "implicit_gemm"), ("depthwise",) * 2])
 def test_the_cast_is_the_launch_that_packs_the_weights(layer, algorithm, launches, device):
+    tensors = operands(layer, device, channels_last=True)
+    launches.clear()
     with convolt.options(algorithm=algorithm):
-        y = ours(layer, *operands(layer, device, channels_last=True))
+        y = ours(layer, *tensors)
     assert len(launches) == 2
     y.backward(torch.ones_like(y))
     assert "copy_tiles" not in launches[2:4]

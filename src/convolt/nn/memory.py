@@ -1,0 +1,152 @@
+"""What a layer remembers of its last calls, so that the next goes straight to torch or a plan."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from convolt.compat import private
+from convolt.convolution.call import bind_call
+from convolt.convolution.problem import Geometry
+from convolt.core.dispatch import runs_directly
+from convolt.core.epilogue import Epilogue
+from convolt.core.geometry import Window
+from convolt.core.options import has_default_options
+from convolt.core.plans import CAPACITY
+from convolt.core.views import lies_last
+from convolt.core.warm import Bound, guard_of_choice, guard_of_plans, is_built_in
+from convolt.memory_order.api import in_order, to_channels_last
+from convolt.nn.calls import PRECISION, is_batch, own_call, wants_channels_last
+from convolt.nn.guards import is_eager
+
+# A layer's attributes. The first holds guards, and the second what `remember_bound` gives it.
+_LEFT, _BOUND = "_convolt_left", "_convolt_bound"
+UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
+_MOST_ENTRIES = 8  # as a detector's head serves several levels of a pyramid
+
+_settings_in = itemgetter(
+    *("stride", "padding", "dilation", "groups", "padding_mode", "output_padding"),
+    "_reversed_padding_repeated_twice",
+)
+
+
+class _Entries(tuple[Any, ...]):
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return tuple, ()  # a copy or a pickle of the layer starts afresh
+
+
+def forget_calls(layer: Module) -> None:
+    for name in (_LEFT, _BOUND, UNFUSED):
+        vars(layer).pop(name, None)
+
+
+def note_unfused(parent: Module) -> None:
+    _add(parent, UNFUSED, True)
+
+
+def _add(layer: Module, name: str, entry: object) -> None:
+    state = vars(layer)
+    state[name] = _Entries((entry, *state.get(name, ())[: _MOST_ENTRIES - 1]))
+
+
+def is_left(layer: Module, input: Any) -> bool:
+    """Whether such an eager call has been left to the layer's original code before."""
+    if not is_dynamo_compiling():
+        for guard in layer.__dict__.get(_LEFT, ()):
+            if guard(input):
+                return True
+    return False
+
+
+def leave(layer: Module, input: Tensor) -> None:
+    if (guard := guard_of_choice(input))(input):
+        _add(layer, _LEFT, guard)
+
+
+def may_leave(input: Any) -> bool:
+    """Whether a small layer may run torch's code, which saves other tensors for backward than ours.
+
+    A checkpoint may be recomputed under other options, and has to save the same ones then.
+    """
+    is_plain = type(input) is Tensor and is_eager() and input.is_cuda
+    return is_plain and has_default_options() and not private.may_recompute()
+
+
+def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> Bound | None:
+    """Of a convolution. `given` is for `Bound.run`, and `extras` tells epilogues apart."""
+    state = layer.__dict__
+    if entries := state.get(_BOUND):
+        call = _settings_in(state), extras, [*map(type, given)]
+        for known, present, guard, bound in entries:
+            if known == call and guard(*present(given)):
+                return bound  # type: ignore[no-any-return]
+    return None
+
+
+def bind_layer(
+    layer: Any, given: tuple[Any, ...], epilogue: Epilogue[Any] | None = None, extras: object = None
+) -> Bound | None:
+    """Bind a convolution's plain eager call on a batch. None for any other."""
+    input, weight, bias = given[:3]
+    if PRECISION in layer.__dict__ or not runs_directly(input, weight, bias):
+        return None
+    if not is_batch(input, layer._rank) or weight is None:
+        return None
+    is_last = input.movedim(1, -1).is_contiguous()
+    reorders = wants_channels_last(layer) and not is_last and epilogue is None
+    read = to_channels_last(input) if reorders else input
+    bound = bind_call(*own_call(layer, read, weight, bias), epilogue)
+    if bound is None:
+        return None
+    if reorders:
+        bound = _reordering(bound, by_torch=bound.is_torchs and lies_last(read))
+    settings = _settings_in(vars(layer))
+    present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
+    if is_built_in(settings) and (guard := guard_of_plans(present(given)))(*present(given)):
+        call = copy.deepcopy(settings), extras, [*map(type, given)]
+        _add(layer, _BOUND, (call, present, guard, bound))
+    return bound
+
+
+def _reordering(bound: Bound, *, by_torch: bool) -> Bound:
+    """Torch's copy takes the GPU longer, and the host less."""
+    run = bound.run
+    reorder: Callable[[Tensor], Tensor] = to_channels_last
+    if by_torch:
+        reorder = functools.partial(in_order, channels_last=True)
+    return Bound(lambda input, weight, bias: run(reorder(input), weight, bias))
+
+
+def is_too_small(layer: Any, input: Any) -> bool:
+    """Whether torch would get the convolution, if a model's own code gave it as many elements.
+
+    That code can then run without a mode, which costs each of its calls microseconds.
+    """
+    if not (may_leave(input) and private.cudnn_enabled() and type(layer.stride) is tuple):
+        return False
+    if wants_channels_last(layer) or PRECISION in layer.__dict__:
+        return False
+    channels = layer.in_channels, layer.out_channels, layer.groups
+    window = math.prod(layer.kernel_size), math.prod(layer.stride), layer.transposed
+    return _is_small(input.numel(), *channels, *window)
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _is_small(
+    elements: int, inputs: int, outputs: int, groups: int, taps: int, stride: int, transposed: bool
+) -> bool:
+    """As a 1-D layer with as many taps and pixels."""
+    from convolt.convolution.rules import is_small
+
+    pixels = elements // max(inputs, 1)
+    if transposed:
+        inputs, outputs, pixels = outputs, inputs, pixels * stride
+    window = Window((taps,), (stride,), (1,), (0,), (taps - 1,), ("zeros",))
+    shapes = (1, inputs, pixels), (outputs, inputs // groups, taps), (1, outputs, pixels // stride)
+    return is_small(Geometry(window, groups, *shapes))
