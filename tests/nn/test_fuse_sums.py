@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from convolt.tools.bench.networks import resnet50
 from nn.layer_checks import assert_close, reloaded
 from nn.test_fuse import assert_same, assert_same_on_our_kernels, conv, norm, prepare, stack
 
@@ -275,6 +274,33 @@ def test_a_copy_stays_fused_and_restoring_undoes_it(device, calls):
     assert_same(reloaded(model), reference, x)
     assert sums(calls) == ["relu"]
     assert type(convolt.restore(model)) is Nested
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride, projects):
+        super().__init__()
+        body = [*normed(inputs, width), nn.ReLU(True), *normed(width, width, 3, stride)]
+        self.body = nn.Sequential(*body, nn.ReLU(True), *normed(width, 4 * width))
+        projection = nn.Sequential(*normed(inputs, 4 * width, 1, stride))
+        self.shortcut = projection if projects else nn.Identity()
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+def normed(inputs, outputs, kernel=1, stride=1):
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return conv, nn.BatchNorm2d(outputs)
+
+
+def resnet50():
+    layers, inputs = [*normed(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            stride = 2 if stage and not block else 1
+            layers.append(Bottleneck(inputs, 64 << stage, stride, projects=not block))
+            inputs = 256 << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
 def test_every_block_of_resnet50_is_fused(calls):

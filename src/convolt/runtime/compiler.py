@@ -151,7 +151,7 @@ def compile_in_parallel(
     distinct = list(dict.fromkeys(builds))
     if not distinct:
         return
-    workers = min(len(distinct), _cores())
+    workers = min(len(distinct), usable_cores())
     # Forking a process that has started CUDA or Triton's compiler threads is not safe.
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
@@ -169,7 +169,7 @@ def compile_for(seconds: float, builds: Iterable[KernelBuild]) -> set[KernelBuil
     distinct = dict.fromkeys(builds)
     if not distinct:
         return set()
-    pool = concurrent.futures.ThreadPoolExecutor(_cores(), "convolt-compiler")
+    pool = concurrent.futures.ThreadPoolExecutor(usable_cores(), "convolt-compiler")
     try:
         futures = {build: pool.submit(_attempt, build) for build in distinct}
         concurrent.futures.wait(futures.values(), seconds)
@@ -195,6 +195,6 @@ def _attempt(build: KernelBuild) -> None:
     _attempted.add(build)
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Only Linux says which of them this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import json
 import math
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from convolt.tools.bench.networks import WORKLOADS, Network, Workload
 from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
 from convolt.tools.bench.runner import RunSettings
 from convolt.tools.bench.switches import launching_nothing
-from convolt.tools.bench.workers import Ended, Turns
+from convolt.tools.bench.workers import Ended, Quiet, Turns, in_processes
 
 SHAPES = (2, 3, 8, 8), (2, 3, 5, 5)
 CONV = Network("torch.nn", "Conv2d", {"in_channels": 3, "out_channels": 4, "kernel_size": 3})
@@ -46,10 +47,10 @@ def in_this_process(monkeypatch):
 
     def in_processes(work, jobs, at_once):
         for job in jobs:
-            yield from ((job, message) for message in (*work(job), Ended(0)))
+            messages = (*work(job), Ended(0))
+            yield from ((job, each) for each in messages if not isinstance(each, Quiet))
 
     monkeypatch.setattr(models, "in_processes", in_processes)
-    monkeypatch.setattr(Turns, "_pin", lambda *_, **__: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
@@ -146,6 +147,43 @@ def test_a_case_that_ran_out_of_memory_runs_again_alone(monkeypatch, tmp_path):
     job = models.Job(TRAINED, "eager", ("first", "last"), RunSettings(CPU), tmp_path)
     found = [cases for _, cases in models._finished([job], 4)]
     assert found == [[Measurement("eager", "first")], [Measurement("eager", "last")]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_others_pause_for_a_job_that_asks_for_quiet(tmp_path, monkeypatch):
+    (tmp_path / "pausing.py").write_text(PAUSING)
+    monkeypatch.syspath_prepend(tmp_path)
+    work = importlib.import_module("pausing").work
+    jobs = [("asks", tmp_path), ("waits", tmp_path)]
+    messages = [(job[0], each) for job, each in in_processes(work, jobs, 2)]
+    assert ("asks", "paused") in messages and ("waits", "resumed") in messages
+
+
+PAUSING = """
+import os, time
+from pathlib import Path
+from convolt.tools.bench.workers import Quiet
+
+def until(condition):
+    for _ in range(6000):
+        if condition():
+            return True
+        time.sleep(0.01)
+
+def work(job):
+    role, folder = job
+    if role == "waits":
+        (folder / "draft").write_text(str(os.getpid()))
+        (folder / "draft").rename(folder / "pid")
+        yield until((folder / "done").exists) and "resumed"
+        return
+    until((folder / "pid").exists)
+    yield Quiet()
+    status = Path(f"/proc/{(folder / 'pid').read_text()}/status")
+    is_paused = until(lambda: "(stopped)" in status.read_text())
+    (folder / "done").touch()
+    yield is_paused and "paused"
+"""
 
 
 def free_slots(folder):

@@ -31,7 +31,7 @@ from convolt.tools.bench.operands import empty, randomize, reordered
 from convolt.tools.bench.results import LayerResult, Measurement
 from convolt.tools.bench.runner import RunSettings, reason_of
 from convolt.tools.bench.switches import exact_float32, launching_nothing, switched
-from convolt.tools.bench.workers import Ended, Turns, in_processes, worker_count
+from convolt.tools.bench.workers import Ended, Quiet, Turns, in_processes, worker_count
 
 # Rounding grows with a network's depth, so our error is judged by PyTorch's own.
 _ALLOWANCE = 2
@@ -115,14 +115,13 @@ def _finished(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, list[Mea
         yield from _finished(again, 1)
 
 
-def measure(job: Job) -> Iterator[list[Measurement]]:
+def measure(job: Job) -> Iterator[list[Measurement] | Quiet]:
     """Gives the job's cases; on a GPU again with busy times, so that a crash there costs little."""
     try:
         trial = _Trial(job)
         with job.settings.conditions():
             trial.prepare()
-            trial.time()
-            yield trial.measurements
+            yield from trial.time()
             if job.settings.device.type == "cuda":
                 trial.profile()
                 yield trial.measurements
@@ -236,8 +235,12 @@ class _Trial:
             _compile(builds)
         self._each(self._check)
 
-    def time(self) -> None:
-        self._each(self._time, alone=True)
+    def time(self) -> Iterator[list[Measurement] | Quiet]:
+        """The pause ends within the turn, so that the next to ask for one is running."""
+        with self._turns.taken(alone=True):
+            yield Quiet()
+            self._on_each(self._time)
+            yield self.measurements
 
     def profile(self) -> None:
         """This comes last, since every launch is slower once the profiler has run."""
@@ -264,21 +267,20 @@ class _Trial:
 
     def _each(self, stage: Callable[[_Pair], None], *, alone: bool = False) -> None:
         """One turn for all the cases that have not failed."""
-
-        def run() -> None:
-            for pair in (pair for pair in self._pairs if not pair.found.failure):
-                try:
-                    stage(pair)
-                except Exception as fault:
-                    if isinstance(fault, torch.OutOfMemoryError) and not self._turns.is_alone:
-                        raise
-                    pair.found = replace(pair.found, failure=reason_of(fault))
-
         if alone:
             with self._turns.taken(alone=True):
-                run()
+                self._on_each(stage)
         else:
-            self._turns.shared(run)
+            self._turns.shared(partial(self._on_each, stage))
+
+    def _on_each(self, stage: Callable[[_Pair], None]) -> None:
+        for pair in (pair for pair in self._pairs if not pair.found.failure):
+            try:
+                stage(pair)
+            except Exception as fault:
+                if isinstance(fault, torch.OutOfMemoryError) and not self._turns.is_alone:
+                    raise
+                pair.found = replace(pair.found, failure=reason_of(fault))
 
     def _build(self, build: Callable[[], nn.Module]) -> None:
         job, workload, device = self._job, self._workload, self._device

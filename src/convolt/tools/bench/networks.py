@@ -196,11 +196,6 @@ class _Residual(nn.Module):
         return total
 
 
-class _Bottleneck(_Residual):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).relu_()
-
-
 def _normed(
     inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1
 ) -> list[nn.Module]:
@@ -210,20 +205,6 @@ def _normed(
 
 def _head(channels: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, _IMAGE_CLASSES)]
-
-
-def resnet50() -> nn.Module:
-    layers, inputs = [*_normed(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
-    for stage, blocks in enumerate((3, 4, 6, 3)):
-        width = 64 << stage
-        for block in range(blocks):
-            stride = 2 if stage and not block else 1
-            body = [*_normed(inputs, width), nn.ReLU(True)]
-            body += [*_normed(width, width, 3, stride), nn.ReLU(True), *_normed(width, 4 * width)]
-            shortcut = None if block else nn.Sequential(*_normed(inputs, 4 * width, 1, stride))
-            layers.append(_Bottleneck(*body, shortcut=shortcut))
-            inputs = 4 * width
-    return nn.Sequential(*layers, *_head(inputs))
 
 
 def replknet(kernels: Sequence[int] = (31, 29, 27, 13)) -> nn.Module:

@@ -5,6 +5,7 @@ import contextlib
 import math
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,13 +18,14 @@ from typing import Any, TypeVar
 import torch
 from filelock import FileLock, Timeout
 
+from convolt.runtime.compiler import usable_cores
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _SLOTS = 8
 _SLOT_SHARE = 0.09  # of the GPU's memory; the rest is for the weights of those that wait
 _POLL_SECONDS = 0.01
-_QUIET_CORES = 2  # kept free for whoever times: its own thread's, and autograd's
 _EXIT_SECONDS = 5
 
 
@@ -34,28 +36,30 @@ class Ended:
     status: int | None  # of its process
 
 
-def usable_cores() -> list[int]:
-    if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+class Quiet:
+    """A job's request that the others pause until its next message.
+
+    Busy neighbours halve a core's speed, and so change how long a model waits for the host.
+    """
 
 
 def worker_count(device: torch.device) -> int:
-    """On a CPU there is one, since preparing would disturb the timing."""
-    return max(len(usable_cores()) - _QUIET_CORES, 1) if device.type == "cuda" else 1
+    """On a CPU there is one, since the models would take too much memory."""
+    return usable_cores() if device.type == "cuda" else 1
 
 
 def in_processes(
-    work: Callable[[Job], Iterable[Result]], jobs: Sequence[Job], at_once: int
+    work: Callable[[Job], Iterable[Result | Quiet]], jobs: Sequence[Job], at_once: int
 ) -> Iterator[tuple[Job, Result | Ended]]:
     """What each job yields, as it comes. Not a pool, where one crash would end every job."""
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     # Not the models' packages: importing some starts CUDA, which a fork cannot inherit.
     context.set_forkserver_preload(["torch", "sympy"])
     waiting, running = collections.deque(jobs), dict[Any, tuple[Job, Any]]()
+    quiet_for = None
     try:
         while waiting or running:
-            while waiting and len(running) < at_once:
+            while waiting and len(running) < at_once and quiet_for is None:
                 job = waiting.popleft()
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(target=_serve, args=(work, job, writer), daemon=True)
@@ -68,17 +72,32 @@ def in_processes(
                 try:
                     message = reader.recv()
                 except (EOFError, OSError):
+                    if quiet_for is not None:  # it may have been paused on its way out
+                        _signal([process], signal.SIGCONT)
                     del running[reader]
                     reader.close()
                     process.join(_EXIT_SECONDS)
                     message = Ended(process.exitcode)
-                yield job, message
+                if quiet_for is not None and (reader is quiet_for or isinstance(message, Quiet)):
+                    _signal([each for _, each in running.values()], signal.SIGCONT)
+                    quiet_for = None
+                if not isinstance(message, Quiet):
+                    yield job, message
+                elif len(running) > 1:
+                    quiet_for = reader
+                    _signal([p for _, p in running.values() if p is not process], signal.SIGSTOP)
     finally:
         for _, process in running.values():
             process.kill()
 
 
-def _serve(work: Callable[[Job], Iterable[Result]], job: Job, pipe: Any) -> None:
+def _signal(processes: Iterable[Any], number: int) -> None:
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, number)
+
+
+def _serve(work: Callable[[Job], Iterable[object]], job: Job, pipe: Any) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):  # the parent reports it
         for result in work(job):
@@ -99,7 +118,7 @@ class Turns:
 
     def __init__(self, folder: Path, device: torch.device, gigabytes: float) -> None:
         """`gigabytes` is about the most memory that a turn takes."""
-        self._device, self._cores = device, usable_cores()
+        self._device = device
         self._queue, self._door, *self._slots = (
             FileLock(folder / f"{name}.lock", thread_local=False)  # autograd has its own thread
             for name in ("queue", "door", *range(_SLOTS))
@@ -109,8 +128,6 @@ class Turns:
             slot_bytes = torch.cuda.get_device_properties(device).total_memory * _SLOT_SHARE
             self._share = min(math.ceil(gigabytes * 1e9 / slot_bytes), _SLOTS)
         self._held: list[FileLock] = []
-        self._pins = sys.platform == "linux" and worker_count(device) > 1
-        self._pin(quiet=False)
 
     @contextlib.contextmanager
     def taken(self, *, alone: bool) -> Iterator[None]:
@@ -155,7 +172,6 @@ class Turns:
             self._held += reversed(entrance)
         else:
             self._door.release()
-        self._pin(quiet=alone)
 
     def give_up(self) -> None:
         try:
@@ -163,14 +179,5 @@ class Turns:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
         finally:
-            self._pin(quiet=False)
             while self._held:
                 self._held.pop(0).release()
-
-    def _pin(self, *, quiet: bool) -> None:
-        """Move all our threads to the cores that are kept for timing, or off them."""
-        if self._pins:
-            cores = self._cores[-_QUIET_CORES:] if quiet else self._cores[:-_QUIET_CORES]
-            for thread in os.listdir("/proc/self/task"):
-                with contextlib.suppress(OSError):  # it has ended
-                    os.sched_setaffinity(int(thread), cores)
