@@ -34,10 +34,9 @@ from convolt.runtime.arguments import Descriptor
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.launch import Launch
 from convolt.runtime.recorder import Recorder
-from convolt.tools.bench.case import plan_of
+from convolt.tools.bench.case import ConvOperands, plan_of
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import CONV_PASSES, ORDERS, ConvLayer, load_suite, select
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.bench.switches import switched
 
 H100 = Device(torch.device("cuda", 0), "H100", 90, 132, 227 * 1024, has_tma=True)

@@ -29,9 +29,9 @@ from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
 from convolt.tools.bench import oracle
+from convolt.tools.bench.case import ConvOperands, empty, randomize, reordered
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import ORDERS, ConvLayer, load_suite
-from convolt.tools.bench.operands import ConvOperands, empty, randomize, reordered
 from convolt.tools.bench.oracle import torch_call
 from convolt.tools.bench.switches import launching_nothing, switched
 

@@ -21,6 +21,7 @@ import torch
 import convolt
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
+from convolt.tools.bench.case import ConvOperands
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import (
     CONV_PASSES,
@@ -30,7 +31,6 @@ from convolt.tools.bench.layers import (
     ConvLayer,
     load_suite,
 )
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.bench.runner import cases_of
 
 GPU = torch.device("cuda", 0)

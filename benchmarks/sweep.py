@@ -23,10 +23,9 @@ from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import plan_of
+from convolt.tools.bench.case import ConvOperands, plan_of
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer, load_suite
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.bench.oracle import torch_call
 
 GPU = torch.device("cuda", 0)

@@ -14,10 +14,10 @@ from convolt.core.foreign import to_tensors
 from convolt.core.options import current_options, run_under
 from convolt.core.plans import NO_ALGORITHM
 from convolt.deform import api as deform
-from convolt.filters import call as filters
+from convolt.filters import api as filters
 from convolt.memory_order import api as memory_order
 from convolt.patches import api as patches
-from convolt.pooling import call as pooling
+from convolt.pooling import api as pooling
 
 # By a function's name. Each takes that and the function's arguments, and gives the plan and the
 # result's shape.

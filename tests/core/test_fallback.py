@@ -130,7 +130,7 @@ def test_an_accelerated_model_survives_a_real_failure(step, device, monkeypatch)
     monkeypatch.setattr(step, fail)
     monkeypatch.setattr(compiler, "_failures", {})
     taps = 11 + step.endswith("load")  # whose kernels no other test has loaded
-    monkeypatch.setattr("convolt.pooling.call._FEWEST_GPU_VISITS", 0)
+    monkeypatch.setattr("convolt.pooling.api._FEWEST_GPU_VISITS", 0)
     model = convolt.accelerate(torch.nn.MaxPool2d((2, taps), (3, 5)))
     x = torch.randn(2, 8, 40, 40, device=device)
     with pytest.warns(UserWarning, match="out of order"):

@@ -1,9 +1,9 @@
 import pytest
 
-from convolt.pooling import call
+from convolt.pooling import api
 
 
 @pytest.fixture(autouse=True)
 def _pooling_as_on_a_gpu(monkeypatch):
     """On a CPU, the usual pooling may go to torch before it reaches our operators."""
-    monkeypatch.setattr(call, "_leaves_to_torch", lambda *_: False)
+    monkeypatch.setattr(api, "_leaves_to_torch", lambda *_: False)

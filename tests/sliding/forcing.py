@@ -7,7 +7,7 @@ from convolt.core import plans
 from convolt.core.devices import Device
 from convolt.patches import algorithms as patches
 from convolt.pooling import algorithms as pooling
-from convolt.pooling import call
+from convolt.pooling import api
 from convolt.sliding.op import FAMILIES
 
 __all__ = ["algorithm", "algorithm_device", "force", "kernels_run", "numba", "quick_algorithm"]
@@ -18,7 +18,7 @@ def force(monkeypatch, fresh_plans):
     """Leaves only the algorithms of these names, even where torch's own function would run."""
 
     def force(*names):
-        monkeypatch.setattr(call, "_leaves_to_torch", lambda *_: False)
+        monkeypatch.setattr(api, "_leaves_to_torch", lambda *_: False)
         monkeypatch.setattr(patches, "beats_torch", lambda _: True)
         monkeypatch.setattr(pooling, "FEWEST_CPU_VISITS", 0)
         for kind, family in FAMILIES.items():
@@ -60,11 +60,11 @@ def kernels_run(monkeypatch, fresh_plans):
     from convolt.sliding import cpu
 
     names, launch = [], cpu.launch
-    for module in (plans, call):
+    for module in (plans, api):
         monkeypatch.setattr(module, "describe", lambda device: Device(device, device.type))
     monkeypatch.setattr(
         cpu, "launch", lambda f, *a, **k: names.append(f.__name__) or launch(f, *a, **k)
     )
-    call._numba_beats_torch.cache_clear()
+    api._numba_beats_torch.cache_clear()
     yield names
-    call._numba_beats_torch.cache_clear()
+    api._numba_beats_torch.cache_clear()

@@ -24,8 +24,7 @@ from convolt.core.options import current_options
 from convolt.distributed.halos import slide
 from convolt.distributed.partition import Axis, Piece, Sides, shard_of
 from convolt.distributed.sharding import Sharding, has_channels_innermost, memory_order, own_shard
-from convolt.filters.api import Values
-from convolt.filters.call import FilterCall, stage_filter
+from convolt.filters.api import FilterCall, Values, stage_filter
 from convolt.filters.op import filter_samples
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

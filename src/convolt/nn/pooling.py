@@ -14,7 +14,7 @@ from convolt.nn.calls import SHARED_DTYPES, wants_channels_last
 from convolt.nn.memory import may_leave
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
-from convolt.pooling.call import is_too_small
+from convolt.pooling.api import is_too_small
 from convolt.sliding.problem import rank_of
 
 _MAX_POOLS = (api.max_pool1d, api.max_pool2d, api.max_pool3d)
@@ -30,7 +30,7 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
     if rank == 2 and is_dynamo_compiling():
         from convolt.core.tracing import may_use_inductor
-        from convolt.pooling.call import pool_under_inductor
+        from convolt.pooling.api import pool_under_inductor
 
         if may_use_inductor(input, rank):
             result = pool_under_inductor(is_max, input, *settings)

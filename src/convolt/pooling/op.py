@@ -41,7 +41,7 @@ OPERATOR = library.define(
 )
 
 
-def max_pool(
+def pool_maxima(
     sliding: Sliding, channels_last: bool, with_indices: bool, input: Tensor, direct: bool
 ) -> Sequence[Tensor]:
     """The maxima of a checked tensor, and the indices if asked. `direct`: it runs directly."""
@@ -79,7 +79,7 @@ def _plan(key: tuple[Any, ...], context: Context, image: Operand, *_: None) -> P
 def plan_max_pool(
     sliding: Sliding, channels_last: bool, with_indices: bool, input: Tensor
 ) -> Plan[Any]:
-    """The plan that `max_pool` would run."""
+    """The plan that `pool_maxima` would run."""
     with_argmax = input.is_floating_point() and records_derivatives(input)
     tensors = input.view(torch.uint8) if input.dtype is torch.bool else input, None, None, None
     key = sliding, channels_last, with_indices, with_argmax

@@ -8,9 +8,9 @@ from convolt.convolution import reference
 from convolt.core.geometry import Window
 from convolt.core.reference import worst_error
 from convolt.tools.bench import oracle
+from convolt.tools.bench.case import ConvOperands
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import CONV_PASSES, ORDERS, ConvLayer
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.bench.oracle import torch_call
 
 

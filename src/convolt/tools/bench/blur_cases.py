@@ -16,9 +16,8 @@ from torch import Tensor
 import convolt
 from convolt.filters.reference import gaussian_window, separable_filter
 from convolt.runtime.compiler import KernelBuild
-from convolt.tools.bench.case import Case, LayerCases, plan_of
+from convolt.tools.bench.case import Case, LayerCases, empty, plan_of
 from convolt.tools.bench.layers import BlurLayer
-from convolt.tools.bench.operands import empty
 from convolt.tools.bench.switches import switched
 
 # Gives float32 values from 0 to 1, in the shape (channels, *size).

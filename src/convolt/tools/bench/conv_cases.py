@@ -19,9 +19,8 @@ from convolt.patches import reference as patches
 from convolt.pooling.reference import max_pool, sum_pool
 from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import Case, LayerCases, plan_of
+from convolt.tools.bench.case import Case, ConvOperands, LayerCases, plan_of, randomize, reordered
 from convolt.tools.bench.layers import BenchLayer, ConvLayer, DeformLayer, WindowLayer
-from convolt.tools.bench.operands import ConvOperands, randomize, reordered
 from convolt.tools.bench.switches import convolutions_use_tf32, launching_nothing
 
 _OFFSET_PIXELS = 2.0  # their deviation, which is about that of trained layers

@@ -25,9 +25,9 @@ import convolt
 from convolt.compat import private
 from convolt.runtime.compiler import KernelBuild, compile_together
 from convolt.runtime.timing import peak_bytes
+from convolt.tools.bench.case import empty, randomize, reordered
 from convolt.tools.bench.layers import DTYPES, MODEL_PASSES
 from convolt.tools.bench.networks import Workload
-from convolt.tools.bench.operands import empty, randomize, reordered
 from convolt.tools.bench.results import LayerResult, Measurement
 from convolt.tools.bench.runner import RunSettings, reason_of
 from convolt.tools.bench.switches import exact_float32, launching_nothing, switched

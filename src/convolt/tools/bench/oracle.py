@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convolt.core.reference import TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
+from convolt.tools.bench.case import ConvOperands
 from convolt.tools.bench.layers import ConvLayer
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.bench.switches import exact_float32, switched
 
 # The wide types need room for the rounding within sums of millions of terms.

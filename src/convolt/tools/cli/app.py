@@ -19,9 +19,9 @@ from convolt.convolution.select import ALGORITHMS
 from convolt.convolution.tuning import UnstoredWarning, budget_seconds
 from convolt.core import tuning_cache
 from convolt.core.devices import MEASURED_CAPABILITIES, describe, library_versions
+from convolt.tools.bench.case import ConvOperands
 from convolt.tools.bench.conv_cases import convolt_call
 from convolt.tools.bench.layers import CONV_DTYPES, ORDERS, ConvLayer, load_layers
-from convolt.tools.bench.operands import ConvOperands
 from convolt.tools.blur import FORMAT_NAMES, BlurJob, has_known_suffix
 from convolt.tools.blur.pictures import parse_layout
 from convolt.tools.check import Checker
