@@ -1,12 +1,17 @@
 """A warm call skips the checks, and still notices all that they would."""
 
 import contextlib
+import copy
+import gc
+import weakref
 
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import convolt
@@ -124,11 +129,84 @@ def test_forward_mode_and_a_second_order_after_a_warm_call(device):
         torch.testing.assert_close(derivatives(convolt.conv1d), derivatives(F.conv1d))
 
 
-def test_a_tensor_may_be_given_twice(device):
+def test_a_tensor_may_be_given_twice(checks, device):
     x, w = torch.randn(1, 2, 5, device=device), torch.randn(2, 2, 1, device=device)
     for residual in (x + 1, x, x, x + 2):
         torch.testing.assert_close(convolt.conv(x, w, residual=residual), F.conv1d(x, w) + residual)
-    assert sum(map(len, warm._variants.values())) == 1
+    assert len(checks) == 2
+
+
+def test_an_accelerated_layer_takes_our_padding(device):
+    layer, x = convolt.accelerate(nn.Conv1d(2, 2, 3).to(device)), torch.randn(1, 2, 5).to(device)
+    layer.padding = "causal"
+    torch.testing.assert_close(layer(x), F.conv1d(F.pad(x, (2, 0)), layer.weight, layer.bias))
+
+
+def test_the_order_follows_torchs_cpu_kernel():
+    layer = nn.Conv3d(4, 4, 3)
+    x = torch.randn(2, 4, 5, 5, 5).contiguous(memory_format=torch.channels_last_3d)
+    ours = convolt.accelerate(copy.deepcopy(layer))
+    for enabled in (True, False, True):
+        with torch.backends.mkldnn.flags(enabled=enabled):
+            assert ours(x).stride() == layer(x).stride()
+
+
+def test_gradients_that_are_enabled_in_inference_mode(device):
+    layer = convolt.accelerate(nn.Conv1d(2, 2, 2).to(device))
+    with torch.inference_mode(), torch.enable_grad():
+        x = torch.randn(1, 2, 5, device=device)
+        expected = F.conv1d(x, layer.weight, layer.bias)
+        torch.testing.assert_close(layer(x), expected)
+        torch.testing.assert_close(convolt.conv1d(x, layer.weight, layer.bias), expected)
+
+
+class Causal(nn.Conv1d):
+    def __init__(self):
+        super().__init__(2, 2, 3)
+        self.kernel_size = 3
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (self.kernel_size - 1, 0)))
+
+
+class Widening(nn.Conv1d):
+    width = 0
+    padding = property(lambda self: (self.width,), lambda *_: None)
+
+
+def test_settings_that_a_subclass_has_replaced(device):
+    x = torch.randn(1, 2, 5, device=device)
+    causal, widening = (convolt.accelerate(m.to(device)) for m in (Causal(), Widening(2, 2, 3)))
+    for widening.width in (0, 0, 1):
+        assert causal(x).shape == x.shape
+        assert widening(x).shape[2] == 3 + 2 * widening.width
+
+
+def test_a_layer_that_is_frozen_under_a_checkpoint(device):
+    layer = convolt.accelerate(nn.Conv1d(2, 2, 3).to(device))
+    x = torch.randn(1, 2, 5, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False).sum(), x)
+    y = checkpoint(layer.requires_grad_(False), x, use_reentrant=False)
+    convolt.accelerate(layer)  # which forgets its calls
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["parametrized", "traced"])
+def test_a_fused_block_with_an_odd_child_runs_again_and_is_freed(kind, device):
+    x = torch.randn(1, 2, 5, device=device)
+    odd = (
+        weight_norm(nn.Conv1d(2, 2, 1)) if kind == "parametrized" else torch.jit.trace(nn.Tanh(), x)
+    )
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.ReLU(), odd).to(device).eval()
+    with torch.no_grad():
+        expected = model(x)
+        convolt.accelerate(model, fuse=True)
+        torch.testing.assert_close([model(x), model(x)], [expected] * 2)
+    weights = [weakref.ref(each) for each in model.parameters()]
+    del model, odd
+    gc.collect()
+    assert [each() for each in weights] == [None] * len(weights)
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):

@@ -166,7 +166,8 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     _, task, first, second, bias, fused = staged
     history, epilogue = fused[2:] if fused else (None, None)
     tensors = _warm_tensors(first, second, bias, epilogue, history)
-    needs = gradients_needed(first, second, bias) if records_derivatives(*tensors[:3]) else ()
+    records = records_derivatives(first, second, bias) and not torch.is_inference_mode_enabled()
+    needs = gradients_needed(first, second, bias) if records else ()
     settings = fused_settings(task, epilogue or Epilogue())
     leaving = not fused and _may_leave(name, staged), bool(needs) and private.may_recompute()
     binding = Binding(settings, current_options(), needs, *leaving)

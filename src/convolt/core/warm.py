@@ -7,7 +7,7 @@ state. The next that passes the guard skips the checks, since they would find th
 import marshal
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import call
+from operator import call, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ def guard_of_choice(input: Tensor) -> Guard:
 
 def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
     """For all that a call's checks and plans depend on, if its tensors run directly."""
-    first, fits = tensors[0], private.guard_of(tensors)
+    first, fits = tensors[0], _guard_of(tensors)
     questions: list[Callable[[], object]] = [
         *_questions_of_choice(),
         in_function_mode,
@@ -58,6 +58,8 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
     ]
     if private.autocast_enabled():
         questions.append(partial(torch.get_autocast_dtype, "cuda" if first.is_cuda else "cpu"))
+    if first.is_cpu and first.dim() == 5:  # they decide which of torch's kernels sets the order
+        questions += private.onednn_enabled, torch.get_num_threads
     if first.is_cuda and first.dtype is torch.float32:
         questions.append(partial(private.float32_precision, "cuda", "conv"))
     if first.is_cuda and "tune=True" in current_options():
@@ -74,6 +76,21 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
             if each.data_ptr() % ALIGNMENT:
                 return False
         return True
+
+    return guard
+
+
+def _guard_of(tensors: Sequence[Tensor]) -> Guard:
+    """Torch's guard takes each tensor once, and in `conv(x) + x` one has two places."""
+    places = [next(i for i, other in enumerate(tensors) if other is each) for each in tensors]
+    distinct = sorted(set(places))
+    fits = private.guard_of([tensors[place] for place in distinct])
+    if distinct == places:
+        return fits
+
+    def guard(*given: Any) -> bool:
+        is_alike = all(map(is_, given, map(given.__getitem__, places)))
+        return is_alike and fits(*map(given.__getitem__, distinct))
 
     return guard
 

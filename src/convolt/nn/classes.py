@@ -285,7 +285,7 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if (args and _is_left(self, self, args[0])) or in_foreign_mode():
+        if (args and _needs_no_mode(self, self, args[0])) or in_foreign_mode():
             return original.forward(self, *args, **kwargs)
         # A patch of torch's code would be shown the placeholder.
         defers = is_eager() and all_hold(stock.bindings)
@@ -301,11 +301,11 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
     """Runs a wrapper's `forward` with its padding deferred, where that is safe."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if is_eager() and len(self._modules) == 1 and not (args and is_left(self, args[0])):
+        if is_eager() and len(self._modules) == 1:
             layer: Any = next(iter(self._modules.values()))
             if (
                 conv.is_plain_convolution(layer)
-                and not (args and _is_left(self, layer, args[0]))
+                and not (args and _needs_no_mode(self, layer, args[0]))
                 and not is_hooked(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
             ):
@@ -316,7 +316,7 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
     return forward
 
 
-def _is_left(module: Module, layer: Module, input: Any) -> bool:
+def _needs_no_mode(module: Module, layer: Module, input: Any) -> bool:
     """Whether the module's code can run as it is, since its convolution would go to torch."""
     if is_left(module, input):
         return True

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,7 @@ from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import Window
 from convolt.core.options import has_default_options
 from convolt.core.plans import CAPACITY
+from convolt.core.torch_ops import TORCH_PAD_MODES
 from convolt.core.views import lies_last
 from convolt.core.warm import Bound, guard_of_choice, guard_of_plans, is_built_in
 from convolt.memory_order.api import in_order, to_channels_last
@@ -30,10 +31,10 @@ _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
 _MOST_ENTRIES = 8  # as a detector's head serves several levels of a pyramid
 
-_settings_in = itemgetter(
-    *("stride", "padding", "dilation", "groups", "padding_mode", "output_padding"),
-    "_reversed_padding_repeated_twice",
+_settings_of = attrgetter(
+    "stride", "padding", "dilation", "groups", "padding_mode", "output_padding"
 )
+_WIDTHS = "_reversed_padding_repeated_twice"  # by which torch pads in its other modes
 
 
 class _Entries(tuple[Any, ...]):
@@ -65,7 +66,8 @@ def is_left(layer: Module, input: Any) -> bool:
 
 
 def leave(layer: Module, input: Tensor) -> None:
-    if (guard := guard_of_choice(input))(input):
+    # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
+    if not private.may_recompute() and (guard := guard_of_choice(input))(input):
         _add(layer, _LEFT, guard)
 
 
@@ -78,11 +80,26 @@ def may_leave(input: Any) -> bool:
     return is_plain and has_default_options() and not private.may_recompute()
 
 
+def pads_by_ints(layer: Any) -> bool:
+    """An accelerated layer also takes our forms of padding, which its original code refuses."""
+    padding = layer.padding
+    return {*map(type, padding if isinstance(padding, (tuple, list)) else [padding])} == {int}
+
+
+def _has_torchs_padding(layer: Any) -> bool:
+    mode, padding = layer.padding_mode, layer.padding
+    if layer.transposed:
+        return mode == "zeros" and pads_by_ints(layer)
+    names = ("valid", "same") if layer.stride == (1,) * layer._rank else ("valid",)
+    is_named = isinstance(padding, str) and padding in names
+    return mode in ("zeros", *TORCH_PAD_MODES) and (is_named or pads_by_ints(layer))
+
+
 def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> Bound | None:
     """Of a convolution. `given` is for `Bound.run`, and `extras` tells epilogues apart."""
     state = layer.__dict__
     if entries := state.get(_BOUND):
-        call = _settings_in(state), extras, [*map(type, given)]
+        call = _settings_of(layer), state.get(_WIDTHS), extras, [*map(type, given)]
         for known, present, guard, bound in entries:
             if known == call and guard(*present(given)):
                 return bound  # type: ignore[no-any-return]
@@ -104,12 +121,14 @@ def bind_layer(
     bound = bind_call(*own_call(layer, read, weight, bias), epilogue)
     if bound is None:
         return None
+    if bound.is_torchs and not _has_torchs_padding(layer):
+        bound = bound._replace(is_torchs=False)
     if reorders:
         bound = _reordering(bound, by_torch=bound.is_torchs and lies_last(read))
-    settings = _settings_in(vars(layer))
+    settings = _settings_of(layer), vars(layer).get(_WIDTHS)
     present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
     if is_built_in(settings) and (guard := guard_of_plans(present(given)))(*present(given)):
-        call = copy.deepcopy(settings), extras, [*map(type, given)]
+        call = *copy.deepcopy(settings), extras, [*map(type, given)]
         _add(layer, _BOUND, (call, present, guard, bound))
     return bound
 
@@ -128,13 +147,19 @@ def is_too_small(layer: Any, input: Any) -> bool:
 
     That code can then run without a mode, which costs each of its calls microseconds.
     """
-    if not (may_leave(input) and private.cudnn_enabled() and type(layer.stride) is tuple):
+    if not (may_leave(input) and private.cudnn_enabled()):
         return False
     if wants_channels_last(layer) or PRECISION in layer.__dict__:
         return False
     channels = layer.in_channels, layer.out_channels, layer.groups
-    window = math.prod(layer.kernel_size), math.prod(layer.stride), layer.transposed
-    return _is_small(input.numel(), *channels, *window)
+    kernel, stride = layer.kernel_size, layer.stride
+    if type(kernel) is not tuple or type(stride) is not tuple:  # models overwrite all of these
+        return False
+    if {*map(type, (*channels, *kernel, *stride))} != {int} or min(*channels, *stride) < 1:
+        return False
+    return _is_small(
+        input.numel(), *channels, math.prod(kernel), math.prod(stride), layer.transposed
+    )
 
 
 @functools.lru_cache(maxsize=CAPACITY)
@@ -144,7 +169,7 @@ def _is_small(
     """As a 1-D layer with as many taps and pixels."""
     from convolt.convolution.rules import is_small
 
-    pixels = elements // max(inputs, 1)
+    pixels = elements // inputs
     if transposed:
         inputs, outputs, pixels = outputs, inputs, pixels * stride
     window = Window((taps,), (stride,), (1,), (0,), (taps - 1,), ("zeros",))

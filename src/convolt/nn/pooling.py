@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function
 from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import is_intercepted
 from convolt.nn.calls import SHARED_DTYPES, wants_channels_last
-from convolt.nn.memory import may_leave
+from convolt.nn.memory import may_leave, pads_by_ints
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
 from convolt.pooling.api import is_too_small
@@ -81,6 +81,7 @@ def is_small_pool(layer: Any, input: Any) -> bool:
         and may_leave(input)
         and not is_intercepted()
         and input.dtype in SHARED_DTYPES
+        and pads_by_ints(layer)
         and (layer._rank == 2 or not wants_channels_last(layer))
         and is_too_small(input, f"{layer._kind}_pool{layer._rank}d", layer._settings())
     )

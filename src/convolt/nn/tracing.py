@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.nn import Module, functional
+from torch.nn.utils.parametrize import is_parametrized
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked
@@ -249,7 +250,9 @@ def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
             )
     roles = tuple(map(_role_of_child, children))
     present = [child for child in children if child is not None]
-    if all(map(_is_as_shipped, present)):
+    is_usual = all(state.keys() >= _NO_STATE.keys() for state in states)  # not so in TorchScript
+    # A parametrized layer has a class of its own, which would keep its weights alive.
+    if is_usual and all(map(_is_as_shipped, present)) and not any(map(is_parametrized, present)):
         _note_roles(classes, roles)
     return roles
 

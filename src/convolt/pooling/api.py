@@ -208,8 +208,9 @@ def call_pool(
 
 def is_too_small(input: Tensor, name: str, settings: tuple[Any, ...]) -> bool:
     """Whether torch's layer would end a plain eager call on a GPU before ours had paid its way."""
-    visits = read_call(_read_request, input, (name, None, settings), direct=True).sliding.visits
-    return visits < _FEWEST_GPU_VISITS * (1 + dispatch.records_derivatives(input))
+    request = read_call(_read_request, input, (name, None, settings), direct=True)
+    fewest = _FEWEST_GPU_VISITS * (1 + dispatch.records_derivatives(input))
+    return request.torch_padding is not None and request.sliding.visits < fewest
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:

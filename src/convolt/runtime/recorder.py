@@ -61,7 +61,7 @@ class Recorder:
             self._first_of_chain, self._has_released = len(self.launches), False
         offset = round_up(self._scratch_in_use, _SCRATCH_ALIGNMENT)
         self._scratch_in_use = offset + math.prod(shape) * dtype.itemsize
-        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use, 1)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return View(_SCRATCH, dtype, tuple(shape), strides, offset)
 
