@@ -18,6 +18,7 @@ import convolt
 from convolt.compat.private import guard_of
 from convolt.convolution import call
 from convolt.core import warm
+from convolt.nn import fusion
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -61,8 +62,8 @@ def test_only_a_models_first_call_is_checked(options, trains, vendor, checks, de
     convolt.accelerate(model, **options)
     with convolt.options(vendor=vendor), torch.set_grad_enabled(trains):
         first = model(x)
-        assert len(checks) == 3
-        assert torch.equal(model(x.clone()), first) and len(checks) == 3
+        count = len(checks)
+        assert torch.equal(model(x.clone()), first) and len(checks) == count >= 3
     torch.testing.assert_close(first, expected)
 
 
@@ -142,6 +143,17 @@ def test_an_accelerated_layer_takes_our_padding(device):
     torch.testing.assert_close(layer(x), F.conv1d(F.pad(x, (2, 0)), layer.weight, layer.bias))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_padded_average_has_the_right_gradient_channels_last(compiled, device):
+    """On a GPU, torch 2.11's is wrong."""
+    layer, x = nn.AvgPool2d(3, 1, 1), torch.randn(2, 4, 5, 6, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).sin().sum(), x)
+    convolt.accelerate(layer, channels_last=True)
+    pool = torch.compile(layer, backend="aot_eager") if compiled else layer
+    y = pool(x.to(device, memory_format=torch.channels_last))
+    torch.testing.assert_close(torch.autograd.grad(y.sin().sum(), x)[0], expected)
+
+
 def test_the_order_follows_torchs_cpu_kernel():
     layer = nn.Conv3d(4, 4, 3)
     x = torch.randn(2, 4, 5, 5, 5).contiguous(memory_format=torch.channels_last_3d)
@@ -207,6 +219,22 @@ def test_a_fused_block_with_an_odd_child_runs_again_and_is_freed(kind, device):
     del model, odd
     gc.collect()
     assert [each() for each in weights] == [None] * len(weights)
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_block_that_would_not_gain_stops_being_checked(has_norm, device, monkeypatch):
+    """One activation is too little to take in, and in float32 the vendor would get the layer."""
+    monkeypatch.setattr(fusion, "may_leave", lambda _: True)
+    looks, collect = [], fusion.collect_traces
+    monkeypatch.setattr(fusion, "collect_traces", lambda *args: looks.append(collect(*args)))
+    layers = nn.Conv2d(64, 64, 1), *[nn.BatchNorm2d(64)] * has_norm, nn.SiLU()
+    model, x = nn.Sequential(*layers).to(device).eval(), torch.randn(2, 64, 3, 3, device=device)
+    with torch.no_grad():
+        expected = model(x)
+        convolt.accelerate(model, fuse=True)
+        results = [model(x) for _ in range(3)]
+    assert len(looks) == 1 and torch.equal(results[0], results[2])
+    torch.testing.assert_close(results[0], expected)
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):

@@ -24,9 +24,9 @@ def calls(monkeypatch, subclasses_are_redirected):
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 
-    def record_fused(layer, input, norm, residual, activation):
+    def record_fused(run, layer, input, norm, residual, activation):
         count = len(seen)
-        result = convolve_fused(layer, input, norm, residual, activation)
+        result = convolve_fused(run, layer, input, norm, residual, activation)
         if result is not None and len(seen) == count and not layer.transposed:
             extras = {"history": None, "residual": residual, "activation": activation}
             seen.append(SimpleNamespace(input=input, weight=layer.weight, **extras))
@@ -34,6 +34,7 @@ def calls(monkeypatch, subclasses_are_redirected):
 
     monkeypatch.setattr(layer_calls, "layer_conv", record)
     monkeypatch.setattr(fusion, "convolve_fused", record_fused)
+    monkeypatch.setattr(fusion, "may_leave", lambda _: False)  # as a GPU might, for small tensors
     return seen
 
 

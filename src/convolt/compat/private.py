@@ -161,12 +161,14 @@ for _hooks in _GLOBAL_HOOKS:
     _required(f"torch.nn.modules.module:_global_{_hooks}")
 
 
-_saving_hooks = optional("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True)
+saving_hooks: Callable[[bool], object] = optional(
+    "torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True
+)
 
 
 def may_recompute() -> bool:
     """Whether hooks get the tensors that autograd saves, as those of a checkpoint do."""
-    return _saving_hooks(True) is not None
+    return saving_hooks(True) is not None
 
 
 forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")

@@ -1,5 +1,6 @@
 """Plain eager calls, bound to their plans. A layer is one autograd node, autocast included."""
 
+import enum
 from collections.abc import Callable
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,7 @@ from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound, Guard, guard_of_plans
 from convolt.memory_order.algorithms import plan_copy
+from convolt.memory_order.api import copied_by_torch
 
 if TYPE_CHECKING:
     from convolt.convolution.select import ConvPlan
@@ -31,13 +33,21 @@ Backward = Callable[..., list[Any]]  # from the output's gradient and the saved 
 _MOST_BACKWARDS = 4  # of a layer, whose gradients may come in several memory orders
 
 
+class Leaving(enum.Enum):
+    """How torch could take a call whole, and give its result the right memory order."""
+
+    NEVER = enum.auto()
+    AS_IT_IS = enum.auto()
+    REORDERED = enum.auto()  # once the input has been made channels-last
+
+
 class Binding(NamedTuple):
     """What a bound call depends on, apart from its tensors."""
 
     settings: tuple[Any, ...]  # from `fused_settings`
     options: str
     needs: tuple[bool, ...]  # whether first, second and bias get a gradient; empty if none does
-    may_leave: bool  # whether torch would give the result the right memory order
+    leaving: Leaving
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
 
 
@@ -56,7 +66,7 @@ def bind(
     """A planner. Under autocast, the second operand and the bias may be yet to be cast."""
     from convolt.convolution import planner
 
-    settings, options, needs, may_leave, may_recompute = binding
+    settings, options, needs, leaving, may_recompute = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
     is_uncast = second.dtype is not first.dtype
     weight, added = second, bias
@@ -68,12 +78,14 @@ def bind(
     def plan_of(task: Task, *operands: Operand | None) -> "ConvPlan":
         return find_ahead(op.plan_fused, (task, *settings[1:]), options, context, operands)
 
-    is_torchs = may_leave and to_torch.is_cheaper(
+    is_torchs = leaving is not Leaving.NEVER and to_torch.is_cheaper(
         task, context, (first, weight, added), needs, is_uncast, plan_of
     )
     if is_torchs and (by_torch := to_torch.convolving(task, first, second, needs)):
-        return Bound(by_torch, is_torchs)
-    is_torchs &= not may_recompute
+        if leaving is Leaving.REORDERED:
+            return Bound(lambda input, *rest: by_torch(copied_by_torch(input, True), *rest))
+        return Bound(by_torch, is_torchs, is_stateless=not needs)
+    is_torchs &= leaving is Leaving.AS_IT_IS and not may_recompute
 
     plan = plan_of(task, first, weight, None, history, added, *terms)
     if not (is_uncast or needs):

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from convolt.compat import private
 from convolt.compat.private import in_forward_mode, traced_only_inline
 from convolt.convolution import op
-from convolt.convolution.bound import Binding, bind, gradients_needed
+from convolt.convolution.bound import Binding, Leaving, bind, gradients_needed
 from convolt.convolution.fused import (
     Tensors,
     check_fused,
@@ -83,9 +83,8 @@ def call(
 
     The epilogue is unchecked, and has the caller's axes. A history needs one, if only of the bias.
     """
-    given = _warm_tensors(first, second, bias, epilogue, history)
     if out is None and not is_dynamo_compiling():
-        key, present = _warm_key(name, settings, epilogue, given)
+        given, key, present = _as_remembered(name, settings, first, second, bias, epilogue, history)
         if bound := recall(key, present):
             return bound.run(*given)
         if only_sets_device() and not any_subclass(*given):
@@ -142,16 +141,18 @@ def _warm_tensors(
     return first, second, bias, history, *epilogue.terms[1:]
 
 
-def _warm_key(
-    name: str, settings: tuple[Any, ...], epilogue: Epilogue[Any] | None, given: tuple[Any, ...]
-) -> tuple[Any, Sequence[Any]]:
-    """The arguments of `recall`."""
+def _as_remembered(
+    name: str, settings: Any, first: Any, second: Any, bias: Any, epilogue: Any, history: Any
+) -> tuple[tuple[Any, ...], Any, Sequence[Any]]:
+    """The arguments of `Bound.run`, and the two of `recall`."""
     if epilogue is None:
-        return (name, settings), given[:2] if given[2] is None else given
+        given = first, second, bias
+        return given, (name, settings), (first, second) if bias is None else given
+    tensors = _warm_tensors(first, second, bias, epilogue, history)
     _, _, _, activation, norm, out_dtype, _ = epilogue
-    absent = [each is None for each in given]
+    absent = [each is None for each in tensors]
     key = name, settings, activation, norm and norm.eps, out_dtype and str(out_dtype), absent
-    return key, [each for each in given if each is not None]
+    return tensors, key, [each for each in tensors if each is not None]
 
 
 def _can_bind(given: tuple[Any, ...], epilogue: Epilogue[Any] | None) -> bool:
@@ -169,27 +170,37 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     records = records_derivatives(first, second, bias) and not torch.is_inference_mode_enabled()
     needs = gradients_needed(first, second, bias) if records else ()
     settings = fused_settings(task, epilogue or Epilogue())
-    leaving = not fused and _may_leave(name, staged), bool(needs) and private.may_recompute()
+    leaving = (
+        Leaving.NEVER if fused else _leaving(name, staged),
+        bool(needs) and private.may_recompute(),
+    )
     binding = Binding(settings, current_options(), needs, *leaving)
     return find(bind, binding, binding.options, tensors), tensors
 
 
-def _may_leave(name: str, staged: _Staged) -> bool:
-    """Whether the call promises torch's memory order, or states one that torch would give."""
+def _leaving(name: str, staged: _Staged) -> Leaving:
+    """Torch may take a call that promises its memory order, or states one that it can give."""
     request, task, first, second, _, _ = staged
-    if request.layouts is not None:
-        return False
-    if (stated := request.task.channels_last) is None:
-        return FORMS[name].drop_in_rank is not None
+    stated = request.task.channels_last
+    if request.layouts is not None or (stated is None and FORMS[name].drop_in_rank is None):
+        return Leaving.NEVER
     is_both = 1 in (request.shape[1], math.prod(request.shape[2:]))
-    return is_both or stated == convolves_last(task, first, second, lies_last(first), first.dtype)
+    if is_both or stated in (
+        None,
+        convolves_last(task, first, second, lies_last(first), first.dtype),
+    ):
+        return Leaving.AS_IT_IS
+    can_be_last = (
+        stated and first.dim() > 3 and convolves_last(task, first, second, True, first.dtype)
+    )
+    return Leaving.REORDERED if can_be_last else Leaving.NEVER
 
 
 def _as_given(bound: Bound, staged: tuple[Any, ...], given: tuple[Any, ...]) -> Bound | None:
     """For the caller's tensors, if staging has done no more to them than cast the first."""
     if not all(map(operator.is_, staged[1:], given[1:])):
         return None
-    if staged[0] is given[0]:
+    if staged[0] is given[0] or bound.is_stateless:  # torch casts for itself
         return bound
     run, dtype = bound.run, staged[0].dtype
     return bound._replace(run=lambda first, *others: run(first.to(dtype), *others))
@@ -199,8 +210,7 @@ def bind_call(
     name: str, first: Any, second: Any, bias: Any, settings: Any, epilogue: Any = None
 ) -> Bound | None:
     """What `call` would run on these tensors, for a layer to remember. None if there is no such."""
-    given = _warm_tensors(first, second, bias, epilogue, None)
-    key, present = _warm_key(name, settings, epilogue, given)
+    given, key, present = _as_remembered(name, settings, first, second, bias, epilogue, None)
     if bound := recall(key, present):
         return bound
     if not (all_run_directly(present) and _can_bind(given, epilogue)):

@@ -45,7 +45,7 @@ Route = tuple[bool, torch.dtype | None, bool, tuple[Any, ...], bool, bool | None
 
 ORIGINAL = "original"  # in place of a route, where a layer's own code does the same
 
-_OPERATOR_HOST_US = 8  # for each pass, beyond what Inductor's call of cuDNN takes
+_OPERATOR_HOST_US = 12  # for each pass, beyond what Inductor's call of cuDNN takes
 
 
 def conv(

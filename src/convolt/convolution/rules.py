@@ -68,7 +68,7 @@ _CUDNN_TILE_CHANNELS = 128
 _BYTES_PER_US, _MACS_PER_US = 3e6, 4e8
 _CUDNN_DEPTHWISE_KERNELS = ((3, 3), (5, 5), (7, 7))  # for which it is quick in channels-last order
 # For each microsecond that torch takes longer.
-_USUAL_DEPTHWISE_MACS_PER_US, _DEPTHWISE_MACS_PER_US, _NARROW_MACS_PER_US = 1e7, 4e6, 4e7
+_USUAL_DEPTHWISE_MACS_PER_US, _DEPTHWISE_MACS_PER_US, _NARROW_MACS_PER_US = 1e7, 2.5e6, 2e7
 
 
 def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:
@@ -289,23 +289,22 @@ def copy_us(elements: int, dtype: torch.dtype) -> float:
     return 2 * elements * dtype.itemsize / _BYTES_PER_US
 
 
-def _floor_us(geometry: Geometry, dtype: torch.dtype) -> float:
-    """The least time that an H100 could take for a pass."""
-    elements = sum(map(math.prod, (geometry.input, geometry.weight, geometry.output)))
-    return max(copy_us(elements, dtype) / 2, geometry.macs / _MACS_PER_US)
-
-
 def saving_us(geometry: Geometry, dtype: torch.dtype, *, channels_last: bool) -> float:
     """A low guess of the GPU time that our kernels save on a pass that the rules give them."""
-    floor, (outputs, inputs, *kernel) = _floor_us(geometry, dtype), geometry.weight
+    outputs, inputs, *kernel = geometry.weight
+    moving = (
+        copy_us(sum(map(math.prod, (geometry.input, geometry.weight, geometry.output))), dtype) / 2
+    )
+    floor = max(moving, geometry.macs / _MACS_PER_US)
     is_usual = channels_last and len(kernel) == 2  # as are the layers that cuDNN is tuned for
     if inputs == 1 < geometry.groups:
         if not (is_usual and tuple(kernel) in _CUDNN_DEPTHWISE_KERNELS):
-            return max(4 * floor, geometry.macs / _DEPTHWISE_MACS_PER_US)
+            return max(6 * floor, geometry.macs / _DEPTHWISE_MACS_PER_US)
         stride = max(geometry.window.stride)  # which slows its input gradient
         return max(stride * floor, geometry.macs / _USUAL_DEPTHWISE_MACS_PER_US)
     if min(inputs, outputs // geometry.groups) >= TILE_CHANNELS or math.prod(kernel) == 1:
-        return floor / 4 if is_usual else floor  # in other layers torch also transposes
+        lead = floor / (4 if len(kernel) == 2 else 2)
+        return lead if is_usual else max(lead, 1.5 * moving)  # torch also transposes
     if is_usual and geometry.groups > 1:
         return floor / 2
     if is_usual and inputs % 8 == 0:

@@ -30,12 +30,14 @@ from convolt.core.views import ALIGNMENT, Operand, lies_last
 # Torch leaves a single float32 sample to its own kernel, up to this batch * channels * D * H.
 _MOST_ROWS_WITHOUT_ONEDNN = 20480
 
-# Host time in microseconds, from `benchmarks/latency.py layers`.
-_LAUNCH, _OUR_PASS = 5, 5
-_OUR_NODE, _VENDOR_DETOUR = 50, 18  # beyond torch's own node, and its own call of cuDNN
+# Host time in microseconds, from `benchmarks/latency.py layers`. But within a model, whose other
+# layers empty the CPU's caches, Python takes 2.5 times as long: `_OUR_CALL` and `_OUR_NODE` say so.
+_LAUNCH, _OUR_PASS, _OUR_CALL = 5, 5, 10
+_OUR_NODE, _VENDOR_DETOUR = 140, 18  # beyond torch's own node, and its own call of cuDNN
 _TORCH_BIAS, _TORCH_CAST = 9, 13
-_TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 40
-GPU_TIME_PER_HOST_TIME = 3  # that a layer has to save, if it costs the host more
+_TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 32
+# That a layer has to save by our low guess, if it costs the host more. The true ratio is about 3.
+GPU_TIME_PER_HOST_TIME = 2
 
 
 def is_cheaper(
@@ -72,7 +74,7 @@ def is_cheaper(
     saved = sum(saving + result_us * bool(plan.problem.bias) for plan in ours)
     if needs and not needs[1]:  # torch would keep a frozen layer's input
         saved += saving + result_us
-    extra = sum(_extra_host_us(plan, casts) for plan in plans)
+    extra = _OUR_CALL + sum(_extra_host_us(plan, casts) for plan in plans)
     extra += _OUR_NODE * bool(needs) + (_OUR_PASS + _LAUNCH - _TORCH_CAST) * casts
     return not saved or saved < GPU_TIME_PER_HOST_TIME * extra
 
@@ -88,7 +90,7 @@ def _extra_host_us(plan: Plan[ConvProblem], casts: bool) -> float:
     elif math.prod(problem.window.kernel) == 1:
         theirs = _TORCH_PASS
     if problem.bias is not None:
-        theirs += _TORCH_BIAS * (not program.calls_torch) + _TORCH_CAST * casts
+        theirs += 0 if program.calls_torch else _TORCH_BIAS + _TORCH_CAST * casts
     theirs += _TORCH_CAST * (casts and problem.computes is Pass.WEIGHT_GRAD)
     return _OUR_PASS + _LAUNCH * program.launches - theirs
 

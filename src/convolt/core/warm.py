@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from convolt.compat import private
-from convolt.compat.private import in_function_mode
+from convolt.compat.private import cudnn_enabled, in_function_mode, saving_hooks
 from convolt.core.dispatch import PLAIN_TYPES
 from convolt.core.options import current_options
 from convolt.core.views import ALIGNMENT
@@ -25,6 +25,8 @@ FORMAT = 2
 _MOST_KEYS = 8192
 _MOST_VARIANTS = 32  # of one key: other weights, memory orders, dtypes and options
 
+_grad_enabled = torch.is_grad_enabled
+
 
 class Bound(NamedTuple):
     """A call whose checks and choices have all been made."""
@@ -32,6 +34,7 @@ class Bound(NamedTuple):
     run: Callable[..., Any]  # takes the call's tensors
     is_torchs: bool = False  # whether a layer had better run its original code
     plan: Any = None  # of the result
+    is_stateless: bool = False  # whether `run` is torch's, and right whatever the switches say
 
 
 Guard = Callable[..., bool]  # takes a call's tensors, less those that are None
@@ -39,18 +42,16 @@ Guard = Callable[..., bool]  # takes a call's tensors, less those that are None
 _variants: dict[tuple[Any, ...], tuple[tuple[Guard, Bound], ...]] = {}
 
 
-def guard_of_choice(input: Tensor) -> Guard:
-    """Enough to run a layer's original code again, which is right in any case."""
-    fits, questions = private.guard_of([input]), _questions_of_choice()
-    answers = [*map(call, questions)]
-    return lambda input: fits(input) and [*map(call, questions)] == answers
+def choosing_state() -> tuple[object, ...]:
+    """What decides between torch and our kernels, besides the tensors."""
+    return current_options(), _grad_enabled(), cudnn_enabled(), saving_hooks(True) is None
 
 
 def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
     """For all that a call's checks and plans depend on, if its tensors run directly."""
     first, fits = tensors[0], _guard_of(tensors)
     questions: list[Callable[[], object]] = [
-        *_questions_of_choice(),
+        choosing_state,
         in_function_mode,
         private.forward_mode_level,
         private.deterministic,
@@ -80,6 +81,11 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
     return guard
 
 
+def _guard_of_choice(tensors: Sequence[Tensor]) -> Guard:
+    fits, state = _guard_of(tensors), choosing_state()
+    return lambda *given: fits(*given) and choosing_state() == state
+
+
 def _guard_of(tensors: Sequence[Tensor]) -> Guard:
     """Torch's guard takes each tensor once, and in `conv(x) + x` one has two places."""
     places = [next(i for i, other in enumerate(tensors) if other is each) for each in tensors]
@@ -93,11 +99,6 @@ def _guard_of(tensors: Sequence[Tensor]) -> Guard:
         return is_alike and fits(*map(given.__getitem__, distinct))
 
     return guard
-
-
-def _questions_of_choice() -> list[Callable[[], object]]:
-    questions = [current_options, torch.is_grad_enabled, private.cudnn_enabled]
-    return [*questions, private.may_recompute] if torch.is_grad_enabled() else questions
 
 
 def recall(settings: Any, tensors: Sequence[Any]) -> Bound | None:
@@ -119,7 +120,8 @@ def recall(settings: Any, tensors: Sequence[Any]) -> Bound | None:
 
 def remember(settings: Any, tensors: Sequence[Tensor], bound: Bound) -> None:
     """For tensors that run directly."""
-    if not is_built_in(settings) or not (guard := guard_of_plans(tensors))(*tensors):
+    guard = _guard_of_choice(tensors) if bound.is_stateless else guard_of_plans(tensors)
+    if not (is_built_in(settings) and guard(*tensors)):
         return
     if len(_variants) >= _MOST_KEYS:
         forget()

@@ -59,7 +59,9 @@ class Batch:
     sizes: Table | None = None  # in elements, if `of` found each tensor contiguous
     # Only a `packed` batch has these.
     buffer_size: int = 0  # in elements
-    is_contiguous: bool = False  # whether each tensor is, and none is empty
+    is_full: bool = False  # whether no tensor is empty
+    is_contiguous: bool = False  # whether it is full, and each tensor is
+    _largest: list[int] | None = None
 
     @classmethod
     def of(cls, tensors: Tensors, places: tuple[int, ...]) -> Batch:
@@ -97,6 +99,13 @@ class Batch:
         return Operand(shape, strides, self.dtype, aligned=False)
 
     @property
+    def largest(self) -> list[int]:
+        """The size on each axis. A `cached_property` would take a lock."""
+        if self._largest is None:
+            self._largest = self.shapes.max(0).tolist()
+        return self._largest
+
+    @property
     def buffer_bytes(self) -> int:
         return self.buffer_size * self.dtype.itemsize
 
@@ -121,9 +130,8 @@ class Batch:
             anchor = _first_with_elements(shapes)
             offsets -= offsets[anchor]
         is_contiguous = is_full and order == self.places
-        return Batch(
-            dtype, self.places, shapes, strides, anchor, offsets, None, int(ends[-1]), is_contiguous
-        )
+        packing = int(ends[-1]), is_full, is_contiguous
+        return Batch(dtype, self.places, shapes, strides, anchor, offsets, None, *packing)
 
     def allocate(self, device: torch.device, like: Tensors | None = None) -> Tensors:
         """The tensors of a `packed` batch. Others of the same shapes, `like`, halve the time."""

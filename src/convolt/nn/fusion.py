@@ -7,7 +7,8 @@ moves: where both terms of an addition come from convolutions, the later one add
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -21,6 +22,7 @@ from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.views import lies_last
 from convolt.nn import tracing
 from convolt.nn.calls import (
+    PRECISION,
     convolve_batch,
     is_batch,
     is_like_result,
@@ -29,10 +31,22 @@ from convolt.nn.calls import (
     wants_channels_last,
 )
 from convolt.nn.guards import all_hold, is_inference
-from convolt.nn.memory import UNFUSED, bind_layer, last_bound, note_unfused
+from convolt.nn.memory import (
+    UNFUSED,
+    bind_layer,
+    is_left,
+    last_bound,
+    leave,
+    may_leave,
+    note_unfused,
+)
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, is_settled, role_of
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
+
+# Taking in fewer activations and additions saves the host less than a parent's checks cost it,
+# which only an input of so many elements makes up for.
+_FEWEST_TAKEN_CALLS, _FEWEST_ELEMENTS = 4, 2**23
 
 _weight_and_bias_in = operator.itemgetter("weight", "bias")
 _statistics_in = operator.itemgetter("running_mean", "running_var")
@@ -44,6 +58,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
             not (self.training or kwargs or is_dynamo_compiling() or self.__dict__.get(UNFUSED))
+            and not (len(args) == 1 and is_left(self, args[0]))
             and is_inference(self, args)
             and _PLAIN_TYPES.issuperset(map(type, args))
             and all_hold(SKIPPED)
@@ -52,7 +67,11 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             traces: list[Trace | None] = []
             collect_traces(self, original, len(args), modules, traces)
             if rewritten := _rewrite(tuple(traces), len(args)):
-                return rewritten(*modules, *args)
+                run = _Run(rewritten.is_slight)
+                result = rewritten.forward(run, *modules, *args)
+                if run.declined == rewritten.sites and len(args) == 1:
+                    leave(self, args[0])
+                return result
             if all(map(is_settled, modules)):
                 note_unfused(self)
         return original.forward(self, *args, **kwargs)
@@ -60,16 +79,36 @@ def fused_forward(original: Any) -> Callable[..., Any]:
     return forward
 
 
+class _Rewritten(NamedTuple):
+    forward: Callable[..., Any]  # takes a `_Run`, the modules and the inputs
+    sites: int  # the convolutions that have taken something in
+    is_slight: bool  # whether that saves the host less than the parent's checks cost it
+
+
+@dataclass(slots=True)
+class _Run:
+    """One call of a rewritten graph."""
+
+    is_slight: bool
+    declined: int = 0  # sites at which fusing would not have paid
+
+
 @functools.lru_cache(maxsize=tracing.CAPACITY)
-def _rewrite(traces: tuple[Trace | None, ...], inputs: int) -> Callable[..., Any] | None:
+def _rewrite(traces: tuple[Trace | None, ...], inputs: int) -> _Rewritten | None:
     """None if there is nothing to fuse."""
     graph = tracing.join_traces(traces, inputs)
-    fused = [_fuse(graph, n) for n in list(graph.nodes) if role_of(n).kind == "convolution"]
-    return GraphModule(Module(), graph).forward if any(fused) else None
+    with graph.inserting_before():
+        run = graph.placeholder("run")
+    taken = [_fuse(graph, n, run) for n in list(graph.nodes) if role_of(n).kind == "convolution"]
+    if not any(taken):
+        return None
+    kinds = [kind for each in taken for kind in each]
+    is_slight = "norm" not in kinds and len(kinds) < _FEWEST_TAKEN_CALLS
+    return _Rewritten(GraphModule(Module(), graph).forward, sum(map(bool, taken)), is_slight)
 
 
-def _fuse(graph: Graph, node: Node) -> bool:
-    """Merge the nodes after a convolution into its call, and say whether there were any."""
+def _fuse(graph: Graph, node: Node, run: Node) -> list[str]:
+    """Merge the nodes after a convolution into its call, and give their kinds."""
     chain = [node]
     norm: tuple[Any, ...] = (None, None)  # its parent and its name
     added: tuple[Any, ...] = ()
@@ -85,14 +124,14 @@ def _fuse(graph: Graph, node: Node) -> bool:
             break
         chain.append(user)
     if len(chain) == 1:
-        return False
+        return []
     # The call stays where the convolution was, since a later node may overwrite its input.
     node.target = _fused_conv_add if added else _fused_conv
-    node.args = (*node.args, *norm, activation, *added)
+    node.args = (run, *node.args, *norm, activation, *added)
     chain[-1].replace_all_uses_with(node)
     for each in reversed(chain[1:]):
         graph.erase_node(each)
-    return True
+    return [role_of(each).kind for each in chain[1:]]
 
 
 def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
@@ -116,6 +155,7 @@ def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
 
 
 def _fused_conv(
+    run: _Run,
     parent: Any,
     name: str,
     input: Tensor,
@@ -125,13 +165,14 @@ def _fused_conv(
 ) -> Any:
     """`activation(norm(layer(input)))`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    result = convolve_fused(layer, input, module, None, activation)
+    result = convolve_fused(run, layer, input, module, None, activation)
     if result is not None:
         return result
     return _activated(layer(input) if module is None else module(layer(input)), activation)
 
 
 def _fused_conv_add(
+    run: _Run,
     parent: Any,
     name: str,
     input: Tensor,
@@ -144,20 +185,29 @@ def _fused_conv_add(
 ) -> Any:
     """`activation(norm(layer(input)) + other)`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
+    declined = run.declined
     if isinstance(other, Tensor):
-        result = convolve_fused(layer, input, module, other, activation)
+        result = convolve_fused(run, layer, input, module, other, activation)
         if result is not None:
             return result
     # Torch broadcasts, promotes and picks a memory order by rules of its own.
-    output = _fused_conv(parent, name, input, norm_parent, norm_name, None)
+    if run.declined > declined:
+        output = layer(input) if module is None else module(layer(input))
+    else:
+        output = _fused_conv(run, parent, name, input, norm_parent, norm_name, None)
     add: Any = operator.iadd if in_place else operator.add
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
 
 
 def convolve_fused(
-    layer: Any, input: Tensor, module: Any, residual: Tensor | None, activation: str | None
+    run: _Run,
+    layer: Any,
+    input: Tensor,
+    module: Any,
+    residual: Tensor | None,
+    activation: str | None,
 ) -> Any:
-    """The layer's call with an epilogue, whose norm is `module`. None if it cannot have that."""
+    """The layer's call with an epilogue, whose norm is `module`. None if that cannot be, or pay."""
     try:
         given = input, *_weight_and_bias_in(layer._parameters), None, None, residual
         if module is not None:
@@ -165,16 +215,31 @@ def convolve_fused(
     except KeyError:  # one is computed, or hidden
         return None
     eps = None if module is None else module.eps
-    if bound := last_bound(layer, given, (activation, eps)):
-        return bound.run(*given)
-
-    weight, bias = given[1:3]
-    norm: Any = None if module is None else Norm._make((*given[-4:], eps))
-    if not _can_fuse(layer, input, weight, bias, norm, residual):
+    bound = last_bound(layer, given, (activation, eps))
+    if bound is None:
+        weight, bias = given[1:3]
+        norm: Any = None if module is None else Norm._make((*given[-4:], eps))
+        if run.is_slight and _may_decline(layer, input) and input.numel() < _FEWEST_ELEMENTS:
+            run.declined += 1
+            return None
+        if not _can_fuse(layer, input, weight, bias, norm, residual):
+            return None
+        epilogue = Epilogue(bias, None, residual, activation, norm)
+        bound = bind_layer(layer, given, epilogue, (activation, eps))
+        if bound is None:
+            return _convolve_unbound(layer, input, weight, epilogue)
+    if bound.plan.algorithm == "vendor" and _may_decline(layer, input):  # which fuses nothing
+        run.declined += 1
         return None
-    epilogue = Epilogue(bias, None, residual, activation, norm)
-    if bound := bind_layer(layer, given, epilogue, (activation, eps)):
-        return bound.run(*given)
+    return bound.run(*given)
+
+
+def _may_decline(layer: Module, input: Tensor) -> bool:
+    return may_leave(input) and PRECISION not in layer.__dict__
+
+
+def _convolve_unbound(layer: Any, input: Tensor, weight: Any, epilogue: Epilogue[Tensor]) -> Any:
+    bias, _, residual, activation, norm = epilogue[:5]
     if layer.transposed:
         return call_conv(*own_call(layer, input, weight, bias), None, epilogue)
     call = layer._layer_call(input, weight, bias)

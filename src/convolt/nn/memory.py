@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-from collections.abc import Callable
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -20,13 +19,11 @@ from convolt.core.geometry import Window
 from convolt.core.options import has_default_options
 from convolt.core.plans import CAPACITY
 from convolt.core.torch_ops import TORCH_PAD_MODES
-from convolt.core.views import lies_last
-from convolt.core.warm import Bound, guard_of_choice, guard_of_plans, is_built_in
-from convolt.memory_order.api import in_order, to_channels_last
+from convolt.core.warm import Bound, choosing_state, guard_of_plans, is_built_in
 from convolt.nn.calls import PRECISION, is_batch, own_call, wants_channels_last
 from convolt.nn.guards import is_eager
 
-# A layer's attributes. The first holds guards, and the second what `remember_bound` gives it.
+# A layer's attributes. They hold what `leave` and `bind_layer` note.
 _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
 _MOST_ENTRIES = 8  # as a detector's head serves several levels of a pyramid
@@ -59,16 +56,17 @@ def _add(layer: Module, name: str, entry: object) -> None:
 def is_left(layer: Module, input: Any) -> bool:
     """Whether such an eager call has been left to the layer's original code before."""
     if not is_dynamo_compiling():
-        for guard in layer.__dict__.get(_LEFT, ()):
-            if guard(input):
+        for fits, state in layer.__dict__.get(_LEFT, ()):
+            if fits(input) and choosing_state() == state:
                 return True
     return False
 
 
 def leave(layer: Module, input: Tensor) -> None:
+    """The original code is right for any call, so the guard need only keep the choice apt."""
     # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
-    if not private.may_recompute() and (guard := guard_of_choice(input))(input):
-        _add(layer, _LEFT, guard)
+    if not private.may_recompute() and (fits := private.guard_of([input]))(input):
+        _add(layer, _LEFT, (fits, choosing_state()))
 
 
 def may_leave(input: Any) -> bool:
@@ -115,31 +113,17 @@ def bind_layer(
         return None
     if not is_batch(input, layer._rank) or weight is None:
         return None
-    is_last = input.movedim(1, -1).is_contiguous()
-    reorders = wants_channels_last(layer) and not is_last and epilogue is None
-    read = to_channels_last(input) if reorders else input
-    bound = bind_call(*own_call(layer, read, weight, bias), epilogue)
+    bound = bind_call(*own_call(layer, input, weight, bias), epilogue)
     if bound is None:
         return None
     if bound.is_torchs and not _has_torchs_padding(layer):
         bound = bound._replace(is_torchs=False)
-    if reorders:
-        bound = _reordering(bound, by_torch=bound.is_torchs and lies_last(read))
     settings = _settings_of(layer), vars(layer).get(_WIDTHS)
     present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
     if is_built_in(settings) and (guard := guard_of_plans(present(given)))(*present(given)):
         call = *copy.deepcopy(settings), extras, [*map(type, given)]
         _add(layer, _BOUND, (call, present, guard, bound))
     return bound
-
-
-def _reordering(bound: Bound, *, by_torch: bool) -> Bound:
-    """Torch's copy takes the GPU longer, and the host less."""
-    run = bound.run
-    reorder: Callable[[Tensor], Tensor] = to_channels_last
-    if by_torch:
-        reorder = functools.partial(in_order, channels_last=True)
-    return Bound(lambda input, weight, bias: run(reorder(input), weight, bias))
 
 
 def is_too_small(layer: Any, input: Any) -> bool:

@@ -28,7 +28,9 @@ def _with_tuples(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @traced_only_inline
 def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings: Any) -> Any:
-    if rank == 2 and is_dynamo_compiling():
+    # Except under Inductor, torch's gradient of a padded average can be wrong in this order.
+    is_at_risk = channels_last and not is_max and settings[2] not in (0, (0, 0), [0, 0])
+    if rank == 2 and is_dynamo_compiling() and not (is_at_risk and input.requires_grad):
         from convolt.core.tracing import may_use_inductor
         from convolt.pooling.api import pool_under_inductor
 

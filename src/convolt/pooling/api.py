@@ -209,8 +209,10 @@ def call_pool(
 def is_too_small(input: Tensor, name: str, settings: tuple[Any, ...]) -> bool:
     """Whether torch's layer would end a plain eager call on a GPU before ours had paid its way."""
     request = read_call(_read_request, input, (name, None, settings), direct=True)
-    fewest = _FEWEST_GPU_VISITS * (1 + dispatch.records_derivatives(input))
-    return request.torch_padding is not None and request.sliding.visits < fewest
+    trains, padding = dispatch.records_derivatives(input), request.torch_padding
+    if padding is None or (trains and not request.is_max and any(padding)):
+        return False  # torch 2.11's gradient of a channels-last average ignores the padding
+    return request.sliding.visits < _FEWEST_GPU_VISITS * (1 + trains)
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:

@@ -98,14 +98,14 @@ LAST = torch.channels_last
 @pytest.mark.parametrize(
     ("input", "weight", "groups", "order", "trains", "is_torchs"),
     [
-        ((128, 144, 56, 56), (144, 1, 3, 3), 144, LAST, True, False),
+        ((128, 96, 56, 56), (96, 1, 7, 7), 96, LAST, True, False),
         ((64, 512, 14, 14), (512, 1, 27, 27), 512, None, True, False),
         ((128, 256, 56, 56), (64, 256, 1, 1), 1, None, True, False),
         ((128, 72, 28, 28), (40, 72, 1, 1), 1, None, False, False),  # which saves the host time too
         ((128, 72, 28, 28), (40, 72, 1, 1), 1, None, True, True),
         ((128, 1024, 14, 14), (256, 1024, 1, 1), 1, LAST, True, True),  # only one pass would gain
         ((128, 256, 14, 14), (256, 256, 3, 3), 1, LAST, False, True),  # cuDNN ties
-        ((128, 256, 56, 56), (256, 256, 3, 3), 1, LAST, "frozen", False),  # to drop the input
+        ((512, 256, 56, 56), (256, 256, 3, 3), 1, LAST, "frozen", False),  # to drop the input
     ],
 )
 def test_the_choice_counts_host_time(input, weight, groups, order, trains, is_torchs):

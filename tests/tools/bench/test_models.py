@@ -296,6 +296,9 @@ def test_the_names_of_the_first_release_remain():
 )
 def test_each_model_takes_its_full_input(workload):
     pytest.importorskip(workload.network.package)
+    # RegNet works out its widths with tensors, which need values.
+    with torch.device("cpu" if "regnet" in workload.name else "meta"):
+        model = workload.network.imported()().eval().to("meta")
     with torch.device("meta"), torch.no_grad():
-        output = workload.network.imported()().eval()(torch.empty(workload.input))
+        output = model(torch.empty(workload.input))
     assert output.shape[0] == workload.input[0]

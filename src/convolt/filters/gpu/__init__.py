@@ -98,7 +98,7 @@ def _upload(
 def _sweeps(problem: FilterProblem) -> tuple[Sweep, ...]:
     sources, longest = problem.sources, problem.longest
     strides = sources.strides[0].tolist()
-    sizes = sources.shapes.max(0).tolist()
+    sizes = sources.largest
     order = sorted(range(AXES), key=lambda axis: (sizes[axis] == 1, strides[axis], -axis))
     # Only these thresholds matter, so that batches of many sizes share an answer.
     rough = tuple(min(size, _WARP) for size in sizes)
@@ -151,7 +151,9 @@ def _launch(problem: FilterProblem, sweep: Sweep, sources: Batch, targets: Batch
     by_field[kernel.SOURCE_START.value] = sources.offsets
     by_field[kernel.TARGET_START.value] = targets.offsets
 
-    read, written = geometry[:2].max(2).tolist()
+    read = sources.largest
+    largest = read if targets.shapes is sources.shapes else targets.largest
+    written = [largest[axis] for axis in sweep.roles]
     height, width, depth = written[:3]
     strip, lanes = STRIP_BYTES.value // problem.acc_dtype.itemsize, resources.warps * _WARP
     pixel_pitch, channel_pitch = geometry[2, 1:3, 0].tolist()
@@ -159,7 +161,10 @@ def _launch(problem: FilterProblem, sweep: Sweep, sources: Batch, targets: Batch
     halo = longest[across] - 1 if sweep.across else 0
     channels, pixels, slots = _tile(width, depth, halo, strip, lanes, interleaved)
     heights, widths, depths, *outer = geometry[1]
-    columns = math.prod(outer, start=_count(widths, pixels) * _count(depths, channels))
+    columns = _count(widths, pixels)
+    # Each NumPy call counts, so factors that are all ones are left out.
+    if depth > channels or max(written[3:]) > 1 or not targets.is_full:
+        columns = math.prod(outer, start=columns * _count(depths, channels))
 
     # Long runs share their set-up and their first halo, but leave SMs idle at the end.
     share = int(columns @ heights) // (resources.blocks_per_sm * problem.device.sm_count)
