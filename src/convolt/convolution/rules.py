@@ -68,7 +68,7 @@ _CUDNN_TILE_CHANNELS = 128
 _BYTES_PER_US, _MACS_PER_US = 3e6, 4e8
 _CUDNN_DEPTHWISE_KERNELS = ((3, 3), (5, 5), (7, 7))  # for which it is quick in channels-last order
 # For each microsecond that torch takes longer.
-_USUAL_DEPTHWISE_MACS_PER_US, _DEPTHWISE_MACS_PER_US, _NARROW_MACS_PER_US = 1e7, 2.5e6, 2e7
+_USUAL_DEPTHWISE_MACS_PER_US, _DEPTHWISE_MACS_PER_US, _NARROW_MACS_PER_US = 7e6, 2.5e6, 2e7
 
 
 def suited_algorithms(problem: ConvProblem) -> tuple[str, ...]:

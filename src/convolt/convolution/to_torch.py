@@ -33,8 +33,8 @@ _MOST_ROWS_WITHOUT_ONEDNN = 20480
 # Host time in microseconds, from `benchmarks/latency.py layers`. But within a model, whose other
 # layers empty the CPU's caches, Python takes 2.5 times as long: `_OUR_CALL` and `_OUR_NODE` say so.
 _LAUNCH, _OUR_PASS, _OUR_CALL = 5, 5, 10
-_OUR_NODE, _VENDOR_DETOUR = 140, 18  # beyond torch's own node, and its own call of cuDNN
-_TORCH_BIAS, _TORCH_CAST = 9, 13
+_OUR_NODE, _VENDOR_DETOUR = 100, 18  # beyond torch's own node, and its own call of cuDNN
+_TORCH_BIAS, _TORCH_CAST, _SUM_DETOUR = 9, 13, 40
 _TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 32
 # That a layer has to save by our low guess, if it costs the host more. The true ratio is about 3.
 GPU_TIME_PER_HOST_TIME = 2
@@ -90,7 +90,7 @@ def _extra_host_us(plan: Plan[ConvProblem], casts: bool) -> float:
     elif math.prod(problem.window.kernel) == 1:
         theirs = _TORCH_PASS
     if problem.bias is not None:
-        theirs += 0 if program.calls_torch else _TORCH_BIAS + _TORCH_CAST * casts
+        theirs += -_SUM_DETOUR if program.calls_torch else _TORCH_BIAS + _TORCH_CAST * casts
     theirs += _TORCH_CAST * (casts and problem.computes is Pass.WEIGHT_GRAD)
     return _OUR_PASS + _LAUNCH * program.launches - theirs
 
