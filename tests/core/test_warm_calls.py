@@ -18,7 +18,7 @@ import convolt
 from convolt.compat.private import guard_of
 from convolt.convolution import call
 from convolt.core import warm
-from convolt.nn import fusion
+from convolt.nn import classes, fusion
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -65,6 +65,25 @@ def test_only_a_models_first_call_is_checked(options, trains, vendor, checks, de
         count = len(checks)
         assert torch.equal(model(x.clone()), first) and len(checks) == count >= 3
     torch.testing.assert_close(first, expected)
+
+
+def test_replicas_share_what_they_remember(monkeypatch, device):
+    layer, x = convolt.accelerate(nn.Conv1d(2, 2, 2).to(device)), torch.randn(1, 2, 5).to(device)
+    binds, bind = [], classes.bind_layer
+    monkeypatch.setattr(classes, "bind_layer", lambda *args: binds.append(1) or bind(*args))
+    for _ in range(3):
+        replica = layer._replicate_for_data_parallel()
+        replica.weight, replica.bias = layer.weight.clone(), layer.bias.clone()
+        torch.testing.assert_close(replica(x), F.conv1d(x, layer.weight, layer.bias))
+    assert len(binds) == 1
+
+
+def test_channels_last_outlasts_the_weights_order(device):
+    layer = nn.Conv2d(4, 8, 3).to(device, memory_format=torch.channels_last)
+    convolt.accelerate(layer, channels_last=True)
+    x = torch.randn(2, 4, 8, 8, device=device)
+    for order in (torch.channels_last, torch.contiguous_format):
+        assert layer.to(memory_format=order)(x).is_contiguous(memory_format=torch.channels_last)
 
 
 def test_a_default_device_keeps_calls_warm(checks, device):

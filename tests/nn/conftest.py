@@ -11,13 +11,13 @@ from convolt.nn import classes, fusion
 @pytest.fixture
 def subclasses_are_redirected(monkeypatch):
     """On a GPU, small ones would just run their own code."""
-    monkeypatch.setattr(classes, "is_too_small", lambda *_: False)
+    monkeypatch.setattr(classes, "is_small_convolution", lambda *_: False)
 
 
 @pytest.fixture
 def calls(monkeypatch, subclasses_are_redirected):
     """The calls that carried a history, merged padding, an epilogue or 8-bit operands."""
-    seen, layer_conv, convolve_fused = [], layer_calls.layer_conv, fusion.convolve_fused
+    seen, layer_conv, with_epilogue = [], layer_calls.layer_conv, fusion.with_epilogue
 
     def record(input, weight, *args, history=None, residual=None, activation=None, **kwargs):
         extras = {"history": history, "residual": residual, "activation": activation}
@@ -26,14 +26,14 @@ def calls(monkeypatch, subclasses_are_redirected):
 
     def record_fused(run, layer, input, norm, residual, activation):
         count = len(seen)
-        result = convolve_fused(run, layer, input, norm, residual, activation)
+        result = with_epilogue(run, layer, input, norm, residual, activation)
         if result is not None and len(seen) == count and not layer.transposed:
             extras = {"history": None, "residual": residual, "activation": activation}
             seen.append(SimpleNamespace(input=input, weight=layer.weight, **extras))
         return result
 
     monkeypatch.setattr(layer_calls, "layer_conv", record)
-    monkeypatch.setattr(fusion, "convolve_fused", record_fused)
+    monkeypatch.setattr(fusion, "with_epilogue", record_fused)
     monkeypatch.setattr(fusion, "may_leave", lambda _: False)  # as a GPU might, for small tensors
     return seen
 

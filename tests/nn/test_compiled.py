@@ -3,6 +3,7 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +51,11 @@ def compiled(model, **settings):
         fw_compiler=lambda graph, _: steps.extend(graph.graph.nodes) or make_boxed_func(graph)
     )
     return torch.compile(model, fullgraph=True, backend=backend, **settings), steps
+
+
+def edited(layer, **attributes):
+    vars(layer).update(attributes)
+    return layer
 
 
 def has_ours(steps):
@@ -102,6 +108,7 @@ def test_values_gradients_and_strides_are_eagers(
         lambda: nn.Conv2d(4, 1, 3, padding=1, padding_mode="reflect"),
         lambda: convolt.nn.Conv2d(4, 4, 2, 2, "same", padding_mode="symmetric"),
         lambda: nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2),
+        lambda: edited(nn.Conv2d(4, 4, 3, 2), padding="same"),
         lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True),
         lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False),
     ],
@@ -246,6 +253,22 @@ def test_each_layer_has_its_own_route_and_an_edit_recompiles():
         assert fast(x).shape == model(x).shape
         for size in (100, 90):
             assert fast(x[..., :size]).shape == model(x[..., :size]).shape
+
+
+def test_a_volume_is_channels_last_whatever_torchs_kernel_gives(device):
+    layer = convolt.accelerate(nn.Conv3d(4, 4, 3).to(device), channels_last=True)
+    x = convolt.to_channels_last(torch.randn(1, 4, 5, 5, 5, device=device))
+    torch.testing.assert_close(compiled(layer)[0](x), layer(x), check_stride=True)
+
+
+def test_groups_that_numpy_has_counted(device):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, groups=np.int64(4)), nn.ReLU()).to(device)
+    x, counter = torch.randn(2, 4, 5, 6, device=device), CompileCounter()
+    expected = model(x)
+    torch.testing.assert_close(
+        torch.compile(convolt.accelerate(model), backend=counter)(x), expected
+    )
+    assert counter.frame_count == 1
 
 
 def test_an_output_size_may_vary_alone(device):

@@ -170,11 +170,9 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     records = records_derivatives(first, second, bias) and not torch.is_inference_mode_enabled()
     needs = gradients_needed(first, second, bias) if records else ()
     settings = fused_settings(task, epilogue or Epilogue())
-    leaving = (
-        Leaving.NEVER if fused else _leaving(name, staged),
-        bool(needs) and private.may_recompute(),
-    )
-    binding = Binding(settings, current_options(), needs, *leaving)
+    leaving = Leaving.NEVER if fused else _leaving(name, staged)
+    may_recompute = records and private.may_recompute()
+    binding = Binding(settings, current_options(), needs, leaving, may_recompute)
     return find(bind, binding, binding.options, tensors), tensors
 
 

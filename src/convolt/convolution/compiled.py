@@ -21,12 +21,12 @@ from convolt.convolution.call import FORMS
 from convolt.convolution.onnx import convolution
 from convolt.convolution.op import OPERATOR, settings_of
 from convolt.convolution.problem import Geometry, Pass, Task
-from convolt.convolution.request import read_request
+from convolt.convolution.request import Settings, read_request
 from convolt.convolution.rules import TILE_CHANNELS, is_small, saving_us
 from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
-from convolt.core.dispatch import autocast, is_transformed, records_derivatives
+from convolt.core.dispatch import autocast, autocast_dtype, is_transformed, records_derivatives
 from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Window
 from convolt.core.options import current_options
@@ -132,19 +132,32 @@ def static_route(
 def _constant_route(call: tuple[Any, ...], *described: Any) -> Route | str | None:
     """Dynamo runs this, on tensors without memory. The options are there for its guards."""
     name, channels_last, settings, has_original, _ = call
-    if private.is_exporting() or is_transformed() or described[0][2] not in FLOATS:
+    if private.is_exporting() or is_transformed():
         return None
     with private.FakeTensorMode():
         input, weight, bias = (each and _fake(*each) for each in described)
-        if input.dim() != weight.dim():
+        if input.dtype not in FLOATS or input.dim() != weight.dim():
             return None
         try:
             route = _route(name, channels_last, input, weight, bias, settings)
+            by_torch, _, reorders, *_ = route
+            if has_original and by_torch and not reorders:
+                if _is_torchs_own(name, channels_last, input, weight, settings):
+                    return ORIGINAL
         except (TypeError, ValueError):  # which is then traced, to come out as in eager mode
             return None
-        by_torch, _, reorders, *_ = route
-        keeps_order = not channels_last or (lies_last(input) and input.dim() > 3)
-    return ORIGINAL if has_original and by_torch and keeps_order and not reorders else route
+    return route
+
+
+def _is_torchs_own(
+    name: str, channels_last: bool, input: Tensor, weight: Tensor, settings: tuple[Any, ...]
+) -> bool:
+    """Whether torch's function takes the settings, and gives the memory order that is asked for."""
+    padding = Settings(*settings).padding
+    if not isinstance(padding, tuple) or {*map(type, padding)} != {int}:
+        return False
+    task = read_request(FORMS[name], input.shape, weight.shape, None, settings).task
+    return not channels_last or convolves_last(task, input, weight, True, autocast_dtype(input))
 
 
 def _fake(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:

@@ -132,9 +132,9 @@ def compared_modules(model: Module) -> set[int]:
 
 def _change_class(module: Module, derive: Callable[[Any], Any] = lambda original: original) -> None:
     """Give the module the class that `derive` makes of its original one."""
-    forget_calls(module)
     old = parametrize.type_before_parametrizations(module)
     new = derive(original_class(old))
+    forget_calls(module, will_remember=new is not original_class(old))
     if new is old:
         return
     if parametrize.is_parametrized(module):

@@ -137,11 +137,13 @@ def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[str, Any, 
 
 def traced_route(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
     """While Dynamo traces a layer that is not transposed: see `compiled.static_route`."""
-    from convolt.convolution.compiled import static_route
+    from convolt.convolution.compiled import ORIGINAL, static_route
 
     state = layer.__dict__
     if layer.padding_mode != "zeros" or PRECISION in state or type(input) is not Tensor:
         return None
+    if not isinstance(layer.groups, int):  # Dynamo takes NumPy's integers for tensors
+        return None if CHANNELS_LAST in state else ORIGINAL
     settings = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros", False, None, 0
     name = _DROP_IN_NAMES[layer._rank]
     return static_route(name, CHANNELS_LAST in state, input, weight, bias, settings, True)

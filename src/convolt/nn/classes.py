@@ -22,10 +22,10 @@ from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.core.warm import Bound
 from convolt.nn import conv, deform, pooling
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
-from convolt.nn.calls import SHARED_DTYPES, traced_route
+from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
-from convolt.nn.memory import bind_layer, is_left, is_too_small, last_bound, leave
+from convolt.nn.memory import bind_layer, is_left, is_small_convolution, last_bound, leave
 from convolt.nn.redirect import DeferPadding, RedirectConvolutions
 from convolt.nn.tracing import PARENTS
 
@@ -226,7 +226,9 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
         elif not replaced.is_intact(self):
             return None
         if bound is not None and bound.is_torchs:
-            leave(self, given[0])
+            # Otherwise the result's order rests on the weight's, which `leave` does not guard.
+            if not wants_channels_last(self) or given[0].movedim(1, -1).is_contiguous():
+                leave(self, given[0])
         return bound
 
     @traced_only_inline
@@ -320,7 +322,7 @@ def _needs_no_mode(module: Module, layer: Module, input: Any) -> bool:
     """Whether the module's code can run as it is, since its convolution would go to torch."""
     if is_left(module, input):
         return True
-    if is_small := is_too_small(layer, input):
+    if is_small := is_small_convolution(layer, input):
         leave(module, input)
     return is_small
 

@@ -32,9 +32,9 @@ from convolt.nn.calls import (
 )
 from convolt.nn.guards import all_hold, is_inference
 from convolt.nn.memory import (
-    UNFUSED,
     bind_layer,
     is_left,
+    is_unfused,
     last_bound,
     leave,
     may_leave,
@@ -57,7 +57,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
-            not (self.training or kwargs or is_dynamo_compiling() or self.__dict__.get(UNFUSED))
+            not (self.training or kwargs or is_dynamo_compiling() or is_unfused(self))
             and not (len(args) == 1 and is_left(self, args[0]))
             and is_inference(self, args)
             and _PLAIN_TYPES.issuperset(map(type, args))
@@ -70,7 +70,8 @@ def fused_forward(original: Any) -> Callable[..., Any]:
                 run = _Run(rewritten.is_slight)
                 result = rewritten.forward(run, *modules, *args)
                 if run.declined == rewritten.sites and len(args) == 1:
-                    leave(self, args[0])
+                    if all(map(is_settled, modules)):
+                        leave(self, args[0])
                 return result
             if all(map(is_settled, modules)):
                 note_unfused(self)
@@ -140,15 +141,15 @@ def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
     # A node in between might compute the other term, or change it.
     if found is None or [each.next for each in chain] != [*chain[1:], user]:
         return ()
-    is_left = found.left is chain[-1]
-    other = found.right if is_left else found.left
+    comes_first = found.left is chain[-1]
+    other = found.right if comes_first else found.left
     if other is chain[-1]:
         return ()
     # The call writes a new tensor, so nothing else may know the one that the code overwrites.
     is_private = role_of(other).kind == "convolution" and len(other.users) == 1
-    if found.in_place and not (is_left or is_private):
+    if found.in_place and not (comes_first or is_private):
         return ()
-    return other, not is_left, found.in_place
+    return other, not comes_first, found.in_place
 
 
 # The calls in a rewritten graph. Each names a child by its parent and its key there.
@@ -165,7 +166,7 @@ def _fused_conv(
 ) -> Any:
     """`activation(norm(layer(input)))`."""
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    result = convolve_fused(run, layer, input, module, None, activation)
+    result = with_epilogue(run, layer, input, module, None, activation)
     if result is not None:
         return result
     return _activated(layer(input) if module is None else module(layer(input)), activation)
@@ -187,7 +188,7 @@ def _fused_conv_add(
     layer, module = parent._modules[name], _child(norm_parent, norm_name)
     declined = run.declined
     if isinstance(other, Tensor):
-        result = convolve_fused(run, layer, input, module, other, activation)
+        result = with_epilogue(run, layer, input, module, other, activation)
         if result is not None:
             return result
     # Torch broadcasts, promotes and picks a memory order by rules of its own.
@@ -199,7 +200,7 @@ def _fused_conv_add(
     return _activated(add(other, output) if other_is_left else add(output, other), activation)
 
 
-def convolve_fused(
+def with_epilogue(
     run: _Run,
     layer: Any,
     input: Tensor,

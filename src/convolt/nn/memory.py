@@ -25,8 +25,8 @@ from convolt.nn.guards import is_eager
 
 # A layer's attributes. They hold what `leave` and `bind_layer` note.
 _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
-UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
-_MOST_ENTRIES = 8  # as a detector's head serves several levels of a pyramid
+_UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
+_MOST_ENTRIES = 16  # for the levels of a feature pyramid, or the GPUs of `DataParallel`
 
 _settings_of = attrgetter(
     "stride", "padding", "dilation", "groups", "padding_mode", "output_padding"
@@ -34,23 +34,37 @@ _settings_of = attrgetter(
 _WIDTHS = "_reversed_padding_repeated_twice"  # by which torch pads in its other modes
 
 
-class _Entries(tuple[Any, ...]):
+class _Entries(list[Any]):
+    """The latest first. `DataParallel`'s replicas share them; other copies start afresh."""
+
+    def __deepcopy__(self, memo: object) -> "_Entries":
+        return _Entries()
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return tuple, ()  # a copy or a pickle of the layer starts afresh
+        return tuple, ()
 
 
-def forget_calls(layer: Module) -> None:
-    for name in (_LEFT, _BOUND, UNFUSED):
-        vars(layer).pop(name, None)
+def forget_calls(module: Module, *, will_remember: bool) -> None:
+    state = vars(module)
+    for name in (_LEFT, _BOUND, _UNFUSED):
+        state.pop(name, None)
+    if will_remember:
+        state.update({_LEFT: _Entries(), _BOUND: _Entries()})
 
 
 def note_unfused(parent: Module) -> None:
-    _add(parent, UNFUSED, True)
+    _add(parent, _UNFUSED, True)
 
 
-def _add(layer: Module, name: str, entry: object) -> None:
-    state = vars(layer)
-    state[name] = _Entries((entry, *state.get(name, ())[: _MOST_ENTRIES - 1]))
+def is_unfused(parent: Module) -> bool:
+    return bool(parent.__dict__.get(_UNFUSED))
+
+
+def _add(module: Module, name: str, entry: object) -> None:
+    state = vars(module)
+    if not isinstance(entries := state.get(name), _Entries):
+        entries = state[name] = _Entries()
+    entries[:] = entry, *entries[: _MOST_ENTRIES - 1]
 
 
 def is_left(layer: Module, input: Any) -> bool:
@@ -63,7 +77,7 @@ def is_left(layer: Module, input: Any) -> bool:
 
 
 def leave(layer: Module, input: Tensor) -> None:
-    """The original code is right for any call, so the guard need only keep the choice apt."""
+    """The original code answers any call as torch does, so a light guard will do."""
     # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
     if not private.may_recompute() and (fits := private.guard_of([input]))(input):
         _add(layer, _LEFT, (fits, choosing_state()))
@@ -126,7 +140,7 @@ def bind_layer(
     return bound
 
 
-def is_too_small(layer: Any, input: Any) -> bool:
+def is_small_convolution(layer: Any, input: Any) -> bool:
     """Whether torch would get the convolution, if a model's own code gave it as many elements.
 
     That code can then run without a mode, which costs each of its calls microseconds.

@@ -151,8 +151,7 @@ def _launch(problem: FilterProblem, sweep: Sweep, sources: Batch, targets: Batch
     by_field[kernel.SOURCE_START.value] = sources.offsets
     by_field[kernel.TARGET_START.value] = targets.offsets
 
-    read = sources.largest
-    largest = read if targets.shapes is sources.shapes else targets.largest
+    largest = (sources if targets.shapes is sources.shapes else targets).largest
     written = [largest[axis] for axis in sweep.roles]
     height, width, depth = written[:3]
     strip, lanes = STRIP_BYTES.value // problem.acc_dtype.itemsize, resources.warps * _WARP
@@ -180,7 +179,7 @@ def _launch(problem: FilterProblem, sweep: Sweep, sources: Batch, targets: Batch
     down_mode = problem.modes[down] if sweep.down else None
     across_mode = problem.modes[across] if sweep.across else None
     dtypes = sources.dtype, targets.dtype, problem.acc_dtype
-    is_wide = max(read + written) >= _NARROW_LIMIT
+    is_wide = max(sources.largest + written) >= _NARROW_LIMIT
     recorder = kernel.recorded_launch(
         problem.device, *dtypes, down_mode, across_mode, resources, is_wide
     )
