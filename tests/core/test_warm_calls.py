@@ -5,6 +5,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -65,6 +66,14 @@ def test_only_a_models_first_call_is_checked(options, trains, vendor, checks, de
         count = len(checks)
         assert torch.equal(model(x.clone()), first) and len(checks) == count >= 3
     torch.testing.assert_close(first, expected)
+
+
+def test_numpys_numbers_as_settings(checks, device):
+    layer = convolt.accelerate(nn.Conv2d(4, 4, 2, groups=np.int64(2)).to(device))
+    x = torch.randn(1, 4, 6, 6, device=device)
+    assert torch.equal(layer(x), layer(x)) and len(checks) == 1
+    layer.stride = np.int64(2)
+    torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight, layer.bias, 2, groups=2))
 
 
 def test_replicas_share_what_they_remember(monkeypatch, device):

@@ -160,8 +160,8 @@ def repair_conv(
             stored = tl.load(result + offsets, inside)
             if stored.dtype.is_int():
                 is_suspect = inside & (stored == 0)  # what NaN rounds to
-            else:
-                is_suspect = inside & (stored.to(wide) != stored.to(wide))
+            else:  # by way of float32, since Triton cannot convert fp8 to float64
+                is_suspect = inside & (stored.to(tl.float32) != stored.to(tl.float32))
 
             acc = tl.zeros((BLOCK_M, BLOCK_N), wide)
             first = 0

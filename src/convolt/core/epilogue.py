@@ -25,7 +25,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "leaky_relu": partial(F.leaky_relu, negative_slope=LEAKY_SLOPE),
     "gelu": F.gelu,
     "silu": F.silu,
-    "hardswish": F.hardswish,
+    # On a GPU, torch's has a float32 constant even in float64.
+    "hardswish": lambda x: x * F.relu6(x + 3) / 6 if x.dtype is torch.float64 else F.hardswish(x),
 }
 
 

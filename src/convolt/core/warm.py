@@ -23,7 +23,7 @@ from convolt.core.views import ALIGNMENT
 FORMAT = 2
 
 _MOST_KEYS = 8192
-_MOST_VARIANTS = 32  # of one key: other weights, memory orders, dtypes and options
+_MOST_VARIANTS = 32  # of one key: other weights, memory orders, dtypes and switches
 
 _grad_enabled = torch.is_grad_enabled
 
@@ -82,8 +82,9 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
 
 
 def _guard_of_choice(tensors: Sequence[Tensor]) -> Guard:
-    fits, state = _guard_of(tensors), choosing_state()
-    return lambda *given: fits(*given) and choosing_state() == state
+    """For a call that goes to torch. The options are in its key."""
+    fits, records = _guard_of(tensors), _grad_enabled()
+    return lambda *given: fits(*given) and _grad_enabled() is records and cudnn_enabled()
 
 
 def _guard_of(tensors: Sequence[Tensor]) -> Guard:
@@ -109,7 +110,7 @@ def recall(settings: Any, tensors: Sequence[Any]) -> Bound | None:
     if type(tensors[0]) not in PLAIN_TYPES or in_function_mode():
         return None
     try:
-        key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors)
+        key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors), current_options()
     except (ValueError, RuntimeError):  # a setting is not built in, or a nested tensor has no shape
         return None
     for guard, bound in _variants.get(key, ()):
@@ -125,7 +126,7 @@ def remember(settings: Any, tensors: Sequence[Tensor], bound: Bound) -> None:
         return
     if len(_variants) >= _MOST_KEYS:
         forget()
-    key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors)
+    key = marshal.dumps(settings, FORMAT), tensors[0].shape, len(tensors), current_options()
     _variants[key] = (guard, bound), *_variants.get(key, ())[: _MOST_VARIANTS - 1]
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import numbers
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -19,7 +20,7 @@ from convolt.core.geometry import Window
 from convolt.core.options import has_default_options
 from convolt.core.plans import CAPACITY
 from convolt.core.torch_ops import TORCH_PAD_MODES
-from convolt.core.warm import Bound, choosing_state, guard_of_plans, is_built_in
+from convolt.core.warm import Bound, choosing_state, guard_of_plans
 from convolt.nn.calls import PRECISION, is_batch, own_call, wants_channels_last
 from convolt.nn.guards import is_eager
 
@@ -95,16 +96,25 @@ def may_leave(input: Any) -> bool:
 def pads_by_ints(layer: Any) -> bool:
     """An accelerated layer also takes our forms of padding, which its original code refuses."""
     padding = layer.padding
-    return {*map(type, padding if isinstance(padding, (tuple, list)) else [padding])} == {int}
+    widths = padding if isinstance(padding, (tuple, list)) else [padding]
+    return all(isinstance(width, numbers.Integral) for width in widths)
 
 
 def _has_torchs_padding(layer: Any) -> bool:
     mode, padding = layer.padding_mode, layer.padding
     if layer.transposed:
         return mode == "zeros" and pads_by_ints(layer)
-    names = ("valid", "same") if layer.stride == (1,) * layer._rank else ("valid",)
+    has_unit_stride = isinstance(layer.stride, tuple) and set(layer.stride) == {1}
+    names = ("valid", "same") if has_unit_stride else ("valid",)
     is_named = isinstance(padding, str) and padding in names
     return mode in ("zeros", *TORCH_PAD_MODES) and (is_named or pads_by_ints(layer))
+
+
+def _holds_no_array(settings: object) -> bool:
+    """NumPy's integers count as plain, since models often work their widths out with them."""
+    if isinstance(settings, (tuple, list)):
+        return all(map(_holds_no_array, settings))
+    return settings is None or isinstance(settings, (str, numbers.Integral))
 
 
 def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> Bound | None:
@@ -112,9 +122,15 @@ def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> 
     state = layer.__dict__
     if entries := state.get(_BOUND):
         call = _settings_of(layer), state.get(_WIDTHS), extras, [*map(type, given)]
-        for known, present, guard, bound in entries:
-            if known == call and guard(*present(given)):
-                return bound  # type: ignore[no-any-return]
+        try:
+            for known, present, guard, bound in entries:
+                if known == call and guard(*present(given)):
+                    return bound  # type: ignore[no-any-return]
+        except (
+            ValueError,
+            RuntimeError,
+        ):  # a setting has become an array, which has no truth value
+            return None
     return None
 
 
@@ -130,11 +146,12 @@ def bind_layer(
     bound = bind_call(*own_call(layer, input, weight, bias), epilogue)
     if bound is None:
         return None
-    if bound.is_torchs and not _has_torchs_padding(layer):
-        bound = bound._replace(is_torchs=False)
     settings = _settings_of(layer), vars(layer).get(_WIDTHS)
+    is_plain = _holds_no_array(settings)
+    if bound.is_torchs and not (is_plain and _has_torchs_padding(layer)):
+        bound = bound._replace(is_torchs=False)
     present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
-    if is_built_in(settings) and (guard := guard_of_plans(present(given)))(*present(given)):
+    if is_plain and (guard := guard_of_plans(present(given)))(*present(given)):
         call = *copy.deepcopy(settings), extras, [*map(type, given)]
         _add(layer, _BOUND, (call, present, guard, bound))
     return bound

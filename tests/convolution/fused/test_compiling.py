@@ -54,6 +54,15 @@ def test_video_stream_is_one_pipelined_launch(gpu, compiled):
     assert is_pipelined(ptx)
 
 
+def test_float64_is_repaired_in_an_fp8_result(compiled):
+    case = Case((7, 7), (3, 1), groups=3, batch=1, bias=False, dtype=torch.float64)
+    problem = case.problem(Pass.FORWARD, GPUS["sm_90"])
+    problem = replace(problem, output=replace(problem.output, dtype=FP8))
+    algorithm = ALGORITHMS["block_diagonal"]
+    repair = algorithm.prepare(problem, algorithm.configs(problem)[0]).builds[-1]
+    assert repair.name == "repair_conv" and "e4m3" in compiled(repair)[1]
+
+
 def test_threads_replace_their_own_products_side_by_side():
     from triton import knobs
 

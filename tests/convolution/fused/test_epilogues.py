@@ -98,8 +98,7 @@ def test_activation_is_right_over_its_whole_range(algorithm, activation, dtype, 
     assert not result[..., -2].isfinite() or activation == "relu6"
     assert result[..., -1].isnan()
     atol = {torch.float16: 8e-5, torch.float32: 2e-6, torch.float64: 1e-14}[dtype]
-    has_float32_constant = (algorithm, activation) == ("vendor", "hardswish")
-    rtol = max(2 * torch.finfo(dtype).eps, 1e-7 * has_float32_constant)
+    rtol = 2 * torch.finfo(dtype).eps
     torch.testing.assert_close(result[..., :-2].double(), expected[..., :-2], atol=atol, rtol=rtol)
 
 
