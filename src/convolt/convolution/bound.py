@@ -11,7 +11,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.convolution import op, to_torch
 from convolt.convolution.op import Wanted
-from convolt.convolution.problem import Pass, Task
+from convolt.convolution.problem import Task
 from convolt.core import library
 from convolt.core.algorithm import empty_beside
 from convolt.core.dispatch import all_run_directly, any_records_derivatives
@@ -96,7 +96,7 @@ def bind(
         return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
     wanted = Wanted(task, options, needs, (first.strides, second.strides))
     layer = _Layer(forward, wanted, second.dtype)
-    return Bound(_recording(layer, is_uncast and layer.wanted.keeps_second), is_torchs, plan)
+    return Bound(_recording(layer, is_uncast and wanted.keeps_second), is_torchs, plan)
 
 
 def _inference(plan: Plan[Any]) -> Callable[..., Any]:
@@ -197,9 +197,7 @@ def _bind_backward(
     bias = Operand.dense(grad.shape[1:2], grad.dtype) if needs_bias else None
     plans: dict[int, ConvPlan] = {}  # by the operand whose gradient each computes
     for index, task, first, second in wanted.passes(grad, saved):
-        # A weight gradient has the output's gradient at hand, and sums it on the way.
-        sums = wanted.task.computes is Pass.FORWARD and task.computes is Pass.WEIGHT_GRAD
-        operands = first, second, None, None, bias if sums else None
+        operands = first, second, None, None, bias if wanted.sums_bias(task) else None
         plans[index] = find_ahead(op.plan_pass, task, options, context, operands)
     if 1 in plans and dtype is not grad.dtype:
         plans[1] = _widened(plans[1], dtype)

@@ -283,6 +283,11 @@ class Wanted(NamedTuple):
         """
         return self.needs[0] or (self.needs[1] and self.task.computes is not Pass.WEIGHT_GRAD)
 
+    def sums_bias(self, task: Task) -> bool:
+        """Of one of `passes`. A weight gradient reads the output's, and can sum it on the way."""
+        is_forward = self.task.computes is Pass.FORWARD
+        return self.needs[2] and is_forward and task.computes is Pass.WEIGHT_GRAD
+
     def passes(self, grad: T, saved: Sequence[T]) -> Iterator[tuple[int, Task, T, T]]:
         """For each operand that needs a gradient: its index, the task, and what that reads."""
         geometry, computes, _ = self.task

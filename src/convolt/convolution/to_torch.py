@@ -64,8 +64,7 @@ def is_cheaper(
     if needs:
         wanted = Wanted(task, "", needs, (first.strides, second.strides))
         for _, each, *reads in wanted.passes(forward.result, (first, second)):
-            sums = task.computes is Pass.FORWARD and each.computes is Pass.WEIGHT_GRAD and needs[2]
-            calls.append((each, *reads, None, None, bias if sums else None))
+            calls.append((each, *reads, None, None, bias if wanted.sums_bias(each) else None))
     plans = [plan_of(*call) for call in calls]
     saving = rules.saving_us(task.geometry, first.dtype, channels_last=has_channels_last(forward))
     ours = [plan for plan in plans if plan.algorithm != "vendor"]

@@ -126,10 +126,7 @@ def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> 
             for known, present, guard, bound in entries:
                 if known == call and guard(*present(given)):
                     return bound  # type: ignore[no-any-return]
-        except (
-            ValueError,
-            RuntimeError,
-        ):  # a setting has become an array, which has no truth value
+        except (ValueError, RuntimeError):  # a setting is now an array, which has no truth value
             return None
     return None
 
