@@ -23,8 +23,8 @@ from torch import Tensor
 import convolt
 from convolt.convolution.call import layer_conv
 from convolt.convolution.quantize import quantized, quantizing_pays
+from convolt.core.activations import ACTIVATIONS, activated
 from convolt.core.dtypes import FP8, LARGEST
-from convolt.core.epilogue import ACTIVATIONS
 from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.timing import Timer
@@ -102,7 +102,7 @@ def epilogue() -> Lines:
             operands, bias, calls = calls_on(ConvOperands.random, layer, order)
             exact = in_float32(layer, operands).add_(bias.view(-1, *[1] * len(layer.stride)))
             for name in ACTIVATIONS:
-                check(calls[name](), getattr(F, name)(exact))
+                check(calls[name](), activated(exact, name))
             check(calls["residual"](), exact.add_(operands.grad_output).relu_())
             line = {"layer": layer.name, "order": order, "bytes": operands.grad_output.nbytes}
             yield line | timed(calls)

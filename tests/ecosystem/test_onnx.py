@@ -71,6 +71,10 @@ def beyond_torch():
         *[convolt.conv_transpose(x, w, b, 2, 1, 1, padding_mode=mode) for mode in MODES],
         convolt.conv(x, w, padding="causal", padding_mode=("replicate", "reflect"), flip=True),
         convolt.conv(x, w, b, 2, "same", scale=b, activation="silu"),
+        *[
+            convolt.conv(x, w, activation=a)
+            for a in ("gelu_tanh", "elu", "mish", ("leaky_relu", 2))
+        ],
         convolt.conv_transpose(x, w, b, 3, "same"),
         convolt.conv_transpose1d(x[:, :, 0], w[..., 0], b, 1, 0, 1, dilation=2),
         convolt.deform_conv(x, offset, w, b, 2, "same"),

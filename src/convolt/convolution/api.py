@@ -11,6 +11,7 @@ import torch
 
 from convolt.compat.after_import import after_import
 from convolt.convolution.call import call, epilogue_of
+from convolt.core.activations import Activation
 from convolt.core.arguments import Array, ArrayT, Padding, PaddingMode, PerAxis, drop_in
 
 
@@ -29,7 +30,7 @@ def conv(
     out: ArrayT | None = None,
     scale: Array | float | None = None,
     residual: Array | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """Convolve in 1 to 3 dimensions; the weight gives the rank.
@@ -54,7 +55,8 @@ def conv(
         out: Where to write the result. It may have any strides, and may overlap the input.
         scale: One number, or one value per output channel.
         residual: Broadcasts to the result's shape.
-        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"gelu"`, `"silu"` or `"hardswish"`.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `("leaky_relu", slope)`, `"gelu"`,
+            `"gelu_tanh"`, `"silu"`, `"hardswish"`, `"elu"` or `"mish"`.
         out_dtype: By default the input's; bfloat16 for fp8; for int8, int32 if the result is
             whole and float32 if not. Integers and fp8 saturate.
     """
@@ -79,7 +81,7 @@ def _conv_named(name: str) -> Callable[..., Any]:
         out: ArrayT | None = None,
         scale: Array | float | None = None,
         residual: Array | None = None,
-        activation: str | None = None,
+        activation: Activation = None,
         out_dtype: torch.dtype | None = None,
     ) -> ArrayT:
         settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
@@ -110,7 +112,7 @@ def conv_transpose(
     out: ArrayT | None = None,
     scale: Array | float | None = None,
     residual: Array | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> ArrayT:
     """The adjoint of `conv` with the same weight and settings, plus a bias.
@@ -141,7 +143,7 @@ def _conv_transpose_named(name: str) -> Callable[..., Any]:
         out: ArrayT | None = None,
         scale: Array | float | None = None,
         residual: Array | None = None,
-        activation: str | None = None,
+        activation: Activation = None,
         out_dtype: torch.dtype | None = None,
     ) -> ArrayT:
         added = output_padding

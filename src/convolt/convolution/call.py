@@ -25,6 +25,7 @@ from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import Form, Request, Settings, read_request
 from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments, dispatch
+from convolt.core.activations import read_activation
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike, check_tensor
 from convolt.core.dispatch import (
     all_run_directly,
@@ -223,7 +224,7 @@ def epilogue_of(bias: Any, scale: Any, residual: Any, activation: Any, out_dtype
     """None for a bias alone, which every algorithm adds anyway."""
     if scale is None and residual is None and activation is None and out_dtype is None:
         return None
-    return Epilogue(bias, scale, residual, activation, None, out_dtype)
+    return Epilogue(bias, scale, residual, read_activation(activation), None, out_dtype)
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:

@@ -18,6 +18,7 @@ from convolt.convolution import op
 from convolt.convolution.bound import as_convolution, gradients_needed
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
+from convolt.core.activations import LEAKY_SLOPE, read_activation
 from convolt.core.arguments import check_alike, check_device
 from convolt.core.dispatch import (
     any_records_derivatives,
@@ -26,13 +27,7 @@ from convolt.core.dispatch import (
     tensors_among,
 )
 from convolt.core.dtypes import FLOATS, LARGEST, MOST_INT8_TERMS, RESULT_DTYPES
-from convolt.core.epilogue import (
-    ACTIVATIONS,
-    LEAKY_SLOPE,
-    Epilogue,
-    epilogue_by_torch,
-    working_dtype,
-)
+from convolt.core.epilogue import Epilogue, epilogue_by_torch, working_dtype
 from convolt.core.geometry import ceil_div
 from convolt.core.plans import find, run
 
@@ -198,10 +193,7 @@ def check_fused(task: Task, tensors: Tensors) -> None:
             f"input is {first.dtype}, but scale, residual, activation and out_dtype are for "
             f"convolutions of {_names(_OPERAND_DTYPES)}; convert it, or leave them away."
         )
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(
-            f"activation={activation!r} is unknown; pass None or one of {', '.join(ACTIVATIONS)}."
-        )
+    read_activation(activation)  # a direct call of the operator may bring any string
     if out_dtype is not None and out_dtype not in RESULT_DTYPES:
         raise TypeError(f"out_dtype={out_dtype!r} is not one of {_names(RESULT_DTYPES)}.")
     _check_term("bias", bias, first, (*FLOATS, torch.int32))

@@ -17,6 +17,7 @@ from convolt.convolution.problem import READS, ConvProblem, Geometry, Pass, Task
 from convolt.convolution.rules import PLAIN
 from convolt.convolution.select import ConvPlan, choose, offered, preference
 from convolt.convolution.tuning import tuned
+from convolt.core.activations import name_of
 from convolt.core.devices import check_precision
 from convolt.core.dtypes import LARGEST
 from convolt.core.epilogue import Epilogue
@@ -82,7 +83,7 @@ def _use(problem: ConvProblem) -> Hashable:
     terms = map(bool, (*problem.epilogue.terms, problem.history))
     return (
         *(problem.computes, has_channels_last(problem), problem.device, problem.tf32),
-        *(problem.dtype, problem.result.dtype, problem.epilogue.activation, *terms),
+        *(problem.dtype, problem.result.dtype, name_of(problem.epilogue.activation), *terms),
     )
 
 

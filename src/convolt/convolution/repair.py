@@ -147,7 +147,7 @@ def repair_conv(
     wide: tl.constexpr = accumulator_type(filters.dtype.element_ty)
     terms = taps.value * channels.summed
     # An activation may turn an Inf, but not a NaN, into a finite result.
-    keeps_inf: tl.constexpr = epilogue.activation < 0 and result.dtype.element_ty.is_floating()
+    keeps_inf: tl.constexpr = epilogue.activation.kind < 0 and result.dtype.element_ty.is_floating()
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         rows, pixels = direct.tile_at(tile, m_tiles, boxes, BLOCK_M, BLOCK_N)
         probed = rows if GROUPED else tl.zeros((1, 1), tl.int32)

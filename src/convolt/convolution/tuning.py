@@ -10,6 +10,7 @@ from dataclasses import replace
 from convolt.convolution.problem import ConvProblem
 from convolt.convolution.select import ConvPlan, best_of, objection_to, offered, preference
 from convolt.convolution.trials import Search, run_trials
+from convolt.core.activations import name_of
 from convolt.core.geometry import next_power_of_2
 from convolt.core.options import Options
 from convolt.core.plans import NO_ALGORITHM
@@ -134,7 +135,7 @@ def bucket(problem: ConvProblem, options: Options) -> str:
         "order": _joined(*(_order(each) for each in tensors)),
         **{name: each and _term(each) for name, each in terms.items()},
         "norm": problem.epilogue.norm is not None,
-        "activation": problem.epilogue.activation,
+        "activation": name_of(problem.epilogue.activation),
         "algorithm": options.algorithm,
         "no_vendor": objection_to("vendor", problem, options) is not None,
         "workspace_limit": options.workspace_limit,

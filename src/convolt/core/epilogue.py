@@ -2,32 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convolt.core.activations import activated
 from convolt.core.dtypes import FLOATS, FP8, rounded
 from convolt.core.views import View
 
 Term = TypeVar("Term")
 Other = TypeVar("Other")
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "hardswish")
 TERMS = ("bias", "scale", "residual", "mean", "variance", "norm_weight", "norm_bias")
-LEAKY_SLOPE = 0.01  # torch's default
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "leaky_relu": partial(F.leaky_relu, negative_slope=LEAKY_SLOPE),
-    "gelu": F.gelu,
-    "silu": F.silu,
-    # On a GPU, torch's has a float32 constant even in float64.
-    "hardswish": lambda x: x * F.relu6(x + 3) / 6 if x.dtype is torch.float64 else F.hardswish(x),
-}
 
 
 class Norm(NamedTuple, Generic[Term]):
@@ -131,4 +119,4 @@ def epilogue_by_torch(x: Tensor, epilogue: Epilogue[Tensor], dtype: torch.dtype)
         x = F.batch_norm(x, norm.mean, norm.variance, norm.weight, norm.bias, eps=norm.eps)
     if residual is not None:
         x = x + residual.to(x.dtype)
-    return rounded(x if activation is None else _FUNCTIONS[activation](x), dtype)
+    return rounded(activated(x, activation), dtype)

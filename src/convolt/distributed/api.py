@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from convolt.convolution import api
 from convolt.convolution.call import FORMS, check_broadcasts
 from convolt.convolution.request import Settings, read_request
+from convolt.core.activations import Activation
 from convolt.core.arguments import Array, Padding, PaddingMode, PerAxis, check_tensor
 from convolt.core.dispatch import is_intercepted, is_transformed
 from convolt.core.dtypes import LARGEST
@@ -62,7 +63,7 @@ def conv(
     out: DTensor | None = None,
     scale: Array | float | None = None,
     residual: Array | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> DTensor:
     """`convolt.conv` of a DTensor that is sharded along one spatial axis, as the result then is.

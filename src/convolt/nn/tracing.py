@@ -24,7 +24,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked
-from convolt.core.epilogue import LEAKY_SLOPE
+from convolt.core.activations import LEAKY_SLOPE
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import Stock, all_hold, read_call, read_names, read_stock

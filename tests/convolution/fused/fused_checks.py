@@ -19,6 +19,11 @@ DEFINITIONS = {
     "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),
     "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "elu": lambda x: torch.where(x > 0, x, x.clamp(max=0).expm1()),
+    "mish": lambda x: x * torch.logaddexp(x, x.new_zeros(())).tanh(),
+    ("leaky_relu", 0.2): lambda x: torch.where(x < 0, 0.2 * x, x),
+    ("leaky_relu", -0.7): lambda x: torch.where(x < 0, -0.7 * x, x),
 }
 
 

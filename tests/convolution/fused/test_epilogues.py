@@ -5,7 +5,7 @@ import torch
 
 import convolt
 from convolt.convolution.select import ALGORITHMS
-from convolt.core.epilogue import ACTIVATIONS, Norm
+from convolt.core.epilogue import Norm
 from convolt.core.views import Operand
 from convolution.api.checks import DISTINCT, Layer, assert_matches
 from convolution.fused.fused_checks import CASES, DEFINITIONS, FusedCase, arranged, defined, random
@@ -87,7 +87,7 @@ def test_every_tiling_takes_a_residual(name, order, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*DEFINITIONS][1:], ids=str)
 @pytest.mark.parametrize("algorithm", ["direct", "vendor"])
 def test_activation_is_right_over_its_whole_range(algorithm, activation, dtype, device):
     ends = torch.tensor([-6e4, -100.0, -0.0, 100.0, 6e4, torch.inf, torch.nan])

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import convolt
-from convolt.core.epilogue import ACTIVATIONS
 from convolution.api.checks import raises
-from convolution.fused.fused_checks import FP8, defined
+from convolution.fused.fused_checks import DEFINITIONS, FP8, defined
 
 
 def tensors(device, dtype=torch.float64, requires_grad=False):
@@ -29,7 +28,7 @@ def theirs(x, w, bias, scale, residual, activation="silu"):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("activation", DEFINITIONS, ids=str)
 def test_two_orders_of_gradient_reach_every_operand(activation, scaled, device):
     operands = tensors(device, requires_grad=True)
     operands[3] = operands[3] if scaled else None
@@ -84,6 +83,18 @@ def test_compile(trains, device):
     torch.testing.assert_close(*results)
     if trains:
         torch.testing.assert_close(*[torch.autograd.grad(y.sum(), operands[:3]) for y in results])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_call_follows_its_slope(dynamic, device):
+    def layer(x, w, slope):
+        return convolt.conv(x, w, activation=("leaky_relu", slope))
+
+    x, w, *_ = tensors(device, torch.float32)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for slope in (0.2, -3.0, 2):
+        torch.testing.assert_close(compiled(x, w, slope), F.leaky_relu(F.conv1d(x, w), slope))
 
 
 def test_exported_program_holds_one_operator(device):
@@ -157,6 +168,9 @@ def test_nothing_to_sum_still_gets_the_epilogue(device):
     [
         ({"activation": "tanh"}, ValueError, ["'tanh'", "hardswish"]),
         ({"activation": torch.relu}, ValueError, ["activation", "relu6"]),
+        ({"activation": ("elu", 2.0)}, ValueError, ["('elu', 2.0)", "('leaky_relu', slope)"]),
+        ({"activation": ("leaky_relu", "0.2")}, TypeError, ["activation", "str", "number"]),
+        ({"activation": ("leaky_relu", torch.inf)}, ValueError, ["activation", "inf", "finite"]),
         ({"out_dtype": torch.int64}, TypeError, ["out_dtype", "int32"]),
         ({"scale": torch.ones(2)}, ValueError, ["scale", "(2,)", "(3,)"]),
         ({"scale": "2"}, TypeError, ["scale", "str"]),

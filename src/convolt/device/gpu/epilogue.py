@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from convolt.core.epilogue import ACTIVATIONS, LEAKY_SLOPE, Epilogue, Norm
+from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.views import View
+from convolt.device.gpu.activations import KernelActivation, activated
 from convolt.device.gpu.indexing import INTERPRETED, Divisor, divide
 from convolt.runtime.arguments import Const, Int, Scalar, pitches
-
-_RELU, _RELU6, _LEAKY_RELU, _GELU, _SILU, _HARDSWISH = map(tl.constexpr, range(len(ACTIVATIONS)))
-_SLOPE = tl.constexpr(LEAKY_SLOPE)
-_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 
 
 @triton.constexpr_function
@@ -99,7 +96,7 @@ class NormTerms(NamedTuple):
 class KernelEpilogue(NamedTuple):
     """An `Epilogue` as a kernel takes it. Terms that may be None are arguments of their own."""
 
-    activation: Const  # its place in ACTIVATIONS, or -1
+    activation: KernelActivation
     keeps_integers: Const
     has_channels: Const  # false where one value of each term serves the whole tensor
     bias_pitch: Scalar
@@ -113,7 +110,7 @@ def epilogue_arguments(epilogue: Epilogue[View]) -> dict[str, Any]:
     terms = [view for view in (bias, scale, norm and norm.mean) if view]
     divisors = (math.prod(repeats), repeats[1]) if repeats and terms else ()
     described = KernelEpilogue(
-        Const(ACTIVATIONS.index(activation) if activation else -1),
+        KernelActivation.of(activation),
         Const(epilogue.keeps_integers()),
         Const(any(view.numel > 1 for view in terms)),
         pitches(bias, 0)[0] if bias else Const(0),
@@ -159,7 +156,7 @@ def apply_epilogue(
     if added is not None:
         acc += added.to(acc.dtype)
     is_coarse: tl.constexpr = ELEMENT.primitive_bitwidth <= 16 and acc.dtype == tl.float32
-    return narrowed(_activated(acc, epilogue.activation, is_coarse), ELEMENT)
+    return narrowed(activated(acc, epilogue.activation, is_coarse), ELEMENT)
 
 
 @triton.jit
@@ -185,44 +182,6 @@ def _with_norm(
     if scale is not None:
         factor *= scale
     return factor, shift
-
-
-@triton.jit
-def _activated(x: tl.tensor, KIND: tl.constexpr, COARSE: tl.constexpr) -> tl.tensor:
-    """A COARSE result has up to 16 bits, so the hardware's tanh, good to 1e-5, will do for it."""
-    if KIND == _RELU:
-        x = tl.maximum(x, 0, tl.PropagateNan.ALL)
-    elif KIND == _RELU6:
-        x = tl.minimum(tl.maximum(x, 0, tl.PropagateNan.ALL), 6, tl.PropagateNan.ALL)
-    elif KIND == _LEAKY_RELU:
-        x = tl.maximum(x, x * tl.full((), _SLOPE, x.dtype), tl.PropagateNan.ALL)
-    elif KIND == _HARDSWISH:
-        x *= tl.minimum(tl.maximum(x * tl.full((), 1 / 6, x.dtype) + 0.5, 0), 1)
-    elif KIND == _SILU:
-        if COARSE:
-            x = _gated(x, 0.5 * x)
-        else:
-            x /= 1 + tl.exp(-x)
-    elif KIND == _GELU:
-        if COARSE:
-            # The odd polynomial is a minimax fit that keeps the result within 3e-5 of erf's.
-            square = tl.minimum(x * x, 50.0)
-            x = _gated(x, x * (0.7975079 + square * (0.03700565 - square * 3.515168e-04)))
-        else:
-            x *= 0.5 + 0.5 * tl.erf(x * tl.full((), _ROOT_HALF, x.dtype))
-    return x
-
-
-@triton.jit
-def _gated(x: tl.tensor, angle: tl.tensor) -> tl.tensor:
-    """`x * (1 + tanh(angle)) / 2`, with one special-function instruction in place of two."""
-    if INTERPRETED:
-        tanh = 2 / (1 + tl.exp(-2 * angle)) - 1
-    else:
-        text: tl.constexpr = "tanh.approx.f32 $0, $1;"
-        tanh = tl.inline_asm_elementwise(text, "=f,f", [angle], tl.float32, True, 1)
-    half = 0.5 * x
-    return tl.fma(half, tanh, half)
 
 
 @triton.jit

@@ -12,10 +12,11 @@ from convolt.convolution import reference
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.select import ALGORITHMS
 from convolt.convolution.trials import Sample
+from convolt.core.activations import ACTIVATIONS, read_activation
 from convolt.core.algorithm import Program
 from convolt.core.devices import Device
 from convolt.core.dtypes import FP8, FP8_CAPABILITY, LARGEST, sum_dtype
-from convolt.core.epilogue import ACTIVATIONS, Epilogue, Norm, epilogue_by_torch
+from convolt.core.epilogue import Epilogue, Norm, epilogue_by_torch
 from convolt.core.reference import FP8_SUM_TOLERANCE, TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
 from convolt.core.views import Operand
 from convolt.tools.check import draws
@@ -123,7 +124,7 @@ def _with_epilogue(random: Random, problem: ConvProblem, last: bool) -> ConvProb
         problem.bias,
         random.choice((scale, None)),
         random.choice((draws.operand(random, result.shape, floats, last=last), None)),
-        random.choice((None, *ACTIVATIONS)),
+        read_activation(random.choice((None, *ACTIVATIONS, ("leaky_relu", -1.5)))),
     )
     if dtype is torch.int8 and random.random() < 0.4:  # the bare accumulators
         result, epilogue = replace(result, dtype=torch.int32), Epilogue()
