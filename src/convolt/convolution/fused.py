@@ -1,7 +1,7 @@
 """A convolution with an epilogue, a stream's history or 8-bit operands, as one operator.
 
-It has no derivatives of its own. Where they are recorded, it is the linear operator followed by
-torch's, whose rules then hold to any order.
+It has no derivatives of its own. Where they are recorded, an eager call fuses as much as backward
+can do without. The rest is the linear operator followed by torch's, whose rules hold to any order.
 """
 
 import math
@@ -18,7 +18,7 @@ from convolt.convolution import op
 from convolt.convolution.bound import as_convolution, gradients_needed
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
-from convolt.core.activations import LEAKY_SLOPE, read_activation
+from convolt.core.activations import activated, name_of, read_activation, slope_of
 from convolt.core.arguments import check_alike, check_device
 from convolt.core.dispatch import (
     any_records_derivatives,
@@ -40,7 +40,6 @@ OPERATOR = library.define(
 # The two that a pass reads, a stream's history, and the epilogue
 Tensors = tuple[Tensor, Tensor, Tensor | None, Epilogue[Tensor]]
 
-_SLOPE_SHOWS_IN_RESULT = (None, "relu", "relu6", "leaky_relu")
 _OPERAND_DTYPES = (*FLOATS, *LARGEST)
 
 
@@ -67,8 +66,13 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
     present = tensors_among((first, second, history, *epilogue.terms))
     if direct and not any_records_derivatives(present):
         return run_fused(task, options, tensors)
-    if in_forward_mode() or history is not None or not _result_gives_derivatives(first, epilogue):
+    if in_forward_mode() or history is not None or not _only_adds(first, epilogue):
         return _composed(task, options, tensors)
+    if not _result_gives_derivative(epilogue.activation):  # so its input has to be written
+        sums = first, second, None, epilogue._replace(activation=None)
+        return activated(convolve_fused(task, options, sums, direct), epilogue.activation)
+    if epilogue.residual is None and epilogue.activation is None:
+        return op.convolve(task, options, first, second, epilogue.bias)
 
     # The first node takes the fused result for the bare convolution; the second makes up for that.
     operands = first, second, epilogue.bias
@@ -79,16 +83,21 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
     return _FusedDerivatives.apply(result, epilogue.residual, epilogue.activation)
 
 
-def _result_gives_derivatives(first: Tensor, epilogue: Epilogue[Tensor]) -> bool:
-    """Whether backward needs no value from within the epilogue."""
+def _only_adds(first: Tensor, epilogue: Epilogue[Tensor]) -> bool:
+    """Whether the activation's input has the same gradient as the bare convolution."""
     dtypes = {tensor.dtype for tensor in tensors_among((first, *epilogue.terms))}
     return (
         epilogue.scale is None
         and epilogue.norm is None
-        and epilogue.activation in _SLOPE_SHOWS_IN_RESULT
         and dtypes == {epilogue.result_dtype(first.dtype)}
         and first.dtype in FLOATS
     )
+
+
+def _result_gives_derivative(activation: str | None) -> bool:
+    if activation is not None and name_of(activation) == "leaky_relu":
+        return slope_of(activation) >= 0
+    return activation in (None, "relu", "relu6", "elu")
 
 
 class _FusedDerivatives(library.Derivatives):
@@ -111,8 +120,11 @@ class _FusedDerivatives(library.Derivatives):
             grad = aten.threshold_backward(grad, *ctx.saved_tensors, 0)
         elif ctx.activation == "relu6":
             grad = aten.hardtanh_backward(grad, *ctx.saved_tensors, 0, 6)
-        elif ctx.activation == "leaky_relu":
-            grad = aten.leaky_relu_backward(grad, *ctx.saved_tensors, LEAKY_SLOPE, True)
+        elif ctx.activation == "elu":
+            grad = aten.elu_backward(grad, 1, 1, 1, True, *ctx.saved_tensors)
+        elif ctx.activation is not None:
+            slope = slope_of(ctx.activation)
+            grad = aten.leaky_relu_backward(grad, *ctx.saved_tensors, slope, True)
         return grad, grad if ctx.needs_input_grad[1] else None, None
 
 

@@ -43,6 +43,22 @@ def test_two_orders_of_gradient_reach_every_operand(activation, scaled, device):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("activation", [*DEFINITIONS][1:], ids=str)
+def test_training_keeps_one_tensor_for_the_epilogue(activation, device):
+    """The result itself, if that gives the derivative. The residual takes no pass of its own."""
+    x, w, bias, _, residual = tensors(device, torch.float32, True)
+    saved = []
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        convolt.options(vendor=False),
+    ):
+        y = ours(x, w, bias, None, residual, activation)
+    (kept,) = [each for each in saved if each.shape == y.shape]
+    is_result = activation in ("relu", "relu6", "leaky_relu", "elu", ("leaky_relu", 0.2))
+    assert (kept.data_ptr() == y.data_ptr()) == is_result
+    assert is_result or "Add" not in kept.grad_fn.name()
+
+
 def test_residual_alone_gets_its_gradient_and_result_may_change_in_place(device):
     x, w, bias, *_ = tensors(device)
     residual = torch.randn(3, 1, device=device, dtype=x.dtype, requires_grad=True)
