@@ -69,6 +69,13 @@ def deformable():
     return launched_on_an_h100(lambda: convolt.deform_conv(*tensors, mask=mask).sum().backward())
 
 
+def folding():
+    shapes = (1, 64, 8, 8), (64, 64, 3, 3)
+    x, w = (torch.ones(s, dtype=torch.bfloat16, requires_grad=True) for s in shapes)
+    found = launched_on_an_h100(lambda: convolt.conv(x, w, None, 1, 1, upsample=2).sum().backward())
+    return [build for build in found if build.name == "fold_taps"]
+
+
 def quantizing_and_copying():
     input, scale = Operand.dense((2, 3, 16, 16), torch.float16), Operand.dense((8,), torch.float32)
     first, last = (Operand.dense(input.shape, torch.uint8, order) for order in (False, True))
@@ -90,6 +97,7 @@ RECIPES = {
     "filter-int32": functools.partial(filtering, torch.int32, torch.int32),
     "pooling": pooling,
     "deformable": deformable,
+    "folding": folding,
     "quantizing": quantizing_and_copying,
 }
 

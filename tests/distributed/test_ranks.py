@@ -49,6 +49,7 @@ def test_random_layers_on_thin_shards(pool, ranks):
         ((2, 2, 3, 11, 4), (3, 2, 3, 3), 3, {"layout": "NCFHW"}),
         ((2, 4, 11), (3, 1, 3, 3), 2, {"layout": "NHW", "result_dim": 3}),
         ((0, 2, 11), (3, 2, 3), 2, {}),
+        ((1, 2, 11, 3), (3, 2, 3, 3), 2, {"upsample": (1, 2)}),
     ],
 )
 def test_ranks_and_layouts(pool, shape, kernel, dim, settings):

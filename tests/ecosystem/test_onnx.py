@@ -75,6 +75,9 @@ def beyond_torch():
             convolt.conv(x, w, activation=a)
             for a in ("gelu_tanh", "elu", "mish", ("leaky_relu", 2))
         ],
+        convolt.conv(x, w, b, padding=1, upsample=2),
+        convolt.conv(x, w, b, padding="same", padding_mode="replicate", upsample=(1, 3)),
+        convolt.conv(x, w, b, 3, upsample=2),
         convolt.conv_transpose(x, w, b, 3, "same"),
         convolt.conv_transpose1d(x[:, :, 0], w[..., 0], b, 1, 0, 1, dilation=2),
         convolt.deform_conv(x, offset, w, b, 2, "same"),

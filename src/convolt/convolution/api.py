@@ -24,6 +24,7 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
+    upsample: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
@@ -47,6 +48,8 @@ def conv(
             any stride) or `"causal"` (on the first spatial axis; the others are `"same"`).
         dilation: One int, or one per axis.
         groups: The number of independent channel groups.
+        upsample: One int, or one per axis. Each pixel of the input is first repeated so often,
+            as by `interpolate(mode="nearest")`. The other settings apply to that larger input.
         padding_mode: `"zeros"`, `"reflect"`, `"symmetric"`, `"replicate"` or `"circular"`, or one
             of them per axis.
         flip: Reverse the kernel on every axis: true convolution, not correlation.
@@ -60,7 +63,8 @@ def conv(
         out_dtype: By default the input's; bfloat16 for fp8; for int8, int32 if the result is
             whole and float32 if not. Integers and fp8 saturate.
     """
-    settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
+    window = stride, padding, dilation, groups, padding_mode, flip, layout
+    settings = (*window, 0, None, None, upsample)
     epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
     return call("conv", input, weight, bias, settings, out, epilogue)
 
@@ -75,6 +79,7 @@ def _conv_named(name: str) -> Callable[..., Any]:
         dilation: PerAxis = 1,
         groups: int = 1,
         *,
+        upsample: PerAxis = 1,
         padding_mode: PaddingMode = "zeros",
         flip: bool = False,
         layout: str | None = None,
@@ -84,7 +89,8 @@ def _conv_named(name: str) -> Callable[..., Any]:
         activation: Activation = None,
         out_dtype: torch.dtype | None = None,
     ) -> ArrayT:
-        settings = (stride, padding, dilation, groups, padding_mode, flip, layout, 0, None)
+        window = stride, padding, dilation, groups, padding_mode, flip, layout
+        settings = (*window, 0, None, None, upsample)
         epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)
         return call(name, input, weight, bias, settings, out, epilogue)
 
@@ -119,7 +125,7 @@ def conv_transpose(
 
     The weight is `(in, out / groups, *kernel)`, or `(in, *kernel, out / groups)` for a layout with
     C last. `output_padding` lengthens each axis at its end. With `"same"` or `"causal"` padding the
-    result's size is `size * stride`. The other arguments are those of `conv`.
+    result's size is `size * stride`. The other arguments are as in `conv`.
     """
     settings = (stride, padding, dilation, groups, padding_mode, flip, layout, output_padding, None)
     epilogue = epilogue_of(bias, scale, residual, activation, out_dtype)

@@ -12,9 +12,12 @@ from convolt.compat import private
 from convolt.convolution import op, to_torch
 from convolt.convolution.op import Wanted
 from convolt.convolution.problem import Task
+from convolt.convolution.subpixel.geometry import Folding
+from convolt.convolution.subpixel.weights import folded, plan_fold
 from convolt.core import library
 from convolt.core.algorithm import empty_beside
 from convolt.core.dispatch import all_run_directly, any_records_derivatives
+from convolt.core.dtypes import sum_dtype
 from convolt.core.plans import Context, Plan, find, find_ahead, run
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
@@ -25,7 +28,7 @@ from convolt.memory_order.api import copied_by_torch
 if TYPE_CHECKING:
     from convolt.convolution.select import ConvPlan
 
-# Takes first, second, bias, history and other terms. Gives the result, and the second once cast.
+# Takes first, second, bias, history and other terms. Gives the result, and the second as read.
 Forward = Callable[..., tuple[Tensor, Tensor]]
 
 Backward = Callable[..., list[Any]]  # from the output's gradient and the saved tensors
@@ -49,6 +52,7 @@ class Binding(NamedTuple):
     needs: tuple[bool, ...]  # whether first, second and bias get a gradient; empty if none does
     leaving: Leaving
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
+    folding: Folding | None  # that makes the task's weight of the second operand
 
 
 def gradients_needed(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
@@ -66,14 +70,18 @@ def bind(
     """A planner. Under autocast, the second operand and the bias may be yet to be cast."""
     from convolt.convolution import planner
 
-    settings, options, needs, leaving, may_recompute = binding
+    settings, options, needs, leaving, may_recompute, folding = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
     is_uncast = second.dtype is not first.dtype
     weight, added = second, bias
+    is_copied = is_uncast or folding is not None
     if is_uncast:
-        task = planner.with_order(task, first, second)  # which the copy's layout must not change
         added = bias and Operand.dense(bias.shape, first.dtype)
-        weight = planner.cast_weight(task, context, first, second, needs)
+    if is_copied:
+        task = planner.with_order(task, first, second)  # which the copy's layout must not change
+        if folding is not None:
+            weight = Operand.dense(task.geometry.weight, second.dtype, bool(task.channels_last))
+        weight = planner.cast_weight(task, context, first, weight, needs)
 
     def plan_of(task: Task, *operands: Operand | None) -> "ConvPlan":
         return find_ahead(op.plan_fused, (task, *settings[1:]), options, context, operands)
@@ -88,15 +96,24 @@ def bind(
     is_torchs &= leaving is Leaving.AS_IT_IS and not may_recompute
 
     plan = plan_of(task, first, weight, None, history, added, *terms)
-    if not (is_uncast or needs):
+    if not (is_copied or needs):
         return Bound(_inference(plan), is_torchs, plan)
-    cast = find_ahead(plan_copy, weight, options, context, (second, None)) if is_uncast else None
+    cast: Plan[Any] | None = None
+    if folding is not None:
+        cast = find_ahead(plan_fold, (folding, False, weight), options, context, (second, None))
+    elif is_uncast:
+        cast = find_ahead(plan_copy, weight, options, context, (second, None))
     forward = _forward(plan, cast, bias if is_uncast else None)
     if not needs:
         return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
-    wanted = Wanted(task, options, needs, (first.strides, second.strides))
-    layer = _Layer(forward, wanted, second.dtype)
-    return Bound(_recording(layer, is_uncast and wanted.keeps_second), is_torchs, plan)
+    if folding is None:
+        wanted = Wanted(task, options, needs, (first.strides, second.strides))
+        layer = _Layer(forward, wanted, second.dtype)
+    else:  # the folded gradient stays wide, so that the weight's is rounded once
+        wanted = Wanted(task, options, needs, (first.strides, weight.strides))
+        unfolding = folding, second.dtype, is_channels_last(second.shape, second.strides), True
+        layer = _Layer(forward, wanted, sum_dtype(second.dtype), unfolding)
+    return Bound(_recording(layer, is_copied and wanted.keeps_second), is_torchs, plan)
 
 
 def _inference(plan: Plan[Any]) -> Callable[..., Any]:
@@ -124,9 +141,14 @@ def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None
 class _Layer:
     """What the calls of one bound layer share."""
 
-    def __init__(self, forward: Forward, wanted: Wanted, dtype: torch.dtype) -> None:
-        """`dtype` is that of the gradients of the second operand and the bias."""
-        self.forward, self.wanted, self.dtype = forward, wanted, dtype
+    def __init__(
+        self, forward: Forward, wanted: Wanted, dtype: torch.dtype, unfolding: tuple[Any, ...] = ()
+    ) -> None:
+        """`dtype` is that of the gradients of the second operand and the bias.
+
+        `unfolding` holds the arguments with which `folded` takes a folded weight's gradient back.
+        """
+        self.forward, self.wanted, self.dtype, self.unfolding = forward, wanted, dtype, unfolding
         self.keeps = True, wanted.needs[1], wanted.keeps_second  # the gradient, first and second
         self._backwards: tuple[tuple[Guard, Backward], ...] = ()
 
@@ -179,12 +201,14 @@ class _LayerNode(library.Derivatives):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, copy_grad: Tensor | None = None) -> Any:
-        if grad is None:
-            return None, copy_grad, None, None
-        layer, tensors = ctx.layer, (grad, *ctx.saved_tensors)
-        grads = layer.backward_for(tensors)(*tensors)
-        if copy_grad is not None:
-            grads[1] = grads[1] + copy_grad
+        layer, grads = ctx.layer, [None, copy_grad, None]
+        if grad is not None:
+            tensors = grad, *ctx.saved_tensors
+            grads = layer.backward_for(tensors)(*tensors)
+            if copy_grad is not None:
+                grads[1] = grads[1] + copy_grad
+        if layer.unfolding and grads[1] is not None:
+            grads[1] = folded(grads[1], *layer.unfolding)
         return (*grads, None)
 
 

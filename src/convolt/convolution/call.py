@@ -23,6 +23,7 @@ from convolt.convolution.fused import (
 )
 from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import Form, Request, Settings, read_request
+from convolt.convolution.subpixel.weights import folded
 from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments, dispatch
 from convolt.core.activations import read_activation
@@ -38,7 +39,7 @@ from convolt.core.dispatch import (
     runs_directly,
     tensors_among,
 )
-from convolt.core.dtypes import LARGEST
+from convolt.core.dtypes import FLOATS, LARGEST
 from convolt.core.epilogue import TERMS, Epilogue, Norm
 from convolt.core.foreign import run_on_others
 from convolt.core.geometry import Shape
@@ -115,7 +116,7 @@ def call(
 
     if binds:
         bound, tensors = _bind(name, staged)
-        if request.layouts is None and (as_given := _as_given(bound, tensors, given)):
+        if request.layouts is None and (as_given := _as_given(request, bound, tensors, given)):
             remember(key, present, as_given)
         result = bound.run(*tensors)
     elif fused is not None:
@@ -165,7 +166,7 @@ def _can_bind(given: tuple[Any, ...], epilogue: Epilogue[Any] | None) -> bool:
 
 def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     """And the tensors to run it on."""
-    _, task, first, second, bias, fused = staged
+    request, task, first, second, bias, fused = staged
     history, epilogue = fused[2:] if fused else (None, None)
     tensors = _warm_tensors(first, second, bias, epilogue, history)
     records = records_derivatives(first, second, bias) and not torch.is_inference_mode_enabled()
@@ -173,7 +174,7 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     settings = fused_settings(task, epilogue or Epilogue())
     leaving = Leaving.NEVER if fused else _leaving(name, staged)
     may_recompute = records and private.may_recompute()
-    binding = Binding(settings, current_options(), needs, leaving, may_recompute)
+    binding = Binding(settings, current_options(), needs, leaving, may_recompute, request.folding)
     return find(bind, binding, binding.options, tensors), tensors
 
 
@@ -181,6 +182,8 @@ def _leaving(name: str, staged: _Staged) -> Leaving:
     """Torch may take a call that promises its memory order, or states one that it can give."""
     request, task, first, second, _, _ = staged
     stated = request.task.channels_last
+    if request.folding or request.enlarging:  # no one function of torch's states the call
+        return Leaving.NEVER
     if request.layouts is not None or (stated is None and FORMS[name].drop_in_rank is None):
         return Leaving.NEVER
     is_both = 1 in (request.shape[1], math.prod(request.shape[2:]))
@@ -195,13 +198,18 @@ def _leaving(name: str, staged: _Staged) -> Leaving:
     return Leaving.REORDERED if can_be_last else Leaving.NEVER
 
 
-def _as_given(bound: Bound, staged: tuple[Any, ...], given: tuple[Any, ...]) -> Bound | None:
-    """For the caller's tensors, if staging has done no more to them than cast the first."""
+def _as_given(
+    request: Request, bound: Bound, staged: tuple[Any, ...], given: tuple[Any, ...]
+) -> Bound | None:
+    """For the caller's tensors, if staging has done no more than cast and enlarge the first."""
     if not all(map(operator.is_, staged[1:], given[1:])):
         return None
     if staged[0] is given[0] or bound.is_stateless:  # torch casts for itself
         return bound
     run, dtype = bound.run, staged[0].dtype
+    if request.enlarging is not None:
+        enlarged = request.enlarging.apply
+        return bound._replace(run=lambda first, *others: run(enlarged(first.to(dtype)), *others))
     return bound._replace(run=lambda first, *others: run(first.to(dtype), *others))
 
 
@@ -215,7 +223,7 @@ def bind_call(
     if not (all_run_directly(present) and _can_bind(given, epilogue)):
         return None
     staged = stage(name, first, second, bias, settings, None, epilogue, None, True, True)
-    if staged[0].layouts is None and (bound := _as_given(*_bind(name, staged), given)):
+    if staged[0].layouts is None and (bound := _as_given(staged[0], *_bind(name, staged), given)):
         remember(key, present, bound)
     return bound
 
@@ -232,7 +240,8 @@ def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     form, out = FORMS[name], given["out"]
     named = {key: given[key] for key in Settings._fields if key in given}
     # As the function passes them, so that both share a plan.
-    settings = Settings(**named, size=form.size and given[form.size])[:-1]
+    whole = Settings(**named, size=form.size and given[form.size])
+    settings = tuple(whole) if "upsample" in given else whole[:-2]
     epilogue = epilogue_of(*map(given.get, (*Epilogue._fields[:4], "out_dtype")))
     first, second, bias = map(given.get, (*form.operands, "bias"))
     binds = out is None and _can_bind(_warm_tensors(first, second, bias, epilogue, None), epilogue)
@@ -276,9 +285,9 @@ def stage(
 ) -> _Staged:
     """Check everything, and give the tensors torch's axes and their final dtype.
 
-    A call that `binds` casts its parameters for itself.
+    A call that `binds` casts its parameters, and folds its weight, for itself.
     """
-    form, is_uncast = FORMS[name], False
+    form, is_uncast, is_cast_by_folding = FORMS[name], False, False
     if not direct or second is None or first is None:
         check_tensor(form.operands[0], first)
         check_tensor(form.operands[1], second)
@@ -287,6 +296,8 @@ def stage(
     bias_shape = None if bias is None else bias.shape
     read = read_cached if direct else read_request  # symbolic sizes have no hash
     request = read(form, first.shape, second.shape, bias_shape, settings)
+    if request.enlarging is not None:
+        request = _upsampling_route(request, first, second, bias, epilogue, out)
 
     if first.dtype in LARGEST:
         if form.size is not None:
@@ -300,22 +311,27 @@ def stage(
         first, history = autocast(first), autocast(history)
         is_uncast = binds and _can_cast_later(first, second, bias)
         if not is_uncast:
-            second, bias = autocast(second), autocast(bias)
+            bias = autocast(bias)
+            is_cast_by_folding = request.folding is not None and _is_castable(second, first)
+            second = second if is_cast_by_folding else autocast(second)
     dtype = first.dtype
     if not is_uncast:
-        check_alike(form.operands[1], second, form.operands[0], first)
+        if not is_cast_by_folding:
+            check_alike(form.operands[1], second, form.operands[0], first)
         if epilogue is None and bias is not None:
             check_alike("bias", bias, form.operands[0], first)
     if out is not None:
         check_tensor("out", out)
 
-    task, fused = request.task, None
+    task = request.task
     if request.layouts is not None:
         first, second = request.layouts[0].to_torch(first), request.layouts[1].to_torch(second)
+    is_upsampled = request.folding is not None or request.enlarging is not None
+    if is_upsampled and task.channels_last is None:  # by the operands as they were given
+        task = Task(task.geometry, task.computes, lies_last(first) or lies_last(second))
     if epilogue is not None:
         epilogue = _read_epilogue(request, first, bias, epilogue, out)
-        fused = first, second, history, epilogue
-        check_fused(task, fused)
+        check_fused(task, (first, second, history, epilogue))
     if out is not None:
         terms = epilogue.terms if epilogue else [bias]
         arguments.check_out(out, request.shape, first, second, *terms)
@@ -330,7 +346,31 @@ def stage(
             task, first, second, is_last, dtype
         ):
             task = Task(task.geometry, task.computes, False)
+    if request.enlarging is not None:
+        first = request.enlarging.apply(first)
+    if request.folding is not None and not binds:
+        second = folded(second, request.folding, dtype, bool(task.channels_last))
+    fused = None if epilogue is None else (first, second, history, epilogue)
     return request, task, first, second, bias, fused
+
+
+def _upsampling_route(
+    request: Request, input: Tensor, weight: Tensor, bias: Any, epilogue: Any, out: Any
+) -> Request:
+    """The request with a folded weight, if that gives the same answers."""
+    dtype = input.dtype if out is not None else autocast_dtype(input)
+    if dtype not in FLOATS or any_subclass(input, weight, bias):
+        return request
+    out_dtype = None if epilogue is None else epilogue.out_dtype
+    if out_dtype in FLOATS and torch.promote_types(out_dtype, dtype) is not dtype:
+        return request  # so wide a result would show how the folded weight was rounded
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    return request.folded[1 if trains else 0] or request
+
+
+def _is_castable(weight: Tensor, input: Tensor) -> bool:
+    """Whether the weight would pass the checks once autocast had cast it."""
+    return autocast_dtype(weight) is input.dtype and weight.device == input.device
 
 
 def _can_cast_later(first: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convolt.convolution.problem import Geometry, Pass, Task
+from convolt.convolution.subpixel.geometry import Folding, as_transposed
+from convolt.convolution.subpixel.inputs import Enlarging
 from convolt.core import arguments
 from convolt.core.geometry import Shape, Window, check_limits
 from convolt.core.layouts import Layout
@@ -36,6 +38,7 @@ class Settings(NamedTuple):
     output_padding: Any = 0
     size: Any = None
     channels_last: bool | None = None  # of the result, where a layer states it
+    upsample: Any = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Request:
     task: Task
     shape: Shape  # of the result, in the caller's axes
     layouts: tuple[Layout, Layout, Layout] | None  # of first, second and result; None if torch's
+    # The rest is for `upsample`: what makes the task's operands of the call's.
+    enlarging: Enlarging | None = None
+    folding: Folding | None = None
+    # The same call with a folded weight, if there is one: without that weight's gradient, and with
+    folded: "tuple[Request | None, Request | None]" = (None, None)
 
 
 class _Named(NamedTuple):
@@ -71,7 +79,8 @@ def read_request(
     data_layout = _read_layout(form, data, weight, settings.layout)
     weight_layout, other_layout = data_layout.of_weight(), data_layout.with_channels()
     transposed = form.computes is Pass.INPUT_GRAD and form.size is None
-    geometry = _read_geometry(data, weight, data_layout, settings, transposed)
+    factors = _read_factors(settings.upsample, data_layout.rank)
+    geometry = _read_geometry(data, weight, data_layout, settings, transposed, factors)
     check_limits(geometry.window, geometry.input, geometry.weight, geometry.output)
     other = other_layout.shape_from_torch(
         geometry.input if transposed else geometry.output, data_layout.batch_shape(data.shape)
@@ -93,7 +102,27 @@ def read_request(
     if data_layout.has_channels_last:
         channels_last = True
     task = Task(geometry, form.computes, channels_last)
-    return Request(task, shape, None if data_layout.is_torch else layouts)
+    request = Request(task, shape, None if data_layout.is_torch else layouts)
+    return _with_upsampling(request, factors) if factors else request
+
+
+def _read_factors(upsample: Any, rank: int) -> Shape:
+    """Empty if nothing is upsampled."""
+    if type(upsample) is int and upsample == 1:
+        return ()
+    factors = arguments.integers("upsample", upsample, rank, 1)
+    return factors if any(factor != 1 for factor in factors) else ()
+
+
+def _with_upsampling(plain: Request, factors: Shape) -> Request:
+    """`plain` takes the input once it is upsampled."""
+    folded: tuple[Request | None, Request | None] = None, None
+    if (layer := as_transposed(plain.task.geometry, factors)) is not None:
+        task = Task(layer.geometry, Pass.INPUT_GRAD, plain.task.channels_last)
+        borders = Enlarging(layer.borders) if layer.borders else None
+        request = Request(task, plain.shape, plain.layouts, borders, layer.folding)
+        folded = request, request if layer.has_exact_weight_grad else None
+    return Request(plain.task, plain.shape, plain.layouts, Enlarging((), factors), None, folded)
 
 
 def _read_layout(form: Form, data: _Named, weight: _Named, layout: object) -> Layout:
@@ -111,9 +140,16 @@ def _read_layout(form: Form, data: _Named, weight: _Named, layout: object) -> La
 
 
 def _read_geometry(
-    data: _Named, weight: _Named, layout: Layout, settings: Settings, transposed: bool
+    data: _Named,
+    weight: _Named,
+    layout: Layout,
+    settings: Settings,
+    transposed: bool,
+    factors: Shape,
 ) -> Geometry:
     given = layout.shape_to_torch(data.shape)
+    if factors:
+        given = (*given[:2], *[n * factor for n, factor in zip(given[2:], factors, strict=True)])
     filters = layout.of_weight().shape_to_torch(weight.shape)
     batch, channels, size, kernel = given[0], given[1], given[2:], filters[2:]
     groups = arguments.integer("groups", settings.groups, settings.groups, 1)

@@ -57,6 +57,7 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
+    upsample: PerAxis = 1,
     padding_mode: PaddingMode = "zeros",
     flip: bool = False,
     layout: str | None = None,
@@ -70,14 +71,17 @@ def conv(
 
     Every rank of the mesh must make the same call. `weight`, `bias`, `scale` and `residual` are
     replicated DTensors, or plain tensors that are the same on all ranks; each rank gets their whole
-    gradients. `residual` may instead be sharded like the result, as `out` must be.
+    gradients. `residual` may instead be sharded like the result, as `out` must be. `upsample` must
+    be 1 on the sharded axis.
     """
     sharding = Sharding.of_input(input, "conv")
     sharding.check_shards(input=input, residual=residual, out=out)
     weight = _as_tensor("weight", weight)
     bias = None if bias is None else _as_tensor("bias", bias)
     residual = None if residual is None else _as_tensor("residual", residual)
-    settings = Settings(stride, padding, dilation, groups, padding_mode, flip, layout)
+    settings = Settings(
+        stride, padding, dilation, groups, padding_mode, flip, layout, upsample=upsample
+    )
     bias_shape = None if bias is None else bias.shape
     request = read_request(FORMS["conv"], input.shape, weight.shape, bias_shape, settings)
     window, shape = request.task.geometry.window, request.shape
@@ -85,6 +89,11 @@ def conv(
         request.layouts or (Layout.torch_axes(window.rank),) * 3
     )
     index = sharding.spatial_axis(input_layout)
+    if request.enlarging is not None and request.enlarging.factors[index] != 1:
+        raise ValueError(
+            f"upsample={upsample!r} enlarges the sharded axis, {sharding.dim}; pass 1 for that "
+            "axis, or shard another."
+        )
     # A layout without C gives the result one more axis.
     dim = result_layout.letters.index(input_layout.letters[sharding.dim])
     result_sharding = dataclasses.replace(sharding, dim=dim)
@@ -121,6 +130,7 @@ def conv(
             padding=tuple(widths),
             dilation=window.dilation,
             groups=groups,
+            upsample=upsample,
             padding_mode=tuple(modes),
             flip=flip,
             layout=layout,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import convolt
+from convolt.convolution import reference as convolution
 from convolt.core.devices import Device
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.reference import TOLERANCES, Guarded, worst_error
@@ -97,13 +98,47 @@ def deform_conv(random: Dice, device: Device) -> CheckCase:
     return _case(random, device, partial(deform_conv), expected, shapes, note=str(window))
 
 
+def upsampled_conv(random: Dice, device: Device) -> CheckCase:
+    """Mostly with a folded weight. Its passes are checked with the other convolutions."""
+    rank = random.randint(1, 3)
+    window, ones = draws.window(random, rank), (1,) * rank
+    factors = tuple(random.choice((2, 2, 3)) for _ in range(rank))
+    kernel = tuple(min(taps, 3) for taps in window.kernel)
+    pads = tuple(max(pad, 1) for pad in window.before)
+    window = Window(kernel, ones, ones, pads, pads, window.mode)
+    size = draws.size(random, window, 10 if device.interpreted else 200)
+    groups, inputs, outputs = random.randint(1, 2), *random.choices((1, 3, 16, 40), k=2)
+    shapes = [(2, groups * inputs, *size), (groups * outputs, inputs, *kernel)]
+
+    def upsampled_conv(x: Tensor, w: Tensor) -> Tensor:
+        settings: dict[str, Any] = {"upsample": factors, "padding_mode": window.mode}
+        return convolt.conv(x, w, None, 1, pads, 1, groups, **settings)
+
+    def expected(x: Tensor, w: Tensor) -> Tensor:
+        for axis, factor in enumerate(factors, 2):
+            x = x.repeat_interleave(factor, axis)
+        return convolution.forward(x, w, window, groups)
+
+    note = f"{window}, upsample={factors}"
+    return _case(random, device, partial(upsampled_conv), expected, shapes, note=note)
+
+
 def change_layout(random: Dice, device: Device) -> CheckCase:
     _, image = _draw_image(random, device)
     ours = random.choice((convolt.to_channels_last, convolt.to_channels_first))
     return _case(random, device, partial(ours), torch.clone, [image])
 
 
-OPERATORS = (unfold, fold, max_pool, avg_pool, gaussian_blur, deform_conv, change_layout)
+OPERATORS = (
+    unfold,
+    fold,
+    max_pool,
+    avg_pool,
+    gaussian_blur,
+    deform_conv,
+    change_layout,
+    upsampled_conv,
+)
 
 
 def _draw_image(
