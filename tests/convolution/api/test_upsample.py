@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import convolt
 from convolt.convolution import reference
 from convolt.convolution.problem import Pass
+from convolt.convolution.subpixel import weights
+from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.upsampled import upsampled_conv
 from convolt.core.views import lies_last
 from convolution.api.checks import Layer, assert_matches, channels_last, per_axis, raises
@@ -161,6 +163,18 @@ def test_autocast_folds_before_it_rounds(activation, device):
         assert y.item() == pytest.approx(0.731 if activation else 1, abs=1e-3)
         (grad,) = torch.autograd.grad(y, w)
         assert grad.dtype is torch.float32 and (grad > 0.9).all()
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("flip", [False, True])
+def test_torchs_routes_fold_as_the_kernel_does(flip, adjoint, device):
+    folding = Folding((3, 2), (2, 3), (2, 1), flip, 2)
+    source = torch.randn(folding.shape((6, 5, 3, 2)) if adjoint else (6, 5, 3, 2))
+    source[1, 2, 0, 0] = torch.nan
+    ours = weights.folded(source.to(device), folding, source.dtype, True, adjoint).cpu()
+    assert ours.isnan().sum() == ours[0, 0].numel()
+    for route in (weights._by_torch, weights._by_matmul):
+        torch.testing.assert_close(route(source, folding, adjoint), ours, equal_nan=True)
 
 
 def test_a_write_to_the_weight_takes_effect_at_once(device):

@@ -4,13 +4,15 @@ Both sum in float32 or wider, and round once. In both, a NaN or Inf reaches all 
 two channels. The definition asks that of a weight gradient, since its zero padding counts as input.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convolt.compat.private import in_forward_mode
+from convolt.compat.private import float32_precision, in_forward_mode
 from convolt.convolution.subpixel.geometry import Folding
 from convolt.core import library
 from convolt.core.algorithm import Algorithm, Problem, Program, allocating
@@ -22,7 +24,7 @@ from convolt.core.plans import Context, Plan, execute, first_that_applies
 from convolt.core.views import Operand, View, lies_last
 from convolt.memory_order.api import copied_by_torch
 
-_MOST_TAPS = 128  # of both weights together; the kernel unrolls over them
+_MOST_TAPS = 128  # over which the kernel unrolls
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,19 @@ class FoldProblem(Problem):
     def operands(self) -> dict[str, Operand | None]:
         return {"source": self.source, "target": self.target}
 
+    @property
+    def taps(self) -> int:
+        """Of both weights together."""
+        return math.prod(self.folding.kernel) + math.prod(self.folding.folded_kernel)
+
 
 class Triton(Algorithm[FoldProblem]):
     name = "triton"
 
     def why_not(self, problem: FoldProblem) -> str | None:
-        weights = problem.source, problem.target
-        if sum(each.numel // (each.shape[0] * each.shape[1]) for each in weights) > _MOST_TAPS:
+        if problem.taps > _MOST_TAPS:
             return f"needs at most {_MOST_TAPS} taps, folded ones included"
-        if any(View.of("", each).is_wide for each in weights):
+        if any(View.of("", each).is_wide for each in (problem.source, problem.target)):
             return "needs weights that 32-bit offsets cover"
         return why_no_triton(problem.device, problem.source.dtype, problem.target.dtype)
 
@@ -64,8 +70,12 @@ class Torch(Algorithm[FoldProblem]):
     name = "torch"
 
     def prepare(self, problem: FoldProblem, config: None) -> Program:
+        is_small = problem.taps <= _MOST_TAPS
+
         def fill(source: Tensor, target: Tensor) -> None:
-            target.copy_(_by_torch(source, problem.folding, problem.adjoint))
+            multiplies = is_small and source.is_cpu and _has_exact_cpu_matmul()
+            compute = _by_matmul if multiplies else _by_torch
+            target.copy_(compute(source, problem.folding, problem.adjoint))
 
         return Program(allocating(problem, fill))
 
@@ -108,9 +118,7 @@ class _Fold(library.Derivatives):
 
 def _by_torch(weight: Tensor, folding: Folding, adjoint: bool) -> Tensor:
     """One axis at a time. A matrix product would be subject to autocast and TF32."""
-    rank, groups = len(folding.kernel), folding.groups
-    grouped = torch.unflatten(weight, 0, (groups, weight.shape[0] // groups))
-    swapped = grouped.transpose(1, 2).flatten(0, 1)
+    rank, swapped = len(folding.kernel), _with_channels_swapped(weight, folding.groups)
     taps = swapped.movedim((0, 1), (-2, -1)).to(sum_dtype(weight.dtype)).contiguous()
     for axis in range(rank):
         matrix = _matrix(folding, axis, weight.device).to(taps.dtype)
@@ -118,6 +126,24 @@ def _by_torch(weight: Tensor, folding: Folding, adjoint: bool) -> Tensor:
         matrix = matrix.reshape(*matrix.shape, *[1] * (rank + 1 - axis))
         taps = (taps.unsqueeze(axis + 1) * matrix).sum(axis)
     return taps.movedim((-2, -1), (0, 1))
+
+
+def _by_matmul(weight: Tensor, folding: Folding, adjoint: bool) -> Tensor:
+    """Ten times as fast on a CPU."""
+    taps = _with_channels_swapped(weight, folding.groups).flatten(2).contiguous()
+    wide, axes = sum_dtype(weight.dtype), range(len(folding.kernel))
+    matrix = functools.reduce(torch.kron, [_matrix(folding, a, taps.device).to(wide) for a in axes])
+    sums = taps.to(wide) @ (matrix.T if adjoint else matrix)
+    return sums.view(folding.shape(weight.shape, adjoint=adjoint))
+
+
+def _has_exact_cpu_matmul() -> bool:
+    return float32_precision("mkldnn", "matmul") in ("none", "ieee")
+
+
+def _with_channels_swapped(weight: Tensor, groups: int) -> Tensor:
+    grouped = torch.unflatten(weight, 0, (groups, weight.shape[0] // groups))
+    return grouped.transpose(1, 2).flatten(0, 1)
 
 
 def _matrix(folding: Folding, axis: int, device: torch.device) -> Tensor:
