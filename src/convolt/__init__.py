@@ -18,6 +18,7 @@ from convolt.deform.api import deform_conv
 from convolt.filters.api import gaussian_blur, laplacian, separable_filter
 from convolt.memory_order.api import to_channels_first, to_channels_last
 from convolt.nn import accelerate, report, restore
+from convolt.norm.api import batch_norm, channel_norm, group_norm, instance_norm
 from convolt.patches.api import fold, unfold
 from convolt.plans import plan
 from convolt.pooling.api import (
@@ -37,6 +38,8 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "channel_norm",
     "conv",
     "conv1d",
     "conv2d",
@@ -49,6 +52,8 @@ __all__ = [
     "fold",
     "gaussian_blur",
     "grad",
+    "group_norm",
+    "instance_norm",
     "laplacian",
     "max_pool",
     "max_pool1d",

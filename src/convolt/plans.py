@@ -16,6 +16,7 @@ from convolt.core.plans import NO_ALGORITHM
 from convolt.deform import api as deform
 from convolt.filters import api as filters
 from convolt.memory_order import api as memory_order
+from convolt.norm import api as norms
 from convolt.patches import api as patches
 from convolt.pooling import api as pooling
 
@@ -25,6 +26,7 @@ _PLANNERS: dict[str, Callable[[str, dict[str, Any]], tuple[plans.Plan[Any], Any]
     **dict.fromkeys(convolution.FORMS, convolution.plan_call),
     "deform_conv": deform.plan_call,
     **dict.fromkeys(filters.FILTERS, filters.plan_call),
+    **dict.fromkeys(norms.NORMS, norms.plan_call),
     **dict.fromkeys(("fold", "unfold"), patches.plan_call),
     **dict.fromkeys(("to_channels_first", "to_channels_last"), memory_order.plan_call),
     **{
@@ -35,7 +37,7 @@ _PLANNERS: dict[str, Callable[[str, dict[str, Any]], tuple[plans.Plan[Any], Any]
 }
 _OPERANDS = ("input", "offset", "weight", "grad_output")  # each call of a plan brings these
 _TERMS = ("bias", "scale", "residual", "out")
-_ARRAYS = (*_OPERANDS, *_TERMS, "mask", "windows")
+_ARRAYS = (*_OPERANDS, *_TERMS, "mask", "windows", "running_mean", "running_var")
 
 
 class CallPlan:

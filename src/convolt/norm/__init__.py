@@ -1,0 +1,1 @@
+"""Batch, group, instance and channel norms, each with a residual and an activation."""

@@ -1,0 +1,144 @@
+"""Plain eager calls, bound to their plans. A norm with all that follows it is one autograd node."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convolt.compat import private
+from convolt.core import library
+from convolt.core.dispatch import all_run_directly, any_records_derivatives
+from convolt.core.dtypes import sum_dtype
+from convolt.core.options import current_options
+from convolt.core.plans import Context, Plan, find, first_that_applies, run
+from convolt.core.views import Operand, is_channels_last
+from convolt.core.warm import Bound, Guard, guard_of_plans
+from convolt.norm import torch_ops
+from convolt.norm.algorithms import ALGORITHMS
+from convolt.norm.problem import Backward, Forward, Normalization, Output, Over, Terms
+
+_MOST_BACKWARDS = 4  # of a norm, whose gradients may come in several memory orders
+
+
+class _Binding(NamedTuple):
+    norm: Normalization
+    output: Output
+    options: str
+    needs: tuple[bool, ...]  # whether input, weight, bias and residual get a gradient
+
+
+def bind(norm: Normalization, output: Output, terms: Terms[Tensor]) -> Bound:
+    """For checked tensors that run directly. `Bound.run` takes all of `Terms`.
+
+    If `is_torchs`, no kernel of ours applies, and `torch_ops` serves better than `run`.
+    """
+    records, options = torch.is_grad_enabled(), current_options()
+    needs = tuple([records and each is not None and each.requires_grad for each in terms[:4]])
+    return find(_bind, _Binding(norm, output, options, needs), options, terms)
+
+
+def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
+    norm, output, _, needs = binding
+    terms = Terms[Operand](*operands)
+    shape, statistics = terms.input.shape, None
+    if any(needs) and norm.over is not Over.NOTHING:
+        statistics = Operand.dense((2, norm.statistics_in(shape)), sum_dtype(terms.input.dtype))
+    result = Operand.dense(shape, *output)
+    problem = Forward(norm, *terms, result, statistics, device=context.device)
+    plan = first_that_applies(problem, ALGORITHMS, context.options)
+    is_torchs = plan.algorithm != "triton"
+    if not any(needs):
+        return Bound(lambda *tensors: run(plan, (*tensors, None, None))[0], is_torchs, plan)
+    apply: Any = _NormNode.apply
+    layer = _Layer(binding, plan, terms.residual)
+
+    def recording(input: Any, weight: Any, bias: Any, residual: Any, *buffers: Any) -> Any:
+        return apply(input, weight, bias, residual, buffers, layer)
+
+    return Bound(recording, is_torchs, plan)
+
+
+class _Layer:
+    """What the calls of one bound norm share."""
+
+    def __init__(self, binding: _Binding, plan: Plan[Any], residual: Operand | None) -> None:
+        self.binding, self.plan, self._residual = binding, plan, residual
+        norm = binding.norm
+        self.keeps_output = residual is not None and norm.activation == "relu"
+        self.keeps_residual = norm.activation not in (None, "relu")
+        self.keeps_running = norm.over is Over.NOTHING
+        self._backwards: tuple[tuple[Guard, Callable[..., Any]], ...] = ()
+
+    def backward_for(self, tensors: tuple[Any, ...]) -> Callable[..., Any]:
+        """`tensors` are the operands of `Backward`, less its results."""
+        present = [each for each in tensors if each is not None]
+        for guard, backward in self._backwards:
+            if guard(*present):
+                return backward
+        if not all_run_directly(present) or any_records_derivatives(present):
+            return self._by_torch
+        backward = find(
+            _bind_backward, (self.binding, self._residual), self.binding.options, tensors
+        )
+        others = self._backwards[: _MOST_BACKWARDS - 1]
+        self._backwards = (guard_of_plans(present), backward), *others
+        return backward
+
+    def _by_torch(self, input: Tensor, grad: Tensor, *saved: Any) -> Any:
+        weight, bias, residual, rectified, _, running_mean, running_var = saved
+        terms = Terms(input, weight, bias, residual, running_mean, running_var)
+        with private.without_autocast():
+            return torch_ops.gradients(
+                self.binding.norm, self.binding.needs, grad, terms, rectified
+            )
+
+
+class _NormNode(library.Derivatives):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, buffers: Any, layer: _Layer
+    ) -> Any:
+        output, statistics = run(layer.plan, (input, weight, bias, residual, *buffers, None, None))
+        ctx.layer = layer
+        ctx.save_for_backward(
+            input,
+            weight,
+            bias,
+            residual if layer.keeps_residual else None,
+            output if layer.keeps_output else None,
+            statistics,
+            *(buffers[:2] if layer.keeps_running else (None, None)),
+        )
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        input, *saved = ctx.saved_tensors
+        tensors = input, grad, *saved
+        return (*ctx.layer.backward_for(tensors)(*tensors), None, None)
+
+
+def _bind_backward(
+    settings: tuple[_Binding, Operand | None], context: Context, *operands: Any
+) -> Callable[..., Any]:
+    (norm, _, _, needs), residual = settings
+    input, _, weight, bias = operands[:4]
+    passes_grad_on = needs[3] and norm.activation is None
+    sources = input, weight, bias, None if passes_grad_on else residual
+    results = [
+        each and _like(each) if need else None for need, each in zip(needs, sources, strict=True)
+    ]
+    problem = Backward(norm, *operands, *results, device=context.device)
+    plan = first_that_applies(problem, ALGORITHMS, context.options)
+
+    def backward(*tensors: Any) -> Any:
+        grads = run(plan, (*tensors, None, None, None, None))
+        return (*grads[:3], tensors[1]) if passes_grad_on else grads
+
+    return backward
+
+
+def _like(operand: Operand) -> Operand:
+    is_last = len(operand.shape) > 2 and is_channels_last(operand.shape, operand.strides)
+    return Operand.dense(operand.shape, operand.dtype, is_last)

@@ -1,0 +1,119 @@
+"""Norms by torch's operators: on a CPU, for compilers and exports, and for higher derivatives."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convolt.core.activations import activated
+from convolt.core.dtypes import sum_dtype
+from convolt.norm.problem import Normalization, Over, Terms
+
+
+def normalized(norm: Normalization, terms: Terms[Tensor], dtype: torch.dtype) -> Tensor:
+    """In whichever memory order torch gives it. Running statistics are updated."""
+    input, weight, bias, residual, running_mean, running_var, batches = terms
+    # With 16 bits throughout, each operator would round, where the kernels do so once.
+    present = [each.dtype for each in terms[:6] if each is not None]
+    is_uniform = all(each == dtype for each in present)
+    is_one_step = residual is None and norm.activation in (None, "relu") and norm.center
+    wide = dtype if is_uniform and is_one_step else _widest([*present, dtype])
+    input = input.to(wide)
+    weight, bias, mean, variance = [
+        None if each is None else _as_vector(each, wide)
+        for each in (weight, bias, running_mean, running_var)
+    ]
+    if batches is not None:
+        batches.add_(1)
+    if norm.over is Over.CHANNELS:
+        result = _over_channels(norm, input, weight, bias)
+    elif norm.over is Over.GROUP:
+        result = _over_groups(norm, input, weight, bias)
+    else:
+        is_training = norm.over is Over.BATCH
+        result = F.batch_norm(
+            input, mean, variance, weight, bias, is_training, norm.momentum, norm.eps
+        )
+        for running, updated in ((running_mean, mean), (running_var, variance)):
+            if is_training and running is not None and updated is not None:
+                if updated is not running:
+                    running.copy_(updated)
+    if residual is not None:
+        result = result + residual.to(wide)
+    return activated(result, norm.activation).to(dtype)
+
+
+def _widest(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def _as_vector(term: Tensor, dtype: torch.dtype) -> Tensor:
+    return (term if term.dim() == 1 else term.flatten()).to(dtype)
+
+
+def _over_groups(norm: Normalization, input: Tensor, weight: Any, bias: Any) -> Tensor:
+    # Torch's channels-last CPU kernel lets the variance cancel. Its backward pass needs a weight.
+    if weight is None and bias is not None:
+        weight = torch.ones_like(bias)
+    return torch.group_norm(input.contiguous(), norm.groups, weight, bias, norm.eps)
+
+
+def _over_channels(norm: Normalization, input: Tensor, weight: Any, bias: Any) -> Tensor:
+    last = input.movedim(1, -1)
+    if norm.center:
+        return F.layer_norm(last, last.shape[-1:], weight, bias, norm.eps).movedim(-1, 1)
+    square = last.square().mean(-1, keepdim=True)
+    result = last * (square.clamp(min=norm.eps) if norm.eps_is_floor else square + norm.eps).rsqrt()
+    result = result if weight is None else result * weight
+    return (result if bias is None else result + bias).movedim(-1, 1)
+
+
+def statistics(norm: Normalization, input: Tensor) -> Tensor:
+    """The means and then the biased variances, as the kernels lay them out."""
+    values = input.to(sum_dtype(input.dtype)).reshape(*input.shape[:2], -1)
+    if norm.over is Over.GROUP:
+        values = values.reshape(len(input), norm.groups, -1)
+    axes = {Over.BATCH: (0, 2), Over.GROUP: (2,), Over.CHANNELS: (1,)}[norm.over]
+    variance, mean = torch.var_mean(values, axes, correction=0)
+    if not norm.center:
+        variance, mean = variance + mean.square(), torch.zeros_like(mean)
+    return torch.stack([mean.flatten(), variance.flatten()])
+
+
+def gradients(
+    norm: Normalization,
+    needs: Sequence[bool],
+    grad: Tensor,
+    terms: Terms[Tensor],
+    rectified: Tensor | None,
+) -> list[Tensor | None]:
+    """Of input, weight, bias and residual, by differentiating the call anew.
+
+    `terms` holds running statistics only if they are read.
+    """
+    if rectified is not None:
+        grad, norm = grad.masked_fill(rectified <= 0, 0), norm._replace(activation=None)
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, since one of the tensors may have been computed from another.
+        aliases: list[Any] = [
+            _alias(each, is_recorded) if need and each is not None else each
+            for need, each in zip(needs, terms, strict=False)
+        ]
+        result = normalized(norm, Terms._make((*aliases, *terms[4:])), grad.dtype)
+    places = [place for place, each in enumerate(aliases) if needs[place] and each is not None]
+    grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
+    if places:
+        sources = [aliases[place] for place in places]
+        found = torch.autograd.grad(result, sources, grad, create_graph=is_recorded)
+        for place, each in zip(places, found, strict=True):
+            grads[place] = each
+    return grads
+
+
+def _alias(tensor: Tensor, is_recorded: bool) -> Tensor:
+    is_linked = is_recorded and tensor.requires_grad
+    return tensor.view_as(tensor) if is_linked else tensor.detach().requires_grad_()
