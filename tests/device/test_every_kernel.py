@@ -19,6 +19,7 @@ from convolt.core.views import Operand
 from convolt.memory_order.algorithms import CopyProblem, Triton
 from convolt.tools.bench.switches import launching_nothing
 from convolution.kernels.kernel_cases import GPUS, Case, all_kernels, with_epilogue
+from norm.norm_checks import ordered
 from sliding import test_compiling as windows
 
 H100 = GPUS["sm_90"]
@@ -76,6 +77,27 @@ def folding():
     return [build for build in found if build.name == "fold_taps"]
 
 
+def normalizing(order):
+    """With odd sizes and more channels than a tile holds in one order, and aligned in the other."""
+    shape = (2, 64, 16, 16) if order == "last" else (2, 1030, 7, 7)
+    x, skip = (ordered(torch.ones(shape).bfloat16(), order).requires_grad_() for _ in range(2))
+    weight, bias = (torch.ones(shape[1], requires_grad=True) for _ in range(2))
+    running, affine = (torch.zeros(shape[1]), torch.ones(shape[1])), (weight, bias)
+
+    def call():
+        results = [convolt.batch_norm(x, *running, *affine, True, residual=skip, activation="relu")]
+        if order == "last":
+            results.append(convolt.group_norm(x, 2, residual=skip, activation="silu"))
+            results.append(convolt.channel_norm(x, *affine, activation="gelu"))
+        else:
+            results.append(convolt.batch_norm(x, *running, activation=("leaky_relu", 0.2)))
+            results.append(convolt.channel_norm(x, center=False, residual=skip, activation="mish"))
+        for result in results:
+            torch.autograd.grad(result, (x, skip, *affine), result, allow_unused=True)
+
+    return launched_on_an_h100(call)
+
+
 def quantizing_and_copying():
     input, scale = Operand.dense((2, 3, 16, 16), torch.float16), Operand.dense((8,), torch.float32)
     first, last = (Operand.dense(input.shape, torch.uint8, order) for order in (False, True))
@@ -98,6 +120,8 @@ RECIPES = {
     "pooling": pooling,
     "deformable": deformable,
     "folding": folding,
+    "norms-first": functools.partial(normalizing, "first"),
+    "norms-last": functools.partial(normalizing, "last"),
     "quantizing": quantizing_and_copying,
 }
 

@@ -1,9 +1,14 @@
 """Norms by the definition. Nothing here calls torch's norms. Results are float64."""
 
+import torch
 from torch import Tensor
 
-from convolt.core.activations import activated
+from convolt.core.activations import activated, name_of
 from convolt.norm.problem import Normalization, Over, Terms
+
+# Where an activation's slope jumps.
+_KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+_KINK_MARGIN = 1e-3
 
 
 def statistics(norm: Normalization, input: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,3 +41,13 @@ def normalized(norm: Normalization, terms: Terms[Tensor]) -> Tensor:
     if terms.residual is not None:
         result = result + terms.residual.double()
     return activated(result, norm.activation)
+
+
+def near_kinks(norm: Normalization, terms: Terms[Tensor]) -> Tensor | None:
+    """The elements whose gradient may be that of either side, depending on a rounding."""
+    kinks = _KINKS.get(name_of(norm.activation) or "")
+    if kinks is None:
+        return None
+    with torch.no_grad():
+        values = normalized(norm._replace(activation=None), terms)
+        return torch.stack([(values - kink).abs() < _KINK_MARGIN for kink in kinks]).any(0)

@@ -12,12 +12,15 @@ from torch import Tensor
 
 import convolt
 from convolt.convolution import reference as convolution
+from convolt.core.activations import ACTIVATIONS
 from convolt.core.devices import Device
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.reference import TOLERANCES, Guarded, worst_error
 from convolt.core.views import Operand
 from convolt.deform import reference as deform
 from convolt.filters import reference as filters
+from convolt.norm import reference as norms
+from convolt.norm.problem import Normalization, Over, Terms
 from convolt.patches import reference as patches
 from convolt.pooling import reference as pooling
 from convolt.tools.check import draws
@@ -25,6 +28,7 @@ from convolt.tools.check.draws import CheckCase, Dice, Probe, padding_of
 
 _ROUNDINGS = 4  # these may round between passes, or round a sample before it is multiplied
 _TYPICAL = 0.25  # of a result, from operands near 1
+_EPS = 0.1  # an expanded operand has no variance, and a small eps would magnify its roundings
 
 
 def unfold(random: Dice, device: Device) -> CheckCase:
@@ -129,6 +133,31 @@ def change_layout(random: Dice, device: Device) -> CheckCase:
     return _case(random, device, partial(ours), torch.clone, [image])
 
 
+def batch_norm(random: Dice, device: Device) -> CheckCase:
+    norm = Normalization(random.choice((Over.BATCH, Over.BATCH, Over.NOTHING)), _EPS)
+    shape, settings = _draw_activations(random, device), {"training": norm.over is Over.BATCH}
+    return _norm_case(random, device, partial(convolt.batch_norm, **settings), norm, shape)
+
+
+def group_norm(random: Dice, device: Device) -> CheckCase:
+    shape = _draw_activations(random, device)
+    groups = random.choice([n for n in (1, 2, 3, 8, 32) if shape[1] % n == 0])
+    ours = partial(convolt.group_norm, num_groups=groups)
+    return _norm_case(random, device, ours, Normalization(Over.GROUP, _EPS, groups), shape)
+
+
+def instance_norm(random: Dice, device: Device) -> CheckCase:
+    shape = _draw_activations(random, device)
+    norm = Normalization(Over.GROUP, _EPS, shape[1])
+    return _norm_case(random, device, partial(convolt.instance_norm), norm, shape)
+
+
+def channel_norm(random: Dice, device: Device) -> CheckCase:
+    norm = Normalization(Over.CHANNELS, _EPS, center=random.random() < 0.5)
+    ours = partial(convolt.channel_norm, center=norm.center)
+    return _norm_case(random, device, ours, norm, _draw_activations(random, device))
+
+
 OPERATORS = (
     unfold,
     fold,
@@ -138,6 +167,10 @@ OPERATORS = (
     deform_conv,
     change_layout,
     upsampled_conv,
+    batch_norm,
+    group_norm,
+    instance_norm,
+    channel_norm,
 )
 
 
@@ -153,6 +186,46 @@ def _draw_image(
         window = replace(window, dilation=(1,) * window.rank, before=before, after=after)
     size = draws.size(random, window, 30 if device.interpreted else 3000)
     return window, (random.sizing.randint(1, 3), random.choice((1, 2, 3, 4, 8, 19, 32)), *size)
+
+
+def _draw_activations(random: Dice, device: Device) -> Shape:
+    """A row has two pixels or more, as a variance needs."""
+    channels = random.choice((1, 3, 8, 19, 32, 96, 200, 1100))
+    rank = random.randint(1, 3)
+    ones, zeros = (1,) * rank, (0,) * rank
+    pair = Window((*ones[1:], 2), ones, ones, zeros, zeros, ("zeros",) * rank)
+    size = draws.size(random, pair, 20 if device.interpreted else min(3000, 100_000 // channels))
+    return (random.sizing.randint(1, 3), channels, *size)
+
+
+def _norm_case(
+    random: Dice, device: Device, function: partial[Tensor], norm: Normalization, shape: Shape
+) -> CheckCase:
+    norm = norm._replace(activation=random.choice((None, None, "relu", "relu", *ACTIVATIONS)))
+    shapes = {"weight": shape[1:2], "bias": shape[1:2], "residual": shape}
+    shapes = {"input": shape} | {n: each for n, each in shapes.items() if random.random() < 0.6}
+
+    def named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        terms = dict(zip(shapes, tensors, strict=True))
+        if norm.over in (Over.BATCH, Over.NOTHING):
+            steps = torch.arange(shape[1], device=device.torch_device) % 5
+            terms |= {"running_mean": steps / 4 - 0.5, "running_var": steps / 2 + 0.5}
+        return terms
+
+    def off_the_kinks(result: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        near = norms.near_kinks(norm, Terms(**named(tensors)))
+        return result if near is None else torch.where(near, result.detach(), result)
+
+    def ours(*tensors: Tensor) -> Tensor:
+        result = function(**named(tensors), eps=norm.eps, activation=norm.activation)
+        return off_the_kinks(result, tensors)
+
+    def expected(*tensors: Tensor) -> Tensor:
+        return off_the_kinks(norms.normalized(norm, Terms(**named(tensors))), tensors)
+
+    ours.__name__ = function.func.__name__
+    note = f"({', '.join(shapes)}), {norm}"
+    return _case(random, device, partial(ours), expected, [*shapes.values()], note=note)
 
 
 def _pooling(window: Window) -> dict[str, Any]:
