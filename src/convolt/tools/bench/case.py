@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import convolt
+from convolt.core.reference import worst_error
 from convolt.core.views import dense_strides
 from convolt.plans import CallPlan
 from convolt.runtime.compiler import KernelBuild
@@ -160,3 +161,14 @@ class LayerCases(ABC, Generic[Layer]):
 
 def plan_of(call: functools.partial[Any]) -> CallPlan:
     return convolt.plan(call.func, *call.args, **call.keywords)
+
+
+def backward_call(
+    result: Tensor, inputs: Sequence[Tensor], grad: Tensor
+) -> Callable[[], list[Tensor]]:
+    return lambda: list(torch.autograd.grad(result, inputs, grad, retain_graph=True))
+
+
+def worst_of(results: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    results = [results] if isinstance(results, Tensor) else results
+    return max(map(worst_error, map(Tensor.detach, results), expected))

@@ -19,7 +19,16 @@ from convolt.patches import reference as patches
 from convolt.pooling.reference import max_pool, sum_pool
 from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import Case, ConvOperands, LayerCases, plan_of, randomize, reordered
+from convolt.tools.bench.case import (
+    Case,
+    ConvOperands,
+    LayerCases,
+    backward_call,
+    plan_of,
+    randomize,
+    reordered,
+    worst_of,
+)
 from convolt.tools.bench.layers import BenchLayer, ConvLayer, DeformLayer, WindowLayer
 from convolt.tools.bench.switches import convolutions_use_tf32, launching_nothing
 
@@ -118,15 +127,6 @@ class LayoutCases(LayerCases[BenchLayer]):
         )
 
 
-def _backward(result: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], list[Tensor]]:
-    return lambda: list(torch.autograd.grad(result, inputs, grad, retain_graph=True))
-
-
-def _worst(results: Tensor | Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    results = [results] if isinstance(results, Tensor) else results
-    return max(map(worst_error, map(Tensor.detach, results), expected))
-
-
 class _WindowCases(LayerCases[WindowLayer]):
     @property
     def _settings(self) -> dict[str, Any]:
@@ -148,7 +148,7 @@ class _WindowCases(LayerCases[WindowLayer]):
             algorithm=algorithm,
             convolt=calls[0],
             torch=calls[1],
-            error=lambda result: _worst(result, [expected()]),
+            error=lambda result: worst_of(result, [expected()]),
             tolerance=oracle.tolerance(self.dtype, vendor=algorithm == "vendor"),
             operand_bytes=operand.nbytes,
             floor_us=lambda _, ceilings: ceilings.floor_us(self._moved_bytes, 0, self.dtype),
@@ -198,7 +198,7 @@ class PoolCases(_WindowCases):
             wide = x.detach().double().requires_grad_()
             return torch.autograd.grad(self._exact(wide), wide, grad.double())[0]
 
-        calls = [_backward(call(), [x], grad) for call in calls]
+        calls = [backward_call(call(), [x], grad) for call in calls]
         return self._case(algorithm, calls, grad, expected)
 
     def _exact(self, x: Tensor) -> Tensor:
@@ -235,14 +235,14 @@ class DeformCases(LayerCases[DeformLayer]):
 
             calls.append(self._bind(deform_conv2d, operands, window.before))
         if is_backward:
-            calls = [_backward(call(), inputs, grad) for call in calls]
+            calls = [backward_call(call(), inputs, grad) for call in calls]
         operand_bytes, passes = sum(each.nbytes for each in inputs), 1 + is_backward
         tf32 = convolutions_use_tf32(self.device)
         return Case(
             algorithm=algorithm,
             convolt=calls[0],
             torch=calls[1] if calls[1:] else None,
-            error=lambda result: _worst(result, self._exact(operands, grad, is_backward)),
+            error=lambda result: worst_of(result, self._exact(operands, grad, is_backward)),
             tolerance=_DEFORM_ALLOWANCE * oracle.tolerance(dtype, tf32=tf32),
             operand_bytes=operand_bytes,
             floor_us=lambda _, ceilings: ceilings.floor_us(

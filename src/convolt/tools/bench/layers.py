@@ -15,6 +15,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
+from convolt.core.activations import read_activation
 from convolt.core.geometry import Window
 from convolt.filters import problem as filters
 
@@ -28,10 +29,16 @@ DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
 BLUR_PASSES = ("random", "photos")  # named for what the images hold
 MODEL_PASSES = ("eager", "compiled")
+_NORM_KEYS = {  # by op, besides those that all norms take
+    "batch_norm": ("training",),
+    "group_norm": ("groups",),
+    "instance_norm": (),
+    "channel_norm": ("center",),
+}
 _PASSES = {  # of the ops that run in both orders; "training" also keeps what "backward" needs
     **dict.fromkeys(("conv", "conv_transpose"), CONV_PASSES),
     **dict.fromkeys(("max_pool", "avg_pool"), ("inference", "training", "backward")),
-    "deform_conv": ("forward", "backward"),
+    **dict.fromkeys(("deform_conv", *_NORM_KEYS), ("forward", "backward")),
     "unfold": ("unfold", "fold"),
 }
 ORDERS = ("first", "last")  # where the channels lie in memory
@@ -50,6 +57,7 @@ _KEYS = {
     "conv_transpose": (*_CONV_KEYS, "output_padding"),
     "deform_conv": (*_CONV_KEYS, "offset_groups", "mask"),
     **dict.fromkeys(_WINDOW_OPS, (*_COMMON_KEYS, "kernel_size", "stride", "padding")),
+    **{op: (*_COMMON_KEYS, "residual", "activation", *own) for op, own in _NORM_KEYS.items()},
     "layout": _COMMON_KEYS,
     "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
 }
@@ -222,6 +230,29 @@ class WindowLayer(BenchLayer):
         return (batch, channels * taps, *self.window.output_size(tuple(size)))
 
 
+@dataclass(frozen=True, kw_only=True)
+class NormLayer(BenchLayer):
+    """A norm with a weight and, unless it is an RMS norm, a bias."""
+
+    residual: bool = False
+    activation: str | None = None
+    training: bool = True
+    groups: int = 1
+    center: bool = True
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [each for each in super().cases if self.training or each[0] == "forward"]
+
+    def moved_elements(self, pass_name: str) -> int:
+        """An input is read twice if its statistics span more than a pixel."""
+        if pass_name == "forward":
+            passes = (3 if self.training and self.op != "channel_norm" else 2) + self.residual
+        else:  # an activation has the residual read again, and gives it a gradient of its own
+            passes = 7 if self.residual and self.activation else 5
+        return passes * math.prod(self.input)
+
+
 def load_suite(name: str = "models") -> list[BenchLayer]:
     """The layers of a suite that ships with the package."""
     return load_layers(SUITES[_choice("suite", name, SUITES)])
@@ -271,6 +302,8 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> BenchLayer:
     common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
     if op == "blur":
         return _blur_layer(common)
+    if op in _NORM_KEYS:
+        return _norm_layer(common)
     if op in _WINDOW_OPS:
         return _window_layer(common)
     return _layout_layer(common) if op == "layout" else _conv_layer(common)
@@ -300,6 +333,19 @@ def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:
     if channels == 1 or max(size) == 1:
         raise ValueError("with one channel or one pixel, the two memory orders are the same.")
     return LayoutLayer(**entry)
+
+
+def _norm_layer(entry: dict[str, Any]) -> NormLayer:
+    for key in entry.keys() & {"residual", "training", "center"}:
+        if not isinstance(entry[key], bool):
+            raise ValueError(f"{key}={entry[key]!r} must be true or false.")
+    try:
+        layer = NormLayer(**entry | {"activation": read_activation(entry.get("activation"))})
+    except TypeError as error:
+        raise ValueError(error) from error
+    if layer.input[1] % _integer("groups", layer.groups, 1):
+        raise ValueError(f"groups={layer.groups} must divide the {layer.input[1]} channels.")
+    return layer
 
 
 def _window_layer(entry: dict[str, Any]) -> WindowLayer:

@@ -25,7 +25,15 @@ from convolt.tools.bench.conv_cases import (
     PatchCases,
     PoolCases,
 )
-from convolt.tools.bench.layers import BenchLayer, BlurLayer, ConvLayer, DeformLayer, WindowLayer
+from convolt.tools.bench.layers import (
+    BenchLayer,
+    BlurLayer,
+    ConvLayer,
+    DeformLayer,
+    NormLayer,
+    WindowLayer,
+)
+from convolt.tools.bench.norm_cases import NormCases
 from convolt.tools.bench.results import BenchReport, LayerResult, Measurement
 from convolt.tools.bench.switches import convolutions_use_tf32, switched
 
@@ -90,6 +98,8 @@ def cases_of(
         return BlurCases(layer, dtype, device, photos)
     if isinstance(layer, WindowLayer):
         return (PatchCases if layer.op == "unfold" else PoolCases)(layer, dtype, device)
+    if isinstance(layer, NormLayer):
+        return NormCases(layer, dtype, device)
     if isinstance(layer, DeformLayer):
         return DeformCases(layer, dtype, device)
     if isinstance(layer, ConvLayer):
@@ -153,7 +163,7 @@ class LayerRunner(Runner):
         return [
             (name, order)
             for name, order in layer.cases
-            if not isinstance(layer, ConvLayer | WindowLayer)
+            if not isinstance(layer, ConvLayer | WindowLayer | NormLayer)
             or (order in orders and (name in passes or name not in layers.CONV_PASSES))
         ]
 

@@ -17,6 +17,7 @@ from typer import Option
 import convolt
 from convolt.convolution.cpu import CPU_ALGORITHMS
 from convolt.core.devices import describe
+from convolt.norm.api import NORMS
 from convolt.tools.bench import layers, results
 from convolt.tools.bench.blur_cases import read_photos
 from convolt.tools.bench.layers import ORDERS, BenchLayer
@@ -302,6 +303,9 @@ _TIME_COLUMNS: Columns[_CaseRow] = {
     "speed\n-up": lambda row: _speedup(row.found.speedup),
     "share\nof copy": lambda row: (
         _number(row.found.share_of_floor, ".0%") if row.layer.op == "layout" else ""
+    ),
+    "times\nfloor": lambda row: (
+        _number(row.found.times_floor, ".2f") if row.layer.op in NORMS else ""
     ),
 }
 
