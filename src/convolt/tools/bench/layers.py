@@ -340,9 +340,10 @@ def _norm_layer(entry: dict[str, Any]) -> NormLayer:
         if not isinstance(entry[key], bool):
             raise ValueError(f"{key}={entry[key]!r} must be true or false.")
     try:
-        layer = NormLayer(**entry | {"activation": read_activation(entry.get("activation"))})
+        entry["activation"] = read_activation(entry.get("activation"))
     except TypeError as error:
         raise ValueError(error) from error
+    layer = NormLayer(**entry)
     if layer.input[1] % _integer("groups", layer.groups, 1):
         raise ValueError(f"groups={layer.groups} must divide the {layer.input[1]} channels.")
     return layer

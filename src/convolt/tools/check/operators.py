@@ -135,8 +135,8 @@ def change_layout(random: Dice, device: Device) -> CheckCase:
 
 def batch_norm(random: Dice, device: Device) -> CheckCase:
     norm = Normalization(random.choice((Over.BATCH, Over.BATCH, Over.NOTHING)), _EPS)
-    shape, settings = _draw_activations(random, device), {"training": norm.over is Over.BATCH}
-    return _norm_case(random, device, partial(convolt.batch_norm, **settings), norm, shape)
+    ours = partial(convolt.batch_norm, training=norm.over is Over.BATCH)
+    return _norm_case(random, device, ours, norm, _draw_activations(random, device))
 
 
 def group_norm(random: Dice, device: Device) -> CheckCase:
