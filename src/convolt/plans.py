@@ -49,6 +49,7 @@ class CallPlan:
         self._signature = inspect.Signature(
             [each for name, each in parameters.items() if name not in ("input_size", "weight_size")]
         )
+        arguments = self._without_absent(arguments)
         # Without the operands, so that they may be freed. A list of settings may change later.
         self._arguments = {
             name: value if name in _ARRAYS else frozen(value)
@@ -83,7 +84,7 @@ class CallPlan:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run on new operands, in the function's order. Other arguments default to the plan's."""
-        given = self._signature.bind_partial(*args, **kwargs).arguments
+        given = self._without_absent(self._signature.bind_partial(*args, **kwargs).arguments)
         if self._function.__name__ in convolution.FORMS:
             given = {k: v for k, v in given.items() if v is not None or k not in _TERMS}
         operands = dict(_leaves(given, _OPERANDS))
@@ -114,6 +115,11 @@ class CallPlan:
         width = max(map(len, verdicts))
         rows = [f"\n  {name:<{width}}  {text}" for name, text in verdicts.items()]
         return f"{title}, {problem.dtype} on {problem.device.name}{''.join(rows)}"
+
+    def _without_absent(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A norm's weight is optional."""
+        is_absent = self._function.__name__ in norms.NORMS and arguments.get("weight") is None
+        return {k: v for k, v in arguments.items() if not (is_absent and k == "weight")}
 
     def _subject(self) -> str:
         if "input" in self._signature.parameters and "input" not in self._kinds:

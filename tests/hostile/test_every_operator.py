@@ -16,6 +16,13 @@ from convolution.api.checks import raises
 
 pytestmark = pytest.mark.usefixtures("without_interpreter")
 
+
+def batch_norm(x, weight, bias):
+    """In inference, where samples are independent."""
+    ones = torch.ones(4, device=x.device if isinstance(x, torch.Tensor) else None)
+    return convolt.batch_norm(x, ones, ones, weight, bias)
+
+
 IMAGE, WEIGHT = (2, 4, 6, 8), (4, 4, 3, 3)
 # Each with the shapes of its tensors, the batch first.
 OPERATORS = {
@@ -28,6 +35,10 @@ OPERATORS = {
     "avg_pool": (partial(convolt.avg_pool, kernel_size=3, padding="same"), [IMAGE]),
     "gaussian_blur": (partial(convolt.gaussian_blur, sigma=1.0, layout="NCHW"), [IMAGE]),
     "laplacian": (partial(convolt.laplacian, layout="NCHW"), [IMAGE]),
+    "batch_norm": (batch_norm, [IMAGE, (4,), (4,)]),
+    "group_norm": (lambda x, *affine: convolt.group_norm(x, 2, *affine), [IMAGE, (4,), (4,)]),
+    "instance_norm": (lambda x, w: convolt.instance_norm(x, weight=w), [IMAGE, (4,)]),
+    "channel_norm": (partial(convolt.channel_norm, activation="silu"), [IMAGE, (4,), (4,)]),
     "to_channels_last": (convolt.to_channels_last, [IMAGE]),
 }
 

@@ -92,6 +92,15 @@ def run_on_others(
     return result
 
 
+def check_updatable(name: str, value: Any) -> None:
+    """For an operand that a call both reads and writes, which a copy of it would not do for."""
+    if is_foreign(value) and not (_is_writable(value) and _can_share(value)):
+        raise ValueError(
+            f"{name} is a {type(value).__name__} that cannot be updated in place; "
+            "pass a tensor, or a writable and contiguous array."
+        )
+
+
 def _items(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else (value,)
 

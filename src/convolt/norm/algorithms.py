@@ -18,9 +18,13 @@ class Triton(Algorithm[NormProblem]):
 
     def why_not(self, problem: NormProblem) -> str | None:
         batch, channels, *size = problem.input.shape
-        positions = math.prod(size) * (1 if problem.norm.over is Over.GROUP else batch)
-        if max(positions, channels, problem.norm.statistics_in(problem.input.shape)) > LONGEST_AXIS:
-            return "needs at most 2^30 channels, statistics, and elements in a channel"
+        positions = math.prod(size)
+        if problem.norm.over is Over.GROUP:  # each sample's channels have partial sums of their own
+            channels *= batch
+        else:
+            positions *= batch
+        if max(positions, channels) > LONGEST_AXIS:
+            return "needs at most 2^30 channels, and as many elements in each"
         dtypes = (each.dtype for each in problem.operands.values() if each)
         return why_no_triton(problem.device, *dtypes)
 

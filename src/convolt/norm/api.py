@@ -1,7 +1,9 @@
 """`batch_norm`, `group_norm`, `instance_norm` and `channel_norm`."""
 
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +16,11 @@ from convolt.core import arguments, warm
 from convolt.core.activations import Activation, read_activation
 from convolt.core.dispatch import all_run_directly, is_transformed, tensors_among
 from convolt.core.dtypes import FLOATS, sum_dtype
-from convolt.core.foreign import run_on_others, to_tensors
+from convolt.core.foreign import check_updatable, run_on_others, to_tensors
 from convolt.core.geometry import Shape
 from convolt.core.plans import Plan
 from convolt.core.views import lies_last
+from convolt.core.warm import Bound
 from convolt.memory_order.api import in_order
 from convolt.norm import torch_ops
 from convolt.norm.bound import bind
@@ -124,22 +127,26 @@ def _call(
         if present and (bound := warm.recall(key, present)):
             return bound.run(*operands, None)  # type: ignore[no-any-return]
     if not all(each is None or isinstance(each, Tensor) for each in operands):
+        if settings[0] is True:  # `training` or `use_input_stats`, if there are running statistics
+            for place in (4, 5):
+                check_updatable(_OPERANDS[place], operands[place])
         rest = name, settings, activation, out_dtype
         if (result := run_on_others(_call_unpacked, _OPERANDS, operands, *rest)) is not None:
             return result  # type: ignore[no-any-return]
-    given = Terms[Tensor](*operands)
+    given = Terms(*operands)
     norm, output, terms = _read(given, name, settings, activation, out_dtype)
-    has_running = given.running_mean is not None
-    if has_running and norm.over is Over.GROUP:
-        _update_from_instances(norm, given)
-    elif key and present and _runs_directly(terms):
-        if all(a is b for a, b in zip(terms, given, strict=True)):
-            if not (bound := bind(norm, output, terms)).is_torchs:
-                warm.remember(key, present, bound)
+    if key and present and _runs_directly(terms) and all(map(operator.is_, terms, given)):
+        if (bound := bind(norm, output, terms)).is_torchs:
+            bound = Bound(functools.partial(_by_torch, norm, output))
+        warm.remember(key, present, bound)
+        return bound.run(*terms)  # type: ignore[no-any-return]
     result = normalize(norm, output, terms)
-    if norm.over is Over.BATCH and terms.running_mean is not given.running_mean:
-        for running, updated in zip(given[4:6], terms[4:6], strict=True):
-            running.copy_(updated)  # type: ignore[union-attr, arg-type]
+    if given.running_mean is not None and norm.over is Over.GROUP:
+        _update_from_instances(norm, given)
+    elif given.running_mean is not None and norm.over is Over.BATCH:
+        for running, updated in zip(operands[4:], terms[4:6], strict=True):
+            if not running.is_contiguous():
+                running.copy_(updated)
     return result
 
 
@@ -151,13 +158,18 @@ def normalize(norm: Normalization, output: Output, terms: Terms[Tensor]) -> Tens
     """Of checked tensors. Whatever traces or transforms the call sees torch's operators."""
     if _runs_directly(terms) and not (bound := bind(norm, output, terms)).is_torchs:
         return bound.run(*terms)  # type: ignore[no-any-return]
+    return _by_torch(norm, output, *terms)
+
+
+def _by_torch(norm: Normalization, output: Output, *tensors: Any) -> Tensor:
+    terms = Terms(*tensors)
     device_type = terms.input.device.type
     if private.autocast_enabled() and device_type != "meta":
         with torch.autocast(device_type, enabled=False):  # the dtypes are final
             result = torch_ops.normalized(norm, terms, output.dtype)
     else:
         result = torch_ops.normalized(norm, terms, output.dtype)
-    return result if result.dim() == 2 else in_order(result, output.channels_last)
+    return in_order(result, True) if output.channels_last else result.contiguous()
 
 
 def _runs_directly(terms: Terms[Tensor]) -> bool:
@@ -170,7 +182,7 @@ def _runs_directly(terms: Terms[Tensor]) -> bool:
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Plan[Any], Shape]:
     """For `convolt.plan`: from a function's arguments, by their names."""
-    operands = Terms[Tensor](*(to_tensors(each, given.get(each)) for each in _OPERANDS))
+    operands = Terms(*(to_tensors(each, given.get(each)) for each in _OPERANDS))
     settings = tuple(given[each] for each in _READERS[name][1])
     read = _read(operands, name, settings, given["activation"], given["out_dtype"])
     return bind(*read).plan, tuple(operands.input.shape)
@@ -263,7 +275,8 @@ def _read_instance(terms: Terms[Tensor], is_own: Any, momentum: Any, eps: Any) -
     shape = terms.input.shape
     if not _read_running(terms, "use_input_stats", is_own, math.prod(shape[2:])):
         return Normalization(Over.NOTHING, _read_eps(eps))
-    return Normalization(Over.GROUP, _read_eps(eps), shape[1], _number("momentum", momentum))
+    groups = shape[1] or 1
+    return Normalization(Over.GROUP, _read_eps(eps), groups, _number("momentum", momentum))
 
 
 def _read_group(terms: Terms[Tensor], num_groups: Any, eps: Any) -> Normalization:

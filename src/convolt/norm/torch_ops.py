@@ -20,7 +20,8 @@ def normalized(norm: Normalization, terms: Terms[Tensor], dtype: torch.dtype) ->
     present = [each.dtype for each in terms[:6] if each is not None]
     is_uniform = all(each == dtype for each in present)
     is_one_step = residual is None and norm.activation in (None, "relu") and norm.center
-    wide = dtype if is_uniform and is_one_step else _widest([*present, dtype])
+    is_narrow = is_uniform and is_one_step and not input.is_cpu  # a CPU's gradients sum in 16 bits
+    wide = dtype if is_narrow else _widest([*present, dtype])
     input = input.to(wide)
     weight, bias, mean, variance = [
         None if each is None else _as_vector(each, wide)
@@ -28,19 +29,21 @@ def normalized(norm: Normalization, terms: Terms[Tensor], dtype: torch.dtype) ->
     ]
     if batches is not None:
         batches.add_(1)
-    if norm.over is Over.CHANNELS:
+    if input.numel() == 0:  # torch's norms would fail, or give the weight a gradient of NaN
+        result = sum((each.sum() for each in (weight, bias) if each is not None), input.clone())
+    elif norm.over is Over.CHANNELS:
         result = _over_channels(norm, input, weight, bias)
     elif norm.over is Over.GROUP:
         result = _over_groups(norm, input, weight, bias)
     else:
         is_training = norm.over is Over.BATCH
-        result = F.batch_norm(
-            input, mean, variance, weight, bias, is_training, norm.momentum, norm.eps
-        )
+        # Not `F.batch_norm`, which in some versions refuses an eps of 0.
+        settings = is_training, norm.momentum, norm.eps, torch.backends.cudnn.enabled
+        result = torch.batch_norm(input, weight, bias, mean, variance, *settings)
         for running, updated in ((running_mean, mean), (running_var, variance)):
             if is_training and running is not None and updated is not None:
-                if updated is not running:
-                    running.copy_(updated)
+                if running.dtype != wide:
+                    running.copy_(updated.view_as(running))
     if residual is not None:
         result = result + residual.to(wide)
     return activated(result, norm.activation).to(dtype)
