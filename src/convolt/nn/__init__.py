@@ -1,6 +1,7 @@
 """Layers, and the means to put them into a model that already exists.
 
-- The layers: `conv`, `causal`, `deform`, `pooling` and `blur`. Convolutions go through `calls`.
+- The layers: `conv`, `causal`, `deform`, `norm`, `pooling` and `blur`. Convolutions go through
+  `calls`.
 - `accelerate`, `restore` and `report`: `acceleration` and `reporting`, with the `classes` that
   a model's modules are given.
 - Rewriting a model's own code: `redirect` catches its torch calls, and `fusion` edits the graph
@@ -21,6 +22,15 @@ from convolt.nn.conv import (
     ConvTranspose3d,
 )
 from convolt.nn.deform import DeformConv2d, DeformConv3d
+from convolt.nn.norm import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+)
 from convolt.nn.pooling import (
     AvgPool1d,
     AvgPool2d,
@@ -37,6 +47,9 @@ __all__ = [
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "CausalConv1d",
     "CausalConv3d",
     "Conv1d",
@@ -49,6 +62,10 @@ __all__ = [
     "DeformConv3d",
     "Fold",
     "GaussianBlur",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
