@@ -1,5 +1,6 @@
 """Checks that the tests of layers and of `accelerate` share."""
 
+import collections
 import contextlib
 import copy
 import io
@@ -100,3 +101,45 @@ def assert_matches(model, reference, x, **kwargs):
     expected = torch.autograd.grad(y64, [x64, *reference.parameters()], grad_y)
     for gradient, gradient64 in zip(actual, expected, strict=True):
         assert_close(gradient, gradient64)
+
+
+def twins(model, device, **options):
+    """An accelerated copy and the model itself. Every bias and statistic is made to count."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and (tensor.dim() < 4 or "weight" not in name):
+            torch.nn.init.uniform_(tensor, 0.5, 1.5)
+    model.to(device)
+    return convolt.accelerate(copy.deepcopy(model), **options), model
+
+
+@contextlib.contextmanager
+def operators_of():
+    """Counts, by name, what runs in the block on our kernels and on torch's."""
+    counts = collections.Counter()
+    with convolt.options(vendor=False), torch.autograd.profiler.profile() as profile:
+        yield counts
+    counts.update(event.name.partition(" ")[0] for event in profile.function_events)
+
+
+def assert_same_run(ours, theirs, x, *args, tolerance=2e-4):
+    """Results, strides, buffers, the input afterwards, and any gradients. Gives what ran."""
+
+    def run(model):
+        leaf = x.clone().requires_grad_(torch.is_grad_enabled())
+        input = leaf.clone()
+        results = torch.utils._pytree.tree_leaves(model(input, *copy.deepcopy(args)))
+        sources = [leaf, *(each for each in model.parameters() if each.requires_grad)]
+        grads = ()
+        if leaf.requires_grad:
+            loss = sum(each.float().mul(3).sin().sum() for each in results)
+            grads = torch.autograd.grad(loss, sources, materialize_grads=True)
+        return [each.stride() for each in results], [*results, input, *model.buffers()], grads
+
+    with operators_of() as ran:
+        strides, values, grads = run(ours)
+    expected = run(theirs)
+    assert strides == expected[0]
+    for found, wanted in ((values, expected[1]), (grads, expected[2])):
+        scale = max((each.abs().max().item() for each in wanted), default=0)
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance * scale)
+    return ran

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from convolt.nn.redirect import Placeholders
+from convolt.nn.deferred_padding import Padded
 from nn.layer_checks import assert_matches, in_float64, is_channels_last, reloaded
 
 pytestmark = pytest.mark.usefixtures("subclasses_are_redirected")
@@ -19,13 +19,8 @@ pytestmark = pytest.mark.usefixtures("subclasses_are_redirected")
 @pytest.fixture
 def copies(monkeypatch):
     """The placeholders that had to be filled."""
-    filled, new = [], Placeholders._new
-
-    def record(self, padded):
-        compute = padded.compute
-        return new(self, padded._replace(compute=lambda: filled.append(padded) or compute()))
-
-    monkeypatch.setattr(Placeholders, "_new", record)
+    filled, compute = [], Padded.compute
+    monkeypatch.setattr(Padded, "compute", lambda padded: filled.append(padded) or compute(padded))
     return filled
 
 

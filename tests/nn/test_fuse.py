@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -157,9 +158,9 @@ def assert_same_on_our_kernels(model, reference, x):
     [
         (stack, ["relu"]),
         (Block, ["relu", None]),
-        (Functions, ["leaky_relu", None, "relu"]),
+        (Functions, ["leaky_relu", "gelu_tanh", "relu"]),
         (SecondUser, [None]),
-        (Aliases, [None]),
+        (Aliases, []),
         (CountsInABuffer, [None]),
         (RaisesANegativeBase, [None]),
         (ReadsAShapeEarly, [None]),
@@ -188,8 +189,12 @@ def test_what_is_fused(build, activations, device, calls):
         (nn.GELU(), "gelu"),
         (nn.SiLU(), "silu"),
         (nn.Hardswish(), "hardswish"),
-        (nn.LeakyReLU(0.2), None),
-        (nn.GELU("tanh"), None),
+        (nn.LeakyReLU(0.2), "leaky_relu:0.2"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.ELU(), "elu"),
+        (nn.Mish(), "mish"),
+        (nn.ELU(0.5), None),
+        (nn.Hardtanh(), None),
     ],
 )
 def test_activations(activation, name, device, calls):
@@ -207,8 +212,10 @@ def test_every_kind_of_layer(kind, channels_last, device):
     model = nn.Sequential(getattr(nn, kind)(4, 4, 2, groups=2), norm(rank), nn.SiLU())
     model, reference, x = prepare(model, device, rank, channels_last=channels_last)
     expected = reference(x.cpu().double())
-    with torch.no_grad(), convolt.options(vendor=False), without_torchs_norm():
-        y = model(x)
+    with torch.no_grad(), convolt.options(vendor=False):
+        model(x)  # which reads the norm, by running it on a tiny input
+        with without_torchs_norm():
+            y = model(x)
     assert_close(y, expected)
     assert is_channels_last(y) == channels_last
 
@@ -339,13 +346,13 @@ def test_compiling_and_tracing(build, device):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
-@pytest.mark.parametrize("undo", [convolt.restore, convolt.accelerate])
+@pytest.mark.parametrize("undo", [convolt.restore, partial(convolt.accelerate, fuse=False)])
 def test_copies_stay_fused_when_the_model_does_not(duplicate, undo, device, calls):
     model, reference, x = prepare(Block(), device)
     assert_same(model, reference, x)
     twin = duplicate(model)
     assert type(undo(model)) is Block
-    assert (b"convolt" in pickle.dumps(model)) == (undo is convolt.accelerate)
+    assert (b"convolt" in pickle.dumps(model)) == (undo is not convolt.restore)
     nn.init.zeros_(model.conv1.weight)
     calls.clear()
     assert_same(twin, reference, x)

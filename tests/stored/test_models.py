@@ -69,7 +69,9 @@ def test_a_stored_model_opens_and_runs():
 @torch.no_grad()
 def test_a_stored_fused_model_opens_and_runs():
     model, fresh = torch.load(STORED_FUSED, weights_only=False), build_fused()
-    assert list(map(type, model.modules())) == list(map(type, fresh.modules()))
+    for stored, new in zip(model.modules(), fresh.modules(), strict=True):
+        is_norm = isinstance(new, torch.nn.BatchNorm1d)  # which 0.1 left in torch's class
+        assert type(stored) is (torch.nn.BatchNorm1d if is_norm else type(new))
     x = torch.tensor([[[1.0, 2, 3], [10, 20, 30]]])
     torch.testing.assert_close(model["block"](x), torch.tensor([[[4.4, 6.0]] * 2]))
     assert model["block"][0]._convolt_precision == fresh["block"][0]._convolt_precision
@@ -98,7 +100,7 @@ def test_pickles_name_no_inner_module():
             return super().find_class(module, name)
 
     Recorder(io.BytesIO(pickle.dumps([build(), build_fused()]))).load()
-    fixed = (*NAMES, *CAUSAL_NAMES, "_new_accelerated", "_new_fused")
+    fixed = (*NAMES, *CAUSAL_NAMES, "_new_accelerated", "_new_fused", "_new_norm")
     assert names == {f"convolt.nn.{name}" for name in fixed}
 
 

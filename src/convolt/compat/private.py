@@ -249,6 +249,9 @@ else:
     ProxyAttribute = _required("torch.fx.proxy:Attribute")
 
 
+torch_assert = optional("torch:_assert", None)  # which models call in place of `assert`
+
+
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")

@@ -13,6 +13,7 @@ from convolt.nn.blur import GaussianBlur
 from convolt.nn.causal import CausalConv1d, CausalConv3d
 from convolt.nn.classes import _new_accelerated as _new_accelerated
 from convolt.nn.classes import _new_fused as _new_fused
+from convolt.nn.classes import _new_norm as _new_norm
 from convolt.nn.conv import (
     Conv1d,
     Conv2d,
@@ -76,5 +77,10 @@ __all__ = [
 ]
 
 # Pickles name these. Stating that they live here leaves the files behind them free to move.
-for _name in ("_new_accelerated", "_new_fused", *filter(lambda name: name[0].isupper(), __all__)):
+for _name in (
+    "_new_accelerated",
+    "_new_fused",
+    "_new_norm",
+    *filter(lambda name: name[0].isupper(), __all__),
+):
     globals()[_name].__module__ = __name__

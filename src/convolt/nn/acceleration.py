@@ -28,9 +28,9 @@ _DEPTH = 16  # a hook takes about three steps, and its state may lead on to thos
 
 
 def accelerate(
-    model: Model, *, channels_last: bool = False, fuse: bool = False, precision: str | None = None
+    model: Model, *, channels_last: bool = False, fuse: bool = True, precision: str | None = None
 ) -> Model:
-    """Run the model's sliding-window layers on convolt, in place, and return the model.
+    """Run the model's sliding-window layers and norms on convolt, in place, and return the model.
 
     Takes torch's `Conv*d`, `ConvTranspose*d`, `MaxPool*d`, `AvgPool*d`, `Fold` and `Unfold`, and
     torchvision's `DeformConv2d`, with their subclasses. Layers and parameters stay the same
@@ -39,10 +39,11 @@ def accelerate(
 
     Args:
         model: Any module, which may itself be such a layer.
-        channels_last: Make the outputs of convolutions channels-last, in every rank. This saves
-            transposes, but code that calls `.view` on them may need `.reshape`.
-        fuse: In inference, run a convolution as one call with the batch norm, residual addition
-            and activation after it.
+        channels_last: Make the outputs of convolutions channels-last, in every rank, and let norms
+            keep that order. This saves transposes, but code that calls `.view` on them may need
+            `.reshape`.
+        fuse: Also take the norms of a model that has convolutions, whatever their class, and run
+            neighbouring convolutions, norms, additions, activations and upsampling as one call.
         precision: `"int8"` or `"fp8"`: in inference, quantise the convolutions that gain by it.
     """
     layers = _layers(model)
@@ -58,11 +59,15 @@ def accelerate(
         return model
 
     compared = compared_modules(model)
+    fuse = fuse and any(map(classes.is_convolution, layers))
+    norms = [module for module in model.modules() if classes.is_norm(module)]
     for module in model.modules():
         if id(module) in compared:
             _change_class(module)
         elif can_accelerate(type(module)) or classes.is_wrapper(module):
             _change_class(module, classes.accelerated_class)
+        elif fuse and classes.is_norm(module):
+            _change_class(module, classes.norm_class)
         elif fuse and classes.is_parent(module):
             _change_class(module, classes.fused_class)
         else:
@@ -70,16 +75,17 @@ def accelerate(
     _mark(layers, PRECISION, None)
     _mark(convolutions, PRECISION, precision)
     _mark(layers, CHANNELS_LAST, channels_last)
+    _mark(norms, CHANNELS_LAST, channels_last and fuse)
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place, and return the model. What it has learnt since is kept."""
-    layers = _layers(model)
+    check_model(model)
     for module in model.modules():
         _change_class(module)
     for option in (PRECISION, CHANNELS_LAST):
-        _mark(layers, option, None)
+        _mark([*model.modules()], option, None)
     return model
 
 

@@ -2,7 +2,8 @@
 
 A `TorchFunctionMode` misses what an extension does with a tensor, and `torch.fx` also misses side
 effects. Both are safe on plain code, which names only what the tables here allow. `read_forward`
-recognises such code. `torch_calls` and `names_near_type_checks` search code of any kind.
+recognises such code, and says where a `forward` that is otherwise plain names something foreign.
+`torch_calls` and `names_near_type_checks` search code of any kind.
 """
 
 import builtins
@@ -14,6 +15,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -31,19 +33,22 @@ _SEQUENCES = (tuple, list, torch.Size)
 _BUILTINS = (
     *(abs, all, any, bool, divmod, enumerate, float, int, len, list, max, min, range, reversed),
     *(round, slice, sum, tuple, zip, RuntimeError, TypeError, ValueError),
+    *(pow, str, AssertionError, NotImplementedError),
 )
 _TENSOR_ATTRIBUTES = {name for name in dir(Tensor) if name[0] != "_"} - {"as_subclass", "set_"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_NEVER = ("IMPORT_NAME", "PUSH_EXC_INFO", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
+_NEVER = ("IMPORT_FROM", "PUSH_EXC_INFO", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
 _CONVOLUTION_CODE = (private.ConvNd.__module__, "convolt.nn.conv")
 
 # Harmless in code that runs at each call, but lost or frozen in a trace.
-_UNTRACED_OPS = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
-_UNTRACED_OPS |= {"IS_OP"}
+_WRITING_OPS = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
+_WRITING_ATTRIBUTES = {"append", "extend", "insert"}
 _UNTRACED_FUNCTIONS = (isinstance, Tensor, torch.empty, torch.full, torch.ones, torch.zeros)
-_UNTRACED_ATTRIBUTES = {"append", "extend", "insert", "weight", "bias", "groups"}
+_UNTRACED_ATTRIBUTES = {*_WRITING_ATTRIBUTES, "get", "weight", "bias", "groups"}
 _UNTRACED_ATTRIBUTES |= {"in_channels", "out_channels", "kernel_size", "padding", "dilation"}
 
+_CALL_SETUP = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "PRECALL", "PUSH_NULL")
+_NORMALIZING = re.compile(r"(batch|group|instance|layer|rms)_norm|normalize|r?sqrt")
 _SLIDING = re.compile(r"(conv|conv_transpose|max_pool|avg_pool)[123]d|convolution|(un)?fold")
 _TYPE_READS = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 
@@ -56,7 +61,13 @@ class Summary:
     methods: set[FunctionType] = field(default_factory=set)
     bindings: list[Binding] = field(default_factory=list)  # what its names stood for
     is_plain: bool = True
+    foreign: set[str] = field(default_factory=set)  # globals, which only `forward` itself may name
+    leaks: bool = False  # whether it imports, or may pass those more than constants
+    writes: bool = False  # to an attribute or a list
+    reads_layers: bool = False  # such as a child's weight, or its settings
     pads: bool = False  # or concatenates
+    upsamples: bool = False
+    normalizes: bool = False
     adds: bool = False
     expects_none: bool = False  # as an argument
     traceable: bool = True  # whether a `torch.fx` graph would do all that the code does
@@ -71,7 +82,7 @@ _SEQUENTIAL = read_stock(Sequential, "forward", "__iter__")
 
 
 def read_forward(cls: type[Module]) -> Summary | None:
-    """None if the code names anything foreign. It is read again once it has been patched."""
+    """None if the code is beyond the tables. It is read again once it has been patched."""
     summary = _SUMMARIES.get(cls)
     if summary is None or not all_hold(summary.bindings):
         summary = _SUMMARIES[cls] = Summary()
@@ -88,7 +99,7 @@ def attribute_values(module: Module, summary: Summary) -> tuple[object, ...] | N
 
     Children and tensors appear as `Module` and `Tensor`.
     """
-    state, values = module.__dict__, []
+    state, values = module.__dict__, list[object]()
     children = state["_modules"]
     for name in summary.attributes:
         if name in state:
@@ -99,6 +110,9 @@ def attribute_values(module: Module, summary: Summary) -> tuple[object, ...] | N
             found = getattr(type(module), name, FOREIGN)
             if found is FOREIGN:
                 found = state["_parameters"].get(name, state["_buffers"].get(name, FOREIGN))
+            if found is FOREIGN and type(module).__getattr__ is Module.__getattr__:
+                values.append(AttributeError)  # on a branch that is not taken, or else it raises
+                continue
             is_method = type(found) is FunctionType and found in summary.methods
             value = found if is_method else plain_value(found)
         if value is FOREIGN:
@@ -128,11 +142,13 @@ def _functions() -> dict[int, Any]:
     for space in (torch, torch.functional, functional, torch.fft, torch.linalg):
         allowed += filter(is_stock, listed[space])
     unlisted = functional.hardswish, functional.hardsigmoid, functional.relu_, torch.relu_
-    allowed += filter(is_stock, unlisted)
+    allowed += filter(is_stock, (*unlisted, private.torch_assert))
     return {id(function): function for function in allowed}
 
 
 def _read_class(cls: type[Module], summary: Summary) -> None:
+    if issubclass(cls, torch.jit.ScriptModule):  # whose `forward` cannot even be looked up
+        raise _Foreign
     if all(_look_up(cls, name, summary) is method for name, method in _SEQUENTIAL.methods):
         return
     _read_method(cls, cls.forward, summary)
@@ -169,18 +185,29 @@ def _read_method(cls: type[Module], method: Any, summary: Summary) -> None:
 def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary: Summary) -> None:
     this, *parameters = inspect.getargs(method.__code__).args
     ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    stores = [(a, b.argval) for a, b in pairwise(ops) if b.opname.startswith("STORE_FAST")]
+    imported = {name for source, name in stores if source.opname == "IMPORT_NAME"}
+    constants = {name for _, name in stores} - {*code.co_varnames[: _count_arguments(code)]}
+    constants -= {name for source, name in stores if source.opname != "LOAD_CONST"}
+    is_forward = method is cls.forward
     ops.reverse()  # so that each instruction can pop those that belong to it
     is_given = False  # whether the last value was an argument or an attribute, not a result
     is_argument = False
     summary.adds |= any(op.argrepr in ("+", "+=") for op in ops)
     summary.adds |= not {"add", "add_"}.isdisjoint(code.co_names)
+    summary.normalizes |= any(map(_NORMALIZING.fullmatch, code.co_names))
     while ops:
         op = ops.pop()
         operation, variables = op.opname, _variables_loaded(op)
         if operation in _NEVER or this in variables[:-1]:
             raise _Foreign
         if operation == "LOAD_GLOBAL":
-            _read_global(cls, method, op.argval, ops, summary)
+            if not _read_global(cls, method, op.argval, ops, summary):
+                _note_foreign(summary, op.argval, is_forward, not _is_aside(ops, constants))
+        elif operation == "IMPORT_NAME":
+            _note_foreign(summary, "__import__", is_forward, True)
+        elif variables and variables[-1] in imported and ops[-1].opname in _ATTRIBUTE_LOADS:
+            ops.pop()
         elif this in variables:
             if ops[-1].opname in _ATTRIBUTE_LOADS:
                 _read_attribute(cls, ops.pop().argval, summary)
@@ -190,13 +217,44 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
             if op.argval not in _UNTRACED_ATTRIBUTES:
                 raise _Foreign
             summary.traceable = False
-        elif operation in _UNTRACED_OPS:
+            summary.writes |= op.argval in _WRITING_ATTRIBUTES
+            summary.reads_layers |= op.argval not in _WRITING_ATTRIBUTES
+        elif operation in _WRITING_OPS or operation == "IS_OP":
             summary.traceable = False
+            summary.writes |= operation in _WRITING_OPS
         elif operation.endswith("_NONE"):  # a jump, and a traced result is never None
             summary.traceable &= is_given
             summary.expects_none |= is_argument
         is_given = bool(variables) and variables[-1] in (this, *parameters)
         is_argument = is_given and variables[-1] != this
+
+
+def _count_arguments(code: CodeType) -> int:
+    starred = (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
+    return code.co_argcount + code.co_kwonlyargcount + sum(bool(code.co_flags & f) for f in starred)
+
+
+def _note_foreign(summary: Summary, name: str, is_forward: bool, leaks: bool) -> None:
+    if not is_forward:
+        raise _Foreign
+    summary.foreign.add(name)
+    summary.leaks |= leaks
+    summary.traceable = False
+
+
+def _is_aside(ops: list[dis.Instruction], constants: set[str]) -> bool:
+    """Whether the value just loaded is called on constants, and the result dropped or tested.
+
+    Such a call, as for a deprecation or a version, sees none of the tensors.
+    """
+    following = reversed(ops)
+    for op in following:
+        if op.opname in ("CALL", "CALL_KW"):
+            return bool(next(following).opname.startswith(("POP_TOP", "POP_JUMP", "TO_BOOL")))
+        variables = _variables_loaded(op)
+        if not (op.opname in _CALL_SETUP or (variables and constants.issuperset(variables))):
+            return False
+    return False
 
 
 def _variables_loaded(op: dis.Instruction) -> tuple[str, ...]:
@@ -220,14 +278,15 @@ def _read_global(
     name: str,
     ops: list[dis.Instruction],
     summary: Summary,
-) -> None:
+) -> bool:
+    """Whether it is plain."""
     value = method.__globals__.get(name, vars(builtins).get(name, FOREIGN))
     scope = sys.modules.get(method.__globals__.get("__name__", ""))
-    if callable(method.__globals__.get(name)) and getattr(scope, name, None) is value:
+    if name in method.__globals__ and getattr(scope, name, None) is value:
         _look_up(scope, name, summary)
     if value is super:
         _read_super(cls, method, ops, summary)
-        return
+        return True
     owner = None
     while isinstance(value, ModuleType) and ops[-1].opname in _ATTRIBUTE_LOADS:
         owner, name = value, ops.pop().argval
@@ -236,10 +295,12 @@ def _read_global(
     if any(value is function for function in _UNTRACED_FUNCTIONS):
         summary.traceable = False
     elif plain_value(value) is FOREIGN:
-        raise _Foreign
+        return False
     elif not callable(value) and owner not in (math, torch):  # a variable, which may change
         summary.traceable = False
     summary.pads |= value is torch.cat or value is functional.pad
+    summary.upsamples |= value is functional.interpolate
+    return True
 
 
 def _read_super(

@@ -77,16 +77,21 @@ def result_is_channels_last(layer: Module, call: Call, input_is_last: bool) -> b
     return convolves_last(task, input, weight, input_is_last, _result_dtype(input))
 
 
+def result_shape(call: Call) -> tuple[int, ...]:
+    """For tensors that run directly."""
+    settings = (*call[3:], False, None)
+    return read_cached(FORMS["conv"], call.input.shape, call.weight.shape, None, settings).shape
+
+
 def is_like_result(other: Any, call: Call, channels_last: bool) -> bool:
     """Whether `other` has the shape, strides, dtype and device of `convolve_batch`'s result.
 
     Then so has their sum, in either order and in place or not.
     """
-    input, weight = call[:2]
+    input = call.input
     if other is None or not runs_directly(input, other):
         return False
-    settings = (*call[3:], False, None)
-    shape = read_cached(FORMS["conv"], input.shape, weight.shape, None, settings).shape
+    shape = result_shape(call)
     return bool(
         other.shape == shape
         and other.stride() == _cached_strides(shape, channels_last)

@@ -2,8 +2,8 @@
 
 A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
 and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
-layer computes with its own weights. The same goes for a wrapper, which pads for a convolution, and
-for a parent, whose children are fused.
+layer computes with its own weights. The same goes for a wrapper, which pads for a convolution, for
+a norm, and for a parent, whose children are fused.
 """
 
 import functools
@@ -15,18 +15,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils import parametrize
+from torch.overrides import handle_torch_function
 
 from convolt.compat import private
-from convolt.compat.private import is_hooked, traced_only_inline
+from convolt.compat.private import in_function_mode, is_hooked, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.core.warm import Bound
 from convolt.nn import conv, deform, pooling
-from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
+from convolt.nn.blocks import may_defer, suits_placeholders
+from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
-from convolt.nn.guards import Stock, all_hold, is_eager, is_inference, read_stock
+from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
 from convolt.nn.memory import bind_layer, is_left, is_small_convolution, last_bound, leave
-from convolt.nn.redirect import DeferPadding, RedirectConvolutions
+from convolt.nn.norm_calls import NORM_CLASSES, call_norm, summary_of_norm
+from convolt.nn.redirect import Defer, RedirectConvolutions, fusing_mode
 from convolt.nn.tracing import PARENTS
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
@@ -46,7 +49,7 @@ _MACHINERY = ("__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__")
 
 _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
 _FUSED: dict[type[Module], type[Module]] = {}  # by original class
-_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated or fused class
+_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated, fused or norm class
 
 
 # Which modules get a class
@@ -71,17 +74,29 @@ def is_wrapper(module: Module) -> bool:
     if len(children) != 1 or not is_convolution(children[0]) or children[0].transposed:
         return False
     summary = _summary_of(module)
-    return summary is not None and summary.pads
+    return summary is not None and summary.pads and not summary.leaks
+
+
+def is_norm(module: Module) -> bool:
+    """Whether the module may be a norm, perhaps with an activation inside. Its first call tells."""
+    cls = original_class(parametrize.type_before_parametrizations(module))
+    if not _can_derive(cls) or summary_of_norm(cls) is None or hasattr(cls, "cls_to_become"):
+        return False
+    return not any(child._modules or child._parameters for child in module.children())
 
 
 def is_parent(module: Module) -> bool:
-    """Whether the module's `forward` can be traced, and may hold something to fuse."""
-    if not any(map(is_convolution, module.modules())):
-        return False
+    """Whether the module's `forward` can be followed, and may hold something to fuse."""
+
+    def can_fuse(layer: Module) -> bool:
+        return is_convolution(layer) or is_norm(layer)
+
     summary = _summary_of(module)
-    if summary is None or not summary.traceable:
+    if summary is None or not any(map(can_fuse, module.modules())):
         return False
-    return summary.adds or any(map(is_convolution, module.children()))
+    if suits_placeholders(module, summary):
+        return True
+    return summary.traceable and (summary.adds or any(map(can_fuse, module.children())))
 
 
 def _summary_of(module: Module) -> Summary | None:
@@ -120,8 +135,17 @@ def fused_class(original: type[Module]) -> type[Module]:
     return _FUSED[original]
 
 
+def norm_class(original: type[Module]) -> type[Module]:
+    """The subclass of a norm's class that runs on our kernels."""
+    if original not in NORM_CLASSES:
+        derived = _with_forward(original, _norm_forward(original), _new_norm)
+        derived.__module__ = original.__module__  # by which `torch.fx` tells a leaf
+        NORM_CLASSES[original], _ORIGINALS[derived] = derived, original
+    return NORM_CLASSES[original]
+
+
 def original_class(cls: type[Module]) -> type[Module]:
-    """The inverse of `accelerated_class` and `fused_class`."""
+    """The inverse of `accelerated_class`, `fused_class` and `norm_class`."""
     return _ORIGINALS.get(cls, cls)
 
 
@@ -134,6 +158,12 @@ def _new_accelerated(original: type[Module]) -> Module:
 def _new_fused(original: type[Module]) -> Module:
     """An empty fused parent. Stored pickles call this: its name and argument are fixed."""
     cls = fused_class(original)
+    return cls.__new__(cls)
+
+
+def _new_norm(original: type[Module]) -> Module:
+    """An empty accelerated norm. Stored pickles call this: its name and argument are fixed."""
+    cls = norm_class(original)
     return cls.__new__(cls)
 
 
@@ -189,6 +219,7 @@ def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) ->
 def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
     """`torch.compile` allows each code object only a few graphs, so classes must not share one."""
     forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    WRAPPED[forward] = original
     return forward
 
 
@@ -287,13 +318,16 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if block := fusing_mode():
+            with block.within(self):
+                return original.forward(self, *args, **kwargs)
         if (args and _needs_no_mode(self, self, args[0])) or in_foreign_mode():
             return original.forward(self, *args, **kwargs)
         # A patch of torch's code would be shown the placeholder.
         defers = is_eager() and all_hold(stock.bindings)
         defers = defers and _may_defer(self, original, (*args, *kwargs.values()), False)
         # Not `super()`: a lazy layer has changed class by the time that its first call gets here.
-        with DeferPadding(self) if defers else RedirectConvolutions(self):
+        with Defer(self) if defers else RedirectConvolutions(self):
             return original.forward(self, *args, **kwargs)
 
     return forward
@@ -303,7 +337,7 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
     """Runs a wrapper's `forward` with its padding deferred, where that is safe."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if is_eager() and len(self._modules) == 1:
+        if is_eager() and len(self._modules) == 1 and not fusing_mode():
             layer: Any = next(iter(self._modules.values()))
             if (
                 conv.is_plain_convolution(layer)
@@ -311,7 +345,7 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
                 and not is_hooked(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
             ):
-                with DeferPadding(layer):
+                with Defer(layer):
                     return original.forward(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
@@ -330,16 +364,26 @@ def _needs_no_mode(module: Module, layer: Module, input: Any) -> bool:
 def _may_defer(
     module: Module, original: Any, arguments: tuple[Any, ...], trusts_children: bool
 ) -> bool:
-    """Whether the call pads, and nothing in it can read a placeholder behind the mode's back."""
     summary = read_forward(original)
-    if summary is None or not summary.pads or not is_inference(module, arguments):
-        return False
-    values = attribute_values(module, summary)
-    return (
-        values is not None
-        and (trusts_children or Module not in values)
-        and plain_value(arguments) is not FOREIGN
-    )
+    pads = summary is not None and summary.pads
+    return pads and may_defer(module, summary, arguments, trusts_children=trusts_children)
+
+
+def _norm_forward(original: type[Module]) -> Callable[..., Any]:
+    """Under `torch.compile` the original code runs, which Inductor fuses with its neighbours."""
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original.forward(self, *args, **kwargs)
+        if in_function_mode() and fusing_mode():  # which fills the placeholders among the arguments
+            if kwargs or len(args) != 1:
+                return handle_torch_function(original.forward, (), self, *args, **kwargs)
+            return handle_torch_function(call_norm, (), self, args[0], original)
+        if kwargs or len(args) != 1 or is_left(self, args[0]):
+            return original.forward(self, *args, **kwargs)
+        return call_norm(self, args[0], original)
+
+    return forward
 
 
 # Made now, so that a method which is patched for a while is not taken for patched for good.

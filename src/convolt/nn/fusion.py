@@ -1,7 +1,7 @@
-"""Runs a convolution, and the batch norm, addition and activation that follow it, as one call.
+"""Runs a chain of convolution, norm, addition and activation in fewer calls.
 
 The children are left as they are. Their parent runs a rewritten graph of its `forward`. No call
-moves: where both terms of an addition come from convolutions, the later one adds the earlier's.
+moves: where both terms of an addition end such chains, the later one adds the earlier's.
 """
 
 import functools
@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
-from torch.nn import Module, functional
+from torch.nn import Module
 
+from convolt.compat.private import in_forward_mode, in_function_mode
 from convolt.convolution.call import call as call_conv
 from convolt.core.dispatch import PLAIN_TYPES, any_subclass
-from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.views import lies_last
-from convolt.nn import tracing
+from convolt.nn import norm_calls, tracing
+from convolt.nn.blocks import fuses_by_placeholders
 from convolt.nn.calls import (
     PRECISION,
     convolve_batch,
@@ -30,7 +31,7 @@ from convolt.nn.calls import (
     result_is_channels_last,
     wants_channels_last,
 )
-from convolt.nn.guards import all_hold, is_inference
+from convolt.nn.guards import all_hold, is_eager, is_inference
 from convolt.nn.memory import (
     bind_layer,
     is_left,
@@ -40,6 +41,8 @@ from convolt.nn.memory import (
     may_leave,
     note_unfused,
 )
+from convolt.nn.patterns import Activation
+from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, is_settled, role_of
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
@@ -49,7 +52,6 @@ _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _FEWEST_TAKEN_CALLS, _FEWEST_ELEMENTS = 4, 2**23
 
 _weight_and_bias_in = operator.itemgetter("weight", "bias")
-_statistics_in = operator.itemgetter("running_mean", "running_var")
 
 
 def fused_forward(original: Any) -> Callable[..., Any]:
@@ -57,24 +59,38 @@ def fused_forward(original: Any) -> Callable[..., Any]:
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if (
-            not (self.training or kwargs or is_dynamo_compiling() or is_unfused(self))
-            and not (len(args) == 1 and is_left(self, args[0]))
-            and is_inference(self, args)
+            is_dynamo_compiling()
+            or not args
+            or (len(args) == 1 and is_left(self, args[0]))
+            or (in_function_mode() and deferring_mode())
+        ):
+            return original.forward(self, *args, **kwargs)
+        if fuses_by_placeholders(self, original, (*args, *kwargs.values())):
+            with Defer(self, fuses=True):
+                return original.forward(self, *args, **kwargs)
+        if (
+            not (kwargs or is_unfused(self) or in_forward_mode())
             and _PLAIN_TYPES.issuperset(map(type, args))
+            and is_eager()
             and all_hold(SKIPPED)
         ):
             modules: list[Module] = []
             traces: list[Trace | None] = []
             collect_traces(self, original, len(args), modules, traces)
-            if rewritten := _rewrite(tuple(traces), len(args)):
-                run = _Run(rewritten.is_slight)
+            rewritten = _rewrite(tuple(traces), len(args))
+            if rewritten is None:
+                if all(map(is_settled, modules)):
+                    note_unfused(self)
+                return original.forward(self, *args)
+            run = _Run(is_inference(self, args), rewritten.is_slight)
+            if run.infers or _gains_in_training(rewritten, args[0]):
                 result = rewritten.forward(run, *modules, *args)
-                if run.declined == rewritten.sites and len(args) == 1:
-                    if all(map(is_settled, modules)):
-                        leave(self, args[0])
-                return result
-            if all(map(is_settled, modules)):
-                note_unfused(self)
+                is_idle = run.declined == rewritten.sites
+            else:
+                result, is_idle = original.forward(self, *args), True
+            if is_idle and len(args) == 1 and all(map(is_settled, modules)):
+                leave(self, args[0])
+            return result
         return original.forward(self, *args, **kwargs)
 
     return forward
@@ -82,16 +98,24 @@ def fused_forward(original: Any) -> Callable[..., Any]:
 
 class _Rewritten(NamedTuple):
     forward: Callable[..., Any]  # takes a `_Run`, the modules and the inputs
-    sites: int  # the convolutions that have taken something in
+    sites: int  # the chains that have become one call
     is_slight: bool  # whether that saves the host less than the parent's checks cost it
+    after_norms: frozenset[str]  # the kinds of the nodes that read a norm's result
 
 
 @dataclass(slots=True)
 class _Run:
     """One call of a rewritten graph."""
 
+    infers: bool  # otherwise a convolution takes nothing in
     is_slight: bool
     declined: int = 0  # sites at which fusing would not have paid
+
+
+def _gains_in_training(rewritten: _Rewritten, input: Tensor) -> bool:
+    """An activation saves the host an autograd node. The rest only saves the GPU time."""
+    is_large = input.numel() >= _FEWEST_ELEMENTS or not may_leave(input)
+    return "activation" in rewritten.after_norms or (bool(rewritten.after_norms) and is_large)
 
 
 @functools.lru_cache(maxsize=tracing.CAPACITY)
@@ -100,43 +124,57 @@ def _rewrite(traces: tuple[Trace | None, ...], inputs: int) -> _Rewritten | None
     graph = tracing.join_traces(traces, inputs)
     with graph.inserting_before():
         run = graph.placeholder("run")
-    taken = [_fuse(graph, n, run) for n in list(graph.nodes) if role_of(n).kind == "convolution"]
-    if not any(taken):
+    chains: list[list[str]] = []
+    for node in graph.nodes:
+        if role_of(node).kind in ("convolution", "norm") and (kinds := _fuse(graph, node, run)):
+            chains.append(kinds)
+    if not chains:
         return None
-    kinds = [kind for each in taken for kind in each]
-    is_slight = "norm" not in kinds and len(kinds) < _FEWEST_TAKEN_CALLS
-    return _Rewritten(GraphModule(Module(), graph).forward, sum(map(bool, taken)), is_slight)
+    with_norm = [kinds for kinds in chains if "norm" in kinds]
+    is_slight = not with_norm and sum(len(kinds) - 1 for kinds in chains) < _FEWEST_TAKEN_CALLS
+    after_norms = frozenset(
+        kind for kinds in with_norm for kind in kinds[kinds.index("norm") + 1 :]
+    )
+    return _Rewritten(GraphModule(Module(), graph).forward, len(chains), is_slight, after_norms)
 
 
 def _fuse(graph: Graph, node: Node, run: Node) -> list[str]:
-    """Merge the nodes after a convolution into its call, and give their kinds."""
-    chain = [node]
-    norm: tuple[Any, ...] = (None, None)  # its parent and its name
+    """Merge the nodes after a convolution or a norm into its call, and give the chain's kinds."""
+    chain, absent = [node], (None, None)
+    # Each as its parent and its name.
+    layer, norm = (
+        (absent, node.args[:2]) if role_of(node).kind == "norm" else (node.args[:2], absent)
+    )
     added: tuple[Any, ...] = ()
     activation = None
     while len(chain[-1].users) == 1 and activation is None:
         (user,) = chain[-1].users
         kind, detail = role_of(user)
-        if kind == "norm" and len(chain) == 1 and detail == role_of(node).detail:
+        # The norm's call moves up, so nothing in between may touch its statistics.
+        if kind == "norm" and len(chain) == 1 and norm is absent and node.next is user:
             norm = user.args[:2]
         elif kind == "activation":
-            activation = detail
+            activation = tuple(detail)  # a graph holds no named tuple
         elif added or not (added := _addition_arguments(chain, user)):
             break
         chain.append(user)
-    if len(chain) == 1:
+    kinds = [role_of(each).kind for each in chain]
+    readers = [role_of(user).kind for user in chain[-1].users]
+    is_convolved = norm is not absent and readers == ["convolution"]
+    if len(chain) == 1 and not is_convolved:
         return []
-    # The call stays where the convolution was, since a later node may overwrite its input.
-    node.target = _fused_conv_add if added else _fused_conv
-    node.args = (run, *node.args, *norm, activation, *added)
-    chain[-1].replace_all_uses_with(node)
+    # The call stays where the chain began, since a later node may overwrite its input.
+    node.target = _run_chain
+    node.args = (run, node.args[2], *layer, *norm, activation, is_convolved, *added)
+    if len(chain) > 1:
+        chain[-1].replace_all_uses_with(node)
     for each in reversed(chain[1:]):
         graph.erase_node(each)
-    return [role_of(each).kind for each in chain[1:]]
+    return kinds + readers * is_convolved
 
 
 def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
-    """The last arguments of `_fused_conv_add`, if the call can take over `user`, an addition."""
+    """The last arguments of `_run_chain`, if the call can take over `user`, an addition."""
     found = tracing.read_addition(user)
     # A node in between might compute the other term, or change it.
     if found is None or [each.next for each in chain] != [*chain[1:], user]:
@@ -149,55 +187,51 @@ def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
     is_private = role_of(other).kind == "convolution" and len(other.users) == 1
     if found.in_place and not (comes_first or is_private):
         return ()
-    return other, not comes_first, found.in_place
+    return other, "iadd" if found.in_place else "add", not comes_first
 
 
-# The calls in a rewritten graph. Each names a child by its parent and its key there.
-
-
-def _fused_conv(
+def _run_chain(
     run: _Run,
-    parent: Any,
-    name: str,
     input: Tensor,
+    parent: Any,
+    name: str | None,
     norm_parent: Any,
     norm_name: str | None,
-    activation: str | None,
+    last: tuple[str, bool] | None,  # the `Activation`
+    is_convolved: bool,
+    other: Any = None,
+    addition: str | None = None,
+    other_is_left: bool = False,
 ) -> Any:
-    """`activation(norm(layer(input)))`."""
-    layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    result = with_epilogue(run, layer, input, module, None, activation)
-    if result is not None:
-        return result
-    return _activated(layer(input) if module is None else module(layer(input)), activation)
+    """`activation(norm(layer(input)) + other)`, less the absent parts. A rewritten graph calls it.
 
-
-def _fused_conv_add(
-    run: _Run,
-    parent: Any,
-    name: str,
-    input: Tensor,
-    norm_parent: Any,
-    norm_name: str | None,
-    activation: str | None,
-    other: Any,
-    other_is_left: bool,
-    in_place: bool,
-) -> Any:
-    """`activation(norm(layer(input)) + other)`."""
-    layer, module = parent._modules[name], _child(norm_parent, norm_name)
-    declined = run.declined
-    if isinstance(other, Tensor):
-        result = with_epilogue(run, layer, input, module, other, activation)
-        if result is not None:
-            return result
-    # Torch broadcasts, promotes and picks a memory order by rules of its own.
-    if run.declined > declined:
-        output = layer(input) if module is None else module(layer(input))
-    else:
-        output = _fused_conv(run, parent, name, input, norm_parent, norm_name, None)
-    add: Any = operator.iadd if in_place else operator.add
-    return _activated(add(other, output) if other_is_left else add(output, other), activation)
+    What one call cannot take in is left to the next, and in the end to torch, which broadcasts,
+    promotes and picks a memory order by rules of its own.
+    """
+    layer, module = _child(parent, name), _child(norm_parent, norm_name)
+    fits = addition is None or isinstance(other, Tensor)
+    activation, declined = last and last[0], run.declined
+    if layer is not None:
+        output = None
+        if run.infers and fits:
+            output = with_epilogue(run, layer, input, module, other, activation)
+            if output is not None:
+                return output
+        if run.infers and addition and module is not None and run.declined == declined:
+            output = with_epilogue(run, layer, input, module, None, None)
+        input, module = (layer(input), module) if output is None else (output, None)
+    if module is not None:
+        output = (
+            norm_calls.normalize(module, input, other, activation, is_convolved) if fits else None
+        )
+        if output is not None:
+            if activation or addition:
+                run.declined = declined
+            return output
+        input = module(input)
+    if addition is not None:
+        input = getattr(operator, addition)(*((other, input) if other_is_left else (input, other)))
+    return input if last is None else Activation(*last).apply(input)
 
 
 def with_epilogue(
@@ -211,22 +245,30 @@ def with_epilogue(
     """The layer's call with an epilogue, whose norm is `module`. None if that cannot be, or pay."""
     try:
         given = input, *_weight_and_bias_in(layer._parameters), None, None, residual
-        if module is not None:
-            given += _statistics_in(module._buffers) + _weight_and_bias_in(module._parameters)
     except KeyError:  # one is computed, or hidden
         return None
-    eps = None if module is None else module.eps
-    bound = last_bound(layer, given, (activation, eps))
+    norm = None
+    if module is not None:
+        if not isinstance(input, Tensor):
+            return None
+        found = norm_calls.as_epilogue(module, layer, input)
+        if found is None or (found[1] and (activation or residual is not None)):
+            return None
+        norm, activation = found[0], found[1] or activation
+        given += norm.terms
+    extras = activation, norm and norm.eps
+    bound = last_bound(layer, given, extras)
     if bound is None:
         weight, bias = given[1:3]
-        norm: Any = None if module is None else Norm._make((*given[-4:], eps))
         if run.is_slight and _may_decline(layer, input) and input.numel() < _FEWEST_ELEMENTS:
             run.declined += 1
             return None
-        if not _can_fuse(layer, input, weight, bias, norm, residual):
+        if not _can_fuse(layer, input, weight, bias, residual):
+            return None
+        if norm is not None and not _can_read(norm, layer, input):
             return None
         epilogue = Epilogue(bias, None, residual, activation, norm)
-        bound = bind_layer(layer, given, epilogue, (activation, eps))
+        bound = bind_layer(layer, given, epilogue, extras)
         if bound is None:
             return _convolve_unbound(layer, input, weight, epilogue)
     if bound.plan.algorithm == "vendor" and _may_decline(layer, input):  # which fuses nothing
@@ -248,9 +290,7 @@ def _convolve_unbound(layer: Any, input: Tensor, weight: Any, epilogue: Epilogue
     return convolve_batch(layer, call, order, norm=norm, residual=residual, activation=activation)
 
 
-def _can_fuse(
-    layer: Any, input: Tensor, weight: Any, bias: Any, norm: Norm[Any] | None, other: Tensor | None
-) -> bool:
+def _can_fuse(layer: Any, input: Tensor, weight: Any, bias: Any, other: Tensor | None) -> bool:
     # Without a batch axis, a norm would take another axis for the channels.
     if any_subclass(input, weight, bias) or not is_batch(input, layer._rank):
         return False
@@ -260,8 +300,6 @@ def _can_fuse(
     if layer._rank == 1 and not wants_channels_last(layer):
         if lies_last(weight) or (lies_last(input) and input.is_contiguous()):
             return False
-    if norm is not None and not _can_read(norm, layer, weight):
-        return False
     if other is None or layer.transposed:
         return other is None
     call = layer._layer_call(input, weight, bias)
@@ -272,21 +310,9 @@ def _child(parent: Any, name: str | None) -> Any:
     return None if name is None else parent._modules[name]
 
 
-def _can_read(norm: Norm[Tensor], layer: Any, weight: Tensor) -> bool:
-    """Whether a kernel can read a batch norm's own tensors as they are."""
+def _can_read(norm: Norm[Tensor], layer: Any, input: Tensor) -> bool:
+    """Whether a kernel can read the norm's own tensors as they are."""
+    weight = layer._parameters["weight"]
     shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
-    if norm.mean is None or norm.variance is None:  # it takes the batch's own
-        return False
-    return all(
-        type(term) in PLAIN_TYPES
-        and term.shape == shape
-        and term.device == weight.device
-        and term.dtype in FLOATS
-        and term.is_contiguous()
-        for term in norm.terms
-        if term is not None
-    )
-
-
-def _activated(output: Any, activation: str | None) -> Any:
-    return output if activation is None else getattr(functional, activation)(output)
+    is_flat = all(term is None or term.shape == shape for term in norm.terms)
+    return is_flat and norm_calls.is_readable((input, *norm[2:4], None, *norm[:2]))

@@ -19,6 +19,9 @@ from convolt.core.dispatch import in_foreign_mode
 
 Binding = tuple[object, str, object]  # an owner, a name, and what that name stood for
 
+# Each `forward` of ours that runs the one of a model's own class in its own way, with that class.
+WRAPPED: dict[object, type[Module]] = {}
+
 _LIBRARIES = ("torch", "torchvision", "convolt")
 _PATCHED = object()  # equals nothing: the code had been patched before it was read
 

@@ -27,6 +27,9 @@ from convolt.nn.guards import is_eager
 # A layer's attributes. They hold what `leave` and `bind_layer` note.
 _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 _UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
+# A norm's: what it computes, its bound calls, and what a convolution may apply of it.
+READINGS, BOUND_NORMS, EPILOGUES = "_convolt_readings", "_convolt_norms", "_convolt_epilogues"
+DEFERS = "_convolt_defers"  # of a parent: whether placeholders may serve it better than a graph
 _MOST_ENTRIES = 16  # for the levels of a feature pyramid, or the GPUs of `DataParallel`
 
 _settings_of = attrgetter(
@@ -47,21 +50,22 @@ class _Entries(list[Any]):
 
 def forget_calls(module: Module, *, will_remember: bool) -> None:
     state = vars(module)
-    for name in (_LEFT, _BOUND, _UNFUSED):
+    for name in (_LEFT, _BOUND, _UNFUSED, READINGS, BOUND_NORMS, EPILOGUES, DEFERS):
         state.pop(name, None)
     if will_remember:
         state.update({_LEFT: _Entries(), _BOUND: _Entries()})
 
 
 def note_unfused(parent: Module) -> None:
-    _add(parent, _UNFUSED, True)
+    """Its code may take other branches in the other mode."""
+    note(parent, _UNFUSED, parent.training)
 
 
 def is_unfused(parent: Module) -> bool:
-    return bool(parent.__dict__.get(_UNFUSED))
+    return parent.training in parent.__dict__.get(_UNFUSED, ())
 
 
-def _add(module: Module, name: str, entry: object) -> None:
+def note(module: Module, name: str, entry: object) -> None:
     state = vars(module)
     if not isinstance(entries := state.get(name), _Entries):
         entries = state[name] = _Entries()
@@ -81,7 +85,7 @@ def leave(layer: Module, input: Tensor) -> None:
     """The original code answers any call as torch does, so a light guard will do."""
     # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
     if not private.may_recompute() and (fits := private.guard_of([input]))(input):
-        _add(layer, _LEFT, (fits, choosing_state()))
+        note(layer, _LEFT, (fits, choosing_state()))
 
 
 def may_leave(input: Any) -> bool:
@@ -150,7 +154,7 @@ def bind_layer(
     present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
     if is_plain and (guard := guard_of_plans(present(given)))(*present(given)):
         call = *copy.deepcopy(settings), extras, [*map(type, given)]
-        _add(layer, _BOUND, (call, present, guard, bound))
+        note(layer, _BOUND, (call, present, guard, bound))
     return bound
 
 

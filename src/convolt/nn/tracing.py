@@ -4,14 +4,14 @@
 shallow copy of the module, whose children and tensors are proxies. The graph takes the module as
 its first argument, so it serves any module of the same structure.
 
-Each child is one call in it, except that one which ends in a term of an addition is inlined. A
+Each child is one call in it, except that one beside a norm or before an addition is inlined. A
 trace is looked up at each call by all that it depends on, so no edit to the model makes it stale.
 """
 
 import functools
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -19,22 +19,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node, Proxy, map_arg
-from torch.nn import Module, functional
+from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked
-from convolt.core.activations import LEAKY_SLOPE
+from convolt.nn import patterns
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import Stock, all_hold, read_call, read_names, read_stock
+from convolt.nn.norm_calls import summary_of_norm
 
 
 class Role(NamedTuple):
     """The part that a child module, or a node, can play in a fused call."""
 
     kind: str  # "convolution", "norm", "activation", "identity", "parent" or "other"
-    detail: Any = None  # the rank, the activation's name, or the module's truth value
+    detail: Any = None  # a convolution's rank, the `Activation`, or the module's truth value
 
 
 class Addition(NamedTuple):
@@ -61,28 +62,9 @@ _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _PARENT = {truth: Role("parent", truth) for truth in _OTHER}
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
-_NORM_RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
-_ACTIVATIONS = {
-    form: Role("activation", name)
-    for name, forms in {
-        "relu": (nn.ReLU, functional.relu, torch.relu, torch.relu_, "relu", "relu_"),
-        "relu6": (nn.ReLU6, functional.relu6),
-        "leaky_relu": (nn.LeakyReLU, functional.leaky_relu),
-        "gelu": (nn.GELU, functional.gelu),
-        "silu": (nn.SiLU, functional.silu),
-        "hardswish": (nn.Hardswish, functional.hardswish),
-    }.items()
-    for form in forms
-}
-# The only values that our kernels have.
-_SETTINGS = {"negative_slope": LEAKY_SLOPE, "approximate": "none", "min_val": 0, "max_val": 6}
+_NORM = Role("norm")
 _HIDING = ("forward", "_compiled_call_impl", "weight", "bias")  # as an instance's own attributes
-_ADJUSTABLE = (nn.ReLU6, nn.LeakyReLU, nn.GELU)
-_STOCK = {
-    cls: read_call(cls)
-    for cls in (nn.Identity, *_NORM_RANKS, *_ACTIVATIONS)
-    if isinstance(cls, type)
-}
+_STOCK = {cls: read_call(cls) for cls in (nn.Identity, *patterns.LAYERS)}
 _CALL = read_stock(Module, *private.CALL_METHODS)  # a parent's `forward` is read with its graph
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
 SKIPPED = (
@@ -96,8 +78,8 @@ _UNSEEN: Any = object()
 # By the children's classes: their roles, the code that those rest on, the attributes that would
 # hide it, and the places of the children whose roles vary.
 _ROLES: dict[tuple[type, ...], tuple[tuple[Role | None, ...], Any, Any, Any]] = {}
-_hooks_and_mode_in = operator.itemgetter("training", *private.HOOKS)
-_NO_STATE = dict.fromkeys(("training", *private.HOOKS))  # of a child that is None
+_hooks_in = operator.itemgetter(*private.HOOKS)
+_NO_STATE = dict.fromkeys(private.HOOKS)  # of a child that is None
 _KEYS: Any = type({}.keys())
 
 
@@ -183,9 +165,18 @@ def _label(graph: Graph, roles: dict[str, Role | None], is_inner: bool) -> Trace
     if is_inner and not isinstance(output.args[0], Node):
         return None  # each use of a returned list would get its own copy
     parents = [node for node in graph.nodes if role_of(node).kind == "parent"]
-    added = [node for node in parents if any(map(read_addition, node.users))]
+    added = [node for node in parents if _may_join(node)]
     ends = [node for node in parents if node in added or output in node.users]
     return Trace(graph, ({n: n.args[1] for n in added}, {n: n.args[1] for n in ends}))
+
+
+def _may_join(call: Node) -> bool:
+    """Whether the first or the last layer of a child might be fused with its neighbour here."""
+    source: Any = call.args[2]
+    if role_of(source).kind == "activation":
+        source = source.args[-1]
+    neighbours = (source, *call.users)
+    return any(map(read_addition, call.users)) or any(role_of(n) == _NORM for n in neighbours)
 
 
 def role_of(node: Node) -> Role:
@@ -207,22 +198,24 @@ def read_addition(node: Node) -> Addition | None:
 
 def _role_of_function(node: Node) -> Role | None:
     """That of a function or tensor method which takes one value."""
-    settings = {name: value for name, value in node.kwargs.items() if name != "inplace"}
-    if len(node.args) == len(node.all_input_nodes) == 1 and all(
-        name in _SETTINGS and _SETTINGS[name] == value for name, value in settings.items()
-    ):
-        return _ACTIVATIONS.get(node.target)
+    if len(node.args) == len(node.all_input_nodes) == 1:
+        return _activation_role(node.target, node.kwargs)
     return None
 
 
+def _activation_role(form: object, settings: Mapping[str, Any]) -> Role | None:
+    activation = patterns.read_activation_call(form, settings)
+    return activation and Role("activation", activation)
+
+
 def is_settled(parent: Module) -> bool:
-    """Whether no patch, hook or training mode, any of which may pass, hides a child's role."""
+    """Whether no patch or hook, either of which may pass, hides a child's role."""
     is_plain = read_forward(PARENTS.get(type(parent), type(parent))) is not None
     return is_plain and all(map(_is_as_shipped, parent.children()))
 
 
 def _is_as_shipped(child: Module) -> bool:
-    if child.training or is_hooked(child) or ("weight" in vars(child) or "bias" in vars(child)):
+    if is_hooked(child) or ("weight" in vars(child) or "bias" in vars(child)):
         return False
     return _stock_of(type(child)).is_intact(child)
 
@@ -238,7 +231,7 @@ def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
     if known := _ROLES.get(classes):
         roles, bindings, overrides, varying = known
         if (
-            not any(chain.from_iterable(map(_hooks_and_mode_in, states)))
+            not any(chain.from_iterable(map(_hooks_in, states)))
             and all(map(_KEYS.isdisjoint, map(dict.keys, states), repeat(overrides)))
             and not private.has_global_hooks()
             and all_hold(bindings)
@@ -266,7 +259,7 @@ def _note_roles(classes: tuple[type, ...], roles: tuple[Role | None, ...]) -> No
     varying = {
         index
         for index, cls in enumerate(classes)
-        if cls in _ADJUSTABLE or (issubclass(cls, Module) and _may_be_false(cls))
+        if cls in patterns.ADJUSTABLE or (issubclass(cls, Module) and _may_be_false(cls))
     }
     if len(_ROLES) >= CAPACITY:
         _ROLES.clear()
@@ -289,13 +282,12 @@ def _role_as_shipped(child: Any) -> Role | None:
     cls, state = type(child), child.__dict__
     if cls in PARENTS:
         return _PARENT[_truth_of(child)]
-    if cls in _NORM_RANKS:
-        return Role("norm", _NORM_RANKS[cls])
     if cls is nn.Identity:
         return _IDENTITY
     if cls in _STOCK:
-        has_ours = all(state.get(name, value) == value for name, value in _SETTINGS.items())
-        return _ACTIVATIONS[cls] if has_ours or cls not in _ADJUSTABLE else None
+        return _activation_role(cls, state)
+    if summary_of_norm(cls):
+        return _NORM
     is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
     is_plain = is_plain_convolution(child) and not is_computed
     return Role("convolution", child._rank) if is_plain else None

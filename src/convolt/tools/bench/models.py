@@ -88,7 +88,6 @@ def _result(workload: Workload, cases: Sequence[Measurement]) -> LayerResult:
     definition = {
         "input": workload.input,
         "source": workload.network.package,
-        "fuse": workload.fuse,
         "precision": workload.precision,
     }
     ordered = sorted(cases, key=lambda case: (MODEL_PASSES.index(case.pass_name), case.order))
@@ -298,7 +297,6 @@ class _Trial:
             convolt.accelerate(
                 ours.model,
                 channels_last=order == "last",
-                fuse=workload.fuse,
                 precision=workload.precision,
             )
             self._pairs.append(_Pair(Measurement(job.pass_name, order), ours, theirs))

@@ -57,7 +57,6 @@ class Workload:
     smallest: tuple[int, ...]  # an input that suits a CPU
     gigabytes: float = 4  # about the most memory that a step takes, in float32
     dtype: str | None = None  # by default the run's
-    fuse: bool = False
     precision: str | None = None
 
     @property
@@ -77,21 +76,15 @@ def _decoder(name: str, **settings: Any) -> Network:
     return Network("diffusers", name, settings, "decode", {"return_dict": False}, 0)
 
 
-def _of_photos(
-    name: str, family: str, network: Network, batch: int = 128, *, fuse: bool = False
-) -> Workload:
+def _of_photos(name: str, family: str, network: Network, batch: int = 128) -> Workload:
     # Batch statistics over fewer pixels would amplify rounding until no check can tell.
     side, gigabytes = (128, batch / 9) if family == "training" else (64, batch / 32)
-    return Workload(
-        name, family, network, (batch, 3, 224, 224), (2, 3, side, side), gigabytes, fuse=fuse
-    )
+    return Workload(name, family, network, (batch, 3, 224, 224), (2, 3, side, side), gigabytes)
 
 
-def _at_each_batch(
-    name: str, family: str, network: Network, *, fuse: bool = False
-) -> list[Workload]:
+def _at_each_batch(name: str, family: str, network: Network) -> list[Workload]:
     names = {128: name} | {batch: f"{name}-b{batch}" for batch in (32, 8, 1)}
-    return [_of_photos(names[batch], family, network, batch, fuse=fuse) for batch in names]
+    return [_of_photos(names[batch], family, network, batch) for batch in names]
 
 
 def _also_in_float32(workload: Workload) -> list[Workload]:
@@ -172,8 +165,8 @@ WORKLOADS = (
     Workload("nnunet", "training", _DYNUNET, *_VOLUMES, 14),
     Workload("segresnet", "training", _SEGRESNET, (1, 4, 128, 128, 128), (1, 4, 16, 16, 16), 14),
     Workload("mednext", "training", _MEDNEXT, *_VOLUMES, 28),
-    *_at_each_batch("resnet50", "inference", _timm("resnet50"), fuse=True),
-    *_at_each_batch("efficientnet-b0", "inference", _timm("efficientnet_b0"), fuse=True),
+    *_at_each_batch("resnet50", "inference", _timm("resnet50")),
+    *_at_each_batch("efficientnet-b0", "inference", _timm("efficientnet_b0")),
     _of_photos("regnety", "inference", _timm("regnety_032"), 64),
     _of_photos("mobilenetv2", "inference", _MOBILENET_V2),
     Workload("deeplabv3", "inference", _DEEPLAB, (8, 3, 520, 520), (1, 3, 64, 64)),

@@ -1,0 +1,302 @@
+"""Norms, additions, activations and upsampling join their neighbours, and no answer changes."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import convolt
+from convolt.nn import fusion
+from nn.layer_checks import assert_same_run, operators_of, twins
+
+ELEMENTWISE = ("aten::relu", "aten::relu_", "aten::silu", "aten::add", "aten::div")
+
+
+def deprecate(message):
+    warnings.warn(message, stacklevel=1)
+
+
+def first_value(tensor):
+    """Reads memory as an extension would, unseen by any mode."""
+    with torch._C.DisableTorchFunction():
+        return tensor.flatten()[0].item()
+
+
+def conv(kernel=3):
+    return nn.Conv2d(4, 4, kernel, padding=kernel // 2)
+
+
+def image(device, order=torch.contiguous_format):
+    return torch.randn(2, 4, 3, 4, device=device).contiguous(memory_format=order)
+
+
+def warm_run(model, device, *args, order=torch.contiguous_format, **settings):
+    """What the second call runs. The first also reads the norms."""
+    ours, theirs = twins(model, device)
+    assert_same_run(ours, theirs, image(device, order), *args, **settings)
+    return assert_same_run(ours, theirs, image(device, order), *args, **settings)
+
+
+# Code that a graph can hold, in training
+
+
+class Residual(nn.Module):
+    def __init__(self, shortcut=None):
+        super().__init__()
+        self.conv1, self.bn1, self.conv2, self.bn2 = (
+            conv(),
+            nn.BatchNorm2d(4),
+            conv(1),
+            nn.BatchNorm2d(4),
+        )
+        self.relu, self.shortcut = nn.ReLU(inplace=True), shortcut
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        y += x if self.shortcut is None else self.shortcut(x)
+        return self.relu(y)
+
+
+class KeepsTheNorm(Residual):
+    def forward(self, x):
+        y = self.bn1(self.conv1(x))
+        return F.silu(y) + y
+
+
+class OverwritesTheResidual(Residual):
+    def forward(self, x):
+        y = F.silu(self.bn1(self.conv1(x + 1)) + x)
+        x *= 2
+        return y, x
+
+
+class SharesTheNorm(Residual):
+    def forward(self, x):
+        first, second = self.conv1(x), self.conv2(x)
+        return self.relu(self.bn1(second)), self.relu(self.bn1(first))
+
+
+class Broadcasts(Residual):
+    def forward(self, x):
+        mean = x.mean(0)
+        return self.relu(self.bn1(self.conv1(x)) + mean)
+
+
+@pytest.mark.parametrize("projects", [False, True])
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_residual_block_trains_without_elementwise_kernels(projects, order, device):
+    shortcut = nn.Sequential(conv(1), nn.BatchNorm2d(4)) if projects else None
+    ours, theirs = twins(Residual(shortcut), device)
+    assert_same_run(ours, theirs, x := image(device, order))
+    with operators_of() as ran:
+        ours(x)
+    assert ran["convolt.norm"] == 2 + projects
+    assert not any(ran[name] for name in (*ELEMENTWISE, "aten::add_", "aten::batch_norm"))
+
+
+@pytest.mark.parametrize("block", [KeepsTheNorm, OverwritesTheResidual, SharesTheNorm, Broadcasts])
+def test_awkward_code_in_training(block, device):
+    assert warm_run(block(), device)["convolt.norm"]
+
+
+def test_a_hook_sees_the_norms_own_result(device):
+    ours, theirs = twins(Residual(), device)
+    seen = []
+    for model in (ours, theirs):
+        model.bn1.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()))
+    assert_same_run(ours, theirs, image(device))
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant, device):
+    x, grads = image(device).requires_grad_(), []
+    for model in twins(Residual(), device):
+        with convolt.options(vendor=False):
+            checkpoint(model, x, use_reentrant=reentrant).sin().sum().backward()
+        grads.append([model.conv1.weight.grad, model.bn2.bias.grad, *model.buffers()])
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+def test_batch_statistics_without_gradients(device):
+    with torch.no_grad():
+        assert warm_run(Residual(), device)["convolt.norm"] == 2
+
+
+@pytest.mark.gpu
+def test_no_float32_result_is_written_for_a_convolution(device, monkeypatch):
+    ours, theirs = twins(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), conv()), device)
+    dtypes, normalize = [], fusion.norm_calls.normalize
+
+    def record(*args):
+        dtypes.append((result := normalize(*args)).dtype)
+        return result
+
+    monkeypatch.setattr(fusion.norm_calls, "normalize", record)
+    with torch.autocast("cuda", torch.float16):
+        assert_same_run(ours, theirs, image(device).half(), tolerance=2e-2)
+    assert dtypes == [torch.float16]
+
+
+# Code that no graph can hold, in inference
+
+
+class Diffusion(nn.Module):
+    """As in Diffusers: extra arguments, a deprecation, and a scale that is mostly 1."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.norm1, self.norm2 = nn.GroupNorm(2, 4), nn.GroupNorm(2, 4)
+        self.conv1, self.conv2, self.shortcut = conv(), conv(), conv(1)
+        self.act, self.dropout, self.scale = nn.SiLU(), nn.Dropout(0.5), scale
+
+    def forward(self, x, cache=None, **kwargs):
+        if kwargs.get("scale") is not None:
+            message = "scale is deprecated"
+            deprecate(message)
+        h = self.act(self.norm1(x))
+        if cache is not None:
+            cache[0] = h[:, :, -1:].clone()
+        h = self.conv2(self.dropout(self.act(self.norm2(self.conv1(h)))))
+        return (self.shortcut(x) + h) / self.scale, *(cache or ())
+
+
+class WritesTheSource(Diffusion):
+    def forward(self, x, cache):
+        cache[0] = view = x[:1]
+        h, y = self.norm1(x), self.conv1(x)
+        view.mul_(2)
+        return h, y, cache
+
+
+class WritesAWeight(Diffusion):
+    def forward(self, x, cache):
+        cache[0] = h = self.conv1(self.norm1(x))
+        self.conv1.weight.mul_(0.5)
+        return h, self.conv1(x)
+
+
+class UsesTwice(Diffusion):
+    def forward(self, x, cache):
+        cache[0] = y = self.conv1(x)
+        h = self.norm1(y)
+        return self.conv2(h), self.act(h), h, y + x, y + y, cache
+
+
+class WorksInPlace(Diffusion):
+    def forward(self, x, cache):
+        cache[0] = h = self.norm1(x)
+        F.relu(h, inplace=True)
+        y = alias = self.conv1(h)
+        y += x
+        copy = y * 1
+        y.relu_()
+        x += self.conv2(h)
+        return alias, copy, cache
+
+
+class ShowsAnExtension(Diffusion):
+    def forward(self, x, cache):
+        h = self.norm1(x)
+        return h * first_value(h)
+
+
+class Upsampling(nn.Upsample):
+    def forward(self, x):
+        return super().forward(x.float()).type_as(x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("cache", [None, [None]])
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_diffusion_block_runs_without_elementwise_kernels(cache, order, device):
+    ran = warm_run(Diffusion().eval(), device, cache, order=order)
+    assert ran["convolt.norm"] == 2 and ran["convolt.conv_forward"] == 3
+    assert not any(ran[name] for name in ELEMENTWISE)
+
+
+@torch.no_grad()
+def test_a_scale_computes_no_convolution_twice(device):
+    assert warm_run(Diffusion(2.0).eval(), device)["convolt.conv_forward"] == 3
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "block", [WritesTheSource, WritesAWeight, UsesTwice, WorksInPlace, ShowsAnExtension]
+)
+def test_awkward_code_in_inference(block, device):
+    assert warm_run(block().eval(), device, [None])["convolt.norm"]
+
+
+@torch.no_grad()
+def test_a_hook_is_shown_no_placeholder(device):
+    ours, theirs = twins(Diffusion().eval(), device)
+    for model in (ours, theirs):
+        model.act.register_forward_pre_hook(lambda _, args: args[0] + first_value(args[0]))
+    assert_same_run(ours, theirs, image(device))
+
+
+def test_a_diffusion_block_trains_on_our_norms(device):
+    assert warm_run(Diffusion().eval(), device)["convolt.norm_backward"] == 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("layer", "is_folded"),
+    [
+        (nn.Upsample(scale_factor=2), True),
+        (nn.Upsample(size=(3, 16)), True),
+        (Upsampling(scale_factor=(2.0, 2.0), mode="nearest-exact"), True),
+        (nn.Upsample(scale_factor=2.1), False),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), False),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_upsampling_before_a_convolution(layer, is_folded, dtype, device):
+    ours, theirs = (model.to(dtype) for model in twins(nn.Sequential(layer, conv()), device))
+    ran = assert_same_run(ours, theirs, image(device).to(dtype), tolerance=3e-3)
+    assert ran["convolt.fold_weight"] == is_folded
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["AutoencoderKL", "AutoencoderKLWan", "AutoencoderKLLTXVideo"])
+def test_the_decoders_of_diffusers(name, device):
+    settings, shape = {
+        "AutoencoderKL": (
+            {
+                "block_out_channels": (4, 4),
+                "norm_num_groups": 2,
+                "down_block_types": ("DownEncoderBlock2D",) * 2,
+                "up_block_types": ("UpDecoderBlock2D",) * 2,
+            },
+            (1, 4, 2, 2),
+        ),
+        "AutoencoderKLWan": (
+            {
+                "base_dim": 4,
+                "z_dim": 2,
+                "dim_mult": [1, 1],
+                "num_res_blocks": 1,
+                "temperal_downsample": [True],
+            },
+            (1, 2, 1, 2, 2),
+        ),
+        "AutoencoderKLLTXVideo": (
+            {
+                "latent_channels": 2,
+                "block_out_channels": (4,) * 4,
+                "decoder_block_out_channels": (4,) * 4,
+                "layers_per_block": (1,) * 5,
+                "decoder_layers_per_block": (1,) * 5,
+                "decoder_spatio_temporal_scaling": (False,) * 4,
+                "patch_size": 1,
+            },
+            (1, 2, 2, 2, 2),
+        ),
+    }[name]
+    model = getattr(pytest.importorskip("diffusers"), name)(**settings).decoder.eval()
+    ours, theirs = twins(model, device)
+    assert assert_same_run(ours, theirs, torch.randn(shape, device=device))["convolt.norm"] >= 9
