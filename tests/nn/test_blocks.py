@@ -215,7 +215,9 @@ class Upsampling(nn.Upsample):
 def test_a_diffusion_block_runs_without_elementwise_kernels(cache, order, device):
     ran = warm_run(Diffusion().eval(), device, cache, order=order)
     assert ran["convolt.norm"] == 2 and ran["convolt.conv_forward"] == 3
-    assert not any(ran[name] for name in ELEMENTWISE)
+    # On a GPU, torch's group norm is channels-first, and then the two terms differ in order.
+    is_mixed = device.type == "cuda" and order is torch.channels_last
+    assert sum(ran[name] for name in ELEMENTWISE) == 2 * is_mixed
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
+from convolt.nn import norm_calls
 from nn.layer_checks import WRITES, assert_same_run, operators_of, reloaded, twins
 
 CHANNELS = 6
@@ -230,6 +231,30 @@ def test_a_foreign_question_is_asked_at_each_call(device):
         assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]
     finally:
         calls.clear()
+
+
+@pytest.mark.parametrize("name", ["batch", "batch, bare", "group", "instance", "with activation"])
+def test_a_small_norm_trains_on_torchs_kernels(name, device, monkeypatch):
+    monkeypatch.setattr(norm_calls, "may_leave", lambda _: True)  # as under default options
+    ours, theirs = holder(NORMS[name](), device)
+    for edit in ("eps", "new data", "eval"):
+        assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]
+        for norm in (ours, theirs) if ours.weight is not None else ():
+            EDITS[edit](norm)
+
+
+class Tagged(torch.Tensor):
+    """Only carries metadata, as MONAI's tensors do."""
+
+
+@pytest.mark.parametrize("name", ["batch", "group", "instance", "with activation"])
+def test_a_subclass_of_tensor_stays_one(name, device):
+    ours, theirs = holder(NORMS[name](), device)
+    x = image(device).as_subclass(Tagged)
+    ran = assert_same_run(ours, theirs, x)
+    assert ran["convolt.norm"] == ran["convolt.norm_backward"] == 1
+    with convolt.options(vendor=False):
+        assert type(ours(x)) is Tagged
 
 
 def test_torchs_errors_stay(device):

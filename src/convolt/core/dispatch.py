@@ -48,12 +48,12 @@ TRANSPOSED: tuple[Callable[..., Tensor], ...] = (
     torch.conv_transpose3d,
 )
 
-_WINDOW_FUNCTIONS = {
+_TAKEN_FUNCTIONS = {
     *CONVOLUTIONS,
     *TRANSPOSED,
     *(F.max_pool1d, F.max_pool2d, F.max_pool3d, F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
     *(F.max_pool1d_with_indices, F.max_pool2d_with_indices, F.max_pool3d_with_indices),
-    *(F.fold, F.unfold),
+    *(F.fold, F.unfold, F.batch_norm, F.group_norm, F.instance_norm),
 }
 
 
@@ -238,7 +238,7 @@ class _Beneath(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _WINDOW_FUNCTIONS:
+        if func in _TAKEN_FUNCTIONS:
             call = (func, *args, *kwargs.values())
             self._call = self._call or call
             if len(call) == len(self._call) and all(map(operator.is_, call, self._call)):

@@ -4,8 +4,10 @@
   `calls`.
 - `accelerate`, `restore` and `report`: `acceleration` and `reporting`, with the `classes` that
   a model's modules are given.
-- Rewriting a model's own code: `redirect` catches its torch calls, and `fusion` edits the graph
-  from `tracing`. `bytecode` and `guards` say when either is safe.
+- A model's norms: `probing` finds what one computes, `readings` keeps that, `norm_calls` runs it.
+- Rewriting a model's own code: `fusion` edits the graph from `tracing`. Where there is no graph,
+  `redirect` catches torch's calls and answers with `placeholders`, which stand for
+  `deferred_padding` or `deferred_blocks`. `bytecode`, `guards` and `blocks` say when either is safe.
 """
 
 from convolt.nn.acceleration import accelerate, restore

@@ -10,7 +10,8 @@ from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value,
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.guards import WRAPPED, all_hold, is_inference, read_names, read_stock
 from convolt.nn.memory import DEFERS, may_leave, note
-from convolt.nn.norm_calls import NORM_CLASSES, summary_of_norm, takes_norms
+from convolt.nn.norm_calls import NORM_CLASSES, takes_norms
+from convolt.nn.readings import summary_of_norm
 from convolt.nn.tracing import SKIPPED
 
 # The mode costs each of a block's calls host time, which only such an input makes up for.
@@ -44,7 +45,7 @@ def suits_placeholders(module: Module, summary: Summary) -> bool:
     modules = [*module.modules()]
     if summary.leaks or len(modules) > _MOST_MODULES:
         return False
-    has_norm = any(summary_of_norm(type(child)) for child in module.children())
+    has_norm = any(map(summary_of_norm, module.children()))
     return _upsamples(module, summary) or (has_norm and not summary.traceable)
 
 
@@ -70,21 +71,27 @@ def fuses_by_placeholders(
     return (
         may_defer(module, read_forward(original), arguments, trusts_children=True)
         and all_hold(_SKIPPED)
-        and all(map(_is_transparent, module.children()))
+        and all(map(_is_transparent, module._modules.values()))
     )
 
 
-def _is_transparent(module: Module) -> bool:
+def _is_transparent(module: Module | None) -> bool:
     """Whether a call of the module shows its arguments to nothing but torch's functions."""
+    if module is None:
+        return True
     cls: Any = type(module)
-    if private.is_hooked(module) or not _CALL.is_intact(module):
+    if (
+        private.is_hooked(module)
+        or "parametrizations" in module._modules
+        or not _CALL.is_intact(module)
+    ):
         return False
     original = WRAPPED.get(vars(cls).get("forward"), cls)
-    if cls in NORM_CLASSES.values():
-        return original is not cls  # its code runs on filled tensors
+    if NORM_CLASSES.get(original) is cls:  # its code runs on filled tensors
+        return True
     if is_plain_convolution(module):
-        return not module._modules  # those of a parametrization
+        return True
     summary = read_forward(original)
     if summary is None or summary.leaks or attribute_values(module, summary) is None:
         return False
-    return all(map(_is_transparent, module.children()))
+    return all(map(_is_transparent, module._modules.values()))

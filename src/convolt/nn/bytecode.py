@@ -25,6 +25,7 @@ from torch.nn import Module, Parameter, Sequential, functional
 
 from convolt.compat import private
 from convolt.nn.guards import Binding, all_hold, is_stock, read_stock
+from convolt.nn.patterns import CONCATENATIONS
 
 FOREIGN = object()  # stands for any value that plain code may not use
 
@@ -298,7 +299,7 @@ def _read_global(
         return False
     elif not callable(value) and owner not in (math, torch):  # a variable, which may change
         summary.traceable = False
-    summary.pads |= value is torch.cat or value is functional.pad
+    summary.pads |= any(value is each for each in (*CONCATENATIONS, functional.pad))
     summary.upsamples |= value is functional.interpolate
     return True
 

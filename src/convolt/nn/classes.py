@@ -28,7 +28,8 @@ from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
 from convolt.nn.memory import bind_layer, is_left, is_small_convolution, last_bound, leave
-from convolt.nn.norm_calls import NORM_CLASSES, call_norm, summary_of_norm
+from convolt.nn.norm_calls import NORM_CLASSES, call_norm
+from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, fusing_mode
 from convolt.nn.tracing import PARENTS
 
@@ -79,10 +80,8 @@ def is_wrapper(module: Module) -> bool:
 
 def is_norm(module: Module) -> bool:
     """Whether the module may be a norm, perhaps with an activation inside. Its first call tells."""
-    cls = original_class(parametrize.type_before_parametrizations(module))
-    if not _can_derive(cls) or summary_of_norm(cls) is None or hasattr(cls, "cls_to_become"):
-        return False
-    return not any(child._modules or child._parameters for child in module.children())
+    cls = original_class(type(module))
+    return _can_derive(cls) and not hasattr(cls, "cls_to_become") and bool(summary_of_norm(module))
 
 
 def is_parent(module: Module) -> bool:
@@ -139,6 +138,7 @@ def norm_class(original: type[Module]) -> type[Module]:
     """The subclass of a norm's class that runs on our kernels."""
     if original not in NORM_CLASSES:
         derived = _with_forward(original, _norm_forward(original), _new_norm)
+        traced_only_inline(derived.forward)
         derived.__module__ = original.__module__  # by which `torch.fx` tells a leaf
         NORM_CLASSES[original], _ORIGINALS[derived] = derived, original
     return NORM_CLASSES[original]

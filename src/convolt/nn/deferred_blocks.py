@@ -21,7 +21,7 @@ from convolt.nn import calls, norm_calls
 from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
 from convolt.nn.deferred_padding import Padded, with_own_padding
 from convolt.nn.patterns import drops_nothing, read_activation_call
-from convolt.nn.placeholders import ByTorch, Deferred, Placeholders, can_defer
+from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
 from convolt.norm.api import normalize
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
@@ -98,7 +98,7 @@ def convolve(
     """Unless it `fuses`, only deferred padding is taken in, and the result is computed at once."""
     input, weight, bias = call[:3]
     deferred = placeholders.look_up(input)
-    if not (isinstance(deferred, Padded) or (fuses and can_defer(input))):
+    if not (isinstance(deferred, Padded) or (fuses and placeholders.can_defer(input))):
         return None
     if not isinstance(weight, Tensor) or not rank + 2 == input.dim() == weight.dim():
         return None
@@ -156,7 +156,7 @@ def take_in(
         return _cast(placeholders, input, torch.float32)
     if deferred is None:
         return None
-    if func is Tensor.type_as and len(args) == 2 and can_defer(args[1]):
+    if func is Tensor.type_as and len(args) == 2 and placeholders.can_defer(args[1]):
         return _cast(placeholders, input, args[1].dtype) if args[1].device == input.device else None
     if len(args) == 1 and drops_nothing(func, kwargs):
         return input
@@ -178,7 +178,7 @@ def _replaced(
 
 
 def _normalize(placeholders: Placeholders, module: Module, input: Any) -> Tensor | None:
-    if not can_defer(input):
+    if not placeholders.can_defer(input):
         return None
     deferred = placeholders.look_up(input)
     if not isinstance(deferred, Convolved):
@@ -186,12 +186,11 @@ def _normalize(placeholders: Placeholders, module: Module, input: Any) -> Tensor
     call = norm_calls.read_call(module, input, deferred.channels_last if deferred else None)
     if call is None or call.axis != 1 or call.form.norm.over is Over.BATCH:  # which writes
         return None
-    terms = call.reading.terms(module, input)
-    if terms is None or not norm_calls.is_readable(terms):
+    if (terms := norm_calls.terms_of(call.reading, module, input)) is None:
         return None
     source = placeholders.read_as(input, Output(input.dtype, True))
     dtype, is_last = call.output
-    normalized = Normalized(is_last, call.form.norm, Terms(source, *terms[1:]), dtype)
+    normalized = Normalized(is_last, call.form.norm, terms._replace(input=source), dtype)
     return placeholders.new(normalized, input, input.shape, dtype)
 
 
@@ -207,7 +206,7 @@ def _add(placeholders: Placeholders, left: Tensor, right: Any, in_place: bool) -
 
     term, other = (left, right) if in_place or size_of(left) >= size_of(right) else (right, left)
     convolved = placeholders.look_up(term)
-    if not (size_of(term) and isinstance(convolved, Convolved) and can_defer(other)):
+    if not (size_of(term) and isinstance(convolved, Convolved) and placeholders.can_defer(other)):
         return None
     if term is other or not calls.is_like_result(
         placeholders.filled(other), convolved.call, convolved.channels_last
@@ -226,7 +225,7 @@ def _resampled(placeholders: Placeholders, input: Tensor) -> Resampled:
 
 def _cast(placeholders: Placeholders, input: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Models widen a tensor for its upsampling, and narrow the result again."""
-    if not can_defer(input):
+    if not placeholders.can_defer(input):
         return None
     if input.dtype is dtype:
         return input
@@ -238,7 +237,10 @@ def _cast(placeholders: Placeholders, input: Tensor, dtype: torch.dtype) -> Tens
 
 
 def _upsample(placeholders: Placeholders, input: Tensor, settings: dict[str, Any]) -> Tensor | None:
-    if not can_defer(input) or settings.get("mode") not in ("nearest", "nearest-exact"):
+    if not placeholders.can_defer(input) or settings.get("mode") not in (
+        "nearest",
+        "nearest-exact",
+    ):
         return None
     interpolate: Callable[[Tensor], Tensor] = functools.partial(functional.interpolate, **settings)
     # An empty batch shows the result's size, its dtype under autocast, and any fault of the call.

@@ -13,7 +13,7 @@ from convolt.core import arguments
 from convolt.core.torch_ops import pad_keeps_order
 from convolt.core.views import lies_last
 from convolt.nn.calls import Call
-from convolt.nn.placeholders import ByTorch, Placeholders, can_defer
+from convolt.nn.placeholders import ByTorch, Placeholders
 
 Pairs = tuple[tuple[int, int], ...]  # (before, after) for each spatial axis
 
@@ -50,7 +50,7 @@ def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -
     """None if it cannot be deferred, as for `pad`."""
     if others or type(tensors) not in (list, tuple) or len(tensors) != 2:
         return None
-    if not all(map(can_defer, tensors)):
+    if not all(map(placeholders.can_defer, tensors)):
         return None
     history, source = map(placeholders.filled, tensors)
     first, second, rank = history.shape, source.shape, source.dim() - 2
@@ -69,7 +69,7 @@ def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -
 def pad(
     placeholders: Placeholders, input: Any, pad: Any, mode: Any = "constant", value: Any = None
 ) -> Tensor | None:
-    if not can_defer(input) or mode not in _MODES or value not in (None, 0):
+    if not placeholders.can_defer(input) or mode not in _MODES or value not in (None, 0):
         return None
     widths, rank = tuple(pad), input.dim() - 2
     padding = _pairs(widths, mode, input.shape[2:])

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
-from convolt.compat.private import in_forward_mode, in_function_mode
+from convolt.compat.private import autocast_enabled, in_forward_mode, in_function_mode
 from convolt.convolution.call import call as call_conv
 from convolt.core.dispatch import PLAIN_TYPES, any_subclass
 from convolt.core.epilogue import Epilogue, Norm
@@ -33,15 +33,18 @@ from convolt.nn.calls import (
 )
 from convolt.nn.guards import all_hold, is_eager, is_inference
 from convolt.nn.memory import (
+    EPILOGUES,
     bind_layer,
     is_left,
     is_unfused,
     last_bound,
     leave,
     may_leave,
+    note,
     note_unfused,
 )
 from convolt.nn.patterns import Activation
+from convolt.nn.readings import Reading
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tracing import SKIPPED, Trace, collect_traces, is_settled, role_of
 
@@ -83,11 +86,8 @@ def fused_forward(original: Any) -> Callable[..., Any]:
                     note_unfused(self)
                 return original.forward(self, *args)
             run = _Run(is_inference(self, args), rewritten.is_slight)
-            if run.infers or _gains_in_training(rewritten, args[0]):
-                result = rewritten.forward(run, *modules, *args)
-                is_idle = run.declined == rewritten.sites
-            else:
-                result, is_idle = original.forward(self, *args), True
+            result = rewritten.forward(run, *modules, *args)
+            is_idle = run.declined == rewritten.sites if run.infers else not run.has_fused
             if is_idle and len(args) == 1 and all(map(is_settled, modules)):
                 leave(self, args[0])
             return result
@@ -100,7 +100,6 @@ class _Rewritten(NamedTuple):
     forward: Callable[..., Any]  # takes a `_Run`, the modules and the inputs
     sites: int  # the chains that have become one call
     is_slight: bool  # whether that saves the host less than the parent's checks cost it
-    after_norms: frozenset[str]  # the kinds of the nodes that read a norm's result
 
 
 @dataclass(slots=True)
@@ -110,12 +109,7 @@ class _Run:
     infers: bool  # otherwise a convolution takes nothing in
     is_slight: bool
     declined: int = 0  # sites at which fusing would not have paid
-
-
-def _gains_in_training(rewritten: _Rewritten, input: Tensor) -> bool:
-    """An activation saves the host an autograd node. The rest only saves the GPU time."""
-    is_large = input.numel() >= _FEWEST_ELEMENTS or not may_leave(input)
-    return "activation" in rewritten.after_norms or (bool(rewritten.after_norms) and is_large)
+    has_fused: bool = False  # a norm with anything after it
 
 
 @functools.lru_cache(maxsize=tracing.CAPACITY)
@@ -130,12 +124,9 @@ def _rewrite(traces: tuple[Trace | None, ...], inputs: int) -> _Rewritten | None
             chains.append(kinds)
     if not chains:
         return None
-    with_norm = [kinds for kinds in chains if "norm" in kinds]
-    is_slight = not with_norm and sum(len(kinds) - 1 for kinds in chains) < _FEWEST_TAKEN_CALLS
-    after_norms = frozenset(
-        kind for kinds in with_norm for kind in kinds[kinds.index("norm") + 1 :]
-    )
-    return _Rewritten(GraphModule(Module(), graph).forward, len(chains), is_slight, after_norms)
+    has_norm = any("norm" in kinds for kinds in chains)
+    is_slight = not has_norm and sum(len(kinds) - 1 for kinds in chains) < _FEWEST_TAKEN_CALLS
+    return _Rewritten(GraphModule(Module(), graph).forward, len(chains), is_slight)
 
 
 def _fuse(graph: Graph, node: Node, run: Node) -> list[str]:
@@ -170,7 +161,7 @@ def _fuse(graph: Graph, node: Node, run: Node) -> list[str]:
         chain[-1].replace_all_uses_with(node)
     for each in reversed(chain[1:]):
         graph.erase_node(each)
-    return kinds + readers * is_convolved
+    return kinds
 
 
 def _addition_arguments(chain: list[Node], user: Node) -> tuple[Any, ...]:
@@ -225,8 +216,8 @@ def _run_chain(
             norm_calls.normalize(module, input, other, activation, is_convolved) if fits else None
         )
         if output is not None:
-            if activation or addition:
-                run.declined = declined
+            if activation or addition or (is_convolved and autocast_enabled()):
+                run.declined, run.has_fused = declined, True
             return output
         input = module(input)
     if addition is not None:
@@ -247,17 +238,16 @@ def with_epilogue(
         given = input, *_weight_and_bias_in(layer._parameters), None, None, residual
     except KeyError:  # one is computed, or hidden
         return None
-    norm = None
-    if module is not None:
-        if not isinstance(input, Tensor):
-            return None
-        found = norm_calls.as_epilogue(module, layer, input)
-        if found is None or (found[1] and (activation or residual is not None)):
-            return None
-        norm, activation = found[0], found[1] or activation
-        given += norm.terms
-    extras = activation, norm and norm.eps
-    bound = last_bound(layer, given, extras)
+    bound = None
+    if module is None:
+        bound = last_bound(layer, given, (activation,))
+    else:
+        for reading in module.__dict__.get(EPILOGUES, ()):
+            if own := reading.tensors_of(module):
+                whole = (*given, own[2], own[3], own[0], own[1])
+                if bound := last_bound(layer, whole, (activation, reading)):
+                    given = whole
+                    break
     if bound is None:
         weight, bias = given[1:3]
         if run.is_slight and _may_decline(layer, input) and input.numel() < _FEWEST_ELEMENTS:
@@ -265,9 +255,13 @@ def with_epilogue(
             return None
         if not _can_fuse(layer, input, weight, bias, residual):
             return None
-        if norm is not None and not _can_read(norm, layer, input):
-            return None
-        epilogue = Epilogue(bias, None, residual, activation, norm)
+        extras: object = (activation,)
+        epilogue = Epilogue(bias, None, residual, activation)
+        if module is not None:
+            if (found := _with_norm(epilogue, module, layer, input)) is None:
+                return None
+            epilogue, extras = found[0], (activation, found[1])
+            given = (*given, *epilogue.terms[3:])
         bound = bind_layer(layer, given, epilogue, extras)
         if bound is None:
             return _convolve_unbound(layer, input, weight, epilogue)
@@ -310,9 +304,17 @@ def _child(parent: Any, name: str | None) -> Any:
     return None if name is None else parent._modules[name]
 
 
-def _can_read(norm: Norm[Tensor], layer: Any, input: Tensor) -> bool:
-    """Whether a kernel can read the norm's own tensors as they are."""
-    weight = layer._parameters["weight"]
-    shape = (weight.shape[1] * layer.groups if layer.transposed else weight.shape[0],)
-    is_flat = all(term is None or term.shape == shape for term in norm.terms)
-    return is_flat and norm_calls.is_readable((input, *norm[2:4], None, *norm[:2]))
+def _with_norm(
+    epilogue: Epilogue[Tensor], module: Module, layer: Module, input: Tensor
+) -> tuple[Epilogue[Tensor], Reading] | None:
+    """With the module's norm and its own activation, if the layer's kernel can apply them."""
+    if (found := norm_calls.epilogue_reading(module, layer, input)) is None:
+        return None
+    reading, norm = found
+    own = reading.tensors_of(module)
+    if own is None or (norm.activation and (epilogue.activation or epilogue.residual is not None)):
+        return None
+    if reading not in module.__dict__.get(EPILOGUES, ()):
+        note(module, EPILOGUES, reading)
+    terms = Norm(own[2], own[3], own[0], own[1], norm.eps)
+    return epilogue._replace(norm=terms, activation=norm.activation or epilogue.activation), reading

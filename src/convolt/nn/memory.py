@@ -27,8 +27,8 @@ from convolt.nn.guards import is_eager
 # A layer's attributes. They hold what `leave` and `bind_layer` note.
 _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 _UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
-# A norm's: what it computes, its bound calls, and what a convolution may apply of it.
-READINGS, BOUND_NORMS, EPILOGUES = "_convolt_readings", "_convolt_norms", "_convolt_epilogues"
+# A norm's: its bound calls, and its readings under which a convolution has applied it.
+BOUND_NORMS, EPILOGUES = "_convolt_norms", "_convolt_epilogues"
 DEFERS = "_convolt_defers"  # of a parent: whether placeholders may serve it better than a graph
 _MOST_ENTRIES = 16  # for the levels of a feature pyramid, or the GPUs of `DataParallel`
 
@@ -50,7 +50,7 @@ class _Entries(list[Any]):
 
 def forget_calls(module: Module, *, will_remember: bool) -> None:
     state = vars(module)
-    for name in (_LEFT, _BOUND, _UNFUSED, READINGS, BOUND_NORMS, EPILOGUES, DEFERS):
+    for name in (_LEFT, _BOUND, _UNFUSED, BOUND_NORMS, EPILOGUES, DEFERS):
         state.pop(name, None)
     if will_remember:
         state.update({_LEFT: _Entries(), _BOUND: _Entries()})
@@ -75,8 +75,8 @@ def note(module: Module, name: str, entry: object) -> None:
 def is_left(layer: Module, input: Any) -> bool:
     """Whether such an eager call has been left to the layer's original code before."""
     if not is_dynamo_compiling():
-        for fits, state in layer.__dict__.get(_LEFT, ()):
-            if fits(input) and choosing_state() == state:
+        for fits, state, training in layer.__dict__.get(_LEFT, ()):
+            if fits(input) and choosing_state() == state and layer.training is training:
                 return True
     return False
 
@@ -85,7 +85,7 @@ def leave(layer: Module, input: Tensor) -> None:
     """The original code answers any call as torch does, so a light guard will do."""
     # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
     if not private.may_recompute() and (fits := private.guard_of([input]))(input):
-        note(layer, _LEFT, (fits, choosing_state()))
+        note(layer, _LEFT, (fits, choosing_state(), layer.training))
 
 
 def may_leave(input: Any) -> bool:

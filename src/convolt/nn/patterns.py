@@ -1,4 +1,4 @@
-"""Torch's spellings of our activations, for graphs, placeholders and the reading of norms."""
+"""Torch's spellings of what we fuse, for graphs, placeholders and the reading of norms."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ _BY_SETTINGS = {
 }
 _STEEPEST = 1e30
 
+CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 LAYERS = tuple(form for form in _NAMES if isinstance(form, type))
 ADJUSTABLE = tuple(layer for layer in LAYERS if _NAMES[layer] in _SETTINGS)
 

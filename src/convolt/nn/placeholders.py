@@ -80,13 +80,26 @@ class Placeholders:
         entry = self._deferred.get(id(tensor))
         return entry and entry[1]
 
+    def can_defer(self, tensor: Any) -> bool:
+        """Whether a call on it may be put off."""
+        return id(tensor) in self._deferred or (
+            isinstance(tensor, Tensor)
+            and runs_directly(tensor)
+            and not records_derivatives(tensor)
+            and 3 <= tensor.dim() <= 5
+            and tensor.is_floating_point()
+            and tensor.numel() > 0
+            and bool(describe(tensor.device).capability)  # elsewhere our kernels do not run
+        )
+
     def is_last(self, tensor: Tensor) -> bool:
         deferred = self.look_up(tensor)
         return lies_last(tensor) if deferred is None else deferred.channels_last
 
     def filled(self, tensor: Any) -> Any:
         if (entry := self._deferred.pop(id(tensor), None)) is not None:
-            tensor.set_(entry[1].compute().to(tensor.dtype))
+            values = entry[1].compute()
+            tensor.set_(values if values.dtype is tensor.dtype else values.to(tensor.dtype))
         return tensor
 
     def read_as(self, tensor: Tensor, output: Output) -> Tensor:
@@ -130,15 +143,3 @@ def _span(tensor: Tensor) -> tuple[float, float]:
         return 0, torch.inf
     storage = tensor.untyped_storage()
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-
-
-def can_defer(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, Tensor)
-        and runs_directly(tensor)
-        and not records_derivatives(tensor)
-        and 3 <= tensor.dim() <= 5
-        and tensor.is_floating_point()
-        and tensor.numel() > 0
-        and bool(describe(tensor.device).capability)  # elsewhere our kernels do not run
-    )

@@ -26,7 +26,7 @@ from convolt.compat import private
 from convolt.core.dtypes import FLOATS
 from convolt.core.views import dense_strides
 from convolt.nn.bytecode import Summary, plain_value
-from convolt.nn.patterns import drops_nothing, read_activation_call
+from convolt.nn.patterns import Activation, drops_nothing, read_activation_call
 from convolt.norm import reference
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
@@ -68,6 +68,9 @@ class Form(NamedTuple):
     names: Terms[str]  # of the module's tensors
     output: Output  # as torch gives it
     questions: tuple[Question, ...]  # foreign calls on constants, which each call has to repeat
+    calls: int  # of torch's operators
+    function: Any  # the norm function of torch's, if the code makes no other call before
+    activation: Activation | None  # which follows that
 
 
 class _Unknown(Exception):
@@ -185,8 +188,7 @@ def read_form(
             given[_INPUT] = _tiny_input(kind)
             with _Tape(given, kind.axis) as tape:
                 result = _watched_forward(original, summary, questions)(shallow, given[_INPUT])
-            norm, names = _identified(tape, result, given, kind)
-            return Form(norm, names, _output(result, given[_INPUT], kind), tuple(questions))
+            return _identified(tape, result, given, kind)._replace(questions=tuple(questions))
     except Exception:  # the original code raises any real fault
         return None
 
@@ -233,9 +235,7 @@ def _watched_forward(
     return copy
 
 
-def _identified(
-    tape: _Tape, result: Tensor, tensors: dict[str, Tensor], kind: Kind
-) -> tuple[Normalization, Terms[str]]:
+def _identified(tape: _Tape, result: Tensor, tensors: dict[str, Tensor], kind: Kind) -> Form:
     steps = tape.steps.copy()
     if tape.slot(result) != _Slot(len(steps) - 1):
         raise _Unknown
@@ -255,7 +255,9 @@ def _identified(
     if tape.counter is not None and norm.over is not Over.BATCH:
         raise _Unknown
     norm = norm._replace(activation=activation and activation.name)
-    return norm, names._replace(batches=tape.counter)
+    function = steps[0].func if steps[0].func in _NORMS and not tape.cast else None
+    output, calls = _output(result, tensors[_INPUT], kind), len(tape.steps) + len(tape.cast)
+    return Form(norm, names._replace(batches=tape.counter), output, (), calls, function, activation)
 
 
 def _from_arguments(step: _Step, kind: Kind) -> tuple[Normalization, Terms[str]]:

@@ -18,6 +18,7 @@ from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, taken_over
 from convolt.nn import calls, deferred_blocks, deferred_padding
 from convolt.nn.calls import SHARED_DTYPES, Call, convolve_layer
+from convolt.nn.patterns import CONCATENATIONS
 from convolt.nn.placeholders import Placeholders
 
 # The rank of each of torch's functions.
@@ -110,7 +111,7 @@ class Defer(RedirectConvolutions):
             return func(*args, **kwargs)
         if func is functional.pad:
             result = deferred_padding.pad(placeholders, *args, **kwargs)
-        elif func is torch.cat:
+        elif func in CONCATENATIONS:
             result = deferred_padding.cat(placeholders, *args, **kwargs)
         elif func is convolve_layer:
             result = deferred_blocks.convolve(placeholders, self.fuses, *args)

@@ -28,7 +28,7 @@ from convolt.nn import patterns
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import Stock, all_hold, read_call, read_names, read_stock
-from convolt.nn.norm_calls import summary_of_norm
+from convolt.nn.readings import summary_of_norm
 
 
 class Role(NamedTuple):
@@ -286,7 +286,7 @@ def _role_as_shipped(child: Any) -> Role | None:
         return _IDENTITY
     if cls in _STOCK:
         return _activation_role(cls, state)
-    if summary_of_norm(cls):
+    if summary_of_norm(child):
         return _NORM
     is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
     is_plain = is_plain_convolution(child) and not is_computed

@@ -19,6 +19,7 @@ from convolt.device.gpu.indexing import Divisor, admit_next, await_previous, div
 from convolt.norm.gpu.forward import WHOLE_CHANNELS
 from convolt.norm.gpu.tiles import (
     Effort,
+    Efforts,
     Grid,
     Scaling,
     Strided,
@@ -44,9 +45,9 @@ from convolt.runtime.arguments import Const, Int
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder, views_of
 
-SUMS = Effort(2048, 4, 4, fewest_steps=4)
-INPUT_GRAD = Effort(2048, 4, 32, fewest_steps=2)
-PIXELS = Effort(2048, 4, 32)
+SUMS = Efforts(first=Effort(1024, 64, fewest_steps=4), last=Effort(2048, 4, fewest_steps=4))
+INPUT_GRAD = Efforts(first=Effort(2048, 1024), last=Effort(2048, 64))
+PIXELS = Efforts(first=Effort(4096, 64), last=Effort(2048, 64))
 
 _READ = ("input", "grad", "residual", "rectified")
 

@@ -11,6 +11,7 @@ from convolt.device.gpu.epilogue import accumulator_type
 from convolt.device.gpu.indexing import admit_next, await_previous
 from convolt.norm.gpu.tiles import (
     Effort,
+    Efforts,
     Grid,
     Scaling,
     Strided,
@@ -36,9 +37,9 @@ from convolt.norm.problem import Forward, Over
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder, views_of
 
-MOMENTS = Effort(2048, 4, 8, fewest_steps=4)
-NORMALIZE = Effort(2048, 4, 32, fewest_steps=2)
-PIXELS = Effort(2048, 4, 32)
+MOMENTS = Efforts(first=Effort(1024, 16, fewest_steps=4), last=Effort(2048, 8, fewest_steps=4))
+NORMALIZE = Efforts(first=Effort(2048, 1024), last=Effort(4096, 64))
+PIXELS = Efforts(first=Effort(4096, 64), last=Effort(4096, 64))
 WHOLE_CHANNELS = 1024  # that stay in registers between a pixel's statistics and its result
 
 

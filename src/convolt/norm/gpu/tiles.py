@@ -24,10 +24,17 @@ from convolt.runtime.recorder import Recorder
 class Effort(NamedTuple):
     """How a kernel's work is shared out."""
 
-    tile: int  # elements
-    warps: int
+    tile: int  # elements, for four warps
     ctas_per_sm: int  # in the whole grid; those that do not fit wait their turn
     fewest_steps: int = 1  # tiles for a CTA, so that what it does once counts for little
+
+
+class Efforts(NamedTuple):
+    """By memory order. In channels-last order a thread holds the terms of eight channels, which
+    takes registers and is worth spreading over more work."""
+
+    first: Effort
+    last: Effort  # if any tensor lies that way
 
 
 class Strided(NamedTuple):
@@ -108,16 +115,16 @@ class Tiling:
 
     @classmethod
     def of(
-        cls, device: Device, views: dict[str, View], effort: Effort, whole_channels: int = 0
+        cls, device: Device, views: dict[str, View], efforts: Efforts, whole_channels: int = 0
     ) -> "Tiling":
         """With `whole_channels`, a CTA takes all channels, up to so many in one tile."""
         outer, channels, samples, pixels = next(iter(views.values())).shape
-        positions = samples * pixels
+        positions, effort = samples * pixels, efforts[any(map(_lies_last, views.values()))]
         block_c = _channels_in_tile(list(views.values()), effort.tile, whole_channels)
         block_p = max(effort.tile // block_c, 1)
         if whole_channels and not all(map(_lies_last, views.values())):
             block_p = max(block_p, 16)  # a sector of each channel
-        warps = min(effort.warps * max(block_c * block_p // effort.tile, 1), 16)
+        warps = min(4 * max(block_c * block_p // effort.tile, 1), 16)
         blocks = 1 if whole_channels else ceil_div(channels, block_c)
         tiles = ceil_div(positions, block_p)
         wanted = max(effort.ctas_per_sm * device.sm_count // (outer * blocks), 1)
