@@ -7,7 +7,7 @@
 - A model's norms: `probing` finds what one computes, `readings` keeps that, `norm_calls` runs it.
 - Rewriting a model's own code: `fusion` edits the graph from `tracing`. Where there is no graph,
   `redirect` catches torch's calls and answers with `placeholders`, which stand for
-  `deferred_padding` or `deferred_blocks`. `bytecode`, `guards` and `blocks` say when either is safe.
+  `deferred_padding` or `deferred_blocks`. `bytecode`, `guards` and `blocks` say what is safe.
 """
 
 from convolt.nn.acceleration import accelerate, restore

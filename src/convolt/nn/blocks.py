@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, functional
+from torch.nn.parameter import is_lazy
 
 from convolt.compat import private
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
@@ -14,8 +15,10 @@ from convolt.nn.norm_calls import NORM_CLASSES, takes_norms
 from convolt.nn.readings import summary_of_norm
 from convolt.nn.tracing import SKIPPED
 
-# The mode costs each of a block's calls host time, which only such an input makes up for.
-FEWEST_ELEMENTS = 2**22
+# Placeholders cost the host about 0.5 ms a block. That is hidden only if the GPU takes longer,
+# here by a rough count of the block's arithmetic and of its passes over memory.
+_LEAST_GPU_US = 500
+_MACS_PER_US, _ELEMENTS_PER_US = 3.5e8, 1.2e5
 _MOST_MODULES = 16  # a larger module is no block, and checking all of it would take too long
 
 _CALL = read_stock(Module, *private.CALL_METHODS)
@@ -56,17 +59,28 @@ def _upsamples(module: Module, summary: Summary) -> bool:
     return has_convolution and any(each and each.upsamples for each in (summary, *leaves))
 
 
+def _macs_per_pixel(module: Module, summary: Summary | None) -> int | None:
+    """Of the block's input, roughly. None if the module is no such block."""
+    if summary is None or not suits_placeholders(module, summary):
+        return None
+    weights = (each for each in module.parameters() if not is_lazy(each) and each.dim() > 2)
+    macs = sum(each.numel() for each in weights)
+    return 4 * macs if _upsamples(module, summary) else macs
+
+
 def fuses_by_placeholders(
     module: Module, original: type[Module], arguments: tuple[Any, ...]
 ) -> bool:
     """For a parent's eager call. The first argument is the block's input."""
     if not (entries := module.__dict__.get(DEFERS)):
-        summary = read_forward(original)
-        note(module, DEFERS, summary is not None and suits_placeholders(module, summary))
+        note(module, DEFERS, _macs_per_pixel(module, read_forward(original)))
         entries = module.__dict__[DEFERS]
-    if not entries[0] or type(input := arguments[0]) is not Tensor:
+    if entries[0] is None or type(input := arguments[0]) is not Tensor or input.dim() < 3:
         return False
-    if not takes_norms(input.device) or (input.numel() < FEWEST_ELEMENTS and may_leave(input)):
+    macs = entries[0] * input.numel() / (input.shape[1] or 1)
+    if macs / _MACS_PER_US + input.numel() / _ELEMENTS_PER_US < _LEAST_GPU_US and may_leave(input):
+        return False
+    if not takes_norms(input.device):
         return False
     return (
         may_defer(module, read_forward(original), arguments, trusts_children=True)

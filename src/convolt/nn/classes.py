@@ -139,7 +139,6 @@ def norm_class(original: type[Module]) -> type[Module]:
     if original not in NORM_CLASSES:
         derived = _with_forward(original, _norm_forward(original), _new_norm)
         traced_only_inline(derived.forward)
-        derived.__module__ = original.__module__  # by which `torch.fx` tells a leaf
         NORM_CLASSES[original], _ORIGINALS[derived] = derived, original
     return NORM_CLASSES[original]
 
@@ -205,7 +204,9 @@ def _with_forward(
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
     forward = functools.wraps(original.forward)(_with_own_code(forward, original))
-    return type(original.__name__, (original,), _namespace(new, original) | {"forward": forward})
+    # By its module `torch.fx` tells a leaf, and a pipeline the library with which to load it.
+    own = {"forward": forward, "__module__": original.__module__}
+    return type(original.__name__, (original,), _namespace(new, original) | own)
 
 
 def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 _UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
 # A norm's: its bound calls, and its readings under which a convolution has applied it.
 BOUND_NORMS, EPILOGUES = "_convolt_norms", "_convolt_epilogues"
-DEFERS = "_convolt_defers"  # of a parent: whether placeholders may serve it better than a graph
+DEFERS = "_convolt_defers"  # of a parent: its size, if placeholders suit it
 _MOST_ENTRIES = 16  # for the levels of a feature pyramid, or the GPUs of `DataParallel`
 
 _settings_of = attrgetter(
