@@ -30,7 +30,7 @@ CONFIDENT = 0.5  # the probability of the best class in float32
 
 # The arguments of `accelerate`, besides `channels_last=True`. All run in bfloat16.
 VARIANTS = {
-    "bf16": {},
+    "bf16": {"fuse": False},
     "bf16, fused": {"fuse": True},
     "int8, fused": {"fuse": True, "precision": "int8"},
     "fp8, fused": {"fuse": True, "precision": "fp8"},

@@ -57,8 +57,8 @@ CASES = {
 
 # The arguments of `accelerate`, and of `options`.
 WAYS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "accelerate(model)": ({}, {}),
-    "with fuse and channels_last": ({"fuse": True, "channels_last": True}, {}),
+    "with fuse=False": ({"fuse": False}, {}),
+    "with channels_last": ({"channels_last": True}, {}),
     "with vendor=False": ({}, {"vendor": False}),
 }
 

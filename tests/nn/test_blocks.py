@@ -121,6 +121,41 @@ def test_checkpointing(reentrant, device):
     torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
+def test_a_hook_may_go_before_a_checkpoint_is_recomputed(device):
+    x, grads = image(device).requires_grad_(), []
+    for model in twins(Residual(), device):
+        with convolt.options(vendor=False):
+            with model.relu.register_forward_hook(lambda *_: None):
+                y = checkpoint(model, x, use_reentrant=False)
+            grads += torch.autograd.grad(y.sin().sum(), x)
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+class Unpacks(Residual):
+    def forward(self, x):
+        first, second = self.relu(self.bn1(self.conv1(x))).split(1)
+        return first + second
+
+
+def test_unpacking_counts_its_values(device):
+    ours, theirs = twins(Unpacks(), device)
+    assert_same_run(ours, theirs, image(device))
+    with pytest.raises(ValueError, match="too many values"):
+        ours(torch.randn(3, 4, 2, 2, device=device))
+
+
+def test_a_frozen_norm_keeps_only_its_output(device):
+    ours, theirs = twins(
+        nn.Sequential(conv(), nn.BatchNorm2d(4).requires_grad_(False), nn.ReLU()).eval(), device
+    )
+    assert assert_same_run(ours, theirs, image(device))["convolt.norm_backward"] == 1
+    with convolt.options(vendor=False):
+        y = ours(image(device))
+    assert [
+        each.data_ptr() for each in y.grad_fn.saved_tensors if each is not None and each.dim() > 1
+    ] == [y.data_ptr()]
+
+
 def test_batch_statistics_without_gradients(device):
     with torch.no_grad():
         assert warm_run(Residual(), device)["convolt.norm"] == 2
@@ -239,6 +274,17 @@ def test_a_hook_is_shown_no_placeholder(device):
     for model in (ours, theirs):
         model.act.register_forward_pre_hook(lambda _, args: args[0] + first_value(args[0]))
     assert_same_run(ours, theirs, image(device))
+
+
+def test_weights_that_are_no_parameters_get_gradients(device):
+    """As in a replica of `DataParallel`."""
+    grads, x = [], image(device)
+    for model in twins(Diffusion().eval().requires_grad_(False), device):
+        weight = model.conv2._parameters.pop("weight").data.requires_grad_()
+        model.conv2.weight = weight * 1
+        with convolt.options(vendor=False):
+            grads += torch.autograd.grad(model(x)[0].sin().sum(), weight)
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
 def test_a_diffusion_block_trains_on_our_norms(device):

@@ -12,12 +12,15 @@ from convolt.nn import norm_calls
 from nn.layer_checks import WRITES, assert_same_run, operators_of, reloaded, twins
 
 CHANNELS = 6
-calls = []
+FAST = False
 
 
 def is_fast():
-    calls.append(None)
-    return len(calls) > 1000
+    return FAST
+
+
+def coin():
+    return bool(torch.rand(()) < 2)
 
 
 class Custom(nn.Module):
@@ -131,7 +134,20 @@ class Counts(nn.GroupNorm):
         return super().forward(x) * self.count
 
 
+class Crops(Custom):
+    def forward(self, x):
+        x = x[..., :3]
+        return x * (x.pow(2).mean(1, keepdim=True) + self.eps).rsqrt()
+
+
+class Tosses(nn.GroupNorm):
+    def forward(self, x):
+        return super().forward(x) if coin() else x
+
+
 OTHERS = {
+    "crops": Crops,
+    "tosses": lambda: Tosses(2, CHANNELS),
     "unbiased": Unbiased,
     "eps outside": EpsOutside,
     "clamped": Clamped,
@@ -223,14 +239,38 @@ def test_a_warm_norm_follows_a_patch(owner, name, device, monkeypatch):
     assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]
 
 
-def test_a_foreign_question_is_asked_at_each_call(device):
+def test_a_global_switch_is_read_at_each_call(device, monkeypatch):
     ours, theirs = holder(Asks(3, CHANNELS), device)
     assert assert_same_run(ours, theirs, image(device))["convolt.norm"]
-    calls.extend([None] * 1000)
-    try:
-        assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]
-    finally:
-        calls.clear()
+    monkeypatch.setitem(globals(), "FAST", True)
+    assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]
+
+
+@pytest.mark.parametrize("name", ["frozen", "written"])
+def test_an_input_that_torch_does_not_save_may_be_overwritten(name, device):
+    def overwriting(norm):
+        def forward(x):
+            x += norm(x).sin()
+            return x
+
+        wrapper = nn.ModuleList([norm])
+        wrapper.forward = forward
+        return wrapper
+
+    ours, theirs = map(overwriting, holder(NORMS[name](), device))
+    assert assert_same_run(ours, theirs, image(device))["convolt.norm_backward"] == 1
+
+
+def test_a_class_still_equals_its_original(device):
+    model = nn.Sequential(nn.Conv2d(CHANNELS, 4, 1), nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
+    ours, theirs = twins(model.eval(), device)
+    head, norm = ours[1], ours[1][0]
+    assert type(norm) is not nn.BatchNorm2d
+    assert type(norm) in (nn.BatchNorm2d,) and type(head) in {nn.Sequential}
+    assert type(norm) not in (nn.BatchNorm3d, None)
+    x = image(device)[:, :4]
+    torch.testing.assert_close(torch.jit.trace(head, x)(x), theirs[1](x))
+    torch.testing.assert_close(torch.jit.script(head)(x), theirs[1](x))
 
 
 @pytest.mark.parametrize("name", ["batch", "batch, bare", "group", "instance", "with activation"])

@@ -9,7 +9,13 @@ from torch.nn.parameter import is_lazy
 from convolt.compat import private
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
 from convolt.nn.conv import is_plain_convolution
-from convolt.nn.guards import WRAPPED, all_hold, is_inference, read_names, read_stock
+from convolt.nn.guards import (
+    MODULE_CALL,
+    all_hold,
+    is_inference,
+    read_names,
+    unwrapped,
+)
 from convolt.nn.memory import DEFERS, may_leave, note
 from convolt.nn.norm_calls import NORM_CLASSES, takes_norms
 from convolt.nn.readings import summary_of_norm
@@ -21,7 +27,6 @@ _LEAST_GPU_US = 500
 _MACS_PER_US, _ELEMENTS_PER_US = 3.5e8, 1.2e5
 _MOST_MODULES = 16  # a larger module is no block, and checking all of it would take too long
 
-_CALL = read_stock(Module, *private.CALL_METHODS)
 _SKIPPED = (
     *SKIPPED,
     *read_names(functional, "conv1d", "conv2d", "conv3d", "pad"),
@@ -97,10 +102,10 @@ def _is_transparent(module: Module | None) -> bool:
     if (
         private.is_hooked(module)
         or "parametrizations" in module._modules
-        or not _CALL.is_intact(module)
+        or not MODULE_CALL.is_intact(module)
     ):
         return False
-    original = WRAPPED.get(vars(cls).get("forward"), cls)
+    original = unwrapped(cls)
     if NORM_CLASSES.get(original) is cls:  # its code runs on filled tensors
         return True
     if is_plain_convolution(module):

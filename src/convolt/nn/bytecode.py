@@ -48,8 +48,10 @@ _UNTRACED_FUNCTIONS = (isinstance, Tensor, torch.empty, torch.full, torch.ones, 
 _UNTRACED_ATTRIBUTES = {*_WRITING_ATTRIBUTES, "get", "weight", "bias", "groups"}
 _UNTRACED_ATTRIBUTES |= {"in_channels", "out_channels", "kernel_size", "padding", "dilation"}
 
+_READING_OPS = ("RESUME", "LOAD_GLOBAL", "LOAD_CONST", "RETURN_", "COMPARE_OP", "IS_OP")
 _CALL_SETUP = ("LOAD_CONST", "LOAD_SMALL_INT", "KW_NAMES", "PRECALL", "PUSH_NULL")
-_NORMALIZING = re.compile(r"(batch|group|instance|layer|rms)_norm|normalize|r?sqrt")
+_NORMALIZING = re.compile(r"(batch|group|instance|layer|rms)_norm|normalize")
+_ROOTS = {"sqrt", "rsqrt"}
 _SLIDING = re.compile(r"(conv|conv_transpose|max_pool|avg_pool)[123]d|convolution|(un)?fold")
 _TYPE_READS = {("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")}
 
@@ -78,20 +80,22 @@ class _Foreign(Exception):
     """Ends the walk at the first thing that is not plain."""
 
 
-_SUMMARIES: dict[type[Module], Summary] = {}
+_SUMMARIES: dict[tuple[type, type], Summary] = {}
 _SEQUENTIAL = read_stock(Sequential, "forward", "__iter__")
 
 
 def read_forward(cls: type[Module]) -> Summary | None:
     """None if the code is beyond the tables. It is read again once it has been patched."""
-    summary = _SUMMARIES.get(cls)
+    key = cls, type(cls)  # a class of ours may equal its original
+    summary = _SUMMARIES.get(key)
     if summary is None or not all_hold(summary.bindings):
-        summary = _SUMMARIES[cls] = Summary()
+        summary = Summary()
         try:
             _read_class(cls, summary)
         except _Foreign:
             summary.is_plain = False
         summary.bindings = list({(id(b[0]), b[1]): b for b in summary.bindings}.values())
+        _SUMMARIES[key] = summary  # only now, for other threads' sake
     return summary if summary.is_plain else None
 
 
@@ -197,6 +201,7 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
     summary.adds |= any(op.argrepr in ("+", "+=") for op in ops)
     summary.adds |= not {"add", "add_"}.isdisjoint(code.co_names)
     summary.normalizes |= any(map(_NORMALIZING.fullmatch, code.co_names))
+    summary.normalizes |= "math" not in code.co_names and not _ROOTS.isdisjoint(code.co_names)
     while ops:
         op = ops.pop()
         operation, variables = op.opname, _variables_loaded(op)
@@ -318,6 +323,13 @@ def _read_super(
     _read_method(cls, _look_up(parent, ops.pop().argval, summary), summary)
 
 
+def only_reads(function: object) -> bool:
+    """Whether it is a function of no arguments that makes no call and changes nothing."""
+    if type(function) is not FunctionType or _count_arguments(function.__code__):
+        return False
+    return all(op.opname.startswith(_READING_OPS) for op in dis.get_instructions(function))
+
+
 def torch_calls(cls: type[Module]) -> list[str]:
     """The names of torch's sliding-window functions that the class's methods call."""
     names = {
@@ -331,14 +343,14 @@ def torch_calls(cls: type[Module]) -> list[str]:
 
 
 def names_near_type_checks(cls: type[Module]) -> tuple[list[Any], set[str]]:
-    """The global values and the attributes that `forward` may use, if it ever reads a type.
+    """The global values and the attributes that `forward` or `train` may use, if they read a type.
 
     It follows the class's methods, and the functions of their own package.
     """
     values: list[Any] = []
     names: set[str] = set()
     # Code that only builds the model has run by now.
-    functions = _model_code(_methods(cls, ["forward"]))
+    functions = _model_code(_methods(cls, ["forward", "train", "eval"]))
     for function in functions:
         found = list(_global_values(function))
         used = {name for code in _with_inner_code(function.__code__) for name in code.co_names}

@@ -27,12 +27,20 @@ from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
-from convolt.nn.memory import bind_layer, is_left, is_small_convolution, last_bound, leave
+from convolt.nn.memory import (
+    bind_layer,
+    forget_calls,
+    is_left,
+    is_small_convolution,
+    last_bound,
+    leave,
+)
 from convolt.nn.norm_calls import NORM_CLASSES, call_norm
 from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, fusing_mode
 from convolt.nn.tracing import PARENTS
 
+_EQUALS = "_convolt_equals"  # of a derived class: the original, to which it compares equal
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
 
 # Our layer for each of torch's, which is its last base.
@@ -205,8 +213,31 @@ def _with_forward(
     # `torch.fx` and some libraries read the arguments' names.
     forward = functools.wraps(original.forward)(_with_own_code(forward, original))
     # By its module `torch.fx` tells a leaf, and a pipeline the library with which to load it.
-    own = {"forward": forward, "__module__": original.__module__}
-    return type(original.__name__, (original,), _namespace(new, original) | own)
+    own = {"forward": forward, "__module__": original.__module__, _EQUALS: original}
+
+    def __prepare_scriptable__(self: Module) -> Module:
+        self.__class__ = original
+        forget_calls(self, will_remember=False)
+        return self
+
+    namespace = _namespace(new, original) | own | {"__prepare_scriptable__": __prepare_scriptable__}
+    metaclass: Any = type(original)
+    derived: type[Module] = _equalling(metaclass)(original.__name__, (original,), namespace)
+    return derived
+
+
+@functools.cache
+def _equalling(metaclass: type) -> Any:
+    """Programs pick norms to freeze, or to spare weight decay, by `type(m) == nn.BatchNorm2d`."""
+
+    def meant(cls: Any) -> Any:
+        return vars(cls).get(_EQUALS, cls) if isinstance(cls, type) else cls
+
+    methods = {
+        "__eq__": lambda cls, other: meant(cls) is meant(other),
+        "__hash__": lambda cls: type.__hash__(meant(cls)),
+    }
+    return type(metaclass.__name__, (metaclass,), methods)
 
 
 def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:

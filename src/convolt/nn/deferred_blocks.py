@@ -15,7 +15,7 @@ from torch.nn import Module, functional
 
 from convolt.convolution.upsampled import upsampled_conv
 from convolt.core import arguments
-from convolt.core.dispatch import any_subclass, autocast_dtype
+from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
 from convolt.memory_order.api import reorder
 from convolt.nn import calls, norm_calls
 from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
@@ -104,6 +104,8 @@ def convolve(
         return None
     if any_subclass(weight, bias) or input.dtype not in SHARED_DTYPES:
         return None
+    if records_derivatives(weight, bias):  # as in a replica, which lists no parameters
+        return None
     placeholders.filled(weight)
     is_last = calls.result_is_channels_last(layer, call, placeholders.is_last(input))
     history = None
@@ -187,6 +189,8 @@ def _normalize(placeholders: Placeholders, module: Module, input: Any) -> Tensor
     if call is None or call.axis != 1 or call.form.norm.over is Over.BATCH:  # which writes
         return None
     if (terms := norm_calls.terms_of(call.reading, module, input)) is None:
+        return None
+    if records_derivatives(input, terms.weight, terms.bias):
         return None
     source = placeholders.read_as(input, Output(input.dtype, True))
     dtype, is_last = call.output

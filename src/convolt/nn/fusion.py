@@ -31,7 +31,7 @@ from convolt.nn.calls import (
     result_is_channels_last,
     wants_channels_last,
 )
-from convolt.nn.guards import all_hold, is_eager, is_inference
+from convolt.nn.guards import all_hold, is_checkpointed, is_eager, is_inference
 from convolt.nn.memory import (
     EPILOGUES,
     bind_layer,
@@ -72,7 +72,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             with Defer(self, fuses=True):
                 return original.forward(self, *args, **kwargs)
         if (
-            not (kwargs or is_unfused(self) or in_forward_mode())
+            not (kwargs or is_unfused(self, len(args)) or in_forward_mode() or is_checkpointed())
             and _PLAIN_TYPES.issuperset(map(type, args))
             and is_eager()
             and all_hold(SKIPPED)
@@ -83,7 +83,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             rewritten = _rewrite(tuple(traces), len(args))
             if rewritten is None:
                 if all(map(is_settled, modules)):
-                    note_unfused(self)
+                    note_unfused(self, len(args))
                 return original.forward(self, *args)
             run = _Run(is_inference(self, args), rewritten.is_slight)
             result = rewritten.forward(run, *modules, *args)
@@ -145,6 +145,8 @@ def _fuse(graph: Graph, node: Node, run: Node) -> list[str]:
         if kind == "norm" and len(chain) == 1 and norm is absent and node.next is user:
             norm = user.args[:2]
         elif kind == "activation":
+            if norm is not absent and chain[-1].next is not user:  # it may return its input
+                break
             activation = tuple(detail)  # a graph holds no named tuple
         elif added or not (added := _addition_arguments(chain, user)):
             break
@@ -202,6 +204,7 @@ def _run_chain(
     layer, module = _child(parent, name), _child(norm_parent, norm_name)
     fits = addition is None or isinstance(other, Tensor)
     activation, declined = last and last[0], run.declined
+    is_private = layer is not None
     if layer is not None:
         output = None
         if run.infers and fits:
@@ -213,7 +216,9 @@ def _run_chain(
         input, module = (layer(input), module) if output is None else (output, None)
     if module is not None:
         output = (
-            norm_calls.normalize(module, input, other, activation, is_convolved) if fits else None
+            norm_calls.normalize(module, input, other, activation, is_convolved, is_private)
+            if fits
+            else None
         )
         if output is not None:
             if activation or addition or (is_convolved and autocast_enabled()):

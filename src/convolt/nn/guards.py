@@ -32,8 +32,22 @@ def is_eager() -> bool:
         torch.compiler.is_compiling()
         or private.dispatch_modes()
         or private.in_transform()
+        or private.in_jit_trace()
         or in_foreign_mode()
     )
+
+
+def is_checkpointed() -> bool:
+    """Whether the call may be repeated in backward, and has to save the same tensors then.
+
+    By then a hook, a mode or an option may have come or gone, so norms and blocks run as written.
+    """
+    return private.may_recompute() and torch.is_grad_enabled()
+
+
+def unwrapped(cls: type[Module]) -> type[Module]:
+    """The class whose `forward` a call runs, in our way or its own."""
+    return WRAPPED.get(vars(cls).get("forward"), cls)
 
 
 def is_inference(module: Module, arguments: Iterable[Any]) -> bool:
@@ -116,3 +130,6 @@ def is_stock(function: object) -> bool:
 
 def _unless_patched(function: object) -> object:
     return function if is_stock(function) else _PATCHED
+
+
+MODULE_CALL = read_stock(Module, *private.CALL_METHODS)  # all that runs before a `forward`

@@ -56,13 +56,13 @@ def forget_calls(module: Module, *, will_remember: bool) -> None:
         state.update({_LEFT: _Entries(), _BOUND: _Entries()})
 
 
-def note_unfused(parent: Module) -> None:
-    """Its code may take other branches in the other mode."""
-    note(parent, _UNFUSED, parent.training)
+def note_unfused(parent: Module, inputs: int) -> None:
+    """Its code may take other branches in the other mode, or with other arguments."""
+    note(parent, _UNFUSED, (parent.training, inputs))
 
 
-def is_unfused(parent: Module) -> bool:
-    return parent.training in parent.__dict__.get(_UNFUSED, ())
+def is_unfused(parent: Module, inputs: int) -> bool:
+    return (parent.training, inputs) in parent.__dict__.get(_UNFUSED, ())
 
 
 def note(module: Module, name: str, entry: object) -> None:

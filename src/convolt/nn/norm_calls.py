@@ -25,11 +25,11 @@ from convolt.core.options import Options, current_options
 from convolt.core.views import dense_strides, lies_last, same_addresses
 from convolt.core.warm import Guard, choosing_state, guard_of_plans
 from convolt.nn.calls import wants_channels_last
-from convolt.nn.guards import is_eager
+from convolt.nn.guards import is_checkpointed, is_eager
 from convolt.nn.memory import BOUND_NORMS, leave, may_leave, note
 from convolt.nn.probing import Form, Kind
 from convolt.nn.readings import Reading, reading_of
-from convolt.norm.bound import bind
+from convolt.norm.bound import bind, needs_input
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 NORM_CLASSES: dict[type[Module], type[Module]] = {}  # that `accelerate` gives, by original class
@@ -41,18 +41,13 @@ _TORCH_CALLS_OF_A_NODE, _LEAST_SAVED_US = 4, 60
 _SAVED_US = {Over.BATCH: 7.5, Over.NOTHING: 7.5, Over.GROUP: 15, Over.CHANNELS: 15}
 _ONE_GROUP_US = 1000
 
-_PLAIN_CALL = None, False, True  # `normalize` with nothing to take in
-
 Run = Callable[..., Tensor]  # takes all of `Terms`
 
 
 def takes_norms(device: torch.device) -> bool:
     """As with convolutions, the default on a GPU that has not been measured is torch."""
-    if not describe(device).capability:
+    if not describe(device).capability or is_checkpointed():
         return False
-    # A checkpoint may be recomputed under other options, and has to save the same tensors then.
-    if private.may_recompute() and torch.is_grad_enabled():
-        return True
     options = Options.parse(current_options())
     return not options.vendor or (options.algorithm != "vendor" and is_measured(device))
 
@@ -121,10 +116,9 @@ def _beneath_subclass(module: Module, input: Tensor) -> Callable[[Tensor], Tenso
     if call is None or terms is None or call.form.function is None:
         return None
     # The module's own code counts the batch and applies the activation.
-    norm, others = call.form.norm._replace(activation=None), terms._replace(batches=None)[1:]
-    if _is_small(call, terms, 1):
-        return None
-    return lambda same: bind(norm, call.output, Terms(same, *others)).run(same, *others)
+    norm, terms = call.form.norm._replace(activation=None), terms._replace(batches=None)
+    run = None if _is_small(call, terms, 1) else _run_of(call, norm, call.output, terms, False)
+    return None if run is None else lambda same: run(same, *terms[1:])
 
 
 def _is_plainly_eager() -> bool:
@@ -137,12 +131,14 @@ def normalize(
     residual: Any = None,
     activation: str | None = None,
     is_convolved: bool = False,
+    is_private: bool = False,
 ) -> Tensor | None:
     """`activation(module(input) + residual)`, or None if the model's own code had better run.
 
     If only a convolution reads the result, it is written in the dtype to which autocast casts it.
+    A private input is one that no other code knows.
     """
-    extras = activation, is_convolved, residual is None
+    extras = activation, is_convolved, is_private, residual is None
     for known, reading, present, guard, run in module.__dict__.get(BOUND_NORMS, ()):
         if known == extras and (own := reading.tensors_of(module)):
             given = input, own[0], own[1], residual, own[2], own[3], own[4]
@@ -154,9 +150,10 @@ def normalize(
     terms = call and terms_of(call.reading, module, input, residual)
     if call is None or terms is None:
         return None
-    run = _bound(call, terms, activation, is_convolved)
+    run = _bound(call, terms, activation, is_convolved, is_private)
     if run is None:
-        run = _by_torch(call.form) if extras == _PLAIN_CALL else None
+        is_alone = activation is None and residual is None
+        run = _bare_calls(call.form) if is_alone else None
         present, guard = _picking((0,)), _guard_of_torch(input)
     else:
         present = _picking(tuple(place for place, each in enumerate(terms) if each is not None))
@@ -179,7 +176,7 @@ def _guard_of_torch(input: Tensor) -> Guard:
     )
 
 
-def _by_torch(form: Form) -> Run | None:
+def _bare_calls(form: Form) -> Run | None:
     """The module's own calls, less the Python around them. That pays for our checks."""
     norm, activation, is_training = form.norm, form.activation, form.norm.over is Over.BATCH
     if form.function not in (functional.batch_norm, functional.group_norm):
@@ -235,7 +232,7 @@ def epilogue_reading(
 
 
 def _bound(
-    call: Call, terms: Terms[Tensor], activation: str | None, is_convolved: bool
+    call: Call, terms: Terms[Tensor], activation: str | None, is_convolved: bool, is_private: bool
 ) -> Run | None:
     norm, output, axis = call.form.norm, call.output, call.axis
     input, residual = terms.input, terms.residual
@@ -257,12 +254,25 @@ def _bound(
     if _is_small(call, terms, call.form.calls + casts + bool(activation) + (residual is not None)):
         return None
     norm = norm._replace(activation=norm.activation or activation)
-    bound = bind(norm, output, terms._replace(input=input.movedim(axis, 1)))
+    return _run_of(call, norm, output, terms, is_private)
+
+
+def _run_of(
+    call: Call, norm: Normalization, output: Output, terms: Terms[Tensor], is_private: bool
+) -> Run | None:
+    axis, input = call.axis, terms.input.movedim(call.axis, 1)
+    # Where torch would not have saved the input, the model is free to overwrite it.
+    is_exposed = not (is_private or call.form.saves_input) and _records(terms)
+    copies = is_exposed and needs_input(
+        norm, terms.weight is not None and terms.weight.requires_grad
+    )
+    bound = bind(norm, output, terms._replace(input=input.clone() if copies else input))
     if bound.is_torchs:
         return None
+    run: Run = (lambda input, *rest: bound.run(input.clone(), *rest)) if copies else bound.run
     if axis == 1:
-        return bound.run
-    return lambda input, *rest: bound.run(input.movedim(axis, 1), *rest).movedim(1, axis)
+        return run
+    return lambda input, *rest: run(input.movedim(axis, 1), *rest).movedim(1, axis)
 
 
 def _records(terms: Terms[Tensor]) -> bool:

@@ -12,7 +12,6 @@ import builtins
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from convolt.compat import private
 from convolt.core.dtypes import FLOATS
 from convolt.core.views import dense_strides
-from convolt.nn.bytecode import Summary, plain_value
+from convolt.nn.bytecode import Summary, only_reads
 from convolt.nn.patterns import Activation, drops_nothing, read_activation_call
 from convolt.norm import reference
 from convolt.norm.problem import Normalization, Output, Over, Terms
@@ -47,7 +46,7 @@ _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _INPUT = ""  # its name among the module's tensors
 _SIZES = (2, 3, 2, 5)  # of the tiny input's axes, apart from the channels
 
-Question = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], object]  # and its answer
+Question = tuple[Callable[[], object], object]  # and its answer
 
 
 class Kind(NamedTuple):
@@ -67,10 +66,11 @@ class Form(NamedTuple):
     norm: Normalization
     names: Terms[str]  # of the module's tensors
     output: Output  # as torch gives it
-    questions: tuple[Question, ...]  # foreign calls on constants, which each call has to repeat
+    questions: tuple[Question, ...]  # about global switches, which each call has to repeat
     calls: int  # of torch's operators
     function: Any  # the norm function of torch's, if the code makes no other call before
     activation: Activation | None  # which follows that
+    saves_input: bool = False  # for backward, so that the model cannot overwrite it
 
 
 class _Unknown(Exception):
@@ -133,6 +133,9 @@ class _Tape(TorchFunctionMode):
         if activation and activation.in_place and self._is_given(args[0]):
             raise _Unknown
         is_plain = kwargs.get("out") is None and kwargs.get("rounding_mode") is None
+        if func is Tensor.__getitem__:  # a slice may leave the tiny input whole, and crop another
+            indices = args[1] if type(args[1]) is tuple else (args[1],)
+            is_plain = all(each is None or each is ... or each == slice(None) for each in indices)
         is_arithmetic = func.__name__ in _ARITHMETIC and is_plain
         if not (activation or is_arithmetic or func in _CASTS or func in _NORMS):
             raise _Unknown
@@ -180,17 +183,23 @@ def read_form(
 ) -> Form | None:
     """`tensors` are those of the module's own that the code names. None if it is no norm."""
     questions: list[Question] = []
+    saved: list[Tensor] = []
+    watching = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0])
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.inference_mode(False), torch.enable_grad(), watching:
             given = {name: tensor.detach().clone() for name, tensor in tensors.items()}
             shallow = object.__new__(original)
             vars(shallow).update(vars(module) | given)
-            given[_INPUT] = _tiny_input(kind)
+            input = given[_INPUT] = _tiny_input(kind).requires_grad_()
             with _Tape(given, kind.axis) as tape:
-                result = _watched_forward(original, summary, questions)(shallow, given[_INPUT])
-            return _identified(tape, result, given, kind)._replace(questions=tuple(questions))
+                result = _watched_forward(original, summary, questions)(shallow, input)
+        saves_input = any(each.data_ptr() == input.data_ptr() for each in saved)
+        form = _identified(tape, result, given, kind)
+        return form._replace(questions=tuple(questions), saves_input=saves_input)
     except Exception:  # the original code raises any real fault
         return None
+    finally:
+        saved.clear()  # a cycle through autograd's nodes, which no collector sees
 
 
 def _tiny_input(kind: Kind) -> Tensor:
@@ -211,24 +220,19 @@ def _output(result: Tensor, input: Tensor, kind: Kind) -> Output:
 def _watched_forward(
     original: type[Module], summary: Summary, questions: list[Question]
 ) -> Callable[..., Any]:
-    """The `forward`, in which foreign names fail, unless they are functions of constants."""
+    """The `forward`, in which foreign names fail, unless they only read a switch."""
 
-    def ask(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        values = [*args, *kwargs.values()]
-        if not all(isinstance(plain_value(each), tuple) for each in values):
+    def ask(function: Callable[[], object]) -> object:
+        questions.append((function, answer := function()))
+        if type(answer) is not bool:
             raise _Unknown
-        if any(isinstance(each, (tuple, list)) for each in values):
-            raise _Unknown
-        if type(answer := function(*args, **kwargs)) is not bool:
-            raise _Unknown
-        questions.append((function, args, kwargs, answer))
         return answer
 
     forward: Any = original.forward
     scope = forward.__globals__ | {"__builtins__": vars(builtins).copy()}
     for name in summary.foreign:
         scope["__builtins__"].pop(name, None)
-        if callable(value := scope.pop(name, None)):
+        if only_reads(value := scope.pop(name, None)):
             scope[name] = functools.partial(ask, value)
     copy = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__

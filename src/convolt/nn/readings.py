@@ -15,7 +15,13 @@ from torch.nn import Module, functional
 
 from convolt.compat import private
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
-from convolt.nn.guards import WRAPPED, Binding, all_hold, read_names, read_stock
+from convolt.nn.guards import (
+    MODULE_CALL,
+    Binding,
+    all_hold,
+    read_names,
+    unwrapped,
+)
 from convolt.nn.probing import Form, Kind, read_form
 
 _MOST_KEYS, _MOST_STATES = 1024, 16
@@ -31,7 +37,6 @@ _BENEATH = {
         ["relu", "relu_"],
     )
 }
-_CALL = read_stock(Module, *private.CALL_METHODS)
 _hooks_in = itemgetter(*private.HOOKS)
 
 
@@ -69,7 +74,7 @@ class Reading:
         names, tensors = self._parameters + self._buffers, self._tensors(module) or []
         self._types, self._kinds = [*map(type, tensors)], [*map(_kind_of, tensors)]
         present = {n: each for n, each in zip(names, tensors, strict=False) if each is not None}
-        self.form = read_form(module, _unwrapped(type(module)), summary, present, kind)
+        self.form = read_form(module, unwrapped(type(module)), summary, present, kind)
         used = (*self.form.names[1:3], *self.form.names[4:]) if self.form else (None, None)
         self._order = itemgetter(*(-1 if name is None else names.index(name) for name in used))
 
@@ -85,8 +90,8 @@ class Reading:
         tensors, form = self._tensors(module), self.form
         if tensors is None or form is None or [*map(type, tensors)] != self._types:
             return None
-        for function, args, kwargs, answer in form.questions:
-            if function(*args, **kwargs) is not answer:
+        for function, answer in form.questions:
+            if function() is not answer:
                 return None
         return self._order(tensors)  # type: ignore[no-any-return]
 
@@ -123,13 +128,9 @@ def summary_of_norm(module: Module) -> Summary | None:
         child is None or child._modules or child._parameters for child in module._modules.values()
     ):
         return None  # so for a parametrization, whose class would keep its weights alive here
-    summary = read_forward(_unwrapped(type(module)))
+    summary = read_forward(unwrapped(type(module)))
     is_possible = summary and summary.normalizes and not (summary.writes or summary.reads_layers)
     return summary if is_possible else None
-
-
-def _unwrapped(cls: type[Module]) -> type[Module]:
-    return WRAPPED.get(vars(cls).get("forward"), cls)
 
 
 def reading_of(module: Module, kind: Kind) -> tuple[Reading, Form] | None:
@@ -205,9 +206,9 @@ def _watch_child(child: Module, bindings: list[Binding]) -> _Watch | None:
     summary = read_forward(cls)
     if summary is None or summary.foreign or summary.writes or summary.reads_layers:
         return None
-    if private.is_hooked(child) or not _CALL.is_intact(child):
+    if private.is_hooked(child) or not MODULE_CALL.is_intact(child):
         return None
-    bindings += [(cls, name, method) for name, method in _CALL.methods]
+    bindings += [(cls, name, method) for name, method in MODULE_CALL.methods]
     return _watch(child, summary, bindings, is_child=True)
 
 

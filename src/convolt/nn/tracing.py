@@ -8,10 +8,12 @@ Each child is one call in it, except that one beside a norm or before an additio
 trace is looked up at each call by all that it depends on, so no edit to the model makes it stale.
 """
 
+import dis
 import functools
 import inspect
 import operator
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -27,7 +29,14 @@ from convolt.compat.private import is_hooked
 from convolt.nn import patterns
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
-from convolt.nn.guards import Stock, all_hold, read_call, read_names, read_stock
+from convolt.nn.guards import (
+    MODULE_CALL,
+    Stock,
+    all_hold,
+    read_call,
+    read_names,
+    unwrapped,
+)
 from convolt.nn.readings import summary_of_norm
 
 
@@ -65,7 +74,6 @@ _ADDITIONS = (operator.add, torch.add, "add", "add_")
 _NORM = Role("norm")
 _HIDING = ("forward", "_compiled_call_impl", "weight", "bias")  # as an instance's own attributes
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, *patterns.LAYERS)}
-_CALL = read_stock(Module, *private.CALL_METHODS)  # a parent's `forward` is read with its graph
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
 SKIPPED = (
     *read_names(torch.Tensor, "relu", "relu_", "add", "add_", "__add__", "__iadd__"),
@@ -77,7 +85,7 @@ _UNSEEN: Any = object()
 
 # By the children's classes: their roles, the code that those rest on, the attributes that would
 # hide it, and the places of the children whose roles vary.
-_ROLES: dict[tuple[type, ...], tuple[tuple[Role | None, ...], Any, Any, Any]] = {}
+_ROLES: dict[tuple[object, ...], tuple[tuple[Role | None, ...], Any, Any, Any]] = {}
 _hooks_in = operator.itemgetter(*private.HOOKS)
 _NO_STATE = dict.fromkeys(private.HOOKS)  # of a child that is None
 _KEYS: Any = type({}.keys())
@@ -97,7 +105,7 @@ def collect_traces(
     if trace is not None:
         for name in trace.inlined[is_inner].values():
             child: Any = module._modules[name]
-            collect_traces(child, PARENTS[type(child)], 1, modules, traces)
+            collect_traces(child, unwrapped(type(child)), 1, modules, traces)
 
 
 def join_traces(traces: Sequence[Trace | None], inputs: int) -> Graph:
@@ -221,14 +229,16 @@ def _is_as_shipped(child: Module) -> bool:
 
 
 def _stock_of(cls: type[Module]) -> Stock:
-    return _STOCK.get(cls) or getattr(cls, CALL, _CALL)
+    return _STOCK.get(cls) or getattr(cls, CALL, MODULE_CALL)
 
 
 def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
     """Every call asks. So while the children are as shipped, their roles go by their classes."""
     states = [*map(getattr, children, repeat("__dict__"), repeat(_NO_STATE))]
     classes = tuple(map(type, children))
-    if known := _ROLES.get(classes):
+    # By identity, since a class of ours may equal its original.
+    key = (*map(id, classes), *map(dict.get, states, repeat("inplace")))
+    if known := _ROLES.get(key):
         roles, bindings, overrides, varying = known
         if (
             not any(chain.from_iterable(map(_hooks_in, states)))
@@ -246,14 +256,17 @@ def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
     is_usual = all(state.keys() >= _NO_STATE.keys() for state in states)  # not so in TorchScript
     # A parametrized layer has a class of its own, which would keep its weights alive.
     if is_usual and all(map(_is_as_shipped, present)) and not any(map(is_parametrized, present)):
-        _note_roles(classes, roles)
+        _note_roles(key, classes, roles)
     return roles
 
 
-def _note_roles(classes: tuple[type, ...], roles: tuple[Role | None, ...]) -> None:
-    stocks = {cls: _stock_of(cls) for cls in classes if issubclass(cls, Module)}
-    methods = [(cls, *method) for cls, stock in stocks.items() for method in stock.methods]
-    bindings = chain(methods, *(stock.bindings for stock in stocks.values()))
+def _note_roles(
+    key: tuple[object, ...], classes: tuple[type, ...], roles: tuple[Role | None, ...]
+) -> None:
+    stocks = [(cls, _stock_of(cls)) for cls in classes if issubclass(cls, Module)]
+    methods = [(cls, *method) for cls, stock in stocks for method in stock.methods]
+    methods += [(cls, "forward", cls.forward) for cls, _ in stocks if cls in PARENTS]
+    bindings = chain(methods, *(stock.bindings for _, stock in stocks))
     overrides = {*_HIDING, *(name for _, name, _ in methods)}
     # Those with settings, or with a truth value of their own.
     varying = {
@@ -263,7 +276,7 @@ def _note_roles(classes: tuple[type, ...], roles: tuple[Role | None, ...]) -> No
     }
     if len(_ROLES) >= CAPACITY:
         _ROLES.clear()
-    _ROLES[classes] = roles, tuple(dict.fromkeys(bindings)), overrides, varying
+    _ROLES[key] = roles, tuple({(id(b[0]), b[1]): b for b in bindings}.values()), overrides, varying
 
 
 def _may_be_false(cls: type) -> bool:
@@ -280,7 +293,7 @@ def _role_of_child(child: Module | None) -> Role | None:
 def _role_as_shipped(child: Any) -> Role | None:
     """A fused call checks the tensors."""
     cls, state = type(child), child.__dict__
-    if cls in PARENTS:
+    if unwrapped(cls) is PARENTS.get(cls):
         return _PARENT[_truth_of(child)]
     if cls is nn.Identity:
         return _IDENTITY
@@ -360,6 +373,16 @@ class _Value(Proxy):
             return self.tracer.create_proxy("call_function", getattr, (self, name), {})
         return _Attribute(self, name)
 
+    def __iter__(self) -> Iterator[Any]:
+        """`Proxy` would index for `a, b = x`, and so overlook a third item."""
+        frame = sys._getframe(1)
+        ops = dis.get_instructions(frame.f_code)
+        op = next(each for each in ops if each.offset == frame.f_lasti)
+        if op.opname != "UNPACK_SEQUENCE":
+            raise ValueError("the code loops over a traced value")
+        items: Any = self.tracer.create_proxy("call_function", _unpacked, (self, op.argval), {})
+        return iter([items[index] for index in range(op.argval)])
+
     def __rpow__(self, base: Any) -> Any:  # fx would write `-2 ** x`
         return self.tracer.create_proxy("call_function", _apply_operator, ("pow", base, self), {})
 
@@ -382,6 +405,13 @@ class _Tracer(private.GraphAppendingTracer):
 
 def _call_child(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return module._modules[name](*args, **kwargs)
+
+
+def _unpacked(value: Any, count: int) -> tuple[Any, ...]:
+    if len(items := tuple(value)) != count:
+        amount = "too many" if len(items) > count else "not enough"
+        raise ValueError(f"{amount} values to unpack (expected {count}, got {len(items)})")
+    return items
 
 
 def _apply_operator(name: str, target: Any, other: Any) -> Any:

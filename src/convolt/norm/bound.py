@@ -51,7 +51,7 @@ def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
     if not any(needs):
         return Bound(lambda *tensors: run(plan, (*tensors, None, None))[0], is_torchs, plan)
     apply: Any = _NormNode.apply
-    layer = _Layer(binding, plan, terms.residual)
+    layer = _Layer(binding, plan)
 
     def recording(input: Any, weight: Any, bias: Any, residual: Any, *buffers: Any) -> Any:
         return apply(input, weight, bias, residual, buffers, layer)
@@ -59,13 +59,21 @@ def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
     return Bound(recording, is_torchs, plan)
 
 
+def needs_input(norm: Normalization, trains_weight: bool) -> bool:
+    """Whether the backward pass reads it. A frozen norm's needs at most the output of its ReLU."""
+    return norm.over is not Over.NOTHING or trains_weight or norm.activation not in (None, "relu")
+
+
 class _Layer:
     """What the calls of one bound norm share."""
 
-    def __init__(self, binding: _Binding, plan: Plan[Any], residual: Operand | None) -> None:
-        self.binding, self.plan, self._residual = binding, plan, residual
-        norm = binding.norm
-        self.keeps_output = residual is not None and norm.activation == "relu"
+    def __init__(self, binding: _Binding, plan: Plan[Any]) -> None:
+        self.binding, self.plan = binding, plan
+        norm, problem = binding.norm, plan.problem
+        self._sources = problem.input, problem.residual
+        self.keeps_input = needs_input(norm, binding.needs[1])
+        is_gated = problem.residual is not None or not self.keeps_input
+        self.keeps_output = is_gated and norm.activation == "relu"
         self.keeps_residual = norm.activation not in (None, "relu")
         self.keeps_running = norm.over is Over.NOTHING
         self._backwards: tuple[tuple[Guard, Callable[..., Any]], ...] = ()
@@ -79,7 +87,7 @@ class _Layer:
         if not all_run_directly(present) or any_records_derivatives(present):
             return self._by_torch
         backward = find(
-            _bind_backward, (self.binding, self._residual), self.binding.options, tensors
+            _bind_backward, (self.binding, *self._sources), self.binding.options, tensors
         )
         others = self._backwards[: _MOST_BACKWARDS - 1]
         self._backwards = (guard_of_plans(present), backward), *others
@@ -102,7 +110,7 @@ class _NormNode(library.Derivatives):
         output, statistics = run(layer.plan, (input, weight, bias, residual, *buffers, None, None))
         ctx.layer = layer
         ctx.save_for_backward(
-            input,
+            input if layer.keeps_input else None,
             weight,
             bias,
             residual if layer.keeps_residual else None,
@@ -115,15 +123,15 @@ class _NormNode(library.Derivatives):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         input, *saved = ctx.saved_tensors
-        tensors = input, grad, *saved
+        tensors = grad if input is None else input, grad, *saved  # a stand-in, with no effect
         return (*ctx.layer.backward_for(tensors)(*tensors), None, None)
 
 
 def _bind_backward(
-    settings: tuple[_Binding, Operand | None], context: Context, *operands: Any
+    settings: tuple[_Binding, Operand, Operand | None], context: Context, *operands: Any
 ) -> Callable[..., Any]:
-    (norm, _, _, needs), residual = settings
-    input, _, weight, bias = operands[:4]
+    (norm, _, _, needs), input, residual = settings
+    weight, bias = operands[2:4]
     passes_grad_on = needs[3] and norm.activation is None
     sources = input, weight, bias, None if passes_grad_on else residual
     results = [
