@@ -146,7 +146,8 @@ def norm_class(original: type[Module]) -> type[Module]:
     """The subclass of a norm's class that runs on our kernels."""
     if original not in NORM_CLASSES:
         derived = _with_forward(original, _norm_forward(original), _new_norm)
-        traced_only_inline(derived.forward)
+        if original.forward.__module__.startswith("torch."):  # as Dynamo treats those
+            traced_only_inline(derived.forward)
         NORM_CLASSES[original], _ORIGINALS[derived] = derived, original
     return NORM_CLASSES[original]
 
