@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 
 from convolt.compat import private
-from convolt.compat.private import cudnn_enabled, traced_only_inline
+from convolt.compat.private import traced_only_inline
 from convolt.core.devices import describe, is_measured
 from convolt.core.dispatch import (
     PLAIN_TYPES,
@@ -23,7 +23,7 @@ from convolt.core.dispatch import (
 from convolt.core.dtypes import FLOATS
 from convolt.core.options import Options, current_options
 from convolt.core.views import dense_strides, lies_last, same_addresses
-from convolt.core.warm import Guard, choosing_state, guard_of_plans
+from convolt.core.warm import guard_of_plans
 from convolt.nn.calls import wants_channels_last
 from convolt.nn.guards import is_checkpointed, is_eager
 from convolt.nn.memory import BOUND_NORMS, leave, may_leave, note
@@ -35,11 +35,12 @@ from convolt.norm.problem import Normalization, Output, Over, Terms
 NORM_CLASSES: dict[type[Module], type[Module]] = {}  # that `accelerate` gives, by original class
 
 # In training, our autograd node costs the host about as much as so many of torch's operators. In
-# place of fewer, a norm has to save the GPU twice the difference, as a convolution does.
-_TORCH_CALLS_OF_A_NODE, _LEAST_SAVED_US = 4, 60
-# What it saves for a million elements. Torch also gives each group's statistics a single CTA.
+# place of fewer it adds about 120 µs within a model, and has to save the GPU twice that.
+_TORCH_CALLS_OF_A_NODE, _LEAST_SAVED_US = 4, 250
+# What it saves for a million elements. Torch also gives each statistic a single CTA, except in a
+# channels-last batch norm.
 _SAVED_US = {Over.BATCH: 7.5, Over.NOTHING: 7.5, Over.GROUP: 15, Over.CHANNELS: 15}
-_ONE_GROUP_US = 1000
+_ONE_CTA_US = 1000
 
 Run = Callable[..., Tensor]  # takes all of `Terms`
 
@@ -113,7 +114,7 @@ def _beneath_subclass(module: Module, input: Tensor) -> Callable[[Tensor], Tenso
         else None
     )
     terms = call and terms_of(call.reading, module, plain)
-    if call is None or terms is None or call.form.function is None:
+    if call is None or terms is None or not call.form.is_torchs:
         return None
     # The module's own code counts the batch and applies the activation.
     norm, terms = call.form.norm._replace(activation=None), terms._replace(batches=None)
@@ -151,14 +152,8 @@ def normalize(
     if call is None or terms is None:
         return None
     run = _bound(call, terms, activation, is_convolved, is_private)
-    if run is None:
-        is_alone = activation is None and residual is None
-        run = _bare_calls(call.form) if is_alone else None
-        present, guard = _picking((0,)), _guard_of_torch(input)
-    else:
-        present = _picking(tuple(place for place, each in enumerate(terms) if each is not None))
-        guard = guard_of_plans(present(terms))
-    if guard(*present(terms)):
+    present = _picking(tuple(place for place, each in enumerate(terms) if each is not None))
+    if (guard := guard_of_plans(present(terms)))(*present(terms)):
         note(module, BOUND_NORMS, (extras, call.reading, present, guard, run))
     return None if run is None else run(*terms)
 
@@ -166,33 +161,6 @@ def normalize(
 @functools.cache
 def _picking(places: tuple[int, ...]) -> Callable[[Any], Any]:
     return itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
-
-
-def _guard_of_torch(input: Tensor) -> Guard:
-    """Torch's function is right for any of the module's tensors, so they need no guard."""
-    fits, state = private.guard_of([input]), choosing_state()
-    return lambda given: (
-        fits(given) and choosing_state() == state and not private.in_function_mode()
-    )
-
-
-def _bare_calls(form: Form) -> Run | None:
-    """The module's own calls, less the Python around them. That pays for our checks."""
-    norm, activation, is_training = form.norm, form.activation, form.norm.over is Over.BATCH
-    if form.function not in (functional.batch_norm, functional.group_norm):
-        return None
-
-    def run(input: Tensor, weight: Any, bias: Any, _: None, mean: Any, var: Any, count: Any) -> Any:
-        if count is not None:
-            count.add_(1)
-        if norm.over is Over.GROUP:
-            result = torch.group_norm(input, norm.groups, weight, bias, norm.eps, cudnn_enabled())
-        else:
-            settings = is_training, norm.momentum, norm.eps, cudnn_enabled()
-            result = torch.batch_norm(input, weight, bias, mean, var, *settings)
-        return result if activation is None else activation.apply(result)
-
-    return run
 
 
 def terms_of(
@@ -285,8 +253,8 @@ def _is_small(call: Call, terms: Terms[Tensor], torch_calls: int) -> bool:
     if torch_calls >= _TORCH_CALLS_OF_A_NODE or call.output != call.form.output:
         return False
     saved = _SAVED_US[norm.over]
-    if norm.over is Over.GROUP:
-        saved += _ONE_GROUP_US / (len(input) * norm.groups)
+    if norm.over is Over.GROUP or (norm.over is Over.BATCH and not call.output.channels_last):
+        saved += _ONE_CTA_US / norm.statistics_in(input.shape)
     return saved * input.numel() / 1e6 < _LEAST_SAVED_US and _records(terms) and may_leave(input)
 
 

@@ -25,7 +25,7 @@ from convolt.compat import private
 from convolt.core.dtypes import FLOATS
 from convolt.core.views import dense_strides
 from convolt.nn.bytecode import Summary, only_reads
-from convolt.nn.patterns import Activation, drops_nothing, read_activation_call
+from convolt.nn.patterns import drops_nothing, read_activation_call
 from convolt.norm import reference
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
@@ -68,8 +68,7 @@ class Form(NamedTuple):
     output: Output  # as torch gives it
     questions: tuple[Question, ...]  # about global switches, which each call has to repeat
     calls: int  # of torch's operators
-    function: Any  # the norm function of torch's, if the code makes no other call before
-    activation: Activation | None  # which follows that
+    is_torchs: bool  # whether the first of them is torch's norm function, on the input as it is
     saves_input: bool = False  # for backward, so that the model cannot overwrite it
 
 
@@ -259,9 +258,9 @@ def _identified(tape: _Tape, result: Tensor, tensors: dict[str, Tensor], kind: K
     if tape.counter is not None and norm.over is not Over.BATCH:
         raise _Unknown
     norm = norm._replace(activation=activation and activation.name)
-    function = steps[0].func if steps[0].func in _NORMS and not tape.cast else None
+    is_torchs = steps[0].func in _NORMS and not tape.cast
     output, calls = _output(result, tensors[_INPUT], kind), len(tape.steps) + len(tape.cast)
-    return Form(norm, names._replace(batches=tape.counter), output, (), calls, function, activation)
+    return Form(norm, names._replace(batches=tape.counter), output, (), calls, is_torchs)
 
 
 def _from_arguments(step: _Step, kind: Kind) -> tuple[Normalization, Terms[str]]:
