@@ -253,6 +253,7 @@ def test_a_fused_block_with_an_odd_child_runs_again_and_is_freed(kind, device):
 def test_a_block_that_would_not_gain_stops_being_checked(has_norm, device, monkeypatch):
     """One activation is too little to take in, and in float32 the vendor would get the layer."""
     monkeypatch.setattr(fusion, "may_leave", lambda _: True)
+    monkeypatch.setattr(fusion.norm_calls, "takes_norms", lambda _: False)  # which would gain
     looks, collect = [], fusion.collect_traces
     monkeypatch.setattr(fusion, "collect_traces", lambda *args: looks.append(collect(*args)))
     layers = nn.Conv2d(64, 64, 1), *[nn.BatchNorm2d(64)] * has_norm, nn.SiLU()

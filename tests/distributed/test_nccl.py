@@ -39,11 +39,15 @@ def test_halos_arrive_on_the_right_side(mesh, device):
     torch.testing.assert_close(links.finish(), [pixels[:, -2:], pixels[:, :2]])
 
 
+def block():
+    return torch.nn.GroupNorm(4, 16), torch.nn.ELU()
+
+
 def test_distributed_data_parallel(mesh, device):
-    assert_our_kernels_train(lambda model, x: DistributedDataParallel(model), device)
+    assert_our_kernels_train(lambda model, x: DistributedDataParallel(model), device, *block())
 
 
 def test_fsdp2(mesh, device):
     from torch.distributed.fsdp import fully_shard
 
-    assert_our_kernels_train(lambda model, x: fully_shard(model, mesh=mesh), device)
+    assert_our_kernels_train(lambda model, x: fully_shard(model, mesh=mesh), device, *block())

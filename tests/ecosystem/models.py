@@ -33,9 +33,9 @@ def gradients(model, x, call=None):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def assert_our_kernels_train(wrap, device):
+def assert_our_kernels_train(wrap, device, *after):
     """`wrap(model, x)` must keep the gradients. One layer, so that few kernels are compiled."""
-    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, device=device))
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), *after).to(device)
     x = torch.randn(2, 16, 12, 12, device=device, requires_grad=True)
 
     def all_gradients(call):
