@@ -101,6 +101,9 @@ SAMPLED = (
     "kernels/test_random_layers.py",
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
+    "nn/test_norms.py",
+    "nn/test_strides.py",
+    "norm/test_kernels.py",
 )
 
 
