@@ -166,3 +166,14 @@ def fresh_plans():
     forget_plans()
     yield
     forget_plans()
+
+
+@pytest.fixture
+def without_interpreter(monkeypatch, fresh_plans):
+    """A CPU then runs what it does for users. The interpreter is slow, and serves one thread."""
+    from convolt.core.devices import describe  # once the interpreter is chosen
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    describe.cache_clear()
+    yield
+    describe.cache_clear()

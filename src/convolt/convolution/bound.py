@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Callable
-from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,12 +15,11 @@ from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.subpixel.weights import folded, plan_fold
 from convolt.core import library
 from convolt.core.algorithm import empty_beside
-from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.dtypes import sum_dtype
-from convolt.core.plans import Context, Plan, find, find_ahead, run
+from convolt.core.plans import Backward, BoundLayer, Context, Plan, find_ahead, run
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
-from convolt.core.warm import Bound, Guard, guard_of_plans
+from convolt.core.warm import Bound
 from convolt.memory_order.algorithms import plan_copy
 from convolt.memory_order.api import copied_by_torch
 
@@ -30,10 +28,6 @@ if TYPE_CHECKING:
 
 # Takes first, second, bias, history and other terms. Gives the result, and the second as read.
 Forward = Callable[..., tuple[Tensor, Tensor]]
-
-Backward = Callable[..., list[Any]]  # from the output's gradient and the saved tensors
-
-_MOST_BACKWARDS = 4  # of a layer, whose gradients may come in several memory orders
 
 
 class Leaving(enum.Enum):
@@ -138,9 +132,7 @@ def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None
     return forward
 
 
-class _Layer:
-    """What the calls of one bound layer share."""
-
+class _Layer(BoundLayer):
     def __init__(
         self, forward: Forward, wanted: Wanted, dtype: torch.dtype, unfolding: tuple[Any, ...] = ()
     ) -> None:
@@ -148,22 +140,12 @@ class _Layer:
 
         `unfolding` holds the arguments with which `folded` takes a folded weight's gradient back.
         """
-        self.forward, self.wanted, self.dtype, self.unfolding = forward, wanted, dtype, unfolding
-        self.keeps = True, wanted.needs[1], wanted.keeps_second  # the gradient, first and second
-        self._backwards: tuple[tuple[Guard, Backward], ...] = ()
+        super().__init__(_bind_backward, (wanted, dtype), wanted.options)
+        self.forward, self.wanted, self.unfolding = forward, wanted, unfolding
+        self.keeps = wanted.needs[1], wanted.keeps_second  # first and second
 
-    def backward_for(self, tensors: tuple[Any, ...]) -> Backward:
-        present = [*compress(tensors, self.keeps)]
-        for guard, backward in self._backwards:
-            if guard(*present):
-                return backward
-        wanted = self.wanted
-        if not all_run_directly(present) or any_records_derivatives(present):
-            return lambda grad, *saved: op.gradients(wanted, grad, saved)
-        backward = find(_bind_backward, (wanted, self.dtype), wanted.options, tensors)
-        others = self._backwards[: _MOST_BACKWARDS - 1]
-        self._backwards = (guard_of_plans(present), backward), *others
-        return backward
+    def unbound_backward(self, *tensors: Any) -> Any:
+        return op.gradients(self.wanted, tensors[0], tensors[1:])
 
 
 def _recording(layer: _Layer, returns_copy: bool) -> Callable[..., Tensor]:
@@ -188,7 +170,7 @@ class _LayerNode(library.Derivatives):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, layer: _Layer) -> Any:
         result, read = layer.forward(first, second, bias)
-        (_, needs_second, keeps_second), ctx.layer = layer.keeps, layer
+        (needs_second, keeps_second), ctx.layer = layer.keeps, layer
         ctx.save_for_backward(first if needs_second else None, read if keeps_second else None)
         ctx.set_materialize_grads(False)
         if private.is_view(result):  # autograd would forbid `ReLU(inplace=True)` to change it

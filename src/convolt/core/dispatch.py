@@ -206,7 +206,7 @@ def autocast(tensor: Any) -> Any:
     return None if tensor is None else tensor.to(autocast_dtype(tensor))
 
 
-def _hides_memory(value: object) -> bool:
+def hides_memory(value: object) -> bool:
     """Whether it is a subclass that computes for itself, as sharded and quantised ones do."""
     return is_subclass(value) and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
@@ -216,7 +216,7 @@ def taken_over(ours: Callable[..., Any], *operands: Any) -> contextlib.AbstractC
 
     `ours` gets plain tensors. A compiled graph holds torch's operator.
     """
-    if torch.compiler.is_compiling() or any(map(_hides_memory, operands)):
+    if torch.compiler.is_compiling() or any(map(hides_memory, operands)):
         return contextlib.nullcontext()
     return _Beneath(ours, operands)
 

@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter, Sequential, functional
 
 from convolt.compat import private
-from convolt.nn.guards import Binding, all_hold, is_stock, read_stock
+from convolt.nn.guards import Binding, all_hold, distinct, is_stock, read_stock
 from convolt.nn.patterns import CONCATENATIONS
 
 FOREIGN = object()  # stands for any value that plain code may not use
@@ -94,7 +94,7 @@ def read_forward(cls: type[Module]) -> Summary | None:
             _read_class(cls, summary)
         except _Foreign:
             summary.is_plain = False
-        summary.bindings = list({(id(b[0]), b[1]): b for b in summary.bindings}.values())
+        summary.bindings = list(distinct(summary.bindings))
         _SUMMARIES[key] = summary  # only now, for other threads' sake
     return summary if summary.is_plain else None
 

@@ -18,7 +18,7 @@ from torch.nn import Module
 from convolt.compat.private import autocast_enabled, in_forward_mode, in_function_mode
 from convolt.convolution.call import call as call_conv
 from convolt.core.dispatch import PLAIN_TYPES, any_subclass
-from convolt.core.epilogue import Epilogue, Norm
+from convolt.core.epilogue import Epilogue
 from convolt.core.views import lies_last
 from convolt.nn import norm_calls, tracing
 from convolt.nn.blocks import fuses_by_placeholders
@@ -315,11 +315,9 @@ def _with_norm(
     """With the module's norm and its own activation, if the layer's kernel can apply them."""
     if (found := norm_calls.epilogue_reading(module, layer, input)) is None:
         return None
-    reading, norm = found
-    own = reading.tensors_of(module)
-    if own is None or (norm.activation and (epilogue.activation or epilogue.residual is not None)):
+    reading, norm, activation = found
+    if activation and (epilogue.activation or epilogue.residual is not None):
         return None
     if reading not in module.__dict__.get(EPILOGUES, ()):
         note(module, EPILOGUES, reading)
-    terms = Norm(own[2], own[3], own[0], own[1], norm.eps)
-    return epilogue._replace(norm=terms, activation=norm.activation or epilogue.activation), reading
+    return epilogue._replace(norm=norm, activation=activation or epilogue.activation), reading

@@ -83,6 +83,11 @@ def all_hold(bindings: Sequence[Binding]) -> bool:
     return True
 
 
+def distinct(bindings: Iterable[Binding]) -> tuple[Binding, ...]:
+    """By identity, since a class of ours may equal its original, and a value may have no hash."""
+    return tuple({(id(each[0]), each[1]): each for each in bindings}.values())
+
+
 def read_stock(cls: type[Module], *entries: str) -> Stock:
     """The `entries`, the class's other methods that they use, and the functions that all use."""
     methods: dict[str, object] = {}

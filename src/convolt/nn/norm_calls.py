@@ -17,10 +17,12 @@ from convolt.core.dispatch import (
     all_run_directly,
     any_records_derivatives,
     autocast_dtype,
+    hides_memory,
     is_subclass,
     taken_over,
 )
 from convolt.core.dtypes import FLOATS
+from convolt.core.epilogue import Norm
 from convolt.core.options import Options, current_options
 from convolt.core.views import dense_strides, lies_last, same_addresses
 from convolt.core.warm import guard_of_plans
@@ -104,22 +106,27 @@ def call_norm(module: Module, input: Any, original: type[Module]) -> Any:
 
 def _beneath_subclass(module: Module, input: Tensor) -> Callable[[Tensor], Tensor] | None:
     """What may stand in for torch's norm function, once a subclass of tensor has passed it down."""
-    if type(input).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not _is_plainly_eager():
+    if hides_memory(input) or not _is_plainly_eager():
         return None
     with private.without_function_modes():
         plain = input.as_subclass(Tensor)
-    call = (
-        read_call(module, plain)
-        if all_run_directly([plain]) and takes_norms(plain.device)
-        else None
-    )
-    terms = call and terms_of(call.reading, module, plain)
-    if call is None or terms is None or not call.form.is_torchs:
+    if (found := _read_plain(module, plain)) is None or not found[0].form.is_torchs:
         return None
+    call, terms = found
     # The module's own code counts the batch and applies the activation.
     norm, terms = call.form.norm._replace(activation=None), terms._replace(batches=None)
     run = None if _is_small(call, terms, 1) else _run_of(call, norm, call.output, terms, False)
     return None if run is None else lambda same: run(same, *terms[1:])
+
+
+def _read_plain(
+    module: Module, input: Tensor, residual: Any = None
+) -> tuple[Call, Terms[Tensor]] | None:
+    """Of an eager call that our kernels may take."""
+    is_taken = all_run_directly([input]) and takes_norms(input.device)
+    call = read_call(module, input) if is_taken else None
+    terms = call and terms_of(call.reading, module, input, residual)
+    return None if call is None or terms is None else (call, terms)
 
 
 def _is_plainly_eager() -> bool:
@@ -145,12 +152,10 @@ def normalize(
             given = input, own[0], own[1], residual, own[2], own[3], own[4]
             if guard(*present(given)):
                 return run and run(*given)  # type: ignore[no-any-return]
-    if not (isinstance(input, Tensor) and _is_plainly_eager() and all_run_directly([input])):
+    is_eager_call = isinstance(input, Tensor) and _is_plainly_eager()
+    if not is_eager_call or (found := _read_plain(module, input, residual)) is None:
         return None
-    call = read_call(module, input) if takes_norms(input.device) else None
-    terms = call and terms_of(call.reading, module, input, residual)
-    if call is None or terms is None:
-        return None
+    call, terms = found
     run = _bound(call, terms, activation, is_convolved, is_private)
     present = _picking(tuple(place for place, each in enumerate(terms) if each is not None))
     if (guard := guard_of_plans(present(terms)))(*present(terms)):
@@ -181,8 +186,8 @@ def terms_of(
 
 def epilogue_reading(
     module: Module, layer: Any, input: Tensor
-) -> tuple[Reading, Normalization] | None:
-    """If the convolution `layer`, called on this input, can apply the module's norm."""
+) -> tuple[Reading, Norm[Tensor], str | None] | None:
+    """With the module's norm and activation, if `layer`, called on this input, can apply them."""
     weight, rank = layer._parameters["weight"], input.dim()
     if input.dtype not in FLOATS or not 3 <= rank <= 5:
         return None
@@ -195,8 +200,9 @@ def epilogue_reading(
     terms = terms_of(reading, module, input)
     if terms is None or any(each is not None and each.dim() != 1 for each in terms[1:]):
         return None
-    fits = form.norm.over is Over.NOTHING and form.output == (kind.dtype, kind.channels_last)
-    return (reading, form.norm) if fits else None
+    if form.norm.over is not Over.NOTHING or form.output != (kind.dtype, kind.channels_last):
+        return None
+    return reading, Norm._make((*terms[4:6], *terms[1:3], form.norm.eps)), form.norm.activation
 
 
 def _bound(

@@ -19,6 +19,7 @@ from convolt.nn.guards import (
     MODULE_CALL,
     Binding,
     all_hold,
+    distinct,
     read_names,
     unwrapped,
 )
@@ -68,7 +69,7 @@ class Reading:
         self, module: Module, summary: Summary, watch: _Watch, bindings: list[Binding], kind: Kind
     ) -> None:
         self._watch = watch
-        self._bindings = tuple({(id(each[0]), each[1]): each for each in bindings}.values())
+        self._bindings = distinct(bindings)
         self._parameters = [name for name in summary.attributes if name in module._parameters]
         self._buffers = [name for name in summary.attributes if name in module._buffers]
         names, tensors = self._parameters + self._buffers, self._tensors(module) or []

@@ -33,6 +33,7 @@ from convolt.nn.guards import (
     MODULE_CALL,
     Stock,
     all_hold,
+    distinct,
     read_call,
     read_names,
     unwrapped,
@@ -44,7 +45,7 @@ class Role(NamedTuple):
     """The part that a child module, or a node, can play in a fused call."""
 
     kind: str  # "convolution", "norm", "activation", "identity", "parent" or "other"
-    detail: Any = None  # a convolution's rank, the `Activation`, or the module's truth value
+    detail: Any = None  # the `Activation`, or the module's truth value
 
 
 class Addition(NamedTuple):
@@ -71,7 +72,7 @@ _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _PARENT = {truth: Role("parent", truth) for truth in _OTHER}
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
-_NORM = Role("norm")
+_CONVOLUTION, _NORM = Role("convolution"), Role("norm")
 _HIDING = ("forward", "_compiled_call_impl", "weight", "bias")  # as an instance's own attributes
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, *patterns.LAYERS)}
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
@@ -276,7 +277,7 @@ def _note_roles(
     }
     if len(_ROLES) >= CAPACITY:
         _ROLES.clear()
-    _ROLES[key] = roles, tuple({(id(b[0]), b[1]): b for b in bindings}.values()), overrides, varying
+    _ROLES[key] = roles, distinct(bindings), overrides, varying
 
 
 def _may_be_false(cls: type) -> bool:
@@ -303,7 +304,7 @@ def _role_as_shipped(child: Any) -> Role | None:
         return _NORM
     is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
     is_plain = is_plain_convolution(child) and not is_computed
-    return Role("convolution", child._rank) if is_plain else None
+    return _CONVOLUTION if is_plain else None
 
 
 def _truth_of(child: Module) -> bool | None:

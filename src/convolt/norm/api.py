@@ -27,7 +27,6 @@ from convolt.norm.bound import bind
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 _OPERANDS = Terms._fields[:6]
-_DTYPE_NAMES: dict[object, str] = {dtype: str(dtype) for dtype in FLOATS}  # for a warm call's key
 
 
 def batch_norm(
@@ -123,7 +122,7 @@ def _call(
     key = present = None
     if not is_dynamo_compiling() and (out_dtype is None or isinstance(out_dtype, torch.dtype)):
         absent, present = [t is None for t in operands], [t for t in operands if t is not None]
-        key = name, settings, activation, out_dtype and _DTYPE_NAMES.get(out_dtype, ""), absent
+        key = name, settings, activation, out_dtype and str(out_dtype), absent
         if present and (bound := warm.recall(key, present)):
             return bound.run(*operands, None)  # type: ignore[no-any-return]
     if not all(each is None or isinstance(each, Tensor) for each in operands):

@@ -8,17 +8,14 @@ from torch import Tensor
 
 from convolt.compat import private
 from convolt.core import library
-from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.dtypes import sum_dtype
 from convolt.core.options import current_options
-from convolt.core.plans import Context, Plan, find, first_that_applies, run
+from convolt.core.plans import BoundLayer, Context, Plan, find, first_that_applies, run
 from convolt.core.views import Operand, is_channels_last
-from convolt.core.warm import Bound, Guard, guard_of_plans
+from convolt.core.warm import Bound
 from convolt.norm import torch_ops
 from convolt.norm.algorithms import ALGORITHMS
 from convolt.norm.problem import Backward, Forward, Normalization, Output, Over, Terms
-
-_MOST_BACKWARDS = 4  # of a norm, whose gradients may come in several memory orders
 
 
 class _Binding(NamedTuple):
@@ -64,37 +61,21 @@ def needs_input(norm: Normalization, trains_weight: bool) -> bool:
     return norm.over is not Over.NOTHING or trains_weight or norm.activation not in (None, "relu")
 
 
-class _Layer:
-    """What the calls of one bound norm share."""
-
+class _Layer(BoundLayer):
     def __init__(self, binding: _Binding, plan: Plan[Any]) -> None:
         self.binding, self.plan = binding, plan
         norm, problem = binding.norm, plan.problem
-        self._sources = problem.input, problem.residual
+        super().__init__(
+            _bind_backward, (binding, problem.input, problem.residual), binding.options
+        )
         self.keeps_input = needs_input(norm, binding.needs[1])
         is_gated = problem.residual is not None or not self.keeps_input
         self.keeps_output = is_gated and norm.activation == "relu"
         self.keeps_residual = norm.activation not in (None, "relu")
         self.keeps_running = norm.over is Over.NOTHING
-        self._backwards: tuple[tuple[Guard, Callable[..., Any]], ...] = ()
 
-    def backward_for(self, tensors: tuple[Any, ...]) -> Callable[..., Any]:
-        """`tensors` are the operands of `Backward`, less its results."""
-        present = [each for each in tensors if each is not None]
-        for guard, backward in self._backwards:
-            if guard(*present):
-                return backward
-        if not all_run_directly(present) or any_records_derivatives(present):
-            return self._by_torch
-        backward = find(
-            _bind_backward, (self.binding, *self._sources), self.binding.options, tensors
-        )
-        others = self._backwards[: _MOST_BACKWARDS - 1]
-        self._backwards = (guard_of_plans(present), backward), *others
-        return backward
-
-    def _by_torch(self, input: Tensor, grad: Tensor, *saved: Any) -> Any:
-        weight, bias, residual, rectified, _, running_mean, running_var = saved
+    def unbound_backward(self, *tensors: Any) -> Any:
+        input, grad, weight, bias, residual, rectified, _, running_mean, running_var = tensors
         terms = Terms(input, weight, bias, residual, running_mean, running_var)
         with private.without_autocast():
             return torch_ops.gradients(

@@ -6,6 +6,7 @@ wrapped in `Const` or promised by `Int`. A `View` is a pointer. Tuples, named or
 anything but descriptors and None.
 """
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,11 @@ class Int:
     value: int
     multiple: int = 1  # a power of two that divides the value
     wide: bool = False  # 64 bits, and so is all arithmetic that it enters
+
+
+def float_bits(value: float) -> Int:
+    """A float64, which a kernel takes as its bits."""
+    return Int(struct.unpack("q", struct.pack("d", value))[0], wide=True)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ A COARSE result has up to 16 bits, so the hardware's tanh, good to 1e-5, will do
 """
 
 import math
-import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import triton.language as tl
 
 from convolt.core.activations import ACTIVATIONS, name_of, slope_of
 from convolt.device.gpu.indexing import INTERPRETED
-from convolt.runtime.arguments import Const, Int
+from convolt.runtime.arguments import Const, Int, float_bits
 
 _RELU, _RELU6, _LEAKY_RELU, _GELU, _SILU, _HARDSWISH, _GELU_TANH, _ELU, _MISH = map(
     tl.constexpr, range(len(ACTIVATIONS))
@@ -49,7 +48,7 @@ class KernelActivation(NamedTuple):
         slope = slope_of(activation)
         with np.errstate(over="ignore"):
             narrow = int(np.float32(slope).view(np.int32))
-        return cls(kind, Int(narrow), Int(*struct.unpack("q", struct.pack("d", slope)), wide=True))
+        return cls(kind, Int(narrow), float_bits(slope))
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """The epilogue: from a tile of accumulators to results, in the registers that hold it."""
 
 import math
-import struct
 from typing import Any, NamedTuple
 
 import triton
@@ -11,7 +10,7 @@ from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.views import View
 from convolt.device.gpu.activations import KernelActivation, activated
 from convolt.device.gpu.indexing import INTERPRETED, Divisor, divide
-from convolt.runtime.arguments import Const, Int, Scalar, pitches
+from convolt.runtime.arguments import Const, Int, Scalar, float_bits, pitches
 
 
 @triton.constexpr_function
@@ -88,9 +87,8 @@ class NormTerms(NamedTuple):
     @classmethod
     def of(cls, norm: Norm[View]) -> "NormTerms":
         mean, variance, weight, bias, eps = norm
-        bits = Int(*struct.unpack("q", struct.pack("d", eps)), wide=True)
         present = Const(weight is not None), Const(bias is not None)
-        return cls(mean, variance, weight or mean, bias or mean, *present, bits)
+        return cls(mean, variance, weight or mean, bias or mean, *present, float_bits(eps))
 
 
 class KernelEpilogue(NamedTuple):

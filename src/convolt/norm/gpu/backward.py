@@ -26,7 +26,6 @@ from convolt.norm.gpu.tiles import (
     Tiling,
     arranged,
     backwards,
-    float_bits,
     from_bits,
     inside,
     is_coarse,
@@ -41,7 +40,7 @@ from convolt.norm.gpu.tiles import (
     write,
 )
 from convolt.norm.problem import Backward, Over
-from convolt.runtime.arguments import Const, Int
+from convolt.runtime.arguments import Const, Int, float_bits
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder, views_of
 

@@ -18,7 +18,6 @@ from convolt.norm.gpu.tiles import (
     Tiling,
     arranged,
     backwards,
-    float_bits,
     from_bits,
     inside,
     inverse_deviation,
@@ -34,6 +33,7 @@ from convolt.norm.gpu.tiles import (
     write,
 )
 from convolt.norm.problem import Forward, Over
+from convolt.runtime.arguments import float_bits
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder, views_of
 

@@ -1,7 +1,6 @@
 """How tensors are cut into tiles of channels by positions, and how a CTA finds and reads them."""
 
 import math
-import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from convolt.device.gpu.activations import KernelActivation
 from convolt.device.gpu.copy import copy
 from convolt.device.gpu.indexing import Divisor, divide
 from convolt.norm.problem import Normalization, Over
-from convolt.runtime.arguments import Const, Int, Scalar
+from convolt.runtime.arguments import Const, Int, Scalar, float_bits
 from convolt.runtime.compiler import Resources
 from convolt.runtime.recorder import Recorder
 
@@ -91,10 +90,6 @@ class Scaling(NamedTuple):
             bias,
             KernelActivation.of(norm.activation),
         )
-
-
-def float_bits(value: float) -> Int:
-    return Int(*struct.unpack("q", struct.pack("d", value)), wide=True)
 
 
 def unaligned(view: View) -> View:
