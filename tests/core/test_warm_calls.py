@@ -17,9 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import convolt
 from convolt.compat.private import guard_of
-from convolt.convolution import call
+from convolt.convolution import call, to_torch
 from convolt.core import warm
-from convolt.nn import classes, fusion
+from convolt.nn import chains, classes
+from convolt.nn.watch import Watch
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -251,11 +252,12 @@ def test_a_fused_block_with_an_odd_child_runs_again_and_is_freed(kind, device):
 
 @pytest.mark.parametrize("has_norm", [False, True])
 def test_a_block_that_would_not_gain_stops_being_checked(has_norm, device, monkeypatch):
-    """One activation is too little to take in, and in float32 the vendor would get the layer."""
-    monkeypatch.setattr(fusion, "may_leave", lambda _: True)
-    monkeypatch.setattr(fusion.norm_calls, "takes_norms", lambda _: False)  # which would gain
-    looks, collect = [], fusion.collect_traces
-    monkeypatch.setattr(fusion, "collect_traces", lambda *args: looks.append(collect(*args)))
+    """Torch gets the convolution, and in float32 the vendor would get it with its epilogue too."""
+    monkeypatch.setattr(chains, "may_leave", lambda _: True)
+    monkeypatch.setattr(to_torch, "is_cheaper", lambda *_: True)
+    monkeypatch.setattr(chains.norm_calls, "takes_norms", lambda _: False)  # which would gain
+    looks, look = [], Watch.look
+    monkeypatch.setattr(Watch, "look", lambda *args: looks.append(1) or look(*args))
     layers = nn.Conv2d(64, 64, 1), *[nn.BatchNorm2d(64)] * has_norm, nn.SiLU()
     model, x = nn.Sequential(*layers).to(device).eval(), torch.randn(2, 64, 3, 3, device=device)
     with torch.no_grad():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from convolt.nn import calls as layer_calls
-from convolt.nn import classes, fusion
+from convolt.nn import chains, classes
 
 
 @pytest.fixture
@@ -17,24 +17,29 @@ def subclasses_are_redirected(monkeypatch):
 @pytest.fixture
 def calls(monkeypatch, subclasses_are_redirected):
     """The calls that carried a history, merged padding, an epilogue or 8-bit operands."""
-    seen, layer_conv, with_epilogue = [], layer_calls.layer_conv, fusion.with_epilogue
+    seen, layer_conv, bind = [], layer_calls.layer_conv, chains.bind_convolution
 
     def record(input, weight, *args, history=None, residual=None, activation=None, **kwargs):
         extras = {"history": history, "residual": residual, "activation": activation}
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 
-    def record_fused(run, layer, input, norm, residual, activation):
-        count = len(seen)
-        result = with_epilogue(run, layer, input, norm, residual, activation)
-        if result is not None and len(seen) == count and not layer.transposed:
+    def bind_recording(layer, given, epilogue, is_joined):
+        bound = bind(layer, given, epilogue, is_joined)
+        if bound is None or epilogue is None or layer.transposed:
+            return bound
+        activation = epilogue.activation
+
+        def run(input, weight, bias, history, scale, residual, *norm):
             extras = {"history": None, "residual": residual, "activation": activation}
-            seen.append(SimpleNamespace(input=input, weight=layer.weight, **extras))
-        return result
+            seen.append(SimpleNamespace(input=input, weight=weight, **extras))
+            return bound.run(input, weight, bias, history, scale, residual, *norm)
+
+        return bound._replace(run=run)
 
     monkeypatch.setattr(layer_calls, "layer_conv", record)
-    monkeypatch.setattr(fusion, "with_epilogue", record_fused)
-    monkeypatch.setattr(fusion, "may_leave", lambda _: False)  # as a GPU might, for small tensors
+    monkeypatch.setattr(chains, "bind_convolution", bind_recording)
+    monkeypatch.setattr(chains, "may_leave", lambda _: False)  # as a GPU might, for small tensors
     return seen
 
 

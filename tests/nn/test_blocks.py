@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import convolt
-from convolt.nn import fusion
+from convolt.nn import norm_calls
 from nn.layer_checks import assert_same_run, operators_of, twins
 
 ELEMENTWISE = ("aten::relu", "aten::relu_", "aten::silu", "aten::add", "aten::div")
@@ -164,13 +164,13 @@ def test_batch_statistics_without_gradients(device):
 @pytest.mark.gpu
 def test_no_float32_result_is_written_for_a_convolution(device, monkeypatch):
     ours, theirs = twins(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), conv()), device)
-    dtypes, normalize = [], fusion.norm_calls.normalize
+    dtypes, bind = [], norm_calls.bind
 
-    def record(*args):
-        dtypes.append((result := normalize(*args)).dtype)
-        return result
+    def record(norm, output, terms):
+        dtypes.append(output.dtype)
+        return bind(norm, output, terms)
 
-    monkeypatch.setattr(fusion.norm_calls, "normalize", record)
+    monkeypatch.setattr(norm_calls, "bind", record)
     with torch.autocast("cuda", torch.float16):
         assert_same_run(ours, theirs, image(device).half(), tolerance=2e-2)
     assert dtypes == [torch.float16]

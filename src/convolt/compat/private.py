@@ -7,6 +7,7 @@ the name raises an error that says so.
 
 import contextlib
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -281,6 +282,12 @@ def with_fixed_strides(tensor: Tensor) -> Tensor:
 # Derivatives that hold under every transform.
 
 SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
+# In a backward pass that does not retain the graph, as compiled code does.
+release_saved_tensors: Callable[[Any], object] = (
+    operator.methodcaller("maybe_clear_saved_tensors")
+    if hasattr(torch.autograd.function.BackwardCFunction, "maybe_clear_saved_tensors")
+    else id
+)
 compiled_autograd_key = optional("torch.autograd:Function._compiled_autograd_key", None)
 
 single_level_functions: _Scope = _required(

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convolt.compat import private
 from convolt.convolution import op, to_torch
 from convolt.convolution.op import Wanted
 from convolt.convolution.problem import Task
 from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.subpixel.weights import folded, plan_fold
-from convolt.core import library
 from convolt.core.algorithm import empty_beside
 from convolt.core.dtypes import sum_dtype
-from convolt.core.plans import Backward, BoundLayer, Context, Plan, find_ahead, run
+from convolt.core.plans import Context, Plan, find, find_ahead, run
+from convolt.core.stages import BY_PRODUCT, Backward, Stage, alone
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
@@ -47,6 +46,7 @@ class Binding(NamedTuple):
     leaving: Leaving
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
     folding: Folding | None  # that makes the task's weight of the second operand
+    is_joined: bool  # whether it shares its autograd node with a norm
 
 
 def gradients_needed(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
@@ -64,7 +64,7 @@ def bind(
     """A planner. Under autocast, the second operand and the bias may be yet to be cast."""
     from convolt.convolution import planner
 
-    settings, options, needs, leaving, may_recompute, folding = binding
+    settings, options, needs, leaving, may_recompute, folding, is_joined = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
     is_uncast = second.dtype is not first.dtype
     weight, added = second, bias
@@ -81,12 +81,12 @@ def bind(
         return find_ahead(op.plan_fused, (task, *settings[1:]), options, context, operands)
 
     is_torchs = leaving is not Leaving.NEVER and to_torch.is_cheaper(
-        task, context, (first, weight, added), needs, is_uncast, plan_of
+        task, context, (first, weight, added), needs, is_uncast, is_joined, plan_of
     )
     if is_torchs and (by_torch := to_torch.convolving(task, first, second, needs)):
         if leaving is Leaving.REORDERED:
-            return Bound(lambda input, *rest: by_torch(copied_by_torch(input, True), *rest))
-        return Bound(by_torch, is_torchs, is_stateless=not needs)
+            return Bound(lambda input, *rest: by_torch.run(copied_by_torch(input, True), *rest))
+        return by_torch
     is_torchs &= leaving is Leaving.AS_IT_IS and not may_recompute
 
     plan = plan_of(task, first, weight, None, history, added, *terms)
@@ -102,12 +102,13 @@ def bind(
         return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
     if folding is None:
         wanted = Wanted(task, options, needs, (first.strides, second.strides))
-        layer = _Layer(forward, wanted, second.dtype)
+        stage = _stage(forward, wanted, second.dtype, is_copied)
     else:  # the folded gradient stays wide, so that the weight's is rounded once
         wanted = Wanted(task, options, needs, (first.strides, weight.strides))
         unfolding = folding, second.dtype, is_channels_last(second.shape, second.strides), True
-        layer = _Layer(forward, wanted, sum_dtype(second.dtype), unfolding)
-    return Bound(_recording(layer, is_copied and wanted.keeps_second), is_torchs, plan)
+        stage = _stage(forward, wanted, sum_dtype(second.dtype), True)
+        stage = stage._replace(uncopy=lambda grad: folded(grad, *unfolding))
+    return Bound(alone(stage, 3), is_torchs, plan, stage=stage)
 
 
 def _inference(plan: Plan[Any]) -> Callable[..., Any]:
@@ -132,66 +133,31 @@ def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None
     return forward
 
 
-class _Layer(BoundLayer):
-    def __init__(
-        self, forward: Forward, wanted: Wanted, dtype: torch.dtype, unfolding: tuple[Any, ...] = ()
-    ) -> None:
-        """`dtype` is that of the gradients of the second operand and the bias.
+def _stage(forward: Forward, wanted: Wanted, dtype: torch.dtype, is_copied: bool) -> Stage:
+    """`dtype` is that of the gradients of the second operand and the bias.
 
-        `unfolding` holds the arguments with which `folded` takes a folded weight's gradient back.
-        """
-        super().__init__(_bind_backward, (wanted, dtype), wanted.options)
-        self.forward, self.wanted, self.unfolding = forward, wanted, unfolding
-        self.keeps = wanted.needs[1], wanted.keeps_second  # first and second
-
-    def unbound_backward(self, *tensors: Any) -> Any:
-        return op.gradients(self.wanted, tensors[0], tensors[1:])
-
-
-def _recording(layer: _Layer, returns_copy: bool) -> Callable[..., Tensor]:
-    apply: Any = _LayerNode.apply
-    if returns_copy:
-        return lambda first, second, bias: apply(first, second, bias, layer)[0]
-    return lambda first, second, bias: apply(first, second, bias, layer)
+    A cast weight is kept, as torch keeps it, so that an optimiser may step before `backward`.
+    """
+    second = BY_PRODUCT if is_copied else 1
+    return Stage(
+        forward,
+        wanted.needs,
+        (0 if wanted.needs[1] else None, second if wanted.keeps_second else None),
+        lambda *tensors: find(_bind_backward, (wanted, dtype), wanted.options, tensors),
+        lambda grad, *kept: op.gradients(wanted, grad, kept),
+        copies=1 if is_copied else None,
+    )
 
 
 def as_convolution(result: Callable[[], Tensor], wanted: Wanted, *tensors: Any) -> Tensor:
     """Another result, with the derivatives of the convolution of first, second and bias."""
-    layer = _Layer(lambda _, second, __: (result(), second), wanted, tensors[1].dtype)
-    return _LayerNode.apply(*tensors, layer)
+    return find(_bind_as_convolution, wanted, wanted.options, tensors)(*tensors, result)
 
 
-class _LayerNode(library.Derivatives):
-    """It keeps the cast weight, as torch does, so that an optimiser may step before `backward`.
-
-    That copy is a second output, since only an output can be differentiated again.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, bias: Any, layer: _Layer) -> Any:
-        result, read = layer.forward(first, second, bias)
-        (needs_second, keeps_second), ctx.layer = layer.keeps, layer
-        ctx.save_for_backward(first if needs_second else None, read if keeps_second else None)
-        ctx.set_materialize_grads(False)
-        if private.is_view(result):  # autograd would forbid `ReLU(inplace=True)` to change it
-            result = result.detach()
-        if read is second or not keeps_second:
-            return result
-        if not needs_second:
-            ctx.mark_non_differentiable(read)
-        return result, read
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, copy_grad: Tensor | None = None) -> Any:
-        layer, grads = ctx.layer, [None, copy_grad, None]
-        if grad is not None:
-            tensors = grad, *ctx.saved_tensors
-            grads = layer.backward_for(tensors)(*tensors)
-            if copy_grad is not None:
-                grads[1] = grads[1] + copy_grad
-        if layer.unfolding and grads[1] is not None:
-            grads[1] = folded(grads[1], *layer.unfolding)
-        return (*grads, None)
+def _bind_as_convolution(
+    wanted: Wanted, context: Context, first: Operand, second: Operand, bias: Operand | None
+) -> Callable[..., Tensor]:
+    return alone(_stage(lambda *given: (given[3](), given[1]), wanted, second.dtype, False), 4)
 
 
 def _bind_backward(

@@ -164,7 +164,7 @@ def _can_bind(given: tuple[Any, ...], epilogue: Epilogue[Any] | None) -> bool:
     return epilogue is None or not any_records_derivatives(tensors_among(given))
 
 
-def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
+def _bind(name: str, staged: _Staged, is_joined: bool = False) -> tuple[Bound, tuple[Any, ...]]:
     """And the tensors to run it on."""
     request, task, first, second, bias, fused = staged
     history, epilogue = fused[2:] if fused else (None, None)
@@ -174,7 +174,9 @@ def _bind(name: str, staged: _Staged) -> tuple[Bound, tuple[Any, ...]]:
     settings = fused_settings(task, epilogue or Epilogue())
     leaving = Leaving.NEVER if fused else _leaving(name, staged)
     may_recompute = records and private.may_recompute()
-    binding = Binding(settings, current_options(), needs, leaving, may_recompute, request.folding)
+    binding = Binding(
+        settings, current_options(), needs, leaving, may_recompute, request.folding, is_joined
+    )
     return find(bind, binding, binding.options, tensors), tensors
 
 
@@ -206,7 +208,7 @@ def _as_given(
         return None
     if staged[0] is given[0] or bound.is_stateless:  # torch casts for itself
         return bound
-    run, dtype = bound.run, staged[0].dtype
+    run, dtype, bound = bound.run, staged[0].dtype, bound._replace(stage=None)
     if request.enlarging is not None:
         enlarged = request.enlarging.apply
         return bound._replace(run=lambda first, *others: run(enlarged(first.to(dtype)), *others))
@@ -214,16 +216,25 @@ def _as_given(
 
 
 def bind_call(
-    name: str, first: Any, second: Any, bias: Any, settings: Any, epilogue: Any = None
+    name: str,
+    first: Any,
+    second: Any,
+    bias: Any,
+    settings: Any,
+    epilogue: Any = None,
+    is_joined: bool = False,
 ) -> Bound | None:
     """What `call` would run on these tensors, for a layer to remember. None if there is no such."""
     given, key, present = _as_remembered(name, settings, first, second, bias, epilogue, None)
+    key = (key,) if is_joined else key
     if bound := recall(key, present):
         return bound
     if not (all_run_directly(present) and _can_bind(given, epilogue)):
         return None
     staged = stage(name, first, second, bias, settings, None, epilogue, None, True, True)
-    if staged[0].layouts is None and (bound := _as_given(staged[0], *_bind(name, staged), given)):
+    if staged[0].layouts is not None:
+        return None
+    if bound := _as_given(staged[0], *_bind(name, staged, is_joined), given):
         remember(key, present, bound)
     return bound
 

@@ -24,8 +24,10 @@ from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Epilogue
 from convolt.core.options import Options
 from convolt.core.plans import Context, Plan
-from convolt.core.torch_ops import TORCH_PAD_MODES, pad_keeps_order
+from convolt.core.stages import BY_PRODUCT, Stage
+from convolt.core.torch_ops import TORCH_PAD_MODES, convolution_backward, pad_keeps_order
 from convolt.core.views import ALIGNMENT, Operand, lies_last
+from convolt.core.warm import Bound
 
 # Torch leaves a single float32 sample to its own kernel, up to this batch * channels * D * H.
 _MOST_ROWS_WITHOUT_ONEDNN = 20480
@@ -46,9 +48,13 @@ def is_cheaper(
     operands: tuple[Operand, Operand, Operand | None],
     needs: tuple[bool, ...],
     casts: bool,
+    is_joined: bool,
     plan_of: Callable[..., Plan[ConvProblem]],
 ) -> bool:
-    """Whether torch should run the layer, gradients and all. `casts` is for autocast's."""
+    """Whether torch should run the layer, gradients and all.
+
+    `casts` is for autocast's. A layer that `is_joined` to a norm's autograd node needs none itself.
+    """
     from convolt.convolution import planner, rules
 
     first, second, bias = operands
@@ -74,7 +80,7 @@ def is_cheaper(
     if needs and not needs[1]:  # torch would keep a frozen layer's input
         saved += saving + result_us
     extra = _OUR_CALL + sum(_extra_host_us(plan, casts) for plan in plans)
-    extra += _OUR_NODE * bool(needs) + (_OUR_PASS + _LAUNCH - _TORCH_CAST) * casts
+    extra += _OUR_NODE * bool(needs and not is_joined) + (_OUR_PASS + _LAUNCH - _TORCH_CAST) * casts
     return not saved or saved < GPU_TIME_PER_HOST_TIME * extra
 
 
@@ -96,7 +102,7 @@ def _extra_host_us(plan: Plan[ConvProblem], casts: bool) -> float:
 
 def convolving(
     task: Task, first: Operand, second: Operand, needs: tuple[bool, ...]
-) -> Callable[..., Tensor] | None:
+) -> Bound | None:
     """The call by `torch.convolution`, if that can state it, and run it as safely as we do."""
     geometry, is_transposed = task.geometry, task.computes is Pass.INPUT_GRAD
     window = geometry.window
@@ -112,7 +118,11 @@ def convolving(
         return None
     rest = window.stride, window.before, window.dilation, is_transposed, extra, geometry.groups
     if not needs:
-        return lambda input, weight, bias: torch.convolution(input, weight, bias, *rest)
+        return Bound(
+            lambda input, weight, bias: torch.convolution(input, weight, bias, *rest),
+            is_torchs=True,
+            is_stateless=True,
+        )
     # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
     if not (needs[1] and first.aligned and second.aligned):
         return None
@@ -122,7 +132,35 @@ def convolving(
         result.grad_fn.register_prehook(_aligned)  # type: ignore[union-attr]
         return result
 
-    return convolve
+    return Bound(convolve, is_torchs=True, stage=_stage(task, rest, first, second, needs))
+
+
+def _stage(
+    task: Task, settings: Any, first: Operand, second: Operand, needs: tuple[bool, ...]
+) -> Stage:
+    """The calls that torch's own nodes make. Autograd casts the gradients back."""
+    dtype, casts = first.dtype, second.dtype is not first.dtype
+    channels = task.geometry.shape(task.computes)[1:2] if needs[2] else None
+
+    def forward(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        if casts:  # left to autocast, a copy without a gradient would enter its cache
+            weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
+        return torch.convolution(input, weight, bias, *settings), weight
+
+    def backward(*tensors: Tensor) -> Any:
+        return convolution_backward(*tensors, channels, *settings, needs)
+
+    def aligning(grad: Tensor, *kept: Tensor) -> Any:
+        return backward(*(_aligned((grad,)) or (grad,)), *kept)
+
+    return Stage(
+        forward,
+        needs,
+        (0, BY_PRODUCT if casts else 1),
+        lambda grad, *_: aligning if grad.data_ptr() % ALIGNMENT else backward,
+        aligning,
+        copies=1 if casts else None,
+    )
 
 
 def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:

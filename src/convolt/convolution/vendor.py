@@ -17,9 +17,8 @@ from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.steps import Step, WrittenPadding, completed, delivering, step_dtype
 from convolt.core.algorithm import Algorithm, Program
 from convolt.core.dtypes import FLOATS
+from convolt.core.torch_ops import convolution_backward
 from convolt.core.views import Operand, dense_strides, same_addresses
-
-_convolution_backward = torch.ops.aten.convolution_backward.default
 
 # Of a row. Beyond it, a depthwise weight gradient takes a path that is slower channels-last.
 _ONEDNN_DEPTHWISE_TAPS = 3
@@ -98,12 +97,12 @@ def _torch_pass(problem: ConvProblem, written: WrittenPadding) -> Step:
     # Torch's backward takes the shape and memory order of a gradient from a tensor it never reads.
     def input_grad(output: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         like = output.new_empty_strided(shape, strides)
-        result: Tensor = _convolution_backward(output, like, weight, *settings, (1, 0, 0))[0]
+        result: Tensor = convolution_backward(output, like, weight, *settings, (1, 0, 0))[0]
         return result
 
     def weight_grad(input: Tensor, output: Tensor, bias: Tensor | None) -> Tensor:
         like = output.new_empty_strided(shape, strides)
-        result: Tensor = _convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
+        result: Tensor = convolution_backward(output, input, like, *settings, (0, 1, 0))[1]
         return result
 
     step: Step = weight_grad if problem.computes is Pass.WEIGHT_GRAD else convolve

@@ -13,14 +13,12 @@ from convolt.compat.private import is_profiling, profiled
 from convolt.core import warm
 from convolt.core.algorithm import Algorithm, P, Program, allocating
 from convolt.core.devices import Device, describe
-from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.failures import KernelError
 from convolt.core.options import Options
 from convolt.core.views import ALIGNMENT, Operand
 
 # A training step of a large network needs a few hundred plans for each input size.
 CAPACITY = 8192
-_MOST_BACKWARDS = 4  # of a layer, whose gradients may come in several memory orders
 
 NO_ALGORITHM = "none"  # there is nothing to compute: a tensor is empty, or on the meta device
 
@@ -83,8 +81,6 @@ T = TypeVar("T")
 
 # (settings, context, an `Operand` or None for each tensor) -> a plan, or a call bound to its plans
 Planner = Callable[..., T]
-
-Backward = Callable[..., Any]  # from the output's gradient and the saved tensors
 
 
 def first_that_applies(problem: P, algorithms: Sequence[Algorithm[P]], options: Options) -> Plan[P]:
@@ -175,31 +171,6 @@ def execute(
     planner: Planner[Plan[Any]], settings: Hashable, options: str, *tensors: Tensor | None
 ) -> Any:
     return run(find(planner, settings, options, tensors), tensors)
-
-
-class BoundLayer:
-    """What the autograd nodes of one bound call share: its backward passes, bound in turn."""
-
-    def __init__(self, planner: Planner[Backward], settings: Hashable, options: str) -> None:
-        self._planning = planner, settings, options
-        self._backwards: tuple[tuple[warm.Guard, Backward], ...] = ()
-
-    def backward_for(self, tensors: tuple[Any, ...]) -> Backward:
-        """`tensors` are the gradient and what was saved, in the planner's order."""
-        present = [each for each in tensors if each is not None]
-        for guard, backward in self._backwards:
-            if guard(*present):
-                return backward
-        if not all_run_directly(present) or any_records_derivatives(present):
-            return self.unbound_backward
-        backward = find(*self._planning, tensors)
-        others = self._backwards[: _MOST_BACKWARDS - 1]
-        self._backwards = (warm.guard_of_plans(present), backward), *others
-        return backward
-
-    def unbound_backward(self, *tensors: Any) -> Any:
-        """For a pass that is traced, or differentiated again."""
-        raise NotImplementedError
 
 
 def forget_plans() -> None:

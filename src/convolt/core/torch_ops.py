@@ -39,6 +39,9 @@ class BorderRun(NamedTuple):
         self.sources(padded).add_(images)
 
 
+convolution_backward = torch.ops.aten.convolution_backward.default
+
+
 def border_runs(axis: int, mode: str, length: int, before: int, after: int) -> Iterator[BorderRun]:
     """They cover the padding on both sides of an axis, unless that is zeros."""
     if mode != "zeros":

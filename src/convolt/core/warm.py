@@ -6,8 +6,9 @@ state. The next that passes the guard skips the checks, since they would find th
 
 import marshal
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import call, is_
+from functools import partial, reduce
+from itertools import repeat
+from operator import call, is_, itemgetter, mod, or_
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ FORMAT = 2
 _MOST_KEYS = 8192
 _MOST_VARIANTS = 32  # of one key: other weights, memory orders, dtypes and switches
 
-_grad_enabled = torch.is_grad_enabled
+_grad_enabled, _address = torch.is_grad_enabled, Tensor.data_ptr
 
 
 class Bound(NamedTuple):
@@ -35,6 +36,7 @@ class Bound(NamedTuple):
     is_torchs: bool = False  # whether a layer had better run its original code
     plan: Any = None  # of the result
     is_stateless: bool = False  # whether `run` is torch's, and right whatever the switches say
+    stage: Any = None  # the `Stage` by which `run` can share its autograd node
 
 
 Guard = Callable[..., bool]  # takes a call's tensors, less those that are None
@@ -45,6 +47,13 @@ _variants: dict[tuple[Any, ...], tuple[tuple[Guard, Bound], ...]] = {}
 def choosing_state() -> tuple[object, ...]:
     """What decides between torch and our kernels, besides the tensors."""
     return current_options(), _grad_enabled(), cudnn_enabled(), saving_hooks(True) is None
+
+
+def picking(places: Sequence[int]) -> Callable[[Any], Any]:
+    """`itemgetter`, which also gives a sequence for one place or none."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
@@ -61,7 +70,7 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
         questions.append(partial(torch.get_autocast_dtype, "cuda" if first.is_cuda else "cpu"))
     if first.is_cpu and first.dim() == 5:  # they decide which of torch's kernels sets the order
         questions += private.onednn_enabled, torch.get_num_threads
-    if first.is_cuda and first.dtype is torch.float32:
+    if first.is_cuda and any(each.dtype is torch.float32 for each in tensors):
         questions.append(partial(private.float32_precision, "cuda", "conv"))
     if first.is_cuda and "tune=True" in current_options():
         questions.append(torch.cuda.is_current_stream_capturing)
@@ -71,12 +80,9 @@ def guard_of_plans(tensors: Sequence[Tensor]) -> Guard:
     def guard(*tensors: Any) -> bool:
         if not fits(*tensors) or [*map(call, questions)] != answers:
             return False
-        if not is_aligned:
-            return offsets == [each.data_ptr() % ALIGNMENT for each in tensors]
-        for each in tensors:  # noqa: SIM110 - a generator takes three times as long
-            if each.data_ptr() % ALIGNMENT:
-                return False
-        return True
+        if is_aligned:
+            return not reduce(or_, map(_address, tensors)) % ALIGNMENT
+        return offsets == [*map(mod, map(_address, tensors), repeat(ALIGNMENT))]
 
     return guard
 
@@ -89,8 +95,9 @@ def _guard_of_choice(tensors: Sequence[Tensor]) -> Guard:
 
 def _guard_of(tensors: Sequence[Tensor]) -> Guard:
     """Torch's guard takes each tensor once, and in `conv(x) + x` one has two places."""
-    places = [next(i for i, other in enumerate(tensors) if other is each) for each in tensors]
-    distinct = sorted(set(places))
+    firsts: dict[int, int] = {}
+    places = [firsts.setdefault(id(each), place) for place, each in enumerate(tensors)]
+    distinct = [*firsts.values()]
     fits = private.guard_of([tensors[place] for place in distinct])
     if distinct == places:
         return fits

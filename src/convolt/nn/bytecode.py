@@ -86,6 +86,12 @@ _SEQUENTIAL = read_stock(Sequential, "forward", "__iter__")
 
 def read_forward(cls: type[Module]) -> Summary | None:
     """None if the code is beyond the tables. It is read again once it has been patched."""
+    summary = summarize(cls)
+    return summary if summary.is_plain else None
+
+
+def summarize(cls: type[Module]) -> Summary:
+    """Of code that is not plain, only the bindings count: they lead to what is foreign in it."""
     key = cls, type(cls)  # a class of ours may equal its original
     summary = _SUMMARIES.get(key)
     if summary is None or not all_hold(summary.bindings):
@@ -96,7 +102,7 @@ def read_forward(cls: type[Module]) -> Summary | None:
             summary.is_plain = False
         summary.bindings = list(distinct(summary.bindings))
         _SUMMARIES[key] = summary  # only now, for other threads' sake
-    return summary if summary.is_plain else None
+    return summary
 
 
 def attribute_values(module: Module, summary: Summary) -> tuple[object, ...] | None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import numbers
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -27,15 +27,15 @@ from convolt.nn.guards import is_eager
 # A layer's attributes. They hold what `leave` and `bind_layer` note.
 _LEFT, _BOUND = "_convolt_left", "_convolt_bound"
 _UNFUSED = "_convolt_unfused"  # of a parent that had nothing to fuse, and is spared the checks
-# A norm's: its bound calls, and its readings under which a convolution has applied it.
-BOUND_NORMS, EPILOGUES = "_convolt_norms", "_convolt_epilogues"
+BOUND_NORMS = "_convolt_norms"  # of a norm: its bound calls
+BLOCKS = "_convolt_blocks"  # of a parent: its graphs, and the calls that were recorded in them
 DEFERS = "_convolt_defers"  # of a parent: its size, if placeholders suit it
 _MOST_ENTRIES = 16  # for the levels of a feature pyramid, or the GPUs of `DataParallel`
 
-_settings_of = attrgetter(
-    "stride", "padding", "dilation", "groups", "padding_mode", "output_padding"
-)
+_PUBLIC = ("stride", "padding", "dilation", "groups", "padding_mode", "output_padding")
 _WIDTHS = "_reversed_padding_repeated_twice"  # by which torch pads in its other modes
+SETTINGS = (*_PUBLIC, _WIDTHS)  # of a convolution
+_settings_of = attrgetter(*_PUBLIC)
 
 
 class _Entries(list[Any]):
@@ -50,7 +50,7 @@ class _Entries(list[Any]):
 
 def forget_calls(module: Module, *, will_remember: bool) -> None:
     state = vars(module)
-    for name in (_LEFT, _BOUND, _UNFUSED, BOUND_NORMS, EPILOGUES, DEFERS):
+    for name in (_LEFT, _BOUND, _UNFUSED, BOUND_NORMS, BLOCKS, DEFERS):
         state.pop(name, None)
     if will_remember:
         state.update({_LEFT: _Entries(), _BOUND: _Entries()})
@@ -121,22 +121,30 @@ def _holds_no_array(settings: object) -> bool:
     return settings is None or isinstance(settings, (str, numbers.Integral))
 
 
-def last_bound(layer: Module, given: tuple[Any, ...], extras: object = None) -> Bound | None:
-    """Of a convolution. `given` is for `Bound.run`, and `extras` tells epilogues apart."""
+def has_plain_settings(layer: Module) -> bool:
+    """Whether a convolution's are attributes of its own, whose values can be compared."""
+    state = layer.__dict__
+    is_own = not any(hasattr(type(layer), name) for name in SETTINGS)
+    return is_own and _holds_no_array([*map(state.get, SETTINGS)])
+
+
+def last_bound(layer: Module, given: tuple[Any, ...]) -> Bound | None:
+    """Of a convolution. `given` holds its input, weight and bias."""
     state = layer.__dict__
     if entries := state.get(_BOUND):
-        call = _settings_of(layer), state.get(_WIDTHS), extras, [*map(type, given)]
+        call = _settings_of(layer), state.get(_WIDTHS), [*map(type, given)]
+        present = given[:2] if given[2] is None else given
         try:
-            for known, present, guard, bound in entries:
-                if known == call and guard(*present(given)):
+            for known, guard, bound in entries:
+                if known == call and guard(*present):
                     return bound  # type: ignore[no-any-return]
         except (ValueError, RuntimeError):  # a setting is now an array, which has no truth value
             return None
     return None
 
 
-def bind_layer(
-    layer: Any, given: tuple[Any, ...], epilogue: Epilogue[Any] | None = None, extras: object = None
+def bind_convolution(
+    layer: Any, given: tuple[Any, ...], epilogue: Epilogue[Any] | None, is_joined: bool
 ) -> Bound | None:
     """Bind a convolution's plain eager call on a batch. None for any other."""
     input, weight, bias = given[:3]
@@ -144,17 +152,20 @@ def bind_layer(
         return None
     if not is_batch(input, layer._rank) or weight is None:
         return None
-    bound = bind_call(*own_call(layer, input, weight, bias), epilogue)
-    if bound is None:
+    return bind_call(*own_call(layer, input, weight, bias), epilogue, is_joined)
+
+
+def bind_layer(layer: Any, given: tuple[Any, ...]) -> Bound | None:
+    """`bind_convolution`, for `last_bound` to find."""
+    if (bound := bind_convolution(layer, given, None, False)) is None:
         return None
     settings = _settings_of(layer), vars(layer).get(_WIDTHS)
     is_plain = _holds_no_array(settings)
     if bound.is_torchs and not (is_plain and _has_torchs_padding(layer)):
         bound = bound._replace(is_torchs=False)
-    present = itemgetter(*(place for place, each in enumerate(given) if each is not None))
-    if is_plain and (guard := guard_of_plans(present(given)))(*present(given)):
-        call = *copy.deepcopy(settings), extras, [*map(type, given)]
-        note(layer, _BOUND, (call, present, guard, bound))
+    present = given[:2] if given[2] is None else given
+    if is_plain and (guard := guard_of_plans(present))(*present):
+        note(layer, _BOUND, ((*copy.deepcopy(settings), [*map(type, given)]), guard, bound))
     return bound
 
 

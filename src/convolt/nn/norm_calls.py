@@ -1,8 +1,6 @@
 """Runs a model's norm layer on our kernels, with what follows it."""
 
-import functools
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +23,7 @@ from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Norm
 from convolt.core.options import Options, current_options
 from convolt.core.views import dense_strides, lies_last, same_addresses
-from convolt.core.warm import guard_of_plans
+from convolt.core.warm import Bound, guard_of_plans, picking
 from convolt.nn.calls import wants_channels_last
 from convolt.nn.guards import is_checkpointed, is_eager
 from convolt.nn.memory import BOUND_NORMS, leave, may_leave, note
@@ -44,8 +42,6 @@ _TORCH_CALLS_OF_A_NODE, _LEAST_SAVED_US = 4, 250
 _SAVED_US = {Over.BATCH: 7.5, Over.NOTHING: 7.5, Over.GROUP: 15, Over.CHANNELS: 15}
 _ONE_CTA_US = 1000
 
-Run = Callable[..., Tensor]  # takes all of `Terms`
-
 
 def takes_norms(device: torch.device) -> bool:
     """As with convolutions, the default on a GPU that has not been measured is torch."""
@@ -62,6 +58,15 @@ class Call(NamedTuple):
     form: Form
     axis: int
     output: Output
+
+
+class Setting(NamedTuple):
+    """What a block's graph knows of a norm's neighbours."""
+
+    activation: str | None = None
+    is_convolved: bool = False  # only a convolution reads the result, so autocast's cast is ours
+    is_private: bool = False  # no other code knows the input
+    is_joined: bool = False  # to a convolution's autograd node
 
 
 def read_call(module: Module, input: Any, channels_last: bool | None = None) -> Call | None:
@@ -93,7 +98,7 @@ def read_call(module: Module, input: Any, channels_last: bool | None = None) -> 
 @traced_only_inline
 def call_norm(module: Module, input: Any, original: type[Module]) -> Any:
     """The module's norm, or else the `forward` of its original class."""
-    result = normalize(module, input)
+    result = _normalize(module, input)
     if result is not None:
         return result
     if is_subclass(input) and (ours := _beneath_subclass(module, input)):
@@ -115,8 +120,8 @@ def _beneath_subclass(module: Module, input: Tensor) -> Callable[[Tensor], Tenso
     call, terms = found
     # The module's own code counts the batch and applies the activation.
     norm, terms = call.form.norm._replace(activation=None), terms._replace(batches=None)
-    run = None if _is_small(call, terms, 1) else _run_of(call, norm, call.output, terms, False)
-    return None if run is None else lambda same: run(same, *terms[1:])
+    bound = None if _is_small(call, terms, 1) else _bind(call, norm, call.output, terms, False)
+    return None if bound is None else lambda same: bound.run(same, *terms[1:])
 
 
 def _read_plain(
@@ -133,39 +138,29 @@ def _is_plainly_eager() -> bool:
     return is_eager() and not private.in_forward_mode()
 
 
-def normalize(
-    module: Module,
-    input: Any,
-    residual: Any = None,
-    activation: str | None = None,
-    is_convolved: bool = False,
-    is_private: bool = False,
-) -> Tensor | None:
-    """`activation(module(input) + residual)`, or None if the model's own code had better run.
-
-    If only a convolution reads the result, it is written in the dtype to which autocast casts it.
-    A private input is one that no other code knows.
-    """
-    extras = activation, is_convolved, is_private, residual is None
-    for known, reading, present, guard, run in module.__dict__.get(BOUND_NORMS, ()):
-        if known == extras and (own := reading.tensors_of(module)):
-            given = input, own[0], own[1], residual, own[2], own[3], own[4]
+def _normalize(module: Module, input: Any) -> Tensor | None:
+    """None if the module's own code had better run."""
+    for reading, present, guard, run in module.__dict__.get(BOUND_NORMS, ()):
+        if own := reading.tensors_of(module):
+            given = input, own[0], own[1], None, own[2], own[3], own[4]
             if guard(*present(given)):
                 return run and run(*given)  # type: ignore[no-any-return]
-    is_eager_call = isinstance(input, Tensor) and _is_plainly_eager()
-    if not is_eager_call or (found := _read_plain(module, input, residual)) is None:
+    if (found := bind_norm(module, input, None, Setting())) is None:
         return None
-    call, terms = found
-    run = _bound(call, terms, activation, is_convolved, is_private)
-    present = _picking(tuple(place for place, each in enumerate(terms) if each is not None))
+    call, terms, bound = found
+    present = picking([place for place, each in enumerate(terms) if each is not None])
     if (guard := guard_of_plans(present(terms)))(*present(terms)):
-        note(module, BOUND_NORMS, (extras, call.reading, present, guard, run))
-    return None if run is None else run(*terms)
+        note(module, BOUND_NORMS, (call.reading, present, guard, bound and bound.run))
+    return None if bound is None else bound.run(*terms)
 
 
-@functools.cache
-def _picking(places: tuple[int, ...]) -> Callable[[Any], Any]:
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
+def bind_norm(
+    module: Module, input: Any, residual: Any, setting: Setting
+) -> tuple[Call, Terms[Tensor], Bound | None] | None:
+    """For `activation(module(input) + residual)`. With no bound call, torch had better run it."""
+    is_eager_call = isinstance(input, Tensor) and _is_plainly_eager()
+    found = _read_plain(module, input, residual) if is_eager_call else None
+    return found and (*found, _bind_in(setting, *found))
 
 
 def terms_of(
@@ -184,10 +179,8 @@ def terms_of(
     return Terms._make((input, *own[:2], residual, *own[2:])) if is_readable else None
 
 
-def epilogue_reading(
-    module: Module, layer: Any, input: Tensor
-) -> tuple[Reading, Norm[Tensor], str | None] | None:
-    """With the module's norm and activation, if `layer`, called on this input, can apply them."""
+def epilogue_reading(module: Module, layer: Any, input: Tensor) -> tuple[Form, Norm[Tensor]] | None:
+    """What the module computes and its terms, if `layer`, called on this input, can apply them."""
     weight, rank = layer._parameters["weight"], input.dim()
     if input.dtype not in FLOATS or not 3 <= rank <= 5:
         return None
@@ -202,12 +195,11 @@ def epilogue_reading(
         return None
     if form.norm.over is not Over.NOTHING or form.output != (kind.dtype, kind.channels_last):
         return None
-    return reading, Norm._make((*terms[4:6], *terms[1:3], form.norm.eps)), form.norm.activation
+    return form, Norm._make((*terms[4:6], *terms[1:3], form.norm.eps))
 
 
-def _bound(
-    call: Call, terms: Terms[Tensor], activation: str | None, is_convolved: bool, is_private: bool
-) -> Run | None:
+def _bind_in(setting: Setting, call: Call, terms: Terms[Tensor]) -> Bound | None:
+    activation, is_convolved, is_private, is_joined = setting
     norm, output, axis = call.form.norm, call.output, call.axis
     input, residual = terms.input, terms.residual
     if norm.activation is not None and (activation is not None or residual is not None):
@@ -225,15 +217,16 @@ def _bound(
     ):
         output = output._replace(dtype=torch.get_autocast_dtype(input.device.type))
     casts = (call.output.dtype is not input.dtype) + (call.output.dtype is not output.dtype)
-    if _is_small(call, terms, call.form.calls + casts + bool(activation) + (residual is not None)):
+    torch_calls = call.form.calls + casts + bool(activation) + (residual is not None)
+    if not is_joined and _is_small(call, terms, torch_calls):
         return None
     norm = norm._replace(activation=norm.activation or activation)
-    return _run_of(call, norm, output, terms, is_private)
+    return _bind(call, norm, output, terms, is_private)
 
 
-def _run_of(
+def _bind(
     call: Call, norm: Normalization, output: Output, terms: Terms[Tensor], is_private: bool
-) -> Run | None:
+) -> Bound | None:
     axis, input = call.axis, terms.input.movedim(call.axis, 1)
     # Where torch would not have saved the input, the model is free to overwrite it.
     is_exposed = not (is_private or call.form.saves_input) and _records(terms)
@@ -243,10 +236,12 @@ def _run_of(
     bound = bind(norm, output, terms._replace(input=input.clone() if copies else input))
     if bound.is_torchs:
         return None
-    run: Run = (lambda input, *rest: bound.run(input.clone(), *rest)) if copies else bound.run
+    if axis == 1 and not copies:
+        return bound
+    run: Any = (lambda input, *rest: bound.run(input.clone(), *rest)) if copies else bound.run
     if axis == 1:
-        return run
-    return lambda input, *rest: run(input.movedim(axis, 1), *rest).movedim(1, axis)
+        return Bound(run)
+    return Bound(lambda input, *rest: run(input.movedim(axis, 1), *rest).movedim(1, axis))
 
 
 def _records(terms: Terms[Tensor]) -> bool:

@@ -28,7 +28,7 @@ from convolt.nn.probing import Form, Kind, read_form
 _MOST_KEYS, _MOST_STATES = 1024, 16
 
 # By each of torch's functions: what it runs, which no `forward` names.
-_BENEATH = {
+BENEATH = {
     getattr(functional, name): read_names(torch, name, *others)
     for name, *others in (
         ["batch_norm"],
@@ -163,7 +163,7 @@ def _read(module: Module, kind: Kind) -> Reading | None:
     cls, summary = type(module), summary_of_norm(module)
     bindings: list[Binding] = [(cls, "forward", cls.forward)] if summary else []
     watch = None if summary is None else _watch(module, summary, bindings, is_child=False)
-    bindings += [b for _, _, value in bindings if callable(value) for b in _BENEATH.get(value, ())]
+    bindings += [b for _, _, value in bindings if callable(value) for b in BENEATH.get(value, ())]
     if summary is None or watch is None or not all_hold(bindings):
         return None
     return Reading(module, summary, watch, bindings, kind)

@@ -5,7 +5,7 @@ shallow copy of the module, whose children and tensors are proxies. The graph ta
 its first argument, so it serves any module of the same structure.
 
 Each child is one call in it, except that one beside a norm or before an addition is inlined. A
-trace is looked up at each call by all that it depends on, so no edit to the model makes it stale.
+trace is looked up by all that it depends on, so no edit to the model makes it stale.
 """
 
 import dis
@@ -15,14 +15,12 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.nn import Module
-from torch.nn.utils.parametrize import is_parametrized
 
 from convolt.compat import private
 from convolt.compat.private import is_hooked
@@ -32,13 +30,13 @@ from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import (
     MODULE_CALL,
     Stock,
-    all_hold,
-    distinct,
     read_call,
     read_names,
     unwrapped,
 )
 from convolt.nn.readings import summary_of_norm
+
+Path = tuple[str, ...]  # the names that lead from a block to a module in it
 
 
 class Role(NamedTuple):
@@ -73,7 +71,6 @@ _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _PARENT = {truth: Role("parent", truth) for truth in _OTHER}
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
 _CONVOLUTION, _NORM = Role("convolution"), Role("norm")
-_HIDING = ("forward", "_compiled_call_impl", "weight", "bias")  # as an instance's own attributes
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, *patterns.LAYERS)}
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
 SKIPPED = (
@@ -84,29 +81,21 @@ SKIPPED = (
 _TRACES: dict[object, Trace | None] = {}
 _UNSEEN: Any = object()
 
-# By the children's classes: their roles, the code that those rest on, the attributes that would
-# hide it, and the places of the children whose roles vary.
-_ROLES: dict[tuple[object, ...], tuple[tuple[Role | None, ...], Any, Any, Any]] = {}
-_hooks_in = operator.itemgetter(*private.HOOKS)
-_NO_STATE = dict.fromkeys(private.HOOKS)  # of a child that is None
-_KEYS: Any = type({}.keys())
-
 
 def collect_traces(
-    module: Module, original: Any, inputs: int, modules: list[Module], traces: list[Trace | None]
+    module: Module, original: Any, inputs: int, path: Path, traces: list[tuple[Path, Trace | None]]
 ) -> None:
-    """Append the module and its trace, and then the same for each child to inline.
+    """Append the module's path and its trace, and then the same for each child to inline.
 
     A module whose trace is None is called as it is.
     """
-    is_inner = bool(modules)
+    is_inner = bool(path)
     trace = _cached_trace(module, original, inputs, is_inner)
-    modules.append(module)
-    traces.append(trace)
+    traces.append((path, trace))
     if trace is not None:
         for name in trace.inlined[is_inner].values():
             child: Any = module._modules[name]
-            collect_traces(child, unwrapped(type(child)), 1, modules, traces)
+            collect_traces(child, unwrapped(type(child)), 1, (*path, name), traces)
 
 
 def join_traces(traces: Sequence[Trace | None], inputs: int) -> Graph:
@@ -141,7 +130,7 @@ def _cached_trace(module: Module, original: Any, inputs: int, is_inner: bool) ->
     if values is None:
         return None
     children = module._modules
-    names, roles = tuple(children), _roles_of([*children.values()])
+    names, roles = tuple(children), tuple(map(_role_of_child, children.values()))
     key = (summary, inputs, names, roles, values, is_inner)
     trace = _TRACES.get(key, _UNSEEN)
     if trace is not _UNSEEN:
@@ -226,76 +215,30 @@ def is_settled(parent: Module) -> bool:
 def _is_as_shipped(child: Module) -> bool:
     if is_hooked(child) or ("weight" in vars(child) or "bias" in vars(child)):
         return False
-    return _stock_of(type(child)).is_intact(child)
+    return stock_of(type(child)).is_intact(child)
 
 
-def _stock_of(cls: type[Module]) -> Stock:
+def stock_of(cls: type[Module]) -> Stock:
     return _STOCK.get(cls) or getattr(cls, CALL, MODULE_CALL)
 
 
-def _roles_of(children: list[Any]) -> tuple[Role | None, ...]:
-    """Every call asks. So while the children are as shipped, their roles go by their classes."""
-    states = [*map(getattr, children, repeat("__dict__"), repeat(_NO_STATE))]
-    classes = tuple(map(type, children))
-    # By identity, since a class of ours may equal its original.
-    key = (*map(id, classes), *map(dict.get, states, repeat("inplace")))
-    if known := _ROLES.get(key):
-        roles, bindings, overrides, varying = known
-        if (
-            not any(chain.from_iterable(map(_hooks_in, states)))
-            and all(map(_KEYS.isdisjoint, map(dict.keys, states), repeat(overrides)))
-            and not private.has_global_hooks()
-            and all_hold(bindings)
-        ):
-            if not varying:
-                return roles
-            return tuple(
-                [_role_of_child(children[i]) if i in varying else r for i, r in enumerate(roles)]
-            )
-    roles = tuple(map(_role_of_child, children))
-    present = [child for child in children if child is not None]
-    is_usual = all(state.keys() >= _NO_STATE.keys() for state in states)  # not so in TorchScript
-    # A parametrized layer has a class of its own, which would keep its weights alive.
-    if is_usual and all(map(_is_as_shipped, present)) and not any(map(is_parametrized, present)):
-        _note_roles(key, classes, roles)
-    return roles
-
-
-def _note_roles(
-    key: tuple[object, ...], classes: tuple[type, ...], roles: tuple[Role | None, ...]
-) -> None:
-    stocks = [(cls, _stock_of(cls)) for cls in classes if issubclass(cls, Module)]
-    methods = [(cls, *method) for cls, stock in stocks for method in stock.methods]
-    methods += [(cls, "forward", cls.forward) for cls, _ in stocks if cls in PARENTS]
-    bindings = chain(methods, *(stock.bindings for _, stock in stocks))
-    overrides = {*_HIDING, *(name for _, name, _ in methods)}
-    # Those with settings, or with a truth value of their own.
-    varying = {
-        index
-        for index, cls in enumerate(classes)
-        if cls in patterns.ADJUSTABLE or (issubclass(cls, Module) and _may_be_false(cls))
-    }
-    if len(_ROLES) >= CAPACITY:
-        _ROLES.clear()
-    _ROLES[key] = roles, distinct(bindings), overrides, varying
-
-
-def _may_be_false(cls: type) -> bool:
-    return hasattr(cls, "__len__") or hasattr(cls, "__bool__")
+def is_stock_layer(module: Module) -> bool:
+    """Whether it is one of torch's activations or identities, whose call a graph may skip."""
+    return type(module) in _STOCK
 
 
 def _role_of_child(child: Module | None) -> Role | None:
     if child is None:
         return None
     role = _role_as_shipped(child) if _is_as_shipped(child) else None
-    return role or _OTHER[_truth_of(child)]
+    return role or _OTHER[truth_of(child)]
 
 
 def _role_as_shipped(child: Any) -> Role | None:
     """A fused call checks the tensors."""
     cls, state = type(child), child.__dict__
     if unwrapped(cls) is PARENTS.get(cls):
-        return _PARENT[_truth_of(child)]
+        return _PARENT[truth_of(child)]
     if cls is nn.Identity:
         return _IDENTITY
     if cls in _STOCK:
@@ -307,7 +250,7 @@ def _role_as_shipped(child: Any) -> Role | None:
     return _CONVOLUTION if is_plain else None
 
 
-def _truth_of(child: Module) -> bool | None:
+def truth_of(child: Module) -> bool | None:
     try:
         return bool(child)
     except TypeError:  # a compiled module has a `__len__`, even around one that lacks it
@@ -325,7 +268,7 @@ def _record(module: Module, original: type[Module], summary: Summary, inputs: in
     state = vars(shallow)
     state.update(vars(module))
     state["_modules"] = {
-        name: None if child is None else _Child(this, name, _truth_of(child))
+        name: None if child is None else _Child(this, name, truth_of(child))
         for name, child in module._modules.items()
     }
     lists = {}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from convolt.compat import private
-from convolt.core import library
 from convolt.core.dtypes import sum_dtype
 from convolt.core.options import current_options
-from convolt.core.plans import BoundLayer, Context, Plan, find, first_that_applies, run
+from convolt.core.plans import Context, Plan, find, first_that_applies, run
+from convolt.core.stages import BY_PRODUCT, RESULT, Stage, alone
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
 from convolt.norm import torch_ops
@@ -47,13 +47,8 @@ def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
     is_torchs = plan.algorithm != "triton"
     if not any(needs):
         return Bound(lambda *tensors: run(plan, (*tensors, None, None))[0], is_torchs, plan)
-    apply: Any = _NormNode.apply
-    layer = _Layer(binding, plan)
-
-    def recording(input: Any, weight: Any, bias: Any, residual: Any, *buffers: Any) -> Any:
-        return apply(input, weight, bias, residual, buffers, layer)
-
-    return Bound(recording, is_torchs, plan)
+    stage = _stage(binding, plan)
+    return Bound(alone(stage, len(terms)), is_torchs, plan, stage=stage)
 
 
 def needs_input(norm: Normalization, trains_weight: bool) -> bool:
@@ -61,51 +56,41 @@ def needs_input(norm: Normalization, trains_weight: bool) -> bool:
     return norm.over is not Over.NOTHING or trains_weight or norm.activation not in (None, "relu")
 
 
-class _Layer(BoundLayer):
-    def __init__(self, binding: _Binding, plan: Plan[Any]) -> None:
-        self.binding, self.plan = binding, plan
-        norm, problem = binding.norm, plan.problem
-        super().__init__(
-            _bind_backward, (binding, problem.input, problem.residual), binding.options
-        )
-        self.keeps_input = needs_input(norm, binding.needs[1])
-        is_gated = problem.residual is not None or not self.keeps_input
-        self.keeps_output = is_gated and norm.activation == "relu"
-        self.keeps_residual = norm.activation not in (None, "relu")
-        self.keeps_running = norm.over is Over.NOTHING
+def _stage(binding: _Binding, plan: Plan[Any]) -> Stage:
+    (norm, _, options, needs), problem = binding, plan.problem
+    has_residual, keeps_input = problem.residual is not None, needs_input(norm, needs[1])
+    is_frozen = norm.over is Over.NOTHING
+    wanted = {  # by place, in the order of `Backward`'s operands
+        0: keeps_input,
+        1: problem.weight,
+        2: problem.bias,
+        3: has_residual and norm.activation not in (None, "relu"),
+        RESULT: (has_residual or not keeps_input) and norm.activation == "relu",
+        BY_PRODUCT: problem.statistics,
+        4: is_frozen,
+        5: is_frozen,
+    }
 
-    def unbound_backward(self, *tensors: Any) -> Any:
-        input, grad, weight, bias, residual, rectified, _, running_mean, running_var = tensors
-        terms = Terms(input, weight, bias, residual, running_mean, running_var)
+    def forward(*tensors: Any) -> Any:
+        return run(plan, (*tensors, None, None))
+
+    def bind_backward(grad: Tensor, input: Any, *kept: Any) -> Callable[..., Any]:
+        settings = binding, problem.input, problem.residual
+        return find(_bind_backward, settings, options, (_or_grad(input, grad), grad, *kept))
+
+    def unbound_backward(grad: Tensor, input: Any, *kept: Any) -> Any:
+        weight, bias, residual, rectified, _, *running = kept
+        terms = Terms(_or_grad(input, grad), weight, bias, residual, *running)
         with private.without_autocast():
-            return torch_ops.gradients(
-                self.binding.norm, self.binding.needs, grad, terms, rectified
-            )
+            return torch_ops.gradients(norm, needs, grad, terms, rectified)
+
+    keeps = tuple([place if is_kept else None for place, is_kept in wanted.items()])
+    return Stage(forward, needs, keeps, bind_backward, unbound_backward)
 
 
-class _NormNode(library.Derivatives):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, buffers: Any, layer: _Layer
-    ) -> Any:
-        output, statistics = run(layer.plan, (input, weight, bias, residual, *buffers, None, None))
-        ctx.layer = layer
-        ctx.save_for_backward(
-            input if layer.keeps_input else None,
-            weight,
-            bias,
-            residual if layer.keeps_residual else None,
-            output if layer.keeps_output else None,
-            statistics,
-            *(buffers[:2] if layer.keeps_running else (None, None)),
-        )
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        input, *saved = ctx.saved_tensors
-        tensors = grad if input is None else input, grad, *saved  # a stand-in, with no effect
-        return (*ctx.layer.backward_for(tensors)(*tensors), None, None)
+def _or_grad(input: Tensor | None, grad: Tensor) -> Tensor:
+    """A stand-in for an input that was not kept, and has no effect."""
+    return grad if input is None else input
 
 
 def _bind_backward(
@@ -121,9 +106,9 @@ def _bind_backward(
     problem = Backward(norm, *operands, *results, device=context.device)
     plan = first_that_applies(problem, ALGORITHMS, context.options)
 
-    def backward(*tensors: Any) -> Any:
-        grads = run(plan, (*tensors, None, None, None, None))
-        return (*grads[:3], tensors[1]) if passes_grad_on else grads
+    def backward(grad: Tensor, input: Any, *kept: Any) -> Any:
+        grads = run(plan, (_or_grad(input, grad), grad, *kept, None, None, None, None))
+        return (*grads[:3], grad) if passes_grad_on else grads
 
     return backward
 

@@ -7,16 +7,19 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import add, call
 from typing import Any, NamedTuple
 
 import torch
 
 from convolt.core.views import View
+from convolt.core.warm import picking
 from convolt.runtime import driver
 from convolt.runtime.arguments import Const, Descriptor, Int, Path, map_leaves
 from convolt.runtime.compiler import KernelBuild, compile_kernel
 
 _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours use neither
+_address = torch.Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,15 @@ class LoadedLaunches:
         views = (each.view if isinstance(each, Descriptor) else each for each in chain(*parameters))
         self._places = places
         self._pointers = list(dict.fromkeys(self._pointer(v) for v in views if isinstance(v, View)))
+        self._pointed = picking([place for place, _ in self._pointers])
+        self._offsets = [offset for _, offset in self._pointers]
         self._table = (ctypes.c_int64 * len(self._pointers))()
         self._store = struct.Struct(f"{len(self._pointers)}q").pack_into
         self._maps = driver.TensorMaps()
         self._kernels = [
             self._loaded(*each, device_index) for each in zip(launches, parameters, strict=True)
         ]
+        self._has_maps = bool(self._maps)
         self._lock = threading.Lock()
         # What the last run had, which mostly repeats.
         self._addresses: list[int] | None = None
@@ -75,18 +81,18 @@ class LoadedLaunches:
         self._launchers: list[Callable[[], int]] = []
 
     def __call__(self, tensors: Sequence[Any], stream: int, ctas: int | None) -> None:
-        addresses = [tensors[place].data_ptr() + offset for place, offset in self._pointers]
+        addresses = [*map(add, map(_address, self._pointed(tensors)), self._offsets)]
         with self._lock:
             if addresses != self._addresses:
                 self._addresses, is_first = None, self._addresses is None  # until all is done
                 self._store(self._table, 0, *addresses)
-                self._maps.update(anew=is_first)
+                if self._has_maps:
+                    self._maps.update(anew=is_first)
                 self._addresses = addresses
             if (stream, ctas) != self._stream_and_ctas:
                 self._configure(stream, ctas)
-            for launch in self._launchers:
-                if status := launch():
-                    raise driver.error("cuLaunchKernelEx", status)
+            for status in filter(None, map(call, self._launchers)):
+                raise driver.error("cuLaunchKernelEx", status)
 
     def _configure(self, stream: int, ctas: int | None) -> None:
         self._stream_and_ctas = None

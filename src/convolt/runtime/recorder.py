@@ -40,7 +40,7 @@ class Recorder:
 
     def __init__(self, device: Device, operands: Iterable[str] = ()) -> None:
         """`operands` names the tensors that a run brings, in their order."""
-        self.device = device
+        self.device, self._index = device, device.torch_device.index
         # Counted from the end for the scratch, so that a run may leave absent operands away.
         self._places = {name: place for place, name in enumerate(operands)} | {_SCRATCH: -1}
         self.scratch_bytes = self._scratch_in_use = 0
@@ -118,7 +118,7 @@ class Recorder:
             for each in self.launches:
                 interpret(each, self._places, tensors, ctas)
             return
-        device_index = self.device.torch_device.index
+        device_index = self._index
         if private.current_device() != device_index:
             with torch.cuda.device(device_index):
                 return self.submit(tensors, ctas)

@@ -1,0 +1,181 @@
+"""Runs a chain of convolution, norm, addition and activation in as few calls as it allows."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from convolt.convolution.call import call as call_conv
+from convolt.core.dispatch import any_subclass
+from convolt.core.epilogue import Epilogue
+from convolt.core.views import lies_last
+from convolt.core.warm import Bound
+from convolt.nn import norm_calls
+from convolt.nn.calls import (
+    PRECISION,
+    SHARED_DTYPES,
+    convolve_batch,
+    is_batch,
+    is_like_result,
+    own_call,
+    result_is_channels_last,
+    wants_channels_last,
+)
+from convolt.nn.memory import bind_convolution, has_plain_settings, may_leave
+from convolt.nn.patterns import Activation
+from convolt.nn.tapes import ABSENT, Slot, Tape
+from convolt.nn.tracing import Path
+
+_RESIDUAL_OF_CONVOLUTION, _RESIDUAL_OF_NORM = 5, 3  # its place among a bound call's tensors
+
+
+class Chain(NamedTuple):
+    """`activation(norm(layer(input)) + other)`, less the absent parts."""
+
+    layer: Path | None = None
+    norm: Path | None = None
+    addition: str | None = None  # as `operator` names it
+    other_is_left: bool = False
+    activation: Activation | None = None
+    is_convolved: bool = False  # whether only a convolution reads the norm's result
+    is_joined: bool = False  # whether a convolution and a norm can share an autograd node here
+
+
+class Runner:
+    """Runs chains of one call of a block, on a tape."""
+
+    def __init__(
+        self, tape: Tape, modules: list[Any], places: dict[Path, int], infers: bool
+    ) -> None:
+        """Unless the call `infers`, a convolution takes nothing in."""
+        self._tape, self._modules, self._places, self._infers = tape, modules, places, infers
+        self.has_gained = False  # over the block's own code
+
+    def run(self, chain: Chain, input: Slot, other: Slot = ABSENT) -> Slot:
+        """What one call cannot take in is left to the next, and in the end to torch.
+
+        Torch's addition broadcasts, promotes and picks a memory order by rules of its own.
+        """
+        tape, (layer, norm, addition, _, last, _, _) = self._tape, chain
+        fits = addition is None or isinstance(tape[other], Tensor)
+        activation = None if last is None else last.name
+        if layer is not None:
+            output = None
+            if self._infers and fits and (norm or addition or activation):
+                if output := self._with_epilogue(layer, input, norm, other, activation):
+                    return output
+            if self._infers and addition and norm:
+                output = self._with_epilogue(layer, input, norm, ABSENT, None)
+            input, norm = (output, None) if output else (self._convolve(chain, layer, input), norm)
+        if norm is not None:
+            if fits and (output := self._normalize(chain, norm, input, other, activation)):
+                return output
+            input = tape.call_module(self._places[norm], input)
+        if addition is not None:
+            terms = (other, input) if chain.other_is_left else (input, other)
+            input = tape.call(getattr(operator, addition), *terms)
+        return input if last is None else tape.call(last.apply, input)
+
+    def _module(self, path: Path) -> Any:
+        return self._modules[self._places[path]]
+
+    def _convolve(self, chain: Chain, path: Path, input: Slot) -> Slot:
+        layer, bound = self._module(path), None
+        given = self._tape[input], *_weight_and_bias(layer)
+        if type(given[0]) is Tensor and given[0].dtype in SHARED_DTYPES and given[1] is not None:
+            bound = bind_convolution(layer, given, None, chain.is_joined)
+        # Where `torch.convolution` cannot state a small layer, its own code is the quickest.
+        if bound is None or (bound.is_torchs and bound.plan and not chain.is_joined):
+            return self._tape.call_module(self._places[path], input)
+        self.has_gained |= not bound.is_torchs or bound.plan is not None
+        return self._call_bound(layer, bound, given, {0: input})
+
+    def _with_epilogue(
+        self, path: Path, input: Slot, norm: Path | None, residual: Slot, activation: str | None
+    ) -> Slot | None:
+        """None if the layer's kernel cannot apply all that, or if the vendor would get it."""
+        tape, layer = self._tape, self._module(path)
+        weight, bias = _weight_and_bias(layer)
+        if not _can_fuse(layer, tape[input], weight, bias, tape[residual]):
+            return None
+        epilogue = Epilogue(bias, None, tape[residual], activation)
+        if norm is not None:
+            found = norm_calls.epilogue_reading(self._module(norm), layer, tape[input])
+            if found is None:
+                return None
+            form, terms = found
+            if form.norm.activation and (activation or residual != ABSENT):
+                return None
+            epilogue = epilogue._replace(norm=terms, activation=form.norm.activation or activation)
+            tape.questions += (question for question, _ in form.questions)
+        given = tape[input], weight, bias, None, *epilogue.terms[1:]
+        bound = bind_convolution(layer, given, epilogue, False)
+        if bound is None:
+            self.has_gained = True
+            return tape.call_once(functools.partial(_unbound, layer, epilogue), input, residual)
+        if bound.plan.algorithm == "vendor" and _may_decline(
+            layer, tape[input]
+        ):  # it fuses nothing
+            return None
+        self.has_gained = True
+        return self._call_bound(layer, bound, given, {0: input, _RESIDUAL_OF_CONVOLUTION: residual})
+
+    def _call_bound(
+        self, layer: Module, bound: Bound, given: tuple[Any, ...], flowing: dict[int, Slot]
+    ) -> Slot:
+        self._tape.can_replay &= has_plain_settings(layer)
+        return self._tape.call_bound(bound, given, flowing)
+
+    def _normalize(
+        self, chain: Chain, path: Path, input: Slot, residual: Slot, activation: str | None
+    ) -> Slot | None:
+        tape = self._tape
+        setting = norm_calls.Setting(
+            activation, chain.is_convolved, chain.layer is not None, chain.is_joined
+        )
+        found = norm_calls.bind_norm(self._module(path), tape[input], tape[residual], setting)
+        if found is None:
+            return None
+        call, terms, bound = found
+        tape.questions += (question for question, _ in call.form.questions)
+        if bound is None:
+            return None
+        self.has_gained = True
+        return tape.call_bound(bound, terms, {0: input, _RESIDUAL_OF_NORM: residual})
+
+
+def _weight_and_bias(layer: Module) -> tuple[Any, Any]:
+    """No weight if one of them is computed, or hidden."""
+    own = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (None, None)
+
+
+def _may_decline(layer: Module, input: Tensor) -> bool:
+    return may_leave(input) and PRECISION not in layer.__dict__
+
+
+def _unbound(layer: Any, epilogue: Epilogue[Tensor], input: Tensor, residual: Any) -> Any:
+    (weight, bias), (activation, norm) = _weight_and_bias(layer), epilogue[3:5]
+    if layer.transposed:
+        return call_conv(*own_call(layer, input, weight, bias), None, epilogue)
+    call = layer._layer_call(input, weight, bias)
+    order = result_is_channels_last(layer, call, lies_last(input))
+    return convolve_batch(layer, call, order, norm=norm, residual=residual, activation=activation)
+
+
+def _can_fuse(layer: Any, input: Tensor, weight: Any, bias: Any, other: Tensor | None) -> bool:
+    # Without a batch axis, a norm would take another axis for the channels.
+    if any_subclass(input, weight, bias) or not is_batch(input, layer._rank):
+        return False
+    if weight is None or not weight.is_floating_point():
+        return False
+    # Few 1-D results are channels-last, and only some of torch's norms keep them so.
+    if layer._rank == 1 and not wants_channels_last(layer):
+        if lies_last(weight) or (lies_last(input) and input.is_contiguous()):
+            return False
+    if other is None or layer.transposed:
+        return other is None
+    call = layer._layer_call(input, weight, bias)
+    return is_like_result(other, call, result_is_channels_last(layer, call, lies_last(input)))

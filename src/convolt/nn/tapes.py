@@ -1,0 +1,127 @@
+"""Records the calls that neighbouring layers make, and replays them with no check in between.
+
+What one bound call returns has the layout for which the next was bound, so only the tensors from
+outside need a guard. Calls with gradients are replayed in one autograd node.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from convolt.core.stages import Stage, joined
+from convolt.core.warm import Bound, picking
+
+# A node holds its result's gradient until it ends. Past this size, which takes the GPU far longer
+# than the host, that memory counts for more than a node saved.
+_MOST_HIDDEN_ELEMENTS = 2**26
+
+# A tape numbers its values: None, the block's modules, the tensors from outside, and the results.
+Slot = int
+ABSENT, _MODULES, FIRST_TENSOR = range(3)
+
+Replay = Callable[[list[Any], Sequence[Any]], Any]  # takes the modules and the tensors
+
+
+class _Call(NamedTuple):
+    run: Callable[..., Any]
+    operands: tuple[Slot, ...]
+    stage: Stage | None = None
+    is_large: bool = False
+
+
+class Tape:
+    """Runs each call as it records it. Every result but the last has to be read exactly once."""
+
+    def __init__(self, modules: list[Any], tensors: Sequence[Any]) -> None:
+        self._values = [None, modules, *tensors]
+        self._first_result = len(self._values)
+        # A guard notices when tensors that were one and the same are so no longer.
+        self._slots = {id(each): slot for slot, each in enumerate(tensors, FIRST_TENSOR)}
+        self._calls: list[_Call] = []
+        self._is_blind = False  # since a module's own code has run, whose result may be anything
+        self.can_replay = True
+        self.questions: list[Callable[[], object]] = []  # on whose answers the calls rest
+
+    def __getitem__(self, slot: Slot) -> Any:
+        return self._values[slot]
+
+    def call(self, function: Callable[..., Any], *operands: Slot) -> Slot:
+        """Of a function that suits any tensors."""
+        return self._record(_Call(function, operands))
+
+    def call_module(self, place: int, input: Slot) -> Slot:
+        self._is_blind = True
+        return self.call(lambda modules, input: modules[place](input), _MODULES, input)
+
+    def call_bound(self, bound: Bound, tensors: Sequence[Any], flowing: dict[int, Slot]) -> Slot:
+        """`flowing` gives the slots of the operands that belong to no module, by their places."""
+        slots = [ABSENT if each is None else self._slots.get(id(each)) for each in tensors]
+        operands: Any = tuple(flowing.get(*each) for each in enumerate(slots))
+        if self._is_blind or None in operands:
+            return self.call_once(lambda *_: bound.run(*tensors), *flowing.values())
+        return self._record(_Call(bound.run, operands, bound.stage))
+
+    def call_once(self, function: Callable[..., Any], *operands: Slot) -> Slot:
+        """Of a function that holds the tensors of this one call."""
+        self.can_replay = False
+        return self.call(function, *operands)
+
+    def _record(self, call: _Call) -> Slot:
+        result = call.run(*map(self._values.__getitem__, call.operands))
+        for slot in self._results_among(call.operands):
+            self._values[slot] = None
+        is_large = call.stage is not None and result.numel() > _MOST_HIDDEN_ELEMENTS
+        self._calls.append(call._replace(is_large=is_large))
+        self._values.append(result)
+        return len(self._values) - 1
+
+    def _results_among(self, slots: Sequence[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot >= self._first_result]
+
+    def replay(self) -> Replay:
+        """It holds no tensor and no module."""
+        calls, first = self._calls, self._first_result
+        readers: list[int | None] = [None] * len(calls)
+        for index, call in enumerate(calls):
+            for source in (slot - first for slot in self._results_among(call.operands)):
+                if call.stage and calls[source].stage and not calls[source].is_large:
+                    readers[source] = index
+        steps = []
+        for span in spans_of(readers):
+            run, operands = self._joined(span) if len(span) > 1 else calls[span[0]][:2]
+            steps.append((run, picking(operands), first + span[-1], self._results_among(operands)))
+        results = [None] * len(calls)
+
+        def replay(modules: list[Any], tensors: Sequence[Any]) -> Any:
+            values = [None, modules, *tensors, *results]
+            for run, read, result, spent in steps:
+                values[result] = run(*read(values))
+                for slot in spent:
+                    values[slot] = None
+            return values[-1]
+
+        return replay
+
+    def _joined(self, span: range) -> tuple[Callable[..., Any], Sequence[Slot]]:
+        inner = self._first_result + span.start
+
+        def source_of(slot: Slot) -> int | None:
+            return None if slot == ABSENT else slot if slot < inner else ~(slot - inner)
+
+        calls = self._calls[span.start : span.stop]
+        node = joined(*((call.stage, tuple(map(source_of, call.operands))) for call in calls))
+        return node.run, node.operands
+
+
+def spans_of(readers: Sequence[int | None]) -> list[range]:
+    """Cuts a sequence so that in each span only the last item's result is read from outside.
+
+    `readers` gives the one later item that reads each result, or None to end a span there.
+    """
+    spans, stop = list[range](), len(readers)
+    while stop:
+        start = stop - 1
+        while start and (reader := readers[start - 1]) is not None and reader < stop:
+            start -= 1
+        spans.insert(0, range(start, stop))
+        stop = start
+    return spans

@@ -1,0 +1,257 @@
+"""A warm block replays its calls, in one autograd node, and still notices every change."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convolt
+from convolt.convolution import to_torch
+from convolt.nn import chains, tapes
+from nn.layer_checks import assert_same_run, twins
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, projects=False):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)
+        self.conv2, self.bn2 = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.relu, self.skips, self.shortcut = nn.ReLU(inplace=True), True, None
+        if projects:
+            self.shortcut = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        if self.skips:
+            y += x if self.shortcut is None else self.shortcut(x)
+        return self.relu(y)
+
+
+def image(device, size=3):
+    return torch.randn(2, 4, size, 4, device=device)
+
+
+@pytest.fixture(params=["our kernels", "torch's"])
+def convolutions(request, monkeypatch):
+    """A node also holds the convolutions that go to torch."""
+    if request.param == "torch's":
+        monkeypatch.setattr(to_torch, "is_cheaper", lambda *_: True)
+    with convolt.options(vendor=False):
+        yield request.param
+
+
+def skip_unless_torch_casts(convolutions, device):
+    if convolutions == "torch's" and device.type == "cpu":
+        pytest.skip("only a GPU's layers go to `torch.convolution`, which a CPU's autocast skips")
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """An entry for each chain that is run with checks."""
+    seen, run = [], chains.Runner.run
+    monkeypatch.setattr(chains.Runner, "run", lambda *args: seen.append(args[1]) or run(*args))
+    return seen
+
+
+def warm_twins(model, device):
+    ours, theirs = twins(model, device)
+    assert_same_run(ours, theirs, image(device))
+    return ours, theirs
+
+
+def nodes_between(result):
+    found, pending = set(), [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and not hasattr(node, "variable"):
+            found.add(node)
+            pending += [each for each, _ in node.next_functions]
+    return len(found)
+
+
+def step(model, x):
+    x = x.clone().requires_grad_()
+    y = model(x)
+    return y, *torch.autograd.grad(y.sin().sum() + x.square().sum(), [x, *model.parameters()])
+
+
+@pytest.mark.parametrize("projects", [False, True])
+def test_a_block_is_one_node_with_the_bits_of_its_first_call(
+    projects, convolutions, recorded, device
+):
+    (ours, theirs), x = twins(Bottleneck(projects), device), image(device)
+    first, checked = step(ours, x), len(recorded)
+    for _ in range(2):
+        later = step(ours, x)
+        assert all(map(torch.equal, first, later))
+    assert nodes_between(later[0]) == 1 < nodes_between(first[0]) and len(recorded) == checked
+    torch.testing.assert_close(later, step(theirs, x), atol=2e-3, rtol=1e-3)
+
+
+def test_a_node_under_autocast(convolutions, device):
+    skip_unless_torch_casts(convolutions, device)
+    (ours, theirs), x = twins(Bottleneck(True), device), image(device).half()
+
+    def under_autocast(model):
+        with torch.autocast(device.type, torch.float16):
+            y = model(x)
+        model.conv2.weight.detach().add_(0)  # torch keeps the cast copy, so an optimiser may step
+        weights = [model.conv1.weight, model.conv2.weight]
+        return y, *torch.autograd.grad(y.float().square().sum(), weights)
+
+    first, later = under_autocast(ours), under_autocast(ours)
+    assert all(map(torch.equal, first, later)) and nodes_between(later[0]) == 1
+    for found, wanted in zip(later, under_autocast(theirs), strict=True):
+        assert found.dtype is wanted.dtype and (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_gradient_penalty_reaches_inside_a_node(autocast, convolutions, device):
+    if autocast:
+        skip_unless_torch_casts(convolutions, device)
+    (ours, theirs), x = twins(Bottleneck(True), device), image(device)
+
+    def penalty_grads(model):
+        leaf = (x.half() if autocast else x.clone()).requires_grad_()
+        with torch.autocast(device.type, torch.float16, enabled=autocast):
+            y = model(leaf).float()
+        (grad,) = torch.autograd.grad(y.sin().sum(), leaf, create_graph=True)
+        penalty, weights = grad.float().square().mean(), [model.conv1.weight, model.bn1.weight]
+        alone = torch.autograd.grad(penalty, weights, retain_graph=True)
+        return *alone, *torch.autograd.grad(penalty + y.mean(), weights)
+
+    penalty_grads(ours)
+    for found, wanted in zip(penalty_grads(ours), penalty_grads(theirs), strict=True):
+        assert (found - wanted).norm() < (0.1 if autocast else 1e-3) * wanted.norm()
+
+
+def test_a_retained_graph_runs_again_and_another_does_not(convolutions, device):
+    ours, _ = warm_twins(Bottleneck(), device)
+    loss = ours(image(device).requires_grad_()).sin().sum()
+    first = torch.autograd.grad(loss, ours.conv1.weight, retain_graph=True)
+    assert torch.equal(*first, *torch.autograd.grad(loss, ours.conv1.weight))
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_gradients_in_any_layout(convolutions, device):
+    ours, theirs = warm_twins(Bottleneck(), device)
+    x, grad = image(device).requires_grad_(), image(device)
+    misaligned = torch.randn(97, device=device)[1:].view_as(grad)
+    for each in (grad, grad.mT.contiguous().mT, grad[:1].expand_as(grad), misaligned, grad):
+        found, wanted = (torch.autograd.grad(model(x), x, each) for model in (ours, theirs))
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_a_large_result_ends_a_node(monkeypatch, device):
+    monkeypatch.setattr(tapes, "_MOST_HIDDEN_ELEMENTS", 95)
+    ours, theirs = warm_twins(Bottleneck(True), device)
+    assert_same_run(ours, theirs, image(device))
+    with convolt.options(vendor=False):
+        assert nodes_between(ours(image(device).requires_grad_())) == 6
+
+
+def _tie(model):
+    model.bn2.weight = model.bn1.weight
+
+
+def _swap_as_fsdp_does(model):
+    model.conv2._parameters["weight"] = nn.Parameter(model.conv2.weight.detach() * 2)
+
+
+def _rename(model):
+    children = model._modules
+    renamed = {{"bn1": "bn2", "bn2": "bn1"}.get(name, name): m for name, m in children.items()}
+    children.clear()
+    children.update(renamed)
+
+
+EDITS = {
+    "frozen layer": lambda m: m.conv2.requires_grad_(False),
+    "frozen norm": lambda m: m.bn1.eval().requires_grad_(False),
+    "momentum": lambda m: setattr(m.bn1, "momentum", 0.5),
+    "cumulative average": lambda m: setattr(m.bn1, "momentum", None),
+    "no bias": lambda m: setattr(m.conv2, "bias", None),
+    "new bias": lambda m: setattr(m.conv1, "bias", nn.Parameter(m.conv2.bias.detach().clone())),
+    "dilation": lambda m: vars(m.conv2).update(dilation=(2, 2), padding=(2, 2)),
+    "a list in place": lambda m: m.conv1.stride.__setitem__(0, 3) or setattr(m, "skips", False),
+    "branch": lambda m: setattr(m, "skips", False),
+    "activation": lambda m: setattr(m, "relu", nn.SiLU()),
+    "shortcut": lambda m: setattr(m, "shortcut", nn.Tanh()),
+    "longer shortcut": lambda m: m.shortcut.append(nn.Tanh()),
+    "another norm": lambda m: setattr(m, "bn2", copy.deepcopy(m.bn1)),
+    "renamed norms": _rename,
+    "tied weights": _tie,
+    "swapped weight": _swap_as_fsdp_does,
+    "hook": lambda m: m.bn1.register_forward_hook(lambda _, __, y: y * 2),
+    "inner hook": lambda m: m.shortcut[0].register_forward_hook(lambda _, __, y: y.sin()),
+    "own method": lambda m: setattr(m.conv1, "_conv_forward", lambda x, *_: x.cos()),
+    "order": lambda m: m.to(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_after_a_replay(edit, trains, device):
+    model = Bottleneck(True).train(trains)
+    model.conv1.stride = [1, 1]
+    with torch.set_grad_enabled(trains):
+        ours, theirs = warm_twins(model, device)
+        for twin in (ours, theirs):
+            EDITS[edit](twin)
+        for _ in range(2):
+            assert_same_run(ours, theirs, image(device), tolerance=1e-3)
+
+
+def test_weights_that_were_tied_may_part(device):
+    model = Bottleneck()
+    _tie(model)
+    ours, theirs = warm_twins(model, device)
+    assert_same_run(ours, theirs, image(device))
+    for twin in (ours, theirs):
+        twin.bn2.weight = nn.Parameter(twin.bn1.weight.detach() * 2)
+    assert_same_run(ours, theirs, image(device))
+
+
+class NoNorm(nn.Module):
+    """It looks like one until it runs."""
+
+    def forward(self, x):
+        return F.normalize(x, dim=2)
+
+
+def test_chains_replay_on_their_own_around_other_code(recorded, device):
+    layers = nn.Conv2d(4, 4, 1), NoNorm(), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()
+    ours, theirs = warm_twins(nn.Sequential(*layers), device)
+    assert_same_run(ours, theirs, image(device))
+    recorded.clear()
+    assert assert_same_run(ours, theirs, image(device))["convolt.norm"] == 1
+    assert not recorded
+
+
+def test_each_mode_and_size_is_recorded_once(recorded, device):
+    ours, theirs = twins(Bottleneck(), device)
+    for _ in range(2):
+        recorded.clear()
+        for trains, size in ((True, 3), (False, 3), (True, 2)):
+            with torch.set_grad_enabled(trains):
+                assert_same_run(ours.train(trains), theirs.train(trains), image(device, size))
+    assert not recorded
+
+
+def test_a_block_keeps_no_layer_and_no_tensor_alive(device):
+    ours, _ = warm_twins(Bottleneck(), device)
+    with convolt.options(vendor=False):
+        y = ours(x := image(device).requires_grad_())
+    gone = [weakref.ref(each) for each in (x, y, ours.conv1, ours.conv1.weight, ours.bn2.bias)]
+    gc.disable()
+    try:
+        ours.conv1 = ours.bn2 = x = y = None
+        assert [each() for each in gone] == [None] * len(gone)
+    finally:
+        gc.enable()
