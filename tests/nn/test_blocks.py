@@ -291,6 +291,51 @@ def test_a_diffusion_block_trains_on_our_norms(device):
     assert warm_run(Diffusion().eval(), device)["convolt.norm_backward"] == 2
 
 
+class Conditioned(Diffusion):
+    """Its deprecation is on a branch that a graph need not hold."""
+
+    def forward(self, x, time, *args, **kwargs):
+        if len(args) > 0 or kwargs.get("scale") is not None:
+            message = "scale is deprecated"
+            deprecate(message)
+        h = self.conv1(self.act(self.norm1(x)))
+        if time is not None:
+            h = h + time
+        return x + self.conv2(self.dropout(self.act(self.norm2(h))))
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("has_time", [False, True])
+def test_a_block_with_optional_arguments_trains_as_a_graph(has_time, by_keyword, device):
+    ours, theirs = twins(Conditioned().eval(), device)
+    time = torch.randn(2, 4, 1, 1, device=device) if has_time else None
+    args, kwargs = ((), {"time": time}) if by_keyword else ((time,), {})
+    for _ in range(2):
+        with operators_of() as ran:
+            y = ours(x := image(device), *args, **kwargs)
+        assert ran["convolt.norm"] == 2 and not ran["aten::silu"]
+        results = [(y, ours), (theirs(x, *args, **kwargs), theirs)]
+        grads = [torch.autograd.grad(y.sin().sum(), model.norm1.weight) for y, model in results]
+        torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+def test_a_deprecation_warns_at_every_call(device):
+    ours, _ = twins(Conditioned().eval(), device)
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="deprecated") as seen, convolt.options(vendor=False):
+            ours(x := image(device), None, scale=x)
+        assert [each.category for each in seen].count(UserWarning) == 1
+
+
+def test_a_dropout_that_starts_to_drop(device):
+    ours, theirs = twins(
+        nn.Sequential(nn.GroupNorm(2, 4), nn.Dropout(0.0), nn.SiLU()).append(conv()), device
+    )
+    for share in (0.0, 0.0, 1.0):
+        ours[1].p = theirs[1].p = share
+        assert_same_run(ours, theirs, image(device))
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("layer", "is_folded"),

@@ -49,12 +49,14 @@ def may_defer(
 
 
 def suits_placeholders(module: Module, summary: Summary) -> bool:
-    """Whether it looks like a block that upsamples, or one with a norm that no graph can hold."""
+    """Whether it looks like a block that upsamples, or one with a norm and more than plain code."""
     modules = [*module.modules()]
     if summary.leaks or len(modules) > _MOST_MODULES:
         return False
     has_norm = any(map(summary_of_norm, module.children()))
-    return _upsamples(module, summary) or (has_norm and not summary.traceable)
+    return _upsamples(module, summary) or (
+        has_norm and bool(summary.foreign or not summary.traceable)
+    )
 
 
 def _upsamples(module: Module, summary: Summary) -> bool:

@@ -194,7 +194,7 @@ def _read_method(cls: type[Module], method: Any, summary: Summary) -> None:
 
 
 def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary: Summary) -> None:
-    this, *parameters = inspect.getargs(method.__code__).args
+    (this, *parameters), _, keywords = inspect.getargs(method.__code__)
     ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
     stores = [(a, b.argval) for a, b in pairwise(ops) if b.opname.startswith("STORE_FAST")]
     imported = {name for source, name in stores if source.opname == "IMPORT_NAME"}
@@ -220,6 +220,9 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
             _note_foreign(summary, "__import__", is_forward, True)
         elif variables and variables[-1] in imported and ops[-1].opname in _ATTRIBUTE_LOADS:
             ops.pop()
+        elif variables[-1:] == (keywords,) and _pops_lookup(ops):
+            is_given = is_argument = True
+            continue
         elif this in variables:
             if ops[-1].opname in _ATTRIBUTE_LOADS:
                 _read_attribute(cls, ops.pop().argval, summary)
@@ -241,6 +244,16 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
         is_argument = is_given and variables[-1] != this
 
 
+def _pops_lookup(ops: list[dis.Instruction]) -> bool:
+    """Whether `.get` is called on constants next. If so, it takes that call off the list."""
+    if ops[-1].opname in _ATTRIBUTE_LOADS and ops[-1].argval == "get":
+        end = next(i for i in range(len(ops) - 2, -1, -1) if ops[i].opname not in _CALL_SETUP)
+        if ops[end].opname == "CALL":
+            del ops[end:]
+            return True
+    return False
+
+
 def _count_arguments(code: CodeType) -> int:
     starred = (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)
     return code.co_argcount + code.co_kwonlyargcount + sum(bool(code.co_flags & f) for f in starred)
@@ -251,7 +264,7 @@ def _note_foreign(summary: Summary, name: str, is_forward: bool, leaks: bool) ->
         raise _Foreign
     summary.foreign.add(name)
     summary.leaks |= leaks
-    summary.traceable = False
+    summary.traceable &= not leaks  # a trace ends if it comes to such a name
 
 
 def _is_aside(ops: list[dis.Instruction], constants: set[str]) -> bool:

@@ -39,6 +39,7 @@ class Chain(NamedTuple):
     addition: str | None = None  # as `operator` names it
     other_is_left: bool = False
     activation: Activation | None = None
+    is_private: bool = False  # whether no other code knows the norm's input
     is_convolved: bool = False  # whether only a convolution reads the norm's result
     is_joined: bool = False  # whether a convolution and a norm can share an autograd node here
 
@@ -58,7 +59,7 @@ class Runner:
 
         Torch's addition broadcasts, promotes and picks a memory order by rules of its own.
         """
-        tape, (layer, norm, addition, _, last, _, _) = self._tape, chain
+        tape, (layer, norm, addition, _, last) = self._tape, chain[:5]
         fits = addition is None or isinstance(tape[other], Tensor)
         activation = None if last is None else last.name
         if layer is not None:
@@ -133,7 +134,7 @@ class Runner:
     ) -> Slot | None:
         tape = self._tape
         setting = norm_calls.Setting(
-            activation, chain.is_convolved, chain.layer is not None, chain.is_joined
+            activation, chain.is_convolved, chain.is_private, chain.is_joined
         )
         found = norm_calls.bind_norm(self._module(path), tape[input], tape[residual], setting)
         if found is None:
@@ -143,7 +144,9 @@ class Runner:
         if bound is None:
             return None
         self.has_gained = True
-        return tape.call_bound(bound, terms, {0: input, _RESIDUAL_OF_NORM: residual})
+        input = tape.call(Tensor.clone, input) if bound.copies else input
+        terms = terms._replace(input=tape[input])
+        return tape.call_bound(bound.call, terms, {0: input, _RESIDUAL_OF_NORM: residual})
 
 
 def _weight_and_bias(layer: Module) -> tuple[Any, Any]:

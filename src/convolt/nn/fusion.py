@@ -4,6 +4,7 @@ A warm call takes one look at the block's modules, and then one guard for each g
 """
 
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,11 @@ from convolt.nn.guards import all_hold, is_checkpointed, is_eager, is_inference
 from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, note, note_unfused
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Replay, Tape
-from convolt.nn.tracing import SKIPPED, Path, Trace, collect_traces, is_settled
+from convolt.nn.tracing import SKIPPED, Inputs, Path, Trace, collect_traces, is_settled
 from convolt.nn.watch import Sight, Watch
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
+_TRACED_TYPES = _PLAIN_TYPES | {NoneType}
 _MOST_KEYS, _MOST_VARIANTS = 256, 8  # of one block, and of one key
 
 
@@ -39,18 +41,20 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             or (in_function_mode() and deferring_mode())
         ):
             return original.forward(self, *args, **kwargs)
-        if fuses_by_placeholders(self, original, (*args, *kwargs.values())):
+        values = (*args, *kwargs.values())
+        if fuses_by_placeholders(self, original, values):
             with Defer(self, fuses=True):
                 return original.forward(self, *args, **kwargs)
+        inputs = (*map(type, values), *kwargs)
         if (
-            not (kwargs or is_unfused(self, len(args)) or in_forward_mode() or is_checkpointed())
-            and _PLAIN_TYPES.issuperset(map(type, args))
+            not (is_unfused(self, inputs) or in_forward_mode() or is_checkpointed())
+            and _TRACED_TYPES.issuperset(map(type, values))
             and is_eager()
             and not has_global_hooks()
-            and (run := _begin(self, original, args))
+            and (run := _begin(self, original, inputs, values))
         ):
-            result = run.block.forward(run.run_group, *run.holders, *args)
-            if run.is_idle and len(args) == 1 and all(map(is_settled, run.holders)):
+            result = run.block.forward(run.run_group, *run.holders, *values)
+            if run.is_idle and inputs == (Tensor,) and all(map(is_settled, run.holders)):
                 leave(self, args[0])
             return result
         return original.forward(self, *args, **kwargs)
@@ -70,7 +74,7 @@ class _Entry(NamedTuple):
 class _Block:
     """What is known of a block for as long as its watch sees no change."""
 
-    def __init__(self, module: Module, original: Any, inputs: int) -> None:
+    def __init__(self, module: Module, original: Any, inputs: Inputs) -> None:
         traces: list[tuple[Path, Trace | None]] = []
         collect_traces(module, original, inputs, (), traces)
         holders, graphs = zip(*traces, strict=True)
@@ -81,23 +85,23 @@ class _Block:
         self.entries: dict[object, tuple[_Entry, ...]] = {}
 
 
-def _begin(module: Module, original: Any, args: tuple[Any, ...]) -> "_Run | None":
+def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...]) -> "_Run | None":
     """None if the block has nothing to fuse."""
-    key = module.training, len(args)
+    key = module.training, inputs
     for block in module.__dict__.get(BLOCKS, ()):
         if block.key == key and (sight := block.watch.look(module)):
             break
     else:
-        block = _Block(module, original, len(args))
+        block = _Block(module, original, inputs)
         if (sight := block.watch.look(module)) is None:  # an attribute does not equal itself
             return None
         note(module, BLOCKS, block)
         is_hopeless = block.rewritten is None and all_hold(SKIPPED)
         if is_hopeless and all(map(is_settled, block.holders_in(sight.modules))):
-            note_unfused(module, len(args))
+            note_unfused(module, inputs)
     if block.rewritten is None:
         return None
-    return _Run(block, sight, not torch.is_grad_enabled() or is_inference(module, args))
+    return _Run(block, sight, not torch.is_grad_enabled() or is_inference(module, values))
 
 
 class _Run:

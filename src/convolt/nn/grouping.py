@@ -13,7 +13,7 @@ from torch.nn import Module
 from convolt.nn import tracing
 from convolt.nn.chains import Chain
 from convolt.nn.tapes import spans_of
-from convolt.nn.tracing import Path, Trace, role_of
+from convolt.nn.tracing import Inputs, Path, Trace, role_of
 
 
 class Group(NamedTuple):
@@ -33,7 +33,7 @@ class Rewritten(NamedTuple):
 
 @functools.lru_cache(maxsize=tracing.CAPACITY)
 def rewrite(
-    traces: tuple[Trace | None, ...], holders: tuple[Path, ...], inputs: int
+    traces: tuple[Trace | None, ...], holders: tuple[Path, ...], inputs: Inputs
 ) -> Rewritten | None:
     """None if there is nothing to fuse."""
     graph = tracing.join_traces(traces, inputs)
@@ -96,8 +96,10 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
         return *paths[call.args[0]], call.args[1]
 
     is_norm = role_of(node).kind == "norm"
-    chain = Chain(norm=path_of(node)) if is_norm else Chain(layer=path_of(node))
     nodes, operands = [node], [node.args[2]]
+    chain = Chain(layer=path_of(node), is_private=True)
+    if is_norm:
+        chain = Chain(norm=path_of(node), is_private=_is_private_sum(operands[0]))
     while len(nodes[-1].users) == 1 and chain.activation is None:
         (user,) = nodes[-1].users
         kind, detail = role_of(user)
@@ -122,6 +124,12 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
     for each in reversed(nodes[1:]):
         graph.erase_node(each)
     return chain._replace(is_convolved=bool(chain.norm) and readers == ["convolution"])
+
+
+def _is_private_sum(node: Any) -> bool:
+    """Whether it is a new tensor that only one call reads."""
+    found = tracing.read_addition(node)
+    return found is not None and not found.in_place and len(node.users) == 1
 
 
 def _read_addition(nodes: list[Node], user: Node) -> tuple[Node, str, bool] | None:

@@ -56,12 +56,12 @@ def forget_calls(module: Module, *, will_remember: bool) -> None:
         state.update({_LEFT: _Entries(), _BOUND: _Entries()})
 
 
-def note_unfused(parent: Module, inputs: int) -> None:
+def note_unfused(parent: Module, inputs: object) -> None:
     """Its code may take other branches in the other mode, or with other arguments."""
     note(parent, _UNFUSED, (parent.training, inputs))
 
 
-def is_unfused(parent: Module, inputs: int) -> bool:
+def is_unfused(parent: Module, inputs: object) -> bool:
     return (parent.training, inputs) in parent.__dict__.get(_UNFUSED, ())
 
 

@@ -69,6 +69,17 @@ class Setting(NamedTuple):
     is_joined: bool = False  # to a convolution's autograd node
 
 
+class BoundNorm(NamedTuple):
+    call: Bound
+    copies: bool  # whether that has to be given a copy of the input
+
+    @property
+    def run(self) -> Callable[..., Tensor]:
+        """Takes all of `Terms`."""
+        run = self.call.run
+        return (lambda input, *rest: run(input.clone(), *rest)) if self.copies else run
+
+
 def read_call(module: Module, input: Any, channels_last: bool | None = None) -> Call | None:
     """`channels_last` is the order of a dense input that has yet to be computed."""
     if type(input) not in PLAIN_TYPES or input.dtype not in FLOATS or not 3 <= input.dim() <= 5:
@@ -156,7 +167,7 @@ def _normalize(module: Module, input: Any) -> Tensor | None:
 
 def bind_norm(
     module: Module, input: Any, residual: Any, setting: Setting
-) -> tuple[Call, Terms[Tensor], Bound | None] | None:
+) -> tuple[Call, Terms[Tensor], BoundNorm | None] | None:
     """For `activation(module(input) + residual)`. With no bound call, torch had better run it."""
     is_eager_call = isinstance(input, Tensor) and _is_plainly_eager()
     found = _read_plain(module, input, residual) if is_eager_call else None
@@ -198,7 +209,7 @@ def epilogue_reading(module: Module, layer: Any, input: Tensor) -> tuple[Form, N
     return form, Norm._make((*terms[4:6], *terms[1:3], form.norm.eps))
 
 
-def _bind_in(setting: Setting, call: Call, terms: Terms[Tensor]) -> Bound | None:
+def _bind_in(setting: Setting, call: Call, terms: Terms[Tensor]) -> BoundNorm | None:
     activation, is_convolved, is_private, is_joined = setting
     norm, output, axis = call.form.norm, call.output, call.axis
     input, residual = terms.input, terms.residual
@@ -226,7 +237,7 @@ def _bind_in(setting: Setting, call: Call, terms: Terms[Tensor]) -> Bound | None
 
 def _bind(
     call: Call, norm: Normalization, output: Output, terms: Terms[Tensor], is_private: bool
-) -> Bound | None:
+) -> BoundNorm | None:
     axis, input = call.axis, terms.input.movedim(call.axis, 1)
     # Where torch would not have saved the input, the model is free to overwrite it.
     is_exposed = not (is_private or call.form.saves_input) and _records(terms)
@@ -236,12 +247,10 @@ def _bind(
     bound = bind(norm, output, terms._replace(input=input.clone() if copies else input))
     if bound.is_torchs:
         return None
-    if axis == 1 and not copies:
-        return bound
-    run: Any = (lambda input, *rest: bound.run(input.clone(), *rest)) if copies else bound.run
-    if axis == 1:
-        return Bound(run)
-    return Bound(lambda input, *rest: run(input.movedim(axis, 1), *rest).movedim(1, axis))
+    if axis != 1:
+        run = bound.run
+        bound = Bound(lambda input, *rest: run(input.movedim(axis, 1), *rest).movedim(1, axis))
+    return BoundNorm(bound, copies)
 
 
 def _records(terms: Terms[Tensor]) -> bool:

@@ -15,6 +15,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ from convolt.nn.guards import (
 from convolt.nn.readings import summary_of_norm
 
 Path = tuple[str, ...]  # the names that lead from a block to a module in it
+Inputs = tuple[Any, ...]  # the types of a call's arguments, and then the names of those by keyword
 
 
 class Role(NamedTuple):
@@ -71,7 +73,7 @@ _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _PARENT = {truth: Role("parent", truth) for truth in _OTHER}
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
 _CONVOLUTION, _NORM = Role("convolution"), Role("norm")
-_STOCK = {cls: read_call(cls) for cls in (nn.Identity, *patterns.LAYERS)}
+_STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, *patterns.LAYERS)}
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
 SKIPPED = (
     *read_names(torch.Tensor, "relu", "relu_", "add", "add_", "__add__", "__iadd__"),
@@ -83,7 +85,11 @@ _UNSEEN: Any = object()
 
 
 def collect_traces(
-    module: Module, original: Any, inputs: int, path: Path, traces: list[tuple[Path, Trace | None]]
+    module: Module,
+    original: Any,
+    inputs: Inputs,
+    path: Path,
+    traces: list[tuple[Path, Trace | None]],
 ) -> None:
     """Append the module's path and its trace, and then the same for each child to inline.
 
@@ -95,14 +101,16 @@ def collect_traces(
     if trace is not None:
         for name in trace.inlined[is_inner].values():
             child: Any = module._modules[name]
-            collect_traces(child, unwrapped(type(child)), 1, (*path, name), traces)
+            collect_traces(child, unwrapped(type(child)), (Tensor,), (*path, name), traces)
 
 
-def join_traces(traces: Sequence[Trace | None], inputs: int) -> Graph:
+def join_traces(traces: Sequence[Trace | None], inputs: Inputs) -> Graph:
     """One new graph of the collected traces. It takes their modules, and then the inputs."""
     graph = Graph()
     modules = [graph.placeholder(f"m{i}") for i in range(len(traces))]
-    arguments = [graph.placeholder(f"a{i}") for i in range(inputs)]
+    arguments = [
+        graph.placeholder(f"a{i}") for i, each in enumerate(inputs) if type(each) is not str
+    ]
     inner = zip(traces[1:], modules[1:], strict=True)
 
     def copy(trace: Trace, given: Sequence[Any], is_inner: bool) -> Any:
@@ -121,7 +129,7 @@ def join_traces(traces: Sequence[Trace | None], inputs: int) -> Graph:
     return graph
 
 
-def _cached_trace(module: Module, original: Any, inputs: int, is_inner: bool) -> Trace | None:
+def _cached_trace(module: Module, original: Any, inputs: Inputs, is_inner: bool) -> Trace | None:
     summary = read_forward(original)
     # Nothing checks that an inlined child is given a tensor.
     if summary is None or not summary.traceable or (is_inner and summary.expects_none):
@@ -223,7 +231,7 @@ def stock_of(cls: type[Module]) -> Stock:
 
 
 def is_stock_layer(module: Module) -> bool:
-    """Whether it is one of torch's activations or identities, whose call a graph may skip."""
+    """Whether it is an activation, identity or dropout of torch's, which a graph may skip."""
     return type(module) in _STOCK
 
 
@@ -239,7 +247,9 @@ def _role_as_shipped(child: Any) -> Role | None:
     cls, state = type(child), child.__dict__
     if unwrapped(cls) is PARENTS.get(cls):
         return _PARENT[truth_of(child)]
-    if cls is nn.Identity:
+    if cls is nn.Identity or (
+        cls is nn.Dropout and patterns.drops_nothing(nn.functional.dropout, state)
+    ):
         return _IDENTITY
     if cls in _STOCK:
         return _activation_role(cls, state)
@@ -260,10 +270,16 @@ def truth_of(child: Module) -> bool | None:
 # Recording
 
 
-def _record(module: Module, original: type[Module], summary: Summary, inputs: int) -> Graph:
-    """The graph of `original.forward` on that many tensors. Raises if there is no such graph."""
+def _record(module: Module, original: type[Module], summary: Summary, inputs: Inputs) -> Graph:
+    """The graph of `original.forward` on such tensors or None. Raises if there is no such graph."""
     tracer = _Tracer(Graph())
-    this, *arguments = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(inputs + 1)]
+    keywords = [each for each in inputs if type(each) is str]
+    kinds = Module, *inputs[: len(inputs) - len(keywords)]
+    this, *given = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(len(kinds))]
+    values = [
+        None if kind is NoneType else each for kind, each in zip(kinds[1:], given, strict=True)
+    ]
+    named = {name: values.pop() for name in keywords[::-1]}
     shallow = object.__new__(original)
     state = vars(shallow)
     state.update(vars(module))
@@ -280,10 +296,23 @@ def _record(module: Module, original: type[Module], summary: Summary, inputs: in
             raise ValueError(f"a graph cannot hold {name}")
         elif isinstance(value, list):
             lists[name], state[name] = value, value.copy()
-    tracer.graph.output(tracer.create_arg(original.forward(shallow, *arguments)))
+    result = _without(summary.foreign, original.forward)(
+        shallow, *values, **dict(reversed(named.items()))
+    )
+    tracer.graph.output(tracer.create_arg(result))
     if any(state[name] != value for name, value in lists.items()):
         raise ValueError("the code changes a list, which the graph would not")
     return tracer.graph
+
+
+def _without(names: set[str], function: Any) -> Any:
+    """The function, such that any use of these globals raises."""
+    if not names:
+        return function
+    scope = function.__globals__ | dict.fromkeys(names)
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _is_literal(value: object) -> bool:
