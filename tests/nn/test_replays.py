@@ -4,15 +4,17 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import convolt
 from convolt.convolution import to_torch
 from convolt.nn import chains, tapes
-from nn.layer_checks import assert_same_run, twins
+from nn.layer_checks import assert_same_run, operators_of, twins
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -43,12 +45,7 @@ def convolutions(request, monkeypatch):
     if request.param == "torch's":
         monkeypatch.setattr(to_torch, "is_cheaper", lambda *_: True)
     with convolt.options(vendor=False):
-        yield request.param
-
-
-def skip_unless_torch_casts(convolutions, device):
-    if convolutions == "torch's" and device.type == "cpu":
-        pytest.skip("only a GPU's layers go to `torch.convolution`, which a CPU's autocast skips")
+        yield
 
 
 @pytest.fixture
@@ -94,7 +91,6 @@ def test_a_block_is_one_node_with_the_bits_of_its_first_call(
 
 
 def test_a_node_under_autocast(convolutions, device):
-    skip_unless_torch_casts(convolutions, device)
     (ours, theirs), x = twins(Bottleneck(True), device), image(device).half()
 
     def under_autocast(model):
@@ -112,8 +108,6 @@ def test_a_node_under_autocast(convolutions, device):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_gradient_penalty_reaches_inside_a_node(autocast, convolutions, device):
-    if autocast:
-        skip_unless_torch_casts(convolutions, device)
     (ours, theirs), x = twins(Bottleneck(True), device), image(device)
 
     def penalty_grads(model):
@@ -255,3 +249,120 @@ def test_a_block_keeps_no_layer_and_no_tensor_alive(device):
         assert [each() for each in gone] == [None] * len(gone)
     finally:
         gc.enable()
+
+
+def test_a_hook_may_edit_a_later_layer(device):
+    model = nn.Sequential(
+        nn.Sequential(nn.Tanh()), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()
+    )
+    ours, theirs = twins(model, device)
+    for twin in (ours, theirs):
+        modes = iter([True, True, False, False, True])
+        twin[0][0].register_forward_hook(lambda *_, m=twin[2], n=modes: m.train(next(n)) and None)
+    for _ in range(5):
+        assert_same_run(ours, theirs, image(device))
+
+
+FEATURES = []
+LOWEST = np.float32(-0.1)
+
+
+class Collects(nn.Module):
+    def forward(self, x):
+        FEATURES.append(x)
+        return x
+
+
+def test_a_child_may_keep_results_in_a_global(recorded, device):
+    ours, _ = warm_twins(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), Collects()), device)
+    recorded.clear()
+    with convolt.options(vendor=False):
+        kept = weakref.ref(ours(image(device).requires_grad_() * 1))
+        ours(image(device).requires_grad_() * 1)
+    FEATURES.clear()
+    assert kept() is None and not recorded
+
+
+class Clamps(Bottleneck):
+    def forward(self, x):
+        y = self.bn1(self.conv1(x)) * 1
+        y.clamp_(LOWEST, 6)
+        return y
+
+
+def test_a_global_that_no_graph_can_hold(device):
+    assert_same_run(*warm_twins(Clamps(), device), image(device))
+
+
+def test_a_parametrized_child_that_is_replaced_is_freed(device):
+    ours, _ = warm_twins(nn.Sequential(Bottleneck().conv1, nn.ReLU(), nn.Conv2d(4, 4, 1)), device)
+    weight = weakref.ref(weight_norm(ours[2]).bias)
+    ours(image(device))
+    ours[2] = nn.Identity()
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_shared_weights_gradient_repeats_under_autocast(convolutions, device):
+    ours, _ = twins(Bottleneck(), device)
+    levels, grads = [image(device, size).half() for size in (2, 3, 4)], []
+    for _ in range(2):
+        with torch.autocast(device.type, torch.float16):
+            loss = sum(ours(x).float().sin().sum() for x in levels)
+        grads += torch.autograd.grad(loss, ours.conv2.weight)
+    assert torch.equal(*grads)
+
+
+def test_a_pass_computes_only_the_gradients_that_it_wants(device):
+    ours, theirs = warm_twins(Bottleneck(), device)
+    x = image(device).requires_grad_()
+    for name, passes in (("", (2, 0)), ("conv2.weight", (0, 1)), ("bn2.bias", (0, 0))) * 2:
+        sources = [model.get_parameter(name) if name else x for model in (ours, theirs)]
+        with operators_of() as ran:
+            found = torch.autograd.grad(ours(x).sin().sum(), sources[0])
+        assert (ran["convolt.conv_input_grad"], ran["convolt.conv_weight_grad"]) == passes
+        wanted = torch.autograd.grad(theirs(x).sin().sum(), sources[1])
+        torch.testing.assert_close(found, wanted, atol=2e-3, rtol=1e-3)
+
+
+def test_a_backward_pass_under_vmap(convolutions, device):
+    ours, theirs = warm_twins(Bottleneck(), device)
+    x, grads = image(device).requires_grad_(), torch.stack([image(device), image(device)])
+
+    def rows(model):
+        y = model(x)
+        return torch.vmap(lambda grad: torch.autograd.grad(y, x, grad, retain_graph=True))(grads)
+
+    torch.testing.assert_close(rows(ours), rows(theirs), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_the_older_backward_hook_sees_one_gradient(device):
+    (ours, _), seen = warm_twins(Bottleneck(), device), []
+    ours.register_backward_hook(lambda _, __, grads: seen.append(len(grads)))
+    with convolt.options(vendor=False):
+        for _ in range(2):
+            step(ours, image(device))
+    assert seen == [1, 1]
+
+
+class MayBlur(nn.Module):
+    """As timm's `ConvNormAct`, which opens pickles that lack the attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        x = self.bn(self.conv(x))
+        blur = getattr(self, "blur", None)
+        return x if blur is None else self.blur(x)
+
+
+def test_an_attribute_that_may_be_absent(device):
+    ours, theirs = warm_twins(MayBlur(), device)
+    with convolt.options(vendor=False):
+        assert nodes_between(ours(x := image(device).requires_grad_())) == 1
+    theirs(x)  # for its running statistics
+    ours.blur = theirs.blur = nn.Tanh()
+    assert_same_run(ours, theirs, image(device))

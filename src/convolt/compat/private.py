@@ -304,6 +304,26 @@ _parse_key = _required("torch._C:_dispatch_key_parse")
 _excluding_keys: _Scope = _required("torch._C:_ExcludeDispatchKeyGuard")
 
 
+# Whether the running backward pass wants every gradient, as `backward()` does but not `grad()`.
+wants_all_gradients: _Question = optional(
+    "torch.autograd:Variable._execution_engine.is_checkpoint_valid", lambda: True
+)
+_will_execute = optional("torch._C:_will_engine_execute_node", lambda _: True)
+
+
+def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less those that the running backward pass would drop."""
+
+    def is_wanted(node: object) -> bool:
+        try:
+            return bool(_will_execute(node))
+        except RuntimeError:  # it is a leaf that `grad()` asks for
+            return True
+
+    wanted = (is_wanted(node) for node, _ in ctx.next_functions if node is not None)
+    return tuple([needs and next(wanted, True) for needs in ctx.needs_input_grad])
+
+
 def outside_batched_gradients() -> AbstractContextManager[object]:
     """They forbid random numbers, as in `jacobian(vectorize=True)`."""
     return _excluding_keys(torch.DispatchKeySet(_parse_key("VmapMode")))

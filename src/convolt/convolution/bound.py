@@ -15,7 +15,7 @@ from convolt.convolution.subpixel.weights import folded, plan_fold
 from convolt.core.algorithm import empty_beside
 from convolt.core.dtypes import sum_dtype
 from convolt.core.plans import Context, Plan, find, find_ahead, run
-from convolt.core.stages import BY_PRODUCT, Backward, Stage, alone
+from convolt.core.stages import BY_PRODUCT, Backward, Needs, Stage, alone
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
@@ -83,7 +83,7 @@ def bind(
     is_torchs = leaving is not Leaving.NEVER and to_torch.is_cheaper(
         task, context, (first, weight, added), needs, is_uncast, is_joined, plan_of
     )
-    if is_torchs and (by_torch := to_torch.convolving(task, first, second, needs)):
+    if is_torchs and (by_torch := to_torch.convolving(task, first, second, needs, is_joined)):
         if leaving is Leaving.REORDERED:
             return Bound(lambda input, *rest: by_torch.run(copied_by_torch(input, True), *rest))
         return by_torch
@@ -138,15 +138,17 @@ def _stage(forward: Forward, wanted: Wanted, dtype: torch.dtype, is_copied: bool
 
     A cast weight is kept, as torch keeps it, so that an optimiser may step before `backward`.
     """
+
+    def bind_backward(needs: Needs, *tensors: Any) -> Backward:
+        return find(_bind_backward, (wanted._replace(needs=needs), dtype), wanted.options, tensors)
+
+    def unbound_backward(needs: Needs, grad: Tensor, *kept: Any) -> Any:
+        return op.gradients(wanted._replace(needs=needs), grad, kept)
+
     second = BY_PRODUCT if is_copied else 1
-    return Stage(
-        forward,
-        wanted.needs,
-        (0 if wanted.needs[1] else None, second if wanted.keeps_second else None),
-        lambda *tensors: find(_bind_backward, (wanted, dtype), wanted.options, tensors),
-        lambda grad, *kept: op.gradients(wanted, grad, kept),
-        copies=1 if is_copied else None,
-    )
+    keeps = 0 if wanted.needs[1] else None, second if wanted.keeps_second else None
+    copies = 1 if is_copied else None
+    return Stage(forward, wanted.needs, keeps, bind_backward, unbound_backward, copies)
 
 
 def as_convolution(result: Callable[[], Tensor], wanted: Wanted, *tensors: Any) -> Tensor:

@@ -8,6 +8,7 @@ Models call `.view` on results, so their memory order is part of the answer. In 
 the kernel that serves a call, and so on the device, the dtype and even the sizes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,7 @@ from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Epilogue
 from convolt.core.options import Options
 from convolt.core.plans import Context, Plan
-from convolt.core.stages import BY_PRODUCT, Stage
+from convolt.core.stages import BY_PRODUCT, Backward, Needs, Stage, alone
 from convolt.core.torch_ops import TORCH_PAD_MODES, convolution_backward, pad_keeps_order
 from convolt.core.views import ALIGNMENT, Operand, lies_last
 from convolt.core.warm import Bound
@@ -101,7 +102,7 @@ def _extra_host_us(plan: Plan[ConvProblem], casts: bool) -> float:
 
 
 def convolving(
-    task: Task, first: Operand, second: Operand, needs: tuple[bool, ...]
+    task: Task, first: Operand, second: Operand, needs: tuple[bool, ...], is_joined: bool
 ) -> Bound | None:
     """The call by `torch.convolution`, if that can state it, and run it as safely as we do."""
     geometry, is_transposed = task.geometry, task.computes is Pass.INPUT_GRAD
@@ -126,13 +127,16 @@ def convolving(
     # Torch would keep a frozen layer's input, and cuDNN's gradients can fault on misaligned memory.
     if not (needs[1] and first.aligned and second.aligned):
         return None
+    if is_joined:
+        stage = _stage(task, rest, first, second, needs)
+        return Bound(alone(stage, 3), is_torchs=True, stage=stage)
 
     def convolve(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = torch.convolution(input, weight, bias, *rest)
         result.grad_fn.register_prehook(_aligned)  # type: ignore[union-attr]
         return result
 
-    return Bound(convolve, is_torchs=True, stage=_stage(task, rest, first, second, needs))
+    return Bound(convolve, is_torchs=True)
 
 
 def _stage(
@@ -147,20 +151,17 @@ def _stage(
             weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
         return torch.convolution(input, weight, bias, *settings), weight
 
-    def backward(*tensors: Tensor) -> Any:
-        return convolution_backward(*tensors, channels, *settings, needs)
+    def bind_backward(needs: Needs, grad: Tensor, *_: Tensor) -> Backward:
+        if grad.data_ptr() % ALIGNMENT:
+            return functools.partial(unbound_backward, needs)
+        return lambda *tensors: convolution_backward(*tensors, channels, *settings, needs)
 
-    def aligning(grad: Tensor, *kept: Tensor) -> Any:
-        return backward(*(_aligned((grad,)) or (grad,)), *kept)
+    def unbound_backward(needs: Needs, grad: Tensor, *kept: Tensor) -> Any:
+        (grad,) = _aligned((grad,)) or (grad,)
+        return convolution_backward(grad, *kept, channels, *settings, needs)
 
-    return Stage(
-        forward,
-        needs,
-        (0, BY_PRODUCT if casts else 1),
-        lambda grad, *_: aligning if grad.data_ptr() % ALIGNMENT else backward,
-        aligning,
-        copies=1 if casts else None,
-    )
+    keeps = 0, BY_PRODUCT if casts else 1
+    return Stage(forward, needs, keeps, bind_backward, unbound_backward, 1 if casts else None)
 
 
 def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:

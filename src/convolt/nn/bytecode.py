@@ -200,6 +200,8 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
     imported = {name for source, name in stores if source.opname == "IMPORT_NAME"}
     constants = {name for _, name in stores} - {*code.co_varnames[: _count_arguments(code)]}
     constants -= {name for source, name in stores if source.opname != "LOAD_CONST"}
+    stored = [name for _, name in stores]
+    aliases: set[str] = set()  # variables that only ever hold an attribute
     is_forward = method is cls.forward
     ops.reverse()  # so that each instruction can pop those that belong to it
     is_given = False  # whether the last value was an argument or an attribute, not a result
@@ -213,9 +215,18 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
         operation, variables = op.opname, _variables_loaded(op)
         if operation in _NEVER or this in variables[:-1]:
             raise _Foreign
+        is_attribute = is_given and not (is_argument or op.is_jump_target)
+        if operation == "STORE_FAST" and is_attribute and stored.count(op.argval) == 1:
+            aliases.add(op.argval)
+        if operation == "LOAD_GLOBAL" and (name := _pops_getattr(method, op, ops, this)):
+            _read_attribute(cls, name, summary)
+            is_given, is_argument = True, False
+            continue
         if operation == "LOAD_GLOBAL":
             if not _read_global(cls, method, op.argval, ops, summary):
                 _note_foreign(summary, op.argval, is_forward, not _is_aside(ops, constants))
+                # A trace ends where it calls such a name, but could pass one as an argument.
+                summary.traceable &= "NULL" in op.argrepr
         elif operation == "IMPORT_NAME":
             _note_foreign(summary, "__import__", is_forward, True)
         elif variables and variables[-1] in imported and ops[-1].opname in _ATTRIBUTE_LOADS:
@@ -240,18 +251,32 @@ def _read_code(cls: type[Module], method: FunctionType, code: CodeType, summary:
         elif operation.endswith("_NONE"):  # a jump, and a traced result is never None
             summary.traceable &= is_given
             summary.expects_none |= is_argument
-        is_given = bool(variables) and variables[-1] in (this, *parameters)
-        is_argument = is_given and variables[-1] != this
+        is_given = bool(variables) and variables[-1] in (this, *parameters, *aliases)
+        is_argument = is_given and variables[-1] in parameters
 
 
 def _pops_lookup(ops: list[dis.Instruction]) -> bool:
     """Whether `.get` is called on constants next. If so, it takes that call off the list."""
-    if ops[-1].opname in _ATTRIBUTE_LOADS and ops[-1].argval == "get":
-        end = next(i for i in range(len(ops) - 2, -1, -1) if ops[i].opname not in _CALL_SETUP)
-        if ops[end].opname == "CALL":
-            del ops[end:]
-            return True
-    return False
+    return ops[-1].opname in _ATTRIBUTE_LOADS and ops[-1].argval == "get" and _pops_call(ops)
+
+
+def _pops_getattr(
+    method: FunctionType, op: dis.Instruction, ops: list[dis.Instruction], this: str
+) -> str | None:
+    """The same for `getattr(self, "name", ...)`, and gives the name."""
+    if op.argval != "getattr" or "getattr" in method.__globals__:
+        return None
+    name = ops[-2].argval if ops[-2].opname == "LOAD_CONST" else None
+    is_own = _variables_loaded(ops[-1]) == (this,) and type(name) is str
+    return name if is_own and _pops_call(ops) else None
+
+
+def _pops_call(ops: list[dis.Instruction]) -> bool:
+    """Whether only constants stand between the next instruction and a call."""
+    end = next(i for i in range(len(ops) - 2, -1, -1) if ops[i].opname not in _CALL_SETUP)
+    if is_call := ops[end].opname == "CALL":
+        del ops[end:]
+    return is_call
 
 
 def _count_arguments(code: CodeType) -> int:
@@ -264,7 +289,7 @@ def _note_foreign(summary: Summary, name: str, is_forward: bool, leaks: bool) ->
         raise _Foreign
     summary.foreign.add(name)
     summary.leaks |= leaks
-    summary.traceable &= not leaks  # a trace ends if it comes to such a name
+    summary.traceable &= not leaks
 
 
 def _is_aside(ops: list[dis.Instruction], constants: set[str]) -> bool:

@@ -28,8 +28,6 @@ from convolt.nn.patterns import Activation
 from convolt.nn.tapes import ABSENT, Slot, Tape
 from convolt.nn.tracing import Path
 
-_RESIDUAL_OF_CONVOLUTION, _RESIDUAL_OF_NORM = 5, 3  # its place among a bound call's tensors
-
 
 class Chain(NamedTuple):
     """`activation(norm(layer(input)) + other)`, less the absent parts."""
@@ -42,6 +40,18 @@ class Chain(NamedTuple):
     is_private: bool = False  # whether no other code knows the norm's input
     is_convolved: bool = False  # whether only a convolution reads the norm's result
     is_joined: bool = False  # whether a convolution and a norm can share an autograd node here
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.layer, self.norm) if path is not None]
+
+    def run_as_written(self, block: Module, input: Any, other: Any = None) -> Any:
+        for path in self.paths:
+            input = functools.reduce(getattr, path, block)(input)
+        if self.addition is not None:
+            terms = (other, input) if self.other_is_left else (input, other)
+            input = getattr(operator, self.addition)(*terms)
+        return input if self.activation is None else self.activation.apply(input)
 
 
 class Runner:
@@ -59,39 +69,45 @@ class Runner:
 
         Torch's addition broadcasts, promotes and picks a memory order by rules of its own.
         """
-        tape, (layer, norm, addition, _, last) = self._tape, chain[:5]
+        tape, norm, addition = self._tape, chain.norm, chain.addition
         fits = addition is None or isinstance(tape[other], Tensor)
-        activation = None if last is None else last.name
-        if layer is not None:
+        activation = chain.activation and chain.activation.name
+        if (layer := chain.layer) is not None:
             output = None
             if self._infers and fits and (norm or addition or activation):
-                if output := self._with_epilogue(layer, input, norm, other, activation):
+                output = self._with_epilogue(layer, input, norm, other, activation)
+                if output is not None:
                     return output
             if self._infers and addition and norm:
                 output = self._with_epilogue(layer, input, norm, ABSENT, None)
-            input, norm = (output, None) if output else (self._convolve(chain, layer, input), norm)
+            if output is None:
+                input = self._convolve(layer, input, chain.is_joined)
+            else:
+                input, norm = output, None
         if norm is not None:
-            if fits and (output := self._normalize(chain, norm, input, other, activation)):
+            output = self._normalize(chain, norm, input, other, activation) if fits else None
+            if output is not None:
                 return output
             input = tape.call_module(self._places[norm], input)
         if addition is not None:
             terms = (other, input) if chain.other_is_left else (input, other)
             input = tape.call(getattr(operator, addition), *terms)
-        return input if last is None else tape.call(last.apply, input)
+        return input if chain.activation is None else tape.call(chain.activation.apply, input)
 
     def _module(self, path: Path) -> Any:
         return self._modules[self._places[path]]
 
-    def _convolve(self, chain: Chain, path: Path, input: Slot) -> Slot:
+    def _convolve(self, path: Path, input: Slot, is_joined: bool) -> Slot:
         layer, bound = self._module(path), None
         given = self._tape[input], *_weight_and_bias(layer)
         if type(given[0]) is Tensor and given[0].dtype in SHARED_DTYPES and given[1] is not None:
-            bound = bind_convolution(layer, given, None, chain.is_joined)
+            is_joined &= norm_calls.takes_norms(given[0].device)
+            bound = bind_convolution(layer, given, None, is_joined)
         # Where `torch.convolution` cannot state a small layer, its own code is the quickest.
-        if bound is None or (bound.is_torchs and bound.plan and not chain.is_joined):
+        if bound is None or (bound.is_torchs and bound.plan and not is_joined):
             return self._tape.call_module(self._places[path], input)
-        self.has_gained |= not bound.is_torchs or bound.plan is not None
-        return self._call_bound(layer, bound, given, {0: input})
+        self.has_gained |= is_joined or not bound.is_torchs
+        return self._call_bound(layer, bound, given, input)
 
     def _with_epilogue(
         self, path: Path, input: Slot, norm: Path | None, residual: Slot, activation: str | None
@@ -116,18 +132,14 @@ class Runner:
         if bound is None:
             self.has_gained = True
             return tape.call_once(functools.partial(_unbound, layer, epilogue), input, residual)
-        if bound.plan.algorithm == "vendor" and _may_decline(
-            layer, tape[input]
-        ):  # it fuses nothing
-            return None
+        if bound.plan.algorithm == "vendor" and _may_decline(layer, tape[input]):
+            return None  # it would fuse nothing
         self.has_gained = True
-        return self._call_bound(layer, bound, given, {0: input, _RESIDUAL_OF_CONVOLUTION: residual})
+        return self._call_bound(layer, bound, given, input, residual)
 
-    def _call_bound(
-        self, layer: Module, bound: Bound, given: tuple[Any, ...], flowing: dict[int, Slot]
-    ) -> Slot:
+    def _call_bound(self, layer: Module, bound: Bound, given: Any, *flowing: Slot) -> Slot:
         self._tape.can_replay &= has_plain_settings(layer)
-        return self._tape.call_bound(bound, given, flowing)
+        return self._tape.call_bound(bound, given, *flowing)
 
     def _normalize(
         self, chain: Chain, path: Path, input: Slot, residual: Slot, activation: str | None
@@ -146,7 +158,7 @@ class Runner:
         self.has_gained = True
         input = tape.call(Tensor.clone, input) if bound.copies else input
         terms = terms._replace(input=tape[input])
-        return tape.call_bound(bound.call, terms, {0: input, _RESIDUAL_OF_NORM: residual})
+        return tape.call_bound(bound.call, terms, input, residual)
 
 
 def _weight_and_bias(layer: Module) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from convolt.nn.guards import all_hold, is_checkpointed, is_eager, is_inference
 from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, note, note_unfused
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Replay, Tape
-from convolt.nn.tracing import SKIPPED, Inputs, Path, Trace, collect_traces, is_settled
+from convolt.nn.tracing import ONE_TENSOR, SKIPPED, Inputs, Path, Trace, collect_traces, is_settled
 from convolt.nn.watch import Sight, Watch
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
@@ -45,16 +45,16 @@ def fused_forward(original: Any) -> Callable[..., Any]:
         if fuses_by_placeholders(self, original, values):
             with Defer(self, fuses=True):
                 return original.forward(self, *args, **kwargs)
-        inputs = (*map(type, values), *kwargs)
+        inputs = tuple(map(type, values)), tuple(kwargs)
         if (
             not (is_unfused(self, inputs) or in_forward_mode() or is_checkpointed())
-            and _TRACED_TYPES.issuperset(map(type, values))
+            and _TRACED_TYPES.issuperset(inputs[0])
             and is_eager()
             and not has_global_hooks()
             and (run := _begin(self, original, inputs, values))
         ):
             result = run.block.forward(run.run_group, *run.holders, *values)
-            if run.is_idle and inputs == (Tensor,) and all(map(is_settled, run.holders)):
+            if run.is_idle and inputs == ONE_TENSOR and all(map(is_settled, run.holders)):
                 leave(self, args[0])
             return result
         return original.forward(self, *args, **kwargs)
@@ -80,7 +80,9 @@ class _Block:
         holders, graphs = zip(*traces, strict=True)
         self.key, self.watch = (module.training, inputs), Watch(module, holders)
         self.holders_in = picking([self.watch.places[path] for path in holders])
-        self.rewritten = rewrite(graphs, holders, inputs) if all_hold(SKIPPED) else None
+        # The older kind of backward hook would be shown all that a shared node keeps.
+        self.is_hindered = not all_hold(SKIPPED) or bool(module._backward_hooks)
+        self.rewritten = None if self.is_hindered else rewrite(graphs, holders, inputs)
         self.forward: Any = self.rewritten and self.rewritten.forward
         self.entries: dict[object, tuple[_Entry, ...]] = {}
 
@@ -93,10 +95,10 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
             break
     else:
         block = _Block(module, original, inputs)
-        if (sight := block.watch.look(module)) is None:  # an attribute does not equal itself
+        if (sight := block.watch.look(module)) is None:  # another thread has changed it
             return None
         note(module, BLOCKS, block)
-        is_hopeless = block.rewritten is None and all_hold(SKIPPED)
+        is_hopeless = block.rewritten is None and not block.is_hindered
         if is_hopeless and all(map(is_settled, block.holders_in(sight.modules))):
             note_unfused(module, inputs)
     if block.rewritten is None:
@@ -116,6 +118,9 @@ class _Run:
 
     def run_group(self, place: int, *given: Any) -> Any:
         input, (modules, stores) = given[0], self._sight
+        watch = self.block.watch
+        if not (watch.is_calm or watch.look(modules[0])):  # a hook, say, has changed the block
+            return self._as_written(self._rewritten.groups[place], given)
         key = place, self._infers, type(input) is Tensor and not input.is_nested and input.shape
         for guard, stores_in, names, replay in self.block.entries.get(key, ()):
             tensors = *given, *map(dict.get, stores_in(stores), names)
@@ -131,10 +136,14 @@ class _Run:
         assert self.block.rewritten is not None
         return self.block.rewritten
 
+    def _as_written(self, group: Group, given: tuple[Any, ...]) -> Any:
+        block, chains, self.is_idle = self._sight.modules[0], self._rewritten.chains, False
+        return _in_turn(group, given, lambda at, *terms: chains[at].run_as_written(block, *terms))
+
     def _record(self, key: object, group: Group, given: tuple[Any, ...]) -> Any:
         sight, watch, chains = self._sight, self.block.watch, self._rewritten.chains
-        paths = (path for place in group.chains for path in chains[place][:2] if path)
-        own = [each for path in paths for each in watch.tensors_at(watch.places[path], sight)]
+        paths = (path for place in group.chains for path in chains[place].paths)
+        own = [each for path in paths for each in sight.tensors_at(watch.places[path])]
         tensors = *given, *(sight.stores[store][name] for store, name in own)
         tape = Tape(sight.modules, tensors)
         runner = Runner(tape, sight.modules, watch.places, self._infers)

@@ -72,7 +72,7 @@ def _call(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def _is_fused(chain: Chain) -> bool:
-    return chain.is_convolved or sum(map(bool, (*chain[:3], chain.activation))) > 1
+    return chain.is_convolved or len(chain.paths) > 1 or bool(chain.addition or chain.activation)
 
 
 def _groups_among(graph: Graph, chains: dict[Node, Chain]) -> list[Sequence[Node]]:

@@ -56,7 +56,6 @@ _STEEPEST = 1e30
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 LAYERS = tuple(form for form in _NAMES if isinstance(form, type))
-ADJUSTABLE = tuple(layer for layer in LAYERS if _NAMES[layer] in _SETTINGS)
 
 
 def read_activation_call(form: object, settings: Mapping[str, Any]) -> Activation | None:

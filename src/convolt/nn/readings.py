@@ -27,9 +27,9 @@ from convolt.nn.probing import Form, Kind, read_form
 
 _MOST_KEYS, _MOST_STATES = 1024, 16
 
-# By each of torch's functions: what it runs, which no `forward` names.
-BENEATH = {
-    getattr(functional, name): read_names(torch, name, *others)
+# By the id of each of torch's functions: what it runs, which no `forward` names.
+_BENEATH = {
+    id(getattr(functional, name)): read_names(torch, name, *others)
     for name, *others in (
         ["batch_norm"],
         ["group_norm"],
@@ -155,6 +155,11 @@ def reading_of(module: Module, kind: Kind) -> tuple[Reading, Form] | None:
     return (reading, reading.form) if reading and reading.form else None
 
 
+def beneath(bindings: list[Binding]) -> list[Binding]:
+    """What the functions among them run."""
+    return [each for _, _, value in bindings for each in _BENEATH.get(id(value), ())]
+
+
 def _kind_of(tensor: Any) -> object:
     return None if tensor is None else (type(tensor), tensor.shape, tensor.dtype, tensor.device)
 
@@ -163,7 +168,7 @@ def _read(module: Module, kind: Kind) -> Reading | None:
     cls, summary = type(module), summary_of_norm(module)
     bindings: list[Binding] = [(cls, "forward", cls.forward)] if summary else []
     watch = None if summary is None else _watch(module, summary, bindings, is_child=False)
-    bindings += [b for _, _, value in bindings if callable(value) for b in BENEATH.get(value, ())]
+    bindings += beneath(bindings)
     if summary is None or watch is None or not all_hold(bindings):
         return None
     return Reading(module, summary, watch, bindings, kind)

@@ -52,12 +52,12 @@ class Tape:
         self._is_blind = True
         return self.call(lambda modules, input: modules[place](input), _MODULES, input)
 
-    def call_bound(self, bound: Bound, tensors: Sequence[Any], flowing: dict[int, Slot]) -> Slot:
-        """`flowing` gives the slots of the operands that belong to no module, by their places."""
-        slots = [ABSENT if each is None else self._slots.get(id(each)) for each in tensors]
-        operands: Any = tuple(flowing.get(*each) for each in enumerate(slots))
+    def call_bound(self, bound: Bound, tensors: Sequence[Any], input: Slot, *added: Slot) -> Slot:
+        """The first tensor is the `input`. Of the others, those not `added` belong to modules."""
+        slots = self._slots | {id(None): ABSENT} | {id(self[slot]): slot for slot in added}
+        operands: Any = input, *(slots.get(id(each)) for each in tensors[1:])
         if self._is_blind or None in operands:
-            return self.call_once(lambda *_: bound.run(*tensors), *flowing.values())
+            return self.call_once(lambda *_: bound.run(*tensors), input, *added)
         return self._record(_Call(bound.run, operands, bound.stage))
 
     def call_once(self, function: Callable[..., Any], *operands: Slot) -> Slot:

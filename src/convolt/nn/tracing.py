@@ -38,7 +38,8 @@ from convolt.nn.guards import (
 from convolt.nn.readings import summary_of_norm
 
 Path = tuple[str, ...]  # the names that lead from a block to a module in it
-Inputs = tuple[Any, ...]  # the types of a call's arguments, and then the names of those by keyword
+# The types of a call's arguments, and the names of the last ones, which it gives by keyword.
+Inputs = tuple[tuple[type, ...], tuple[str, ...]]
 
 
 class Role(NamedTuple):
@@ -63,6 +64,7 @@ class Trace:
     inlined: tuple[dict[Node, str], dict[Node, str]]
 
 
+ONE_TENSOR: Inputs = (Tensor,), ()
 CAPACITY = 1024  # an attribute that changes at each step makes a new graph each time
 
 # The classes whose `forward` may become part of their parent's graph, with the class that has it.
@@ -101,16 +103,14 @@ def collect_traces(
     if trace is not None:
         for name in trace.inlined[is_inner].values():
             child: Any = module._modules[name]
-            collect_traces(child, unwrapped(type(child)), (Tensor,), (*path, name), traces)
+            collect_traces(child, unwrapped(type(child)), ONE_TENSOR, (*path, name), traces)
 
 
 def join_traces(traces: Sequence[Trace | None], inputs: Inputs) -> Graph:
     """One new graph of the collected traces. It takes their modules, and then the inputs."""
     graph = Graph()
     modules = [graph.placeholder(f"m{i}") for i in range(len(traces))]
-    arguments = [
-        graph.placeholder(f"a{i}") for i, each in enumerate(inputs) if type(each) is not str
-    ]
+    arguments = [graph.placeholder(f"a{i}") for i in range(len(inputs[0]))]
     inner = zip(traces[1:], modules[1:], strict=True)
 
     def copy(trace: Trace, given: Sequence[Any], is_inner: bool) -> Any:
@@ -217,10 +217,10 @@ def _activation_role(form: object, settings: Mapping[str, Any]) -> Role | None:
 def is_settled(parent: Module) -> bool:
     """Whether no patch or hook, either of which may pass, hides a child's role."""
     is_plain = read_forward(PARENTS.get(type(parent), type(parent))) is not None
-    return is_plain and all(map(_is_as_shipped, parent.children()))
+    return is_plain and all(map(is_as_shipped, parent.children()))
 
 
-def _is_as_shipped(child: Module) -> bool:
+def is_as_shipped(child: Module) -> bool:
     if is_hooked(child) or ("weight" in vars(child) or "bias" in vars(child)):
         return False
     return stock_of(type(child)).is_intact(child)
@@ -238,7 +238,7 @@ def is_stock_layer(module: Module) -> bool:
 def _role_of_child(child: Module | None) -> Role | None:
     if child is None:
         return None
-    role = _role_as_shipped(child) if _is_as_shipped(child) else None
+    role = _role_as_shipped(child) if is_as_shipped(child) else None
     return role or _OTHER[truth_of(child)]
 
 
@@ -273,13 +273,11 @@ def truth_of(child: Module) -> bool | None:
 def _record(module: Module, original: type[Module], summary: Summary, inputs: Inputs) -> Graph:
     """The graph of `original.forward` on such tensors or None. Raises if there is no such graph."""
     tracer = _Tracer(Graph())
-    keywords = [each for each in inputs if type(each) is str]
-    kinds = Module, *inputs[: len(inputs) - len(keywords)]
-    this, *given = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(len(kinds))]
-    values = [
-        None if kind is NoneType else each for kind, each in zip(kinds[1:], given, strict=True)
-    ]
-    named = {name: values.pop() for name in keywords[::-1]}
+    kinds, keywords = inputs
+    this, *given = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(len(kinds) + 1)]
+    values = [None if kind is NoneType else each for kind, each in zip(kinds, given, strict=True)]
+    count = len(values) - len(keywords)
+    args, kwargs = values[:count], dict(zip(keywords, values[count:], strict=True))
     shallow = object.__new__(original)
     state = vars(shallow)
     state.update(vars(module))
@@ -289,16 +287,14 @@ def _record(module: Module, original: type[Module], summary: Summary, inputs: In
     }
     lists = {}
     for name in summary.attributes:
-        value = getattr(module, name)
+        value = getattr(module, name, None)
         if isinstance(value, Tensor):
             state[name] = tracer.create_proxy("call_function", getattr, (this, name), {})
         elif not _is_literal(value):
             raise ValueError(f"a graph cannot hold {name}")
         elif isinstance(value, list):
             lists[name], state[name] = value, value.copy()
-    result = _without(summary.foreign, original.forward)(
-        shallow, *values, **dict(reversed(named.items()))
-    )
+    result = _without(summary.foreign, original.forward)(shallow, *args, **kwargs)
     tracer.graph.output(tracer.create_arg(result))
     if any(state[name] != value for name, value in lists.items()):
         raise ValueError("the code changes a list, which the graph would not")
@@ -306,7 +302,7 @@ def _record(module: Module, original: type[Module], summary: Summary, inputs: In
 
 
 def _without(names: set[str], function: Any) -> Any:
-    """The function, such that any use of these globals raises."""
+    """The function, such that a call of one of these globals raises."""
     if not names:
         return function
     scope = function.__globals__ | dict.fromkeys(names)

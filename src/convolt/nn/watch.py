@@ -1,14 +1,14 @@
 """One quick look at all that a block's graph and its bound calls rest on, short of tensors' sizes.
 
 Nothing announces a change to a module or to its code, so every call has to look. A watch lists each
-name once, and reads them all without a loop in Python. It holds no module and no tensor.
+name once, and reads them all without a loop in Python. It keeps no module and no weight alive.
 """
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import repeat
 from numbers import Number
 from operator import is_
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,15 +18,16 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from convolt.compat import private
 from convolt.core.warm import picking
 from convolt.nn import tracing
-from convolt.nn.bytecode import FOREIGN, plain_value, summarize
+from convolt.nn.bytecode import FOREIGN, Summary, plain_value, summarize
 from convolt.nn.calls import CHANNELS_LAST, PRECISION
+from convolt.nn.conv import is_plain_convolution
 from convolt.nn.guards import Binding, distinct, unwrapped
 from convolt.nn.memory import SETTINGS
-from convolt.nn.readings import BENEATH, summary_of_norm
+from convolt.nn.readings import beneath, summary_of_norm
 from convolt.nn.tracing import Path
 
-_STORES = ("_parameters", "_buffers")
 _CALLED, _OPTIONS = ("forward", "_compiled_call_impl"), (CHANNELS_LAST, PRECISION)
+_MOST_DESCENDANTS = 8  # of a child that is only called; more would cost as much as a second look
 _ABSENT = object()
 _NO_STATE: dict[str, Any] = {}  # of a child that is None
 
@@ -37,6 +38,11 @@ class Sight(NamedTuple):
     modules: list[Any]
     stores: list[dict[str, Any]]  # each module's attributes, then its parameters, then its buffers
 
+    def tensors_at(self, place: int) -> Iterator[tuple[int, str]]:
+        """The store and the name of each parameter and buffer of a module."""
+        for store in _own_stores(place, self.stores)[1:]:
+            yield from ((store, name) for name, t in self.stores[store].items() if t is not None)
+
 
 class Watch:
     def __init__(self, root: Module, holders: Sequence[Path]) -> None:
@@ -46,82 +52,97 @@ class Watch:
         modules: list[Any] = [root]
         for path in dict.fromkeys(holders):
             self._open(path, modules)
-        held = {self.places[path] for path in holders}
-        norms: set[int] = set()  # and their children, whose code a bound call skips too
+        skipped = {self.places[path] for path in holders}  # whose code does not run
+        # Whether a call of the block runs no code that could change what is watched.
+        self.is_calm = True
         for path, place in [*self.places.items()]:
-            if (module := modules[place]) is not None and summary_of_norm(module):
-                norms |= {place, *(self._open(path, modules) if module._modules else ())}
-        self._classes = [*map(type, modules)]
-        self._sized = picking([i for i, cls in enumerate(self._classes) if _may_be_false(cls)])
+            if (child := modules[place]) is not None and place not in skipped:
+                is_norm, start = summary_of_norm(child), len(modules)
+                is_small = len([*child.modules()]) <= _MOST_DESCENDANTS
+                if is_norm or is_small:
+                    self._open_all(path, modules)
+                if is_norm or tracing.is_stock_layer(child) or isinstance(child, private.ConvNd):
+                    skipped |= {place, *(range(start, len(modules)) if is_norm else ())}
+                self.is_calm &= is_small
+        self.is_calm &= all(_is_inert(each) for each in modules[1:] if each is not None)
 
-        stores = _stores_of(modules)
-        entries: dict[tuple[int, str], bool] = {}  # by store and name: whether the value counts
-        bindings: list[Binding] = [*tracing.SKIPPED]
-        for place, module in enumerate(modules):
-            if module is not None:
-                read = _read_in(module, is_held=place in held, is_norm=place in norms)
-                entries |= {(place, name): False for name in _hiding_in(module)}
-                for name in read:
-                    entries |= {(store, name): True for store in _sources(name, place, stores)}
-                bindings += _bindings_of(type_before_parametrizations(module), read)
-        bindings = [*distinct(bindings)]
-        self._stores_in, self._names = picking([s for s, _ in entries]), [n for _, n in entries]
-        self._owners, self._bound_names = [b[0] for b in bindings], [b[1] for b in bindings]
+        # By id: a class of ours may equal its original, and a parametrized one holds its module.
+        self._classes = [*map(id, map(type, modules))]
+        self._sized = picking([i for i, each in enumerate(modules) if _may_be_false(type(each))])
         self._hooked = picking([place for place in range(len(modules)) for _ in private.HOOKS])
         self._hooks = private.HOOKS * len(modules)
-
-        found = self._read(stores)
-        counts = zip(found, chain(entries.values(), repeat(None)), strict=False)
-        self._compared = picking([i for i, each in enumerate(counts) if _is_compared(*each)])
-        self._types, self._values = [*map(type, found)], [*map(_frozen, self._compared(found))]
-        self._truths = self._truths_of(modules, stores)
+        self._truths = self._truths_of(modules, stores := _stores_of(modules))
+        self._note_attributes(modules, stores, skipped)
+        self._note_code(modules, skipped)
 
     def look(self, root: Module) -> Sight | None:
         """None if anything has changed."""
         modules = [root]
-        try:
-            for place, names in self._opened:
-                children: Any = modules[place]._modules
-                if tuple(children) != names:
-                    return None
-                modules += children.values()
-            # By identity, since a class of ours may equal its original.
-            if not all(map(is_, map(type, modules), self._classes)):
+        for place, names in self._opened:
+            children: Any = getattr(modules[place], "_modules", _NO_STATE)
+            if tuple(children.keys()) != names:
                 return None
-            found = self._read(stores := _stores_of(modules))
+            modules += children.values()
+        if [*map(id, map(type, modules))] != self._classes:
+            return None
+        found = self._attributes_in(modules, stores := _stores_of(modules))
+        code = map(getattr, self._owners, self._bound_names, repeat(None))
+        try:
             if (
                 [*map(type, found)] == self._types
                 and [*self._compared(found)] == self._values
+                and all(map(is_, code, self._bound_values))
                 and self._truths_of(modules, stores) == self._truths
             ):
                 return Sight(modules, stores)
-        except (
-            AttributeError,
-            ValueError,
-            RuntimeError,
-        ):  # a child is None, or has an array
+        except (ValueError, RuntimeError):  # a list now holds an array
             pass
         return None
 
-    def tensors_at(self, place: int, sight: Sight) -> Iterator[tuple[int, str]]:
-        """The store and the name of each parameter and buffer of a module."""
-        for store in range(place + len(sight.modules), len(sight.stores), len(sight.modules)):
-            yield from ((store, name) for name, t in sight.stores[store].items() if t is not None)
-
-    def _open(self, path: Path, modules: list[Any]) -> range:
-        """Add a module's children, and give their places."""
-        place, start = self.places[path], len(modules)
+    def _open(self, path: Path, modules: list[Any]) -> None:
+        place = self.places[path]
         children = modules[place]._modules
-        self._opened.append((place, tuple(children)))
-        self.places |= {(*path, name): index for index, name in enumerate(children, start)}
+        self._opened.append((place, tuple(children.keys())))
+        self.places |= {(*path, n): index for index, n in enumerate(children.keys(), len(modules))}
         modules += children.values()
-        return range(start, len(modules))
 
-    def _read(self, stores: list[Any]) -> list[Any]:
+    def _open_all(self, path: Path, modules: list[Any]) -> None:
+        module = modules[self.places[path]]
+        if module is not None and isinstance(module._modules, dict) and module._modules:
+            self._open(path, modules)
+            for name in module._modules:
+                self._open_all((*path, name), modules)
+
+    def _note_attributes(self, modules: list[Any], stores: list[Any], skipped: set[int]) -> None:
+        entries: dict[tuple[int, str], bool] = {}  # by store and name: whether the value is read
+        inherited = []
+        for place, module in enumerate(modules):
+            if module is not None:
+                methods = (name for name, _ in tracing.stock_of(type(module)).methods)
+                entries |= {(place, name): False for name in (*_CALLED, *methods)}
+                for name in _read_in(module) if place in skipped else ():
+                    entries |= {(store, name): True for store in _sources(name, place, stores)}
+                    inherited += [(place, name)] * hasattr(_class_of(module), name)
+        self._stores_in, self._names = picking([s for s, _ in entries]), [n for _, n in entries]
+        self._heirs, self._inherited = picking([p for p, _ in inherited]), [n for _, n in inherited]
+        found = self._attributes_in(modules, stores)
+        are_read = *entries.values(), *[True] * len(inherited)
+        self._compared = picking([i for i, v in enumerate(found) if are_read[i] and _is_data(v)])
+        self._types, self._values = [*map(type, found)], [*map(_frozen, self._compared(found))]
+
+    def _attributes_in(self, modules: list[Any], stores: list[Any]) -> list[Any]:
         return [
             *map(dict.get, self._stores_in(stores), self._names, repeat(_ABSENT)),
-            *map(getattr, self._owners, self._bound_names, repeat(None)),
+            *map(getattr, map(type, self._heirs(modules)), self._inherited, repeat(_ABSENT)),
         ]
+
+    def _note_code(self, modules: list[Any], skipped: set[int]) -> None:
+        bindings: list[Binding] = [*tracing.SKIPPED]
+        for place, module in enumerate(modules):
+            if module is not None:
+                bindings += _bindings_of(module, is_skipped=place in skipped)
+        self._owners, self._bound_names, _ = zip(*distinct(bindings), strict=True)
+        self._bound_values = [*map(getattr, self._owners, self._bound_names, repeat(None))]
 
     def _truths_of(self, modules: list[Any], stores: list[Any]) -> list[bool | None]:
         """Whether each module has hooks, and what an `if` makes of it."""
@@ -133,60 +154,75 @@ def _stores_of(modules: list[Any]) -> list[Any]:
     states = [*map(getattr, modules, repeat("__dict__"), repeat(_NO_STATE))]
     return [
         *states,
-        *map(dict.get, states, repeat(_STORES[0])),
-        *map(dict.get, states, repeat(_STORES[1])),
+        *map(dict.get, states, repeat("_parameters")),
+        *map(dict.get, states, repeat("_buffers")),
     ]
+
+
+def _own_stores(place: int, stores: list[Any]) -> range:
+    return range(place, len(stores), len(stores) // 3)
+
+
+def _class_of(module: Module) -> type[Module]:
+    cls: type[Module] = type_before_parametrizations(module)
+    return cls
+
+
+def _summary_of(module: Module) -> Summary:
+    return summarize(unwrapped(_class_of(module)))
 
 
 def _may_be_false(cls: type) -> bool:
     return issubclass(cls, Module) and (hasattr(cls, "__len__") or hasattr(cls, "__bool__"))
 
 
-def _hiding_in(module: Module) -> list[str]:
-    """The attributes that would take the place of the module's code."""
-    return [*_CALLED, *(name for name, _ in tracing.stock_of(type(module)).methods)]
+def _is_inert(module: Module) -> bool:
+    """Whether a call of the module can change no attribute."""
+    summary = _summary_of(module)
+    is_layer = is_plain_convolution(module) or bool(summary_of_norm(module))
+    is_plain = is_layer or (summary.is_plain and not summary.leaks)
+    is_computed = _class_of(module) is not type(module)
+    return is_plain and not (summary.writes or is_computed) and tracing.is_as_shipped(module)
 
 
-def _read_in(module: Module, *, is_held: bool, is_norm: bool) -> list[str]:
+def _read_in(module: Module) -> list[str]:
     """The attributes that a graph or a bound call has taken for constant."""
     if isinstance(module, private.ConvNd):
         return [*SETTINGS, "weight", "bias", *_OPTIONS]
-    if not (is_held or is_norm or tracing.is_stock_layer(module)):
-        return []
-    attributes = summarize(unwrapped(type_before_parametrizations(module))).attributes
-    return [*attributes, "training", CHANNELS_LAST] if is_norm else attributes
+    attributes = _summary_of(module).attributes
+    return (
+        attributes if tracing.is_stock_layer(module) else [*attributes, "training", CHANNELS_LAST]
+    )
 
 
 def _sources(name: str, place: int, stores: list[Any]) -> Iterable[int]:
     """The stores in which a module's name is looked up. An attribute would hide the others'."""
-    own = range(place, len(stores), len(stores) // 3)
+    own = _own_stores(place, stores)
     if name in stores[place]["_modules"] or name in _OPTIONS:
         return own[:1]
     holding = [store for store in own if name in stores[store]]
     return {place, *holding} if holding else own
 
 
-def _bindings_of(cls: type[Module], read: list[str]) -> list[Binding]:
-    """Those of a child that is only called count too, since it may be a norm that is patched."""
-    stock, own = tracing.stock_of(cls), summarize(unwrapped(cls)).bindings
-    names = [*(name for name, _ in stock.methods), *(n for n in read if hasattr(cls, n))]
-    names += ["forward"] * (unwrapped(cls) is not cls)
-    beneath = (each for *_, value in own if callable(value) for each in BENEATH.get(value, ()))
-    looked_up = [(cls, name, None) for name in names]
-    return [*looked_up, *stock.bindings, *own, *beneath]
+def _bindings_of(module: Module, *, is_skipped: bool) -> list[Binding]:
+    """The functions of a child that is only called count too: it may be a norm that is patched."""
+    cls, own = _class_of(module), _summary_of(module).bindings
+    stock = tracing.stock_of(cls)
+    names = [name for name, _ in stock.methods] + ["forward"] * (unwrapped(cls) is not cls)
+    if not is_skipped or isinstance(module, private.ConvNd):
+        own = [binding for binding in own if type(binding[2]) is FunctionType]
+    return [*((cls, name, None) for name in names), *stock.bindings, *own, *beneath(own)]
 
 
-def _is_compared(value: object, is_read: bool | None) -> bool:
-    """Of the others, only the type counts. `is_read` is None for a name in a class or library."""
-    if is_read is None:
-        return not isinstance(value, Tensor)
+def _is_data(value: object) -> bool:
+    """Of anything else, only the type counts."""
     if isinstance(value, (tuple, list)):
-        return is_read and all(_is_compared(each, True) for each in value)
-    return is_read and (isinstance(value, Number) or plain_value(value) not in (FOREIGN, Tensor))
+        return all(map(_is_data, value))
+    return isinstance(value, Number) or plain_value(value) not in (FOREIGN, Tensor)
 
 
-def _frozen(value: object) -> object:
+def _frozen(value: Any) -> Any:
     """Safe from a later change in place."""
-    if type(value) is list or type(value) is tuple:
-        return type(value)(map(_frozen, value))
-    return copy.copy(value) if isinstance(value, list) else value
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)(map(_frozen, value))
+    return value

@@ -10,7 +10,7 @@ from convolt.compat import private
 from convolt.core.dtypes import sum_dtype
 from convolt.core.options import current_options
 from convolt.core.plans import Context, Plan, find, first_that_applies, run
-from convolt.core.stages import BY_PRODUCT, RESULT, Stage, alone
+from convolt.core.stages import BY_PRODUCT, RESULT, Needs, Stage, alone
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
 from convolt.norm import torch_ops
@@ -74,11 +74,11 @@ def _stage(binding: _Binding, plan: Plan[Any]) -> Stage:
     def forward(*tensors: Any) -> Any:
         return run(plan, (*tensors, None, None))
 
-    def bind_backward(grad: Tensor, input: Any, *kept: Any) -> Callable[..., Any]:
-        settings = binding, problem.input, problem.residual
+    def bind_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Callable[..., Any]:
+        settings = binding._replace(needs=needs), problem.input, problem.residual
         return find(_bind_backward, settings, options, (_or_grad(input, grad), grad, *kept))
 
-    def unbound_backward(grad: Tensor, input: Any, *kept: Any) -> Any:
+    def unbound_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Any:
         weight, bias, residual, rectified, _, *running = kept
         terms = Terms(_or_grad(input, grad), weight, bias, residual, *running)
         with private.without_autocast():

@@ -1,13 +1,14 @@
 """Norms by torch's operators: on a CPU, for compilers and exports, and for higher derivatives."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.core.activations import activated
 from convolt.core.dtypes import sum_dtype
 from convolt.norm.problem import Normalization, Over, Terms
@@ -99,22 +100,28 @@ def gradients(
     """
     if rectified is not None:
         grad, norm = grad.masked_fill(rectified <= 0, 0), norm._replace(activation=None)
+    places = [place for place, need in enumerate(needs) if need and terms[place] is not None]
+
+    def call(*sources: Tensor) -> Tensor:
+        given = dict(enumerate(terms)) | dict(zip(places, sources, strict=True))
+        return normalized(norm, Terms._make(given.values()), grad.dtype)
+
+    grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
+    found = _pulled_back(call, [terms[place] for place in places], grad) if places else ()
+    for place, each in zip(places, found, strict=True):
+        grads[place] = each
+    return grads
+
+
+def _pulled_back(call: Callable[..., Tensor], sources: list[Any], grad: Tensor) -> Any:
+    if private.in_transform():  # which forbids `requires_grad_`
+        return torch.func.vjp(call, *sources)[1](grad)
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, since one of the tensors may have been computed from another.
-        aliases: list[Any] = [
-            _alias(each, is_recorded) if need and each is not None else each
-            for need, each in zip(needs, terms, strict=False)
-        ]
-        result = normalized(norm, Terms._make((*aliases, *terms[4:])), grad.dtype)
-    places = [place for place, each in enumerate(aliases) if needs[place] and each is not None]
-    grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
-    if places:
-        sources = [aliases[place] for place in places]
-        found = torch.autograd.grad(result, sources, grad, create_graph=is_recorded)
-        for place, each in zip(places, found, strict=True):
-            grads[place] = each
-    return grads
+        aliases = [_alias(each, is_recorded) for each in sources]
+        result = call(*aliases)
+    return torch.autograd.grad(result, aliases, grad, create_graph=is_recorded)
 
 
 def _alias(tensor: Tensor, is_recorded: bool) -> Tensor:
