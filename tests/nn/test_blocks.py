@@ -301,7 +301,7 @@ class Conditioned(Diffusion):
         h = self.conv1(self.act(self.norm1(x)))
         if time is not None:
             h = h + time
-        return x + self.conv2(self.dropout(self.act(self.norm2(h))))
+        return (x + self.conv2(self.dropout(self.act(self.norm2(h))))) / self.scale
 
 
 @pytest.mark.parametrize("by_keyword", [False, True])
@@ -313,10 +313,17 @@ def test_a_block_with_optional_arguments_trains_as_a_graph(has_time, by_keyword,
     for _ in range(2):
         with operators_of() as ran:
             y = ours(x := image(device), *args, **kwargs)
-        assert ran["convolt.norm"] == 2 and not ran["aten::silu"]
+        assert ran["convolt.norm"] == 2 and not (ran["aten::silu"] or ran["aten::div"])
         results = [(y, ours), (theirs(x, *args, **kwargs), theirs)]
         grads = [torch.autograd.grad(y.sin().sum(), model.norm1.weight) for y, model in results]
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+def test_a_scale_that_is_no_longer_one(device):
+    ours, theirs = twins(Conditioned().eval(), device)
+    for ours.scale in (1, 1, 2):
+        theirs.scale = ours.scale
+        assert_same_run(ours, theirs, image(device), None)
 
 
 def test_a_deprecation_warns_at_every_call(device):

@@ -361,8 +361,9 @@ class MayBlur(nn.Module):
 
 def test_an_attribute_that_may_be_absent(device):
     ours, theirs = warm_twins(MayBlur(), device)
+    x = image(device).requires_grad_()
     with convolt.options(vendor=False):
-        assert nodes_between(ours(x := image(device).requires_grad_())) == 1
+        assert nodes_between(ours(x)) == 1
     theirs(x)  # for its running statistics
     ours.blur = theirs.blur = nn.Tanh()
     assert_same_run(ours, theirs, image(device))

@@ -37,6 +37,7 @@ class Chain(NamedTuple):
     addition: str | None = None  # as `operator` names it
     other_is_left: bool = False
     activation: Activation | None = None
+    divides: bool = False  # the sum by 1, which only changes a tensor that is not of floats
     is_private: bool = False  # whether no other code knows the norm's input
     is_convolved: bool = False  # whether only a convolution reads the norm's result
     is_joined: bool = False  # whether a convolution and a norm can share an autograd node here
@@ -48,9 +49,15 @@ class Chain(NamedTuple):
     def run_as_written(self, block: Module, input: Any, other: Any = None) -> Any:
         for path in self.paths:
             input = functools.reduce(getattr, path, block)(input)
+        return self.finish(input, other)
+
+    def finish(self, input: Any, other: Any) -> Any:
+        """What follows the layers, by torch. It broadcasts, promotes and picks an order itself."""
         if self.addition is not None:
             terms = (other, input) if self.other_is_left else (input, other)
             input = getattr(operator, self.addition)(*terms)
+        if self.divides and not (type(input) is Tensor and input.is_floating_point()):
+            input = input / 1
         return input if self.activation is None else self.activation.apply(input)
 
 
@@ -65,10 +72,7 @@ class Runner:
         self.has_gained = False  # over the block's own code
 
     def run(self, chain: Chain, input: Slot, other: Slot = ABSENT) -> Slot:
-        """What one call cannot take in is left to the next, and in the end to torch.
-
-        Torch's addition broadcasts, promotes and picks a memory order by rules of its own.
-        """
+        """What one call cannot take in is left to the next, and in the end to torch."""
         tape, norm, addition = self._tape, chain.norm, chain.addition
         fits = addition is None or isinstance(tape[other], Tensor)
         activation = chain.activation and chain.activation.name
@@ -89,10 +93,7 @@ class Runner:
             if output is not None:
                 return output
             input = tape.call_module(self._places[norm], input)
-        if addition is not None:
-            terms = (other, input) if chain.other_is_left else (input, other)
-            input = tape.call(getattr(operator, addition), *terms)
-        return input if chain.activation is None else tape.call(chain.activation.apply, input)
+        return tape.call(chain.finish, input, other) if addition or activation else input
 
     def _module(self, path: Path) -> Any:
         return self._modules[self._places[path]]

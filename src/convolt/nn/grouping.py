@@ -4,6 +4,7 @@ No call moves: where both terms of an addition end chains, the later one adds th
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -100,7 +101,7 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
     chain = Chain(layer=path_of(node), is_private=True)
     if is_norm:
         chain = Chain(norm=path_of(node), is_private=_is_private_sum(operands[0]))
-    while len(nodes[-1].users) == 1 and chain.activation is None:
+    while len(nodes[-1].users) == 1 and chain.activation is None and not chain.divides:
         (user,) = nodes[-1].users
         kind, detail = role_of(user)
         # The norm's call moves up, so nothing in between may touch its statistics.
@@ -113,6 +114,8 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
         elif not chain.addition and (found := _read_addition(nodes, user)):
             operands.append(found[0])
             chain = chain._replace(addition=found[1], other_is_left=found[2])
+        elif chain.addition == "add" and _divides_by_one(user):
+            chain = chain._replace(divides=True)
         else:
             break
         nodes.append(user)
@@ -124,6 +127,12 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
     for each in reversed(nodes[1:]):
         graph.erase_node(each)
     return chain._replace(is_convolved=bool(chain.norm) and readers == ["convolution"])
+
+
+def _divides_by_one(node: Node) -> bool:
+    """As a block does whose output has a scale, which is mostly 1."""
+    is_by_number = node.target is operator.truediv and type(node.args[1]) in (int, float)
+    return is_by_number and node.args[1:] == (1,)
 
 
 def _is_private_sum(node: Any) -> bool:
