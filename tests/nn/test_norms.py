@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convolt
-from convolt.nn import norm_calls
+from convolt.nn import norm_costs
 from nn.layer_checks import WRITES, assert_same_run, operators_of, reloaded, twins
 
 CHANNELS = 6
@@ -275,7 +275,7 @@ def test_a_class_still_equals_its_original(device):
 
 @pytest.mark.parametrize("name", ["batch", "batch, bare", "group", "instance", "with activation"])
 def test_a_small_norm_trains_on_torchs_kernels(name, device, monkeypatch):
-    monkeypatch.setattr(norm_calls, "may_leave", lambda _: True)  # as under default options
+    monkeypatch.setattr(norm_costs, "may_leave", lambda _: True)  # as under default options
     ours, theirs = holder(NORMS[name](), device)
     for edit in ("eps", "new data", "eval"):
         assert not assert_same_run(ours, theirs, image(device))["convolt.norm"]

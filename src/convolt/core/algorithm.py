@@ -107,13 +107,17 @@ def config_name(**settings: object) -> str:
     return " ".join(f"{key}={text}" for key, text in texts.items() if text)
 
 
+def allocator_beside(like: Tensor) -> Callable[..., Tensor]:
+    """On the device of a plain tensor. It takes the shape, the strides and the dtype."""
+    if like.is_cuda and like.get_device() == private.current_device():
+        return private.empty_cuda
+    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def empty_beside(
     like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """On the device of a plain tensor."""
-    if like.is_cuda and like.get_device() == private.current_device():
-        return private.empty_cuda(shape, strides, dtype)
-    return like.new_empty_strided(shape, strides, dtype=dtype)
+    return allocator_beside(like)(shape, strides, dtype)
 
 
 def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
@@ -127,10 +131,10 @@ def allocating(problem: Problem, fill: Callable[..., object]) -> Runner:
     results_of = operator.itemgetter(*places)
 
     def run(*given: Any) -> Any:
-        tensors = list(given)
+        tensors, empty = [*given], allocator_beside(given[0])
         for place, shape, strides, dtype in fresh:
             if tensors[place] is None:
-                tensors[place] = empty_beside(given[0], shape, strides, dtype)
+                tensors[place] = empty(shape, strides, dtype)
         fill(*tensors)
         return results_of(tensors)
 

@@ -12,18 +12,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from convolt.compat.private import has_global_hooks, in_forward_mode, in_function_mode
+from convolt.compat.private import guard_of, has_global_hooks, in_forward_mode, in_function_mode
 from convolt.core.dispatch import PLAIN_TYPES, all_run_directly
 from convolt.core.warm import Guard, guard_of_plans, picking
 from convolt.nn.blocks import fuses_by_placeholders
 from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
 from convolt.nn.guards import all_hold, is_checkpointed, is_eager, is_inference
-from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, note, note_unfused
+from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
+from convolt.nn.norm_costs import are_slight, outline_of
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Replay, Tape
 from convolt.nn.tracing import ONE_TENSOR, SKIPPED, Inputs, Path, Trace, collect_traces, is_settled
-from convolt.nn.watch import Sight, Watch
+from convolt.nn.watch import Sight, watch_over
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _TRACED_TYPES = _PLAIN_TYPES | {NoneType}
@@ -37,7 +38,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
         if (
             is_dynamo_compiling()
             or not args
-            or (len(args) == 1 and is_left(self, args[0]))
+            or is_left(self, args[0])
             or (in_function_mode() and deferring_mode())
         ):
             return original.forward(self, *args, **kwargs)
@@ -78,17 +79,28 @@ class _Block:
         traces: list[tuple[Path, Trace | None]] = []
         collect_traces(module, original, inputs, (), traces)
         holders, graphs = zip(*traces, strict=True)
-        self.key, self.watch = (module.training, inputs), Watch(module, holders)
+        self.key, self.watch = (module.training, inputs), watch_over(module, holders, graphs)
         self.holders_in = picking([self.watch.places[path] for path in holders])
         # The older kind of backward hook would be shown all that a shared node keeps.
         self.is_hindered = not all_hold(SKIPPED) or bool(module._backward_hooks)
         self.rewritten = None if self.is_hindered else rewrite(graphs, holders, inputs)
         self.forward: Any = self.rewritten and self.rewritten.forward
+        paths = [each.norm for each in self.rewritten.chains if each.norm] if self.rewritten else []
+        self.norms = [outline_of(module.get_submodule(".".join(path))) for path in paths]
         self.entries: dict[object, tuple[_Entry, ...]] = {}
+        self._large: Guard = lambda _: False  # fits the last input that was not slight
+
+    def is_slight(self, input: Any) -> bool:
+        """Whether the block had better train by its own code."""
+        if self._large(input) or not may_leave(input):
+            return False
+        if not (is_slight := are_slight(self.norms, input)):
+            self._large = guard_of([input])
+        return is_slight
 
 
 def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...]) -> "_Run | None":
-    """None if the block has nothing to fuse."""
+    """None if the block has nothing to fuse, or too little to gain."""
     key = module.training, inputs
     for block in module.__dict__.get(BLOCKS, ()):
         if block.key == key and (sight := block.watch.look(module)):
@@ -103,7 +115,12 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
             note_unfused(module, inputs)
     if block.rewritten is None:
         return None
-    return _Run(block, sight, not torch.is_grad_enabled() or is_inference(module, values))
+    infers = not torch.is_grad_enabled() or is_inference(module, values)
+    if infers or not block.is_slight(values[0]):
+        return _Run(block, sight, infers)
+    if all(map(is_settled, block.holders_in(sight.modules))):
+        leave(module, values[0])
+    return None
 
 
 class _Run:

@@ -37,6 +37,8 @@ _WIDTHS = "_reversed_padding_repeated_twice"  # by which torch pads in its other
 SETTINGS = (*_PUBLIC, _WIDTHS)  # of a convolution
 _settings_of = attrgetter(*_PUBLIC)
 
+_RECENTLY_LEFT: list[Any] = []  # layers share these entries, which then stay in the CPU's caches
+
 
 class _Entries(list[Any]):
     """The latest first. `DataParallel`'s replicas share them; other copies start afresh."""
@@ -84,8 +86,16 @@ def is_left(layer: Module, input: Any) -> bool:
 def leave(layer: Module, input: Tensor) -> None:
     """The original code answers any call as torch does, so a light guard will do."""
     # Under a checkpoint the choice must not outlast what it rests on, such as a trained weight.
-    if not private.may_recompute() and (fits := private.guard_of([input]))(input):
-        note(layer, _LEFT, (fits, choosing_state(), layer.training))
+    if private.may_recompute():
+        return
+    state = choosing_state(), layer.training
+    for entry in _RECENTLY_LEFT:
+        if entry[1:] == state and entry[0](input):
+            return note(layer, _LEFT, entry)
+    if (fits := private.guard_of([input]))(input):
+        entry = fits, *state
+        _RECENTLY_LEFT[:] = entry, *_RECENTLY_LEFT[: _MOST_ENTRIES - 1]
+        note(layer, _LEFT, entry)
 
 
 def may_leave(input: Any) -> bool:

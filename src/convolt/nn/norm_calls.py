@@ -26,21 +26,14 @@ from convolt.core.views import dense_strides, lies_last, same_addresses
 from convolt.core.warm import Bound, guard_of_plans, picking
 from convolt.nn.calls import wants_channels_last
 from convolt.nn.guards import is_checkpointed, is_eager
-from convolt.nn.memory import BOUND_NORMS, leave, may_leave, note
+from convolt.nn.memory import BOUND_NORMS, leave, note
+from convolt.nn.norm_costs import is_small
 from convolt.nn.probing import Form, Kind
 from convolt.nn.readings import Reading, reading_of
 from convolt.norm.bound import bind, needs_input
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 NORM_CLASSES: dict[type[Module], type[Module]] = {}  # that `accelerate` gives, by original class
-
-# In training, our autograd node costs the host about as much as so many of torch's operators. In
-# place of fewer it adds about 120 µs within a model, and has to save the GPU twice that.
-_TORCH_CALLS_OF_A_NODE, _LEAST_SAVED_US = 4, 250
-# What it saves for a million elements. Torch also gives each statistic a single CTA, except in a
-# channels-last batch norm.
-_SAVED_US = {Over.BATCH: 7.5, Over.NOTHING: 7.5, Over.GROUP: 15, Over.CHANNELS: 15}
-_ONE_CTA_US = 1000
 
 
 def takes_norms(device: torch.device) -> bool:
@@ -260,12 +253,10 @@ def _records(terms: Terms[Tensor]) -> bool:
 def _is_small(call: Call, terms: Terms[Tensor], torch_calls: int) -> bool:
     """Whether so many operators of torch's would serve a training step better."""
     norm, input = call.form.norm, terms.input
-    if torch_calls >= _TORCH_CALLS_OF_A_NODE or call.output != call.form.output:
+    if call.output != call.form.output or not _records(terms):
         return False
-    saved = _SAVED_US[norm.over]
-    if norm.over is Over.GROUP or (norm.over is Over.BATCH and not call.output.channels_last):
-        saved += _ONE_CTA_US / norm.statistics_in(input.shape)
-    return saved * input.numel() / 1e6 < _LEAST_SAVED_US and _records(terms) and may_leave(input)
+    statistics = norm.statistics_in(input.shape)
+    return is_small(norm.over, input, statistics, call.output.channels_last, torch_calls)
 
 
 def _is_like(other: Tensor, input: Tensor, output: Output) -> bool:

@@ -150,6 +150,19 @@ class Watch:
         return [*map(bool, hooks), *map(tracing.truth_of, self._sized(modules))]
 
 
+_WATCHES: dict[object, Watch] = {}
+
+
+def watch_over(root: Module, holders: Sequence[Path], kind: object) -> Watch:
+    """Blocks of one `kind` share a watch if it suits them, which keeps it in the CPU's caches."""
+    watch = _WATCHES.get(kind)
+    if watch is None or not watch.look(root):
+        if len(_WATCHES) >= tracing.CAPACITY:
+            _WATCHES.clear()
+        watch = _WATCHES[kind] = Watch(root, holders)
+    return watch
+
+
 def _stores_of(modules: list[Any]) -> list[Any]:
     states = [*map(getattr, modules, repeat("__dict__"), repeat(_NO_STATE))]
     return [
