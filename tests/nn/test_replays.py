@@ -388,3 +388,14 @@ def test_blocks_that_are_alike_are_edited_apart(device):
         twin[1].bn1.eps = 0.5
     for _ in range(2):
         assert_same_run(ours, theirs, image(device))
+
+
+def test_units_of_one_convolution_join_into_nodes_of_a_bounded_length(device):
+    units = [nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU()) for _ in range(5)]
+    ours, theirs = warm_twins(nn.Sequential(*units[:4], *units[4]), device)
+    assert_same_run(ours, theirs, x := image(device), tolerance=1e-3)
+    for twin in (ours, theirs):
+        with convolt.options(vendor=False):
+            assert nodes_between(twin(x.clone().requires_grad_())) == (2 if twin is ours else 15)
+        twin[2][0].register_forward_hook(lambda _, __, y: y.sin())
+    assert_same_run(ours, theirs, x, tolerance=1e-3)

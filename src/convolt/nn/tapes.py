@@ -4,6 +4,7 @@ What one bound call returns has the layout for which the next was bound, so only
 outside need a guard. Calls with gradients are replayed in one autograd node.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from convolt.core.warm import Bound, picking
 # A node holds its result's gradient until it ends. Past this size, which takes the GPU far longer
 # than the host, that memory counts for more than a node saved.
 _MOST_HIDDEN_ELEMENTS = 2**26
+# Gradients leave a node together, and DDP wants to send some while others are being computed.
+_MOST_STAGES = 8
 
 # A tape numbers its values: None, the block's modules, the tensors from outside, and the results.
 Slot = int
@@ -86,7 +89,7 @@ class Tape:
                 if call.stage and calls[source].stage and not calls[source].is_large:
                     readers[source] = index
         steps = []
-        for span in spans_of(readers):
+        for span in spans_of(readers, _MOST_STAGES):
             run, operands = self._joined(span) if len(span) > 1 else calls[span[0]][:2]
             steps.append((run, picking(operands), first + span[-1], self._results_among(operands)))
         results = [None] * len(calls)
@@ -112,7 +115,7 @@ class Tape:
         return node.run, node.operands
 
 
-def spans_of(readers: Sequence[int | None]) -> list[range]:
+def spans_of(readers: Sequence[int | None], longest: float = math.inf) -> list[range]:
     """Cuts a sequence so that in each span only the last item's result is read from outside.
 
     `readers` gives the one later item that reads each result, or None to end a span there.
@@ -120,7 +123,7 @@ def spans_of(readers: Sequence[int | None]) -> list[range]:
     spans, stop = list[range](), len(readers)
     while stop:
         start = stop - 1
-        while start and (reader := readers[start - 1]) is not None and reader < stop:
+        while start and stop - start < longest and (readers[start - 1] or stop) < stop:
             start -= 1
         spans.insert(0, range(start, stop))
         stop = start

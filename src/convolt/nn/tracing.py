@@ -4,8 +4,9 @@
 shallow copy of the module, whose children and tensors are proxies. The graph takes the module as
 its first argument, so it serves any module of the same structure.
 
-Each child is one call in it, except that one beside a norm or before an addition is inlined. A
-trace is looked up by all that it depends on, so no edit to the model makes it stale.
+Each child is one call in it, but a child block is inlined if it is a unit of one convolution, or
+stands beside a norm or before an addition. A trace is looked up by all that it depends on, so no
+edit to the model makes it stale.
 """
 
 import dis
@@ -45,7 +46,7 @@ Inputs = tuple[tuple[type, ...], tuple[str, ...]]
 class Role(NamedTuple):
     """The part that a child module, or a node, can play in a fused call."""
 
-    kind: str  # "convolution", "norm", "activation", "identity", "parent" or "other"
+    kind: str  # "convolution", "norm", "activation", "identity", "unit", "parent" or "other"
     detail: Any = None  # the `Activation`, or the module's truth value
 
 
@@ -72,8 +73,8 @@ PARENTS: dict[type[Module], type[Module]] = {nn.Sequential: nn.Sequential}
 
 _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
-_PARENT = {truth: Role("parent", truth) for truth in _OTHER}
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
+_CHAINED = frozenset(["convolution", "norm", "activation", "identity"])
 _CONVOLUTION, _NORM = Role("convolution"), Role("norm")
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, *patterns.LAYERS)}
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
@@ -170,8 +171,8 @@ def _label(graph: Graph, roles: dict[str, Role | None], is_inner: bool) -> Trace
             graph.erase_node(node)
     if is_inner and not isinstance(output.args[0], Node):
         return None  # each use of a returned list would get its own copy
-    parents = [node for node in graph.nodes if role_of(node).kind == "parent"]
-    added = [node for node in parents if _may_join(node)]
+    parents = [node for node in graph.nodes if role_of(node).kind in ("parent", "unit")]
+    added = [node for node in parents if role_of(node).kind == "unit" or _may_join(node)]
     ends = [node for node in parents if node in added or output in node.users]
     return Trace(graph, ({n: n.args[1] for n in added}, {n: n.args[1] for n in ends}))
 
@@ -246,7 +247,7 @@ def _role_as_shipped(child: Any) -> Role | None:
     """A fused call checks the tensors."""
     cls, state = type(child), child.__dict__
     if unwrapped(cls) is PARENTS.get(cls):
-        return _PARENT[truth_of(child)]
+        return Role("unit" if _is_unit(child) else "parent", truth_of(child))
     if cls is nn.Identity or (
         cls is nn.Dropout and patterns.drops_nothing(nn.functional.dropout, state)
     ):
@@ -258,6 +259,12 @@ def _role_as_shipped(child: Any) -> Role | None:
     is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
     is_plain = is_plain_convolution(child) and not is_computed
     return _CONVOLUTION if is_plain else None
+
+
+def _is_unit(parent: Module) -> bool:
+    """Whether it holds one convolution, and nothing that a chain could not take in."""
+    kinds = [role.kind for role in map(_role_of_child, parent._modules.values()) if role]
+    return kinds.count("convolution") == 1 and _CHAINED.issuperset(kinds)
 
 
 def truth_of(child: Module) -> bool | None:
