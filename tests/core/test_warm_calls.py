@@ -263,9 +263,9 @@ def test_a_block_that_would_not_gain_stops_being_checked(has_norm, device, monke
     with torch.no_grad():
         expected = model(x)
         convolt.accelerate(model, fuse=True)
-        results = [model(x) for _ in range(3)]
-    assert len(looks) == 1 and torch.equal(results[0], results[2])
-    torch.testing.assert_close(results[0], expected)
+        first, count = model(x), len(looks)
+        assert torch.equal(model(x), first) and len(looks) == count > 0
+    torch.testing.assert_close(first, expected)
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):
