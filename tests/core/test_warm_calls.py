@@ -19,8 +19,7 @@ import convolt
 from convolt.compat.private import guard_of
 from convolt.convolution import call, to_torch
 from convolt.core import warm
-from convolt.nn import chains, classes
-from convolt.nn.watch import Watch
+from convolt.nn import chains, classes, watch
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
@@ -256,16 +255,17 @@ def test_a_block_that_would_not_gain_stops_being_checked(has_norm, device, monke
     monkeypatch.setattr(chains, "may_leave", lambda _: True)
     monkeypatch.setattr(to_torch, "is_cheaper", lambda *_: True)
     monkeypatch.setattr(chains.norm_calls, "takes_norms", lambda _: False)  # which would gain
-    looks, look = [], Watch.look
-    monkeypatch.setattr(Watch, "look", lambda *args: looks.append(1) or look(*args))
+    monkeypatch.setattr(watch, "_WATCHES", {})  # an earlier test's would be tried with a look
+    looks, look = [], watch.Watch.look
+    monkeypatch.setattr(watch.Watch, "look", lambda *args: looks.append(1) or look(*args))
     layers = nn.Conv2d(64, 64, 1), *[nn.BatchNorm2d(64)] * has_norm, nn.SiLU()
     model, x = nn.Sequential(*layers).to(device).eval(), torch.randn(2, 64, 3, 3, device=device)
     with torch.no_grad():
         expected = model(x)
         convolt.accelerate(model, fuse=True)
-        first, count = model(x), len(looks)
-        assert torch.equal(model(x), first) and len(looks) == count > 0
-    torch.testing.assert_close(first, expected)
+        results = [model(x) for _ in range(3)]
+    assert len(looks) == 1 and torch.equal(results[0], results[2])
+    torch.testing.assert_close(results[0], expected)
 
 
 def test_the_memory_of_calls_is_bounded(monkeypatch):

@@ -11,6 +11,8 @@ TORCH_PAD_MODES = ("reflect", "replicate", "circular")
 
 _LARGE_GRADIENT, _LARGE_PLANE = 2**24, 2**15  # elements
 
+convolution_backward = torch.ops.aten.convolution_backward.default
+
 
 class BorderRun(NamedTuple):
     """Neighbouring border pixels whose sources are neighbours too, or one and the same pixel."""
@@ -37,9 +39,6 @@ class BorderRun(NamedTuple):
         border = self.border(padded)
         images = self.oriented(border) if self.direction else border.sum(self.axis, keepdim=True)
         self.sources(padded).add_(images)
-
-
-convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 def border_runs(axis: int, mode: str, length: int, before: int, after: int) -> Iterator[BorderRun]:

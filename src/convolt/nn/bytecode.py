@@ -374,6 +374,13 @@ def only_reads(function: object) -> bool:
     return all(op.opname.startswith(_READING_OPS) for op in dis.get_instructions(function))
 
 
+def with_globals(function: Any, scope: dict[str, Any]) -> FunctionType:
+    """The same code, which looks its global names up in `scope`."""
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
 def torch_calls(cls: type[Module]) -> list[str]:
     """The names of torch's sliding-window functions that the class's methods call."""
     names = {

@@ -26,7 +26,7 @@ from convolt.nn.calls import (
 from convolt.nn.memory import bind_convolution, has_plain_settings, may_leave
 from convolt.nn.patterns import Activation
 from convolt.nn.tapes import ABSENT, Slot, Tape
-from convolt.nn.tracing import Path
+from convolt.nn.tracing import Path, module_at
 
 
 class Chain(NamedTuple):
@@ -48,7 +48,7 @@ class Chain(NamedTuple):
 
     def run_as_written(self, block: Module, input: Any, other: Any = None) -> Any:
         for path in self.paths:
-            input = functools.reduce(getattr, path, block)(input)
+            input = module_at(block, path)(input)
         return self.finish(input, other)
 
     def finish(self, input: Any, other: Any) -> Any:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
@@ -18,12 +17,21 @@ from convolt.core.warm import Guard, guard_of_plans, picking
 from convolt.nn.blocks import fuses_by_placeholders
 from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
-from convolt.nn.guards import all_hold, is_checkpointed, is_eager, is_inference
+from convolt.nn.guards import all_hold, is_checkpointed, is_eager, needs_no_gradient
 from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
 from convolt.nn.norm_costs import are_slight, outline_of
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Replay, Tape
-from convolt.nn.tracing import ONE_TENSOR, SKIPPED, Inputs, Path, Trace, collect_traces, is_settled
+from convolt.nn.tracing import (
+    ONE_TENSOR,
+    SKIPPED,
+    Inputs,
+    Path,
+    Trace,
+    collect_traces,
+    is_settled,
+    module_at,
+)
 from convolt.nn.watch import Sight, watch_over
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
@@ -54,7 +62,7 @@ def fused_forward(original: Any) -> Callable[..., Any]:
             and not has_global_hooks()
             and (run := _begin(self, original, inputs, values))
         ):
-            result = run.block.forward(run.run_group, *run.holders, *values)
+            result = run.rewritten.forward(run.run_group, *run.holders, *values)
             if run.is_idle and inputs == ONE_TENSOR and all(map(is_settled, run.holders)):
                 leave(self, args[0])
             return result
@@ -84,9 +92,8 @@ class _Block:
         # The older kind of backward hook would be shown all that a shared node keeps.
         self.is_hindered = not all_hold(SKIPPED) or bool(module._backward_hooks)
         self.rewritten = None if self.is_hindered else rewrite(graphs, holders, inputs)
-        self.forward: Any = self.rewritten and self.rewritten.forward
         paths = [each.norm for each in self.rewritten.chains if each.norm] if self.rewritten else []
-        self.norms = [outline_of(module.get_submodule(".".join(path))) for path in paths]
+        self.norms = [outline_of(module_at(module, path)) for path in paths]
         self.entries: dict[object, tuple[_Entry, ...]] = {}
         self._large: Guard = lambda _: False  # fits the last input that was not slight
 
@@ -115,9 +122,9 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
             note_unfused(module, inputs)
     if block.rewritten is None:
         return None
-    infers = not torch.is_grad_enabled() or is_inference(module, values)
+    infers = needs_no_gradient(module, values)
     if infers or not block.is_slight(values[0]):
-        return _Run(block, sight, infers)
+        return _Run(block, block.rewritten, sight, infers)
     if all(map(is_settled, block.holders_in(sight.modules))):
         leave(module, values[0])
     return None
@@ -126,39 +133,34 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
 class _Run:
     """One call of a rewritten graph."""
 
-    __slots__ = ("_infers", "_sight", "block", "holders", "is_idle")
+    __slots__ = ("_block", "_infers", "_sight", "holders", "is_idle", "rewritten")
 
-    def __init__(self, block: _Block, sight: Sight, infers: bool) -> None:
-        self.block, self._sight, self._infers = block, sight, infers
+    def __init__(self, block: _Block, rewritten: Rewritten, sight: Sight, infers: bool) -> None:
+        self._block, self.rewritten, self._sight, self._infers = block, rewritten, sight, infers
         self.holders = block.holders_in(sight.modules)
         self.is_idle = True  # whether the block's own code would have made the same calls
 
     def run_group(self, place: int, *given: Any) -> Any:
         input, (modules, stores) = given[0], self._sight
-        watch = self.block.watch
+        watch = self._block.watch
         if not (watch.is_calm or watch.look(modules[0])):  # a hook, say, has changed the block
-            return self._as_written(self._rewritten.groups[place], given)
+            return self._as_written(self.rewritten.groups[place], given)
         key = place, self._infers, type(input) is Tensor and not input.is_nested and input.shape
-        for guard, stores_in, names, replay in self.block.entries.get(key, ()):
+        for guard, stores_in, names, replay in self._block.entries.get(key, ()):
             tensors = *given, *map(dict.get, stores_in(stores), names)
             if guard(*tensors):
                 if replay is None:
-                    return _in_turn(self._rewritten.groups[place], given, self.run_group)
+                    return _in_turn(self.rewritten.groups[place], given, self.run_group)
                 self.is_idle = False
                 return replay(modules, tensors)
-        return self._record(key, self._rewritten.groups[place], given)
-
-    @property
-    def _rewritten(self) -> Rewritten:
-        assert self.block.rewritten is not None
-        return self.block.rewritten
+        return self._record(key, self.rewritten.groups[place], given)
 
     def _as_written(self, group: Group, given: tuple[Any, ...]) -> Any:
-        block, chains, self.is_idle = self._sight.modules[0], self._rewritten.chains, False
+        block, chains, self.is_idle = self._sight.modules[0], self.rewritten.chains, False
         return _in_turn(group, given, lambda at, *terms: chains[at].run_as_written(block, *terms))
 
     def _record(self, key: object, group: Group, given: tuple[Any, ...]) -> Any:
-        sight, watch, chains = self._sight, self.block.watch, self._rewritten.chains
+        sight, watch, chains = self._sight, self._block.watch, self.rewritten.chains
         paths = (path for place in group.chains for path in chains[place].paths)
         own = [each for path in paths for each in sight.tensors_at(watch.places[path])]
         tensors = *given, *(sight.stores[store][name] for store, name in own)
@@ -177,7 +179,7 @@ class _Run:
                 [name for _, name in own],
                 tape.replay() if tape.can_replay else None,
             )
-            entries = self.block.entries
+            entries = self._block.entries
             if len(entries) >= _MOST_KEYS:
                 entries.clear()
             entries[key] = entry, *entries.get(key, ())[: _MOST_VARIANTS - 1]

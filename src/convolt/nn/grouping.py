@@ -27,7 +27,6 @@ class Group(NamedTuple):
 class Rewritten(NamedTuple):
     # Takes the holders and the block's inputs, after a function of a group's place and inputs.
     forward: Callable[..., Any]
-    holders: list[Path]
     chains: list[Chain]
     groups: list[Group]  # first each chain on its own
 
@@ -65,7 +64,7 @@ def rewrite(
         last.target, last.args = _call, (run, place, *given)
         for node in reversed(hidden):
             graph.erase_node(node)
-    return Rewritten(GraphModule(Module(), graph).forward, [*holders], [*chains.values()], groups)
+    return Rewritten(GraphModule(Module(), graph).forward, [*chains.values()], groups)
 
 
 def _call(run: Callable[..., Any], *args: Any) -> Any:

@@ -52,8 +52,10 @@ def unwrapped(cls: type[Module]) -> type[Module]:
 
 def is_inference(module: Module, arguments: Iterable[Any]) -> bool:
     """Whether the module is called eagerly, with no derivative to record."""
-    if not is_eager() or in_forward_mode():
-        return False
+    return is_eager() and not in_forward_mode() and needs_no_gradient(module, arguments)
+
+
+def needs_no_gradient(module: Module, arguments: Iterable[Any]) -> bool:
     return not torch.is_grad_enabled() or not (
         any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
         or any(parameter.requires_grad for parameter in module.parameters())

@@ -13,7 +13,6 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from convolt.compat import private
 from convolt.core.dtypes import FLOATS
 from convolt.core.views import dense_strides
-from convolt.nn.bytecode import Summary, only_reads
+from convolt.nn.bytecode import Summary, only_reads, with_globals
 from convolt.nn.patterns import drops_nothing, read_activation_call
 from convolt.norm import reference
 from convolt.norm.problem import Normalization, Output, Over, Terms
@@ -233,9 +232,7 @@ def _watched_forward(
         scope["__builtins__"].pop(name, None)
         if only_reads(value := scope.pop(name, None)):
             scope[name] = functools.partial(ask, value)
-    copy = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
+    return with_globals(forward, scope)
 
 
 def _identified(tape: _Tape, result: Tensor, tensors: dict[str, Tensor], kind: Kind) -> Form:

@@ -16,7 +16,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType, NoneType
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from torch.nn import Module
 from convolt.compat import private
 from convolt.compat.private import is_hooked
 from convolt.nn import patterns
-from convolt.nn.bytecode import Summary, attribute_values, read_forward
+from convolt.nn.bytecode import Summary, attribute_values, read_forward, with_globals
 from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import (
     MODULE_CALL,
@@ -85,6 +85,10 @@ SKIPPED = (
 
 _TRACES: dict[object, Trace | None] = {}
 _UNSEEN: Any = object()
+
+
+def module_at(block: Module, path: Path) -> Any:
+    return functools.reduce(getattr, path, block)
 
 
 def collect_traces(
@@ -312,10 +316,7 @@ def _without(names: set[str], function: Any) -> Any:
     """The function, such that a call of one of these globals raises."""
     if not names:
         return function
-    scope = function.__globals__ | dict.fromkeys(names)
-    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    return with_globals(function, function.__globals__ | dict.fromkeys(names))
 
 
 def _is_literal(value: object) -> bool:
