@@ -107,7 +107,7 @@ def test_a_platform_without_the_driver_fails_before_any_compile(monkeypatch):
     monkeypatch.setattr(driver, "library", lambda: ctypes.CDLL("no-such-libcuda.so"))
     monkeypatch.setattr("convolt.runtime.recorder.compile_together", pytest.fail)
     with pytest.raises(KernelError, match="no-such-libcuda"):
-        Recorder(GPUS["sm_90"])._load(0)
+        Recorder(GPUS["sm_90"]).loaded()
 
 
 def test_a_triton_that_lacks_a_name_leaves_the_gpu_to_torch(monkeypatch):

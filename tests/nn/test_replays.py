@@ -13,8 +13,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import convolt
 from convolt.convolution import to_torch
-from convolt.nn import chains, fusion, norm_costs, tapes
-from convolt.norm.problem import Over
+from convolt.nn import chains, tapes
 from nn.layer_checks import assert_same_run, operators_of, twins
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -368,18 +367,6 @@ def test_an_attribute_that_may_be_absent(device):
     theirs(x)  # for its running statistics
     ours.blur = theirs.blur = nn.Tanh()
     assert_same_run(ours, theirs, image(device))
-
-
-@pytest.mark.parametrize(("least_us", "is_left"), [(0.02, False), (0.03, True)])
-def test_a_small_block_trains_by_its_own_code(least_us, is_left, recorded, monkeypatch, device):
-    monkeypatch.setattr(fusion, "may_leave", lambda _: True)
-    monkeypatch.setitem(norm_costs._LEAST_SAVED_JOINED_US, Over.BATCH, least_us)
-    ours, theirs = warm_twins(Bottleneck(), device)
-    assert_same_run(ours, theirs, image(device))
-    assert bool(recorded) != is_left
-    with torch.no_grad():
-        assert_same_run(ours, theirs, image(device))
-    assert recorded
 
 
 def test_blocks_that_are_alike_are_edited_apart(device):

@@ -114,7 +114,7 @@ profiled: Callable[[str, Sequence[Tensor | None]], AbstractContextManager[object
 )
 
 
-# Two shortcuts of compiled code.
+# Shortcuts of compiled code.
 
 # On the current device, without the dispatcher. It takes exact tuples.
 empty_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = optional(
@@ -123,6 +123,12 @@ empty_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = 
 )
 
 _TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", None)
+
+
+# A number that no other dict has, and that every write replaces. Dynamo's guards rest on it.
+dict_version: Callable[[Any], object] = optional(
+    "torch._C:_dynamo.guards.dict_version", lambda _: object()
+)
 
 
 def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.subpixel.weights import folded, plan_fold
 from convolt.core.algorithm import empty_beside
 from convolt.core.dtypes import sum_dtype
-from convolt.core.plans import Context, Plan, find, find_ahead, run
-from convolt.core.stages import BY_PRODUCT, Backward, Needs, Stage, alone
+from convolt.core.options import HOST_BOUND, Options
+from convolt.core.plans import Context, Plan, find, find_ahead
+from convolt.core.scripts import Calls, Linked, Script, calling
+from convolt.core.stages import BY_PRODUCT, Needs, Stage, alone
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
@@ -24,9 +27,6 @@ from convolt.memory_order.api import copied_by_torch
 
 if TYPE_CHECKING:
     from convolt.convolution.select import ConvPlan
-
-# Takes first, second, bias, history and other terms. Gives the result, and the second as read.
-Forward = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Leaving(enum.Enum):
@@ -66,6 +66,11 @@ def bind(
 
     settings, options, needs, leaving, may_recompute, folding, is_joined = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
+    if is_joined and needs and to_torch.is_host_bound(task, context, first.dtype):
+        hurried = binding._replace(options=options + HOST_BOUND)
+        stated = context._replace(options=Options.parse(hurried.options))
+        if not (bound := bind(hurried, stated, first, second, bias, *others)).is_torchs:
+            return bound
     is_uncast = second.dtype is not first.dtype
     weight, added = second, bias
     is_copied = is_uncast or folding is not None
@@ -90,8 +95,6 @@ def bind(
     is_torchs &= leaving is Leaving.AS_IT_IS and not may_recompute
 
     plan = plan_of(task, first, weight, None, history, added, *terms)
-    if not (is_copied or needs):
-        return Bound(_inference(plan), is_torchs, plan)
     cast: Plan[Any] | None = None
     if folding is not None:
         cast = find_ahead(plan_fold, (folding, False, weight), options, context, (second, None))
@@ -99,7 +102,7 @@ def bind(
         cast = find_ahead(plan_copy, weight, options, context, (second, None))
     forward = _forward(plan, cast, bias if is_uncast else None)
     if not needs:
-        return Bound(lambda *tensors: forward(*tensors)[0], is_torchs, plan)
+        return Bound(Linked(lambda *given: forward(*given)[0], 3 + len(others)), is_torchs, plan)
     if folding is None:
         wanted = Wanted(task, options, needs, (first.strides, second.strides))
         stage = _stage(forward, wanted, second.dtype, is_copied)
@@ -111,35 +114,33 @@ def bind(
     return Bound(alone(stage, 3), is_torchs, plan, stage=stage)
 
 
-def _inference(plan: Plan[Any]) -> Callable[..., Any]:
-    def forward(first: Tensor, second: Tensor, bias: Any, history: Any = None, *terms: Any) -> Any:
-        return run(plan, (first, second, None, history, bias, *terms))
+def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None) -> Script:
+    """It gives the result, and the second operand as it was read.
 
-    return forward
-
-
-def _forward(plan: "ConvPlan", cast: Plan[Any] | None, wide_bias: Operand | None) -> Forward:
-    """Our kernels read a bias in any dtype, so only the vendor needs it cast."""
+    Our kernels read a bias in any dtype, so only the vendor needs it cast.
+    """
     reading = wide_bias and plan.with_operands(bias=wide_bias)
     casts_bias, plan = wide_bias is not None and reading is None, reading or plan
 
-    def forward(first: Tensor, second: Tensor, bias: Any, history: Any = None, *terms: Any) -> Any:
+    def forward(
+        calls: Calls, first: Any, second: Any, bias: Any, history: Any = None, *terms: Any
+    ) -> Any:
         if cast is not None:
-            second = run(cast, (second, None))
+            second = calls.run(cast, second, None)
         if casts_bias:
-            bias = bias.to(first.dtype)
-        return run(plan, (first, second, None, history, bias, *terms)), second
+            bias = calls.call(methodcaller("to", plan.problem.dtype), bias)
+        return calls.run(plan, first, second, None, history, bias, *terms), second
 
     return forward
 
 
-def _stage(forward: Forward, wanted: Wanted, dtype: torch.dtype, is_copied: bool) -> Stage:
+def _stage(forward: Script, wanted: Wanted, dtype: torch.dtype, is_copied: bool) -> Stage:
     """`dtype` is that of the gradients of the second operand and the bias.
 
     A cast weight is kept, as torch keeps it, so that an optimiser may step before `backward`.
     """
 
-    def bind_backward(needs: Needs, *tensors: Any) -> Backward:
+    def bind_backward(needs: Needs, *tensors: Any) -> Script:
         return find(_bind_backward, (wanted._replace(needs=needs), dtype), wanted.options, tensors)
 
     def unbound_backward(needs: Needs, grad: Tensor, *kept: Any) -> Any:
@@ -159,12 +160,13 @@ def as_convolution(result: Callable[[], Tensor], wanted: Wanted, *tensors: Any) 
 def _bind_as_convolution(
     wanted: Wanted, context: Context, first: Operand, second: Operand, bias: Operand | None
 ) -> Callable[..., Tensor]:
-    return alone(_stage(lambda *given: (given[3](), given[1]), wanted, second.dtype, False), 4)
+    forward = calling(lambda *given: (given[3](), given[1]), 2)
+    return alone(_stage(forward, wanted, second.dtype, False), 4)
 
 
 def _bind_backward(
     settings: tuple[Wanted, torch.dtype], context: Context, grad: Operand, *saved: Any
-) -> Backward:
+) -> Script:
     """A planner, of the passes and the bias's sum. Autograd casts what they leave too narrow."""
     wanted, dtype = settings
     options, needs_bias = wanted.options, wanted.needs[2]
@@ -181,17 +183,18 @@ def _bind_backward(
     summed = plans[1].problem.bias if 1 in plans else None
     bias_grad = summed or bias
 
-    def backward(*tensors: Any) -> list[Tensor | None]:
-        grads: list[Any] = [None, None, None]
-        if bias_grad is not None:
-            grads[2] = empty_beside(tensors[0], bias_grad.shape, (1,), bias_grad.dtype)
-            if summed is None:
-                sum_bias_grad(tensors[0], grads[2])
+    def new_bias_grad(grad: Tensor) -> Tensor:
+        assert bias_grad is not None
+        result = empty_beside(grad, bias_grad.shape, (1,), bias_grad.dtype)
+        return result if summed else sum_bias_grad(grad, result)
+
+    def backward(calls: Calls, *tensors: Any) -> list[Any]:
+        grads = [None, None, bias_grad and calls.call(new_bias_grad, tensors[0])]
         if reorder is not None:
-            tensors = (run(reorder, (tensors[0], None)), *tensors[1:])
+            tensors = (calls.run(reorder, tensors[0], None), *tensors[1:])
         for index, plan, one, other in steps:
             sums = grads[2] if index and summed else None
-            grads[index] = run(plan, (tensors[one], tensors[other], None, None, sums))
+            grads[index] = calls.run(plan, tensors[one], tensors[other], None, None, sums)
         return grads
 
     return backward

@@ -245,4 +245,4 @@ def record_layer(problem: ConvProblem, lower: Callable[[Recorder, LayerViews], N
         if limit is None or program.workspace_bytes <= limit:
             return program
         program = record_layer(replace(problem, epilogue=Epilogue()), lower)
-    return replace(program, run=with_bias_grad(problem, program.run), calls_torch=True)
+    return replace(program, run=with_bias_grad(problem, program.run), recording=None)

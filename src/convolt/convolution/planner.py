@@ -111,7 +111,9 @@ def cast_weight(
     problem = problem_of(task, Epilogue(), context, first, plain, None, None, None)
     adjoint = Pass.INPUT_GRAD if task.computes is Pass.FORWARD else Pass.FORWARD
     readers = [problem, replace(problem, computes=adjoint)][: 1 + any(needs[:1])]
-    leaders = {context.options.algorithm or preference(each)[0] for each in readers}
+    leaders = {
+        context.options.algorithm or preference(each, context.options)[0] for each in readers
+    }
     if leaders == {"depthwise"} and has_channels_last(problem) and problem.device.capability:
         channels, *taps = weight.shape
         strides = dense_strides((*taps, channels))

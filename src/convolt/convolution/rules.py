@@ -266,11 +266,12 @@ def _has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def favourites(problem: ConvProblem) -> tuple[str, ...]:
+def favourites(problem: ConvProblem, host_bound: bool) -> tuple[str, ...]:
     """The algorithms to try before all others, the likely fastest first. They may not apply."""
     suited = suited_algorithms(problem)
     leaders = suited or PLAIN
-    return (*leaders, "vendor") if _beats_vendor(problem, suited) else ("vendor", *leaders)
+    is_ours = _beats_vendor(problem, suited) or (host_bound and _is_hidden(problem, suited))
+    return (*leaders, "vendor") if is_ours else ("vendor", *leaders)
 
 
 def is_small(geometry: Geometry) -> bool:
@@ -289,13 +290,20 @@ def copy_us(elements: int, dtype: torch.dtype) -> float:
     return 2 * elements * dtype.itemsize / _BYTES_PER_US
 
 
+def _moving_us(geometry: Geometry, dtype: torch.dtype) -> float:
+    shapes = geometry.input, geometry.weight, geometry.output
+    return copy_us(sum(map(math.prod, shapes)), dtype) / 2
+
+
+def floor_us(geometry: Geometry, dtype: torch.dtype) -> float:
+    """That an H100 needs for a pass: for its bytes or for its arithmetic."""
+    return max(_moving_us(geometry, dtype), geometry.macs / _MACS_PER_US)
+
+
 def saving_us(geometry: Geometry, dtype: torch.dtype, *, channels_last: bool) -> float:
     """A low guess of the GPU time that our kernels save on a pass that the rules give them."""
     outputs, inputs, *kernel = geometry.weight
-    moving = (
-        copy_us(sum(map(math.prod, (geometry.input, geometry.weight, geometry.output))), dtype) / 2
-    )
-    floor = max(moving, geometry.macs / _MACS_PER_US)
+    moving, floor = _moving_us(geometry, dtype), floor_us(geometry, dtype)
     is_usual = channels_last and len(kernel) == 2  # as are the layers that cuDNN is tuned for
     if inputs == 1 < geometry.groups:
         if not (is_usual and tuple(kernel) in _CUDNN_DEPTHWISE_KERNELS):
@@ -340,6 +348,13 @@ def _beats_vendor(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     if macs < _FEWEST_DENSE_MACS and elements < _FEWEST_STREAMED_ELEMENTS:
         return False
     return problem.result.numel >= _FEWEST_DENSE_RESULTS and not is_tied
+
+
+def _is_hidden(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
+    """Whether our kernels end a short pass before the host would have got through cuDNN's call."""
+    is_shallow = problem.macs <= _MOST_HIDDEN_TERMS * problem.result.numel
+    is_split = problem.computes is Pass.WEIGHT_GRAD
+    return _suits_dtype(problem, suited) and (is_shallow or is_split)
 
 
 def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:

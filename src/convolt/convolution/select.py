@@ -90,7 +90,7 @@ class ConvPlan(Plan[ConvProblem]):
         if tried := best_of(self.trials, problem, options):
             return tried
         faulty = {trial.algorithm for trial in self.trials if trial.fault}
-        for name in [options.algorithm] if options.algorithm else preference(problem):
+        for name in [options.algorithm] if options.algorithm else preference(problem, options):
             plan, objection = _judge(name, problem, options)
             if plan and not objection and name not in faulty:
                 return replace(plan, trials=self.trials)
@@ -98,7 +98,7 @@ class ConvPlan(Plan[ConvProblem]):
 
     def verdicts(self) -> dict[str, str]:
         found = {}
-        for name in preference(self.problem):
+        for name in preference(self.problem, self.options):
             plan, objection = _judge(name, self.problem, self.options)
             text = self.verdict(name, objection)
             if plan and not objection and name != self.algorithm:
@@ -112,9 +112,9 @@ class ConvPlan(Plan[ConvProblem]):
         return found
 
 
-def preference(problem: ConvProblem) -> tuple[str, ...]:
+def preference(problem: ConvProblem, options: Options) -> tuple[str, ...]:
     """Every algorithm's name, the likely fastest first, whether or not it applies."""
-    return tuple(dict.fromkeys((*rules.favourites(problem), *ALGORITHMS)))
+    return tuple(dict.fromkeys((*rules.favourites(problem, options.host_bound), *ALGORITHMS)))
 
 
 def choose(problem: ConvProblem, options: Options) -> ConvPlan:
@@ -122,7 +122,7 @@ def choose(problem: ConvProblem, options: Options) -> ConvPlan:
     if problem.is_empty:
         return ConvPlan.of(problem, options, NO_ALGORITHM, _epilogue_of_zeros(problem))
     objections, needs = {}, []
-    for name in [options.algorithm] if options.algorithm else preference(problem):
+    for name in [options.algorithm] if options.algorithm else preference(problem, options):
         plan, objections[name] = _judge(name, problem, options)
         if plan and not objections[name]:
             return plan

@@ -11,6 +11,7 @@ the kernel that serves a call, and so on the device, the dtype and even the size
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ from torch.compiler import is_dynamo_compiling
 from convolt.compat import private
 from convolt.convolution.op import Wanted
 from convolt.convolution.problem import ConvProblem, Pass, Task, has_channels_last
+from convolt.core.devices import MEASURED_CAPABILITIES
 from convolt.core.dispatch import onednn_takes, runs_directly
 from convolt.core.dtypes import FLOATS
 from convolt.core.epilogue import Epilogue
 from convolt.core.options import Options
 from convolt.core.plans import Context, Plan
-from convolt.core.stages import BY_PRODUCT, Backward, Needs, Stage, alone
+from convolt.core.scripts import Script, calling
+from convolt.core.stages import BY_PRODUCT, Needs, Stage, alone
 from convolt.core.torch_ops import TORCH_PAD_MODES, convolution_backward, pad_keeps_order
 from convolt.core.views import ALIGNMENT, Operand, lies_last
 from convolt.core.warm import Bound
@@ -35,12 +38,28 @@ _MOST_ROWS_WITHOUT_ONEDNN = 20480
 
 # Host time in microseconds, from `benchmarks/latency.py layers`. But within a model, whose other
 # layers empty the CPU's caches, Python takes 2.5 times as long: `_OUR_CALL` and `_OUR_NODE` say so.
-_LAUNCH, _OUR_PASS, _OUR_CALL = 5, 5, 10
+_LAUNCH, _OUR_PASS, _OUR_CALL = 5, 3, 10
 _OUR_NODE, _VENDOR_DETOUR = 100, 18  # beyond torch's own node, and its own call of cuDNN
 _TORCH_BIAS, _TORCH_CAST, _SUM_DETOUR = 9, 13, 40
 _TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 32
 # That a layer has to save by our low guess, if it costs the host more. The true ratio is about 3.
 GPU_TIME_PER_HOST_TIME = 2
+# Of a pass. Even at twice that, the GPU ends it sooner than the host could call cuDNN.
+_LONGEST_HIDDEN_FLOOR = 15
+
+
+def is_host_bound(task: Task, context: Context, dtype: torch.dtype) -> bool:
+    """Whether the default choice for a layer in a shared node should count host time alone."""
+    from convolt.convolution import rules
+
+    is_free = _may_choose(context) and context.device.capability in MEASURED_CAPABILITIES
+    is_short = rules.floor_us(task.geometry, dtype) < _LONGEST_HIDDEN_FLOOR
+    return is_free and is_short and not context.options.host_bound
+
+
+def _may_choose(context: Context) -> bool:
+    is_gpu = context.device.torch_device.type == "cuda" and context.cudnn_enabled
+    return is_gpu and replace(context.options, host_bound=False) == Options()
 
 
 def is_cheaper(
@@ -59,10 +78,9 @@ def is_cheaper(
     from convolt.convolution import planner, rules
 
     first, second, bias = operands
-    is_gpu = context.device.torch_device.type == "cuda" and context.cudnn_enabled
-    if not is_gpu or context.options != Options() or first.dtype not in FLOATS or not first.numel:
+    if not _may_choose(context) or first.dtype not in FLOATS or not first.numel:
         return False
-    if rules.is_small(task.geometry):
+    if rules.is_small(task.geometry) and not context.options.host_bound:
         planner.note_small(task.geometry)
         return True
 
@@ -80,8 +98,10 @@ def is_cheaper(
     saved = sum(saving + result_us * bool(plan.problem.bias) for plan in ours)
     if needs and not needs[1]:  # torch would keep a frozen layer's input
         saved += saving + result_us
-    extra = _OUR_CALL + sum(_extra_host_us(plan, casts) for plan in plans)
+    extra = _OUR_CALL * (not is_joined) + sum(_extra_host_us(plan, casts) for plan in plans)
     extra += _OUR_NODE * bool(needs and not is_joined) + (_OUR_PASS + _LAUNCH - _TORCH_CAST) * casts
+    if context.options.host_bound:
+        return extra > 0 or not ours
     return not saved or saved < GPU_TIME_PER_HOST_TIME * extra
 
 
@@ -151,17 +171,17 @@ def _stage(
             weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
         return torch.convolution(input, weight, bias, *settings), weight
 
-    def bind_backward(needs: Needs, grad: Tensor, *_: Tensor) -> Backward:
+    def bind_backward(needs: Needs, grad: Tensor, *_: Tensor) -> Script:
         if grad.data_ptr() % ALIGNMENT:
-            return functools.partial(unbound_backward, needs)
-        return lambda *tensors: convolution_backward(*tensors, channels, *settings, needs)
+            return calling(functools.partial(unbound_backward, needs), 3)
+        return calling(lambda *given: convolution_backward(*given, channels, *settings, needs), 3)
 
     def unbound_backward(needs: Needs, grad: Tensor, *kept: Tensor) -> Any:
         (grad,) = _aligned((grad,)) or (grad,)
         return convolution_backward(grad, *kept, channels, *settings, needs)
 
-    keeps = 0, BY_PRODUCT if casts else 1
-    return Stage(forward, needs, keeps, bind_backward, unbound_backward, 1 if casts else None)
+    keeps, copies = ((0, BY_PRODUCT), 1) if casts else ((0, 1), None)
+    return Stage(calling(forward, 2), needs, keeps, bind_backward, unbound_backward, copies)
 
 
 def _aligned(grads: tuple[Tensor | None]) -> tuple[Tensor] | None:

@@ -76,7 +76,7 @@ def candidates(untuned: ConvPlan) -> list[ConvPlan]:
     skipped = {"col2im"}  # which is `im2col` by another name
     if problem.macs > _MOST_DIRECT_MACS:
         skipped.add("direct")
-    others = () if options.algorithm else preference(problem)
+    others = () if options.algorithm else preference(problem, options)
     names = dict.fromkeys([untuned.algorithm, *(name for name in others if name not in skipped)])
     offers = [itertools.islice(offered(name, problem, options), _MOST_CONFIGS) for name in names]
     return [each for turn in itertools.zip_longest(*offers) for each in turn if each]

@@ -1,5 +1,6 @@
 """The path that every operator takes: a problem, an algorithm and its config, a program."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -66,6 +67,30 @@ class Config(Protocol):
         """From `config_name`."""
 
 
+class Launches(Protocol):
+    """Kernels that are ready to run."""
+
+    # Picks those that `launch` takes from a program's operands and, after them, its scratch.
+    pointed: Callable[[Sequence[Any]], Sequence[Any]]
+
+    def launch(self, stream: int, ctas: int | None, *tensors: Any) -> None:
+        """`ctas` replaces the recorded grids."""
+
+
+class Recording(Protocol):
+    """A program that only allocates its results and launches, for a script to do that itself."""
+
+    device: Device
+    scratch_bytes: int
+    empty: Callable[..., Tensor]  # on the current device; takes the shape, strides and dtype
+
+    def loaded(self) -> Launches:
+        """On the current device. Raises a `KernelError`."""
+
+    def usual_stream(self) -> int | None:
+        """The current one, unless a run needs more care than `empty` and `Launches` take."""
+
+
 @dataclass(frozen=True)
 class Program:
     """An algorithm bound to one problem and config. Its kernels compile at the first run."""
@@ -74,7 +99,12 @@ class Program:
     workspace_bytes: int = 0
     builds: tuple[Any, ...] = ()  # the `KernelBuild`s that it launches, to compile ahead of time
     launches: int = 0  # of our GPU kernels in one run, where that number is fixed
-    calls_torch: bool = True  # whether it runs operators of torch's, which autocast would change
+    recording: Recording | None = None
+
+    @functools.cached_property
+    def calls_torch(self) -> bool:
+        """Whether it may run operators of torch's, which autocast would change."""
+        return self.recording is None
 
 
 class Algorithm(Generic[P]):

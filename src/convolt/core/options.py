@@ -20,6 +20,7 @@ class Options:
     tune: bool = False
     workspace_limit: int | None = None
     exact_nonfinite: bool = False
+    host_bound: bool = False  # not the user's: a call is so short that only its host time counts
 
     @classmethod
     @functools.lru_cache(maxsize=256)
@@ -41,7 +42,9 @@ class _Thread(threading.local):
         self.text = ""
 
 
-_NAMES = tuple(field.name for field in fields(Options))
+HOST_BOUND = "host_bound=True;"
+
+_NAMES = tuple(Changes.__annotations__)
 _DEFAULTS = "".join(f"{field.name}={field.default!r};" for field in fields(Options))
 # An operator that obeys `algorithm=` adds a function that lists its algorithms, and so loads them.
 FORCIBLE: list[Callable[[], Iterable[str]]] = []
@@ -97,7 +100,7 @@ def set_options(**changes: Unpack[Changes]) -> None:
     global _process_text
     with _process_lock:
         changed = Options.parse(_process_text + _encode(changes))
-        _process_text = _encode(vars(changed))
+        _process_text = _encode({name: getattr(changed, name) for name in _NAMES})
 
 
 def _encode(changes: Mapping[str, object]) -> str:

@@ -15,6 +15,7 @@ from convolt.compat import private
 from convolt.core import library
 from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.plans import CAPACITY
+from convolt.core.scripts import AT_ONCE, Calls, Linked, Script, calling
 from convolt.core.warm import Guard, guard_of_plans, picking
 
 _MOST_BACKWARDS = 4  # of a node, whose gradient may come in several memory orders
@@ -22,19 +23,21 @@ _MOST_BACKWARDS = 4  # of a node, whose gradient may come in several memory orde
 RESULT, BY_PRODUCT = -2, -1  # places in `Stage.keeps`, beside those of the operands
 
 Needs = tuple[bool, ...]  # whether each of a stage's first operands gets a gradient
-# From the result's gradient and what was kept, to a gradient or None for each of those.
-Backward = Callable[..., Sequence[Any]]
 
 
 class Stage(NamedTuple):
-    """A bound call that has gradients."""
+    """A bound call that has gradients.
 
-    forward: Callable[..., tuple[Tensor, Any]]  # gives the result and a by-product
+    A backward pass goes from the result's gradient and what was kept, to a gradient or None for
+    each of `needs`.
+    """
+
+    forward: Script  # gives the result and a by-product
     needs: Needs
     keeps: tuple[int | None, ...]  # the places of what the backward pass reads
-    # Both take a pass's `Needs`, and then the arguments of a `Backward`.
-    bind_backward: Callable[..., Backward]  # for plain tensors like these
-    unbound_backward: Backward  # for a pass that is traced, or differentiated again
+    # Both take a pass's `Needs`, and then its tensors.
+    bind_backward: Callable[..., Script]  # for plain tensors like these
+    unbound_backward: Callable[..., Sequence[Any]]  # if it is traced, or differentiated again
     copies: int | None = None  # the operand for which the by-product stands, if it does
     uncopy: Callable[[Tensor], Tensor] | None = None  # from the copy's gradient to the operand's
 
@@ -47,7 +50,7 @@ Source = int | None
 class _Step(NamedTuple):
     """A stage's backward pass. Gradients are numbered as they come."""
 
-    backward: Backward
+    stage: int
     source: int  # the gradient of the stage's result
     read: Callable[[Any], Any]  # from the kept tensors
     spent: slice  # the kept tensors that no later step reads
@@ -62,7 +65,7 @@ class Node:
         uses = [source for _, sources in calls[::-1] for source in sources if source is not None]
         self.operands = [source for source in uses if source >= 0]  # the arguments of `run`
         self._lay_out_backward(self._lay_out_forward())
-        self._backwards: tuple[tuple[Needs | None, Guard, Sequence[_Step]], ...] = ()
+        self._backwards: tuple[tuple[Needs | None, Guard, Linked], ...] = ()
 
     def _slot_of(self, source: Source) -> int:
         """The forward pass lists a None, the operands, and each stage's result and by-product."""
@@ -82,15 +85,14 @@ class Node:
             wanted = [0 if place is None else slots[place] for place in stage.keeps]
             kept += [slot for slot in dict.fromkeys(wanted) if slot not in kept]
             reads.append((picking([*map(kept.index, wanted)]), slice(before, None)))
-            spent = [slot for slot in operands if slot in made and slot not in kept]
-            self._forwards.append((stage.forward, picking(operands), spent))
+            self._forwards.append((stage.forward, picking(operands)))
             made[result] = index, RESULT
             if stage.copies is not None and stage.needs[stage.copies]:
                 made[result + 1] = index, BY_PRODUCT
         # Only an output can be differentiated again, so all that is kept and has a gradient is one.
         hidden = [slot for slot in made if slot in kept and slot != result]
-        self._result, self._kept = result, picking(kept[1:])
-        self._outputs, self._hidden = picking([result, *hidden]), [*map(made.get, hidden)]
+        self._result, self._hidden = result, [*map(made.get, hidden)]
+        self._outputs_and_kept, self._outputs = [result, *hidden, *kept[1:]], 1 + len(hidden)
         return reads
 
     def _lay_out_backward(self, reads: list[tuple[Callable[[Any], Any], slice]]) -> None:
@@ -99,7 +101,7 @@ class Node:
         self._arguments: dict[tuple[int, int], int] = {}  # of `apply`, by stage and operand
         returned, flowing, count = [0], {len(self._calls) - 1: 1}, 2
         for index, (stage, sources) in reversed([*enumerate(self._calls)]):
-            self._steps.append(_Step(stage.unbound_backward, flowing[index], *reads[index]))
+            self._steps.append(_Step(index, flowing[index], *reads[index]))
             for place, source in enumerate(sources):
                 if source is not None and source >= 0:
                     self._arguments[index, place] = len(returned)
@@ -112,66 +114,67 @@ class Node:
     def run(self, *operands: Any) -> Tensor:
         return _Function.apply(self, *operands)[0]
 
-    def forward(self, ctx: Any, operands: tuple[Any, ...]) -> Any:
-        values: list[Any] = [None, *operands]
-        for forward, read, spent in self._forwards:
-            values += forward(*read(values))
-            for slot in spent:
-                values[slot] = None
-        if private.is_view(result := values[self._result]):  # which no ReLU could change in place
-            values[self._result] = result.detach()
+    @functools.cached_property
+    def _forward(self) -> Linked:
+        def script(calls: Calls, *operands: Any) -> list[Any]:
+            values = [None, *operands]
+            for forward, read in self._forwards:
+                values += forward(calls, *read(values))
+            values[self._result] = calls.call(_no_view, values[self._result])
+            return [values[slot] for slot in self._outputs_and_kept]
+
+        return Linked(script, len(self.operands))
+
+    def forward(self, ctx: Any, operands: list[Any]) -> Any:
+        found = self._forward.consume(operands)
         ctx.node = self
-        ctx.save_for_backward(*self._kept(values))
+        ctx.save_for_backward(*found[self._outputs :])
         ctx.set_materialize_grads(False)
-        return tuple(self._outputs(values))
+        return tuple(found[: self._outputs])
 
     def backward(self, ctx: Any, grad: Any, hidden_grads: tuple[Any, ...]) -> Any:
-        saved = ctx.saved_tensors
+        given = [grad, *ctx.saved_tensors]
+        if len(self._steps) > 1:  # so that each tensor is freed as early as between separate nodes
+            private.release_saved_tensors(ctx)
         wanted = None if private.wants_all_gradients() else private.wanted_gradients(ctx)
         is_usual = not any(map(is_not, hidden_grads, repeat(None)))
-        for known, guard, steps in self._backwards if is_usual else ():  # noqa: B007 - used below
-            if known == wanted and guard(grad, *saved):
-                break
-        else:
-            is_bindable = is_usual and grad is not None and _are_plain([grad, *saved])
-            fits = guard_of_plans([grad, *saved]) if is_bindable else None
-            steps = self._binding_steps(wanted, hidden_grads, fits)
-        kept, grads = [None, *saved], [None, grad]
-        if len(steps) > 1:  # so that each tensor is freed as early as between separate nodes
-            del saved
-            private.release_saved_tensors(ctx)
-        for backward, source, read, spent in steps:
-            grads += backward(grads[source], *read(kept))
+        for known, guard, linked in self._backwards if is_usual else ():
+            if known == wanted and guard(*given):
+                return linked.consume(given)
+        return self._bind_backward(given, wanted, hidden_grads, is_usual)
+
+    def _bind_backward(
+        self, given: list[Any], wanted: Needs | None, hidden_grads: tuple[Any, ...], is_usual: bool
+    ) -> Any:
+        """Runs the pass. Each stage is bound once its gradient exists, for the next such pass."""
+        is_bindable = is_usual and given[0] is not None and _are_plain(given)
+        guard, count = guard_of_plans(given) if is_bindable else None, len(given)
+        added, scripts = dict(zip(self._hidden, hidden_grads, strict=True)), dict[int, Script]()
+        all_needs = self._needs_for(wanted)
+
+        def bind_and_run(index: int, grad: Any, *kept: Any) -> Any:
+            stage, grad = self._calls[index][0], _sum(grad, added.get((index, RESULT)))
+            script = _backward_of(stage, all_needs[index], grad, kept)
+            scripts[index] = _through_copy(stage, script, added.get((index, BY_PRODUCT)))
+            return scripts[index](AT_ONCE, grad, *kept)
+
+        def script(calls: Calls, *given: Any) -> Any:
+            return self._walk([*given], lambda index, *values: scripts[index](calls, *values))
+
+        grads = self._walk(given, bind_and_run)
+        if guard is not None:
+            entry = wanted, guard, Linked(script, count)
+            self._backwards = entry, *self._backwards[: _MOST_BACKWARDS - 1]
+        return grads
+
+    def _walk(self, kept: list[Any], backward: Callable[..., Any]) -> Any:
+        """`kept` begins with the gradient, and is emptied. `backward` also takes the stage."""
+        grads, kept[0] = [None, kept[0]], None
+        for index, source, read, spent in self._steps:
+            grads += backward(index, grads[source], *read(kept))
             grads[source] = None
             del kept[spent]
         return self._returned(grads)
-
-    def _binding_steps(
-        self, wanted: Needs | None, hidden_grads: tuple[Any, ...], guard: Guard | None
-    ) -> list[_Step]:
-        """Steps that bind themselves as they run, for the next pass that fits the guard."""
-        added, bound = dict(zip(self._hidden, hidden_grads, strict=True)), list[_Step]()
-        all_needs = self._needs_for(wanted)
-
-        def run(index: int, step: _Step, grad: Any, *kept: Any) -> Sequence[Any]:
-            stage, needs = self._calls[index][0], all_needs[index]
-            grad = _sum(grad, added.get((index, RESULT)))
-            backward: Backward = functools.partial(stage.unbound_backward, needs)
-            if grad is None or not any(needs):
-                backward = lambda *_: [None] * len(needs)  # noqa: E731
-            elif _are_plain([each for each in (grad, *kept) if each is not None]):
-                backward = stage.bind_backward(needs, grad, *kept)
-            backward = _through_copy(stage, backward, added.get((index, BY_PRODUCT)))
-            bound.append(step._replace(backward=backward))
-            if guard is not None and index == 0:
-                self._backwards = (wanted, guard, bound), *self._backwards[: _MOST_BACKWARDS - 1]
-            return backward(grad, *kept)
-
-        indices = reversed(range(len(self._steps)))
-        return [
-            step._replace(backward=functools.partial(run, index, step))
-            for index, step in zip(indices, self._steps, strict=True)
-        ]
 
     def _needs_for(self, wanted: Needs | None) -> list[Needs]:
         """Of each stage, in a pass that wants the gradients of these arguments of `apply`."""
@@ -204,15 +207,29 @@ def _sum(one: Any, other: Any) -> Any:
     return other if one is None else one if other is None else one + other
 
 
-def _through_copy(stage: Stage, backward: Backward, copy_grad: Tensor | None) -> Backward:
+def _no_view(result: Tensor) -> Tensor:
+    """Autograd would forbid changing one in place, as `ReLU(inplace=True)` does."""
+    return result.detach() if private.is_view(result) else result
+
+
+def _backward_of(stage: Stage, needs: Needs, grad: Any, kept: Sequence[Any]) -> Script:
+    if grad is None or not any(needs):
+        return lambda *_: [None] * len(needs)
+    if _are_plain([each for each in (grad, *kept) if each is not None]):
+        return stage.bind_backward(needs, grad, *kept)
+    return calling(functools.partial(stage.unbound_backward, needs), len(needs))
+
+
+def _through_copy(stage: Stage, backward: Script, copy_grad: Tensor | None) -> Script:
+    """A pass in which the copy has a gradient of its own is never linked."""
     place, uncopy = stage.copies, stage.uncopy
     if place is None or (copy_grad is None and uncopy is None):
         return backward
 
-    def through_copy(*tensors: Any) -> Sequence[Any]:
-        grads = [*backward(*tensors)]
+    def through_copy(calls: Calls, *values: Any) -> Sequence[Any]:
+        grads = [*backward(calls, *values)]
         grad = _sum(grads[place], copy_grad)
-        grads[place] = grad if grad is None or uncopy is None else uncopy(grad)
+        grads[place] = grad if grad is None or uncopy is None else calls.call(uncopy, grad)
         return grads
 
     return through_copy
@@ -221,7 +238,7 @@ def _through_copy(stage: Stage, backward: Backward, copy_grad: Tensor | None) ->
 class _Function(library.Derivatives):
     @staticmethod
     def forward(ctx: Any, node: Node, *operands: Any) -> Any:
-        return node.forward(ctx, operands)
+        return node.forward(ctx, [*operands])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *hidden_grads: Tensor | None) -> Any:

@@ -117,7 +117,7 @@ class Triton(Algorithm[DeformProblem]):
             kernels.run(*given, None, *other_grads)
             _backward_by_torch(problem.window, *given, input_grad, None, None, None)
 
-        return replace(kernels, run=allocating(problem, fill), calls_torch=True)
+        return replace(kernels, run=allocating(problem, fill), recording=None)
 
 
 class Numba(Algorithm[DeformProblem]):

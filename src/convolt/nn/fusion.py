@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from convolt.compat.private import guard_of, has_global_hooks, in_forward_mode, in_function_mode
+from convolt.compat.private import has_global_hooks, in_forward_mode, in_function_mode
 from convolt.core.dispatch import PLAIN_TYPES, all_run_directly
+from convolt.core.scripts import Linked
 from convolt.core.warm import Guard, guard_of_plans, picking
 from convolt.nn.blocks import fuses_by_placeholders
 from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
 from convolt.nn.guards import all_hold, is_checkpointed, is_eager, needs_no_gradient
-from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
-from convolt.nn.norm_costs import are_slight, outline_of
+from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, note, note_unfused
 from convolt.nn.redirect import Defer, deferring_mode
-from convolt.nn.tapes import FIRST_TENSOR, Replay, Tape
+from convolt.nn.tapes import FIRST_TENSOR, Tape
 from convolt.nn.tracing import (
     ONE_TENSOR,
     SKIPPED,
@@ -30,9 +30,8 @@ from convolt.nn.tracing import (
     Trace,
     collect_traces,
     is_settled,
-    module_at,
 )
-from convolt.nn.watch import Sight, watch_over
+from convolt.nn.watch import Memo, Sight, watch_over
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _TRACED_TYPES = _PLAIN_TYPES | {NoneType}
@@ -77,7 +76,7 @@ class _Entry(NamedTuple):
     guard: Guard
     stores_in: Callable[[Any], Any]  # with `names`: where the layers' own tensors are
     names: Sequence[str]
-    replay: Replay | None  # None if each chain has to run on its own
+    replay: Linked | None  # None if each chain has to run on its own
 
 
 class _Block:
@@ -92,29 +91,19 @@ class _Block:
         # The older kind of backward hook would be shown all that a shared node keeps.
         self.is_hindered = not all_hold(SKIPPED) or bool(module._backward_hooks)
         self.rewritten = None if self.is_hindered else rewrite(graphs, holders, inputs)
-        paths = [each.norm for each in self.rewritten.chains if each.norm] if self.rewritten else []
-        self.norms = [outline_of(module_at(module, path)) for path in paths]
         self.entries: dict[object, tuple[_Entry, ...]] = {}
-        self._large: Guard = lambda _: False  # fits the last input that was not slight
-
-    def is_slight(self, input: Any) -> bool:
-        """Whether the block had better train by its own code."""
-        if self._large(input) or not may_leave(input):
-            return False
-        if not (is_slight := are_slight(self.norms, input)):
-            self._large = guard_of([input])
-        return is_slight
+        self.memo = Memo()
 
 
 def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...]) -> "_Run | None":
-    """None if the block has nothing to fuse, or too little to gain."""
+    """None if the block has nothing to fuse."""
     key = module.training, inputs
     for block in module.__dict__.get(BLOCKS, ()):
-        if block.key == key and (sight := block.watch.look(module)):
+        if block.key == key and (sight := block.watch.look(module, block.memo)):
             break
     else:
         block = _Block(module, original, inputs)
-        if (sight := block.watch.look(module)) is None:  # another thread has changed it
+        if (sight := block.watch.look(module, block.memo)) is None:  # another thread has changed it
             return None
         note(module, BLOCKS, block)
         is_hopeless = block.rewritten is None and not block.is_hindered
@@ -122,12 +111,7 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
             note_unfused(module, inputs)
     if block.rewritten is None:
         return None
-    infers = needs_no_gradient(module, values)
-    if infers or not block.is_slight(values[0]):
-        return _Run(block, block.rewritten, sight, infers)
-    if all(map(is_settled, block.holders_in(sight.modules))):
-        leave(module, values[0])
-    return None
+    return _Run(block, block.rewritten, sight, needs_no_gradient(module, values))
 
 
 class _Run:
@@ -142,8 +126,8 @@ class _Run:
 
     def run_group(self, place: int, *given: Any) -> Any:
         input, (modules, stores) = given[0], self._sight
-        watch = self._block.watch
-        if not (watch.is_calm or watch.look(modules[0])):  # a hook, say, has changed the block
+        watch, memo = self._block.watch, self._block.memo
+        if not (watch.is_calm or watch.look(modules[0], memo)):  # a hook, say, has changed it
             return self._as_written(self.rewritten.groups[place], given)
         key = place, self._infers, type(input) is Tensor and not input.is_nested and input.shape
         for guard, stores_in, names, replay in self._block.entries.get(key, ()):
@@ -152,7 +136,7 @@ class _Run:
                 if replay is None:
                     return _in_turn(self.rewritten.groups[place], given, self.run_group)
                 self.is_idle = False
-                return replay(modules, tensors)
+                return replay.consume([modules, *tensors])
         return self._record(key, self.rewritten.groups[place], given)
 
     def _as_written(self, group: Group, given: tuple[Any, ...]) -> Any:

@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from convolt.core.scripts import Calls, Linked
 from convolt.core.stages import Stage, joined
-from convolt.core.warm import Bound, picking
+from convolt.core.warm import Bound
 
 # A node holds its result's gradient until it ends. Past this size, which takes the GPU far longer
 # than the host, that memory counts for more than a node saved.
@@ -20,8 +21,6 @@ _MOST_STAGES = 8
 # A tape numbers its values: None, the block's modules, the tensors from outside, and the results.
 Slot = int
 ABSENT, _MODULES, FIRST_TENSOR = range(3)
-
-Replay = Callable[[list[Any], Sequence[Any]], Any]  # takes the modules and the tensors
 
 
 class _Call(NamedTuple):
@@ -80,29 +79,26 @@ class Tape:
     def _results_among(self, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if slot >= self._first_result]
 
-    def replay(self) -> Replay:
-        """It holds no tensor and no module."""
+    def replay(self) -> Linked:
+        """It takes the modules and then the tensors, and holds none of them."""
         calls, first = self._calls, self._first_result
         readers: list[int | None] = [None] * len(calls)
         for index, call in enumerate(calls):
             for source in (slot - first for slot in self._results_among(call.operands)):
                 if call.stage and calls[source].stage and not calls[source].is_large:
                     readers[source] = index
-        steps = []
-        for span in spans_of(readers, _MOST_STAGES):
-            run, operands = self._joined(span) if len(span) > 1 else calls[span[0]][:2]
-            steps.append((run, picking(operands), first + span[-1], self._results_among(operands)))
-        results = [None] * len(calls)
+        steps = {
+            first + span[-1]: self._joined(span) if len(span) > 1 else calls[span[0]][:2]
+            for span in spans_of(readers, _MOST_STAGES)
+        }
 
-        def replay(modules: list[Any], tensors: Sequence[Any]) -> Any:
-            values = [None, modules, *tensors, *results]
-            for run, read, result, spent in steps:
-                values[result] = run(*read(values))
-                for slot in spent:
-                    values[slot] = None
-            return values[-1]
+        def script(made: Calls, *given: Any) -> Any:
+            values = dict(enumerate((None, *given)))
+            for result, (run, operands) in steps.items():
+                values[result] = made.call(run, *map(values.__getitem__, operands))
+            return values[max(values)]
 
-        return replay
+        return Linked(script, first - _MODULES)
 
     def _joined(self, span: range) -> tuple[Callable[..., Any], Sequence[Slot]]:
         inner = self._first_result + span.start

@@ -1,7 +1,8 @@
 """One quick look at all that a block's graph and its bound calls rest on, short of tensors' sizes.
 
 Nothing announces a change to a module or to its code, so every call has to look. A watch lists each
-name once, and reads them all without a loop in Python. It keeps no module and no weight alive.
+name once, and reads them all without a loop in Python. A module whose dicts nobody has written to
+since the last look is not read again. Nothing here keeps a module or a weight alive.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,6 +45,30 @@ class Sight(NamedTuple):
             yield from ((store, name) for name, t in self.stores[store].items() if t is not None)
 
 
+class Memo:
+    """Of one block: what a watch saw when it last read the attributes."""
+
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        # The dicts' versions, and what can change without them: the hooks' dicts, and any lists.
+        self.last: tuple[list[object], list[Any], Sequence[Any]] = [], [], ()
+
+
+class _Expected:
+    """The types of some values, and the values themselves where they are read and plain."""
+
+    def __init__(self, found: list[Any], are_read: Iterable[bool]) -> None:
+        places = [i for i, is_read in enumerate(are_read) if is_read and _is_data(found[i])]
+        self._types, self._compared = [*map(type, found)], picking(places)
+        self._values = [*map(_frozen, self._compared(found))]
+        self.lists_in = picking([place for place in places if _holds_list(found[place])])
+        self.lists = type(lists := self.lists_in(found))(map(_frozen, lists))
+
+    def fits(self, found: list[Any]) -> bool:
+        return [*map(type, found)] == self._types and [*self._compared(found)] == self._values
+
+
 class Watch:
     def __init__(self, root: Module, holders: Sequence[Path]) -> None:
         """`holders` lead to the modules whose code a graph holds, the outer ones first."""
@@ -71,11 +96,13 @@ class Watch:
         self._sized = picking([i for i, each in enumerate(modules) if _may_be_false(type(each))])
         self._hooked = picking([place for place in range(len(modules)) for _ in private.HOOKS])
         self._hooks = private.HOOKS * len(modules)
-        self._truths = self._truths_of(modules, stores := _stores_of(modules))
+        stores = _stores_of(modules)
+        self._truths = [*map(tracing.truth_of, self._sized(modules))]
+        self._has_hooks = [*map(bool, self._hooks_in(stores))]
         self._note_attributes(modules, stores, skipped)
         self._note_code(modules, skipped)
 
-    def look(self, root: Module) -> Sight | None:
+    def look(self, root: Module, memo: Memo) -> Sight | None:
         """None if anything has changed."""
         modules = [root]
         for place, names in self._opened:
@@ -85,14 +112,21 @@ class Watch:
             modules += children.values()
         if [*map(id, map(type, modules))] != self._classes:
             return None
-        found = self._attributes_in(modules, stores := _stores_of(modules))
+        stores, (known, hooks, lists) = _stores_of(modules), memo.last
+        versions = [*map(private.dict_version, self._written(stores))]
         code = map(getattr, self._owners, self._bound_names, repeat(None))
         try:
+            if versions != known:
+                if not self._attributes.fits(found := self._attributes_in(stores)):
+                    return None
+                hooks, lists = self._hooks_in(stores), self._attributes.lists_in(found)
+                memo.last = versions, hooks, lists
             if (
-                [*map(type, found)] == self._types
-                and [*self._compared(found)] == self._values
+                [*map(bool, hooks)] == self._has_hooks
+                and lists == self._attributes.lists
                 and all(map(is_, code, self._bound_values))
-                and self._truths_of(modules, stores) == self._truths
+                and self._inherited.fits(self._inherited_in(modules))
+                and [*map(tracing.truth_of, self._sized(modules))] == self._truths
             ):
                 return Sight(modules, stores)
         except (ValueError, RuntimeError):  # a list now holds an array
@@ -124,17 +158,19 @@ class Watch:
                     entries |= {(store, name): True for store in _sources(name, place, stores)}
                     inherited += [(place, name)] * hasattr(_class_of(module), name)
         self._stores_in, self._names = picking([s for s, _ in entries]), [n for _, n in entries]
-        self._heirs, self._inherited = picking([p for p, _ in inherited]), [n for _, n in inherited]
-        found = self._attributes_in(modules, stores)
-        are_read = *entries.values(), *[True] * len(inherited)
-        self._compared = picking([i for i, v in enumerate(found) if are_read[i] and _is_data(v)])
-        self._types, self._values = [*map(type, found)], [*map(_frozen, self._compared(found))]
+        self._written = picking([*dict.fromkeys(store for store, _ in entries)])
+        self._heirs, self._heirlooms = picking([p for p, _ in inherited]), [n for _, n in inherited]
+        self._attributes = _Expected(self._attributes_in(stores), entries.values())
+        self._inherited = _Expected(self._inherited_in(modules), [True] * len(inherited))
 
-    def _attributes_in(self, modules: list[Any], stores: list[Any]) -> list[Any]:
-        return [
-            *map(dict.get, self._stores_in(stores), self._names, repeat(_ABSENT)),
-            *map(getattr, map(type, self._heirs(modules)), self._inherited, repeat(_ABSENT)),
-        ]
+    def _attributes_in(self, stores: list[Any]) -> list[Any]:
+        return [*map(dict.get, self._stores_in(stores), self._names, repeat(_ABSENT))]
+
+    def _inherited_in(self, modules: list[Any]) -> list[Any]:
+        return [*map(getattr, map(type, self._heirs(modules)), self._heirlooms, repeat(_ABSENT))]
+
+    def _hooks_in(self, stores: list[Any]) -> list[Any]:
+        return [*map(dict.get, self._hooked(stores), self._hooks)]
 
     def _note_code(self, modules: list[Any], skipped: set[int]) -> None:
         bindings: list[Binding] = [*tracing.SKIPPED]
@@ -144,11 +180,6 @@ class Watch:
         self._owners, self._bound_names, _ = zip(*distinct(bindings), strict=True)
         self._bound_values = [*map(getattr, self._owners, self._bound_names, repeat(None))]
 
-    def _truths_of(self, modules: list[Any], stores: list[Any]) -> list[bool | None]:
-        """Whether each module has hooks, and what an `if` makes of it."""
-        hooks = map(dict.get, self._hooked(stores), self._hooks)
-        return [*map(bool, hooks), *map(tracing.truth_of, self._sized(modules))]
-
 
 _WATCHES: dict[object, Watch] = {}
 
@@ -156,7 +187,7 @@ _WATCHES: dict[object, Watch] = {}
 def watch_over(root: Module, holders: Sequence[Path], kind: object) -> Watch:
     """Blocks of one `kind` share a watch if it suits them, which keeps it in the CPU's caches."""
     watch = _WATCHES.get(kind)
-    if watch is None or not watch.look(root):
+    if watch is None or not watch.look(root, Memo()):
         if len(_WATCHES) >= tracing.CAPACITY:
             _WATCHES.clear()
         watch = _WATCHES[kind] = Watch(root, holders)
@@ -232,6 +263,10 @@ def _is_data(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return all(map(_is_data, value))
     return isinstance(value, Number) or plain_value(value) not in (FOREIGN, Tensor)
+
+
+def _holds_list(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, tuple) and any(map(_holds_list, value)))
 
 
 def _frozen(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Plain eager calls, bound to their plans. A norm with all that follows it is one autograd node."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.core.dtypes import sum_dtype
 from convolt.core.options import current_options
-from convolt.core.plans import Context, Plan, find, first_that_applies, run
+from convolt.core.plans import Context, find, first_that_applies
+from convolt.core.scripts import Calls, Linked, Script
 from convolt.core.stages import BY_PRODUCT, RESULT, Needs, Stage, alone
 from convolt.core.views import Operand, is_channels_last
 from convolt.core.warm import Bound
@@ -45,9 +45,13 @@ def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
     problem = Forward(norm, *terms, result, statistics, device=context.device)
     plan = first_that_applies(problem, ALGORITHMS, context.options)
     is_torchs = plan.algorithm != "triton"
+
+    def forward(calls: Calls, *tensors: Any) -> Any:
+        return calls.run(plan, *tensors, None, None)
+
     if not any(needs):
-        return Bound(lambda *tensors: run(plan, (*tensors, None, None))[0], is_torchs, plan)
-    stage = _stage(binding, plan)
+        return Bound(Linked(lambda *given: forward(*given)[0], len(terms)), is_torchs, plan)
+    stage = _stage(binding, problem, forward)
     return Bound(alone(stage, len(terms)), is_torchs, plan, stage=stage)
 
 
@@ -56,8 +60,8 @@ def needs_input(norm: Normalization, trains_weight: bool) -> bool:
     return norm.over is not Over.NOTHING or trains_weight or norm.activation not in (None, "relu")
 
 
-def _stage(binding: _Binding, plan: Plan[Any]) -> Stage:
-    (norm, _, options, needs), problem = binding, plan.problem
+def _stage(binding: _Binding, problem: Forward, forward: Script) -> Stage:
+    norm, _, options, needs = binding
     has_residual, keeps_input = problem.residual is not None, needs_input(norm, needs[1])
     is_frozen = norm.over is Over.NOTHING
     wanted = {  # by place, in the order of `Backward`'s operands
@@ -71,10 +75,7 @@ def _stage(binding: _Binding, plan: Plan[Any]) -> Stage:
         5: is_frozen,
     }
 
-    def forward(*tensors: Any) -> Any:
-        return run(plan, (*tensors, None, None))
-
-    def bind_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Callable[..., Any]:
+    def bind_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Script:
         settings = binding._replace(needs=needs), problem.input, problem.residual
         return find(_bind_backward, settings, options, (_or_grad(input, grad), grad, *kept))
 
@@ -95,7 +96,7 @@ def _or_grad(input: Tensor | None, grad: Tensor) -> Tensor:
 
 def _bind_backward(
     settings: tuple[_Binding, Operand, Operand | None], context: Context, *operands: Any
-) -> Callable[..., Any]:
+) -> Script:
     (norm, _, _, needs), input, residual = settings
     weight, bias = operands[2:4]
     passes_grad_on = needs[3] and norm.activation is None
@@ -106,8 +107,8 @@ def _bind_backward(
     problem = Backward(norm, *operands, *results, device=context.device)
     plan = first_that_applies(problem, ALGORITHMS, context.options)
 
-    def backward(grad: Tensor, input: Any, *kept: Any) -> Any:
-        grads = run(plan, (_or_grad(input, grad), grad, *kept, None, None, None, None))
+    def backward(calls: Calls, grad: Any, input: Any, *kept: Any) -> Any:
+        grads = calls.run(plan, _or_grad(input, grad), grad, *kept, None, None, None, None)
         return (*grads[:3], grad) if passes_grad_on else grads
 
     return backward

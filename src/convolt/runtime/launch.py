@@ -65,7 +65,7 @@ class LoadedLaunches:
         views = (each.view if isinstance(each, Descriptor) else each for each in chain(*parameters))
         self._places = places
         self._pointers = list(dict.fromkeys(self._pointer(v) for v in views if isinstance(v, View)))
-        self._pointed = picking([place for place, _ in self._pointers])
+        self.pointed = picking([place for place, _ in self._pointers])
         self._offsets = [offset for _, offset in self._pointers]
         self._table = (ctypes.c_int64 * len(self._pointers))()
         self._store = struct.Struct(f"{len(self._pointers)}q").pack_into
@@ -76,30 +76,29 @@ class LoadedLaunches:
         self._has_maps = bool(self._maps)
         self._lock = threading.Lock()
         # What the last run had, which mostly repeats.
-        self._addresses: list[int] | None = None
-        self._stream_and_ctas: tuple[int, int | None] | None = None
+        self._mapped: bytes | None = None  # the table for which the maps were written
+        self._stream: int | None = None
+        self._ctas: int | None = None
         self._launchers: list[Callable[[], int]] = []
 
-    def __call__(self, tensors: Sequence[Any], stream: int, ctas: int | None) -> None:
-        addresses = [*map(add, map(_address, self._pointed(tensors)), self._offsets)]
+    def launch(self, stream: int, ctas: int | None, *tensors: Any) -> None:
         with self._lock:
-            if addresses != self._addresses:
-                self._addresses, is_first = None, self._addresses is None  # until all is done
-                self._store(self._table, 0, *addresses)
-                if self._has_maps:
-                    self._maps.update(anew=is_first)
-                self._addresses = addresses
-            if (stream, ctas) != self._stream_and_ctas:
+            self._store(self._table, 0, *map(add, map(_address, tensors), self._offsets))
+            if self._has_maps and (table := bytes(self._table)) != self._mapped:
+                self._mapped, is_first = None, self._mapped is None  # until all is done
+                self._maps.update(anew=is_first)
+                self._mapped = table
+            if stream != self._stream or ctas != self._ctas:
                 self._configure(stream, ctas)
             for status in filter(None, map(call, self._launchers)):
                 raise driver.error("cuLaunchKernelEx", status)
 
     def _configure(self, stream: int, ctas: int | None) -> None:
-        self._stream_and_ctas = None
+        self._stream = None  # until all is done
         for kernel in self._kernels:
             kernel.config.stream, kernel.config.grid[0] = stream, ctas or kernel.ctas
         self._launchers = [kernel.launch for kernel in self._kernels if ctas or kernel.ctas]
-        self._stream_and_ctas = stream, ctas
+        self._ctas, self._stream = ctas, stream
 
     def _pointer(self, view: View) -> tuple[int, int]:
         return self._places[view.tensor], view.offset
@@ -145,13 +144,24 @@ def _load(build: KernelBuild, device_index: int) -> ctypes.c_void_p:
     return driver.load(compiled.kernel, compiled.name, compiled.metadata.shared)
 
 
-def interpret(
+class InterpretedLaunches:
+    """A program's kernels in Triton's interpreter, on CPU tensors."""
+
+    def __init__(self, launches: Sequence[Launch], places: Mapping[str, int]) -> None:
+        self._launches, self._places = launches, places
+        self.pointed: Callable[[Sequence[Any]], Sequence[Any]] = tuple
+
+    def launch(self, stream: int, ctas: int | None, *tensors: Any) -> None:
+        for launch in self._launches:
+            _interpret(launch, self._places, tensors, ctas)
+
+
+def _interpret(
     launch: Launch,
     places: Mapping[str, int],
     tensors: Sequence[torch.Tensor | None],
     ctas: int | None,
 ) -> None:
-    """Run a launch on CPU tensors."""
     import triton.language as tl
 
     from convolt.compat.triton import interpreted_descriptor, interpreted_int64

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from convolt.compat import private
-from convolt.core.algorithm import P, Problem, Program, allocating
+from convolt.core.algorithm import Launches, P, Problem, Program, allocating
 from convolt.core.devices import Device
 from convolt.core.failures import KernelError, attempting
-from convolt.core.geometry import round_up
+from convolt.core.geometry import Shape, round_up
 from convolt.core.views import View
 from convolt.runtime import driver
 from convolt.runtime.arguments import Const
 from convolt.runtime.compiler import KernelBuild, Resources, compile_together
-from convolt.runtime.launch import Launch, LoadedLaunches, interpret
+from convolt.runtime.launch import InterpretedLaunches, Launch, LoadedLaunches
 
 _SCRATCH = "scratch"
 _SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a cache line
@@ -47,7 +47,8 @@ class Recorder:
         self.launches: list[Launch] = []
         self.alarm: Alarm | None = None
         self._first_of_chain, self._has_released = 0, False
-        self._loaded: LoadedLaunches | None = None
+        self.empty = _empty_on_cpu if device.interpreted else private.empty_cuda
+        self._loaded: Launches | None = None
         self._failure: tuple[str, str] | None = None
 
     @property
@@ -102,7 +103,7 @@ class Recorder:
 
     def program(self, problem: Problem) -> Program:
         run = allocating(problem, self.queue)
-        return Program(run, self.scratch_bytes, self.builds, len(self.launches), calls_torch=False)
+        return Program(run, self.scratch_bytes, self.builds, len(self.launches), self)
 
     def queue(self, *tensors: torch.Tensor | None, ctas: int | None = None) -> None:
         """Queue the launches on the device's current stream.
@@ -113,37 +114,53 @@ class Recorder:
 
     def submit(self, tensors: Sequence[torch.Tensor | None], ctas: int | None) -> None:
         """A dry run replaces this method, which unlike `queue` no program holds."""
-        if self.device.interpreted:
-            tensors = (*tensors, torch.empty(self.scratch_bytes, dtype=torch.uint8))
-            for each in self.launches:
-                interpret(each, self._places, tensors, ctas)
-            return
-        device_index = self._index
-        if private.current_device() != device_index:
-            with torch.cuda.device(device_index):
-                return self.submit(tensors, ctas)
-        if not hasattr(_thread, "has_context"):
-            # A new thread, such as autograd's, has no CUDA context, which the driver's calls need.
-            torch.cuda.set_device(device_index)
-            _thread.has_context = True
-        if self._loaded is None:
-            self._loaded = self._load(device_index)
-        if self.scratch_bytes:
-            tensors = (*tensors, private.empty_cuda((self.scratch_bytes,), (1,), torch.uint8))
-        self._loaded(tensors, private.current_stream(device_index), ctas)
+        stream = 0
+        if not self.device.interpreted:
+            if private.current_device() != self._index:
+                with torch.cuda.device(self._index):
+                    return self.submit(tensors, ctas)
+            if not hasattr(_thread, "has_context"):
+                # A new thread, such as autograd's, lacks the CUDA context that the driver needs.
+                torch.cuda.set_device(self._index)
+                _thread.has_context = True
+            stream = private.current_stream(self._index)
+        launches = self._loaded or self.loaded()
+        scratch = (
+            self.empty((self.scratch_bytes,), (1,), torch.uint8) if self.scratch_bytes else None
+        )
+        launches.launch(stream, ctas, *launches.pointed((*tensors, scratch)))
 
-    def _load(self, device_index: int) -> LoadedLaunches:
+    def usual_stream(self) -> int | None:
+        if Recorder.submit is not _SUBMIT:
+            return None
+        if self.device.interpreted:
+            return 0
+        is_ready = private.current_device() == self._index and hasattr(_thread, "has_context")
+        return private.current_stream(self._index) if is_ready else None
+
+    def loaded(self) -> Launches:
         """All kernels or none, so that a failure leaves the results untouched."""
         if self._failure is not None:
             raise KernelError(*self._failure)
-        try:
-            with attempting("load its kernels"):
-                driver.library()  # before any compile, on a platform that has none
-                compile_together(self.builds)
-                return LoadedLaunches(self.launches, self._places, device_index)
-        except KernelError as failure:
-            self._failure = failure.args
-            raise
+        if self._loaded is None and self.device.interpreted:
+            self._loaded = InterpretedLaunches(self.launches, self._places)
+        elif self._loaded is None:
+            try:
+                with attempting("load its kernels"):
+                    driver.library()  # before any compile, on a platform that has none
+                    compile_together(self.builds)
+                    self._loaded = LoadedLaunches(self.launches, self._places, self._index)
+            except KernelError as failure:
+                self._failure = failure.args
+                raise
+        return self._loaded
+
+
+_SUBMIT = Recorder.submit
+
+
+def _empty_on_cpu(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 def views_of(problem: Problem) -> dict[str, View]:

@@ -13,6 +13,7 @@ from convolt.convolution.problem import Geometry, Pass
 from convolt.convolution.rules import is_small
 from convolt.convolution.select import preference
 from convolt.core import plans
+from convolt.core.options import Options
 from convolution.kernels.kernel_cases import GPUS, Case
 
 PLAIN = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "padding_mode": "zeros"}
@@ -124,7 +125,7 @@ def test_the_rules_give_every_pass_of_a_small_layer_to_the_vendor():
         shapes = (problems[0].input.shape, problems[0].weight.shape, problems[0].output.shape)
         if is_small(Geometry(case.window, groups, *shapes)):
             small += 1
-            assert {preference(problem)[0] for problem in problems} == {"vendor"}, case
+            assert {preference(problem, Options())[0] for problem in problems} == {"vendor"}, case
     assert 100 < small < 300
 
 

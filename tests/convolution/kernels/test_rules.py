@@ -58,7 +58,9 @@ def chosen(case, computes=Pass.FORWARD, gpu="sm_90", **options):
 def test_each_kind_gets_its_algorithm(kind, computes):
     case, algorithm = KINDS[kind]
     assert chosen(case, computes) == algorithm
-    assert sorted(preference(case.problem(computes, GPUS["sm_90"]))) == sorted(ALGORITHMS)
+    assert sorted(preference(case.problem(computes, GPUS["sm_90"]), Options())) == sorted(
+        ALGORITHMS
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
