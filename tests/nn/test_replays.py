@@ -13,7 +13,8 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import convolt
 from convolt.convolution import to_torch
-from convolt.nn import chains, tapes
+from convolt.core.devices import is_measured
+from convolt.nn import chains, tapes, watch
 from nn.layer_checks import assert_same_run, operators_of, twins
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -174,6 +175,8 @@ EDITS = {
     "new bias": lambda m: setattr(m.conv1, "bias", nn.Parameter(m.conv2.bias.detach().clone())),
     "dilation": lambda m: vars(m.conv2).update(dilation=(2, 2), padding=(2, 2)),
     "a list in place": lambda m: m.conv1.stride.__setitem__(0, 3) or setattr(m, "skips", False),
+    "attribute by its dict": lambda m: vars(m.bn2).__setitem__("eps", 0.5),
+    "buffer by its dict": lambda m: m.bn2._buffers.update(num_batches_tracked=None),
     "branch": lambda m: setattr(m, "skips", False),
     "activation": lambda m: setattr(m, "relu", nn.SiLU()),
     "shortcut": lambda m: setattr(m, "shortcut", nn.Tanh()),
@@ -200,6 +203,48 @@ def test_an_edit_after_a_replay(edit, trains, device):
             EDITS[edit](twin)
         for _ in range(2):
             assert_same_run(ours, theirs, image(device), tolerance=1e-3)
+
+
+def test_a_list_changes_with_no_write_to_its_module(device):
+    layer = nn.Conv2d(4, 4, 1)
+    layer.stride = [1, 1]
+    ours, theirs = warm_twins(nn.Sequential(layer, nn.BatchNorm2d(4), nn.ReLU()), device)
+    assert_same_run(ours, theirs, image(device))
+    ours[0].stride[0] = theirs[0].stride[0] = 2
+    assert_same_run(ours, theirs, image(device))
+
+
+def test_modules_that_nobody_wrote_to_are_not_read_again(monkeypatch, device):
+    ours, theirs = warm_twins(Bottleneck(), device)
+    assert_same_run(ours, theirs, image(device))  # the first call left a note in the block
+    reads, read = [], watch.Watch._attributes_in
+    monkeypatch.setattr(watch.Watch, "_attributes_in", lambda *args: reads.append(1) or read(*args))
+    assert_same_run(ours, theirs, image(device))
+    assert not reads
+    ours.bn1.note = "anything"
+    for _ in range(2):
+        assert_same_run(ours, theirs, image(device))
+    assert len(reads) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(dtype, order, device):
+    layers = nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.SiLU(), nn.Conv2d(64, 64, 3, bias=False)
+    model = nn.Sequential(*layers, nn.BatchNorm2d(64))
+    ours, theirs = twins(model, device)
+    x = torch.randn(4, 64, 16, 16, device=device).to(dtype, memory_format=order)
+    with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.bfloat16):
+        results = [step(ours, x) for _ in range(3)]
+        with torch.autograd.profiler.profile() as profile:
+            step(ours, x)
+        expected = step(theirs, x)
+    is_ours = dtype is torch.bfloat16 and is_measured(device)
+    assert ("aten::convolution" in {event.name for event in profile.function_events}) != is_ours
+    assert all(map(torch.equal, results[0], results[2]))
+    for found, wanted in zip(results[2][:3], expected, strict=False):
+        assert (found - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_weights_that_were_tied_may_part(device):

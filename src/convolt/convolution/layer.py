@@ -1,5 +1,6 @@
 """A problem as views, which algorithms rewrite until a kernel fits them."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -40,27 +41,24 @@ class LayerViews:
     @classmethod
     def of(cls, problem: ConvProblem) -> "LayerViews":
         window = problem.window
-
-        def by_group(view: View) -> View:
-            return view.split(1, view.shape[1] // problem.groups).move(0, BATCH)
-
+        grouped = functools.partial(by_group, groups=problem.groups)
         views = views_of(problem)
         weight = views["weight"].split(0, problem.group_out_channels).expand(KERNEL)
         batch = problem.input.shape[0]
         sizes = (problem.input.shape[2:], problem.output.shape[2:])
         geometry = (window.kernel, window.stride, window.dilation, window.before, window.mode)
-        epilogue = problem.epilogue.with_terms(list(map(views.get, TERMS))).reshaped(by_group)
+        epilogue = problem.epilogue.with_terms(list(map(views.get, TERMS))).reshaped(grouped)
         is_weight_grad = problem.computes is Pass.WEIGHT_GRAD
         return cls(
             problem.computes,
-            by_group(views["input"]),
+            grouped(views["input"]),
             weight.flip(range(KERNEL, weight.rank)) if window.flip else weight,
-            by_group(views["output"]),
+            grouped(views["output"]),
             (Slide(batch, batch), *map(Slide, *sizes, *geometry)),
             problem.tf32 and problem.dtype == torch.float32,
             Epilogue() if is_weight_grad else epilogue,
             epilogue.bias if is_weight_grad else None,
-            by_group(views["history"]) if problem.history else None,
+            grouped(views["history"]) if problem.history else None,
         )
 
     @property
@@ -193,6 +191,11 @@ def _nominal_slide(slide: Slide, vector: int) -> Slide:
     size = pixels * slide.stride - math.gcd(slide.size, vector) % vector
     output_size = pixels - math.gcd(slide.output_size, vector) % vector
     return replace(slide, size=size, output_size=output_size)
+
+
+def by_group(view: View, groups: int) -> View:
+    """From torch's axes to those of a layer's activations."""
+    return view.split(1, view.shape[1] // groups).move(0, BATCH)
 
 
 def ungrouped(view: View) -> View:

@@ -32,6 +32,7 @@ class WrittenPadding:
         shape, whole = list(input.shape), list(input.shape)
         interior = [slice(None), slice(None)]
         left_to_torch = []
+        self.borders: dict[int, tuple[int, str]] = {}  # by spatial axis: pixels before, and mode
         self._runs: list[BorderRun] = []
         self._zeros: list[tuple[slice, ...]] = []
         for index, mode in enumerate(window.mode):
@@ -47,6 +48,7 @@ class WrittenPadding:
                 interior.append(slice(None))
                 continue
             left_to_torch.append(0)
+            self.borders[index] = before, mode
             interior.append(slice(before, before + length))
             shape[axis] = before + length + after
             whole[axis] = before + length + max(after, 0)
@@ -58,10 +60,10 @@ class WrittenPadding:
 
         self.left_to_torch = tuple(left_to_torch)
         self.shape = tuple(shape)  # of the tensor that torch sees
-        self.is_needed = any(part != slice(None) for part in interior)
+        self.is_needed = bool(self.borders)
         # Pixels past the last window are cut off late, since a border may repeat them.
-        channels_last = input.strides[1] < input.strides[-1]
-        self._whole = Operand.dense(tuple(whole), input.dtype, channels_last)
+        self.whole_shape, channels_last = tuple(whole), input.strides[1] < input.strides[-1]
+        self._whole = Operand.dense(self.whole_shape, input.dtype, channels_last)
         self._interior = tuple(interior)
         self._is_cpu = problem.device.torch_device.type == "cpu"
         self._read = tuple([slice(0, length) for length in shape])
@@ -81,7 +83,11 @@ class WrittenPadding:
             padded[(*self._interior[:2], frames, *self._interior[3:])] = history
         for run in self._runs:
             run.fill(padded)
-        return padded[self._read]
+        return self.read(padded)
+
+    def read(self, whole: Tensor) -> Tensor:
+        """The part that torch gets."""
+        return whole[self._read]
 
     def widens_to_fold(self, dtype: torch.dtype) -> bool:
         """Whether `fold` takes a float32 copy, so that it rounds no partial sum to 16 bits."""

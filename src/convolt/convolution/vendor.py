@@ -15,6 +15,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.steps import Step, WrittenPadding, completed, delivering, step_dtype
+from convolt.convolution.vendor_copies import OwnCopies, between_copies, gains_by_copies
 from convolt.core.algorithm import Algorithm, Program
 from convolt.core.dtypes import FLOATS
 from convolt.core.torch_ops import convolution_backward
@@ -39,8 +40,15 @@ class Vendor(Algorithm[ConvProblem]):
             return "needs cuDNN, which is off (torch.backends.cudnn.enabled is False)"
         return None
 
-    def prepare(self, problem: ConvProblem, config: None) -> Program:
+    def configs(self, problem: ConvProblem) -> Sequence[OwnCopies | None]:
+        """Without a config, all is left to torch."""
+        return (OwnCopies(), None) if gains_by_copies(problem) else (None,)
+
+    def prepare(self, problem: ConvProblem, config: OwnCopies | None) -> Program:
         """The workspace counts the copies made here; torch does not tell its own."""
+        if config is not None:
+            padding = WrittenPadding(problem)
+            return between_copies(problem, padding, _torch_pass(problem, padding))
         if not has_16_bit_cpu_sums(problem):
             return _prepare(problem, widens=False)
         # Only oneDNN keeps them in float32. Torch's own loops add straight into the result.

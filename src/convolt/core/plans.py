@@ -57,8 +57,7 @@ class Plan(Generic[P]):
     @property
     def may_fall_back(self) -> bool:
         """Whether the options let torch take over from a kernel that fails to compile or load."""
-        insists = not self.options.vendor or self.options.algorithm not in (None, "vendor")
-        return not insists and self.algorithm != self.algorithms[-1].name
+        return self.options.vendor and self.options.algorithm in (None, "vendor")
 
     def with_less_workspace(self) -> "Plan[P] | None":
         """What to try once memory has run out."""
@@ -146,6 +145,7 @@ def _cached(
 
 def run(plan: Plan[Any], operands: Sequence[Any]) -> Any:
     """A kernel that cannot be compiled or loaded has written nothing, so torch can take over."""
+    has_fallen_back = False
     while True:
         program = plan.program
         if program.calls_torch and private.autocast_enabled():
@@ -161,10 +161,10 @@ def run(plan: Plan[Any], operands: Sequence[Any]) -> Any:
                 raise
             plan = leaner
         except KernelError as failure:
-            if not plan.may_fall_back:
+            if has_fallen_back or not plan.may_fall_back:
                 raise
             failure.warn_once()
-            plan = plan.by_torch
+            plan, has_fallen_back = plan.by_torch, True
 
 
 def execute(

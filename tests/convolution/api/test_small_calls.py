@@ -30,10 +30,11 @@ def on_an_h100(monkeypatch, fresh_plans):
 def bound(name="conv2d", input=(2, 4, 9, 8), weight=(4, 4, 3, 3), *, dtype=torch.bfloat16, **rest):
     options, order, trains = (rest.pop(key, None) for key in ("options", "order", "trains"))
     x, w = (torch.empty(s, dtype=dtype, memory_format=order) for s in (input, weight))
+    is_joined = rest.pop("is_joined", False)
     if trains:
         x.requires_grad_(), w.requires_grad_(trains != "frozen")
     with convolt.options(**options or {}):
-        return bind_call(name, x, w, None, tuple((PLAIN | rest).values()))
+        return bind_call(name, x, w, None, tuple((PLAIN | rest).values()), None, is_joined)
 
 
 @pytest.mark.usefixtures("on_an_h100")
@@ -112,6 +113,25 @@ LAST = torch.channels_last
 def test_the_choice_counts_host_time(input, weight, groups, order, trains, is_torchs):
     settings = {"groups": groups, "padding": weight[-1] // 2, "order": order, "trains": trains}
     assert bound("conv2d", input, weight, **settings).is_torchs == is_torchs
+
+
+@pytest.mark.usefixtures("on_an_h100")
+@pytest.mark.parametrize(
+    ("changes", "is_torchs"),
+    [
+        ({}, False),
+        ({"order": None}, False),
+        ({"is_joined": False}, True),
+        ({"dtype": torch.float32}, True),
+        ({"input": (512, 256, 14, 14)}, True),  # long enough for the GPU's time to count
+    ],
+    ids=str,
+)
+def test_a_short_layer_in_a_shared_node_takes_our_kernels(changes, is_torchs):
+    layer = {"input": (8, 256, 14, 14), "weight": (256, 256, 3, 3), "order": LAST}
+    found = bound(**layer | {"trains": True, "is_joined": True} | changes)
+    assert found.is_torchs == is_torchs
+    assert is_torchs or (found.plan.program.launches and found.plan.may_fall_back)
 
 
 def test_the_rules_give_every_pass_of_a_small_layer_to_the_vendor():

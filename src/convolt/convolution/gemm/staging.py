@@ -97,7 +97,7 @@ def readable(
     # The gaps get zeros too. A tile may overhang them, and a leftover NaN would start a repair.
     filled = round_up(channels, unit)
     padded = channels_last_scratch(recorder, (groups, filled, *sizes), view.dtype)
-    _copy_padded(recorder, view, padded, borders, layer.history)
+    copy_padded(recorder, view, padded, borders, layer.history)
     return padded.slice(CHANNEL, 0, channels), loader
 
 
@@ -197,7 +197,7 @@ def edges(recorder: Recorder, layer: LayerViews) -> LayerViews:
     for side in range(2):
         border = {input.rank - 1: (slide.before - side * last * slide.stride, slide.mode)}
         window = windows.slice(-1, side * slide.span, slide.span)
-        _copy_padded(recorder, input, window, layer.borders | border, layer.history)
+        copy_padded(recorder, input, window, layer.borders | border, layer.history)
 
     def ends(view: View) -> View:
         return view.slice(-1, 0, 2, last)
@@ -226,13 +226,14 @@ def written_out(recorder: Recorder, layer: LayerViews) -> LayerViews:
         padded = recorder.scratch(shape, input.dtype)
     else:
         padded = channels_last_scratch(recorder, shape, input.dtype)
-    _copy_padded(recorder, input, padded, layer.borders, layer.history)
+    copy_padded(recorder, input, padded, layer.borders, layer.history)
     return replace(layer, input=padded, history=None, slides=(*outer, slide))
 
 
-def _copy_padded(
+def copy_padded(
     recorder: Recorder, source: View, target: View, borders: Borders, history: View | None
 ) -> None:
+    """`copy`, with the history in the last of the padding before TIME."""
     if history is None:
         copy(recorder, source, target, borders)
         return
