@@ -125,6 +125,29 @@ def test_a_gradient_penalty_reaches_inside_a_node(autocast, convolutions, device
         assert (found - wanted).norm() < (0.1 if autocast else 1e-3) * wanted.norm()
 
 
+ACTIVATIONS = [
+    *(nn.ReLU(True), nn.ReLU6(), nn.LeakyReLU(0.2, True), nn.LeakyReLU(-0.5), nn.ELU(inplace=True)),
+    *(nn.GELU(), nn.GELU("tanh"), nn.SiLU(True), nn.Hardswish(), nn.Mish()),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_between_convolutions_joins_their_node(activation, device):
+    layers = nn.Conv2d(4, 2, 1), activation, nn.Conv2d(2, 4, 1)
+    (ours, theirs), x = twins(nn.Sequential(*layers), device), image(device) * 4
+
+    def with_penalty(model):
+        leaf = x.clone().requires_grad_()
+        (grad,) = torch.autograd.grad(model(leaf).sin().sum(), leaf, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), [leaf, model[0].weight, model[2].weight])
+
+    with convolt.options(vendor=False):
+        first, _, later = (step(ours, x) for _ in range(3))
+        torch.testing.assert_close(with_penalty(ours), with_penalty(theirs), atol=1e-3, rtol=1e-3)
+    assert nodes_between(later[0]) == 1 and all(map(torch.equal, first, later))
+    torch.testing.assert_close(later, step(theirs, x), atol=1e-3, rtol=1e-3)
+
+
 def test_a_retained_graph_runs_again_and_another_does_not(convolutions, device):
     ours, _ = warm_twins(Bottleneck(), device)
     loss = ours(image(device).requires_grad_()).sin().sum()
@@ -230,7 +253,10 @@ def test_modules_that_nobody_wrote_to_are_not_read_again(monkeypatch, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(dtype, order, device):
+def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(
+    dtype, order, monkeypatch, device
+):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # or its bits vary
     layers = nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.SiLU(), nn.Conv2d(64, 64, 3, bias=False)
     model = nn.Sequential(*layers, nn.BatchNorm2d(64))
     ours, theirs = twins(model, device)

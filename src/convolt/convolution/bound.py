@@ -46,7 +46,7 @@ class Binding(NamedTuple):
     leaving: Leaving
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
     folding: Folding | None  # that makes the task's weight of the second operand
-    is_joined: bool  # whether it shares its autograd node with a norm
+    is_joined: bool  # whether it shares its autograd node with other layers
 
 
 def gradients_needed(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[bool, ...]:

@@ -18,7 +18,12 @@ from convolt.convolution import op
 from convolt.convolution.bound import as_convolution, gradients_needed
 from convolt.convolution.problem import Pass, Task
 from convolt.core import library
-from convolt.core.activations import activated, name_of, read_activation, slope_of
+from convolt.core.activations import (
+    activated,
+    input_gradient,
+    read_activation,
+    result_gives_derivative,
+)
 from convolt.core.arguments import check_alike, check_device
 from convolt.core.dispatch import (
     any_records_derivatives,
@@ -68,7 +73,7 @@ def convolve_fused(task: Task, options: str, tensors: Tensors, direct: bool) -> 
         return run_fused(task, options, tensors)
     if in_forward_mode() or history is not None or not _only_adds(first, epilogue):
         return _composed(task, options, tensors)
-    if not _result_gives_derivative(epilogue.activation):  # so its input has to be written
+    if not result_gives_derivative(epilogue.activation):  # so its input has to be written
         sums = first, second, None, epilogue._replace(activation=None)
         return activated(convolve_fused(task, options, sums, direct), epilogue.activation)
     if epilogue.residual is None and epilogue.activation is None:
@@ -94,12 +99,6 @@ def _only_adds(first: Tensor, epilogue: Epilogue[Tensor]) -> bool:
     )
 
 
-def _result_gives_derivative(activation: str | None) -> bool:
-    if activation is not None and name_of(activation) == "leaky_relu":
-        return slope_of(activation) >= 0
-    return activation in (None, "relu", "relu6", "elu")
-
-
 class _FusedDerivatives(library.Derivatives):
     """The derivatives of a residual and an activation that `result` already holds."""
 
@@ -115,16 +114,8 @@ class _FusedDerivatives(library.Derivatives):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        aten = torch.ops.aten
-        if ctx.activation == "relu":
-            grad = aten.threshold_backward(grad, *ctx.saved_tensors, 0)
-        elif ctx.activation == "relu6":
-            grad = aten.hardtanh_backward(grad, *ctx.saved_tensors, 0, 6)
-        elif ctx.activation == "elu":
-            grad = aten.elu_backward(grad, 1, 1, 1, True, *ctx.saved_tensors)
-        elif ctx.activation is not None:
-            slope = slope_of(ctx.activation)
-            grad = aten.leaky_relu_backward(grad, *ctx.saved_tensors, slope, True)
+        if ctx.activation is not None:
+            grad = input_gradient(ctx.activation, grad, *ctx.saved_tensors)
         return grad, grad if ctx.needs_input_grad[1] else None, None
 
 

@@ -44,8 +44,8 @@ _TORCH_BIAS, _TORCH_CAST, _SUM_DETOUR = 9, 13, 40
 _TORCH_DEPTHWISE_PASS, _TORCH_PASS, _TORCH_TRANSPOSING_PASS = 15, 25, 32
 # That a layer has to save by our low guess, if it costs the host more. The true ratio is about 3.
 GPU_TIME_PER_HOST_TIME = 2
-# Of a pass. Even at twice that, the GPU ends it sooner than the host could call cuDNN.
-_LONGEST_HIDDEN_FLOOR = 15
+# Of a pass. Up to it, our kernels trail cuDNN's by far less than its call costs the host.
+_LONGEST_HOST_BOUND_FLOOR = 40
 
 
 def is_host_bound(task: Task, context: Context, dtype: torch.dtype) -> bool:
@@ -53,7 +53,7 @@ def is_host_bound(task: Task, context: Context, dtype: torch.dtype) -> bool:
     from convolt.convolution import rules
 
     is_free = _may_choose(context) and context.device.capability in MEASURED_CAPABILITIES
-    is_short = rules.floor_us(task.geometry, dtype) < _LONGEST_HIDDEN_FLOOR
+    is_short = rules.floor_us(task.geometry, dtype) < _LONGEST_HOST_BOUND_FLOOR
     return is_free and is_short and not context.options.host_bound
 
 
@@ -73,7 +73,7 @@ def is_cheaper(
 ) -> bool:
     """Whether torch should run the layer, gradients and all.
 
-    `casts` is for autocast's. A layer that `is_joined` to a norm's autograd node needs none itself.
+    `casts` is for autocast's. A layer that `is_joined` to others' autograd node needs none itself.
     """
     from convolt.convolution import planner, rules
 

@@ -40,6 +40,18 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish": F.mish,
 }
 
+_aten = torch.ops.aten
+_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "relu": lambda grad, result: _aten.threshold_backward.default(grad, result, 0),
+    "relu6": lambda grad, result: _aten.hardtanh_backward.default(grad, result, 0, 6),
+    "elu": lambda grad, result: _aten.elu_backward.default(grad, 1, 1, 1, True, result),
+    "gelu": _aten.gelu_backward.default,
+    "gelu_tanh": partial(_aten.gelu_backward.default, approximate="tanh"),
+    "silu": _aten.silu_backward.default,
+    "hardswish": _aten.hardswish_backward.default,
+    "mish": _aten.mish_backward.default,
+}
+
 
 def read_activation(value: object) -> str | None:
     """Check a caller's value, and give its string. Such a string is read as itself."""
@@ -100,3 +112,23 @@ def activated(x: Tensor, activation: str | None) -> Tensor:
     if name_of(activation) == "leaky_relu":
         return F.leaky_relu(x, slope_of(activation))
     return _FUNCTIONS[activation](x)
+
+
+def result_gives_derivative(activation: str | None) -> bool:
+    if activation is not None and name_of(activation) == "leaky_relu":
+        return slope_of(activation) >= 0
+    return activation in (None, "relu", "relu6", "elu")
+
+
+def input_gradient(activation: str, grad: Tensor, kept: Tensor) -> Tensor:
+    """`kept` is the result if that gives the derivative, and the input if not.
+
+    Only in the first case can this be differentiated again.
+    """
+    result: Tensor
+    if name_of(activation) == "leaky_relu":
+        slope = slope_of(activation)
+        result = _aten.leaky_relu_backward.default(grad, kept, slope, slope >= 0)
+    else:
+        result = _GRADIENTS[activation](grad, kept)
+    return result

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from convolt.compat import private
 from convolt.core import library
+from convolt.core.activations import activated, input_gradient, result_gives_derivative
 from convolt.core.dispatch import all_run_directly, any_records_derivatives
 from convolt.core.plans import CAPACITY
 from convolt.core.scripts import AT_ONCE, Calls, Linked, Script, calling
+from convolt.core.torch_ops import pulled_back
 from convolt.core.warm import Guard, guard_of_plans, picking
 
 _MOST_BACKWARDS = 4  # of a node, whose gradient may come in several memory orders
@@ -197,6 +199,24 @@ joined = functools.lru_cache(maxsize=CAPACITY)(Node)  # blocks that are alike sh
 def alone(stage: Stage, operands: int) -> Callable[..., Tensor]:
     """The call of a stage in a node of its own."""
     return Node((stage, tuple(range(operands)))).run
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def activating(activation: str) -> Stage:
+    """By torch's operators, between two stages. No other code may get the result."""
+    reads_result = result_gives_derivative(activation)
+
+    def backward(grad: Tensor, kept: Tensor) -> Any:
+        return (input_gradient(activation, grad, kept),)
+
+    def unbound_backward(_: Needs, grad: Tensor, kept: Tensor) -> Any:
+        if reads_result:
+            return backward(grad, kept)
+        return pulled_back(lambda input: activated(input, activation), [kept], grad)
+
+    forward = calling(lambda input: (activated(input, activation), None), 2)
+    keeps = (RESULT if reads_result else 0,)
+    return Stage(forward, (True,), keeps, lambda *_: calling(backward, 1), unbound_backward)
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:

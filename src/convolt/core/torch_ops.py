@@ -1,10 +1,12 @@
-"""Steps by torch's operators that several families need: padding, and a bias's gradient."""
+"""Steps by torch's operators that several families need: padding, and some gradients."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from convolt.compat import private
 
 # For these, torch's layers call `F.pad` first.
 TORCH_PAD_MODES = ("reflect", "replicate", "circular")
@@ -102,3 +104,20 @@ def sum_bias_grad(grad: Tensor, out: Tensor) -> Tensor:
     if not (is_large and grad.is_cuda and len(grad) > 1):
         return torch.sum(grad, (0, *axes), out=out)
     return out.copy_(grad.sum(axes, dtype=torch.promote_types(grad.dtype, torch.float32)).sum(0))
+
+
+def pulled_back(call: Callable[..., Tensor], sources: list[Any], grad: Tensor) -> Any:
+    """The gradients of the sources, within a backward pass, by making the call anew."""
+    if private.in_transform():  # which forbids `requires_grad_`
+        return torch.func.vjp(call, *sources)[1](grad)
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, since one of the tensors may have been computed from another.
+        aliases = [_alias(each, is_recorded) for each in sources]
+        result = call(*aliases)
+    return torch.autograd.grad(result, aliases, grad, create_graph=is_recorded)
+
+
+def _alias(tensor: Tensor, is_recorded: bool) -> Tensor:
+    is_linked = is_recorded and tensor.requires_grad
+    return tensor.view_as(tensor) if is_linked else tensor.detach().requires_grad_()

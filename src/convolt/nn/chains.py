@@ -10,6 +10,7 @@ from torch.nn import Module
 from convolt.convolution.call import call as call_conv
 from convolt.core.dispatch import any_subclass
 from convolt.core.epilogue import Epilogue
+from convolt.core.stages import activating, alone
 from convolt.core.views import lies_last
 from convolt.core.warm import Bound
 from convolt.nn import norm_calls
@@ -39,8 +40,8 @@ class Chain(NamedTuple):
     activation: Activation | None = None
     divides: bool = False  # the sum by 1, which only changes a tensor that is not of floats
     is_private: bool = False  # whether no other code knows the norm's input
-    is_convolved: bool = False  # whether only a convolution reads the norm's result
-    is_joined: bool = False  # whether a convolution and a norm can share an autograd node here
+    is_convolved: bool = False  # whether only a convolution reads the chain's result
+    is_joined: bool = False  # whether a convolution can share its autograd node here
 
     @property
     def paths(self) -> list[Path]:
@@ -93,6 +94,9 @@ class Runner:
             if output is not None:
                 return output
             input = tape.call_module(self._places[norm], input)
+        if activation and chain.is_convolved and not addition and tape.has_stage(input):
+            stage = activating(activation)
+            return tape.call_bound(Bound(alone(stage, 1), stage=stage), [tape[input]], input)
         return tape.call(chain.finish, input, other) if addition or activation else input
 
     def _module(self, path: Path) -> Any:
@@ -107,7 +111,7 @@ class Runner:
         # Where `torch.convolution` cannot state a small layer, its own code is the quickest.
         if bound is None or (bound.is_torchs and bound.plan and not is_joined):
             return self._tape.call_module(self._places[path], input)
-        self.has_gained |= is_joined or not bound.is_torchs
+        self.has_gained |= not bound.is_torchs
         return self._call_bound(layer, bound, given, input)
 
     def _with_epilogue(

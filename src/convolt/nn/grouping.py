@@ -51,7 +51,7 @@ def rewrite(
     groups = [Group((p,), (tuple(range(len(node.args))),)) for node, p in places.items()]
     for members in _groups_among(graph, chains):
         own = [chains[node] for node in members]
-        if any(chain.layer for chain in own) and any(chain.norm for chain in own):
+        if any(chain.layer for chain in own) and sum(len(chain.paths) for chain in own) > 1:
             chains |= {node: chains[node]._replace(is_joined=True) for node in members}
         *hidden, last = members
         place, given = places[last], last.args
@@ -72,7 +72,8 @@ def _call(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def _is_fused(chain: Chain) -> bool:
-    return chain.is_convolved or len(chain.paths) > 1 or bool(chain.addition or chain.activation)
+    is_cast = chain.norm and chain.is_convolved
+    return len(chain.paths) > 1 or bool(is_cast or chain.addition or chain.activation)
 
 
 def _groups_among(graph: Graph, chains: dict[Node, Chain]) -> list[Sequence[Node]]:
@@ -125,7 +126,7 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
         nodes[-1].replace_all_uses_with(node)
     for each in reversed(nodes[1:]):
         graph.erase_node(each)
-    return chain._replace(is_convolved=bool(chain.norm) and readers == ["convolution"])
+    return chain._replace(is_convolved=readers == ["convolution"])
 
 
 def _divides_by_one(node: Node) -> bool:

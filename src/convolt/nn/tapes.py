@@ -46,6 +46,10 @@ class Tape:
     def __getitem__(self, slot: Slot) -> Any:
         return self._values[slot]
 
+    def has_stage(self, result: Slot) -> bool:
+        """Whether the call that gave it can share its autograd node."""
+        return self._calls[result - self._first_result].stage is not None
+
     def call(self, function: Callable[..., Any], *operands: Slot) -> Slot:
         """Of a function that suits any tensors."""
         return self._record(_Call(function, operands))

@@ -1,16 +1,16 @@
 """Norms by torch's operators: on a CPU, for compilers and exports, and for higher derivatives."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convolt.compat import private
 from convolt.core.activations import activated
 from convolt.core.dtypes import sum_dtype
+from convolt.core.torch_ops import pulled_back
 from convolt.norm.problem import Normalization, Over, Terms
 
 
@@ -107,23 +107,7 @@ def gradients(
         return normalized(norm, Terms._make(given.values()), grad.dtype)
 
     grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
-    found = _pulled_back(call, [terms[place] for place in places], grad) if places else ()
+    found = pulled_back(call, [terms[place] for place in places], grad) if places else ()
     for place, each in zip(places, found, strict=True):
         grads[place] = each
     return grads
-
-
-def _pulled_back(call: Callable[..., Tensor], sources: list[Any], grad: Tensor) -> Any:
-    if private.in_transform():  # which forbids `requires_grad_`
-        return torch.func.vjp(call, *sources)[1](grad)
-    is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, since one of the tensors may have been computed from another.
-        aliases = [_alias(each, is_recorded) for each in sources]
-        result = call(*aliases)
-    return torch.autograd.grad(result, aliases, grad, create_graph=is_recorded)
-
-
-def _alias(tensor: Tensor, is_recorded: bool) -> Tensor:
-    is_linked = is_recorded and tensor.requires_grad
-    return tensor.view_as(tensor) if is_linked else tensor.detach().requires_grad_()

@@ -123,7 +123,7 @@ def test_the_choice_counts_host_time(input, weight, groups, order, trains, is_to
         ({"order": None}, False),
         ({"is_joined": False}, True),
         ({"dtype": torch.float32}, True),
-        ({"input": (512, 256, 14, 14)}, True),  # long enough for the GPU's time to count
+        ({"input": (256, 256, 14, 14)}, True),  # long enough for the GPU's time to count
     ],
     ids=str,
 )
