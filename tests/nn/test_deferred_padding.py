@@ -128,7 +128,10 @@ def test_a_cache_is_read_in_place(frames, device, calls, copies):
         cache = cache_order(torch.randn(2, 4, frames, 4, 5, device=device)) if frames else None
         assert_unchanged(layer, x, cache)
         assert calls[-1].input is x
-        assert calls[-1].history is cache
+        if order is convolt.to_channels_first or cache_order is order or cache is None:
+            assert calls[-1].history is cache
+        else:
+            assert is_channels_last(calls[-1].history) and torch.equal(calls[-1].history, cache)
     assert not copies
 
 

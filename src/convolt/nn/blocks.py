@@ -30,7 +30,7 @@ _MOST_MODULES = 16  # a larger module is no block, and checking all of it would 
 _SKIPPED = (
     *SKIPPED,
     *read_names(functional, "conv1d", "conv2d", "conv3d", "pad"),
-    *read_names(Tensor, "float", "type_as", "__mul__", "__truediv__"),
+    *read_names(Tensor, "float", "type_as", "__mul__", "__truediv__", "repeat", "clone"),
 )
 
 
@@ -89,11 +89,13 @@ def fuses_by_placeholders(
         return False
     if not takes_norms(input.device):
         return False
-    return (
-        may_defer(module, read_forward(original), arguments, trusts_children=True)
-        and all_hold(_SKIPPED)
-        and all(map(_is_transparent, module._modules.values()))
-    )
+    is_plain = may_defer(module, read_forward(original), arguments, trusts_children=True)
+    return is_plain and has_transparent_children(module)
+
+
+def has_transparent_children(module: Module) -> bool:
+    """Whether they may be given placeholders."""
+    return all_hold(_SKIPPED) and all(map(_is_transparent, module._modules.values()))
 
 
 def _is_transparent(module: Module | None) -> bool:

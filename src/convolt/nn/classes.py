@@ -18,11 +18,11 @@ from torch.nn.utils import parametrize
 from torch.overrides import handle_torch_function
 
 from convolt.compat import private
-from convolt.compat.private import in_function_mode, is_hooked, traced_only_inline
+from convolt.compat.private import in_function_mode, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.core.warm import Bound
 from convolt.nn import conv, deform, pooling
-from convolt.nn.blocks import may_defer, suits_placeholders
+from convolt.nn.blocks import has_transparent_children, may_defer, suits_placeholders
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
@@ -37,7 +37,7 @@ from convolt.nn.memory import (
 )
 from convolt.nn.norm_calls import NORM_CLASSES, call_norm
 from convolt.nn.readings import summary_of_norm
-from convolt.nn.redirect import Defer, RedirectConvolutions, fusing_mode
+from convolt.nn.redirect import Defer, RedirectConvolutions, deferring_mode, fusing_mode
 from convolt.nn.tracing import PARENTS
 
 _EQUALS = "_convolt_equals"  # of a derived class: the original, to which it compares equal
@@ -351,8 +351,8 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        if block := fusing_mode():
-            with block.within(self):
+        if outer := deferring_mode():  # whose module has checked this one
+            with outer.within(self):
                 return original.forward(self, *args, **kwargs)
         if (args and _needs_no_mode(self, self, args[0])) or in_foreign_mode():
             return original.forward(self, *args, **kwargs)
@@ -373,10 +373,10 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
         if is_eager() and len(self._modules) == 1 and not fusing_mode():
             layer: Any = next(iter(self._modules.values()))
             if (
-                conv.is_plain_convolution(layer)
+                is_convolution(layer)
                 and not (args and _needs_no_mode(self, layer, args[0]))
-                and not is_hooked(layer)  # a hook would be shown the placeholder
                 and _may_defer(self, original, (*args, *kwargs.values()), True)
+                and has_transparent_children(self)
             ):
                 with Defer(layer):
                     return original.forward(self, *args, **kwargs)

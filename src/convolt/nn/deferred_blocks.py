@@ -16,9 +16,11 @@ from torch.nn import Module, functional
 from convolt.convolution.upsampled import upsampled_conv
 from convolt.core import arguments
 from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
+from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
 from convolt.nn import calls, norm_calls
 from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
+from convolt.nn.deferred_frames import Cut
 from convolt.nn.deferred_padding import Padded, with_own_padding
 from convolt.nn.patterns import drops_nothing, read_activation_call
 from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
@@ -115,6 +117,8 @@ def convolve(
     if isinstance(deferred, Padded) and (merged := with_own_padding(deferred, call, rank)):
         call = call._replace(input=deferred.source, padding=merged[0], padding_mode=merged[1])
         history = deferred.history
+        if history is not None and lies_last(call.input) and not lies_last(history):
+            history = reorder(history, True)  # or the kernel would need a copy of both
     elif fuses:
         is_pointwise = weight.shape[2:].numel() == 1  # which is a matrix product in either order
         wanted = Output(autocast_dtype(input), placeholders.is_last(input) or not is_pointwise)
@@ -163,7 +167,8 @@ def take_in(
     if len(args) == 1 and drops_nothing(func, kwargs):
         return input
     if func in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 1:
-        return None if kwargs else placeholders.new(deferred, input, input.shape, input.dtype)
+        is_copy = not (kwargs or isinstance(deferred, Cut))
+        return placeholders.new(deferred, input, input.shape, input.dtype) if is_copy else None
     if len(args) == 1 and (activation := read_activation_call(func, kwargs)):
         return _replaced(placeholders, input, deferred.activated(activation.name), activation[1])
     return None

@@ -63,7 +63,9 @@ def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -
     padding, modes = ((first[2], 0), *((0, 0),) * (rank - 1)), ("zeros",) * rank
     is_last = lies_last(history) and lies_last(source)
     repeat = functools.partial(torch.cat, (history, source), 2)
-    return _new(placeholders, Padded(is_last, source, repeat, history, padding, modes))
+    return padded_placeholder(
+        placeholders, Padded(is_last, source, repeat, history, padding, modes)
+    )
 
 
 def pad(
@@ -86,10 +88,12 @@ def pad(
     def repeat() -> Tensor:
         return functional.pad(inner.compute(), widths, mode)
 
-    return _new(placeholders, Padded(is_last, inner.source, repeat, inner.history, *merged))
+    return padded_placeholder(
+        placeholders, Padded(is_last, inner.source, repeat, inner.history, *merged)
+    )
 
 
-def _new(placeholders: Placeholders, padded: Padded) -> Tensor:
+def padded_placeholder(placeholders: Placeholders, padded: Padded) -> Tensor:
     batch, channels, *size = padded.source.shape
     size = [length + sum(pair) for length, pair in zip(size, padded.padding, strict=True)]
     return placeholders.new(padded, padded.source, (batch, channels, *size), padded.source.dtype)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, taken_over
-from convolt.nn import calls, deferred_blocks, deferred_padding
+from convolt.nn import calls, deferred_blocks, deferred_frames, deferred_padding
 from convolt.nn.calls import SHARED_DTYPES, Call, convolve_layer
 from convolt.nn.patterns import CONCATENATIONS
 from convolt.nn.placeholders import Placeholders
@@ -24,6 +24,11 @@ from convolt.nn.placeholders import Placeholders
 # The rank of each of torch's functions.
 _CONVOLUTIONS = {function: rank for rank, function in enumerate(CONVOLUTIONS, 1)}
 _TRANSPOSED = {function: rank for rank, function in enumerate(TRANSPOSED, 1)}
+_ON_FRAMES: dict[object, Callable[..., Tensor | None]] = {
+    Tensor.repeat: deferred_frames.repeat,
+    Tensor.__getitem__: deferred_frames.cut,
+    Tensor.clone: deferred_frames.clone,
+}
 # What a placeholder answers as the tensor that it stands for would.
 _METADATA = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.__len__} | {
     getattr(Tensor, name).__get__
@@ -90,7 +95,7 @@ class Defer(RedirectConvolutions):
 
     @contextlib.contextmanager
     def within(self, layer: Module) -> Iterator[None]:
-        """For the code of a convolution's subclass, inside a block."""
+        """For the code of a convolution's subclass, inside a block or a wrapper."""
         outer, self.layer = self.layer, layer
         try:
             yield
@@ -112,7 +117,11 @@ class Defer(RedirectConvolutions):
         if func is functional.pad:
             result = deferred_padding.pad(placeholders, *args, **kwargs)
         elif func in CONCATENATIONS:
-            result = deferred_padding.cat(placeholders, *args, **kwargs)
+            result = deferred_frames.cat(placeholders, *args, **kwargs)
+            if result is None:
+                result = deferred_padding.cat(placeholders, *args, **kwargs)
+        elif func in _ON_FRAMES and not kwargs:
+            result = _ON_FRAMES[func](placeholders, *args)
         elif func is convolve_layer:
             result = deferred_blocks.convolve(placeholders, self.fuses, *args)
         elif func in _CONVOLUTIONS:
