@@ -14,7 +14,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import convolt
 from convolt.convolution import to_torch
 from convolt.core.devices import is_measured
-from convolt.nn import chains, tapes, watch
+from convolt.nn import chains, fusion, tapes, watch
 from nn.layer_checks import assert_same_run, operators_of, twins
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -148,6 +148,24 @@ def test_an_activation_between_convolutions_joins_their_node(activation, device)
     torch.testing.assert_close(later, step(theirs, x), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU(True), nn.SiLU(True)], ids=str)
+def test_such_an_activation_leaves_torchs_order_on_axes_of_size_one(activation, device):
+    layers = nn.Conv2d(4, 1, 1), activation, nn.Conv2d(1, 4, 3, padding=1)
+    ours, theirs = twins(nn.Sequential(*layers), device)
+    for _ in range(2):
+        assert_same_run(ours, theirs, image(device).contiguous(memory_format=torch.channels_last))
+
+
+def test_a_saturated_elu_between_convolutions_keeps_its_slope(device):
+    model = nn.Sequential(nn.Conv1d(1, 1, 1, bias=False), nn.ELU(), nn.Conv1d(1, 1, 1, bias=False))
+    for weight in model.parameters():
+        nn.init.ones_(weight)
+    x = torch.full((1, 1, 2), -9.0, dtype=torch.float16, device=device, requires_grad=True)
+    with convolt.options(vendor=False):
+        (grad,) = torch.autograd.grad(convolt.accelerate(model.to(x))(x).sum(), x)
+    torch.testing.assert_close(grad, x.detach().exp(), atol=0, rtol=0.01)
+
+
 def test_a_retained_graph_runs_again_and_another_does_not(convolutions, device):
     ours, _ = warm_twins(Bottleneck(), device)
     loss = ours(image(device).requires_grad_()).sin().sum()
@@ -253,10 +271,7 @@ def test_modules_that_nobody_wrote_to_are_not_read_again(monkeypatch, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(
-    dtype, order, monkeypatch, device
-):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # or its bits vary
+def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(dtype, order, device):
     layers = nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64), nn.SiLU(), nn.Conv2d(64, 64, 3, bias=False)
     model = nn.Sequential(*layers, nn.BatchNorm2d(64))
     ours, theirs = twins(model, device)
@@ -268,7 +283,7 @@ def test_short_convolutions_in_a_node_take_the_kernels_that_spare_the_host(
         expected = step(theirs, x)
     is_ours = dtype is torch.bfloat16 and is_measured(device)
     assert ("aten::convolution" in {event.name for event in profile.function_events}) != is_ours
-    assert all(map(torch.equal, results[0], results[2]))
+    assert not is_ours or all(map(torch.equal, results[0], results[2]))  # cuDNN's gradients vary
     for found, wanted in zip(results[2][:3], expected, strict=False):
         assert (found - wanted).norm() < 0.05 * wanted.norm()
 
@@ -320,6 +335,17 @@ def test_a_block_keeps_no_layer_and_no_tensor_alive(device):
         assert [each() for each in gone] == [None] * len(gone)
     finally:
         gc.enable()
+
+
+def test_a_block_keeps_no_hook_of_a_replaced_child(device):
+    ours, _ = warm_twins(Bottleneck(), device)
+    ours.conv2.register_forward_hook(lambda *_, layer=ours.conv2: None)
+    for _ in range(2):
+        ours(image(device))
+    gone = weakref.ref(ours.conv2.weight)
+    ours.conv2 = nn.Identity()
+    gc.collect()
+    assert gone() is None
 
 
 def test_a_hook_may_edit_a_later_layer(device):
@@ -438,6 +464,30 @@ def test_an_attribute_that_may_be_absent(device):
     theirs(x)  # for its running statistics
     ours.blur = theirs.blur = nn.Tanh()
     assert_same_run(ours, theirs, image(device))
+
+
+def test_an_absent_attribute_may_come_by_an_update_of_an_empty_dict(device):
+    class MayScale(MayBlur):
+        def forward(self, x):
+            x, scale = self.bn(self.conv(x)), getattr(self, "scale", None)
+            return x if scale is None else x * scale
+
+    ours, theirs = warm_twins(MayScale(), device)
+    assert_same_run(ours, theirs, image(device))
+    for twin in (ours, theirs):
+        twin._buffers.update({"scale": torch.tensor(2.0, device=device)})
+    assert_same_run(ours, theirs, image(device))
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_block_trains_on_only_its_first_small_sizes(is_deterministic, monkeypatch, device):
+    monkeypatch.setattr(fusion, "may_leave", lambda _: True)
+    monkeypatch.setattr(fusion, "_MOST_SMALL_SIZES", 1)
+    monkeypatch.setattr(fusion, "_LARGE_INPUT", image(device, 4).numel())
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", is_deterministic)
+    ours, theirs = twins(Bottleneck(), device)
+    for size, is_fused in ((2, not is_deterministic), (3, False), (4, True)) * 2:
+        assert ("aten::relu_" not in assert_same_run(ours, theirs, image(device, size))) == is_fused
 
 
 def test_blocks_that_are_alike_are_edited_apart(device):

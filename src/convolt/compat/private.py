@@ -125,7 +125,8 @@ empty_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = 
 _TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", None)
 
 
-# A number that no other dict has, and that every write replaces. Dynamo's guards rest on it.
+# A number that no other dict has, on which Dynamo's guards rest. Every write replaces it, except
+# from Python 3.12 on an `update` of an empty dict.
 dict_version: Callable[[Any], object] = optional(
     "torch._C:_dynamo.guards.dict_version", lambda _: object()
 )

@@ -69,7 +69,8 @@ def bind(
     if is_joined and needs and to_torch.is_host_bound(task, context, first.dtype):
         hurried = binding._replace(options=options + HOST_BOUND)
         stated = context._replace(options=Options.parse(hurried.options))
-        if not (bound := bind(hurried, stated, first, second, bias, *others)).is_torchs:
+        bound = bind(hurried, stated, first, second, bias, *others)
+        if bound.plan is not None and not bound.is_torchs:
             return bound
     is_uncast = second.dtype is not first.dtype
     weight, added = second, bias

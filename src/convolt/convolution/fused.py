@@ -115,7 +115,7 @@ class _FusedDerivatives(library.Derivatives):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         if ctx.activation is not None:
-            grad = input_gradient(ctx.activation, grad, *ctx.saved_tensors)
+            grad = input_gradient(ctx.activation, grad, ctx.saved_tensors[0], is_result=True)
         return grad, grad if ctx.needs_input_grad[1] else None, None
 
 

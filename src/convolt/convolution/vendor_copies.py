@@ -33,6 +33,7 @@ def gains_by_copies(problem: ConvProblem) -> bool:
         and device.capability in MEASURED_CAPABILITIES
         and why_no_triton(device, *dtypes) is None
         and problem.result.numel >= _FEWEST_RESULTS
+        and problem.workspace_limit is None  # torch alone may need less
         and problem.window.rank > 1
         and not problem.window.flip
         and dtypes.issubset(_DTYPES)

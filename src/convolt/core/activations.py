@@ -42,9 +42,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 _aten = torch.ops.aten
 _GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda grad, result: _aten.threshold_backward.default(grad, result, 0),
-    "relu6": lambda grad, result: _aten.hardtanh_backward.default(grad, result, 0, 6),
-    "elu": lambda grad, result: _aten.elu_backward.default(grad, 1, 1, 1, True, result),
+    "relu": lambda grad, kept: _aten.threshold_backward.default(grad, kept, 0),
+    "relu6": lambda grad, kept: _aten.hardtanh_backward.default(grad, kept, 0, 6),
     "gelu": _aten.gelu_backward.default,
     "gelu_tanh": partial(_aten.gelu_backward.default, approximate="tanh"),
     "silu": _aten.silu_backward.default,
@@ -120,15 +119,16 @@ def result_gives_derivative(activation: str | None) -> bool:
     return activation in (None, "relu", "relu6", "elu")
 
 
-def input_gradient(activation: str, grad: Tensor, kept: Tensor) -> Tensor:
-    """`kept` is the result if that gives the derivative, and the input if not.
+def input_gradient(activation: str, grad: Tensor, kept: Tensor, is_result: bool) -> Tensor:
+    """From the activation's input, or from a result that gives the derivative.
 
-    Only in the first case can this be differentiated again.
+    Only in the second case is it sure to be differentiable.
     """
     result: Tensor
     if name_of(activation) == "leaky_relu":
-        slope = slope_of(activation)
-        result = _aten.leaky_relu_backward.default(grad, kept, slope, slope >= 0)
+        result = _aten.leaky_relu_backward.default(grad, kept, slope_of(activation), is_result)
+    elif activation == "elu":
+        result = _aten.elu_backward.default(grad, 1, 1, 1, is_result, kept)
     else:
         result = _GRADIENTS[activation](grad, kept)
     return result

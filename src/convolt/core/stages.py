@@ -202,21 +202,27 @@ def alone(stage: Stage, operands: int) -> Callable[..., Tensor]:
 
 
 @functools.lru_cache(maxsize=CAPACITY)
-def activating(activation: str) -> Stage:
-    """By torch's operators, between two stages. No other code may get the result."""
-    reads_result = result_gives_derivative(activation)
+def activating(activation: str, as_if_in_place: bool) -> Stage:
+    """By torch's operators, on the dense result of a stage. No other code may get either tensor."""
+    # A saturated ELU's rounded result has lost the slope, so torch reads it only if it has to.
+    reads_result = result_gives_derivative(activation) and (as_if_in_place or activation != "elu")
+
+    def forward(input: Tensor) -> tuple[Tensor, None]:
+        result = activated(input, activation)
+        if as_if_in_place and result.stride() != input.stride():  # on axes of size one
+            result.as_strided_(input.shape, input.stride())
+        return result, None
 
     def backward(grad: Tensor, kept: Tensor) -> Any:
-        return (input_gradient(activation, grad, kept),)
+        return (input_gradient(activation, grad, kept, reads_result),)
 
     def unbound_backward(_: Needs, grad: Tensor, kept: Tensor) -> Any:
         if reads_result:
             return backward(grad, kept)
         return pulled_back(lambda input: activated(input, activation), [kept], grad)
 
-    forward = calling(lambda input: (activated(input, activation), None), 2)
-    keeps = (RESULT if reads_result else 0,)
-    return Stage(forward, (True,), keeps, lambda *_: calling(backward, 1), unbound_backward)
+    keeps, bound = (RESULT if reads_result else 0,), calling(backward, 1)
+    return Stage(calling(forward, 2), (True,), keeps, lambda *_: bound, unbound_backward)
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:

@@ -40,7 +40,8 @@ class Chain(NamedTuple):
     activation: Activation | None = None
     divides: bool = False  # the sum by 1, which only changes a tensor that is not of floats
     is_private: bool = False  # whether no other code knows the norm's input
-    is_convolved: bool = False  # whether only a convolution reads the chain's result
+    is_convolved: bool = False  # whether only a convolution reads the norm's result
+    is_inner: bool = False  # whether only the next chain of its group reads its result
     is_joined: bool = False  # whether a convolution can share its autograd node here
 
     @property
@@ -94,8 +95,8 @@ class Runner:
             if output is not None:
                 return output
             input = tape.call_module(self._places[norm], input)
-        if activation and chain.is_convolved and not addition and tape.has_stage(input):
-            stage = activating(activation)
+        if chain.activation and chain.is_inner and not addition and tape.has_stage(input):
+            stage = activating(*chain.activation)
             return tape.call_bound(Bound(alone(stage, 1), stage=stage), [tape[input]], input)
         return tape.call(chain.finish, input, other) if addition or activation else input
 
@@ -138,7 +139,7 @@ class Runner:
             self.has_gained = True
             return tape.call_once(functools.partial(_unbound, layer, epilogue), input, residual)
         if bound.plan.algorithm == "vendor" and _may_decline(layer, tape[input]):
-            return None  # it would fuse nothing
+            return None  # it would save no pass over memory
         self.has_gained = True
         return self._call_bound(layer, bound, given, input, residual)
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from convolt.compat import private
 from convolt.compat.private import has_global_hooks, in_forward_mode, in_function_mode
 from convolt.core.dispatch import PLAIN_TYPES, all_run_directly
 from convolt.core.scripts import Linked
@@ -19,7 +20,7 @@ from convolt.nn.blocks import fuses_by_placeholders
 from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
 from convolt.nn.guards import all_hold, is_checkpointed, is_eager, needs_no_gradient
-from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, note, note_unfused
+from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
 from convolt.nn.redirect import Defer, deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Tape
 from convolt.nn.tracing import (
@@ -36,6 +37,7 @@ from convolt.nn.watch import Memo, Sight, watch_over
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _TRACED_TYPES = _PLAIN_TYPES | {NoneType}
 _MOST_KEYS, _MOST_VARIANTS = 256, 8  # of one block, and of one key
+_MOST_SMALL_SIZES, _LARGE_INPUT = 12, 2**23  # that a block trains on; elements
 
 
 def fused_forward(original: Any) -> Callable[..., Any]:
@@ -93,10 +95,22 @@ class _Block:
         self.rewritten = None if self.is_hindered else rewrite(graphs, holders, inputs)
         self.entries: dict[object, tuple[_Entry, ...]] = {}
         self.memo = Memo()
+        self._first_sizes: set[Size] = set()
+
+    def repays_recording(self, input: Any) -> bool:
+        """In training. A new size takes milliseconds to plan, and a small step gains far less."""
+        if type(input) is not Tensor or input.is_nested:
+            return True
+        if not (private.deterministic() or private.cudnn_deterministic()):  # earlier calls count
+            if len(self._first_sizes) < _MOST_SMALL_SIZES:
+                self._first_sizes.add(input.shape)
+            if input.shape in self._first_sizes:
+                return True
+        return input.numel() >= _LARGE_INPUT or not may_leave(input)
 
 
 def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...]) -> "_Run | None":
-    """None if the block has nothing to fuse."""
+    """None if the block has nothing to fuse, or too little to gain."""
     key = module.training, inputs
     for block in module.__dict__.get(BLOCKS, ()):
         if block.key == key and (sight := block.watch.look(module, block.memo)):
@@ -111,7 +125,9 @@ def _begin(module: Module, original: Any, inputs: Inputs, values: tuple[Any, ...
             note_unfused(module, inputs)
     if block.rewritten is None:
         return None
-    return _Run(block, block.rewritten, sight, needs_no_gradient(module, values))
+    infers = needs_no_gradient(module, values)
+    is_worth_it = infers or block.repays_recording(values[0])
+    return _Run(block, block.rewritten, sight, infers) if is_worth_it else None
 
 
 class _Run:

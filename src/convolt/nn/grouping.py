@@ -54,6 +54,7 @@ def rewrite(
         if any(chain.layer for chain in own) and sum(len(chain.paths) for chain in own) > 1:
             chains |= {node: chains[node]._replace(is_joined=True) for node in members}
         *hidden, last = members
+        chains |= {node: chains[node]._replace(is_inner=True) for node in hidden}
         place, given = places[last], last.args
         if hidden:
             given = tuple(dict.fromkeys(a for n in members for a in n.args if a not in hidden))
@@ -72,8 +73,7 @@ def _call(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def _is_fused(chain: Chain) -> bool:
-    is_cast = chain.norm and chain.is_convolved
-    return len(chain.paths) > 1 or bool(is_cast or chain.addition or chain.activation)
+    return chain.is_convolved or len(chain.paths) > 1 or bool(chain.addition or chain.activation)
 
 
 def _groups_among(graph: Graph, chains: dict[Node, Chain]) -> list[Sequence[Node]]:
@@ -126,7 +126,7 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
         nodes[-1].replace_all_uses_with(node)
     for each in reversed(nodes[1:]):
         graph.erase_node(each)
-    return chain._replace(is_convolved=readers == ["convolution"])
+    return chain._replace(is_convolved=bool(chain.norm) and readers == ["convolution"])
 
 
 def _divides_by_one(node: Node) -> bool:

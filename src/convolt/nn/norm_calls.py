@@ -59,7 +59,7 @@ class Setting(NamedTuple):
     activation: str | None = None
     is_convolved: bool = False  # only a convolution reads the result, so autocast's cast is ours
     is_private: bool = False  # no other code knows the input
-    is_joined: bool = False  # to a convolution's autograd node
+    is_joined: bool = False  # to other layers' autograd node
 
 
 class BoundNorm(NamedTuple):

@@ -51,8 +51,8 @@ class Memo:
     __slots__ = ("last",)
 
     def __init__(self) -> None:
-        # The dicts' versions, and what can change without them: the hooks' dicts, and any lists.
-        self.last: tuple[list[object], list[Any], Sequence[Any]] = [], [], ()
+        # The dicts' versions, and the lists among the values, which can change without them.
+        self.last: tuple[list[object], Sequence[Any]] = [], ()
 
 
 class _Expected:
@@ -96,9 +96,7 @@ class Watch:
         self._sized = picking([i for i, each in enumerate(modules) if _may_be_false(type(each))])
         self._hooked = picking([place for place in range(len(modules)) for _ in private.HOOKS])
         self._hooks = private.HOOKS * len(modules)
-        stores = _stores_of(modules)
-        self._truths = [*map(tracing.truth_of, self._sized(modules))]
-        self._has_hooks = [*map(bool, self._hooks_in(stores))]
+        self._truths = self._truths_of(modules, stores := _stores_of(modules))
         self._note_attributes(modules, stores, skipped)
         self._note_code(modules, skipped)
 
@@ -112,21 +110,20 @@ class Watch:
             modules += children.values()
         if [*map(id, map(type, modules))] != self._classes:
             return None
-        stores, (known, hooks, lists) = _stores_of(modules), memo.last
-        versions = [*map(private.dict_version, self._written(stores))]
+        stores, (known, lists) = _stores_of(modules), memo.last
+        written = self._written(stores)
+        versions = [*map(private.dict_version, written), *map(len, written)]
         code = map(getattr, self._owners, self._bound_names, repeat(None))
         try:
             if versions != known:
                 if not self._attributes.fits(found := self._attributes_in(stores)):
                     return None
-                hooks, lists = self._hooks_in(stores), self._attributes.lists_in(found)
-                memo.last = versions, hooks, lists
+                memo.last = versions, (lists := self._attributes.lists_in(found))
             if (
-                [*map(bool, hooks)] == self._has_hooks
-                and lists == self._attributes.lists
+                lists == self._attributes.lists
                 and all(map(is_, code, self._bound_values))
                 and self._inherited.fits(self._inherited_in(modules))
-                and [*map(tracing.truth_of, self._sized(modules))] == self._truths
+                and self._truths_of(modules, stores) == self._truths
             ):
                 return Sight(modules, stores)
         except (ValueError, RuntimeError):  # a list now holds an array
@@ -169,9 +166,6 @@ class Watch:
     def _inherited_in(self, modules: list[Any]) -> list[Any]:
         return [*map(getattr, map(type, self._heirs(modules)), self._heirlooms, repeat(_ABSENT))]
 
-    def _hooks_in(self, stores: list[Any]) -> list[Any]:
-        return [*map(dict.get, self._hooked(stores), self._hooks)]
-
     def _note_code(self, modules: list[Any], skipped: set[int]) -> None:
         bindings: list[Binding] = [*tracing.SKIPPED]
         for place, module in enumerate(modules):
@@ -179,6 +173,11 @@ class Watch:
                 bindings += _bindings_of(module, is_skipped=place in skipped)
         self._owners, self._bound_names, _ = zip(*distinct(bindings), strict=True)
         self._bound_values = [*map(getattr, self._owners, self._bound_names, repeat(None))]
+
+    def _truths_of(self, modules: list[Any], stores: list[Any]) -> list[bool | None]:
+        """Whether each module has hooks, and what an `if` makes of it."""
+        hooks = map(dict.get, self._hooked(stores), self._hooks)
+        return [*map(bool, hooks), *map(tracing.truth_of, self._sized(modules))]
 
 
 _WATCHES: dict[object, Watch] = {}

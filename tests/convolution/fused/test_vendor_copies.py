@@ -77,6 +77,14 @@ def test_a_bias_alone_is_left_to_torch(launched, device):
     assert not launched
 
 
+def test_a_workspace_limit_leaves_all_to_torch(launched, device):
+    case = FusedCase("vendor", replace(GROUPED, padding_mode="reflect"))
+    x, w = case.operands(device, torch.float32, "first")
+    with convolt.options(workspace_limit=2 * x.nbytes):
+        assert_matches(case.run(x, w), case.exact(x, w), "vendor")
+    assert not launched
+
+
 def test_torch_takes_over_from_copies_that_fail(monkeypatch, device):
     def fail(*_):
         raise KernelError("load its kernels", "OSError: no such driver")
