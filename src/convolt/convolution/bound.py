@@ -67,9 +67,9 @@ def bind(
     settings, options, needs, leaving, may_recompute, folding, is_joined = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
     if is_joined and needs and to_torch.is_host_bound(task, context, first.dtype):
-        hurried = binding._replace(options=options + HOST_BOUND)
-        stated = context._replace(options=Options.parse(hurried.options))
-        bound = bind(hurried, stated, first, second, bias, *others)
+        for_host = binding._replace(options=options + HOST_BOUND)
+        stated = context._replace(options=Options.parse(for_host.options))
+        bound = bind(for_host, stated, first, second, bias, *others)
         if bound.plan is not None and not bound.is_torchs:
             return bound
     is_uncast = second.dtype is not first.dtype

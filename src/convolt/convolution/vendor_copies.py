@@ -75,19 +75,19 @@ def between_copies(problem: ConvProblem, padding: WrittenPadding, convolve: Step
         channels = channel_numbers(layer.output) if layer.epilogue.has_channel_terms else None
         convert(finish, source, layer.output, layer.epilogue, channels)
 
+    def padded(input: Tensor, history: Tensor | None) -> Tensor:
+        copy = empty_beside(input, whole.shape, whole.strides, whole.dtype)
+        pad.queue(input, history, copy)
+        return padding.read(copy)
+
     def run(input: Tensor, weight: Tensor, out: Any, history: Any, *terms: Any) -> Any:
-        if pad.launches:
-            padded = empty_beside(input, whole.shape, whole.strides, whole.dtype)
-            pad.queue(input, history, padded)
-            input = padding.read(padded)
-            del padded
-        found, input = convolve(input, weight, None), weight  # which frees the copy
+        found = convolve(padded(input, history) if pad.launches else input, weight, None)
         if not same_addresses(sums.shape, found.stride(), sums.strides):  # cuDNN has declined it
             found = empty_beside(found, sums.shape, sums.strides, sums.dtype).copy_(found)
         if not finish.launches:
-            return (
-                found.as_strided_(result.shape, result.strides) if out is None else out.copy_(found)
-            )
+            if out is not None:
+                return out.copy_(found)
+            return found.as_strided_(result.shape, result.strides)  # on axes of size one
         if out is None:
             out = empty_beside(found, result.shape, result.strides, result.dtype)
         finish.queue(found, None, None, out, None, *terms)

@@ -37,7 +37,8 @@ from convolt.nn.watch import Memo, Sight, watch_over
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _TRACED_TYPES = _PLAIN_TYPES | {NoneType}
 _MOST_KEYS, _MOST_VARIANTS = 256, 8  # of one block, and of one key
-_MOST_SMALL_SIZES, _LARGE_INPUT = 12, 2**23  # that a block trains on; elements
+_MOST_SMALL_SIZES = 12  # for which a block records its training calls
+_LARGE_INPUT = 2**23  # elements
 
 
 def fused_forward(original: Any) -> Callable[..., Any]:
@@ -101,7 +102,8 @@ class _Block:
         """In training. A new size takes milliseconds to plan, and a small step gains far less."""
         if type(input) is not Tensor or input.is_nested:
             return True
-        if not (private.deterministic() or private.cudnn_deterministic()):  # earlier calls count
+        # Under these switches no choice may depend on earlier calls.
+        if not (private.deterministic() or private.cudnn_deterministic()):
             if len(self._first_sizes) < _MOST_SMALL_SIZES:
                 self._first_sizes.add(input.shape)
             if input.shape in self._first_sizes:

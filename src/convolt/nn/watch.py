@@ -156,7 +156,8 @@ class Watch:
                     inherited += [(place, name)] * hasattr(_class_of(module), name)
         self._stores_in, self._names = picking([s for s, _ in entries]), [n for _, n in entries]
         self._written = picking([*dict.fromkeys(store for store, _ in entries)])
-        self._heirs, self._heirlooms = picking([p for p, _ in inherited]), [n for _, n in inherited]
+        self._heirs = picking([place for place, _ in inherited])
+        self._inherited_names = [name for _, name in inherited]
         self._attributes = _Expected(self._attributes_in(stores), entries.values())
         self._inherited = _Expected(self._inherited_in(modules), [True] * len(inherited))
 
@@ -164,7 +165,8 @@ class Watch:
         return [*map(dict.get, self._stores_in(stores), self._names, repeat(_ABSENT))]
 
     def _inherited_in(self, modules: list[Any]) -> list[Any]:
-        return [*map(getattr, map(type, self._heirs(modules)), self._heirlooms, repeat(_ABSENT))]
+        classes = map(type, self._heirs(modules))
+        return [*map(getattr, classes, self._inherited_names, repeat(_ABSENT))]
 
     def _note_code(self, modules: list[Any], skipped: set[int]) -> None:
         bindings: list[Binding] = [*tracing.SKIPPED]
