@@ -48,7 +48,7 @@ def spies(monkeypatch):
     spies = {spy.name: spy for spy in [*spies, Spy("large", 1000), Spy("small", 100)]}
     for name, spy in spies.items():
         monkeypatch.setitem(ALGORITHMS, name, spy)
-    monkeypatch.setattr(select, "preference", lambda problem: tuple(spies))
+    monkeypatch.setattr(select, "preference", lambda *_: tuple(spies))
     forget_plans()
     yield spies
     forget_plans()
