@@ -1,5 +1,6 @@
 """Frames that a model repeats, or cuts for its cache, cost no copy of the clip."""
 
+import copy
 import itertools
 
 import pytest
@@ -73,6 +74,14 @@ class WritesBehindACut(Streams):
         return self.conv(clip), view.clone(), view
 
 
+class ReshapesBehindACut(Streams):
+    def forward(self, x):
+        clip = torch.cat([x[:, :, :1], x], 2)
+        view = clip[:, :, -2:]
+        clip.transpose_(3, 4)
+        return self.conv(clip), view
+
+
 class CutsThePadding(Streams):
     def forward(self, x):
         clip = torch.cat([x * 2, x], 2)
@@ -107,13 +116,42 @@ def test_repeated_ends_are_read_in_place(frames, device, calls, copies):  # noqa
     "cls",
     [
         *(Streams, RepeatsAnotherFrame, OverwritesARepeat, OverwritesTheFrame),
-        *(WritesThroughACut, WritesBehindACut, CutsThePadding),
+        *(WritesThroughACut, WritesBehindACut, ReshapesBehindACut, CutsThePadding),
     ],
 )
 def test_other_uses_see_the_real_values(cls, device):
     for order in ORDERS:
         x = order(clip(device, frames=1 if cls is Streams else 3))
         assert_unchanged(cls().to(device), x)
+
+
+class StreamsSound(Streams):
+    def forward(self, x, cache=None):
+        x = torch.cat(([x[:, :, :1]] * 2 if cache is None else [cache]) + [x], dim=2)
+        return self.conv(x), x[:, :, -2:].clone().view(len(x), -1), x.view(len(x), -1)
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_joined_sound_is_channels_first_as_in_torch(has_cache, device):
+    model = StreamsSound()
+    model.conv = nn.Conv1d(4, 4, 3)
+    x, cache = (torch.randn(2, length, 4, device=device).mT for length in (6, 2))
+    assert_unchanged(model.to(device), x, cache if has_cache else None)
+
+
+class AddsBehindACut(Streams):
+    def forward(self, x, terms):
+        clip = torch.cat([x[:, :, :1], x], 2)
+        view = clip[:, :, -2:]
+        clip += terms[0]
+        return self.conv(clip), view
+
+
+def test_a_cut_shares_a_gradient_that_its_whole_gets_later(device):
+    theirs = AddsBehindACut().to(device).requires_grad_(False)
+    ours, term = convolt.accelerate(copy.deepcopy(theirs)), clip(device, frames=4).requires_grad_()
+    grads = [torch.autograd.grad(m(clip(device), [term])[1].sum(), term) for m in (ours, theirs)]
+    torch.testing.assert_close(*grads)
 
 
 class Leaks(nn.Conv3d):

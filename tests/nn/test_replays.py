@@ -156,6 +156,25 @@ def test_such_an_activation_leaves_torchs_order_on_axes_of_size_one(activation, 
         assert_same_run(ours, theirs, image(device).contiguous(memory_format=torch.channels_last))
 
 
+class AddsToAnActivation(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.conv, self.activation, self.skip = nn.Conv2d(4, 4, 1), activation, nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        y = self.activation(self.conv(x))
+        y += self.skip(x)
+        return y
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU(), nn.ReLU6(), nn.ReLU6(True)], ids=str)
+def test_an_activations_result_may_be_overwritten_where_torch_allows_it(activation, device):
+    (ours, theirs), x = twins(AddsToAnActivation(activation), device), image(device) * 4
+    with convolt.options(vendor=False):
+        for _ in range(3):
+            torch.testing.assert_close(step(ours, x), step(theirs, x), atol=1e-3, rtol=1e-3)
+
+
 def test_a_saturated_elu_between_convolutions_keeps_its_slope(device):
     model = nn.Sequential(nn.Conv1d(1, 1, 1, bias=False), nn.ELU(), nn.Conv1d(1, 1, 1, bias=False))
     for weight in model.parameters():

@@ -41,12 +41,16 @@ class Chain(NamedTuple):
     divides: bool = False  # the sum by 1, which only changes a tensor that is not of floats
     is_private: bool = False  # whether no other code knows the norm's input
     is_convolved: bool = False  # whether only a convolution reads the norm's result
-    is_inner: bool = False  # whether only the next chain of its group reads its result
+    is_inner: bool = False  # whether only a chain of its group gets its result, and only to read
     is_joined: bool = False  # whether a convolution can share its autograd node here
 
     @property
     def paths(self) -> list[Path]:
         return [path for path in (self.layer, self.norm) if path is not None]
+
+    @property
+    def overwrites_other(self) -> bool:
+        return self.addition == "iadd" and self.other_is_left
 
     def run_as_written(self, block: Module, input: Any, other: Any = None) -> Any:
         for path in self.paths:

@@ -1,7 +1,7 @@
 """Frames that a causal layer repeats at a clip's ends, or cuts from it for its next call."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convolt.core.views import dense_strides, is_channels_last
 from convolt.memory_order.api import in_order
-from convolt.nn.deferred_padding import Padded, padded_placeholder
+from convolt.nn.deferred_padding import Padded, joins_last, padded_placeholder
 from convolt.nn.placeholders import ByTorch, Placeholders
 
 _ALL = slice(None)
@@ -26,6 +26,10 @@ class Cut(ByTorch):
     """A view of a padded placeholder, `whole`. For as long as that is one, the source equals it."""
 
     whole: Tensor
+
+    @property
+    def sources(self) -> Iterable[Tensor | None]:
+        return self.source, self.whole  # which a call may reshape in place, or give other memory
 
 
 def repeat(placeholders: Placeholders, frame: Any, *counts: Any) -> Tensor | None:
@@ -58,7 +62,7 @@ def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -
         if not all(_is_same_view(part, end) for part in parts[side]):
             return None
     before, after = (sum(each.shape[2] for each in tensors[side]) for side in sides)
-    is_last, rest = all(map(placeholders.is_last, tensors)), clip.dim() - 3
+    is_last, rest = joins_last(placeholders, tensors), clip.dim() - 3
 
     def compute() -> Tensor:
         return in_order(torch.cat([*[ends[0]] * before, clip, *[ends[1]] * after], 2), is_last)
@@ -85,6 +89,8 @@ def cut(placeholders: Placeholders, whole: Tensor, index: Any) -> Tensor | None:
     if padded is None:  # a view reads and writes nothing, so nothing else has to be filled
         return whole[index] if placeholders.can_defer(whole) else None
     if not isinstance(padded, Padded) or any(map(any, padded.padding[1:])):
+        return None
+    if torch.is_grad_enabled():  # the whole may yet get a gradient, which only a true view shares
         return None
     frames, before = range(whole.shape[2])[index[2]], padded.padding[0][0]
     if not before <= frames.start < frames.stop <= before + padded.source.shape[2]:

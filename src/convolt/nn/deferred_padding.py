@@ -1,7 +1,7 @@
 """`torch.cat` and `F.pad` as placeholders, whose parts a convolution reads in place."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,11 @@ class Padded(ByTorch):
         return tuple(pairs), tuple(merged_modes)
 
 
+def joins_last(placeholders: Placeholders, tensors: Sequence[Tensor]) -> bool:
+    """Whether `torch.cat` gives channels-last order, which it does not know in 1-D."""
+    return tensors[0].dim() > 3 and all(map(placeholders.is_last, tensors))
+
+
 def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -> Tensor | None:
     """None if it cannot be deferred, as for `pad`."""
     if others or type(tensors) not in (list, tuple) or len(tensors) != 2:
@@ -61,7 +66,7 @@ def cat(placeholders: Placeholders, tensors: Any, dim: Any = 0, **others: Any) -
     ):
         return None
     padding, modes = ((first[2], 0), *((0, 0),) * (rank - 1)), ("zeros",) * rank
-    is_last = lies_last(history) and lies_last(source)
+    is_last = joins_last(placeholders, tensors)
     repeat = functools.partial(torch.cat, (history, source), 2)
     return padded_placeholder(
         placeholders, Padded(is_last, source, repeat, history, padding, modes)

@@ -54,7 +54,8 @@ def rewrite(
         if any(chain.layer for chain in own) and sum(len(chain.paths) for chain in own) > 1:
             chains |= {node: chains[node]._replace(is_joined=True) for node in members}
         *hidden, last = members
-        chains |= {node: chains[node]._replace(is_inner=True) for node in hidden}
+        inner = {*hidden} - {node.args[1] for node in members if chains[node].overwrites_other}
+        chains |= {node: chains[node]._replace(is_inner=True) for node in inner}
         place, given = places[last], last.args
         if hidden:
             given = tuple(dict.fromkeys(a for n in members for a in n.args if a not in hidden))

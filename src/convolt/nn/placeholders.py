@@ -26,7 +26,7 @@ class Deferred:
 
     @property
     def sources(self) -> Iterable[Tensor | None]:
-        """All that `compute` reads. None of them is a placeholder."""
+        """All that `compute` reads."""
         raise NotImplementedError
 
     def compute(self) -> Tensor:
