@@ -5,7 +5,7 @@ import torch
 
 import convolt
 from convolt.convolution.select import ConvPlan
-from convolt.core import plans
+from convolt.core import plans, scripts
 from convolt.core.options import Options
 
 IMAGE = (2, 4, 6, 7)
@@ -29,7 +29,8 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
     function, (shapes, settings) = getattr(convolt, name), CALLS[name]
     old, new = ([torch.randn(shape, device=device) for shape in shapes] for _ in range(2))
     ran, profiled = [], plans.profiled
-    monkeypatch.setattr(plans, "is_profiling", lambda: True)
+    for module in (plans, scripts):
+        monkeypatch.setattr(module, "is_profiling", lambda: True)
     monkeypatch.setattr(plans, "profiled", lambda *args: ran.append(args[0]) or profiled(*args))
     plan = convolt.plan(function, *old, **settings)
     assert not ran and f"chosen; workspace {plan.workspace_bytes:,} bytes" in repr(plan)
@@ -47,7 +48,8 @@ def test_a_plan_says_what_a_call_does(name, device, monkeypatch):
 def options_of_runs(monkeypatch):
     """The options of each plan that is run."""
     seen = []
-    monkeypatch.setattr(plans, "is_profiling", lambda: True)
+    for module in (plans, scripts):
+        monkeypatch.setattr(module, "is_profiling", lambda: True)
     for kind in (plans.Plan, ConvPlan):
         label = property(lambda plan: seen.append(plan.options) or "")
         monkeypatch.setattr(kind, "label", label)
