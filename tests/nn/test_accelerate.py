@@ -225,6 +225,27 @@ def test_symbolic_trace(name, channels_last, device):
     assert_close(traced(x), reference(x.cpu().double()))
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_symbolic_trace_gives_torchs_nodes(fuse):
+    """Feature extractors pick nodes by name, and a second call of a leaf has a name of its own."""
+    shared = [nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.MaxPool2d(1), nn.AvgPool2d(1)]
+    others = [nn.ConvTranspose2d(4, 4, 1), nn.Unfold(1), nn.Fold(3, 1)]
+    model = nn.Sequential(*shared, *shared, *others)
+    expected = torch.fx.symbolic_trace(model).code
+    assert torch.fx.symbolic_trace(convolt.accelerate(model, fuse=fuse)).code == expected
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(2, 2, 1), nn.MaxPool2d(1)], ids=["conv", "pool"])
+def test_a_symbolic_trace_runs_the_layers_hooks_at_each_call(layer):
+    model, x, seen = nn.Sequential(copy.deepcopy(layer)), torch.randn(1, 2, 3, 3), []
+    model[0].register_forward_hook(lambda module, args, output: seen.append(output))
+    traced = torch.fx.symbolic_trace(convolt.accelerate(model))
+    model[0].register_forward_hook(lambda module, args, output: -output)
+    torch.testing.assert_close(traced(x), -layer(x))
+    assert len(seen) == 1
+    torch.testing.assert_close(seen[0], layer(x))
+
+
 @pytest.mark.parametrize("name", ["network", "Standardised"])
 def test_exports(name, device):
     model, reference, x = build(name, device)

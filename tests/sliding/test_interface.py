@@ -96,8 +96,8 @@ def test_accelerate_takes_the_layers_and_restore_returns_them(quick_algorithm, d
     layers = [nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(2, divisor_override=3), nn.Unfold(2)]
     model = nn.Sequential(*layers, nn.Fold(4, 2), nn.Flatten(-2), nn.AvgPool1d(3), nn.MaxPool1d(2))
     ours = pickle.loads(pickle.dumps(convolt.accelerate(copy.deepcopy(model))))
-    taken = [type(layer).__module__.startswith("convolt") for layer in ours]
-    assert taken == [True] * 4 + [False] + [True] * 2
+    taken = convolt.report(ours).taken
+    assert list(taken) == ["0", "1", "2", "3", "5", "6"]
     for shape in ((2, 3, 8, 8), (3, 8, 8)):
         x = torch.randn(shape, device=device)
         torch.testing.assert_close(ours(x), model(x))

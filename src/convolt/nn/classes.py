@@ -213,8 +213,7 @@ def _with_forward(
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
     forward = functools.wraps(original.forward)(_with_own_code(forward, original))
-    # By its module `torch.fx` tells a leaf, and a pipeline the library with which to load it.
-    own = {"forward": forward, "__module__": original.__module__, _EQUALS: original}
+    own = {"forward": forward, _EQUALS: original}
 
     def __prepare_scriptable__(self: Module) -> Module:
         self.__class__ = original
@@ -246,7 +245,8 @@ def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) ->
         # Pickle could not find the derived class by name.
         return new, (original,), self.__getstate__()
 
-    return {"__module__": __name__, "__reduce_ex__": __reduce_ex__}
+    # By its module `torch.fx` tells a leaf, and a pipeline the library with which to load it.
+    return {"__module__": original.__module__, "__reduce_ex__": __reduce_ex__}
 
 
 def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:

@@ -108,8 +108,8 @@ class DeformConv3d(_DeformConv):
 
 def torchvision_base(cls: type[Module]) -> type[Module] | None:
     """Torchvision's layer, if the class is or extends it. A name spares us the import."""
-    bases = (base for base in cls.__mro__ if (base.__module__, base.__name__) == _TORCHVISION_LAYER)
-    return next(bases, None)
+    bases = [base for base in cls.__mro__ if (base.__module__, base.__name__) == _TORCHVISION_LAYER]
+    return bases[-1] if bases else None  # its accelerated subclass has the same name
 
 
 def replacement_for(base: type[Module]) -> type[Module]:
