@@ -1,5 +1,6 @@
 """`accelerate` and `restore` change who convolves, and nothing else."""
 
+import abc
 import copy
 import pickle
 
@@ -148,12 +149,53 @@ def test_layers_parameters_and_state_stay(name, channels_last, device):
 
 
 @every_model
+def test_tools_that_compare_classes_find_the_same_layers(name, device):
+    """As does `type(m) == nn.Conv2d` in an initialiser, or a table of layers to quantise."""
+    model, _, _ = build(name, device)
+    classes = [*map(type, model.modules())]
+    # Torch makes a class for each parametrized layer, so no tool can name it.
+    named = {m: type(m) for m in model.modules() if not parametrize.is_parametrized(m)}
+    convolt.accelerate(model)
+    assert any(type(m) is not cls for m, cls in zip(model.modules(), classes, strict=True))
+    assert all(type(m) in {cls} and type(m) not in (nn.Linear, None) for m, cls in named.items())
+
+
+def test_an_equal_class_is_not_mistaken_for_an_accelerated_one(device):
+    class Abstract(nn.Conv2d, abc.ABC):  # whose metaclass remembers subclasses by equality
+        pass
+
+    x = torch.randn(1, 2, 3, 3, device=device)
+    ours, plain = (Abstract(2, 2, 1, device=device) for _ in range(2))
+    with convolt.options(vendor=False):
+        assert convolt.report(convolt.accelerate(ours)).taken
+        assert convolves_with(ours, x) == OURS and not convolt.report(plain).taken
+        assert convolves_with(convolt.accelerate(plain), x) == OURS
+
+
+@pytest.mark.parametrize("accelerated", [0, 1])
+def test_compiling_tells_a_layer_from_a_plain_one_of_an_equal_class(accelerated, device):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1)).to(device)
+    convolt.accelerate(model[accelerated])
+    called = []
+
+    def backend(graph, inputs):
+        called.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    torch.compiler.reset()
+    with convolt.options(vendor=False):
+        torch.compile(model, backend=backend, fullgraph=True)(torch.randn(1, 2, 3, 3).to(device))
+    are_ours = ["convolt" in name for name in called if "conv" in name]
+    assert are_ours == [place == accelerated for place in range(2)]
+
+
+@every_model
 @both_orders
 def test_restore_leaves_no_trace(name, channels_last, device):
     model, reference, x = build(name, device)
 
     def describe():
-        layers = [(type(m), set(vars(m))) for m in model.modules()]
+        layers = [(id(type(m)), set(vars(m))) for m in model.modules()]
         return layers, [(id(p), p.stride()) for p in model.parameters()]
 
     before = describe()

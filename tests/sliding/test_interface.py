@@ -102,7 +102,7 @@ def test_accelerate_takes_the_layers_and_restore_returns_them(quick_algorithm, d
         x = torch.randn(shape, device=device)
         torch.testing.assert_close(ours(x), model(x))
         torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), model(x))
-    assert list(map(type, convolt.restore(ours))) == list(map(type, model))
+    assert all(type(a) is type(b) for a, b in zip(convolt.restore(ours), model, strict=True))
     halved = convolt.accelerate(Halved(3, 2, "same"))  # which torch's own `forward` would refuse
     assert torch.equal(halved(x), convolt.max_pool2d(x, 3, 2, "same") / 2)
 

@@ -54,7 +54,7 @@ def build_used():
 
 def test_a_stored_model_opens_and_runs():
     model = torch.load(STORED, weights_only=False)
-    assert [type(layer) for layer in model.values()] == [type(layer) for layer in build().values()]
+    assert all(type(a) is type(b) for a, b in zip(model.values(), build().values(), strict=True))
     x = torch.tensor([[[1.0, 2, 3], [10, 20, 30]]])
     assert model["Conv1d"](x).tolist() == [[[12, 34, 56]] * 2]
     assert model["ConvTranspose1d"](x).tolist() == [[[34, 56, 34]] * 2]

@@ -350,6 +350,16 @@ def traced_only_inline(function: Function) -> Function:
     return function
 
 
+def traced_as(torchs: Callable[..., Any], forward: Callable[..., Any]) -> None:
+    """Makes a `forward` traced only inline, unless its module is given to `torch.compile` alone.
+
+    Dynamo makes that exception by the name of the code's file. Line numbers remain ours.
+    """
+    file = f"{torchs.__code__.co_filename} (convolt)"
+    forward.__code__ = forward.__code__.replace(co_filename=file)
+    traced_only_inline(forward)
+
+
 def constant_to_dynamo(function: Function) -> Function:
     """What `torch.compiler.assume_constant_result` does, without its slow import of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

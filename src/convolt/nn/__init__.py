@@ -3,7 +3,7 @@
 - The layers: `conv`, `causal`, `deform`, `norm`, `pooling` and `blur`. Convolutions go through
   `calls`.
 - `accelerate`, `restore` and `report`: `acceleration` and `reporting`, with the `classes` that
-  a model's modules are given.
+  a model's modules are given, which are `lookalikes` of their own.
 - A model's norms: `probing` finds what one computes, `readings` keeps that, `norm_calls` runs it.
 - Rewriting a model's own code: `fusion` edits the graph from `tracing`. Where there is no graph,
   `redirect` catches torch's calls and answers with `placeholders`, which stand for

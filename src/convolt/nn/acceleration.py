@@ -16,7 +16,8 @@ from convolt.core.devices import check_precision
 from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
 from convolt.nn.calls import CHANNELS_LAST, PRECISION, PRECISIONS
-from convolt.nn.classes import can_accelerate, original_class
+from convolt.nn.classes import can_accelerate
+from convolt.nn.lookalikes import original_class
 from convolt.nn.memory import forget_calls
 
 Model = TypeVar("Model", bound=Module)

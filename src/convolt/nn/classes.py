@@ -27,6 +27,7 @@ from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
+from convolt.nn.lookalikes import extends_lookalike, lookalike, original_class
 from convolt.nn.memory import (
     bind_layer,
     forget_calls,
@@ -40,7 +41,6 @@ from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, deferring_mode, fusing_mode
 from convolt.nn.tracing import PARENTS
 
-_EQUALS = "_convolt_equals"  # of a derived class: the original, to which it compares equal
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
 
 # Our layer for each of torch's, which is its last base.
@@ -58,7 +58,6 @@ _MACHINERY = ("__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__")
 
 _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
 _FUSED: dict[type[Module], type[Module]] = {}  # by original class
-_ORIGINALS: dict[type[Module], type[Module]] = {}  # by accelerated, fused or norm class
 
 
 # Which modules get a class
@@ -70,7 +69,7 @@ def can_accelerate(cls: type[Module]) -> bool:
 
 def is_accelerated(cls: type[Module]) -> bool:
     """Whether a layer's class is ours, was made by `accelerated_class`, or extends such a class."""
-    return issubclass(cls, (*_OUR_LAYERS, *_ORIGINALS))
+    return issubclass(cls, _OUR_LAYERS) or extends_lookalike(cls)
 
 
 def is_convolution(module: object) -> TypeGuard[private.ConvNd]:
@@ -129,8 +128,7 @@ def accelerated_class(original: type[Module]) -> type[Module]:
     if is_accelerated(original):
         return original
     if original not in _ACCELERATED:
-        derived = _derive(original)
-        _ACCELERATED[original], _ORIGINALS[derived] = derived, original
+        _ACCELERATED[original] = _derive(original)
     return _ACCELERATED[original]
 
 
@@ -138,7 +136,7 @@ def fused_class(original: type[Module]) -> type[Module]:
     """The subclass of a parent's class that fuses its children's calls."""
     if original not in _FUSED:
         derived = _with_forward(original, fused_forward(original), _new_fused)
-        _FUSED[original], _ORIGINALS[derived], PARENTS[derived] = derived, original, original
+        _FUSED[original], PARENTS[derived] = derived, original
     return _FUSED[original]
 
 
@@ -146,15 +144,10 @@ def norm_class(original: type[Module]) -> type[Module]:
     """The subclass of a norm's class that runs on our kernels."""
     if original not in NORM_CLASSES:
         derived = _with_forward(original, _norm_forward(original), _new_norm)
-        if original.forward.__module__.startswith("torch."):  # as Dynamo treats those
-            traced_only_inline(derived.forward)
-        NORM_CLASSES[original], _ORIGINALS[derived] = derived, original
+        if original.forward.__module__.startswith("torch."):
+            private.traced_as(original.forward, derived.forward)
+        NORM_CLASSES[original] = derived
     return NORM_CLASSES[original]
-
-
-def original_class(cls: type[Module]) -> type[Module]:
-    """The inverse of `accelerated_class`, `fused_class` and `norm_class`."""
-    return _ORIGINALS.get(cls, cls)
 
 
 def _new_accelerated(original: type[Module]) -> Module:
@@ -179,7 +172,7 @@ def _derive(original: type[Module]) -> type[Module]:
     if not can_accelerate(original):
         return _with_forward(original, _wrapper_forward(original), _new_accelerated)
 
-    namespace = _namespace(_new_accelerated, original)
+    namespace: dict[str, Any] = {}
     bases: tuple[type[Module], ...]
     base = deform.torchvision_base(original)
     if base is None:
@@ -199,9 +192,7 @@ def _derive(original: type[Module]) -> type[Module]:
     after_first_call = getattr(original, "cls_to_become", None)  # of a lazy layer
     if after_first_call is not None and can_accelerate(after_first_call):
         namespace["cls_to_become"] = accelerated_class(after_first_call)
-
-    # The name stays, since initialisers and sharding policies pick layers by it.
-    return type(original.__name__, bases, namespace)
+    return lookalike(original, bases, namespace, _new_accelerated)
 
 
 def _has_own_forward(cls: type[Module], base: type[Module]) -> bool:
@@ -213,40 +204,14 @@ def _with_forward(
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
     forward = functools.wraps(original.forward)(_with_own_code(forward, original))
-    own = {"forward": forward, _EQUALS: original}
 
     def __prepare_scriptable__(self: Module) -> Module:
         self.__class__ = original
         forget_calls(self, will_remember=False)
         return self
 
-    namespace = _namespace(new, original) | own | {"__prepare_scriptable__": __prepare_scriptable__}
-    metaclass: Any = type(original)
-    derived: type[Module] = _equalling(metaclass)(original.__name__, (original,), namespace)
-    return derived
-
-
-@functools.cache
-def _equalling(metaclass: type) -> Any:
-    """Programs pick norms to freeze, or to spare weight decay, by `type(m) == nn.BatchNorm2d`."""
-
-    def meant(cls: Any) -> Any:
-        return vars(cls).get(_EQUALS, cls) if isinstance(cls, type) else cls
-
-    methods = {
-        "__eq__": lambda cls, other: meant(cls) is meant(other),
-        "__hash__": lambda cls: type.__hash__(meant(cls)),
-    }
-    return type(metaclass.__name__, (metaclass,), methods)
-
-
-def _namespace(new: Callable[[type[Module]], Module], original: type[Module]) -> dict[str, Any]:
-    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle could not find the derived class by name.
-        return new, (original,), self.__getstate__()
-
-    # By its module `torch.fx` tells a leaf, and a pipeline the library with which to load it.
-    return {"__module__": original.__module__, "__reduce_ex__": __reduce_ex__}
+    namespace = {"forward": forward, "__prepare_scriptable__": __prepare_scriptable__}
+    return lookalike(original, (original,), namespace, new)
 
 
 def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
