@@ -1,14 +1,16 @@
 """What convolt costs the host: importing it, a warm call, and a model's compiles.
 
-    pip install timm
-    python benchmarks/latency.py import warm-call layers first-call sizes
+    pip install timm monai diffusers transformers
+    python benchmarks/latency.py import warm-call layers first-call sizes tracing
 
 `layers` times chains of one layer, as torch's and accelerated. Training is under autocast.
 `first-call` and `sizes` run an accelerated ResNet-50 in bfloat16, with random weights.
+`tracing` times `torch.compile` without Inductor, on a GPU if there is one.
 """
 
 import argparse
 import copy
+import gc
 import multiprocessing
 import os
 import random
@@ -30,6 +32,7 @@ from torch import Tensor
 
 import convolt
 from convolt.runtime.compiler import compile_kernel, compile_together
+from convolt.tools.bench.networks import WORKLOADS
 from convolt.tools.bench.switches import launching_nothing
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
@@ -49,6 +52,9 @@ LAYERS = {
     "depthwise 7x7": ((128, 192, 28, 28), 7, 192),
     "small": ((1, 64, 14, 14), 3, 1),
 }
+
+TRACED = ("resnet50-train", "mobilenetv3-train", "convnext-t", "nnunet", "segresnet", "mednext")
+TRACED += ("efficientnet-b0", "wav2vec2", "hifigan", "sdxl-vae", "video-vae")
 
 TIMED_IMPORT = """
 import time, torch
@@ -208,12 +214,45 @@ def sizes() -> None:
         print(f"batch {use[0]}, channels_last={use[1]}: {figure}")
 
 
+def tracing_seconds(model: torch.nn.Module, x: Tensor) -> tuple[float, float]:
+    """Of Dynamo alone, and with AOTAutograd, which traces Dynamo's graph again."""
+    within = []
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        began = time.perf_counter()
+        traced = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        within.append(time.perf_counter() - began)
+        return traced
+
+    model(x)  # which compiles our kernels
+    torch.compiler.reset()
+    gc.collect()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    first, second = timeit.repeat(partial(compiled, x), gc.enable, repeat=2, number=1)
+    return first - second - sum(within), first - second
+
+
+def tracing() -> None:
+    print("model: seconds of torch and of convolt, in Dynamo and then with AOTAutograd")
+    device = GPU if torch.cuda.is_available() else torch.device("cpu")
+    layer = convolt.accelerate(torch.nn.Conv2d(4, 4, 3, device=device))
+    tracing_seconds(layer, torch.randn(2, 4, 8, 8, device=device))  # for the imports
+    for workload in (each for each in WORKLOADS if each.name in TRACED):
+        model = workload.network.imported()().to(device).train(workload.trains)
+        x = torch.randn(workload.input if device == GPU else workload.smallest, device=device)
+        with torch.set_grad_enabled(workload.trains):
+            theirs, ours = tracing_seconds(model, x), tracing_seconds(convolt.accelerate(model), x)
+        pairs = (f"{a:5.1f} {b:5.1f} ({b / a:.2f})" for a, b in zip(theirs, ours, strict=True))
+        print(f"{workload.name:18}", *pairs, flush=True)
+
+
 PARTS = {
     "import": imports,
     "warm-call": warm_call,
     "layers": layers,
     "first-call": first_call,
     "sizes": sizes,
+    "tracing": tracing,
 }
 
 

@@ -255,6 +255,29 @@ def test_each_layer_has_its_own_route_and_an_edit_recompiles():
             assert fast(x[..., :size]).shape == model(x[..., :size]).shape
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv3d(4, 4, 3, padding=1, padding_mode="replicate"),
+        lambda: nn.ConvTranspose3d(4, 4, 3, 2, 1, 1),
+        lambda: Cached(4, 4, 3),
+    ],
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_static_layer_is_routed_without_tracing_its_checks(
+    layer, channels_last, device, monkeypatch
+):
+    """Also where Inductor has no say. Dynamo would take several times as long over them."""
+    model = convolt.accelerate(layer().to(device), channels_last=channels_last)
+    x = torch.randn(2, 4, 3, 5, 6, device=device)
+    with convolt.options(vendor=False):
+        expected = model(x)
+        monkeypatch.setattr("convolt.convolution.call.stage", None)
+        fast, steps = compiled(model)
+        torch.testing.assert_close(fast(x), expected, check_stride=True)
+    assert has_ours(steps)
+
+
 def test_a_volume_is_channels_last_whatever_torchs_kernel_gives(device):
     layer = convolt.accelerate(nn.Conv3d(4, 4, 3).to(device), channels_last=True)
     x = convolt.to_channels_last(torch.randn(1, 4, 5, 5, 5, device=device))

@@ -26,12 +26,18 @@ from convolt.convolution.rules import TILE_CHANNELS, is_small, saving_us
 from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
-from convolt.core.dispatch import autocast, autocast_dtype, is_transformed, records_derivatives
+from convolt.core.dispatch import (
+    any_subclass,
+    autocast,
+    autocast_dtype,
+    is_transformed,
+    records_derivatives,
+)
 from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Window
 from convolt.core.options import current_options
-from convolt.core.tracing import are_constants, is_free_to_choose, may_use_inductor
-from convolt.core.views import lies_last
+from convolt.core.tracing import are_constants, constant_result, is_free_to_choose, may_use_inductor
+from convolt.core.views import is_channels_last, lies_last
 from convolt.memory_order.api import copied_by_torch, in_order
 
 # How a layer is run. Dynamo's constants cannot be objects, so it is a bare tuple of:
@@ -49,6 +55,7 @@ _OPERATOR_HOST_US = 12  # for each pass, beyond what Inductor's call of cuDNN ta
 
 
 def conv(
+    rank: int,
     channels_last: bool,
     /,
     input: Tensor,
@@ -60,13 +67,14 @@ def conv(
     groups: int = 1,
     *,
     padding_mode: PaddingMode = "zeros",
-) -> Tensor:
-    """The drop-in, or with `channels_last` a result in that order."""
+) -> Tensor | None:
+    """The drop-in, or with `channels_last` a result in that order. None leaves it to them."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, 0)
-    return _convolve("conv", channels_last, input, weight, bias, settings)
+    return _convolve("conv", rank, channels_last, input, weight, bias, settings)
 
 
 def conv_transpose(
+    rank: int,
     channels_last: bool,
     /,
     input: Tensor,
@@ -79,26 +87,30 @@ def conv_transpose(
     dilation: PerAxis = 1,
     *,
     padding_mode: PaddingMode = "zeros",
-) -> Tensor:
-    """The drop-in, or with `channels_last` a result in that order."""
+) -> Tensor | None:
+    """The drop-in, or with `channels_last` a result in that order. None leaves it to them."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, output_padding)
-    return _convolve("conv_transpose", channels_last, input, weight, bias, settings)
+    return _convolve("conv_transpose", rank, channels_last, input, weight, bias, settings)
 
 
 def _convolve(
     name: str,
+    rank: int,
     channels_last: bool,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     settings: tuple[Any, ...],
-) -> Tensor:
-    name = f"{name}{input.dim() - 2}d"
-    is_static = are_constants(settings)
-    route = static_route(name, channels_last, input, weight, bias, settings) if is_static else None
-    return follow(
-        route or _route(name, channels_last, input, weight, bias, settings), input, weight, bias
-    )
+) -> Tensor | None:
+    are_tensors = isinstance(input, Tensor) and isinstance(weight, Tensor)
+    if not are_tensors or any_subclass(input, weight, bias):
+        return None
+    call = f"{name}{rank}d", channels_last, input, weight, bias, settings
+    if are_constants(settings) and (route := static_route(*call)):
+        return follow(route, input, weight, bias, True)
+    if may_use_inductor(input, rank):
+        return follow(_route(*call), input, weight, bias, False)
+    return None
 
 
 def static_route(
@@ -203,7 +215,9 @@ def _route(
     return by_torch, cast, reorders, arguments, is_apart, order if for_inductor else None
 
 
-def follow(route: Route, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def follow(
+    route: Route, input: Tensor, weight: Tensor, bias: Tensor | None, is_static: bool
+) -> Tensor:
     by_torch, dtype, reorders, arguments, is_apart, order = route
     if dtype is not None:
         input, weight, bias = (
@@ -222,7 +236,12 @@ def follow(route: Route, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
         result = result + bias.view(-1, *[1] * (input.dim() - 2))
     else:
         result = OPERATOR(input, weight, bias, *arguments)
-    return result if order is None else in_order(result, order)
+    if order is None:
+        return result
+    if not is_static:
+        return in_order(result, order)
+    is_last = constant_result(is_channels_last, result.shape, result.stride())
+    return result if is_last is order else copied_by_torch(result, order)
 
 
 def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool:

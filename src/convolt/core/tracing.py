@@ -1,6 +1,6 @@
 """What compiled and exported graphs need. Sizes may be symbolic, and this imports SymPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
 from convolt.compat.private import is_exporting
-from convolt.core.dispatch import any_subclass, is_transformed
+from convolt.core.dispatch import is_subclass, is_transformed
 from convolt.core.geometry import Window
 from convolt.core.options import Options, current_options
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SIZES = (int, torch.SymInt)
 
 
 def pads_as_torch_does(window: Window) -> bool:
@@ -100,20 +101,25 @@ def constant_result(function: Callable[..., object], *args: object) -> object:
     return function(*args)
 
 
-def are_constants(value: object) -> bool:
-    """Whether a size or setting, or all in a sequence of them, is a constant of the graph."""
-    if isinstance(value, (tuple, list)):
-        return all(are_constants(each) for each in value)
-    if isinstance(value, (int, torch.SymInt)):
-        return has_static_value(value)
-    return value is None or isinstance(value, str)
+def are_constants(values: Iterable[object]) -> bool:
+    """Whether these sizes and settings, nested or not, are constants of the graph."""
+    for value in values:  # which Dynamo traces faster than a generator
+        if isinstance(value, _SIZES):
+            if not has_static_value(value):
+                return False
+        elif isinstance(value, (tuple, list)):
+            if not are_constants(value):
+                return False
+        elif not (value is None or isinstance(value, str)):
+            return False
+    return True
 
 
-def may_use_inductor(input: Any, rank: int, *others: Any) -> bool:
+def may_use_inductor(input: Any, rank: int) -> bool:
     """An exported program keeps our operators, since it may run elsewhere."""
     return (
         isinstance(input, Tensor)
-        and not any_subclass(input, *others)
+        and not is_subclass(input)
         and input.dim() == rank + 2
         and input.dtype in _DTYPES
         and not is_exporting()

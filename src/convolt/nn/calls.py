@@ -112,11 +112,10 @@ def convolve(
     """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
     if is_dynamo_compiling():
         from convolt.convolution import compiled
-        from convolt.core.tracing import may_use_inductor
 
-        if may_use_inductor(input, rank, *args[:2]):
-            function: Any = compiled.conv_transpose if transposed else compiled.conv
-            result: Tensor = function(channels_last, input, *args, **kwargs)
+        function: Any = compiled.conv_transpose if transposed else compiled.conv
+        result: Tensor | None = function(rank, channels_last, input, *args, **kwargs)
+        if result is not None:
             return result
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         kind = (rank, transposed, channels_last)

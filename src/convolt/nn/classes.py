@@ -272,7 +272,7 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
             if route == compiled.ORIGINAL:
                 return original._conv_forward(self, input, weight, bias)
             if route is not None and applies(self, input) and not any_subclass(weight, bias):
-                return compiled.follow(route, input, weight, bias)
+                return compiled.follow(route, input, weight, bias, True)
         elif bound := bound_call(self, input, weight, bias):
             if bound.is_torchs:
                 return original._conv_forward(self, input, weight, bias)
@@ -316,6 +316,9 @@ def _subclass_forward(original: type[Module], stock: Stock) -> Callable[..., Any
     """Runs the `forward` of a convolution's subclass under the mode that is safe for it."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() and not in_foreign_mode():  # spares it the questions below
+            with RedirectConvolutions(self):
+                return original.forward(self, *args, **kwargs)
         if outer := deferring_mode():  # whose module has checked this one
             with outer.within(self):
                 return original.forward(self, *args, **kwargs)
