@@ -1,11 +1,11 @@
 """What convolt costs the host: importing it, a warm call, and a model's compiles.
 
     pip install timm monai diffusers transformers
-    python benchmarks/latency.py import warm-call layers first-call sizes tracing
+    python benchmarks/latency.py import warm-call layers first-call sizes tracing dynamic-tracing
 
 `layers` times chains of one layer, as torch's and accelerated. Training is under autocast.
 `first-call` and `sizes` run an accelerated ResNet-50 in bfloat16, with random weights.
-`tracing` times `torch.compile` without Inductor, on a GPU if there is one.
+The last two time `torch.compile` without Inductor, on a GPU if there is one.
 """
 
 import argparse
@@ -214,34 +214,36 @@ def sizes() -> None:
         print(f"batch {use[0]}, channels_last={use[1]}: {figure}")
 
 
-def tracing_seconds(model: torch.nn.Module, x: Tensor) -> tuple[float, float]:
+def tracing_seconds(model: torch.nn.Module, x: Tensor, dynamic: bool) -> tuple[float, float]:
     """Of Dynamo alone, and with AOTAutograd, which traces Dynamo's graph again."""
     within = []
 
     def backend(graph: Any, inputs: Any) -> Any:
         began = time.perf_counter()
-        traced = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        within.append(time.perf_counter() - began)
-        return traced
+        try:
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        finally:  # it may tell Dynamo to start again, with a float as a constant
+            within.append(time.perf_counter() - began)
 
     model(x)  # which compiles our kernels
     torch.compiler.reset()
     gc.collect()
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
     first, second = timeit.repeat(partial(compiled, x), gc.enable, repeat=2, number=1)
     return first - second - sum(within), first - second
 
 
-def tracing() -> None:
+def tracing(*, dynamic: bool) -> None:
     print("model: seconds of torch and of convolt, in Dynamo and then with AOTAutograd")
     device = GPU if torch.cuda.is_available() else torch.device("cpu")
     layer = convolt.accelerate(torch.nn.Conv2d(4, 4, 3, device=device))
-    tracing_seconds(layer, torch.randn(2, 4, 8, 8, device=device))  # for the imports
+    tracing_seconds(layer, torch.randn(2, 4, 8, 8, device=device), dynamic)  # for the imports
     for workload in (each for each in WORKLOADS if each.name in TRACED):
         model = workload.network.imported()().to(device).train(workload.trains)
         x = torch.randn(workload.input if device == GPU else workload.smallest, device=device)
         with torch.set_grad_enabled(workload.trains):
-            theirs, ours = tracing_seconds(model, x), tracing_seconds(convolt.accelerate(model), x)
+            theirs = tracing_seconds(model, x, dynamic)
+            ours = tracing_seconds(convolt.accelerate(model), x, dynamic)
         pairs = (f"{a:5.1f} {b:5.1f} ({b / a:.2f})" for a, b in zip(theirs, ours, strict=True))
         print(f"{workload.name:18}", *pairs, flush=True)
 
@@ -252,7 +254,8 @@ PARTS = {
     "layers": layers,
     "first-call": first_call,
     "sizes": sizes,
-    "tracing": tracing,
+    "tracing": partial(tracing, dynamic=False),
+    "dynamic-tracing": partial(tracing, dynamic=True),
 }
 
 
