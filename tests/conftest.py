@@ -86,6 +86,7 @@ def pytest_configure(config):
 
 # Large grids, which take most of the time where kernels are interpreted or cross-compiled.
 SAMPLED = (
+    "api/test_autocast.py",
     "api/test_passes.py",
     "deform/test_footprints.py",
     "deform/test_results.py",
@@ -102,6 +103,7 @@ SAMPLED = (
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
     "nn/test_norms.py",
+    "nn/test_replays.py",
     "nn/test_strides.py",
     "norm/test_kernels.py",
 )

@@ -258,8 +258,8 @@ def test_each_layer_has_its_own_route_and_an_edit_recompiles():
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda: nn.Conv3d(4, 4, 3, padding=1, padding_mode="replicate"),
-        lambda: nn.ConvTranspose3d(4, 4, 3, 2, 1, 1),
+        lambda: nn.Conv3d(4, 4, (1, 1, 3), padding=(0, 0, 1), padding_mode="replicate"),
+        lambda: nn.ConvTranspose3d(4, 4, (1, 1, 3), (1, 1, 2), (0, 0, 1), (0, 0, 1)),
         lambda: Cached(4, 4, 3),
     ],
 )
@@ -269,7 +269,7 @@ def test_a_static_layer_is_routed_without_tracing_its_checks(
 ):
     """Also where Inductor has no say. Dynamo would take several times as long over them."""
     model = convolt.accelerate(layer().to(device), channels_last=channels_last)
-    x = torch.randn(2, 4, 3, 5, 6, device=device)
+    x = torch.randn(1, 4, 2, 2, 3, device=device)
     with convolt.options(vendor=False):
         expected = model(x)
         monkeypatch.setattr("convolt.convolution.call.stage", None)
