@@ -20,9 +20,10 @@ from convolt.convolution import compiled as compiling
 from convolt.core import tracing
 from convolt.core.tracing import is_free_to_choose
 from convolt.core.views import is_channels_last
-from nn.layer_checks import assert_matches, in_float64
+from nn.layer_checks import assert_matches, in_float64, operators_of
 from nn.test_accelerate import build
 from nn.test_deferred_padding import Cached
+from nn.test_norms import NORMS, holder, image
 
 OURS = torch.ops.convolt._packed_convolution.default
 COPIES = {torch.ops.aten.cat.default, torch.ops.aten.constant_pad_nd.default}
@@ -282,6 +283,17 @@ def test_a_volume_is_channels_last_whatever_torchs_kernel_gives(device):
     layer = convolt.accelerate(nn.Conv3d(4, 4, 3).to(device), channels_last=True)
     x = convolt.to_channels_last(torch.randn(1, 4, 5, 5, 5, device=device))
     torch.testing.assert_close(compiled(layer)[0](x), layer(x), check_stride=True)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_compiles_to_its_own_code(name, device):
+    ours, theirs = holder(NORMS[name](), device)
+    x = image(device)
+    with operators_of() as ran:
+        torch.testing.assert_close(
+            torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x)
+        )
+    assert not ran["convolt.norm"]
 
 
 def test_groups_that_numpy_has_counted(device):

@@ -330,21 +330,10 @@ def test_fx_takes_torchs_norm_for_a_leaf(device):
     assert_same_run(torch.fx.symbolic_trace(ours), theirs, image(device))
 
 
-@pytest.mark.parametrize("name", NORMS)
-def test_a_norm_compiles_to_its_own_code(name, device):
-    ours, theirs = holder(NORMS[name](), device)
-    torch.compiler.reset()
-    x = image(device)
-    with operators_of() as ran:
-        torch.testing.assert_close(
-            torch.compile(ours, backend="eager", fullgraph=True)(x), theirs(x)
-        )
-    assert not ran["convolt.norm"]
-
-
 def test_a_model_without_convolutions_keeps_its_classes(device):
     model = convolt.accelerate(nn.Sequential(nn.GroupNorm(2, CHANNELS), nn.ReLU()).to(device))
-    assert type(model) is nn.Sequential and type(model[0]) is nn.GroupNorm
+    classes = nn.Sequential, nn.GroupNorm, nn.ReLU
+    assert all(type(each) is cls for each, cls in zip(model.modules(), classes, strict=True))
     with operators_of() as ran:
         model(image(device))
     assert ran["aten::group_norm"] == 1

@@ -68,7 +68,7 @@ def conv(
     *,
     padding_mode: PaddingMode = "zeros",
 ) -> Tensor | None:
-    """The drop-in, or with `channels_last` a result in that order. None leaves it to them."""
+    """The drop-in, or with `channels_last` a result in that order. None if it has no route."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, 0)
     return _convolve("conv", rank, channels_last, input, weight, bias, settings)
 
@@ -88,7 +88,7 @@ def conv_transpose(
     *,
     padding_mode: PaddingMode = "zeros",
 ) -> Tensor | None:
-    """The drop-in, or with `channels_last` a result in that order. None leaves it to them."""
+    """The drop-in, or with `channels_last` a result in that order. None if it has no route."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, output_padding)
     return _convolve("conv_transpose", rank, channels_last, input, weight, bias, settings)
 
