@@ -1,13 +1,14 @@
-"""The private parts of Inductor that our graph pass uses. Checked on torch 2.11 to 2.14.
+"""The private parts of Inductor that our graph passes use. Checked on torch 2.11 to 2.14.
 
-If this cannot be imported, graphs are compiled without the pass.
+If this cannot be imported, graphs are compiled without the passes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import eq
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+import torch
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
@@ -15,16 +16,47 @@ from torch._inductor.pattern_matcher import (
     get_mutation_region_id,
     register_graph_pattern,
 )
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-__all__ = ["add_pattern", "add_to_cache_key", "get_mutation_region_id"]
+__all__ = ["get_mutation_region_id"]
+
+TRACED_VALUE = "example_value"  # in the `meta` of a node of Dynamo's
 
 
-def add_pattern(
-    post_grad: ModuleType, targets: Sequence[Any], rewrite: Callable[..., None]
-) -> None:
-    """Call `rewrite(match, *args)` for each node that has one of the targets."""
+def add_pattern(patterns: Any, targets: Sequence[Any], rewrite: Callable[..., None]) -> None:
+    """Have a pass call `rewrite(match, *args)` for each node that has one of the targets."""
     pattern: Any = CallFunctionVarArgs(list(targets))
-    register_graph_pattern(pattern, pass_dict=post_grad.pass_patterns[1])(rewrite)
+    register_graph_pattern(pattern, pass_dict=patterns)(rewrite)
+
+
+def patterns_before_autograd(pre_grad: Any) -> Any:
+    """One of the few passes over Dynamo's graph that run whatever the config says."""
+    return pre_grad.efficient_conv_bn_eval_pass
+
+
+def module_calls(node: Node) -> list[tuple[str, type]]:
+    """Those within which Dynamo traced the node, from the outermost: a key and the class."""
+    return [(key, cls) for key, (_, cls) in (node.meta.get("nn_module_stack") or {}).items()]
+
+
+def reshapes_in_place(node: Node) -> bool:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    if not (node.op.startswith("call_") and name.endswith("_")):
+        return False
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(operator, each) for each in operator.overloads()) if operator else ()
+    return any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
+def same_sizes(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether that is known without a guard."""
+    return len(one) == len(other) and all(map(statically_known_true, map(eq, one, other)))
+
+
+def hinted(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    """A symbolic size as it was in the traced call, or None if it depends on data. No guard."""
+    return tuple([size if isinstance(size, int) else size.node.hint for size in sizes])
 
 
 def add_to_cache_key(sources: Iterable[Path]) -> None:

@@ -263,7 +263,6 @@ torch_assert = optional("torch:_assert", None)  # which models call in place of 
 # Kinds of tensor.
 
 FakeTensor: type = _required("torch._subclasses.fake_tensor:FakeTensor")
-FakeTensorMode: _Scope = _required("torch._subclasses.fake_tensor:FakeTensorMode")
 FunctionalTensor: type = _required("torch._subclasses.functional_tensor:FunctionalTensor")
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
 has_storage: Callable[[Tensor], bool] = _required("torch._C:_has_storage")

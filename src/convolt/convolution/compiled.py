@@ -1,62 +1,72 @@
 """A model's layers under `torch.compile`: quick to trace, and in the form that suits Inductor.
 
-It is imported only while Dynamo traces. Results keep their eager strides: Inductor drops a change
-of memory order that nothing can see, or makes it within a neighbouring kernel.
+Dynamo traces code a thousand times slower than it runs. So it sees a layer as one operator, which
+AOTAutograd then decomposes by running it, with sizes that may be symbolic. That adds no guard.
 
-Inductor adds a bias in the next pointwise kernel, and moves a 2-D network to channels-last at no
-cost. Those are the two passes over memory by which our dense kernels lead in eager mode.
-
-Dynamo traces these functions, with sizes that may be symbolic. They add no guard on such a size.
+Results keep their eager strides: Inductor drops a change of memory order that nothing can see, or
+makes it within a neighbouring kernel. It also adds a bias in the next pointwise kernel, and moves a
+2-D network to channels-last at no cost. Those are the two passes over memory by which our dense
+kernels lead in eager mode.
 """
 
+import ast
+import functools
 import math
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from convolt.compat import private
-from convolt.convolution.call import FORMS
+from convolt.convolution.call import FORMS, call
 from convolt.convolution.onnx import convolution
 from convolt.convolution.op import OPERATOR, settings_of
-from convolt.convolution.problem import Geometry, Pass, Task
-from convolt.convolution.request import Settings, read_request
+from convolt.convolution.problem import Pass, Task
+from convolt.convolution.request import read_request
 from convolt.convolution.rules import TILE_CHANNELS, is_small, saving_us
 from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
+from convolt.core import library
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
-from convolt.core.dispatch import (
-    any_subclass,
-    autocast,
-    autocast_dtype,
-    is_transformed,
-    records_derivatives,
-)
+from convolt.core.dispatch import any_subclass, autocast, is_transformed, records_derivatives
 from convolt.core.dtypes import FLOATS
-from convolt.core.geometry import Window
-from convolt.core.options import current_options
-from convolt.core.tracing import are_constants, constant_result, is_free_to_choose, may_use_inductor
-from convolt.core.views import is_channels_last, lies_last
+from convolt.core.epilogue import Epilogue
+from convolt.core.geometry import Shape
+from convolt.core.options import current_options, run_under
+from convolt.core.plans import CAPACITY
+from convolt.core.tracing import are_constants, is_free_to_choose, may_use_inductor
+from convolt.core.views import lies_last
+from convolt.core.warm import is_built_in
 from convolt.memory_order.api import copied_by_torch, in_order
 
-# How a layer is run. Dynamo's constants cannot be objects, so it is a bare tuple of:
-# - whether torch convolves
-# - the dtype to cast to, if any
-# - whether the input is made channels-last
-# - the operator's arguments after the tensors, or for torch the fields of the task
-# - whether the bias is added apart
-# - whether the result is made channels-last or channels-first, if it may be neither
-Route = tuple[bool, torch.dtype | None, bool, tuple[Any, ...], bool, bool | None]
-
-ORIGINAL = "original"  # in place of a route, where a layer's own code does the same
+# Only Dynamo's graph holds it. It gives None for a call that has to be traced, such as a bad one.
+LAYER = library.define("_layer(Tensor input, Tensor weight, Tensor? bias, str layer) -> Tensor?")
 
 _OPERATOR_HOST_US = 12  # for each pass, beyond what Inductor's call of cuDNN takes
 
 
+class Layer(NamedTuple):
+    """All of a layer's call but its tensors. `LAYER` takes it spelt out, as a bare tuple."""
+
+    name: str  # of the drop-in
+    settings: tuple[Any, ...]  # the fields of `Settings`, up to `output_padding`
+    channels_last: bool  # these two are the options of `accelerate`
+    fuses: bool
+    options: str
+    cudnn_enabled: bool  # on which the decomposition depends, and so a cached graph
+
+    @classmethod
+    @functools.lru_cache(maxsize=CAPACITY)
+    def read(cls, text: str) -> "Layer":
+        return cls(*ast.literal_eval(text))
+
+    def task(self, input: Shape, weight: Shape, bias: Shape | None = None) -> Task:
+        return read_request(FORMS[self.name], input, weight, bias, self.settings).task
+
+
 def conv(
-    rank: int,
-    channels_last: bool,
+    kind: tuple[int, bool, bool],
     /,
     input: Tensor,
     weight: Tensor,
@@ -68,14 +78,13 @@ def conv(
     *,
     padding_mode: PaddingMode = "zeros",
 ) -> Tensor | None:
-    """The drop-in, or with `channels_last` a result in that order. None if it has no route."""
+    """The drop-in, for a layer's rank, `channels_last` and `fuses`. None if it must be traced."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, 0)
-    return _convolve("conv", rank, channels_last, input, weight, bias, settings)
+    return _called("conv", kind, input, weight, bias, settings)
 
 
 def conv_transpose(
-    rank: int,
-    channels_last: bool,
+    kind: tuple[int, bool, bool],
     /,
     input: Tensor,
     weight: Tensor,
@@ -88,15 +97,14 @@ def conv_transpose(
     *,
     padding_mode: PaddingMode = "zeros",
 ) -> Tensor | None:
-    """The drop-in, or with `channels_last` a result in that order. None if it has no route."""
+    """Likewise."""
     settings = (stride, padding, dilation, groups, padding_mode, False, None, output_padding)
-    return _convolve("conv_transpose", rank, channels_last, input, weight, bias, settings)
+    return _called("conv_transpose", kind, input, weight, bias, settings)
 
 
-def _convolve(
+def _called(
     name: str,
-    rank: int,
-    channels_last: bool,
+    kind: tuple[int, bool, bool],
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -105,143 +113,86 @@ def _convolve(
     are_tensors = isinstance(input, Tensor) and isinstance(weight, Tensor)
     if not are_tensors or any_subclass(input, weight, bias):
         return None
-    call = f"{name}{rank}d", channels_last, input, weight, bias, settings
-    if are_constants(settings) and (route := static_route(*call)):
-        return follow(route, input, weight, bias, True)
-    if may_use_inductor(input, rank):
-        return follow(_route(*call), input, weight, bias, False)
+    name, options = f"{name}{kind[0]}d", current_options()
+    if are_constants(settings):
+        text = spelt(name, settings, kind[1], kind[2], options)
+        return LAYER(input, weight, bias, text) if text else None
+    if may_use_inductor(input, kind[0], options):
+        return _convolve(Layer(name, settings, kind[1], False, options, True), input, weight, bias)
     return None
 
 
-def static_route(
-    name: str,
-    channels_last: bool,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    settings: tuple[Any, ...],
-    has_original: bool = False,
-) -> Any:
-    """None if a size is symbolic, or if the call has to be traced for another reason.
-
-    Tracing is a thousand times slower than running, and this is all that most layers trace.
-    """
-    sizes = input.shape, input.stride(), weight.shape, weight.stride()
-    if not has_static_value(input.numel() + weight.numel() + sum(sizes[1])):
-        return None
-    added = (
-        None if bias is None else (bias.shape, (1,), bias.dtype, bias.device, bias.requires_grad)
-    )
-    return _constant_route(
-        (name, channels_last, settings, has_original, current_options()),
-        (sizes[0], sizes[1], input.dtype, input.device, input.requires_grad),
-        (sizes[2], sizes[3], weight.dtype, weight.device, weight.requires_grad),
-        added,
-    )
-
-
 @torch.compiler.assume_constant_result
-def _constant_route(call: tuple[Any, ...], *described: Any) -> Route | str | None:
-    """Dynamo runs this, on tensors without memory. The options are there for its guards."""
-    name, channels_last, settings, has_original, _ = call
-    if private.is_exporting() or is_transformed():
+def spelt(*fields: Any) -> str:
+    """Those of `Layer` but the last, for `LAYER`. Empty if the call has to be traced."""
+    if private.is_exporting() or is_transformed() or not is_built_in(fields):
+        return ""
+    return repr((*fields, private.cudnn_enabled()))
+
+
+def _decomposed(input: Tensor, weight: Tensor, bias: Tensor | None, text: str) -> Tensor | None:
+    if input.dtype not in FLOATS or input.dim() != weight.dim():
         return None
-    with private.FakeTensorMode():
-        input, weight, bias = (each and _fake(*each) for each in described)
-        if input.dtype not in FLOATS or input.dim() != weight.dim():
-            return None
-        try:
-            route = _route(name, channels_last, input, weight, bias, settings)
-            by_torch, _, reorders, *_ = route
-            if has_original and by_torch and not reorders:
-                if _is_torchs_own(name, channels_last, input, weight, settings):
-                    return ORIGINAL
-        except (TypeError, ValueError):  # which is then traced, to come out as in eager mode
-            return None
-    return route
+    try:
+        return _convolve(Layer.read(text), input, weight, bias)
+    except (TypeError, ValueError):
+        return None
 
 
-def _is_torchs_own(
-    name: str, channels_last: bool, input: Tensor, weight: Tensor, settings: tuple[Any, ...]
-) -> bool:
-    """Whether torch's function takes the settings, and gives the memory order that is asked for."""
-    padding = Settings(*settings).padding
-    if not isinstance(padding, tuple) or {*map(type, padding)} != {int}:
-        return False
-    task = read_request(FORMS[name], input.shape, weight.shape, None, settings).task
-    return not channels_last or convolves_last(task, input, weight, True, autocast_dtype(input))
+library.LIBRARY.impl(LAYER, private.traced_only_inline(_decomposed), "CompositeImplicitAutograd")
 
 
-def _fake(shape: Any, strides: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    return tensor.requires_grad_(requires_grad)
-
-
-def _route(
-    name: str,
-    channels_last: bool,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    settings: tuple[Any, ...],
-) -> Route:
-    given = input.dtype, weight.dtype, None if bias is None else bias.dtype
+def _convolve(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if private.autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), autocast(bias)
     check_alike("weight", weight, "input", input)
     if bias is not None:
         check_alike("bias", bias, "input", input)
-    rank, dtype, trains = input.dim() - 2, input.dtype, records_derivatives(input, weight, bias)
-    cast = None if all(each in (dtype, None) for each in given) else dtype
-    shapes = input.shape, weight.shape, None if bias is None else bias.shape
-    task = read_request(FORMS[name], shapes[0], shapes[1], shapes[2], settings).task
-    is_last = lies_last(input)
-    order = channels_last or convolves_last(task, input, weight, is_last, dtype)
+    rank, dtype, is_last = input.dim() - 2, input.dtype, lies_last(input)
+    task = layer.task(input.shape, weight.shape, None if bias is None else bias.shape)
+    order = layer.channels_last or convolves_last(task, input, weight, is_last, dtype)
 
-    for_inductor = may_use_inductor(input, rank)
+    for_inductor = may_use_inductor(input, rank, layer.options)
     by_torch = for_inductor and torch_keeps_up(task, dtype, input.device)
     # Inductor's own 2-D convolutions around this one are channels-last, if their sizes are static.
-    follows = for_inductor and not by_torch and rank == 2 and are_constants((shapes, settings))
+    follows = for_inductor and not by_torch and rank == 2
+    follows = follows and are_constants((input.shape, weight.shape, layer.settings))
     task = Task(task.geometry, task.computes, order or follows)
-    arguments: tuple[Any, ...] = tuple(settings_of(task, current_options(), input, weight))
-    if by_torch:
-        g, w = task.geometry, task.geometry.window
-        window = w.kernel, w.stride, w.dilation, w.before, w.after, w.mode
-        arguments = name, window, g.groups, g.input, g.weight, g.output
-    # Apart, the bias is free in the next kernel, and costs no pass where the rules choose cuDNN.
-    # But its gradient can share the weight's.
-    is_apart = for_inductor and not (by_torch or trains or bias is None)
-    reorders = (channels_last or follows) and not is_last
-    return by_torch, cast, reorders, arguments, is_apart, order if for_inductor else None
-
-
-def follow(
-    route: Route, input: Tensor, weight: Tensor, bias: Tensor | None, is_static: bool
-) -> Tensor:
-    by_torch, dtype, reorders, arguments, is_apart, order = route
-    if dtype is not None:
-        input, weight, bias = (
-            input.to(dtype),
-            weight.to(dtype),
-            None if bias is None else bias.to(dtype),
-        )
-    if reorders:
+    if (layer.channels_last or follows) and not is_last:
         input = copied_by_torch(input, True)
     if by_torch:
-        name, window, *sizes = arguments
-        task = Task(Geometry(Window(*window), *sizes), FORMS[name].computes, None)
-        result = convolution(task, input, weight, bias)
-    elif is_apart and bias is not None:
-        result = OPERATOR(input, weight, None, *arguments)
-        result = result + bias.view(-1, *[1] * (input.dim() - 2))
+        return in_order(convolution(task, input, weight, bias), order)
+
+    settings = settings_of(task, layer.options, input, weight)
+    # Apart, the bias is free in the next kernel, and costs no pass where the rules choose cuDNN.
+    # But its gradient can share the weight's.
+    if for_inductor and bias is not None and not records_derivatives(input, weight, bias):
+        result: Tensor = OPERATOR(input, weight, None, *settings) + bias.view(-1, *[1] * rank)
     else:
-        result = OPERATOR(input, weight, bias, *arguments)
-    if order is None:
-        return result
-    if not is_static:
-        return in_order(result, order)
-    is_last = constant_result(is_channels_last, result.shape, result.stride())
-    return result if is_last is order else copied_by_torch(result, order)
+        result = OPERATOR(input, weight, bias, *settings)
+    return in_order(result, order) if for_inductor else result
+
+
+def convolve_joined(
+    layer: Layer,
+    input: Tensor,
+    weight: Tensor,
+    epilogue: Epilogue[Tensor],
+    upsample: Shape,
+    channels_last: bool,
+) -> Tensor:
+    """Beside other operators of ours, where nothing is free, so that the eager rules hold."""
+    is_last = channels_last or input.dim() == 4
+    if epilogue.residual is not None:
+        epilogue = epilogue._replace(residual=in_order(epilogue.residual, is_last))
+    input = in_order(input, is_last or lies_last(input))
+    settings = *layer.settings, None, is_last, upsample or 1
+    given = None if all(each is None for each in epilogue[1:4]) else epilogue
+    is_scaled = epilogue.scale is not None  # then the bias is a norm's, which autocast would round
+    weight = weight.to(input.dtype) if is_scaled else weight
+    with private.without_autocast() if is_scaled else nullcontext():
+        arguments = layer.name, input, weight, epilogue.bias, settings, None, given
+        return in_order(run_under(layer.options, call, *arguments), channels_last)
 
 
 def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool:

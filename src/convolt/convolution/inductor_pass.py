@@ -15,11 +15,13 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_val
 
 from convolt.compat import inductor
 from convolt.convolution import compiled, fused, op, quantize
-from convolt.convolution.op import PACKED, SchemaArguments, unpacked
+from convolt.convolution.op import SchemaArguments, unpacked
 from convolt.convolution.problem import Pass
 from convolt.core.epilogue import Epilogue
 
 _aten = torch.ops.aten
+_PACKED, _FUSED = (op.PACKED, fused.PACKED), (fused.OPERATOR, fused.PACKED)
+OPERATORS = op.OPERATOR, fused.OPERATOR, *_PACKED
 
 
 class _Parts(NamedTuple):
@@ -35,17 +37,19 @@ class _Parts(NamedTuple):
 def register(post_grad: ModuleType) -> None:
     # The operators' derivatives shape a compiled graph too.
     inductor.add_to_cache_key(sorted(Path(__file__).parents[1].rglob("*.py")))
-    inductor.add_pattern(post_grad, [op.OPERATOR, PACKED, fused.OPERATOR], _rewrite)
+    inductor.add_pattern(post_grad.pass_patterns[1], OPERATORS, _rewrite)
 
 
 def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: Any) -> None:
     node = match.output_node()
     history: Any = None
     epilogue = Epilogue[Any](bias)
-    if node.target is fused.OPERATOR:
+    if node.target in _PACKED:
+        args = *args[:-2], *unpacked(*args[-2:])
+    if node.target in _FUSED:
         (_, _, history, epilogue), settings = fused.read_schema((input, weight, bias, *args))
     else:
-        settings = unpacked(*args) if node.target is PACKED else SchemaArguments(*args)
+        settings = SchemaArguments(*args)
     quantizer = _quantizer(node, input)
     reader = quantizer or node
     if (

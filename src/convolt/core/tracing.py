@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value, statically_k
 from convolt.compat.private import is_exporting
 from convolt.core.dispatch import is_subclass, is_transformed
 from convolt.core.geometry import Window
-from convolt.core.options import Options, current_options
+from convolt.core.options import Options
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SIZES = (int, torch.SymInt)
@@ -115,7 +115,7 @@ def are_constants(values: Iterable[object]) -> bool:
     return True
 
 
-def may_use_inductor(input: Any, rank: int) -> bool:
+def may_use_inductor(input: Any, rank: int, options: str) -> bool:
     """An exported program keeps our operators, since it may run elsewhere."""
     return (
         isinstance(input, Tensor)
@@ -124,5 +124,5 @@ def may_use_inductor(input: Any, rank: int) -> bool:
         and input.dtype in _DTYPES
         and not is_exporting()
         and not is_transformed()  # `vmap` has no channels-last copy
-        and is_free_to_choose(input.device, current_options())
+        and is_free_to_choose(input.device, options)
     )

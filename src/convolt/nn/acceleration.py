@@ -1,6 +1,7 @@
 """Moves an existing model onto our operators, and back, by changing the classes of its modules."""
 
 import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,11 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from convolt.compat import private
+from convolt.compat.after_import import after_import
 from convolt.core.devices import check_precision
 from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
-from convolt.nn.calls import CHANNELS_LAST, PRECISION, PRECISIONS
+from convolt.nn.calls import CHANNELS_LAST, FUSES, PRECISION, PRECISIONS
 from convolt.nn.classes import can_accelerate
 from convolt.nn.lookalikes import original_class
 from convolt.nn.memory import forget_calls
@@ -76,8 +78,18 @@ def accelerate(
     _mark(layers, PRECISION, None)
     _mark(convolutions, PRECISION, precision)
     _mark(layers, CHANNELS_LAST, channels_last)
+    _mark(layers, FUSES, fuse)
     _mark(norms, CHANNELS_LAST, channels_last and fuse)
     return model
+
+
+def _extend_inductor(add: str, module: ModuleType) -> None:
+    getattr(importlib.import_module("convolt.nn.graph_fusion"), add)(module)
+
+
+for _name, _add in (("pre_grad", "join_chains"), ("joint_graph", "drop_copies")):
+    _extend = functools.partial(_extend_inductor, _add)
+    after_import(f"torch._inductor.fx_passes.{_name}", "its fused blocks", _extend)
 
 
 def restore(model: Model) -> Model:
@@ -85,7 +97,7 @@ def restore(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         _change_class(module)
-    for option in (PRECISION, CHANNELS_LAST):
+    for option in (PRECISION, CHANNELS_LAST, FUSES):
         _mark([*model.modules()], option, None)
     return model
 

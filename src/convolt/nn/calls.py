@@ -24,12 +24,14 @@ from convolt.convolution.to_torch import convolves_last
 from convolt.core import arguments
 from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives, runs_directly
 from convolt.core.epilogue import Norm
+from convolt.core.options import current_options
 from convolt.core.plans import CAPACITY
 from convolt.core.views import dense_strides, lies_last
 from convolt.memory_order.api import to_channels_last
 
 # The attributes in which `accelerate` leaves its options on a layer. Pickles hold these names.
 CHANNELS_LAST = "_convolt_channels_last"
+FUSES = "_convolt_fuses"
 PRECISION = "_convolt_precision"  # a key of `PRECISIONS`
 
 PRECISIONS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -107,19 +109,28 @@ def _result_dtype(input: Tensor) -> torch.dtype:
 
 @traced_only_inline
 def convolve(
-    rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
+    layer: Module, rank: int, transposed: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Convolve; `input` and the arguments after it are those of torch's function of that kind."""
+    """As the layer would; `input` and all after it are the arguments of torch's function."""
+    channels_last = wants_channels_last(layer)
     if is_dynamo_compiling():
         from convolt.convolution import compiled
 
         function: Any = compiled.conv_transpose if transposed else compiled.conv
-        result: Tensor | None = function(rank, channels_last, input, *args, **kwargs)
+        kind = rank, channels_last, FUSES in layer.__dict__
+        result: Tensor | None = function(kind, input, *args, **kwargs)
         if result is not None:
             return result
+    return _convolve(rank, transposed, channels_last, input, *args, **kwargs)
+
+
+@traced_only_inline
+def _convolve(
+    rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         kind = (rank, transposed, channels_last)
-        return handle_torch_function(convolve, (input,), *kind, input, *args, **kwargs)
+        return handle_torch_function(_convolve, (input,), *kind, input, *args, **kwargs)
     if channels_last and input.dim() == rank + 2:
         # The drop-ins keep to torch's memory order, which has no channels-last in 1-D.
         general = api.conv_transpose if transposed else api.conv
@@ -139,18 +150,17 @@ def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[str, Any, 
     return name, input, weight, bias, (*window, False, None, added, None, order)
 
 
-def traced_route(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
-    """While Dynamo traces a layer that is not transposed: see `compiled.static_route`."""
-    from convolt.convolution.compiled import ORIGINAL, static_route
+def as_one_operator(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+    """All that Dynamo traces of most layers that are not transposed. None for the others."""
+    from convolt.convolution.compiled import LAYER, spelt
 
     state = layer.__dict__
     if layer.padding_mode != "zeros" or PRECISION in state or type(input) is not Tensor:
         return None
-    if not isinstance(layer.groups, int):  # Dynamo takes NumPy's integers for tensors
-        return None if CHANNELS_LAST in state else ORIGINAL
     settings = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros", False, None, 0
-    name = _DROP_IN_NAMES[layer._rank]
-    return static_route(name, CHANNELS_LAST in state, input, weight, bias, settings, True)
+    options = CHANNELS_LAST in state, FUSES in state, current_options()
+    text = spelt(_DROP_IN_NAMES[layer._rank], settings, *options)
+    return LAYER(input, weight, bias, text) if text else None
 
 
 def convolve_layer(layer: Module, rank: int, call: Call) -> Tensor:
@@ -159,8 +169,7 @@ def convolve_layer(layer: Module, rank: int, call: Call) -> Tensor:
     if PRECISION in layer.__dict__ and is_batch(input, rank) and _quantizes(layer, call, None):
         channels_last = result_is_channels_last(layer, call, lies_last(input))
         return _convolve_quantized(layer, call, channels_last, None)
-    channels_last = wants_channels_last(layer)
-    return convolve(rank, False, channels_last, *call[:-1], padding_mode=call.padding_mode)
+    return convolve(layer, rank, False, *call[:-1], padding_mode=call.padding_mode)
 
 
 def convolve_batch(

@@ -24,7 +24,7 @@ from convolt.core.warm import Bound
 from convolt.nn import conv, deform, pooling
 from convolt.nn.blocks import has_transparent_children, may_defer, suits_placeholders
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
-from convolt.nn.calls import SHARED_DTYPES, traced_route, wants_channels_last
+from convolt.nn.calls import SHARED_DTYPES, as_one_operator, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
 from convolt.nn.lookalikes import extends_lookalike, lookalike, original_class
@@ -262,17 +262,15 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
 
     @traced_only_inline
     def _conv_forward(self: Module, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
-        if is_left(self, input):
-            return original._conv_forward(self, input, weight, bias)
         if is_dynamo_compiling():
-            from convolt.convolution import compiled
-
-            is_ours = isinstance(self, replacement)
-            route = traced_route(self, input, weight, bias) if is_ours else None
-            if route == compiled.ORIGINAL:
+            # Dynamo takes NumPy's integers for tensors, which only torch's function can read.
+            if not (isinstance(self.groups, int) or wants_channels_last(self)):
                 return original._conv_forward(self, input, weight, bias)
-            if route is not None and applies(self, input) and not any_subclass(weight, bias):
-                return compiled.follow(route, input, weight, bias, True)
+            if applies(self, input) and not any_subclass(weight, bias):
+                if (result := as_one_operator(self, input, weight, bias)) is not None:
+                    return result
+        elif is_left(self, input):
+            return original._conv_forward(self, input, weight, bias)
         elif bound := bound_call(self, input, weight, bias):
             if bound.is_torchs:
                 return original._conv_forward(self, input, weight, bias)
@@ -371,7 +369,7 @@ def _may_defer(
 
 
 def _norm_forward(original: type[Module]) -> Callable[..., Any]:
-    """Under `torch.compile` the original code runs, which Inductor fuses with its neighbours."""
+    """Dynamo traces the original code, in whose graph `graph_chains` finds the norm again."""
 
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

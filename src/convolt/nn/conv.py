@@ -11,7 +11,7 @@ from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.core import arguments
 from convolt.core.arguments import Ints, Padding, PaddingMode, PerAxis
-from convolt.nn.calls import Call, convolve, wants_channels_last
+from convolt.nn.calls import Call, convolve
 from convolt.nn.guards import read_call
 from convolt.nn.redirect import convolve_or_hand_over
 
@@ -121,9 +121,8 @@ class _ConvTranspose(_ConvBase):
         added = self.output_padding
         if output_size is not None:
             added = self._output_padding_for(input, output_size)
-        kind = self._rank, True, wants_channels_last(self)
         rest = self.weight, self.bias, self.stride, self.padding, added, self.groups, self.dilation
-        return convolve(*kind, input, *rest, padding_mode=self.padding_mode)
+        return convolve(self, self._rank, True, input, *rest, padding_mode=self.padding_mode)
 
     def _output_padding_for(self, input: Tensor, output_size: Sequence[int]) -> Ints:
         rank, stride = self._rank, self.stride

@@ -22,14 +22,13 @@ from convolt.nn import calls, norm_calls
 from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
 from convolt.nn.deferred_frames import Cut
 from convolt.nn.deferred_padding import Padded, with_own_padding
-from convolt.nn.patterns import drops_nothing, read_activation_call
+from convolt.nn.patterns import NEAREST_MODES, drops_nothing, nearest_factors, read_activation_call
 from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
 from convolt.norm.api import normalize
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 _ADDITIONS = {torch.add: False, Tensor.add: False, Tensor.add_: True}  # whether in place
 _SCALINGS = {torch.mul, torch.div, Tensor.mul, Tensor.div}
-_FACTORS = (1, 2, 4, 8)  # for which torch's arithmetic on coordinates is exact
 
 
 @dataclass(frozen=True)
@@ -246,21 +245,15 @@ def _cast(placeholders: Placeholders, input: Tensor, dtype: torch.dtype) -> Tens
 
 
 def _upsample(placeholders: Placeholders, input: Tensor, settings: dict[str, Any]) -> Tensor | None:
-    if not placeholders.can_defer(input) or settings.get("mode") not in (
-        "nearest",
-        "nearest-exact",
-    ):
+    if not placeholders.can_defer(input) or settings.get("mode") not in NEAREST_MODES:
         return None
     interpolate: Callable[[Tensor], Tensor] = functools.partial(functional.interpolate, **settings)
     # An empty batch shows the result's size, its dtype under autocast, and any fault of the call.
     empty = interpolate(input.new_empty((0, *input.shape[1:])))
-    factors = [new / old for new, old in zip(empty.shape[2:], input.shape[2:], strict=True)]
-    given = settings.get("scale_factor")
-    given = [*given] if isinstance(given, (tuple, list)) else [given] * len(factors)
-    if not all(f in _FACTORS and g in (None, f) for f, g in zip(factors, given, strict=True)):
+    if (factors := nearest_factors(settings, input.shape[2:], empty.shape[2:])) is None:
         return None
     inner = _resampled(placeholders, input)
-    total = tuple([int(a * b) for a, b in zip(inner.factors, factors, strict=True)])
+    total = tuple([a * b for a, b in zip(inner.factors, factors, strict=True)])
     is_last = inner.channels_last and input.dim() > 3
     upsampled = Resampled(is_last, inner.source, lambda: interpolate(inner.compute()), total)
     return placeholders.new(upsampled, input, (len(input), *empty.shape[1:]), empty.dtype)

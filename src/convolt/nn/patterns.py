@@ -1,6 +1,6 @@
 """Torch's spellings of what we fuse, for graphs, placeholders and the reading of norms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,10 @@ _BY_SETTINGS = {
 }
 _STEEPEST = 1e30
 
+_FACTORS = (1, 2, 4, 8)  # for which torch's arithmetic on coordinates is exact
+
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
+NEAREST_MODES = ("nearest", "nearest-exact")
 LAYERS = tuple(form for form in _NAMES if isinstance(form, type))
 
 
@@ -84,3 +87,14 @@ def drops_nothing(func: object, keywords: Mapping[str, Any]) -> bool:
     share = keywords.get("p")
     is_valid = type(share) in (int, float) and 0 <= keywords["p"] <= 1
     return is_valid and (share == 0 or keywords.get("training") is False)
+
+
+def nearest_factors(
+    settings: Mapping[str, Any], old: Sequence[int], new: Sequence[int]
+) -> tuple[int, ...] | None:
+    """How often `F.interpolate`, from one spatial size to the other, repeats each pixel."""
+    given = settings.get("scale_factor")
+    given = [*given] if isinstance(given, (tuple, list)) else [given] * len(old)
+    factors = [after / before for after, before in zip(new, old, strict=True)]
+    is_exact = all(f in _FACTORS and g in (None, f) for f, g in zip(factors, given, strict=True))
+    return tuple(map(int, factors)) if is_exact else None

@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import is_intercepted
+from convolt.core.options import current_options
 from convolt.nn.calls import SHARED_DTYPES, wants_channels_last
 from convolt.nn.memory import may_leave, pads_by_ints
 from convolt.patches.api import fold, unfold
@@ -34,7 +35,7 @@ def _pool(is_max: bool, rank: int, channels_last: bool, input: Tensor, *settings
         from convolt.core.tracing import may_use_inductor
         from convolt.pooling.api import pool_under_inductor
 
-        if may_use_inductor(input, rank):
+        if may_use_inductor(input, rank, current_options()):
             result = pool_under_inductor(is_max, input, *settings)
             if result is not None:
                 return result

@@ -119,8 +119,10 @@ class _Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is private.torch_assert and isinstance(args[0], Tensor):  # which reads a value
             raise _Unknown
-        if func in _FACTS or drops_nothing(func, kwargs):
+        if func in _FACTS:
             return func(*args, **kwargs)
+        if drops_nothing(func, kwargs):  # within a compiler, torch's gives a copy
+            return args[0]
         if func in (_SHAPE, Tensor.size):
             shape, axis = self._shape(args[0]), [*args[1:], *kwargs.values()]
             return shape[axis[0]] if axis else shape
@@ -181,19 +183,30 @@ def read_form(
 ) -> Form | None:
     """`tensors` are those of the module's own that the code names. None if it is no norm."""
     questions: list[Question] = []
+
+    def compute(input: Tensor, given: dict[str, Tensor]) -> Any:
+        shallow = object.__new__(original)
+        vars(shallow).update(vars(module) | given)
+        return _watched_forward(original, summary, questions)(shallow, input)
+
+    form = form_of(compute, tensors, kind)
+    return form and form._replace(questions=tuple(questions))
+
+
+def form_of(
+    compute: Callable[[Tensor, dict[str, Tensor]], Any], tensors: dict[str, Tensor], kind: Kind
+) -> Form | None:
+    """Of code that takes an input and copies of the tensors."""
     saved: list[Tensor] = []
     watching = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0])
     try:
         with torch.inference_mode(False), torch.enable_grad(), watching:
-            given = {name: tensor.detach().clone() for name, tensor in tensors.items()}
-            shallow = object.__new__(original)
-            vars(shallow).update(vars(module) | given)
-            input = given[_INPUT] = _tiny_input(kind).requires_grad_()
-            with _Tape(given, kind.axis) as tape:
-                result = _watched_forward(original, summary, questions)(shallow, input)
+            copies = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+            input = _tiny_input(kind).requires_grad_()
+            with _Tape(given := copies | {_INPUT: input}, kind.axis) as tape:
+                result = compute(input, copies)
         saves_input = any(each.data_ptr() == input.data_ptr() for each in saved)
-        form = _identified(tape, result, given, kind)
-        return form._replace(questions=tuple(questions), saves_input=saves_input)
+        return _identified(tape, result, given, kind)._replace(saves_input=saves_input)
     except Exception:  # the original code raises any real fault
         return None
     finally:

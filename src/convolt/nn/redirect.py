@@ -74,8 +74,7 @@ class RedirectConvolutions(TorchFunctionMode):
     def _redirect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if func in _CONVOLUTIONS:
             return convolve_layer(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
-        channels_last = calls.wants_channels_last(self.layer)
-        return calls.convolve(_TRANSPOSED[func], True, channels_last, *args, **kwargs)
+        return calls.convolve(self.layer, _TRANSPOSED[func], True, *args, **kwargs)
 
 
 class Defer(RedirectConvolutions):

@@ -73,7 +73,7 @@ PARENTS: dict[type[Module], type[Module]] = {nn.Sequential: nn.Sequential}
 
 _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
-_ADDITIONS = (operator.add, torch.add, "add", "add_")
+_ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _CHAINED = frozenset(["convolution", "norm", "activation", "identity"])
 _CONVOLUTION, _NORM = Role("convolution"), Role("norm")
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, *patterns.LAYERS)}
@@ -196,7 +196,7 @@ def role_of(node: Node) -> Role:
 
 def read_addition(node: Node) -> Addition | None:
     """The node as a plain addition of two values, if it is one."""
-    terms, in_place = node.args, node.target == "add_"
+    terms, in_place = node.args, node.target in ("add_", operator.iadd)
     if node.target is _apply_operator and terms[0] == "iadd":
         terms, in_place = terms[1:], True
     elif node.target not in _ADDITIONS or node.kwargs:

@@ -8,7 +8,7 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.core.dtypes import sum_dtype
 from convolt.core.options import current_options
-from convolt.core.plans import Context, find, first_that_applies
+from convolt.core.plans import Context, Plan, find, first_that_applies
 from convolt.core.scripts import Calls, Linked, Script
 from convolt.core.stages import BY_PRODUCT, RESULT, Needs, Stage, alone
 from convolt.core.views import Operand, is_channels_last
@@ -35,15 +35,21 @@ def bind(norm: Normalization, output: Output, terms: Terms[Tensor]) -> Bound:
     return find(_bind, _Binding(norm, output, options, needs), options, terms)
 
 
-def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
-    norm, output, _, needs = binding
-    terms = Terms[Operand](*operands)
+def plan_forward(
+    norm: Normalization, output: Output, terms: Terms[Any], context: Context, keeps_statistics: bool
+) -> Plan[Any]:
     shape, statistics = terms.input.shape, None
-    if any(needs) and norm.over is not Over.NOTHING:
+    if keeps_statistics and norm.over is not Over.NOTHING:
         statistics = Operand.dense((2, norm.statistics_in(shape)), sum_dtype(terms.input.dtype))
     result = Operand.dense(shape, *output)
     problem = Forward(norm, *terms, result, statistics, device=context.device)
-    plan = first_that_applies(problem, ALGORITHMS, context.options)
+    return first_that_applies(problem, ALGORITHMS, context.options)
+
+
+def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
+    norm, output, _, needs = binding
+    terms = Terms[Operand](*operands)
+    plan = plan_forward(norm, output, terms, context, keeps_statistics=any(needs))
     is_torchs = plan.algorithm != "triton"
 
     def forward(calls: Calls, *tensors: Any) -> Any:
@@ -51,7 +57,7 @@ def _bind(binding: _Binding, context: Context, *operands: Any) -> Bound:
 
     if not any(needs):
         return Bound(Linked(lambda *given: forward(*given)[0], len(terms)), is_torchs, plan)
-    stage = _stage(binding, problem, forward)
+    stage = _stage(binding, plan.problem, forward)
     return Bound(alone(stage, len(terms)), is_torchs, plan, stage=stage)
 
 
@@ -76,8 +82,8 @@ def _stage(binding: _Binding, problem: Forward, forward: Script) -> Stage:
     }
 
     def bind_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Script:
-        settings = binding._replace(needs=needs), problem.input, problem.residual
-        return find(_bind_backward, settings, options, (_or_grad(input, grad), grad, *kept))
+        settings = norm, needs, problem.input, problem.residual
+        return find(backward_script, settings, options, (_or_grad(input, grad), grad, *kept))
 
     def unbound_backward(needs: Needs, grad: Tensor, input: Any, *kept: Any) -> Any:
         weight, bias, residual, rectified, _, *running = kept
@@ -94,10 +100,11 @@ def _or_grad(input: Tensor | None, grad: Tensor) -> Tensor:
     return grad if input is None else input
 
 
-def _bind_backward(
-    settings: tuple[_Binding, Operand, Operand | None], context: Context, *operands: Any
+def backward_script(
+    settings: tuple[Normalization, Needs, Operand, Operand | None], context: Context, *operands: Any
 ) -> Script:
-    (norm, _, _, needs), input, residual = settings
+    """The settings end in the two operands whose layouts the large gradients take."""
+    norm, needs, input, residual = settings
     weight, bias = operands[2:4]
     passes_grad_on = needs[3] and norm.activation is None
     sources = input, weight, bias, None if passes_grad_on else residual

@@ -1,0 +1,316 @@
+"""Inductor's passes join an accelerated model's norms, sums, activations and upsampling."""
+
+import collections
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import convolt
+from convolt.nn import graph_fusion
+from nn.layer_checks import assert_same_run, twins
+from nn.test_norms import CHANNELS, NORMS, OTHERS
+
+ORDERS = {"first": convolt.to_channels_first, "last": convolt.to_channels_last}
+
+
+@pytest.fixture(autouse=True)
+def _compiled_anew():
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def compiled(model, runs=True, fullgraph=True, **settings):
+    """By Inductor's passes but not its code generator, with a count of the graphs' operators."""
+    counts = collections.Counter()
+
+    def count(graph, *_, **__):
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        names = (str(node.target).removesuffix(".default") for node in graph.graph.nodes)
+        counts.update(re.sub(r"^\w+\._?(packed_)?", "", name) for name in names)
+        if not runs:
+            raise NotImplementedError("counted")
+        return make_boxed_func(graph)
+
+    def backend(graph, inputs):
+        return compile_fx(graph, inputs, inner_compile=count)
+
+    return torch.compile(model, backend=backend, fullgraph=fullgraph, **settings), counts
+
+
+class Block(nn.Module):
+    """Its `forward` is the function that it is given."""
+
+    def __init__(self, code, norm=None, rank=2):
+        super().__init__()
+        conv = getattr(nn, f"Conv{rank}d")
+        self.conv, self.side = conv(CHANNELS, CHANNELS, 3, padding=1), conv(CHANNELS, CHANNELS, 1)
+        self.norm, self.code = norm or nn.BatchNorm2d(CHANNELS), code
+
+    def forward(self, x):
+        return self.code(self, x)
+
+
+def ran_in(block, device, *, trains, order="first", rank=2, **options):
+    ours, theirs = twins(block.train(trains), device, **options)
+    x = ORDERS[order](torch.randn(2, CHANNELS, *(2, 3, 4)[-rank:], device=device))
+    fast, counts = compiled(ours)
+    with torch.set_grad_enabled(trains):
+        assert_same_run(fast, theirs, x)
+    return counts
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_norm_is_found_in_the_graph(name, trains, device):
+    counts = ran_in(Block(lambda m, x: m.norm(m.side(x)), NORMS[name]()), device, trains=trains)
+    is_frozen = name == "frozen" or (name in ("batch", "with activation") and not trains)
+    assert counts["norm"] == (not is_frozen)
+    assert counts["norm_backward"] == (trains and not is_frozen)
+    assert counts["fused_convolution"] == (is_frozen and not trains)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_code_keeps_its_meaning(name, device):
+    ours, theirs = twins(Block(lambda m, x: m.norm(m.side(x)), OTHERS[name]()), device)
+    fast = compiled(ours, fullgraph=False)[0]
+    assert_same_run(fast, theirs, torch.randn(2, CHANNELS, 4, 4, device=device))
+
+
+def bottleneck(m, x):
+    y = m.norm(m.conv(x))
+    y += x
+    return F.relu(y, inplace=True)
+
+
+def with_shortcut(m, x):
+    y = m.conv(x)
+    y += m.norm(m.side(x))
+    return y.relu_()
+
+
+def leaky_sum(m, x):
+    return F.leaky_relu(x + m.norm(m.conv(x)), 0.2)
+
+
+def norm_first(m, x):
+    return (x + m.conv(F.dropout(F.silu(m.norm(x)), 0.0, m.training, False))) / 1.0
+
+
+@pytest.mark.parametrize("code", [bottleneck, with_shortcut, leaky_sum, norm_first])
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_block_leaves_inductor_no_activation(code, order, trains, device):
+    norm = nn.GroupNorm(2, CHANNELS) if code is norm_first else None
+    counts = ran_in(Block(code, norm), device, trains=trains, order=order)
+    assert not {"relu", "where.self", "sigmoid", "exp", "var_mean.correction"} & counts.keys()
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_no_copy_lies_between_our_operators(rank, channels_last, device):
+    def code(m, x):
+        return m.side(F.silu(m.norm(m.conv(F.silu(m.norm(m.side(x)))))))
+
+    ours, theirs = twins(Block(code, nn.GroupNorm(2, CHANNELS), rank), device)
+    convolt.accelerate(ours, channels_last=channels_last)
+    x = torch.randn(2, CHANNELS, *(2, 3, 4)[-rank:], device=device)
+    fast, counts = compiled(ours)
+    with torch.no_grad(), convolt.options(vendor=False):
+        torch.testing.assert_close(fast(x), theirs(x), rtol=1e-4, atol=1e-4)
+        assert fast(x).stride() == ours(x).stride()
+    assert counts["norm"] == 2
+    assert counts["clone"] == (1 if channels_last else 2 * (rank == 2))
+
+
+def kept(m, x):
+    y = m.norm(m.conv(x))
+    return F.relu(y), y
+
+
+def changed_unseen(m, x):
+    y = m.norm(m.conv(x))
+    y.add_(1)
+    return F.relu(y)
+
+
+def into_the_input(m, x):
+    y = m.norm(m.conv(x * 1.5))
+    x += y
+    return F.relu(x)
+
+
+def term_changed_between(m, x):
+    y = m.norm(m.conv(x * 1.5))
+    x.add_(1)
+    return F.relu(y + x)
+
+
+def shared(m, x):
+    return F.relu(m.norm(m.norm(m.conv(x)))) + m.norm(m.side(x))
+
+
+def twice_activated(m, x):
+    return F.silu(F.relu(m.norm(m.conv(x)))) + x
+
+
+def broadcast(m, x):
+    return F.relu(m.norm(m.conv(x)) + x.mean((2, 3), keepdim=True))
+
+
+def doubled(m, x):
+    y = m.norm(m.conv(x))
+    return torch.add(y + y, x, alpha=2)
+
+
+def overwritten_afterwards(m, x):
+    y = m.conv(x)
+    z = F.gelu(m.norm(y.mul(2)) + y)
+    y.zero_()
+    return z
+
+
+def transposed_in_place(m, x):
+    return m.norm(m.conv(x)).mul(1).transpose_(2, 3)
+
+
+def checkpointed(m, x):
+    return checkpoint(lambda y: F.relu(m.norm(m.conv(y))), x, use_reentrant=False)
+
+
+TRAPS = [
+    *(kept, changed_unseen, into_the_input, term_changed_between, shared, twice_activated),
+    *(broadcast, doubled, overwritten_afterwards, transposed_in_place),
+]
+
+
+@pytest.mark.parametrize("code", TRAPS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_writes_and_second_uses_end_a_chain(code, trains, device):
+    ran_in(Block(code), device, trains=trains)
+
+
+def test_a_checkpoint_recomputes_our_norm(device):
+    counts = ran_in(Block(checkpointed, nn.GroupNorm(2, CHANNELS)), device, trains=True)
+    assert (counts["norm"], counts["norm_backward"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("upsample", "is_folded"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=2.0), True),
+        (lambda x: F.interpolate(x.double(), None, (1, 4), "nearest-exact").type_as(x), True),
+        (lambda x: F.interpolate(x, (6, 8)), True),
+        (lambda x: F.interpolate(x, (6, 9)), False),
+        (lambda x: F.interpolate(x, scale_factor=1.5), False),
+        (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), False),
+        (lambda x: F.interpolate(x, scale_factor=2).to(torch.half).float(), False),
+    ],
+)
+@pytest.mark.parametrize("trains", [False, True])
+def test_nearest_upsampling_is_folded(upsample, is_folded, trains, device, monkeypatch):
+    ours, theirs = twins(Block(lambda m, x: m.conv(upsample(x))), device)
+    factors, joined = set(), graph_fusion.convolve_joined
+    monkeypatch.setattr(graph_fusion, "convolve_joined", lambda *a: factors.add(a[4]) or joined(*a))
+    x = torch.randn(2, CHANNELS, 3, 4, device=device)
+    with torch.set_grad_enabled(trains):
+        assert_same_run(compiled(ours)[0], theirs, x, tolerance=2e-3)
+    assert any(factors) == is_folded
+
+
+def test_symbolic_sizes_need_one_graph(device):
+    def code(m, x):
+        return m.conv(F.interpolate(norm_first(m, x), scale_factor=2.0))
+
+    ours, theirs = twins(Block(code, nn.BatchNorm2d(CHANNELS)), device)
+    fast, counts = compiled(ours, dynamic=True)
+    for shape in [(2, CHANNELS, 3, 4), (3, CHANNELS, 5, 2)]:
+        assert_same_run(fast, theirs, torch.randn(shape, device=device))
+    assert (counts["norm"], counts["unsafe_index.Tensor"]) == (1, 0)
+
+
+def test_fuse_false_joins_nothing(device):
+    counts = ran_in(Block(bottleneck), device, trains=False, fuse=False)
+    assert counts["relu"] == counts["convolution"] == 1
+
+
+def test_a_norm_that_was_not_accelerated_stays(device):
+    block = Block(norm_first, nn.GroupNorm(2, CHANNELS)).to(device)
+    convolt.accelerate(copy.deepcopy(block))
+    convolt.accelerate(block.conv)
+    fast, counts = compiled(block)
+    with convolt.options(vendor=False):
+        fast(torch.randn(2, CHANNELS, 3, 4, device=device))
+    assert (counts["convolution"], counts["norm"]) == (1, 0)
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_a_gradient_penalty(device):
+    def penalty(m, x):
+        (grad,) = torch.autograd.grad(bottleneck(m, x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), m.conv.weight)[0].detach()
+
+    ours, theirs = twins(Block(penalty, nn.GroupNorm(2, CHANNELS)), device)
+    x = torch.randn(2, CHANNELS, 3, 4, device=device, requires_grad=True)
+    with convolt.options(vendor=False):
+        torch.testing.assert_close(compiled(ours)[0](x), theirs(x), rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_autocast_does_not_round_a_frozen_norms_terms(device):
+    block = Block(lambda m, x: m.norm(m.side(x))).to(device).eval()
+    nn.init.eye_(block.side.weight[..., 0, 0])
+    nn.init.zeros_(block.side.bias)
+    block.norm.running_mean.fill_(1000.25)
+    fast, counts = compiled(convolt.accelerate(block))
+    with convolt.options(vendor=False), torch.autocast(device.type, torch.float16):
+        result = fast(torch.full((2, CHANNELS, 3, 4), 1001.0, device=device))
+    assert counts["fused_convolution"] == 1
+    assert result.unique().tolist() == [0.75]
+
+
+def test_weights_are_read_at_each_call(device):
+    ours, theirs = twins(Block(bottleneck).eval(), device)
+    fast, x = compiled(ours)[0], torch.randn(2, CHANNELS, 3, 4, device=device)
+    with torch.inference_mode():
+        for _ in range(2):
+            assert_same_run(fast, theirs, x)
+            for model in (ours, theirs):
+                model.norm.running_var.data += 1
+
+
+@pytest.mark.parametrize(("batch", "joined"), [(1, 0), (512, 4)])
+def test_by_default_the_host_must_have_time_to_spare(batch, joined, device, monkeypatch):
+    monkeypatch.setattr(graph_fusion, "takes_norms", lambda _: True)
+    layers = [each for _ in range(4) for each in (nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64))]
+    model = convolt.accelerate(nn.Sequential(*layers).to(device, torch.float16))
+    fast, counts = compiled(model, runs=False)
+    with pytest.raises(Exception, match="counted"):
+        fast(torch.empty(batch, 64, 64, 64, device=device, dtype=torch.float16))
+    assert counts["norm"] == joined
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_inductor_runs_them_under_autocast(dynamic, trains, device):
+    def code(m, x):
+        x = m.conv(F.silu(m.group(m.conv(x))))
+        return bottleneck(m, m.conv(F.interpolate(x, scale_factor=2.0)))
+
+    block = Block(code)
+    block.group = nn.GroupNorm(2, CHANNELS)
+    ours, theirs = twins(block.train(trains), device)
+    fast, x = torch.compile(ours, dynamic=dynamic), torch.randn(4, CHANNELS, 9, 8, device=device)
+    with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.float16):
+        _, (forward, *_) = run_and_get_code(assert_same_run, fast, theirs, x, tolerance=0.03)
+    assert forward.count("torch.ops.convolt._norm.default(") == 1 + trains
