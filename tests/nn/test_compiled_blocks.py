@@ -10,10 +10,13 @@ import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import convolt
+from convolt.convolution import joined
+from convolt.core import script_op
 from convolt.nn import graph_fusion
 from nn.layer_checks import assert_same_run, twins
 from nn.test_norms import CHANNELS, NORMS, OTHERS
@@ -34,9 +37,14 @@ def compiled(model, runs=True, fullgraph=True, **settings):
 
     def count(graph, *_, **__):
         graph.graph.eliminate_dead_code()
+        post_grad.pass_patterns[2].apply(graph)
+        graph.graph.lint()
         graph.recompile()
         names = (str(node.target).removesuffix(".default") for node in graph.graph.nodes)
         counts.update(re.sub(r"^\w+\._?(packed_)?", "", name) for name in names)
+        for node in graph.graph.find_nodes(op="call_function", target=script_op.OPERATOR):
+            for step in script_op.Steps.read(node.args[1]).steps:
+                counts[f"our {step.kind}"] += 1
         if not runs:
             raise NotImplementedError("counted")
         return make_boxed_func(graph)
@@ -65,7 +73,8 @@ def ran_in(block, device, *, trains, order="first", rank=2, **options):
     x = ORDERS[order](torch.randn(2, CHANNELS, *(2, 3, 4)[-rank:], device=device))
     fast, counts = compiled(ours)
     with torch.set_grad_enabled(trains):
-        assert_same_run(fast, theirs, x)
+        for _ in range(2):  # the second call runs the linked script
+            assert_same_run(fast, theirs, x)
     return counts
 
 
@@ -74,9 +83,9 @@ def ran_in(block, device, *, trains, order="first", rank=2, **options):
 def test_a_norm_is_found_in_the_graph(name, trains, device):
     counts = ran_in(Block(lambda m, x: m.norm(m.side(x)), NORMS[name]()), device, trains=trains)
     is_frozen = name == "frozen" or (name in ("batch", "with activation") and not trains)
-    assert counts["norm"] == (not is_frozen)
-    assert counts["norm_backward"] == (trains and not is_frozen)
-    assert counts["fused_convolution"] == (is_frozen and not trains)
+    assert counts["our norm"] == (not is_frozen)
+    assert counts["our norm_backward"] == (trains and not is_frozen)
+    assert bool(counts["rsqrt"] + counts["sqrt"]) == (is_frozen and trains)
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -128,7 +137,7 @@ def test_no_copy_lies_between_our_operators(rank, channels_last, device):
     with torch.no_grad(), convolt.options(vendor=False):
         torch.testing.assert_close(fast(x), theirs(x), rtol=1e-4, atol=1e-4)
         assert fast(x).stride() == ours(x).stride()
-    assert counts["norm"] == 2
+    assert (counts["script"], counts["our convolution"], counts["our norm"]) == (1, 3, 2)
     assert counts["clone"] == (1 if channels_last else 2 * (rank == 2))
 
 
@@ -201,7 +210,7 @@ def test_writes_and_second_uses_end_a_chain(code, trains, device):
 
 def test_a_checkpoint_recomputes_our_norm(device):
     counts = ran_in(Block(checkpointed, nn.GroupNorm(2, CHANNELS)), device, trains=True)
-    assert (counts["norm"], counts["norm_backward"]) == (2, 1)
+    assert (counts["our norm"], counts["our norm_backward"]) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -219,12 +228,12 @@ def test_a_checkpoint_recomputes_our_norm(device):
 @pytest.mark.parametrize("trains", [False, True])
 def test_nearest_upsampling_is_folded(upsample, is_folded, trains, device, monkeypatch):
     ours, theirs = twins(Block(lambda m, x: m.conv(upsample(x))), device)
-    factors, joined = set(), graph_fusion.convolve_joined
-    monkeypatch.setattr(graph_fusion, "convolve_joined", lambda *a: factors.add(a[4]) or joined(*a))
+    factors, convolve = set(), joined.convolve
+    monkeypatch.setattr(joined, "convolve", lambda *a: factors.add(a[1][-1]) or convolve(*a))
     x = torch.randn(2, CHANNELS, 3, 4, device=device)
     with torch.set_grad_enabled(trains):
         assert_same_run(compiled(ours)[0], theirs, x, tolerance=2e-3)
-    assert any(factors) == is_folded
+    assert bool(factors - {1}) == is_folded
 
 
 def test_symbolic_sizes_need_one_graph(device):
@@ -235,12 +244,12 @@ def test_symbolic_sizes_need_one_graph(device):
     fast, counts = compiled(ours, dynamic=True)
     for shape in [(2, CHANNELS, 3, 4), (3, CHANNELS, 5, 2)]:
         assert_same_run(fast, theirs, torch.randn(shape, device=device))
-    assert (counts["norm"], counts["unsafe_index.Tensor"]) == (1, 0)
+    assert (counts["our norm"], counts["unsafe_index.Tensor"]) == (1, 0)
 
 
 def test_fuse_false_joins_nothing(device):
     counts = ran_in(Block(bottleneck), device, trains=False, fuse=False)
-    assert counts["relu"] == counts["convolution"] == 1
+    assert (counts["relu"], counts["script"]) == (1, 0)
 
 
 def test_a_norm_that_was_not_accelerated_stays(device):
@@ -250,7 +259,8 @@ def test_a_norm_that_was_not_accelerated_stays(device):
     fast, counts = compiled(block)
     with convolt.options(vendor=False):
         fast(torch.randn(2, CHANNELS, 3, 4, device=device))
-    assert (counts["convolution"], counts["norm"]) == (1, 0)
+    assert counts["convolution"] + counts["our convolution"] == 1
+    assert not counts["our norm"]
 
 
 @torch._dynamo.config.patch(trace_autograd_ops=True)
@@ -274,7 +284,7 @@ def test_autocast_does_not_round_a_frozen_norms_terms(device):
     fast, counts = compiled(convolt.accelerate(block))
     with convolt.options(vendor=False), torch.autocast(device.type, torch.float16):
         result = fast(torch.full((2, CHANNELS, 3, 4), 1001.0, device=device))
-    assert counts["fused_convolution"] == 1
+    assert (counts["our convolution"], counts["sub.Tensor"]) == (1, 0)
     assert result.unique().tolist() == [0.75]
 
 
@@ -288,15 +298,20 @@ def test_weights_are_read_at_each_call(device):
                 model.norm.running_var.data += 1
 
 
-@pytest.mark.parametrize(("batch", "joined"), [(1, 0), (512, 4)])
-def test_by_default_the_host_must_have_time_to_spare(batch, joined, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("captures", "batch", "joined"), [(False, 1, 4), (True, 1, 0), (True, 512, 4)]
+)
+def test_a_cuda_graph_leaves_small_norms_to_inductor(captures, batch, joined, device, monkeypatch):
     monkeypatch.setattr(graph_fusion, "takes_norms", lambda _: True)
     layers = [each for _ in range(4) for each in (nn.Conv2d(64, 64, 3, 1, 1), nn.BatchNorm2d(64))]
     model = convolt.accelerate(nn.Sequential(*layers).to(device, torch.float16))
     fast, counts = compiled(model, runs=False)
-    with pytest.raises(Exception, match="counted"):
-        fast(torch.empty(batch, 64, 64, 64, device=device, dtype=torch.float16))
-    assert counts["norm"] == joined
+    x = torch.empty(batch, 64, 64, 64, device=device, dtype=torch.float16)
+    settings = torch._inductor.config.patch({"triton.cudagraphs": captures})
+    with settings, pytest.raises(Exception, match="counted"):
+        fast(x)
+    assert counts["our norm"] == joined
+    assert counts["script"] == (0 if not joined else 1 if batch == 1 else 8)  # for their memory
 
 
 @pytest.mark.gpu
@@ -313,4 +328,7 @@ def test_inductor_runs_them_under_autocast(dynamic, trains, device):
     fast, x = torch.compile(ours, dynamic=dynamic), torch.randn(4, CHANNELS, 9, 8, device=device)
     with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.float16):
         _, (forward, *_) = run_and_get_code(assert_same_run, fast, theirs, x, tolerance=0.03)
-    assert forward.count("torch.ops.convolt._norm.default(") == 1 + trains
+    assert (
+        "".join(re.findall(r"= torch.ops.convolt._script.*", forward)).count("('norm',")
+        == 1 + trains
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
@@ -16,7 +17,7 @@ from torch._inductor.pattern_matcher import (
     get_mutation_region_id,
     register_graph_pattern,
 )
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 __all__ = ["get_mutation_region_id"]
@@ -47,6 +48,19 @@ def reshapes_in_place(node: Node) -> bool:
     operator = getattr(torch.ops.aten, name, None)
     overloads = (getattr(operator, each) for each in operator.overloads()) if operator else ()
     return any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def has_checkpoint_policy(graph: Graph) -> bool:
+    """Whether a function of the user's picks, by operator, what this graph keeps for backward."""
+    return "_checkpoint_context_fn" in getattr(graph.owning_module, "meta", ())
+
+
+def makes_cuda_graphs() -> bool:
+    return bool(config.triton.cudagraphs)
 
 
 def same_sizes(one: Sequence[Any], other: Sequence[Any]) -> bool:

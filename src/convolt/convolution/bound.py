@@ -201,6 +201,25 @@ def _bind_backward(
     return backward
 
 
+def bind_recasting_backward(
+    wanted: Wanted, context: Context, grad: Operand, first: Operand, second: Operand
+) -> Script:
+    """A planner. In place of autocast's copy of the weight, the script takes the weight itself."""
+    from convolt.convolution import planner
+
+    weight, cast = second, None
+    if wanted.needs[0] and second.dtype is not grad.dtype:
+        _, task, *_ = next(wanted.passes(grad, (first, second)))
+        weight = planner.cast_weight(task, context, grad, second, ())
+        cast = find_ahead(plan_copy, weight, wanted.options, context, (second, None))
+    backward = _bind_backward((wanted, second.dtype), context, grad, first, weight)
+
+    def recasting(calls: Calls, grad: Any, first: Any, second: Any) -> Any:
+        return backward(calls, grad, first, calls.run(cast, second, None) if cast else second)
+
+    return recasting
+
+
 def _widened(plan: "ConvPlan", dtype: torch.dtype) -> "ConvPlan":
     """A weight gradient that is written in the dtype of the parameters, if our kernels run it."""
     weight, bias = plan.problem.weight, plan.problem.bias

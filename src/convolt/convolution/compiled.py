@@ -12,14 +12,13 @@ kernels lead in eager mode.
 import ast
 import functools
 import math
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from convolt.compat import private
-from convolt.convolution.call import FORMS, call
+from convolt.convolution.call import FORMS
 from convolt.convolution.onnx import convolution
 from convolt.convolution.op import OPERATOR, settings_of
 from convolt.convolution.problem import Pass, Task
@@ -31,9 +30,8 @@ from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
 from convolt.core.dispatch import any_subclass, autocast, is_transformed, records_derivatives
 from convolt.core.dtypes import FLOATS
-from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import Shape
-from convolt.core.options import current_options, run_under
+from convolt.core.options import current_options
 from convolt.core.plans import CAPACITY
 from convolt.core.tracing import are_constants, is_free_to_choose, may_use_inductor
 from convolt.core.views import lies_last
@@ -171,28 +169,6 @@ def _convolve(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) 
     else:
         result = OPERATOR(input, weight, bias, *settings)
     return in_order(result, order) if for_inductor else result
-
-
-def convolve_joined(
-    layer: Layer,
-    input: Tensor,
-    weight: Tensor,
-    epilogue: Epilogue[Tensor],
-    upsample: Shape,
-    channels_last: bool,
-) -> Tensor:
-    """Beside other operators of ours, where nothing is free, so that the eager rules hold."""
-    is_last = channels_last or input.dim() == 4
-    if epilogue.residual is not None:
-        epilogue = epilogue._replace(residual=in_order(epilogue.residual, is_last))
-    input = in_order(input, is_last or lies_last(input))
-    settings = *layer.settings, None, is_last, upsample or 1
-    given = None if all(each is None for each in epilogue[1:4]) else epilogue
-    is_scaled = epilogue.scale is not None  # then the bias is a norm's, which autocast would round
-    weight = weight.to(input.dtype) if is_scaled else weight
-    with private.without_autocast() if is_scaled else nullcontext():
-        arguments = layer.name, input, weight, epilogue.bias, settings, None, given
-        return in_order(run_under(layer.options, call, *arguments), channels_last)
 
 
 def torch_keeps_up(task: Task, dtype: torch.dtype, device: torch.device) -> bool:

@@ -7,12 +7,12 @@ can do without. The rest is the linear operator followed by torch's, whose rules
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from convolt.compat import private
 from convolt.compat.private import in_forward_mode
 from convolt.convolution import op
 from convolt.convolution.bound import as_convolution, gradients_needed
@@ -26,7 +26,6 @@ from convolt.core.activations import (
 )
 from convolt.core.arguments import check_alike, check_device
 from convolt.core.dispatch import (
-    all_run_directly,
     any_records_derivatives,
     autocast,
     is_differentiated,
@@ -35,18 +34,12 @@ from convolt.core.dispatch import (
 from convolt.core.dtypes import FLOATS, LARGEST, MOST_INT8_TERMS, RESULT_DTYPES
 from convolt.core.epilogue import Epilogue, epilogue_by_torch, working_dtype
 from convolt.core.geometry import ceil_div
-from convolt.core.plans import Plan, find, run
-from convolt.core.scripts import AT_ONCE, Linked
-from convolt.core.warm import Bound, recall, remember
+from convolt.core.plans import find, run
 
-_OPERANDS_SCHEMA = (
-    "Tensor first, Tensor second, Tensor? bias, Tensor? scale, Tensor? residual, Tensor? history,"
-    " str? activation, ScalarType? out_dtype"
-)
 # Exported programs store this name and schema: add arguments only at the end, with defaults.
-OPERATOR = library.define(f"fused_convolution({_OPERANDS_SCHEMA}, {op.SETTINGS_SCHEMA}) -> Tensor")
-PACKED = library.define(  # as `op.PACKED`
-    f"_packed_fused_convolution({_OPERANDS_SCHEMA}, str settings, str options) -> Tensor"
+OPERATOR = library.define(
+    "fused_convolution(Tensor first, Tensor second, Tensor? bias, Tensor? scale, Tensor? residual,"
+    f" Tensor? history, str? activation, ScalarType? out_dtype, {op.SETTINGS_SCHEMA}) -> Tensor"
 )
 
 # The two that a pass reads, a stream's history, and the epilogue
@@ -161,33 +154,16 @@ def read_schema(args: Sequence[Any]) -> tuple[Tensors, op.SchemaArguments]:
     return (first, second, history, epilogue), op.read_settings(settings)
 
 
-def _checked_plan(*args: Any) -> Plan[Any]:
+def _kernel(*args: Any) -> Any:
     tensors, settings = read_schema(args)
-    (first, second, history, epilogue), bias = tensors, args[2]
+    first, second, bias = args[:3]
     check_alike("second", second, "first", first)
     task = op.checked_task(
         first.shape, second.shape, None if bias is None else bias.shape, *settings
     )
     check_fused(task, tensors)
-    operands = first, second, None, history, *epilogue.terms
-    return find(
-        op.plan_fused, fused_settings(task, epilogue), settings.resolved_options(), operands
-    )
-
-
-def _kernel(*args: Any) -> Any:
-    return op.run_for_operator(_checked_plan(*args), AT_ONCE, *args[:2], args[5], *args[2:5])
-
-
-def _packed_kernel(*args: Any) -> Any:
-    *given, activation, out_dtype, settings, options = args
-    key = settings, options, activation, str(out_dtype), [each is None for each in given]
-    if (bound := recall(key, present := tensors_among(given))) is None:
-        plan = _checked_plan(*args[:-2], *op.unpacked(settings, options))
-        bound = Bound(Linked(partial(op.run_for_operator, plan), len(given)))
-        if all_run_directly(present):
-            remember(key, present, bound)
-    return bound.run(*args[:2], args[5], *args[2:5])
+    result = run_fused(task, settings.resolved_options(), tensors)
+    return result.detach() if private.is_view(result) else result
 
 
 def _fake(*args: Any) -> Tensor:
@@ -296,8 +272,6 @@ library.register(
     vmap=None,
     onnx=_decomposed,
     autocast=_autocast,
-    compiled=partial(op.packed_call, PACKED),
 )
-op.register_packed(PACKED, _packed_kernel, _fake)
 library.LIBRARY.impl(OPERATOR, _decomposed, "FuncTorchBatched")
 library.count_macs(OPERATOR, op.count_macs)

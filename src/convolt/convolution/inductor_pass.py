@@ -15,13 +15,13 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_val
 
 from convolt.compat import inductor
 from convolt.convolution import compiled, fused, op, quantize
-from convolt.convolution.op import SchemaArguments, unpacked
+from convolt.convolution.op import PACKED, SchemaArguments, unpacked
 from convolt.convolution.problem import Pass
 from convolt.core.epilogue import Epilogue
 
+OPERATORS = op.OPERATOR, PACKED, fused.OPERATOR
+
 _aten = torch.ops.aten
-_PACKED, _FUSED = (op.PACKED, fused.PACKED), (fused.OPERATOR, fused.PACKED)
-OPERATORS = op.OPERATOR, fused.OPERATOR, *_PACKED
 
 
 class _Parts(NamedTuple):
@@ -44,12 +44,10 @@ def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: An
     node = match.output_node()
     history: Any = None
     epilogue = Epilogue[Any](bias)
-    if node.target in _PACKED:
-        args = *args[:-2], *unpacked(*args[-2:])
-    if node.target in _FUSED:
+    if node.target is fused.OPERATOR:
         (_, _, history, epilogue), settings = fused.read_schema((input, weight, bias, *args))
     else:
-        settings = SchemaArguments(*args)
+        settings = unpacked(*args) if node.target is PACKED else SchemaArguments(*args)
     quantizer = _quantizer(node, input)
     reader = quantizer or node
     if (

@@ -18,7 +18,6 @@ from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.geometry import PADDING_MODES, Shape, Window
 from convolt.core.options import FORCIBLE, current_options
 from convolt.core.plans import CAPACITY, Plan, find, run
-from convolt.core.scripts import AT_ONCE, Calls, Linked
 from convolt.core.torch_ops import bias_grad_of
 from convolt.core.views import is_channels_last, lies_last
 from convolt.core.warm import Bound, recall, remember
@@ -146,24 +145,21 @@ def _checked_plan(
     return find(plan_pass, task, settings.resolved_options(), (first, second, None, None, bias))
 
 
-def run_for_operator(plan: Plan[Any], calls: Calls, first: Any, second: Any, *others: Any) -> Any:
-    """With its plan, a script. The others are a history, and then the epilogue's terms."""
-    return calls.call(_as_new, calls.run(plan, first, second, None, *others))
-
-
-def _as_new(result: Tensor) -> Tensor:
+def _run_for_operator(plan: Plan[Any], first: Tensor, second: Tensor, bias: Any) -> Tensor:
+    result: Tensor = run(plan, (first, second, None, None, bias))
     return result.detach() if private.is_view(result) else result
 
 
-def packed_call(packed: Any, *args: Any) -> tuple[Any, tuple[Any, ...]] | None:
-    """The same call by a packed operator, unless a size is symbolic or the program is exported."""
-    count = len(SchemaArguments._fields)
-    settings = read_settings(args[-count:])
+def packed_call(
+    first: Tensor, second: Tensor, bias: Tensor | None, *args: Any
+) -> tuple[Any, tuple[Any, ...]] | None:
+    """The same call by `PACKED`, unless a size is symbolic or the program is exported."""
+    settings = read_settings(args)
     sizes = (*settings.shape, *settings.stride, *settings.dilation, settings.groups)
     sizes += (*settings.before, *settings.after)
     if settings.options is None or not private.is_compiling_to_run() or not _are_static(sizes):
         return None
-    return packed, (*args[:-count], repr(settings[:-1]), settings.options)
+    return PACKED, (first, second, bias, repr(settings[:-1]), settings.options)
 
 
 @functools.lru_cache(maxsize=CAPACITY)
@@ -196,24 +192,20 @@ def _packed_kernel(first: Tensor, second: Tensor, bias: Tensor | None, *packed: 
     bound = recall(packed, tensors)
     if bound is None:
         plan = _checked_plan(first, second, bias, unpacked(*packed))
-        bound = Bound(Linked(functools.partial(run_for_operator, plan), 4))
+        bound = Bound(functools.partial(_run_for_operator, plan))
         if runs_directly(*tensors):
             remember(packed, tensors, bound)
-    result: Tensor = bound.run(first, second, None, bias)
+    result: Tensor = bound.run(first, second, bias)
     return result
 
 
-def register_packed(
-    packed: Any, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]
-) -> None:
-    """`fake` is that of the operator for which it stands."""
+def _packed_fake(first: Tensor, second: Tensor, bias: Tensor | None, *packed: str) -> Tensor:
+    settings = unpacked(*packed)
+    return library.empty(first, settings.shape, settings.channels_last)
 
-    def packed_fake(*args: Any) -> Tensor:
-        return fake(*args[:-2], *unpacked(*args[-2:]))
 
-    library.LIBRARY.impl(packed, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(packed, packed_fake, lib=library.LIBRARY)
-    library.count_macs(packed, lambda *args, **_: count_macs(*args[:2], *unpacked(*args[-2:])))
+library.LIBRARY.impl(PACKED, _packed_kernel, "CompositeExplicitAutograd")
+torch.library.register_fake(PACKED, _packed_fake, lib=library.LIBRARY)
 
 
 def plan_pass(task: Task, *others: Any) -> "ConvPlan":
@@ -365,9 +357,9 @@ class Convolution(library.Derivatives):
             return tangent + convolve(task, options, d_first, second, None)
 
 
-def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Any:
+def _kernel(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
     plan = _checked_plan(first, second, bias, read_settings(args))
-    return run_for_operator(plan, AT_ONCE, first, second, None, bias)
+    return _run_for_operator(plan, first, second, bias)
 
 
 def _fake(first: Tensor, second: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
@@ -433,8 +425,9 @@ library.register(
     vmap=_vmap,
     onnx=_onnx,
     autocast=lambda *args: (*map(autocast, args[:3]), *args[3:]),
-    compiled=functools.partial(packed_call, PACKED),
+    compiled=packed_call,
 )
-register_packed(PACKED, _packed_kernel, _fake)
+
 library.count_macs(OPERATOR, count_macs)
+library.count_macs(PACKED, lambda a, b, _, *packed, **__: count_macs(a, b, *unpacked(*packed)))
 FORCIBLE.append(_algorithm_names)

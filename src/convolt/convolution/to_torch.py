@@ -50,11 +50,14 @@ _LONGEST_HOST_BOUND_FLOOR = 40
 
 def is_host_bound(task: Task, context: Context, dtype: torch.dtype) -> bool:
     """Whether the default choice for a layer in a shared node should count host time alone."""
+    is_free = _may_choose(context) and context.device.capability in MEASURED_CAPABILITIES
+    return is_free and is_brief(task, dtype) and not context.options.host_bound
+
+
+def is_brief(task: Task, dtype: torch.dtype) -> bool:
     from convolt.convolution import rules
 
-    is_free = _may_choose(context) and context.device.capability in MEASURED_CAPABILITIES
-    is_short = rules.floor_us(task.geometry, dtype) < _LONGEST_HOST_BOUND_FLOOR
-    return is_free and is_short and not context.options.host_bound
+    return rules.floor_us(task.geometry, dtype) < _LONGEST_HOST_BOUND_FLOOR
 
 
 def _may_choose(context: Context) -> bool:

@@ -8,8 +8,15 @@
 - Rewriting a model's own code: `fusion` edits the graph from `tracing`. Where there is no graph,
   `redirect` catches torch's calls and answers with `placeholders`, which stand for
   `deferred_padding` or `deferred_blocks`. `bytecode`, `guards` and `blocks` say what is safe.
+- Under `torch.compile`: `graph_chains` reads Dynamo's graph, which `graph_fusion` and then
+  `graph_scripts` rewrite.
 """
 
+from functools import partial as _partial
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
+from convolt.compat.after_import import after_import as _after_import
 from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.causal import CausalConv1d, CausalConv3d
@@ -86,3 +93,16 @@ for _name in (
     *filter(lambda name: name[0].isupper(), __all__),
 ):
     globals()[_name].__module__ = __name__
+
+
+def _extend_inductor(module: str, function: str, inductors: _ModuleType) -> None:
+    getattr(_import_module(f"{__name__}.{module}"), function)(inductors)
+
+
+for _theirs, _module, _function in (
+    ("pre_grad", "graph_fusion", "join_chains"),
+    ("joint_graph", "graph_scripts", "drop_copies"),
+    ("post_grad", "graph_scripts", "merge_scripts"),
+):
+    _extend = _partial(_extend_inductor, _module, _function)
+    _after_import(f"torch._inductor.fx_passes.{_theirs}", "its fused blocks", _extend)

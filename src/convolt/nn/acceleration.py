@@ -1,7 +1,6 @@
 """Moves an existing model onto our operators, and back, by changing the classes of its modules."""
 
 import functools
-import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,6 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from convolt.compat import private
-from convolt.compat.after_import import after_import
 from convolt.core.devices import check_precision
 from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
@@ -81,15 +79,6 @@ def accelerate(
     _mark(layers, FUSES, fuse)
     _mark(norms, CHANNELS_LAST, channels_last and fuse)
     return model
-
-
-def _extend_inductor(add: str, module: ModuleType) -> None:
-    getattr(importlib.import_module("convolt.nn.graph_fusion"), add)(module)
-
-
-for _name, _add in (("pre_grad", "join_chains"), ("joint_graph", "drop_copies")):
-    _extend = functools.partial(_extend_inductor, _add)
-    after_import(f"torch._inductor.fx_passes.{_name}", "its fused blocks", _extend)
 
 
 def restore(model: Model) -> Model:

@@ -40,7 +40,6 @@ _QUANTIZABLE = (torch.float32, torch.bfloat16, torch.float16)
 SHARED_DTYPES = (*_QUANTIZABLE, torch.float64)
 
 _DROP_INS = (api.conv1d, api.conv2d, api.conv3d)
-_DROP_IN_NAMES = {1: "conv1d", 2: "conv2d", 3: "conv3d"}
 _TRANSPOSED_DROP_INS = (api.conv_transpose1d, api.conv_transpose2d, api.conv_transpose3d)
 
 _cached_strides = functools.lru_cache(maxsize=CAPACITY)(dense_strides)
@@ -150,7 +149,7 @@ def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[str, Any, 
     return name, input, weight, bias, (*window, False, None, added, None, order)
 
 
-def as_one_operator(layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
+def as_one_operator(name: str, layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
     """All that Dynamo traces of most layers that are not transposed. None for the others."""
     from convolt.convolution.compiled import LAYER, spelt
 
@@ -159,7 +158,7 @@ def as_one_operator(layer: Any, input: Any, weight: Tensor, bias: Tensor | None)
         return None
     settings = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros", False, None, 0
     options = CHANNELS_LAST in state, FUSES in state, current_options()
-    text = spelt(_DROP_IN_NAMES[layer._rank], settings, *options)
+    text = spelt(name, settings, *options)
     return LAYER(input, weight, bias, text) if text else None
 
 

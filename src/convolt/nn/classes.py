@@ -232,6 +232,7 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
     replaced = Stock(theirs.methods[1:], ((base, *theirs.methods[0]), *theirs.bindings))
     original: Any = base
     is_transposed = base in _CONVOLUTIONS and name == "forward"
+    drop_in = base.__name__.lower()  # read from a layer's class, it would cost a guard for each
 
     def applies(layer: Module, input: Any) -> bool:
         return (
@@ -267,7 +268,7 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
             if not (isinstance(self.groups, int) or wants_channels_last(self)):
                 return original._conv_forward(self, input, weight, bias)
             if applies(self, input) and not any_subclass(weight, bias):
-                if (result := as_one_operator(self, input, weight, bias)) is not None:
+                if (result := as_one_operator(drop_in, self, input, weight, bias)) is not None:
                     return result
         elif is_left(self, input):
             return original._conv_forward(self, input, weight, bias)

@@ -1,7 +1,7 @@
-"""Inductor's passes for an accelerated model: large chains become single calls of our operators.
+"""Inductor's pass before autograd: an accelerated model's chains become steps of our scripts.
 
-Inductor cannot give a convolution an epilogue or fold an upsampling, and its norms take longer than
-ours. But it launches for less, so chains are joined only while the GPU keeps the host waiting.
+Inductor cannot give a convolution an epilogue or fold an upsampling. Its norms take the GPU longer
+than ours, and each of its launches takes the host longer.
 """
 
 import math
@@ -11,48 +11,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from convolt.compat import inductor, private
-from convolt.convolution import inductor_pass, rules
-from convolt.convolution.compiled import LAYER, Layer, convolve_joined
+from convolt.convolution import compiled, joined
+from convolt.convolution.call import call
+from convolt.convolution.compiled import LAYER, Layer
+from convolt.convolution.problem import Task
+from convolt.convolution.to_torch import is_brief
 from convolt.core.dispatch import has_tangent, tensors_among
-from convolt.core.dtypes import sum_dtype
-from convolt.core.epilogue import Epilogue
-from convolt.core.options import Options, run_under
+from convolt.core.epilogue import Epilogue, Norm
+from convolt.core.options import HOST_BOUND, Options, run_under
 from convolt.core.views import lies_last
-from convolt.memory_order.api import copied_by_torch
+from convolt.memory_order.api import copied_by_torch, in_order
 from convolt.nn.graph_chains import Chain, find_chains, layer_of, order_of, shape_of, value_of
 from convolt.nn.norm_calls import takes_norms
-from convolt.norm import op as norm_op
+from convolt.norm import joined as joined_norm
 from convolt.norm.api import by_torch
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
-_aten = torch.ops.aten
-
-# Host time in microseconds, without gradients and with: what a compiled graph takes for each layer
-# with its neighbours, and what a chain of ours adds.
-_HOST_US, _JOINED_US = (50, 220), (20, 110)
-_NORM_COPIES = 1.5, 4  # the traffic of a norm's passes, in copies of its input
-_TIME_OVER_FLOOR = 1.4
-_FEWEST_ELEMENTS = 2**20  # below which a pass takes no longer than its launch
+# In a CUDA graph the host's time does not count, and Inductor trains a smaller norm as fast.
+_FEWEST_CAPTURED_ELEMENTS = 2**22
 
 _SEEN = "convolt_seen"  # in a node's `meta`
 
 
 def join_chains(pre_grad: ModuleType) -> None:
-    inductor.add_pattern(inductor.patterns_before_autograd(pre_grad), [LAYER], _join)
+    inductor.add_pattern(inductor.patterns_before_autograd(pre_grad), [LAYER], _join_all)
 
 
-def drop_copies(joint_graph: ModuleType) -> None:
-    operators = [*inductor_pass.OPERATORS, norm_op.FORWARD, norm_op.BACKWARD]
-    inductor.add_pattern(joint_graph.pass_patterns[1], operators, _read_originals)
-
-
-def _join(match: Any, *_: Any) -> None:
+def _join_all(match: Any, *_: Any) -> None:
     """The first layer to be met stands for the whole graph."""
     graph: Graph = match.graph
-    if _SEEN in match.output_node().meta:
+    if _SEEN in match.output_node().meta or inductor.has_checkpoint_policy(graph):
         return
     nodes = graph.find_nodes(op="call_function", target=LAYER)
     for node in nodes:
@@ -64,17 +55,7 @@ def _join(match: Any, *_: Any) -> None:
     if not run_under(options, takes_norms, device):
         return
     chains = [each for each in find_chains(graph) if value_of(each.result).device == device]
-    chosen = _chosen(chains) if Options.parse(options).vendor else [*filter(_gains, chains)]
-    results = {each.result for each in chosen}
-    operands = {node for each in chosen for node in (each.input, each.residual)}
-    # A layer of Inductor's between ours would cost a pass for its bias or its memory order.
-    joined = [
-        each
-        for each in chains
-        if each.result in results
-        or (each.layer and (each.result in operands or each.input in results))
-    ]
-    calls = [(each, _call_of(each, options)) for each in joined]
+    calls = [(each, _call_of(each, options)) for each in _chosen(chains)]
     for chain, (function, args) in reversed(calls):  # so that no later call holds an erased node
         with graph.inserting_after(chain.result):
             node = graph.call_function(function, args)
@@ -84,55 +65,46 @@ def _join(match: Any, *_: Any) -> None:
             graph.erase_node(each)
 
 
-def _gains(chain: Chain) -> bool:
-    """Whether our call would spare the GPU anything."""
-    if chain.layer is None:
-        return chain.norm is not None and chain.norm.over is not Over.NOTHING
-    return bool(chain.upsample or chain.norm or chain.residual or chain.activation)
-
-
 def _chosen(chains: Sequence[Chain]) -> list[Chain]:
-    """The largest, for as long as the host has time to spare."""
-    spare = sum(map(_gpu_us, chains)) - sum(_HOST_US[_trains(c)] for c in chains if c.layer)
-    chosen = []
-    for chain in sorted(filter(_gains, chains), key=_elements, reverse=True):
-        spare -= _JOINED_US[_trains(chain)]
-        if spare < 0 or _elements(chain) < _FEWEST_ELEMENTS:
-            break
-        chosen.append(chain)
-    return chosen
+    gaining = [*filter(_gains, chains)]
+    results = {each.result for each in gaining}
+    operands = {node for each in gaining for node in (each.input, each.residual)}
+    # A layer of Inductor's between ours would cost a pass for its bias or its memory order.
+    return [
+        each
+        for each in chains
+        if each.result in results
+        or (each.layer and (each.result in operands or each.input in results))
+    ]
 
 
-def _trains(chain: Chain) -> bool:
-    return bool(value_of(chain.result).requires_grad)
+def _gains(chain: Chain) -> bool:
+    value = value_of(chain.result)
+    if chain.layer is not None:
+        has_more = chain.upsample or chain.norm or chain.residual or chain.activation
+        return bool(has_more) or not compiled.torch_keeps_up(
+            _task(chain), value.dtype, value.device
+        )
+    if value.requires_grad and inductor.makes_cuda_graphs():
+        if math.prod(shape_of(chain.result)) < _FEWEST_CAPTURED_ELEMENTS:
+            return False
+    return chain.norm is not None and chain.norm.over is not Over.NOTHING
 
 
-def _elements(chain: Chain) -> int:
-    return math.prod(shape_of(chain.result))
-
-
-def _gpu_us(chain: Chain) -> float:
-    """As Inductor would run it."""
-    node: Any = chain.layer
-    trains, dtype = _trains(chain), value_of(node or chain.input).dtype
-    copy = rules.copy_us(_elements(chain), dtype)
-    if node is None:
-        return _TIME_OVER_FLOOR * copy * _NORM_COPIES[trains]
-    task = Layer.read(node.args[3]).task(*map(shape_of, node.args[:2]))
-    floor = rules.floor_us(task.geometry, dtype) * (3 if trains else 1)
-    return _TIME_OVER_FLOOR * (floor + copy * _gains(chain))
+def _task(chain: Any) -> Task:
+    return Layer.read(chain.layer.args[3]).task(*map(shape_of, chain.layer.args[:2]))
 
 
 # The calls, which AOTAutograd traces
 
 
 def _call_of(chain: Chain, options: str) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
-    """The function, and its arguments: the input, `Terms` from the weight on, and a layer's own."""
+    """The function, and its arguments: the first six of `Terms`, and then a layer's own."""
     _, weight, bias, _, mean, variance, _ = chain.terms
     args = chain.input, weight, bias, chain.residual, mean, variance
     output = Output(value_of(chain.result).dtype, bool(order_of(chain.result)))
     if chain.layer is not None:
-        return _convolving(chain, output), (*args, *chain.layer.args[1:3])
+        return _convolving(chain, output, options), (*args, *chain.layer.args[1:3])
     assert chain.norm is not None
     norm = chain.norm._replace(activation=chain.activation)
     return _normalizing(norm, output._replace(dtype=_dtype_as_read(chain)), options), args
@@ -149,67 +121,44 @@ def _dtype_as_read(chain: Chain) -> torch.dtype:
     return dtypes.pop() if is_narrowed else value_of(result).dtype  # type: ignore[no-any-return]
 
 
+def _is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    return private.in_transform() or any(map(has_tangent, tensors_among(tensors)))
+
+
 def _normalizing(norm: Normalization, output: Output, options: str) -> Callable[..., Tensor]:
     def normalize(*tensors: Tensor) -> Tensor:
         terms = Terms(*tensors)
-        if private.in_transform() or any(map(has_tangent, tensors_among(terms))):
+        if _is_transformed(tensors):
             return by_torch(norm, output, *terms)
         is_last = terms.input.dim() == 4 or lies_last(terms.input)  # as the layers around it
-        result = norm_op.normalize(norm, terms, Output(output.dtype, is_last), options)
+        result = joined_norm.normalize(norm, Output(output.dtype, is_last), terms, options)
         return copied_by_torch(result, output.channels_last)
 
     return normalize
 
 
-def _convolving(chain: Chain, output: Output) -> Callable[..., Tensor]:
-    node: Any = chain.layer
-    layer = Layer.read(node.args[3])
-    norm, upsample, activation = chain.norm, chain.upsample, chain.activation
+def _convolving(chain: Any, output: Output, options: str) -> Callable[..., Tensor]:
+    name, own = Layer.read(chain.layer.args[3])[:2]
+    norm, upsample, activation = chain.norm, chain.upsample or 1, chain.activation
+    # The later pass that reads padding in place knows only the public operators.
+    is_padded = getattr(chain.input.target, "__name__", None) == "pad" and norm is None
+    trains, bound_by = value_of(chain.result).requires_grad, options
+    if trains and Options.parse(options) == Options() and not inductor.makes_cuda_graphs():
+        bound_by += HOST_BOUND * is_brief(_task(chain), output.dtype)
 
     def convolve(*tensors: Any) -> Tensor:
-        terms, (weight, bias) = Terms(*tensors[:-2]), tensors[-2:]
-        scale = None
-        if norm is not None:
-            scale, bias = _scale_and_bias(norm, terms, bias)
-        epilogue = Epilogue(bias, scale, terms.residual, activation)
-        input = terms.input.to(output.dtype)
-        return convolve_joined(layer, input, weight, epilogue, upsample, output.channels_last)
+        (input, *affine, residual, mean, variance), (weight, bias) = tensors[:-2], tensors[-2:]
+        is_last = output.channels_last or input.dim() == 4
+        input = in_order(input.to(output.dtype), is_last or lies_last(input))
+        residual = None if residual is None else in_order(residual, is_last)
+        frozen = norm and Norm._make((mean, variance, *affine, norm.eps))
+        epilogue = Epilogue(bias, None, residual, activation, frozen)
+        settings, result = (*own, None, is_last, upsample), None
+        if not ((is_padded and not trains) or _is_transformed(tensors)):
+            result = joined.convolve(name, settings, bound_by, input, weight, epilogue)
+        if result is None:
+            given = None if residual is None and not (activation or norm) else epilogue
+            result = run_under(options, call, name, input, weight, bias, settings, None, given)
+        return in_order(result, output.channels_last)
 
     return convolve
-
-
-def _scale_and_bias(norm: Normalization, terms: Terms[Any], bias: Any) -> tuple[Tensor, Tensor]:
-    """Of a layer with a frozen norm. Inductor computes both in one small kernel, at each call."""
-    wide = sum_dtype(terms.input.dtype)
-    vectors = bias, *terms[1:3], *terms[4:6]
-    widened: list[Any] = [each if each is None else each.flatten().to(wide) for each in vectors]
-    bias, weight, shift, mean, variance = widened
-    scale = (variance + norm.eps).rsqrt()
-    scale = scale if weight is None else scale * weight
-    bias = scale * (-mean if bias is None else bias - mean)
-    return scale, bias if shift is None else bias + shift
-
-
-# Between two of our operators, the model's own memory order is never seen
-
-
-def _read_originals(match: Any, *_: Any) -> None:
-    """Inductor would keep a copy into that order and back, if no other kernel took it in."""
-    node = match.output_node()
-    for operand in node.all_input_nodes:
-        node.replace_input_with(operand, _original(operand))
-
-
-def _original(copy: Any) -> Node:
-    """The earliest node with the same values and strides."""
-    original = source = copy
-    if not isinstance(value := copy.meta.get("val"), Tensor):
-        return original  # type: ignore[no-any-return]
-    axes = same = [*range(value.dim())]
-    while source.target in (_aten.clone.default, _aten.permute.default):
-        if source.target is _aten.permute.default:
-            axes = [source.args[1][axis] % len(axes) for axis in axes]
-        source = source.args[0]
-        if axes == same and inductor.same_sizes(source.meta["val"].stride(), value.stride()):
-            original = source
-    return original  # type: ignore[no-any-return]
