@@ -112,7 +112,7 @@ def _called(
     if not are_tensors or any_subclass(input, weight, bias):
         return None
     name, options = f"{name}{kind[0]}d", current_options()
-    if are_constants(settings):
+    if are_constants((*settings[:4], settings[-1])):
         text = spelt(name, settings, kind[1], kind[2], options)
         return LAYER(input, weight, bias, text) if text else None
     if may_use_inductor(input, kind[0], options):

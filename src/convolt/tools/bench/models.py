@@ -316,7 +316,8 @@ class _Trial:
         return expected
 
     def _run_theirs(self, pair: _Pair) -> None:
-        self._wrap(pair.theirs)
+        if self._job.pass_name == "compiled":  # where a graph breaks, a second call compiles too
+            self._wrap(pair.theirs)()
         allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if self._workload.precision else 1)
         pair.tolerances = [
             min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE)
