@@ -55,7 +55,7 @@ def _join_all(match: Any, *_: Any) -> None:
     if not run_under(options, takes_norms, device):
         return
     chains = [each for each in find_chains(graph) if value_of(each.result).device == device]
-    calls = [(each, _call_of(each, options)) for each in _chosen(chains)]
+    calls = [(each, _call_of(each, options)) for each in _chosen(chains, Options.parse(options))]
     for chain, (function, args) in reversed(calls):  # so that no later call holds an erased node
         with graph.inserting_after(chain.result):
             node = graph.call_function(function, args)
@@ -65,8 +65,8 @@ def _join_all(match: Any, *_: Any) -> None:
             graph.erase_node(each)
 
 
-def _chosen(chains: Sequence[Chain]) -> list[Chain]:
-    gaining = [*filter(_gains, chains)]
+def _chosen(chains: Sequence[Chain], options: Options) -> list[Chain]:
+    gaining = [each for each in chains if _gains(each, options)]
     results = {each.result for each in gaining}
     operands = {node for each in gaining for node in (each.input, each.residual)}
     # A layer of Inductor's between ours would cost a pass for its bias or its memory order.
@@ -78,13 +78,15 @@ def _chosen(chains: Sequence[Chain]) -> list[Chain]:
     ]
 
 
-def _gains(chain: Chain) -> bool:
+def _gains(chain: Chain, options: Options) -> bool:
     value = value_of(chain.result)
     if chain.layer is not None:
-        has_more = chain.upsample or chain.norm or chain.residual or chain.activation
-        return bool(has_more) or not compiled.torch_keeps_up(
-            _task(chain), value.dtype, value.device
-        )
+        task = _task(chain)
+        # After cuDNN, which gets the others, an epilogue is no faster than Inductor's kernel.
+        is_ours = value.itemsize == 2 or task.geometry.weight[1] == 1 or not options.vendor
+        has_epilogue = chain.norm or chain.residual or chain.activation
+        is_ahead = has_epilogue or not compiled.torch_keeps_up(task, value.dtype, value.device)
+        return bool(chain.upsample or (is_ours and is_ahead))
     if value.requires_grad and inductor.makes_cuda_graphs():
         if math.prod(shape_of(chain.result)) < _FEWEST_CAPTURED_ELEMENTS:
             return False
