@@ -192,6 +192,26 @@ def transposed_in_place(m, x):
     return m.norm(m.conv(x)).mul(1).transpose_(2, 3)
 
 
+def added_without_gradient(m, x):
+    y = m.side(x)
+    with torch.no_grad():
+        y += m.norm(x)
+    return y
+
+
+def source_overwritten(m, x):
+    source = convolt.to_channels_last(x * 2)
+    y = m.conv(F.interpolate(source, scale_factor=2.0))
+    return y, source.zero_()
+
+
+def in_a_branch(m, x):
+    def branch(y):
+        return (F.relu(m.conv(F.pad(y, (1, 1, 1, 1)))) + 1).clone()
+
+    return torch.cond(x.sum() > 0, branch, lambda y: -branch(y), (x,))
+
+
 def checkpointed(m, x):
     return checkpoint(lambda y: F.relu(m.norm(m.conv(y))), x, use_reentrant=False)
 
@@ -199,6 +219,7 @@ def checkpointed(m, x):
 TRAPS = [
     *(kept, changed_unseen, into_the_input, term_changed_between, shared, twice_activated),
     *(broadcast, doubled, overwritten_afterwards, transposed_in_place),
+    *(added_without_gradient, source_overwritten, in_a_branch),
 ]
 
 
@@ -236,15 +257,46 @@ def test_nearest_upsampling_is_folded(upsample, is_folded, trains, device, monke
     assert bool(factors - {1}) == is_folded
 
 
-def test_symbolic_sizes_need_one_graph(device):
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_symbolic_sizes_need_one_graph(rank, device):
     def code(m, x):
         return m.conv(F.interpolate(norm_first(m, x), scale_factor=2.0))
 
-    ours, theirs = twins(Block(code, nn.BatchNorm2d(CHANNELS)), device)
+    norm = getattr(nn, f"BatchNorm{rank}d")(CHANNELS)
+    ours, theirs = twins(Block(code, norm, rank), device)
     fast, counts = compiled(ours, dynamic=True)
-    for shape in [(2, CHANNELS, 3, 4), (3, CHANNELS, 5, 2)]:
-        assert_same_run(fast, theirs, torch.randn(shape, device=device))
+    for batch, *size in [(2, 3, 4, 5), (3, 2, 3, 2)]:
+        assert_same_run(fast, theirs, torch.randn(batch, CHANNELS, *size[:rank], device=device))
     assert (counts["our norm"], counts["unsafe_index.Tensor"]) == (1, 0)
+
+
+class Instance(nn.Module):
+    def forward(self, x):
+        return F.instance_norm(x)
+
+
+@torch.no_grad()
+def test_a_symbolic_number_of_channels_is_not_fixed(device):
+    ours, theirs = twins(
+        Block(lambda m, x: (m.side(x[:, :CHANNELS]), m.norm(x)), Instance()), device
+    )
+    fast = compiled(ours, dynamic=True)[0]
+    for channels in (8, 16):
+        assert_same_run(fast, theirs, torch.randn(2, channels, 3, 4, device=device))
+
+
+def test_under_autocast_an_optimiser_may_step_before_backward(device):
+    models = twins(Block(lambda m, x: m.norm(m.conv(x)), nn.GroupNorm(2, CHANNELS)), device)
+    fast, counts = compiled(models[0])
+    x, grads = torch.randn(2, CHANNELS, 3, 4, device=device, requires_grad=True), []
+    for run, model in zip((fast, models[1]), models, strict=True):
+        with convolt.options(vendor=False), torch.autocast(device.type, torch.float16):
+            loss = run(x).float().sin().sum()
+        with torch.no_grad():
+            model.conv.weight.neg_()
+        grads.append(torch.autograd.grad(loss, [x, *model.conv.parameters()]))
+    torch.testing.assert_close(*grads, rtol=0.02, atol=0.05)
+    assert counts["our convolution_backward"] == 1
 
 
 def test_fuse_false_joins_nothing(device):

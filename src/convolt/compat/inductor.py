@@ -50,6 +50,10 @@ def reshapes_in_place(node: Node) -> bool:
     return any(torch.Tag.inplace_view in each.tags for each in overloads)
 
 
+def enters_forward_mode(node: Node) -> bool:
+    return getattr(node.target, "__name__", None) in ("_enter_dual_level", "enter_dual_level")
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 

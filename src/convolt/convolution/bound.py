@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from dataclasses import replace
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.subpixel.weights import folded, plan_fold
 from convolt.core.algorithm import empty_beside
 from convolt.core.dtypes import sum_dtype
+from convolt.core.geometry import Shape
 from convolt.core.options import HOST_BOUND, Options
 from convolt.core.plans import Context, Plan, find, find_ahead
 from convolt.core.scripts import Calls, Linked, Script, calling
@@ -47,6 +49,7 @@ class Binding(NamedTuple):
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
     folding: Folding | None  # that makes the task's weight of the second operand
     is_joined: bool  # whether it shares its autograd node with other layers
+    copy: Shape | None = None  # the strides of autocast's copy of the weight, if they are fixed
 
 
 def gradients_needed(first: Tensor, second: Tensor, bias: Tensor | None) -> tuple[bool, ...]:
@@ -64,7 +67,7 @@ def bind(
     """A planner. Under autocast, the second operand and the bias may be yet to be cast."""
     from convolt.convolution import planner
 
-    settings, options, needs, leaving, may_recompute, folding, is_joined = binding
+    settings, options, needs, leaving, may_recompute, folding, is_joined, copy = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
     if is_joined and needs and to_torch.is_host_bound(task, context, first.dtype):
         for_host = binding._replace(options=options + HOST_BOUND)
@@ -82,6 +85,7 @@ def bind(
         if folding is not None:
             weight = Operand.dense(task.geometry.weight, second.dtype, bool(task.channels_last))
         weight = planner.cast_weight(task, context, first, weight, needs)
+        weight = replace(weight, strides=copy or weight.strides)
 
     def plan_of(task: Task, *operands: Operand | None) -> "ConvPlan":
         return find_ahead(op.plan_fused, (task, *settings[1:]), options, context, operands)
@@ -142,7 +146,7 @@ def _stage(forward: Script, wanted: Wanted, dtype: torch.dtype, is_copied: bool)
     """
 
     def bind_backward(needs: Needs, *tensors: Any) -> Script:
-        return find(_bind_backward, (wanted._replace(needs=needs), dtype), wanted.options, tensors)
+        return find(backward_script, (wanted._replace(needs=needs), dtype), wanted.options, tensors)
 
     def unbound_backward(needs: Needs, grad: Tensor, *kept: Any) -> Any:
         return op.gradients(wanted._replace(needs=needs), grad, kept)
@@ -165,7 +169,7 @@ def _bind_as_convolution(
     return alone(_stage(forward, wanted, second.dtype, False), 4)
 
 
-def _bind_backward(
+def backward_script(
     settings: tuple[Wanted, torch.dtype], context: Context, grad: Operand, *saved: Any
 ) -> Script:
     """A planner, of the passes and the bias's sum. Autograd casts what they leave too narrow."""
@@ -199,25 +203,6 @@ def _bind_backward(
         return grads
 
     return backward
-
-
-def bind_recasting_backward(
-    wanted: Wanted, context: Context, grad: Operand, first: Operand, second: Operand
-) -> Script:
-    """A planner. In place of autocast's copy of the weight, the script takes the weight itself."""
-    from convolt.convolution import planner
-
-    weight, cast = second, None
-    if wanted.needs[0] and second.dtype is not grad.dtype:
-        _, task, *_ = next(wanted.passes(grad, (first, second)))
-        weight = planner.cast_weight(task, context, grad, second, ())
-        cast = find_ahead(plan_copy, weight, wanted.options, context, (second, None))
-    backward = _bind_backward((wanted, second.dtype), context, grad, first, weight)
-
-    def recasting(calls: Calls, grad: Any, first: Any, second: Any) -> Any:
-        return backward(calls, grad, first, calls.run(cast, second, None) if cast else second)
-
-    return recasting
 
 
 def _widened(plan: "ConvPlan", dtype: torch.dtype) -> "ConvPlan":

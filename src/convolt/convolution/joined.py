@@ -1,23 +1,28 @@
 """A layer as steps of a compiled graph's scripts, bound as an eager call of it would be."""
 
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from convolt.compat import private
-from convolt.convolution import op
-from convolt.convolution.bound import Binding, Leaving, bind, bind_recasting_backward
+from convolt.compat import inductor, private
+from convolt.convolution import op, planner
+from convolt.convolution.bound import Binding, Leaving, backward_script, bind, gradients_needed
 from convolt.convolution.call import FORMS
 from convolt.convolution.request import Request, Settings, read_request
 from convolt.core import library
+from convolt.core.devices import describe
 from convolt.core.dispatch import any_records_derivatives, tensors_among
 from convolt.core.epilogue import Epilogue
-from convolt.core.plans import find
+from convolt.core.geometry import Shape
+from convolt.core.options import Options
+from convolt.core.plans import Context, find
 from convolt.core.script_op import KINDS, Kind, traced_step
 from convolt.core.scripts import Calls, Script
-from convolt.core.views import dense_strides, lies_last
+from convolt.core.tracing import are_constants
+from convolt.core.views import Operand, dense_strides, lies_last
 from convolt.memory_order.api import in_order
 
 
@@ -27,13 +32,18 @@ class _Settings(NamedTuple):
     options: str
     activation: str | None = None
     eps: float | None = None  # if a frozen norm follows
-    needs: tuple[bool, ...] = ()  # which of input, weight and bias a backward step serves
-    orders: tuple[bool, ...] = ()  # whether the gradients of the first two are channels-last
+    # The rest is for training.
+    needs: tuple[bool, ...] = ()  # which of input, weight and bias get a gradient
+    orders: tuple[bool, ...] = ()  # whether those of the first two are channels-last
+    copy: Shape | None = None  # the strides of the weight's cast, which the forward step gives too
 
-    def request(self, input: Tensor, weight: Tensor) -> Request:
+    def request(self, input: Tensor | Operand, weight: Tensor | Operand) -> Request:
         """With any upsampling folded, where that can be done."""
         request = read_request(FORMS[self.name], input.shape, weight.shape, None, self.call)
         return request.folded[0] or request
+
+    def gradient_dtypes(self, input: Tensor) -> tuple[torch.dtype, ...]:
+        return input.dtype, *[torch.float32 if self.copy else input.dtype] * 2
 
     def wanted(self, input: Tensor, weight: Tensor) -> op.Wanted:
         first, second = map(dense_strides, (input.shape, weight.shape), self.orders)
@@ -63,22 +73,42 @@ def convolve(
         flat = [each if each is None else each.flatten().contiguous() for each in terms]
         return traced_step("convolution", tuple(settings), input, weight, bias, residual, *flat)[0]
     is_plain = request.folding is None and residual is None and activation is None and norm is None
-    return _Convolution.apply(input, weight, bias, settings) if is_plain else None
+    if not (is_plain and are_constants(weight.shape)):
+        return None
+    needs, orders = gradients_needed(input, weight, bias), (lies_last(input), lies_last(weight))
+    settings = settings._replace(needs=needs, orders=orders)
+    if weight.dtype is not input.dtype:
+        settings = settings._replace(copy=_cast_strides(settings, input, weight))
+    return _Convolution.apply(input, weight, bias, settings)
+
+
+def _cast_strides(settings: _Settings, input: Tensor, weight: Tensor) -> Shape:
+    """Those that suit the traced sizes. Any would be right."""
+    first, second = (
+        Operand.dense(inductor.hinted(each.shape), each.dtype, is_last)
+        for each, is_last in zip((input, weight), settings.orders, strict=True)
+    )
+    options = Options.parse(settings.options)
+    context = Context(describe(input.device), options, False, True, False, False, False)
+    task = settings.request(first, second).task
+    return planner.cast_weight(task, context, first, second, settings.needs).strides
 
 
 class _Convolution(library.Derivatives):
+    """A cast weight is kept, as torch keeps it, so that an optimiser may step before `backward`."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, settings: _Settings) -> Tensor:
-        orders = lies_last(input), lies_last(weight)
-        ctx.settings = settings._replace(needs=tuple(ctx.needs_input_grad[:3]), orders=orders)
-        ctx.save_for_backward(input, weight)
-        return traced_step("convolution", tuple(settings), input, weight, bias, None)[0]
+        result, *cast = traced_step("convolution", tuple(settings), input, weight, bias)
+        ctx.settings, ctx.weight = settings, weight
+        ctx.save_for_backward(input, *cast or [weight])
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input, weight), settings = ctx.saved_tensors, ctx.settings
         if torch.is_grad_enabled():  # for a higher derivative
-            saved = input, weight.to(input.dtype)
+            saved = input, ctx.weight.to(input.dtype)
             return *op.gradients(settings.wanted(input, weight), grad, saved), None
         if Settings(*settings.call).channels_last:  # a compiler writes this order at no cost
             grad = in_order(grad, True)
@@ -88,27 +118,34 @@ class _Convolution(library.Derivatives):
 
 def _bind_forward(built_in: tuple[Any, ...], *tensors: Any) -> Script:
     settings = _Settings(*built_in)
-    request, options = settings.request(*tensors[:2]), settings.options
+    request, options, needs = settings.request(*tensors[:2]), settings.options, settings.needs
     fused = request.task, settings.activation, settings.eps, None
-    binding = Binding(fused, options, (), Leaving.NEVER, False, request.folding, True)
-    bound = find(bind, binding, options, (*tensors[:3], None, None, *tensors[3:]))
+    rest = needs, Leaving.NEVER, False, request.folding, False, settings.copy
+    bound = find(bind, Binding(fused, options, *rest), options, _with_gaps(tensors))
 
     def script(calls: Calls, *given: Any) -> list[Any]:
-        return [calls.call(_as_new, calls.call(bound.run, *given[:3], None, None, *given[3:]))]
+        if not needs:
+            return [calls.call(_as_new, calls.call(bound.run, *_with_gaps(given)))]
+        result, weight = bound.stage.forward(calls, *given)
+        return [calls.call(_as_new, result), *[weight] * bool(settings.copy)]
 
     return script
 
 
+def _with_gaps(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For the history and the scale of a bound call that has an epilogue."""
+    return (*tensors[:3], None, None, *tensors[3:]) if tensors[3:] else tensors
+
+
 def _bind_backward(built_in: tuple[Any, ...], grad: Tensor, input: Tensor, weight: Tensor) -> Any:
-    settings, dtypes = _Settings(*built_in), (input.dtype, weight.dtype, weight.dtype)
-    wanted = settings.wanted(input, weight)
-    whole = find(bind_recasting_backward, wanted, settings.options, (grad, input, weight))
+    settings = _Settings(*built_in)
+    dtypes = settings.gradient_dtypes(input)
+    key = settings.wanted(input, weight), dtypes[1]
+    whole = find(backward_script, key, settings.options, (grad, input, weight))
 
     def script(calls: Calls, *given: Any) -> list[Any]:
-        found = zip(whole(calls, *given), dtypes, settings.needs, strict=True)
-        return [
-            calls.call(partial(_as_new, dtype=dtype), each) for each, dtype, need in found if need
-        ]
+        found = compress(zip(whole(calls, *given), dtypes, strict=True), settings.needs)
+        return [calls.call(partial(_as_new, dtype=dtype), each) for each, dtype in found]
 
     return script
 
@@ -121,15 +158,17 @@ def _as_new(result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _fake_forward(built_in: tuple[Any, ...], input: Tensor, weight: Tensor, *_: Any) -> Any:
-    request = _Settings(*built_in).request(input, weight)
-    return [library.empty(input, request.shape, bool(request.task.channels_last))]
+    settings = _Settings(*built_in)
+    request = settings.request(input, weight)
+    cast = [input.new_empty_strided(weight.shape, settings.copy)] if settings.copy else []
+    return [library.empty(input, request.shape, bool(request.task.channels_last)), *cast]
 
 
 def _fake_backward(built_in: tuple[Any, ...], grad: Tensor, input: Tensor, weight: Tensor) -> Any:
     settings = _Settings(*built_in)
+    likes = (input.new_empty(0, dtype=each) for each in settings.gradient_dtypes(input))
     shapes = input.shape, weight.shape, grad.shape[1:2]
-    results = map(library.empty, (input, weight, weight), shapes, (*settings.orders, False))
-    return [each for each, need in zip(results, settings.needs, strict=True) if need]
+    return [*compress(map(library.empty, likes, shapes, (*settings.orders, False)), settings.needs)]
 
 
 KINDS["convolution"] = Kind(_bind_forward, _fake_forward)

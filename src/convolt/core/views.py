@@ -197,4 +197,4 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def lies_last(tensor: Tensor) -> bool:
     strides = tensor.stride()
-    return strides[1] <= strides[-1] and is_channels_last(tensor.shape, strides)
+    return bool(strides[1] <= strides[-1]) and is_channels_last(tensor.shape, strides)

@@ -83,8 +83,8 @@ def layer_of(node: Any) -> Layer | None:
 
 
 def find_chains(graph: Graph) -> list[Chain]:
-    """None at all if the fake tensors may have been reshaped since their nodes made them."""
-    if any(map(inductor.reshapes_in_place, graph.nodes)):
+    # The fake tensors would not show how they were shaped at their nodes, or their tangents.
+    if any(inductor.reshapes_in_place(n) or inductor.enters_forward_mode(n) for n in graph.nodes):
         return []
     chains: dict[Node, Chain] = {}  # by their results
     for node in graph.nodes:
@@ -155,9 +155,12 @@ def _other_term(node: Node, term: Node, earlier: dict[Node, Chain]) -> Node | No
     if (found := read_addition(node)) is None or found.left is found.right:
         return None
     other = found.right if found.left is term else found.left
-    # The chain writes a new tensor, so nothing else may know the one that the code overwrites.
-    if found.in_place and other is found.left and not (other in earlier and len(other.users) == 1):
-        return None
+    if found.in_place and other is found.left:
+        # The chain writes a new tensor, so nothing else may know the one that the code overwrites.
+        is_private = other in earlier and len(other.users) == 1
+        # Under `no_grad`, that one would keep its history.
+        if not is_private or value_of(other).requires_grad > value_of(term).requires_grad:
+            return None
     return other if _is_like(other, term) else None
 
 
@@ -192,6 +195,8 @@ def _read_norm(first: Node) -> Chain | None:
     if any(value_of(leaf) is None for leaf in leaves):
         return None
     shape = shape_of(result)
+    if not inductor.same_sizes(value_of(result).shape[1:2], shape[1:2]):  # a reading fixes it
+        return None
     vectors = {leaf.name: leaf for leaf in leaves if shape_of(leaf) != shape}
     inputs = [leaf for leaf in leaves if leaf.name not in vectors]
     if len(inputs) != 1 or not all(map(_is_vector, vectors.values(), [shape[1]] * len(vectors))):

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from convolt.compat import inductor, private
+from convolt.compat import inductor
 from convolt.convolution import compiled, joined
 from convolt.convolution.call import call
 from convolt.convolution.compiled import LAYER, Layer
 from convolt.convolution.problem import Task
 from convolt.convolution.to_torch import is_brief
-from convolt.core.dispatch import has_tangent, tensors_among
 from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.options import HOST_BOUND, Options, run_under
 from convolt.core.views import lies_last
@@ -27,7 +26,6 @@ from convolt.memory_order.api import copied_by_torch, in_order
 from convolt.nn.graph_chains import Chain, find_chains, layer_of, order_of, shape_of, value_of
 from convolt.nn.norm_calls import takes_norms
 from convolt.norm import joined as joined_norm
-from convolt.norm.api import by_torch
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 # In a CUDA graph the host's time does not count, and Inductor trains a smaller norm as fast.
@@ -123,15 +121,9 @@ def _dtype_as_read(chain: Chain) -> torch.dtype:
     return dtypes.pop() if is_narrowed else value_of(result).dtype  # type: ignore[no-any-return]
 
 
-def _is_transformed(tensors: Sequence[Tensor | None]) -> bool:
-    return private.in_transform() or any(map(has_tangent, tensors_among(tensors)))
-
-
 def _normalizing(norm: Normalization, output: Output, options: str) -> Callable[..., Tensor]:
     def normalize(*tensors: Tensor) -> Tensor:
         terms = Terms(*tensors)
-        if _is_transformed(tensors):
-            return by_torch(norm, output, *terms)
         is_last = terms.input.dim() == 4 or lies_last(terms.input)  # as the layers around it
         result = joined_norm.normalize(norm, Output(output.dtype, is_last), terms, options)
         return copied_by_torch(result, output.channels_last)
@@ -151,12 +143,14 @@ def _convolving(chain: Any, output: Output, options: str) -> Callable[..., Tenso
     def convolve(*tensors: Any) -> Tensor:
         (input, *affine, residual, mean, variance), (weight, bias) = tensors[:-2], tensors[-2:]
         is_last = output.channels_last or input.dim() == 4
-        input = in_order(input.to(output.dtype), is_last or lies_last(input))
+        # Torch would not save what it upsamples, so the model may overwrite that.
+        ordered = in_order if upsample == 1 else copied_by_torch
+        input = ordered(input.to(output.dtype), is_last or lies_last(input))
         residual = None if residual is None else in_order(residual, is_last)
         frozen = norm and Norm._make((mean, variance, *affine, norm.eps))
         epilogue = Epilogue(bias, None, residual, activation, frozen)
         settings, result = (*own, None, is_last, upsample), None
-        if not ((is_padded and not trains) or _is_transformed(tensors)):
+        if trains or not is_padded:
             result = joined.convolve(name, settings, bound_by, input, weight, epilogue)
         if result is None:
             given = None if residual is None and not (activation or norm) else epilogue

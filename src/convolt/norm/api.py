@@ -136,7 +136,7 @@ def _call(
     norm, output, terms = _read(given, name, settings, activation, out_dtype)
     if key and present and _runs_directly(terms) and all(map(operator.is_, terms, given)):
         if (bound := bind(norm, output, terms)).is_torchs:
-            bound = Bound(functools.partial(by_torch, norm, output))
+            bound = Bound(functools.partial(_by_torch, norm, output))
         warm.remember(key, present, bound)
         return bound.run(*terms)  # type: ignore[no-any-return]
     result = normalize(norm, output, terms)
@@ -157,10 +157,10 @@ def normalize(norm: Normalization, output: Output, terms: Terms[Tensor]) -> Tens
     """Of checked tensors. Whatever traces or transforms the call sees torch's operators."""
     if _runs_directly(terms) and not (bound := bind(norm, output, terms)).is_torchs:
         return bound.run(*terms)  # type: ignore[no-any-return]
-    return by_torch(norm, output, *terms)
+    return _by_torch(norm, output, *terms)
 
 
-def by_torch(norm: Normalization, output: Output, *tensors: Any) -> Tensor:
+def _by_torch(norm: Normalization, output: Output, *tensors: Any) -> Tensor:
     terms = Terms(*tensors)
     device_type = terms.input.device.type
     if private.autocast_enabled() and device_type != "meta":
