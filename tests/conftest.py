@@ -102,6 +102,7 @@ SAMPLED = (
     "kernels/test_random_layers.py",
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
+    "nn/test_compiled_blocks.py",
     "nn/test_norms.py",
     "nn/test_replays.py",
     "nn/test_strides.py",

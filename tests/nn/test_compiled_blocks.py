@@ -18,6 +18,7 @@ import convolt
 from convolt.convolution import joined
 from convolt.core import script_op
 from convolt.nn import graph_fusion
+from ecosystem.test_private_names import run
 from nn.layer_checks import assert_same_run, twins
 from nn.test_norms import CHANNELS, NORMS, OTHERS
 
@@ -44,7 +45,8 @@ def compiled(model, runs=True, fullgraph=True, **settings):
         counts.update(re.sub(r"^\w+\._?(packed_)?", "", name) for name in names)
         for node in graph.graph.find_nodes(op="call_function", target=script_op.OPERATOR):
             for step in script_op.Steps.read(node.args[1]).steps:
-                counts[f"our {step.kind}"] += 1
+                family, name = re.fullmatch(r"convolt\.(\w+)\.joined:(\w+)", step.kind).groups()
+                counts[f"our {family}{'_backward' * (name == 'BACKWARD')}"] += 1
         if not runs:
             raise NotImplementedError("counted")
         return make_boxed_func(graph)
@@ -289,14 +291,27 @@ def test_under_autocast_an_optimiser_may_step_before_backward(device):
     models = twins(Block(lambda m, x: m.norm(m.conv(x)), nn.GroupNorm(2, CHANNELS)), device)
     fast, counts = compiled(models[0])
     x, grads = torch.randn(2, CHANNELS, 3, 4, device=device, requires_grad=True), []
-    for run, model in zip((fast, models[1]), models, strict=True):
+    for step, model in zip((fast, models[1]), models, strict=True):
         with convolt.options(vendor=False), torch.autocast(device.type, torch.float16):
-            loss = run(x).float().sin().sum()
+            loss = step(x).float().sin().sum()
         with torch.no_grad():
             model.conv.weight.neg_()
         grads.append(torch.autograd.grad(loss, [x, *model.conv.parameters()]))
     torch.testing.assert_close(*grads, rtol=0.02, atol=0.05)
     assert counts["our convolution_backward"] == 1
+
+
+def test_a_stored_graph_needs_only_the_import_of_convolt():
+    """As after `torch.compiler.load_compiled_function`, which runs no pass of Inductor's."""
+    call = ("conv", (1, 0, 1, 1, "zeros", False, None, 0, None, False, 1), "", "relu", None)
+    step = script_op.Step("convolt.convolution.joined:FORWARD", call, (0, 1, None, None))
+    script = """
+import sys, torch, convolt
+x, weight = torch.randn(2, 3, 5), torch.randn(4, 3, 2)
+(result,) = torch.ops.convolt._script([x, weight], sys.argv[1])
+torch.testing.assert_close(result, torch.conv1d(x, weight).relu())
+"""
+    run(script, script_op.Steps((step,)).spelt())
 
 
 def test_fuse_false_joins_nothing(device):
@@ -381,6 +396,6 @@ def test_inductor_runs_them_under_autocast(dynamic, trains, device):
     with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.float16):
         _, (forward, *_) = run_and_get_code(assert_same_run, fast, theirs, x, tolerance=0.03)
     assert (
-        "".join(re.findall(r"= torch.ops.convolt._script.*", forward)).count("('norm',")
+        "".join(re.findall(r"= torch.ops.convolt._script.*", forward)).count("norm.joined:FORWARD")
         == 1 + trains
     )

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convolt.compat import private
 from convolt.compat.private import in_forward_mode
 from convolt.convolution import op
 from convolt.convolution.bound import as_convolution, gradients_needed
@@ -162,8 +161,7 @@ def _kernel(*args: Any) -> Any:
         first.shape, second.shape, None if bias is None else bias.shape, *settings
     )
     check_fused(task, tensors)
-    result = run_fused(task, settings.resolved_options(), tensors)
-    return result.detach() if private.is_view(result) else result
+    return library.as_new(run_fused(task, settings.resolved_options(), tensors))
 
 
 def _fake(*args: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from convolt.compat import inductor, private
+from convolt.compat import inductor
 from convolt.convolution import op, planner
 from convolt.convolution.bound import Binding, Leaving, backward_script, bind, gradients_needed
 from convolt.convolution.call import FORMS
@@ -19,11 +19,13 @@ from convolt.core.epilogue import Epilogue
 from convolt.core.geometry import Shape
 from convolt.core.options import Options
 from convolt.core.plans import Context, find
-from convolt.core.script_op import KINDS, Kind, traced_step
+from convolt.core.script_op import Kind, traced_step
 from convolt.core.scripts import Calls, Script
 from convolt.core.tracing import are_constants
 from convolt.core.views import Operand, dense_strides, lies_last
 from convolt.memory_order.api import in_order
+
+_FORWARD, _BACKWARD = f"{__name__}:FORWARD", f"{__name__}:BACKWARD"
 
 
 class _Settings(NamedTuple):
@@ -71,7 +73,7 @@ def convolve(
     if not any_records_derivatives(tensors_among((input, weight, *epilogue.terms))):
         terms = epilogue.terms[3:]
         flat = [each if each is None else each.flatten().contiguous() for each in terms]
-        return traced_step("convolution", tuple(settings), input, weight, bias, residual, *flat)[0]
+        return traced_step(_FORWARD, tuple(settings), input, weight, bias, residual, *flat)[0]
     is_plain = request.folding is None and residual is None and activation is None and norm is None
     if not (is_plain and are_constants(weight.shape)):
         return None
@@ -99,7 +101,7 @@ class _Convolution(library.Derivatives):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, settings: _Settings) -> Tensor:
-        result, *cast = traced_step("convolution", tuple(settings), input, weight, bias)
+        result, *cast = traced_step(_FORWARD, tuple(settings), input, weight, bias)
         ctx.settings, ctx.weight = settings, weight
         ctx.save_for_backward(input, *cast or [weight])
         return result
@@ -112,7 +114,7 @@ class _Convolution(library.Derivatives):
             return *op.gradients(settings.wanted(input, weight), grad, saved), None
         if Settings(*settings.call).channels_last:  # a compiler writes this order at no cost
             grad = in_order(grad, True)
-        found = traced_step("convolution_backward", tuple(settings), grad, input, weight)
+        found = traced_step(_BACKWARD, tuple(settings), grad, input, weight)
         return *[found.pop(0) if need else None for need in settings.needs], None
 
 
@@ -125,9 +127,9 @@ def _bind_forward(built_in: tuple[Any, ...], *tensors: Any) -> Script:
 
     def script(calls: Calls, *given: Any) -> list[Any]:
         if not needs:
-            return [calls.call(_as_new, calls.call(bound.run, *_with_gaps(given)))]
+            return [calls.call(library.as_new, calls.call(bound.run, *_with_gaps(given)))]
         result, weight = bound.stage.forward(calls, *given)
-        return [calls.call(_as_new, result), *[weight] * bool(settings.copy)]
+        return [calls.call(library.as_new, result), *[weight] * bool(settings.copy)]
 
     return script
 
@@ -145,16 +147,14 @@ def _bind_backward(built_in: tuple[Any, ...], grad: Tensor, input: Tensor, weigh
 
     def script(calls: Calls, *given: Any) -> list[Any]:
         found = compress(zip(whole(calls, *given), dtypes, strict=True), settings.needs)
-        return [calls.call(partial(_as_new, dtype=dtype), each) for each, dtype in found]
+        return [calls.call(partial(_as_gradient, dtype), each) for each, dtype in found]
 
     return script
 
 
-def _as_new(result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The vendor may give a view, or the gradient of a parameter in the dtype of its copy."""
-    if dtype is not None and dtype is not result.dtype:
-        return result.to(dtype)
-    return result.detach() if private.is_view(result) else result
+def _as_gradient(dtype: torch.dtype, result: Tensor) -> Tensor:
+    """The vendor gives that of a parameter in the dtype of its cast."""
+    return library.as_new(result) if result.dtype is dtype else result.to(dtype)
 
 
 def _fake_forward(built_in: tuple[Any, ...], input: Tensor, weight: Tensor, *_: Any) -> Any:
@@ -171,5 +171,5 @@ def _fake_backward(built_in: tuple[Any, ...], grad: Tensor, input: Tensor, weigh
     return [*compress(map(library.empty, likes, shapes, (*settings.orders, False)), settings.needs)]
 
 
-KINDS["convolution"] = Kind(_bind_forward, _fake_forward)
-KINDS["convolution_backward"] = Kind(_bind_backward, _fake_backward)
+FORWARD = Kind(_bind_forward, _fake_forward)
+BACKWARD = Kind(_bind_backward, _fake_backward)

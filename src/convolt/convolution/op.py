@@ -146,8 +146,7 @@ def _checked_plan(
 
 
 def _run_for_operator(plan: Plan[Any], first: Tensor, second: Tensor, bias: Any) -> Tensor:
-    result: Tensor = run(plan, (first, second, None, None, bias))
-    return result.detach() if private.is_view(result) else result
+    return library.as_new(run(plan, (first, second, None, None, bias)))
 
 
 def packed_call(
@@ -328,9 +327,7 @@ class Convolution(library.Derivatives):
         ctx.save_for_backward(first if needs[1] else None, second if wanted.keeps_second else None)
         ctx.save_for_forward(first, second)  # released when `apply` returns
         ctx.set_materialize_grads(False)
-        result = compute(task, options, first, second, bias)
-        # Autograd would forbid changing a view in place, as `ReLU(inplace=True)` does.
-        return result.detach() if private.is_view(result) else result
+        return library.as_new(compute(task, options, first, second, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -137,6 +137,11 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, channels_last))
 
 
+def as_new(result: Tensor) -> Tensor:
+    """Torch's kernels may give a view, which autograd would forbid changing in place."""
+    return result.detach() if private.is_view(result) else result
+
+
 def mapped_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
     """For a `vmap` rule: with the mapped axis in front, even if the tensor has none."""
     return tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)

@@ -6,6 +6,7 @@ share both, and run as one linked script. No exported program holds this operato
 
 import ast
 import functools
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,11 +29,12 @@ class Kind(NamedTuple):
     fake: Callable[..., list[Tensor]]
 
 
-KINDS: dict[str, Kind] = {}
+# By name, since a stored graph may be the first to need the module.
+_kind_named: Callable[[str], Kind] = functools.cache(pkgutil.resolve_name)
 
 
 class Step(NamedTuple):
-    kind: str
+    kind: str  # a `Kind`, as `module:name`
     settings: tuple[Any, ...]  # of built-in constants
     operands: tuple[int | None, ...]  # places among the inputs and then all steps' results
 
@@ -78,7 +80,7 @@ def _kernel(inputs: list[Tensor], text: str) -> Any:
     steps, scripts = Steps.read(text), dict[int, Script]()
 
     def bind_and_run(step: Step, *tensors: Any) -> Any:
-        scripts[id(step)] = KINDS[step.kind].bind(step.settings, *tensors)
+        scripts[id(step)] = _kind_named(step.kind).bind(step.settings, *tensors)
         return scripts[id(step)](AT_ONCE, *tensors)
 
     def script(calls: Calls, *given: Any) -> list[Any]:
@@ -92,7 +94,7 @@ def _kernel(inputs: list[Tensor], text: str) -> Any:
 
 def _fake(inputs: list[Tensor], text: str) -> list[Tensor]:
     def run(step: Step, *tensors: Any) -> list[Tensor]:
-        return KINDS[step.kind].fake(step.settings, *tensors)
+        return _kind_named(step.kind).fake(step.settings, *tensors)
 
     return Steps.read(text).follow(inputs, run)
 

@@ -122,7 +122,7 @@ class Node:
             values = [None, *operands]
             for forward, read in self._forwards:
                 values += forward(calls, *read(values))
-            values[self._result] = calls.call(_no_view, values[self._result])
+            values[self._result] = calls.call(library.as_new, values[self._result])
             return [values[slot] for slot in self._outputs_and_kept]
 
         return Linked(script, len(self.operands))
@@ -231,11 +231,6 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
 
 def _sum(one: Any, other: Any) -> Any:
     return other if one is None else one if other is None else one + other
-
-
-def _no_view(result: Tensor) -> Tensor:
-    """Autograd would forbid changing one in place, as `ReLU(inplace=True)` does."""
-    return result.detach() if private.is_view(result) else result
 
 
 def _backward_of(stage: Stage, needs: Needs, grad: Any, kept: Sequence[Any]) -> Script:

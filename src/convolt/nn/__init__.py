@@ -17,6 +17,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from convolt.compat.after_import import after_import as _after_import
+from convolt.core import script_op as _script_op  # noqa: F401 - a stored graph may call it
 from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.causal import CausalConv1d, CausalConv3d

@@ -8,7 +8,7 @@ from torch import Tensor
 from convolt.core import library
 from convolt.core.dtypes import sum_dtype
 from convolt.core.plans import Context, find
-from convolt.core.script_op import KINDS, Kind, traced_step
+from convolt.core.script_op import Kind, traced_step
 from convolt.core.scripts import Calls, Script
 from convolt.core.views import Operand
 from convolt.memory_order.api import copied_by_torch, in_order
@@ -57,7 +57,7 @@ class _Norm(library.Derivatives):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         input, weight, bias, residual, settings = args
-        result, statistics = traced_step("norm", settings.built_in(), *args[:4])
+        result, statistics = traced_step(f"{__name__}:FORWARD", settings.built_in(), *args[:4])
         ctx.settings, activation = settings, settings.norm.activation
         rectified = result if residual is not None and activation == "relu" else None
         kept = None if activation in (None, "relu") else residual
@@ -74,7 +74,7 @@ class _Norm(library.Derivatives):
         grad = in_order(grad, settings.output.channels_last)
         passes_grad_on = needs[3] and settings.norm.activation is None
         computed = *needs[:3], needs[3] and not passes_grad_on
-        step = "norm_backward", settings._replace(needs=computed).built_in()
+        step = f"{__name__}:BACKWARD", settings._replace(needs=computed).built_in()
         found = traced_step(*step, input, grad, *kept) if any(computed) else []
         grads = [found.pop(0) if each else None for each in computed]
         return *grads[:3], grad if passes_grad_on else grads[3], None
@@ -115,5 +115,5 @@ def _fake_backward(built_in: tuple[Any, ...], input: Tensor, grad: Tensor, *kept
     return [library.empty(each, each.shape, is_last and each.dim() > 1) for each in sources]
 
 
-KINDS["norm"] = Kind(_bind_forward, _fake_forward)
-KINDS["norm_backward"] = Kind(_bind_backward, _fake_backward)
+FORWARD = Kind(_bind_forward, _fake_forward)
+BACKWARD = Kind(_bind_backward, _fake_backward)
