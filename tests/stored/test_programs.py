@@ -43,7 +43,8 @@ def test_the_stored_program_names_every_operator():
     nodes = torch.export.load(STORED).graph.nodes
     named = {node.target.name() for node in nodes if "convolt" in str(node.target)}
     registered = torch._C._dispatch_get_all_op_names()
-    assert named == {name for name in registered if name.startswith("convolt::")}
+    only_compiled = {"convolt::_layer", "convolt::_script"}  # no export holds them
+    assert named == {name for name in registered if name.startswith("convolt::")} - only_compiled
 
 
 def test_the_stored_program_gives_the_results_of_its_release():
