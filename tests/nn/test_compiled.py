@@ -200,7 +200,7 @@ def test_an_exported_backward_pass_holds_no_private_operator(device):
 @pytest.mark.usefixtures("nothing_is_small")
 def test_inductor_writes_an_outputs_gradient_once(device):
     model = nn.Sequential(nn.Conv3d(8, 8, 3), nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU())
-    fast = torch.compile(convolt.accelerate(model.to(device, torch.bfloat16)))
+    fast = torch.compile(convolt.accelerate(model.to(device, torch.bfloat16), fuse=False))
     x = torch.randn(2, 8, 12, 12, 12, device=device, dtype=torch.bfloat16, requires_grad=True)
     _, (_, backward) = run_and_get_code(lambda: fast(x).square().sum().backward())
     input_grad, weight_grad = re.findall(r"convolution\.default\((\w+), (\w+),", backward)

@@ -37,7 +37,6 @@ def compiled(model, runs=True, fullgraph=True, **settings):
     counts = collections.Counter()
 
     def count(graph, *_, **__):
-        graph.graph.eliminate_dead_code()
         post_grad.pass_patterns[2].apply(graph)
         graph.graph.lint()
         graph.recompile()
@@ -140,6 +139,7 @@ def test_no_copy_lies_between_our_operators(rank, channels_last, device):
         torch.testing.assert_close(fast(x), theirs(x), rtol=1e-4, atol=1e-4)
         assert fast(x).stride() == ours(x).stride()
     assert (counts["script"], counts["our convolution"], counts["our norm"]) == (1, 3, 2)
+    assert counts["<built-in function getitem>"] == 1  # the script frees all other results
     assert counts["clone"] == (1 if channels_last else 2 * (rank == 2))
 
 
@@ -379,6 +379,21 @@ def test_a_cuda_graph_leaves_small_norms_to_inductor(captures, batch, joined, de
         fast(x)
     assert counts["our norm"] == joined
     assert counts["script"] == (0 if not joined else 1 if batch == 1 else 8)  # for their memory
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "layers", "norms"), [(8, 1, 0, 0), (8, 64, 1, 0), (128, 1, 2, 1)]
+)
+def test_in_float32_only_a_large_norm_moves_layers_that_cudnn_runs(
+    batch, groups, layers, norms, device, monkeypatch
+):
+    monkeypatch.setattr(graph_fusion, "takes_norms", lambda _: True)
+    first = nn.Conv2d(64, 64, 3, 1, 1, groups=groups), nn.ReLU()
+    model = nn.Sequential(*first, nn.GroupNorm(2, 64), nn.Conv2d(64, 64, 1))
+    fast, counts = compiled(convolt.accelerate(model.to(device)), runs=False)
+    with torch.no_grad(), pytest.raises(Exception, match="counted"):
+        fast(torch.empty(batch, 64, 32, 32, device=device))
+    assert (counts["our convolution"], counts["our norm"]) == (layers, norms)
 
 
 @pytest.mark.gpu

@@ -30,6 +30,9 @@ from convolt.norm.problem import Normalization, Output, Over, Terms
 
 # In a CUDA graph the host's time does not count, and Inductor trains a smaller norm as fast.
 _FEWEST_CAPTURED_ELEMENTS = 2**22
+# Float32 layers stay on cuDNN, whose call costs the host more from our script than from Inductor.
+# So large a result keeps the GPU busy for longer than that, without gradients and with.
+_FEWEST_WIDE_ELEMENTS = 2**23, 2**25
 
 _SEEN = "convolt_seen"  # in a node's `meta`
 
@@ -64,14 +67,17 @@ def _join_all(match: Any, *_: Any) -> None:
 
 
 def _chosen(chains: Sequence[Chain], options: Options) -> list[Chain]:
-    gaining = [each for each in chains if _gains(each, options)]
-    results = {each.result for each in gaining}
-    operands = {node for each in gaining for node in (each.input, each.residual)}
+    gaining = leading = [each for each in chains if _gains(each, options)]
+    if options.vendor and all(value_of(each.layer).itemsize > 2 for each in chains if each.layer):
+        leading = [each for each in gaining if _repays_cudnns_calls(each)]
+        gaining = leading + [each for each in gaining if each.layer and not each.upsample]
+    chosen, results = ({each.result for each in some} for some in (gaining, leading))
+    operands = {node for each in leading for node in (each.input, each.residual)}
     # A layer of Inductor's between ours would cost a pass for its bias or its memory order.
     return [
         each
         for each in chains
-        if each.result in results
+        if each.result in chosen
         or (each.layer and (each.result in operands or each.input in results))
     ]
 
@@ -85,10 +91,17 @@ def _gains(chain: Chain, options: Options) -> bool:
         has_epilogue = chain.norm or chain.residual or chain.activation
         is_ahead = has_epilogue or not compiled.torch_keeps_up(task, value.dtype, value.device)
         return bool(chain.upsample or (is_ours and is_ahead))
-    if value.requires_grad and inductor.makes_cuda_graphs():
-        if math.prod(shape_of(chain.result)) < _FEWEST_CAPTURED_ELEMENTS:
-            return False
+    is_small = math.prod(shape_of(chain.result)) < _FEWEST_CAPTURED_ELEMENTS
+    if is_small and value.requires_grad and inductor.makes_cuda_graphs():
+        return False
     return chain.norm is not None and chain.norm.over is not Over.NOTHING
+
+
+def _repays_cudnns_calls(chain: Chain) -> bool:
+    """Whether a norm or an upsampling is worth moving the float32 layers around it."""
+    fewest = _FEWEST_WIDE_ELEMENTS[value_of(chain.result).requires_grad]
+    is_large = math.prod(shape_of(chain.result)) >= fewest
+    return is_large and (chain.layer is None or bool(chain.upsample))
 
 
 def _task(chain: Any) -> Task:

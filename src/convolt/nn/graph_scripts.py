@@ -13,6 +13,7 @@ from convolt.convolution import inductor_pass
 from convolt.core.script_op import OPERATOR, Step, Steps
 
 _aten = torch.ops.aten
+_COPIES = _aten.clone.default, _aten.permute.default
 
 # Of a script's results. Its inputs are held until it ends, and its call is cheap beside so many.
 _MOST_BYTES = 2**28
@@ -35,6 +36,15 @@ def _read_originals(match: Any, *_: Any) -> None:
     node = match.output_node()
     for operand in node.all_input_nodes:
         node.replace_input_with(operand, _original(operand))
+        _erase_unread(operand)
+
+
+def _erase_unread(copy: Any) -> None:
+    """Inductor would do so only later, and until then a script would have to return the source."""
+    while copy.target in _COPIES and not copy.users and not inductor.is_erased(copy):
+        source = copy.args[0]
+        copy.graph.erase_node(copy)
+        copy = source
 
 
 def _original(copy: Any) -> Any:
@@ -43,7 +53,7 @@ def _original(copy: Any) -> Any:
     if not isinstance(value := copy.meta.get("val"), Tensor):
         return copy
     axes = same = [*range(value.dim())]
-    while source.target in (_aten.clone.default, _aten.permute.default):
+    while source.target in _COPIES:
         if source.target is _aten.permute.default:
             axes = [source.args[1][axis] % len(axes) for axis in axes]
         source = source.args[0]
