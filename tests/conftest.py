@@ -1,6 +1,7 @@
 """Run the kernels on the GPU if there is one, and in Triton's interpreter otherwise."""
 
 import dataclasses
+import gc
 import multiprocessing
 import os
 import zlib
@@ -118,6 +119,12 @@ def pytest_collection_modifyitems(config, items):
         is_in_grid = hasattr(item, "callspec") and item.path.as_posix().endswith(SAMPLED)
         if is_in_grid and zlib.crc32(item.name.encode()) % 3:
             item.add_marker(pytest.mark.skip(reason="not sampled; `pytest tests` runs it"))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector torch's objects and pytest's, which it would visit for ever."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
