@@ -319,6 +319,12 @@ def test_a_bad_input_gets_eagers_error(device):
         fast(torch.ones(2, 3, 5, 5, device=device))
 
 
+def test_a_refusal_at_run_time_is_raised(device):
+    fast = torch.compile(convolt.accelerate(nn.Conv2d(4, 4, 3).to(device)), backend="eager")
+    with convolt.options(algorithm="depthwise"), pytest.raises(ValueError, match="depthwise"):
+        fast(torch.ones(2, 4, 5, 5, device=device))
+
+
 @pytest.mark.usefixtures("nothing_is_small")
 def test_vmap(device):
     layer = nn.Conv2d(4, 4, 3, groups=4).to(device)

@@ -28,7 +28,13 @@ from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core import library
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
 from convolt.core.devices import is_measured
-from convolt.core.dispatch import any_subclass, autocast, is_transformed, records_derivatives
+from convolt.core.dispatch import (
+    PLAIN_TYPES,
+    any_subclass,
+    autocast,
+    is_transformed,
+    records_derivatives,
+)
 from convolt.core.dtypes import FLOATS
 from convolt.core.geometry import Shape
 from convolt.core.options import current_options
@@ -134,6 +140,8 @@ def _decomposed(input: Tensor, weight: Tensor, bias: Tensor | None, text: str) -
     try:
         return _convolve(Layer.read(text), input, weight, bias)
     except (TypeError, ValueError):
+        if type(input) in PLAIN_TYPES:  # a backend runs Dynamo's graph as it is
+            raise
         return None
 
 
