@@ -103,8 +103,10 @@ SAMPLED = (
     "kernels/test_random_layers.py",
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
+    "nn/test_blocks.py",
     "nn/test_compiled_blocks.py",
     "nn/test_norms.py",
+    "nn/test_precision.py",
     "nn/test_replays.py",
     "nn/test_strides.py",
     "norm/test_kernels.py",
@@ -112,12 +114,12 @@ SAMPLED = (
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without a GPU, a run that names no path takes a fixed third of each large grid."""
+    """Without a GPU, a run that names no path takes a fixed quarter of each large grid."""
     if HAS_GPU or config.args_source is not pytest.Config.ArgsSource.TESTPATHS:
         return
     for item in items:
         is_in_grid = hasattr(item, "callspec") and item.path.as_posix().endswith(SAMPLED)
-        if is_in_grid and zlib.crc32(item.name.encode()) % 3:
+        if is_in_grid and zlib.crc32(item.name.encode()) % 12 not in (0, 3, 6):
             item.add_marker(pytest.mark.skip(reason="not sampled; `pytest tests` runs it"))
 
 
