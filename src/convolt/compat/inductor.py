@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 __all__ = ["get_mutation_region_id"]
 
 TRACED_VALUE = "example_value"  # in the `meta` of a node of Dynamo's
+_SEEN = "convolt_seen"  # in that of any node
 
 
 def add_pattern(patterns: Any, targets: Sequence[Any], rewrite: Callable[..., None]) -> None:
@@ -31,8 +32,23 @@ def add_pattern(patterns: Any, targets: Sequence[Any], rewrite: Callable[..., No
     register_graph_pattern(pattern, pass_dict=patterns)(rewrite)
 
 
+def add_graph_pass(
+    patterns: Any, target: Any, rewrite: Callable[[Graph, list[Node]], None]
+) -> None:
+    """Have a pass call `rewrite` once for a graph, with all the nodes that have the target."""
+
+    def at_first_match(match: Any, *_: Any) -> None:
+        if match.output_node().meta.get(_SEEN) != str(target):
+            nodes = match.graph.find_nodes(op="call_function", target=target)
+            for node in nodes:
+                node.meta[_SEEN] = str(target)
+            rewrite(match.graph, nodes)
+
+    add_pattern(patterns, [target], at_first_match)
+
+
 def patterns_before_autograd(pre_grad: Any) -> Any:
-    """One of the few passes over Dynamo's graph that run whatever the config says."""
+    """One of the few passes over Dynamo's graph that need no setting but `pattern_matcher`."""
     return pre_grad.efficient_conv_bn_eval_pass
 
 

@@ -22,13 +22,18 @@ from convolt.nn import calls, norm_calls
 from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
 from convolt.nn.deferred_frames import Cut
 from convolt.nn.deferred_padding import Padded, with_own_padding
-from convolt.nn.patterns import NEAREST_MODES, drops_nothing, nearest_factors, read_activation_call
+from convolt.nn.patterns import (
+    NEAREST_MODES,
+    drops_nothing,
+    read_activation_call,
+    scales_by_one,
+    whole_factors,
+)
 from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
 from convolt.norm.api import normalize
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 _ADDITIONS = {torch.add: False, Tensor.add: False, Tensor.add_: True}  # whether in place
-_SCALINGS = {torch.mul, torch.div, Tensor.mul, Tensor.div}
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,7 @@ def take_in(
         return _cast(placeholders, input, args[1].dtype) if args[1].device == input.device else None
     if len(args) == 1 and drops_nothing(func, kwargs):
         return input
-    if func in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 1:
+    if scales_by_one(func, args):
         is_copy = not (kwargs or isinstance(deferred, Cut))
         return placeholders.new(deferred, input, input.shape, input.dtype) if is_copy else None
     if len(args) == 1 and (activation := read_activation_call(func, kwargs)):
@@ -250,7 +255,7 @@ def _upsample(placeholders: Placeholders, input: Tensor, settings: dict[str, Any
     interpolate: Callable[[Tensor], Tensor] = functools.partial(functional.interpolate, **settings)
     # An empty batch shows the result's size, its dtype under autocast, and any fault of the call.
     empty = interpolate(input.new_empty((0, *input.shape[1:])))
-    if (factors := nearest_factors(settings, input.shape[2:], empty.shape[2:])) is None:
+    if (factors := whole_factors(settings, input.shape[2:], empty.shape[2:])) is None:
         return None
     inner = _resampled(placeholders, input)
     total = tuple([a * b for a, b in zip(inner.factors, factors, strict=True)])

@@ -4,9 +4,9 @@ That graph is not functional, so no call may move. A chain is a row of nodes wit
 between, of which each feeds only the next. Where both terms of a sum end chains, the later adds.
 """
 
+import functools
 import inspect
-import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from convolt.compat import inductor, private
 from convolt.convolution.compiled import LAYER, Layer
+from convolt.convolution.problem import Pass, Task
 from convolt.core.dtypes import FLOATS
 from convolt.core.views import dense_strides, same_addresses
 from convolt.nn import patterns
@@ -27,7 +28,6 @@ from convolt.nn.tracing import read_addition
 from convolt.norm.problem import Normalization, Over, Terms
 
 _CASTS = ("float", "to", "type_as")
-_SCALINGS = (operator.truediv, operator.mul)
 
 
 @dataclass
@@ -82,17 +82,22 @@ def layer_of(node: Any) -> Layer | None:
     return layer if layer.fuses and all(shape_of(node.args[0])) else None
 
 
+def task_of(layer: Any) -> Task:
+    return Layer.read(layer.args[3]).task(*map(shape_of, layer.args[:2]))
+
+
 def find_chains(graph: Graph) -> list[Chain]:
     # The fake tensors would not show how they were shaped at their nodes, or their tangents.
     if any(inductor.reshapes_in_place(n) or inductor.enters_forward_mode(n) for n in graph.nodes):
         return []
     chains: dict[Node, Chain] = {}  # by their results
+    read_norm = functools.cache(_read_norm)  # a layer looks at the norm after it, and may leave it
     for node in graph.nodes:
         if chains and node <= next(reversed(chains)):
             continue
-        chain = _with_upsampling(node, chains) if layer_of(node) else _read_norm(node)
+        chain = _with_upsampling(node, chains) if layer_of(node) else read_norm(node)
         if chain is not None:
-            while _extend(chain, chains):
+            while _extend(chain, chains, read_norm):
                 pass
             chains[chain.result] = chain
     return [*chains.values()]
@@ -121,17 +126,17 @@ def _keywords(node: Any) -> dict[str, Any] | None:
     return dict(named)
 
 
-def _extend(chain: Chain, earlier: dict[Node, Chain]) -> bool:
+def _extend(chain: Chain, earlier: dict[Node, Chain], read_norm: Callable[[Node], Any]) -> bool:
     """Take in the next node, or after a layer the next norm."""
     last, node = chain.result, chain.result.next
-    # A layer's epilogue has no derivatives, and Inductor's pointwise kernels do.
     takes_more = chain.activation is None
-    if chain.layer is last and (norm := _read_norm(node)) and _is_frozen_after(norm, last):
+    if chain.layer is last and (norm := read_norm(node)) and _is_frozen_after(norm, last):
         chain.norm, chain.terms, chain.activation = norm.norm, norm.terms, norm.activation
         chain.nodes += norm.nodes
         return True
     if not (_feeds_only(last, node) and _is_like(node, last)) or order_of(node) is None:
         return False
+    # A layer's epilogue has no derivatives, and Inductor's pointwise kernels do.
     if chain.layer is not None and value_of(node).requires_grad:
         return False
     keywords = _keywords(node)
@@ -141,14 +146,15 @@ def _extend(chain: Chain, earlier: dict[Node, Chain]) -> bool:
         chain.activation = found.name
     elif takes_more and chain.residual is None and (other := _other_term(node, last, earlier)):
         chain.residual = other
-    elif not (_scales_by_one(node) or patterns.drops_nothing(node.target, keywords or {})):
+    elif not _changes_nothing(node, keywords):
         return False
     chain.nodes.append(node)
     return True
 
 
-def _scales_by_one(node: Any) -> bool:
-    return node.target in _SCALINGS and type(node.args[1]) in (int, float) and node.args[1:] == (1,)
+def _changes_nothing(node: Node, keywords: dict[str, Any] | None) -> bool:
+    is_unscaled = not node.kwargs and patterns.scales_by_one(node.target, node.args)
+    return is_unscaled or patterns.drops_nothing(node.target, keywords or {})
 
 
 def _other_term(node: Node, term: Node, earlier: dict[Node, Chain]) -> Node | None:
@@ -271,7 +277,7 @@ def _factors_of(node: Any) -> tuple[int, ...] | None:
     keywords, old, new = _keywords(node), shape_of(node.args[0]), shape_of(node)
     if keywords is None or keywords.get("mode", "nearest") not in patterns.NEAREST_MODES:
         return None
-    factors = patterns.nearest_factors(keywords, old[2:], new[2:])
+    factors = patterns.whole_factors(keywords, old[2:], new[2:])
     # A fixed size for the result is a multiple of a symbolic one only by chance.
     is_fixed = keywords.get("size") is None or inductor.same_sizes(
         value_of(node.args[0]).shape, old
@@ -279,8 +285,8 @@ def _factors_of(node: Any) -> tuple[int, ...] | None:
     return factors if is_fixed else None
 
 
-def _can_fold(node: Any) -> bool:
-    layer = Layer.read(node.args[3])
-    window = layer.task(shape_of(node.args[0]), shape_of(node.args[1])).geometry.window
+def _can_fold(layer: Node) -> bool:
+    task = task_of(layer)
+    window = task.geometry.window
     is_plain = max(*window.stride, *window.dilation) == 1 and window.pads_with_zeros
-    return is_plain and "transpose" not in layer.name
+    return is_plain and task.computes is Pass.FORWARD

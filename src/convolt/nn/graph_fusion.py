@@ -11,19 +11,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from convolt.compat import inductor
 from convolt.convolution import compiled, joined
 from convolt.convolution.call import call
 from convolt.convolution.compiled import LAYER, Layer
-from convolt.convolution.problem import Task
 from convolt.convolution.to_torch import is_brief
 from convolt.core.epilogue import Epilogue, Norm
 from convolt.core.options import HOST_BOUND, Options, run_under
 from convolt.core.views import lies_last
 from convolt.memory_order.api import copied_by_torch, in_order
-from convolt.nn.graph_chains import Chain, find_chains, layer_of, order_of, shape_of, value_of
+from convolt.nn.graph_chains import (
+    Chain,
+    find_chains,
+    layer_of,
+    order_of,
+    shape_of,
+    task_of,
+    value_of,
+)
 from convolt.nn.norm_calls import takes_norms
 from convolt.norm import joined as joined_norm
 from convolt.norm.problem import Normalization, Output, Over, Terms
@@ -34,21 +41,14 @@ _FEWEST_CAPTURED_ELEMENTS = 2**22
 # So large a result keeps the GPU busy for longer than that, without gradients and with.
 _FEWEST_WIDE_ELEMENTS = 2**23, 2**25
 
-_SEEN = "convolt_seen"  # in a node's `meta`
-
 
 def join_chains(pre_grad: ModuleType) -> None:
-    inductor.add_pattern(inductor.patterns_before_autograd(pre_grad), [LAYER], _join_all)
+    inductor.add_graph_pass(inductor.patterns_before_autograd(pre_grad), LAYER, _join_all)
 
 
-def _join_all(match: Any, *_: Any) -> None:
-    """The first layer to be met stands for the whole graph."""
-    graph: Graph = match.graph
-    if _SEEN in match.output_node().meta or inductor.has_checkpoint_policy(graph):
+def _join_all(graph: Graph, nodes: list[Node]) -> None:
+    if inductor.has_checkpoint_policy(graph):
         return
-    nodes = graph.find_nodes(op="call_function", target=LAYER)
-    for node in nodes:
-        node.meta[_SEEN] = True
     kinds = {(layer.options, value_of(n).device) for n in nodes if (layer := layer_of(n))}
     if len(kinds) != 1:
         return
@@ -85,7 +85,7 @@ def _chosen(chains: Sequence[Chain], options: Options) -> list[Chain]:
 def _gains(chain: Chain, options: Options) -> bool:
     value = value_of(chain.result)
     if chain.layer is not None:
-        task = _task(chain)
+        task = task_of(chain.layer)
         # After cuDNN, which gets the others, an epilogue is no faster than Inductor's kernel.
         is_ours = value.itemsize == 2 or task.geometry.weight[1] == 1 or not options.vendor
         has_epilogue = chain.norm or chain.residual or chain.activation
@@ -102,10 +102,6 @@ def _repays_cudnns_calls(chain: Chain) -> bool:
     fewest = _FEWEST_WIDE_ELEMENTS[value_of(chain.result).requires_grad]
     is_large = math.prod(shape_of(chain.result)) >= fewest
     return is_large and (chain.layer is None or bool(chain.upsample))
-
-
-def _task(chain: Any) -> Task:
-    return Layer.read(chain.layer.args[3]).task(*map(shape_of, chain.layer.args[:2]))
 
 
 # The calls, which AOTAutograd traces
@@ -151,7 +147,7 @@ def _convolving(chain: Any, output: Output, options: str) -> Callable[..., Tenso
     is_padded = getattr(chain.input.target, "__name__", None) == "pad" and norm is None
     trains, bound_by = value_of(chain.result).requires_grad, options
     if trains and Options.parse(options) == Options() and not inductor.makes_cuda_graphs():
-        bound_by += HOST_BOUND * is_brief(_task(chain), output.dtype)
+        bound_by += HOST_BOUND * is_brief(task_of(chain.layer), output.dtype)
 
     def convolve(*tensors: Any) -> Tensor:
         (input, *affine, residual, mean, variance), (weight, bias) = tensors[:-2], tensors[-2:]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from convolt.compat import inductor
 from convolt.convolution import inductor_pass
@@ -19,8 +19,6 @@ _COPIES = _aten.clone.default, _aten.permute.default
 _MOST_BYTES = 2**28
 _MOST_STEPS = 32
 
-_MERGED = "convolt_merged"  # in a node's `meta`
-
 
 def drop_copies(joint_graph: ModuleType) -> None:
     operators = [OPERATOR, *inductor_pass.OPERATORS]
@@ -28,7 +26,7 @@ def drop_copies(joint_graph: ModuleType) -> None:
 
 
 def merge_scripts(post_grad: ModuleType) -> None:
-    inductor.add_pattern(post_grad.pass_patterns[2], [OPERATOR], _merge_all)
+    inductor.add_graph_pass(post_grad.pass_patterns[2], OPERATOR, _merge_all)
 
 
 def _read_originals(match: Any, *_: Any) -> None:
@@ -62,12 +60,10 @@ def _original(copy: Any) -> Any:
     return original
 
 
-def _merge_all(match: Any, *_: Any) -> None:
-    """The first call to be met stands for the whole graph."""
-    if _MERGED not in match.output_node().meta:
-        for node in match.graph.find_nodes(op="call_function", target=OPERATOR):
-            if not inductor.is_erased(node) and _MERGED not in node.meta:
-                _merge(*_row_from(node))
+def _merge_all(_: Graph, calls: list[Node]) -> None:
+    for node in calls:
+        if not inductor.is_erased(node):
+            _merge(*_row_from(node))
 
 
 def _row_from(first: Node) -> tuple[list[Node], list[Node]]:
@@ -114,7 +110,6 @@ def _bytes_of(call: Node) -> int:
 
 def _merge(calls: list[Any], waiting: list[Node]) -> None:
     last = calls[-1]
-    last.meta[_MERGED] = True
     if len(calls) == 1:
         return
     results = [user for call in calls for user in call.users]

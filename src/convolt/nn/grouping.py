@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from convolt.nn import tracing
 from convolt.nn.chains import Chain
+from convolt.nn.patterns import scales_by_one
 from convolt.nn.tapes import spans_of
 from convolt.nn.tracing import Inputs, Path, Trace, role_of
 
@@ -131,9 +132,7 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
 
 
 def _divides_by_one(node: Node) -> bool:
-    """As a block does whose output has a scale, which is mostly 1."""
-    is_by_number = node.target is operator.truediv and type(node.args[1]) in (int, float)
-    return is_by_number and node.args[1:] == (1,)
+    return node.target is operator.truediv and scales_by_one(node.target, node.args)
 
 
 def _is_private_sum(node: Any) -> bool:

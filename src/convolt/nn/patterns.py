@@ -1,5 +1,6 @@
 """Torch's spellings of what we fuse, for graphs, placeholders and the reading of norms."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ _BY_SETTINGS = {
 }
 _STEEPEST = 1e30
 
+_SCALINGS = (operator.mul, operator.truediv, torch.mul, torch.div, Tensor.mul, Tensor.div)
 _FACTORS = (1, 2, 4, 8)  # for which torch's arithmetic on coordinates is exact
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
@@ -89,10 +91,15 @@ def drops_nothing(func: object, keywords: Mapping[str, Any]) -> bool:
     return is_valid and (share == 0 or keywords.get("training") is False)
 
 
-def nearest_factors(
+def scales_by_one(func: object, args: Sequence[Any]) -> bool:
+    """As a block does whose output has a scale, which is mostly 1."""
+    return func in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 1
+
+
+def whole_factors(
     settings: Mapping[str, Any], old: Sequence[int], new: Sequence[int]
 ) -> tuple[int, ...] | None:
-    """How often `F.interpolate`, from one spatial size to the other, repeats each pixel."""
+    """By which `F.interpolate` goes from one spatial size to the other, if we take them."""
     given = settings.get("scale_factor")
     given = [*given] if isinstance(given, (tuple, list)) else [given] * len(old)
     factors = [after / before for after, before in zip(new, old, strict=True)]

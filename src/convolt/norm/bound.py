@@ -66,6 +66,16 @@ def needs_input(norm: Normalization, trains_weight: bool) -> bool:
     return norm.over is not Over.NOTHING or trains_weight or norm.activation not in (None, "relu")
 
 
+def needs_residual(norm: Normalization) -> bool:
+    """Whether the backward pass reads it. A ReLU's slope shows in the result."""
+    return norm.activation not in (None, "relu")
+
+
+def passes_grad_on(norm: Normalization, needs: Needs) -> bool:
+    """Whether the residual's gradient is wanted, and is the result's own."""
+    return needs[3] and norm.activation is None
+
+
 def _stage(binding: _Binding, problem: Forward, forward: Script) -> Stage:
     norm, _, options, needs = binding
     has_residual, keeps_input = problem.residual is not None, needs_input(norm, needs[1])
@@ -74,7 +84,7 @@ def _stage(binding: _Binding, problem: Forward, forward: Script) -> Stage:
         0: keeps_input,
         1: problem.weight,
         2: problem.bias,
-        3: has_residual and norm.activation not in (None, "relu"),
+        3: has_residual and needs_residual(norm),
         RESULT: (has_residual or not keeps_input) and norm.activation == "relu",
         BY_PRODUCT: problem.statistics,
         4: is_frozen,
@@ -106,8 +116,8 @@ def backward_script(
     """The settings end in the two operands whose layouts the large gradients take."""
     norm, needs, input, residual = settings
     weight, bias = operands[2:4]
-    passes_grad_on = needs[3] and norm.activation is None
-    sources = input, weight, bias, None if passes_grad_on else residual
+    shares_grad = passes_grad_on(norm, needs)
+    sources = input, weight, bias, None if shares_grad else residual
     results = [
         each and _like(each) if need else None for need, each in zip(needs, sources, strict=True)
     ]
@@ -116,7 +126,7 @@ def backward_script(
 
     def backward(calls: Calls, grad: Any, input: Any, *kept: Any) -> Any:
         grads = calls.run(plan, _or_grad(input, grad), grad, *kept, None, None, None, None)
-        return (*grads[:3], grad) if passes_grad_on else grads
+        return (*grads[:3], grad) if shares_grad else grads
 
     return backward
 

@@ -13,7 +13,7 @@ from convolt.core.scripts import Calls, Script
 from convolt.core.views import Operand
 from convolt.memory_order.api import copied_by_torch, in_order
 from convolt.norm import torch_ops
-from convolt.norm.bound import backward_script, plan_forward
+from convolt.norm.bound import backward_script, needs_residual, passes_grad_on, plan_forward
 from convolt.norm.problem import Normalization, Output, Over, Terms
 
 
@@ -60,7 +60,7 @@ class _Norm(library.Derivatives):
         result, statistics = traced_step(f"{__name__}:FORWARD", settings.built_in(), *args[:4])
         ctx.settings, activation = settings, settings.norm.activation
         rectified = result if residual is not None and activation == "relu" else None
-        kept = None if activation in (None, "relu") else residual
+        kept = residual if needs_residual(settings.norm) else None
         ctx.save_for_backward(input, weight, bias, kept, rectified, statistics)
         ctx.mark_non_differentiable(statistics)
         return result, statistics
@@ -72,12 +72,12 @@ class _Norm(library.Derivatives):
             terms = Terms(input, *kept[:3])
             return *torch_ops.gradients(settings.norm, needs, grad, terms, kept[3]), None
         grad = in_order(grad, settings.output.channels_last)
-        passes_grad_on = needs[3] and settings.norm.activation is None
-        computed = *needs[:3], needs[3] and not passes_grad_on
+        shares_grad = passes_grad_on(settings.norm, needs)
+        computed = *needs[:3], needs[3] and not shares_grad
         step = f"{__name__}:BACKWARD", settings._replace(needs=computed).built_in()
         found = traced_step(*step, input, grad, *kept) if any(computed) else []
         grads = [found.pop(0) if each else None for each in computed]
-        return *grads[:3], grad if passes_grad_on else grads[3], None
+        return *grads[:3], grad if shares_grad else grads[3], None
 
 
 def _bind_forward(built_in: tuple[Any, ...], *tensors: Any) -> Script:
