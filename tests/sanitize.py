@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from convolt import to_channels_first, to_channels_last
 from convolt.convolution.problem import Pass
 from convolt.convolution.quantize import quantized
 from convolt.convolution.select import ALGORITHMS
@@ -21,6 +22,7 @@ from convolt.core.dtypes import LARGEST
 from convolt.runtime.compiler import compile_in_parallel
 from convolt.runtime.recorder import Recorder
 from convolt.tools.check import Checker
+from convolt.upsampling import upsample
 from convolution.kernels import test_nonfinite
 from convolution.kernels.kernel_cases import all_kernels
 
@@ -74,6 +76,10 @@ def run_shard(shard):
         )
         quantized(input, history, torch.ones(5, device=GPU), dtype)
         quantized(input, None, None, dtype)
+    for order in (to_channels_first, to_channels_last):  # nor does it upsample linearly
+        input = order(torch.randn(2, 12, 1 + shard % 3, shard + 3, device=GPU)).requires_grad_()
+        result = upsample(input, (2, 4), bool(shard % 2))
+        result.backward(result)
     for name, problem in spoilt_problems()[shard::SHARDS]:
         test_nonfinite.check_footprints(name, problem)
     checker, numbers = new_checker(), range(shard, PROBLEMS, SHARDS)

@@ -18,6 +18,7 @@ from convolt.core.plans import forget_plans
 from convolt.core.views import Operand
 from convolt.memory_order.algorithms import CopyProblem, Triton
 from convolt.tools.bench.switches import launching_nothing
+from convolt.upsampling import upsample
 from convolution.kernels.kernel_cases import GPUS, Case, all_kernels, with_epilogue
 from norm.norm_checks import ordered
 from sliding import test_compiling as windows
@@ -77,6 +78,18 @@ def folding():
     return [build for build in found if build.name == "fold_taps"]
 
 
+def upsampling():
+    first, last = (
+        ordered(torch.ones(2, 32, 4, 6, 8), o).requires_grad_() for o in ("first", "last")
+    )
+
+    def call():
+        for y in (upsample(first, (2, 1, 4), True), upsample(last, (2, 2, 2), False)):
+            y.backward(y)
+
+    return launched_on_an_h100(call)
+
+
 def normalizing(order):
     """With odd sizes and more channels than a tile holds in one order, and aligned in the other."""
     shape = (2, 64, 16, 16) if order == "last" else (2, 1030, 7, 7)
@@ -120,6 +133,7 @@ RECIPES = {
     "pooling": pooling,
     "deformable": deformable,
     "folding": folding,
+    "upsampling": upsampling,
     "norms-first": functools.partial(normalizing, "first"),
     "norms-last": functools.partial(normalizing, "last"),
     "quantizing": quantizing_and_copying,

@@ -343,22 +343,74 @@ def test_a_dropout_that_starts_to_drop(device):
         assert_same_run(ours, theirs, image(device))
 
 
-@torch.no_grad()
+@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize(
-    ("layer", "is_folded"),
+    ("layer", "is_folded"),  # in inference, and in training
     [
-        (nn.Upsample(scale_factor=2), True),
-        (nn.Upsample(size=(3, 16)), True),
-        (Upsampling(scale_factor=(2.0, 2.0), mode="nearest-exact"), True),
-        (nn.Upsample(scale_factor=2.1), False),
-        (nn.Upsample(scale_factor=2, mode="bilinear"), False),
+        (nn.Upsample(scale_factor=2), (True, True)),
+        (nn.Upsample(size=(3, 16)), (True, False)),
+        (Upsampling(scale_factor=(2.0, 2.0), mode="nearest-exact"), (True, True)),
+        (nn.Upsample(scale_factor=2.1), (False, False)),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), (False, False)),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_upsampling_before_a_convolution(layer, is_folded, dtype, device):
+def test_upsampling_before_a_convolution(layer, is_folded, dtype, trains, device):
     ours, theirs = (model.to(dtype) for model in twins(nn.Sequential(layer, conv()), device))
-    ran = assert_same_run(ours, theirs, image(device).to(dtype), tolerance=3e-3)
-    assert ran["convolt.fold_weight"] == is_folded
+    tolerance = 2e-2 if trains and dtype is torch.float16 else 3e-3  # the loss amplifies rounding
+    with torch.set_grad_enabled(trains):
+        ran = assert_same_run(ours, theirs, image(device).to(dtype), tolerance=tolerance)
+    assert bool(ran["convolt.fold_weight"]) == is_folded[trains]
+
+
+class Decoding(nn.Module):
+    """Awkward things to do around an upsampling that records gradients."""
+
+    def __init__(self, deed):
+        super().__init__()
+        self.conv, self.norm, self.deed = conv(), nn.GroupNorm(2, 4), deed
+
+    def forward(self, x):
+        large = F.interpolate(x, scale_factor=2.0)
+        if self.deed == "overwrites the source first":
+            x.mul_(2)
+        if self.deed == "overwrites the result":
+            large.relu_()
+        if self.deed == "asks for its gradient" and not large.requires_grad:
+            return x
+        y = self.conv(large)
+        if self.deed == "overwrites the source later":
+            x.mul_(2)
+        if self.deed == "adds it":
+            y = F.pad(large, (0, 0)) + self.norm(y)
+        return (y, large) if self.deed == "returns it" else y
+
+
+@pytest.mark.parametrize(
+    ("deed", "is_folded"),
+    [
+        ("overwrites the source first", False),
+        ("overwrites the result", False),
+        ("asks for its gradient", False),
+        ("overwrites the source later", True),
+        ("adds it", True),
+        ("returns it", True),
+    ],
+)
+def test_awkward_code_around_an_upsampling_in_training(deed, is_folded, device):
+    ran = warm_run(Decoding(deed), device, tolerance=1e-3)
+    assert bool(ran["convolt.fold_weight"]) == is_folded
+
+
+def test_diffusers_upsampling_trains_folded_and_twice_over(device):
+    layer = pytest.importorskip("diffusers.models.upsampling").Upsample2D(4, use_conv=True)
+    grads, x = [], image(device).requires_grad_()
+    with operators_of() as ran:
+        for model in twins(layer, device):
+            (first,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+            grads.append((first, *torch.autograd.grad(first.square().sum(), model.conv.weight)))
+    assert ran["convolt.fold_weight"]
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ from convolt.nn.calls import CHANNELS_LAST, FUSES, PRECISION, PRECISIONS
 from convolt.nn.classes import can_accelerate
 from convolt.nn.lookalikes import original_class
 from convolt.nn.memory import forget_calls
+from convolt.nn.upsampling import is_linear_upsampling
 
 Model = TypeVar("Model", bound=Module)
 _Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another there
@@ -43,8 +44,9 @@ def accelerate(
         channels_last: Make the outputs of convolutions channels-last, in every rank, and let norms
             keep that order. This saves transposes, but code that calls `.view` on them may need
             `.reshape`.
-        fuse: Also take the norms of a model that has convolutions, whatever their class, and run
-            neighbouring convolutions, norms, additions, activations and upsampling as one call.
+        fuse: In a model that has convolutions, also take the norms, whatever their class, and
+            linear upsampling. Run neighbouring convolutions, norms, additions, activations and
+            nearest upsampling as one call.
         precision: `"int8"` or `"fp8"`: in inference, quantise the convolutions that gain by it.
     """
     layers = _layers(model)
@@ -65,7 +67,11 @@ def accelerate(
     for module in model.modules():
         if id(module) in compared:
             _change_class(module)
-        elif can_accelerate(type(module)) or classes.is_wrapper(module):
+        elif (
+            can_accelerate(type(module))
+            or classes.is_wrapper(module)
+            or (fuse and is_linear_upsampling(module))
+        ):
             _change_class(module, classes.accelerated_class)
         elif fuse and classes.is_norm(module):
             _change_class(module, classes.norm_class)

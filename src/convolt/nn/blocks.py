@@ -1,25 +1,30 @@
 """Says when a module's code may run on placeholders: when nothing can read one unseen."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module, functional
 from torch.nn.parameter import is_lazy
 
 from convolt.compat import private
+from convolt.compat.private import in_forward_mode
 from convolt.nn.bytecode import FOREIGN, Summary, attribute_values, plain_value, read_forward
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.guards import (
     MODULE_CALL,
     all_hold,
+    is_eager,
     is_inference,
+    needs_no_gradient,
     read_names,
     unwrapped,
 )
 from convolt.nn.memory import DEFERS, may_leave, note
 from convolt.nn.norm_calls import NORM_CLASSES, takes_norms
 from convolt.nn.readings import summary_of_norm
+from convolt.nn.redirect import Defer
 from convolt.nn.tracing import SKIPPED
+from convolt.nn.upsampling import is_linear_upsampling
 
 # Placeholders cost the host about 0.5 ms a block. That is hidden only if the GPU takes longer,
 # here by a rough count of the block's arithmetic and of its passes over memory.
@@ -38,7 +43,15 @@ def may_defer(
     module: Module, summary: Summary | None, arguments: tuple[Any, ...], *, trusts_children: bool
 ) -> bool:
     """For the module's own code, in this call."""
-    if summary is None or summary.leaks or not is_inference(module, arguments):
+    return is_inference(module, arguments) and _is_plain_call(
+        module, summary, arguments, trusts_children
+    )
+
+
+def _is_plain_call(
+    module: Module, summary: Summary | None, arguments: tuple[Any, ...], trusts_children: bool
+) -> bool:
+    if summary is None or summary.leaks:
         return False
     values = attribute_values(module, summary)
     return (
@@ -61,36 +74,47 @@ def suits_placeholders(module: Module, summary: Summary) -> bool:
 
 def _upsamples(module: Module, summary: Summary) -> bool:
     children = [*module.children()]
-    leaves = [read_forward(type(child)) for child in children if not child._modules]
+    others = (each for each in children if not (each._modules or is_linear_upsampling(each)))
+    leaves = [read_forward(type(each)) for each in others]
     has_convolution = any(isinstance(child, private.ConvNd) for child in children)
     return has_convolution and any(each and each.upsamples for each in (summary, *leaves))
 
 
-def _macs_per_pixel(module: Module, summary: Summary | None) -> int | None:
-    """Of the block's input, roughly. None if the module is no such block."""
+class _Size(NamedTuple):
+    macs_per_pixel: int  # of the block's input, roughly
+    upsamples: bool
+
+
+def _size_of(module: Module, summary: Summary | None) -> _Size | None:
+    """None if the module is no such block."""
     if summary is None or not suits_placeholders(module, summary):
         return None
     weights = (each for each in module.parameters() if not is_lazy(each) and each.dim() > 2)
-    macs = sum(each.numel() for each in weights)
-    return 4 * macs if _upsamples(module, summary) else macs
+    upsamples = _upsamples(module, summary)
+    return _Size(sum(each.numel() for each in weights) * (4 if upsamples else 1), upsamples)
 
 
-def fuses_by_placeholders(
+def fusing_mode_for(
     module: Module, original: type[Module], arguments: tuple[Any, ...]
-) -> bool:
-    """For a parent's eager call. The first argument is the block's input."""
+) -> Defer | None:
+    """For a parent's eager call, if placeholders serve it. The first argument is its input."""
     if not (entries := module.__dict__.get(DEFERS)):
-        note(module, DEFERS, _macs_per_pixel(module, read_forward(original)))
+        note(module, DEFERS, _size_of(module, read_forward(original)))
         entries = module.__dict__[DEFERS]
-    if entries[0] is None or type(input := arguments[0]) is not Tensor or input.dim() < 3:
-        return False
-    macs = entries[0] * input.numel() / (input.shape[1] or 1)
+    if (size := entries[0]) is None or type(input := arguments[0]) is not Tensor or input.dim() < 3:
+        return None
+    macs = size.macs_per_pixel * input.numel() / (input.shape[1] or 1)
     if macs / _MACS_PER_US + input.numel() / _ELEMENTS_PER_US < _LEAST_GPU_US and may_leave(input):
-        return False
-    if not takes_norms(input.device):
-        return False
-    is_plain = may_defer(module, read_forward(original), arguments, trusts_children=True)
-    return is_plain and has_transparent_children(module)
+        return None
+    if not (takes_norms(input.device) and is_eager()) or in_forward_mode():
+        return None
+    trains = not needs_no_gradient(module, arguments)
+    if trains and not size.upsamples:
+        return None
+    is_plain = _is_plain_call(module, read_forward(original), arguments, True)
+    if not (is_plain and has_transparent_children(module)):
+        return None
+    return Defer(module, fuses=True, trains=trains)
 
 
 def has_transparent_children(module: Module) -> bool:

@@ -3,7 +3,7 @@
 A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
 and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
 layer computes with its own weights. The same goes for a wrapper, which pads for a convolution, for
-a norm, and for a parent, whose children are fused.
+a norm, for a linear upsampling, and for a parent, whose children are fused.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
+from torch.nn import Module, Upsample
 from torch.nn.utils import parametrize
 from torch.overrides import handle_torch_function
 
@@ -40,6 +40,7 @@ from convolt.nn.norm_calls import NORM_CLASSES, call_norm
 from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, deferring_mode, fusing_mode
 from convolt.nn.tracing import PARENTS
+from convolt.nn.upsampling import upsampled
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
 
@@ -170,7 +171,8 @@ def _new_norm(original: type[Module]) -> Module:
 
 def _derive(original: type[Module]) -> type[Module]:
     if not can_accelerate(original):
-        return _with_forward(original, _wrapper_forward(original), _new_accelerated)
+        make = _upsampling_forward if issubclass(original, Upsample) else _wrapper_forward
+        return _with_forward(original, make(original), _new_accelerated)
 
     namespace: dict[str, Any] = {}
     bases: tuple[type[Module], ...]
@@ -367,6 +369,14 @@ def _may_defer(
     summary = read_forward(original)
     pads = summary is not None and summary.pads
     return pads and may_defer(module, summary, arguments, trusts_children=trusts_children)
+
+
+def _upsampling_forward(original: type[Module]) -> Callable[..., Any]:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        result = upsampled(self, args[0], original) if len(args) == 1 and not kwargs else None
+        return original.forward(self, *args, **kwargs) if result is None else result
+
+    return forward
 
 
 def _norm_forward(original: type[Module]) -> Callable[..., Any]:

@@ -1,33 +1,29 @@
-"""Norms, upsampling and convolutions as placeholders, which take in the calls that follow them.
+"""Norms and convolutions as placeholders, which take in the calls that follow them.
 
 Between two of them a tensor passes channels-last, and in the dtype that the reader wants. Each
 function here returns None for a call that it cannot defer, and that torch then runs.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 
-from convolt.convolution.upsampled import upsampled_conv
-from convolt.core import arguments
 from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
 from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
 from convolt.nn import calls, norm_calls
-from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call
+from convolt.nn.calls import SHARED_DTYPES, Call
 from convolt.nn.deferred_frames import Cut
 from convolt.nn.deferred_padding import Padded, with_own_padding
 from convolt.nn.patterns import (
-    NEAREST_MODES,
     drops_nothing,
     read_activation_call,
     scales_by_one,
-    whole_factors,
 )
 from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
 from convolt.norm.api import normalize
@@ -87,13 +83,6 @@ class Convolved(Deferred):
         return replace(self, activation=activation) if self.activation is None else None
 
 
-@dataclass(frozen=True)
-class Resampled(ByTorch):
-    """The source upsampled by nearest neighbour, in a dtype that holds its values exactly."""
-
-    factors: tuple[int, ...]
-
-
 def _reordered(tensor: Tensor, channels_last: bool) -> Deferred:
     return ByTorch(channels_last, tensor, functools.partial(reorder, tensor, channels_last))
 
@@ -115,9 +104,6 @@ def convolve(
     placeholders.filled(weight)
     is_last = calls.result_is_channels_last(layer, call, placeholders.is_last(input))
     history = None
-    if isinstance(deferred, Resampled) and (padding := _foldable_padding(deferred, layer, call)):
-        settings = deferred.factors, padding, call.groups, is_last
-        return upsampled_conv(deferred.source, weight, bias, *settings)
     if isinstance(deferred, Padded) and (merged := with_own_padding(deferred, call, rank)):
         call = call._replace(input=deferred.source, padding=merged[0], padding_mode=merged[1])
         history = deferred.history
@@ -135,39 +121,19 @@ def convolve(
     return placeholders.new(convolved, call.input, calls.result_shape(call), autocast_dtype(input))
 
 
-def _foldable_padding(resampled: Resampled, layer: Module, call: Call) -> tuple[int, ...] | None:
-    """If the convolution can read the source, by way of folded weights."""
-    rank, source = len(resampled.factors), resampled.source
-    steps = (arguments.integers("stride", each, rank, 1) for each in (call.stride, call.dilation))
-    if max(resampled.factors) == 1 or any(max(each) > 1 for each in steps):
-        return None
-    if call.padding_mode != "zeros" or isinstance(call.padding, str) or PRECISION in vars(layer):
-        return None
-    before, after = arguments.fixed_padding(call.padding, rank)
-    if before != after or autocast_dtype(source) is not autocast_dtype(call.input):
-        return None
-    return before
-
-
 def take_in(
     placeholders: Placeholders, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor | None:
-    """Any call but a convolution or its padding."""
+    """Any call but a convolution, its padding or its upsampling."""
     if func is norm_calls.call_norm:
         return _normalize(placeholders, *args[:2])
     if not (args and isinstance(args[0], Tensor)):
         return None
     input, deferred = args[0], placeholders.look_up(args[0])
-    if func is functional.interpolate:
-        return _upsample(placeholders, input, kwargs) if len(args) == 1 else None
     if func in _ADDITIONS and len(args) == 2 and not kwargs:
         return _add(placeholders, input, args[1], _ADDITIONS[func])
-    if func is Tensor.float and len(args) == 1 and not kwargs:
-        return _cast(placeholders, input, torch.float32)
     if deferred is None:
         return None
-    if func is Tensor.type_as and len(args) == 2 and placeholders.can_defer(args[1]):
-        return _cast(placeholders, input, args[1].dtype) if args[1].device == input.device else None
     if len(args) == 1 and drops_nothing(func, kwargs):
         return input
     if scales_by_one(func, args):
@@ -226,39 +192,3 @@ def _add(placeholders: Placeholders, left: Tensor, right: Any, in_place: bool) -
     ):
         return None
     return _replaced(placeholders, term, replace(convolved, residual=other), in_place)
-
-
-def _resampled(placeholders: Placeholders, input: Tensor) -> Resampled:
-    deferred = placeholders.look_up(input)
-    if isinstance(deferred, Resampled):
-        return deferred
-    source = placeholders.filled(input)
-    return Resampled(placeholders.is_last(source), source, lambda: source, (1,) * (input.dim() - 2))
-
-
-def _cast(placeholders: Placeholders, input: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Models widen a tensor for its upsampling, and narrow the result again."""
-    if not placeholders.can_defer(input):
-        return None
-    if input.dtype is dtype:
-        return input
-    inner = _resampled(placeholders, input)
-    if torch.promote_types(inner.source.dtype, dtype) is not dtype:
-        return None
-    cast = replace(inner, repeat=lambda: inner.compute().to(dtype))
-    return placeholders.new(cast, input, input.shape, dtype)
-
-
-def _upsample(placeholders: Placeholders, input: Tensor, settings: dict[str, Any]) -> Tensor | None:
-    if not placeholders.can_defer(input) or settings.get("mode") not in NEAREST_MODES:
-        return None
-    interpolate: Callable[[Tensor], Tensor] = functools.partial(functional.interpolate, **settings)
-    # An empty batch shows the result's size, its dtype under autocast, and any fault of the call.
-    empty = interpolate(input.new_empty((0, *input.shape[1:])))
-    if (factors := whole_factors(settings, input.shape[2:], empty.shape[2:])) is None:
-        return None
-    inner = _resampled(placeholders, input)
-    total = tuple([a * b for a, b in zip(inner.factors, factors, strict=True)])
-    is_last = inner.channels_last and input.dim() > 3
-    upsampled = Resampled(is_last, inner.source, lambda: interpolate(inner.compute()), total)
-    return placeholders.new(upsampled, input, (len(input), *empty.shape[1:]), empty.dtype)

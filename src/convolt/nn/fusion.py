@@ -16,12 +16,12 @@ from convolt.compat.private import has_global_hooks, in_forward_mode, in_functio
 from convolt.core.dispatch import PLAIN_TYPES, all_run_directly
 from convolt.core.scripts import Linked
 from convolt.core.warm import Guard, guard_of_plans, picking
-from convolt.nn.blocks import fuses_by_placeholders
+from convolt.nn.blocks import fusing_mode_for
 from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
 from convolt.nn.guards import all_hold, is_checkpointed, is_eager, needs_no_gradient
 from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
-from convolt.nn.redirect import Defer, deferring_mode
+from convolt.nn.redirect import deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Tape
 from convolt.nn.tracing import (
     ONE_TENSOR,
@@ -53,8 +53,8 @@ def fused_forward(original: Any) -> Callable[..., Any]:
         ):
             return original.forward(self, *args, **kwargs)
         values = (*args, *kwargs.values())
-        if fuses_by_placeholders(self, original, values):
-            with Defer(self, fuses=True):
+        if mode := fusing_mode_for(self, original, values):
+            with mode:
                 return original.forward(self, *args, **kwargs)
         inputs = tuple(map(type, values)), tuple(kwargs)
         if (

@@ -36,12 +36,16 @@ from convolt.norm.problem import Normalization, Output, Over, Terms
 NORM_CLASSES: dict[type[Module], type[Module]] = {}  # that `accelerate` gives, by original class
 
 
-def takes_norms(device: torch.device) -> bool:
+def takes_blocks(device: torch.device, options: str) -> bool:
     """As with convolutions, the default on a GPU that has not been measured is torch."""
-    if not describe(device).capability or is_checkpointed():
+    if not describe(device).capability:
         return False
-    options = Options.parse(current_options())
-    return not options.vendor or (options.algorithm != "vendor" and is_measured(device))
+    chosen = Options.parse(options)
+    return not chosen.vendor or (chosen.algorithm != "vendor" and is_measured(device))
+
+
+def takes_norms(device: torch.device) -> bool:
+    return takes_blocks(device, current_options()) and not is_checkpointed()
 
 
 class Call(NamedTuple):

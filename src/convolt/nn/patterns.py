@@ -56,7 +56,7 @@ _BY_SETTINGS = {
 _STEEPEST = 1e30
 
 _SCALINGS = (operator.mul, operator.truediv, torch.mul, torch.div, Tensor.mul, Tensor.div)
-_FACTORS = (1, 2, 4, 8)  # for which torch's arithmetic on coordinates is exact
+FACTORS = (1, 2, 4, 8)  # for which torch's arithmetic on coordinates is exact
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 NEAREST_MODES = ("nearest", "nearest-exact")
@@ -103,5 +103,5 @@ def whole_factors(
     given = settings.get("scale_factor")
     given = [*given] if isinstance(given, (tuple, list)) else [given] * len(old)
     factors = [after / before for after, before in zip(new, old, strict=True)]
-    is_exact = all(f in _FACTORS and g in (None, f) for f, g in zip(factors, given, strict=True))
+    is_exact = all(f in FACTORS and g in (None, f) for f, g in zip(factors, given, strict=True))
     return tuple(map(int, factors)) if is_exact else None

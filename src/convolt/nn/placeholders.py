@@ -62,7 +62,8 @@ class ByTorch(Deferred):
 class Placeholders:
     """Those of one `forward`."""
 
-    def __init__(self) -> None:
+    def __init__(self, trains: bool) -> None:
+        self.trains = trains  # whether their sources may record gradients
         self._deferred: dict[int, tuple[weakref.ref[Tensor], Deferred]] = {}
 
     def new(self, deferred: Deferred, like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
@@ -85,7 +86,7 @@ class Placeholders:
         return id(tensor) in self._deferred or (
             isinstance(tensor, Tensor)
             and runs_directly(tensor)
-            and not records_derivatives(tensor)
+            and (self.trains or not records_derivatives(tensor))
             and 3 <= tensor.dim() <= 5
             and tensor.is_floating_point()
             and tensor.numel() > 0
@@ -99,7 +100,11 @@ class Placeholders:
     def filled(self, tensor: Any) -> Any:
         if (entry := self._deferred.pop(id(tensor), None)) is not None:
             values = entry[1].compute()
-            tensor.set_(values if values.dtype is tensor.dtype else values.to(tensor.dtype))
+            values = values if values.dtype is tensor.dtype else values.to(tensor.dtype)
+            if records_derivatives(values):  # `set_` has no gradient
+                tensor.set_(torch.empty_like(values)).copy_(values)
+            else:
+                tensor.set_(values)
         return tensor
 
     def read_as(self, tensor: Tensor, output: Output) -> Tensor:

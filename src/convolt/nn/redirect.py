@@ -16,7 +16,13 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from convolt.compat import private
 from convolt.compat.private import traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, taken_over
-from convolt.nn import calls, deferred_blocks, deferred_frames, deferred_padding
+from convolt.nn import (
+    calls,
+    deferred_blocks,
+    deferred_frames,
+    deferred_padding,
+    deferred_upsampling,
+)
 from convolt.nn.calls import SHARED_DTYPES, Call, convolve_layer
 from convolt.nn.patterns import CONCATENATIONS
 from convolt.nn.placeholders import Placeholders
@@ -32,8 +38,9 @@ _ON_FRAMES: dict[object, Callable[..., Tensor | None]] = {
 # What a placeholder answers as the tensor that it stands for would.
 _METADATA = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.__len__} | {
     getattr(Tensor, name).__get__
-    for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "requires_grad")
+    for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu")
 }
+_INFERENCE_METADATA = _METADATA | {Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
 
 
 class RedirectConvolutions(TorchFunctionMode):
@@ -81,12 +88,14 @@ class Defer(RedirectConvolutions):
     """Also puts off `torch.cat` and `F.pad`, in the hope that only a convolution reads the result.
 
     If it `fuses`, it does the same with norms, activations, upsampling, convolutions and sums.
+    If it `trains`, it puts off only upsampling.
     """
 
-    def __init__(self, layer: Module, *, fuses: bool = False) -> None:
+    def __init__(self, layer: Module, *, fuses: bool = False, trains: bool = False) -> None:
         super().__init__(layer)
         self.fuses = fuses
-        self.placeholders = Placeholders()
+        self.placeholders = Placeholders(trains)
+        self._metadata = _METADATA if trains else _INFERENCE_METADATA
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
@@ -109,29 +118,40 @@ class Defer(RedirectConvolutions):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, placeholders = kwargs or {}, self.placeholders
-        result = None
-        if func in _METADATA:
+        kwargs = kwargs or {}
+        if func in self._metadata:
             return func(*args, **kwargs)
-        if func is functional.pad:
-            result = deferred_padding.pad(placeholders, *args, **kwargs)
-        elif func in CONCATENATIONS:
-            result = deferred_frames.cat(placeholders, *args, **kwargs)
-            if result is None:
-                result = deferred_padding.cat(placeholders, *args, **kwargs)
-        elif func in _ON_FRAMES and not kwargs:
-            result = _ON_FRAMES[func](placeholders, *args)
-        elif func is convolve_layer:
-            result = deferred_blocks.convolve(placeholders, self.fuses, *args)
+        if func is convolve_layer:
+            result = self._convolve(*args)
         elif func in _CONVOLUTIONS:
-            call = self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs)
-            result = deferred_blocks.convolve(placeholders, self.fuses, *call)
-        elif self.fuses:
-            result = deferred_blocks.take_in(placeholders, func, args, kwargs)
+            result = self._convolve(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
+        else:
+            result = self._take_in(func, args, kwargs)
         if result is not None:
             return result
-        placeholders.fill_for((*args, *kwargs.values()))
+        self.placeholders.fill_for((*args, *kwargs.values()))
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _convolve(self, layer: Module, rank: int, call: Call) -> Tensor | None:
+        result = deferred_upsampling.convolve(self.placeholders, layer, rank, call)
+        if result is None and not self.placeholders.trains:
+            return deferred_blocks.convolve(self.placeholders, self.fuses, layer, rank, call)
+        return result
+
+    def _take_in(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        placeholders = self.placeholders
+        if self.fuses and func in deferred_upsampling.FUNCTIONS:
+            return deferred_upsampling.take_in(placeholders, func, args, kwargs)
+        if placeholders.trains:
+            return None
+        if func is functional.pad:
+            return deferred_padding.pad(placeholders, *args, **kwargs)
+        if func in CONCATENATIONS:
+            result = deferred_frames.cat(placeholders, *args, **kwargs)
+            return deferred_padding.cat(placeholders, *args, **kwargs) if result is None else result
+        if func in _ON_FRAMES and not kwargs:
+            return _ON_FRAMES[func](placeholders, *args)
+        return deferred_blocks.take_in(placeholders, func, args, kwargs) if self.fuses else None
 
 
 def deferring_mode() -> Defer | None:

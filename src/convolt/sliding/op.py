@@ -35,7 +35,7 @@ OPERATOR = library.define(
 
 
 class Family(NamedTuple):
-    """What patches or pooling bring to the operator."""
+    """What patches, pooling or upsampling bring to the operator."""
 
     algorithms: Sequence[Algorithm[SlidingProblem]]  # the fastest first
     onnx: Callable[[Sliding, bool, Tensor], Tensor]  # takes whether it is the adjoint

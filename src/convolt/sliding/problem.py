@@ -1,4 +1,4 @@
-"""A window without weights, as a linear map from an image; and how its settings are checked.
+"""A window without learnt weights, as a linear map from an image; and how its settings are checked.
 
 Nothing here sees a tensor, so eager calls look the outcome up in a cache.
 """
@@ -27,6 +27,8 @@ class Kind(enum.Enum):
     MEAN_PATCHES = "mean_patches"  # each over the number of windows that hold it
     AVERAGE = "average"
     PICK = "pick"  # it keeps the pixel under the tap that an argmax names
+    TENT = "tent"  # it weighs them so that the adjoint is linear upsampling
+    CORNER_TENT = "corner_tent"  # the same, with `align_corners`
 
 
 # In the profiler: of the map, and of its adjoint
@@ -35,6 +37,8 @@ _NAMES = {
     Kind.MEAN_PATCHES: ("unfold", "fold"),
     Kind.AVERAGE: ("avg_pool", "avg_pool_backward"),
     Kind.PICK: ("max_pool", "max_pool_backward"),
+    Kind.TENT: ("upsample_backward", "upsample"),
+    Kind.CORNER_TENT: ("upsample_backward", "upsample"),
 }
 
 

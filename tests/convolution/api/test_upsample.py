@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 import convolt
 from convolt.convolution import reference
+from convolt.convolution.call import call
 from convolt.convolution.problem import Pass
 from convolt.convolution.subpixel import weights
 from convolt.convolution.subpixel.geometry import Folding
-from convolt.convolution.upsampled import upsampled_conv
 from convolt.core.views import lies_last
 from convolution.api.checks import Layer, assert_matches, channels_last, per_axis, raises
 
@@ -142,7 +142,8 @@ def test_layers_entry_on_our_kernels(order, channels_last_result, device):
     x, w = (channels_last(each) if order == "last" else each for each in (x, w))
     leaves = [each.requires_grad_() for each in (x, w, bias)]
     with convolt.options(algorithm="implicit_gemm"):
-        y = upsampled_conv(*leaves, (2, 2), (1, 1), 1, channels_last_result)
+        settings = 1, 1, 1, 1, "zeros", False, None, 0, None, channels_last_result, (2, 2)
+        y = call("conv", *leaves, settings, None)
     assert lies_last(y) == channels_last_result
     assert all(node.name().endswith("AccumulateGrad") for node, _ in y.grad_fn.next_functions)
     grads = torch.autograd.grad(y, leaves, grad)

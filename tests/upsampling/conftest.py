@@ -1,0 +1,1 @@
+from sliding.forcing import *  # noqa: F403
