@@ -349,7 +349,7 @@ def test_a_dropout_that_starts_to_drop(device):
     [
         (nn.Upsample(scale_factor=2), (True, True)),
         (nn.Upsample(size=(3, 16)), (True, False)),
-        (Upsampling(scale_factor=(2.0, 2.0), mode="nearest-exact"), (True, True)),
+        (Upsampling(scale_factor=(2.0, 2.0), mode="nearest-exact"), (True, False)),
         (nn.Upsample(scale_factor=2.1), (False, False)),
         (nn.Upsample(scale_factor=2, mode="bilinear"), (False, False)),
     ],
@@ -368,38 +368,70 @@ class Decoding(nn.Module):
 
     def __init__(self, deed):
         super().__init__()
-        self.conv, self.norm, self.deed = conv(), nn.GroupNorm(2, 4), deed
+        self.conv, self.deed = conv(), deed
 
     def forward(self, x):
-        large = F.interpolate(x, scale_factor=2.0)
+        y = F.interpolate(x, scale_factor=2.0)
         if self.deed == "overwrites the source first":
             x.mul_(2)
         if self.deed == "overwrites the result":
-            large.relu_()
-        if self.deed == "asks for its gradient" and not large.requires_grad:
+            y.relu_()
+        if self.deed == "asks for its gradient" and not y.requires_grad:
             return x
-        y = self.conv(large)
+        if self.deed == "reads it without gradients":
+            torch.set_grad_enabled(False)
+            y.abs()
+            torch.set_grad_enabled(True)
+        kept = y if self.deed in ("adds it", "returns it") else x
+        y = self.conv(y)
         if self.deed == "overwrites the source later":
             x.mul_(2)
         if self.deed == "adds it":
-            y = F.pad(large, (0, 0)) + self.norm(y)
-        return (y, large) if self.deed == "returns it" else y
+            return y + kept
+        return (y, kept) if self.deed == "returns it" else y.relu_()
 
 
 @pytest.mark.parametrize(
     ("deed", "is_folded"),
     [
+        ("nothing", True),
         ("overwrites the source first", False),
         ("overwrites the result", False),
         ("asks for its gradient", False),
+        ("reads it without gradients", False),
         ("overwrites the source later", True),
-        ("adds it", True),
-        ("returns it", True),
+        ("adds it", False),
     ],
 )
 def test_awkward_code_around_an_upsampling_in_training(deed, is_folded, device):
     ran = warm_run(Decoding(deed), device, tolerance=1e-3)
     assert bool(ran["convolt.fold_weight"]) == is_folded
+
+
+def test_an_upsampled_tensor_that_is_kept_gets_the_convolutions_gradient(device):
+    grads, x = [], image(device).requires_grad_()
+    for model in twins(Decoding("returns it"), device):
+        with convolt.options(vendor=False):
+            y, large = model(x)
+            large.register_hook(torch.neg)
+            grads.append(torch.autograd.grad(y.sin().sum(), (x, large)))
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+def test_a_folded_weight_takes_batched_gradients(device):
+    grads, x, batch = [], image(device), torch.randn(2, 2, 4, 6, 8, device=device)
+    for model in twins(nn.Sequential(nn.Upsample(scale_factor=2), conv()), device):
+        with convolt.options(vendor=False):
+            grads += torch.autograd.grad(model(x), model[1].weight, batch, is_grads_batched=True)
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_in_training_a_block_either_folds_or_joins_its_norm(mode, device):
+    layers = nn.Upsample(scale_factor=2, mode=mode), conv(), nn.BatchNorm2d(4), nn.ReLU()
+    ran = warm_run(nn.Sequential(*layers), device, tolerance=1e-3)
+    assert ran["convolt.norm"]
+    assert bool(ran["convolt.fold_weight"]) == bool(ran["aten::relu"]) == (mode == "nearest")
 
 
 def test_diffusers_upsampling_trains_folded_and_twice_over(device):

@@ -1,9 +1,10 @@
 """Says when a module's code may run on placeholders: when nothing can read one unseen."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module, Sequential, functional
 from torch.nn.parameter import is_lazy
 
 from convolt.compat import private
@@ -74,15 +75,25 @@ def suits_placeholders(module: Module, summary: Summary) -> bool:
 
 def _upsamples(module: Module, summary: Summary) -> bool:
     children = [*module.children()]
-    others = (each for each in children if not (each._modules or is_linear_upsampling(each)))
-    leaves = [read_forward(type(each)) for each in others]
     has_convolution = any(isinstance(child, private.ConvNd) for child in children)
-    return has_convolution and any(each and each.upsamples for each in (summary, *leaves))
+    return has_convolution and (summary.upsamples or any(map(_may_repeat_pixels, children)))
+
+
+def _may_repeat_pixels(layer: Module) -> bool:
+    summary = None if layer._modules or is_linear_upsampling(layer) else read_forward(type(layer))
+    return summary is not None and summary.upsamples
+
+
+def _folds_in_training(module: Module) -> bool:
+    """Of a block that upsamples. Its norms would join nothing, which only a sure gain repays."""
+    pairs = pairwise(module) if isinstance(module, Sequential) else ()
+    is_sure = any(_may_repeat_pixels(a) and isinstance(b, private.ConvNd) for a, b in pairs)
+    return is_sure or not any(map(summary_of_norm, module.modules()))
 
 
 class _Size(NamedTuple):
     macs_per_pixel: int  # of the block's input, roughly
-    upsamples: bool
+    trains: bool  # whether placeholders serve it then too
 
 
 def _size_of(module: Module, summary: Summary | None) -> _Size | None:
@@ -91,7 +102,8 @@ def _size_of(module: Module, summary: Summary | None) -> _Size | None:
         return None
     weights = (each for each in module.parameters() if not is_lazy(each) and each.dim() > 2)
     upsamples = _upsamples(module, summary)
-    return _Size(sum(each.numel() for each in weights) * (4 if upsamples else 1), upsamples)
+    macs = sum(each.numel() for each in weights) * (4 if upsamples else 1)
+    return _Size(macs, upsamples and _folds_in_training(module))
 
 
 def fusing_mode_for(
@@ -109,7 +121,7 @@ def fusing_mode_for(
     if not (takes_norms(input.device) and is_eager()) or in_forward_mode():
         return None
     trains = not needs_no_gradient(module, arguments)
-    if trains and not size.upsamples:
+    if trains and not size.trains:
         return None
     is_plain = _is_plain_call(module, read_forward(original), arguments, True)
     if not (is_plain and has_transparent_children(module)):

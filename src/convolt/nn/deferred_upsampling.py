@@ -4,6 +4,7 @@ Each function here returns None for a call that it cannot defer, and that torch 
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,14 @@ from convolt.core import arguments
 from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
 from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
-from convolt.nn.calls import PRECISION, SHARED_DTYPES, Call, result_is_channels_last
+from convolt.nn.calls import (
+    PRECISION,
+    SHARED_DTYPES,
+    Call,
+    convolve_layer,
+    result_is_channels_last,
+    result_shape,
+)
 from convolt.nn.patterns import NEAREST_MODES, whole_factors
 from convolt.nn.placeholders import ByTorch, Placeholders
 
@@ -37,6 +45,8 @@ def take_in(
     """Models widen a tensor for its upsampling, and narrow the result again."""
     if func is functional.interpolate and len(args) == 1:
         return _upsample(placeholders, args[0], kwargs)
+    if placeholders.trains:  # a cast's gradient may be asked for, so it must lead to the next call
+        return None
     if func is Tensor.float and len(args) == 1 and not kwargs:
         return _cast(placeholders, args[0], torch.float32)
     if func is Tensor.type_as and len(args) == 2 and placeholders.look_up(args[0]):
@@ -46,7 +56,7 @@ def take_in(
 
 
 def convolve(placeholders: Placeholders, layer: Module, rank: int, call: Call) -> Tensor | None:
-    """The result is computed at once, from the source."""
+    """From the source: at once in inference, and in training unless the model keeps the input."""
     input, weight, bias = call[:3]
     resampled = placeholders.look_up(input)
     if not isinstance(resampled, Resampled) or not isinstance(weight, Tensor):
@@ -57,15 +67,30 @@ def convolve(placeholders: Placeholders, layer: Module, rank: int, call: Call) -
         return None
     if (padding := _foldable_padding(resampled, layer, call)) is None:
         return None
-    source, weight = resampled.source, placeholders.filled(weight)
-    is_last = result_is_channels_last(layer, call, resampled.channels_last)
-    if records_derivatives(source, weight, bias):
-        # Torch would not save the source, so the model may overwrite it.
-        source = reorder(source, lies_last(source))
+    is_last, rest = result_is_channels_last(layer, call, resampled.channels_last), call[1:]
     window = 1, padding, 1, call.groups, "zeros", False, None, 0
-    settings = *window, None, is_last, resampled.factors
-    result: Tensor = call_conv("conv", source, weight, bias, settings, None)
-    return result
+    placeholders.filled(weight)
+
+    def folded() -> Tensor:
+        source, settings = resampled.source, (*window, None, is_last, resampled.factors)
+        if records_derivatives(source, weight, bias):
+            # Torch would not save the source, so the model may overwrite it.
+            source = reorder(source, lies_last(source))
+        result: Tensor = call_conv("conv", source, weight, bias, settings, None)
+        return result
+
+    if not placeholders.trains:
+        return folded()
+    reference = weakref.ref(input)
+
+    def compute() -> Tensor:
+        if (kept := reference()) is None:
+            return folded()
+        # Whoever still has it may hook it, or ask for its gradient.
+        return convolve_layer(layer, rank, Call._make((placeholders.filled(kept), *rest)))
+
+    deferred = ByTorch(is_last, resampled.source, compute)
+    return placeholders.new(deferred, input, result_shape(call), autocast_dtype(input))
 
 
 def _foldable_padding(resampled: Resampled, layer: Module, call: Call) -> tuple[int, ...] | None:
@@ -84,7 +109,7 @@ def _foldable_padding(resampled: Resampled, layer: Module, call: Call) -> tuple[
 
 def _resampled(placeholders: Placeholders, input: Tensor) -> Resampled:
     deferred = placeholders.look_up(input)
-    if isinstance(deferred, Resampled):
+    if isinstance(deferred, Resampled) and not placeholders.trains:
         return deferred
     source = placeholders.filled(input)
     return Resampled(placeholders.is_last(source), source, lambda: source, (1,) * (input.dim() - 2))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convolt.core import library
 from convolt.core.devices import describe
 from convolt.core.dispatch import PLAIN_TYPES, records_derivatives, runs_directly
 from convolt.core.views import lies_last
@@ -101,8 +102,8 @@ class Placeholders:
         if (entry := self._deferred.pop(id(tensor), None)) is not None:
             values = entry[1].compute()
             values = values if values.dtype is tensor.dtype else values.to(tensor.dtype)
-            if records_derivatives(values):  # `set_` has no gradient
-                tensor.set_(torch.empty_like(values)).copy_(values)
+            if records_derivatives(values):
+                _Filling.apply(tensor, values)
             else:
                 tensor.set_(values)
         return tensor
@@ -122,6 +123,8 @@ class Placeholders:
         """Before an unknown call, which may read or write any of these."""
         if not self._deferred:
             return
+        if self.trains:  # it may also change what autograd records
+            return self.fill()
         spans = [_span(self.filled(tensor)) for tensor in _tensors_in(arguments)]
         for reference, deferred in [*self._deferred.values()]:
             theirs = [_span(each) for each in deferred.sources if each is not None]
@@ -132,6 +135,19 @@ class Placeholders:
         """All that are still in use."""
         for reference, _ in [*self._deferred.values()]:
             self.filled(reference())
+
+
+class _Filling(library.Derivatives):
+    """`set_`, with a gradient. No node has saved the values, so they may be overwritten unseen."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Any, values: Tensor) -> Any:
+        ctx.mark_dirty(placeholder.set_(values))
+        return placeholder
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -142,8 +142,9 @@ def _has_exact_cpu_matmul() -> bool:
 
 
 def _with_channels_swapped(weight: Tensor, groups: int) -> Tensor:
-    grouped = torch.unflatten(weight, 0, (groups, weight.shape[0] // groups))
-    return grouped.transpose(1, 2).flatten(0, 1)
+    outputs, inputs, *taps = weight.shape  # `is_grads_batched` knows no `flatten`
+    grouped = weight.reshape(groups, outputs // groups, inputs, *taps)
+    return grouped.transpose(1, 2).reshape(groups * inputs, outputs // groups, *taps)
 
 
 def _matrix(folding: Folding, axis: int, device: torch.device) -> Tensor:
