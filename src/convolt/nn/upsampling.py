@@ -18,6 +18,7 @@ from convolt.nn.patterns import FACTORS
 from convolt.upsampling import MODES, upsample
 
 _FEWEST_ELEMENTS = 2**24  # of a result for which the GPU saves more than the host spends
+_FEWEST_CHANNELS = 8  # that share a channels-last pixel's arithmetic; with three, torch is faster
 
 _STOCK = read_stock(nn.Upsample, "forward")
 
@@ -32,8 +33,10 @@ def upsampled(layer: Any, input: Any, original: type[nn.Module]) -> Tensor | Non
     if type(input) is not Tensor or input.dtype not in FLOATS or not _is_ours_to_run(input):
         return None
     factors = _factors_of(layer, input.dim() - 2)
-    fewest = _fewest_elements(input.device, current_options())
-    if factors is None or fewest is None or _is_below(input.numel() * math.prod(factors), fewest):
+    least = _least_size(input.device, current_options())
+    if factors is None or least is None:
+        return None
+    if _is_below(input.numel() * math.prod(factors), least[0]) or input.shape[1] < least[1]:
         return None
     if original.forward is not _STOCK.methods[0][1] or not all_hold(_STOCK.bindings):
         return None
@@ -59,10 +62,11 @@ def _factors_of(layer: Any, rank: int) -> tuple[int, ...] | None:
 
 
 @private.constant_to_dynamo
-def _fewest_elements(device: torch.device, options: str) -> int | None:
+def _least_size(device: torch.device, options: str) -> tuple[int, int] | None:
+    """In elements and channels."""
     if not takes_blocks(device, options):
         return None
-    return _FEWEST_ELEMENTS if Options.parse(options).vendor else 1
+    return (_FEWEST_ELEMENTS, _FEWEST_CHANNELS) if Options.parse(options).vendor else (1, 1)
 
 
 def _is_below(count: Any, limit: int) -> bool:

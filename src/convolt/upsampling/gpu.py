@@ -99,7 +99,7 @@ def lower(recorder: Recorder, problem: SlidingProblem) -> None:
     work.launch(
         recorder,
         weigh_tents,
-        sliding.tile_by_channels(work, 8 if upsamples else 4),
+        sliding.tile_by_channels(work, 16 if upsamples else 4),
         target.shape,
         work.vector,
         source=source,
