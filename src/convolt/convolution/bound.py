@@ -48,7 +48,7 @@ class Binding(NamedTuple):
     leaving: Leaving
     may_recompute: bool  # if so perhaps under other options, and torch has to save what we would
     folding: Folding | None  # that makes the task's weight of the second operand
-    is_joined: bool  # whether it shares its autograd node with other layers
+    is_joined: bool  # to other layers of a block, with which it shares its guard and autograd node
     copy: Shape | None = None  # the strides of autocast's copy of the weight, if they are fixed
 
 
@@ -69,7 +69,7 @@ def bind(
 
     settings, options, needs, leaving, may_recompute, folding, is_joined, copy = binding
     task, history, terms = settings[0], others[0] if others else None, others[1:]
-    if is_joined and needs and to_torch.is_host_bound(task, context, first.dtype):
+    if is_joined and to_torch.is_host_bound(task, context, first.dtype):
         for_host = binding._replace(options=options + HOST_BOUND)
         stated = context._replace(options=Options.parse(for_host.options))
         bound = bind(for_host, stated, first, second, bias, *others)

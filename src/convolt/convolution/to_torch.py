@@ -49,7 +49,7 @@ _LONGEST_HOST_BOUND_FLOOR = 40
 
 
 def is_host_bound(task: Task, context: Context, dtype: torch.dtype) -> bool:
-    """Whether the default choice for a layer in a shared node should count host time alone."""
+    """Whether the default choice for a joined layer should count host time alone."""
     is_free = _may_choose(context) and context.device.capability in MEASURED_CAPABILITIES
     return is_free and is_brief(task, dtype) and not context.options.host_bound
 

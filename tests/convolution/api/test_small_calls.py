@@ -127,9 +127,10 @@ def test_the_choice_counts_host_time(input, weight, groups, order, trains, is_to
     ],
     ids=str,
 )
-def test_a_short_layer_in_a_shared_node_takes_our_kernels(changes, is_torchs):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_short_layer_in_a_block_takes_our_kernels(changes, is_torchs, trains):
     layer = {"input": (8, 256, 14, 14), "weight": (256, 256, 3, 3), "order": LAST}
-    found = bound(**layer | {"trains": True, "is_joined": True} | changes)
+    found = bound(**layer | {"trains": trains, "is_joined": True} | changes)
     assert found.is_torchs == is_torchs
     assert is_torchs or (found.plan.program.launches and found.plan.may_fall_back)
 
