@@ -84,7 +84,7 @@ def upsampling():
     )
 
     def call():
-        for y in (upsample(first, (2, 1, 4), True), upsample(last, (2, 2, 2), False)):
+        for y in (upsample(first, (2, 1, 2), True), upsample(last, (1, 2, 2), False)):
             y.backward(y)
 
     return launched_on_an_h100(call)

@@ -44,9 +44,8 @@ def may_defer(
     module: Module, summary: Summary | None, arguments: tuple[Any, ...], *, trusts_children: bool
 ) -> bool:
     """For the module's own code, in this call."""
-    return is_inference(module, arguments) and _is_plain_call(
-        module, summary, arguments, trusts_children
-    )
+    infers = is_inference(module, arguments)
+    return infers and _is_plain_call(module, summary, arguments, trusts_children)
 
 
 def _is_plain_call(

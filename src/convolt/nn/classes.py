@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module, Upsample
+from torch.nn import Module
 from torch.nn.utils import parametrize
 from torch.overrides import handle_torch_function
 
@@ -40,7 +40,7 @@ from convolt.nn.norm_calls import NORM_CLASSES, call_norm
 from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, deferring_mode, fusing_mode
 from convolt.nn.tracing import PARENTS
-from convolt.nn.upsampling import upsampled
+from convolt.nn.upsampling import UPSAMPLINGS, upsampled
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
 
@@ -171,7 +171,7 @@ def _new_norm(original: type[Module]) -> Module:
 
 def _derive(original: type[Module]) -> type[Module]:
     if not can_accelerate(original):
-        make = _upsampling_forward if issubclass(original, Upsample) else _wrapper_forward
+        make = _upsampling_forward if original in UPSAMPLINGS else _wrapper_forward
         return _with_forward(original, make(original), _new_accelerated)
 
     namespace: dict[str, Any] = {}

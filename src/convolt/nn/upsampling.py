@@ -20,12 +20,12 @@ from convolt.upsampling import MODES, upsample
 _FEWEST_ELEMENTS = 2**24  # of a result for which the GPU saves more than the host spends
 _FEWEST_CHANNELS = 8  # that share a channels-last pixel's arithmetic; with three, torch is faster
 
+UPSAMPLINGS = (nn.Upsample, nn.UpsamplingBilinear2d)
 _STOCK = read_stock(nn.Upsample, "forward")
 
 
 def is_linear_upsampling(module: nn.Module) -> bool:
-    is_torchs = original_class(type(module)) in (nn.Upsample, nn.UpsamplingBilinear2d)
-    return is_torchs and module.mode in MODES.values()
+    return original_class(type(module)) in UPSAMPLINGS and module.mode in MODES.values()
 
 
 def upsampled(layer: Any, input: Any, original: type[nn.Module]) -> Tensor | None:
