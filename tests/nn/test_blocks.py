@@ -360,7 +360,7 @@ def test_upsampling_before_a_convolution(layer, is_folded, dtype, trains, device
     tolerance = 2e-2 if trains and dtype is torch.float16 else 3e-3  # the loss amplifies rounding
     with torch.set_grad_enabled(trains):
         ran = assert_same_run(ours, theirs, image(device).to(dtype), tolerance=tolerance)
-    assert bool(ran["convolt.fold_weight"]) == is_folded[trains]
+    assert ran["convolt.fold_weight"] == is_folded[trains]
 
 
 class Decoding(nn.Module):
@@ -405,7 +405,7 @@ class Decoding(nn.Module):
 )
 def test_awkward_code_around_an_upsampling_in_training(deed, is_folded, device):
     ran = warm_run(Decoding(deed), device, tolerance=1e-3)
-    assert bool(ran["convolt.fold_weight"]) == is_folded
+    assert ran["convolt.fold_weight"] == is_folded
 
 
 def test_an_upsampled_tensor_that_is_kept_gets_the_convolutions_gradient(device):

@@ -62,6 +62,13 @@ def is_batch(input: object, rank: int) -> bool:
     return isinstance(input, Tensor) and input.dim() == rank + 2
 
 
+def has_plain_operands(call: Call, rank: int) -> bool:
+    """Whether it convolves a batch, in a dtype and by weights for which torch's rules are ours."""
+    input, weight, bias = call[:3]
+    are_batches = is_batch(input, rank) and is_batch(weight, rank)
+    return are_batches and not any_subclass(weight, bias) and input.dtype in SHARED_DTYPES
+
+
 def wants_channels_last(layer: Module) -> bool:
     return CHANNELS_LAST in layer.__dict__  # a `getattr` that misses is slow on a module
 

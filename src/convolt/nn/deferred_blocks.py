@@ -13,18 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
+from convolt.core.dispatch import autocast_dtype, records_derivatives
 from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
 from convolt.nn import calls, norm_calls
-from convolt.nn.calls import SHARED_DTYPES, Call
+from convolt.nn.calls import Call
 from convolt.nn.deferred_frames import Cut
 from convolt.nn.deferred_padding import Padded, with_own_padding
-from convolt.nn.patterns import (
-    drops_nothing,
-    read_activation_call,
-    scales_by_one,
-)
+from convolt.nn.patterns import drops_nothing, read_activation_call, scales_by_one
 from convolt.nn.placeholders import ByTorch, Deferred, Placeholders
 from convolt.norm.api import normalize
 from convolt.norm.problem import Normalization, Output, Over, Terms
@@ -95,9 +91,7 @@ def convolve(
     deferred = placeholders.look_up(input)
     if not (isinstance(deferred, Padded) or (fuses and placeholders.can_defer(input))):
         return None
-    if not isinstance(weight, Tensor) or not rank + 2 == input.dim() == weight.dim():
-        return None
-    if any_subclass(weight, bias) or input.dtype not in SHARED_DTYPES:
+    if not calls.has_plain_operands(call, rank):
         return None
     if records_derivatives(weight, bias):  # as in a replica, which lists no parameters
         return None

@@ -15,18 +15,18 @@ from torch.nn import Module, functional
 
 from convolt.convolution.call import call as call_conv
 from convolt.core import arguments
-from convolt.core.dispatch import any_subclass, autocast_dtype, records_derivatives
+from convolt.core.dispatch import autocast_dtype, records_derivatives
 from convolt.core.views import lies_last
 from convolt.memory_order.api import reorder
 from convolt.nn.calls import (
     PRECISION,
-    SHARED_DTYPES,
     Call,
     convolve_layer,
+    has_plain_operands,
     result_is_channels_last,
     result_shape,
 )
-from convolt.nn.patterns import NEAREST_MODES, whole_factors
+from convolt.nn.patterns import NEAREST_MODES, nearest_factors
 from convolt.nn.placeholders import ByTorch, Placeholders
 
 FUNCTIONS = (functional.interpolate, Tensor.float, Tensor.type_as)  # that `take_in` knows
@@ -59,11 +59,7 @@ def convolve(placeholders: Placeholders, layer: Module, rank: int, call: Call) -
     """From the source: at once in inference, and in training unless the model keeps the input."""
     input, weight, bias = call[:3]
     resampled = placeholders.look_up(input)
-    if not isinstance(resampled, Resampled) or not isinstance(weight, Tensor):
-        return None
-    if any_subclass(weight, bias) or input.dtype not in SHARED_DTYPES:
-        return None
-    if not rank + 2 == input.dim() == weight.dim():
+    if not (isinstance(resampled, Resampled) and has_plain_operands(call, rank)):
         return None
     if (padding := _foldable_padding(resampled, layer, call)) is None:
         return None
@@ -133,7 +129,7 @@ def _upsample(placeholders: Placeholders, input: Tensor, settings: dict[str, Any
     interpolate: Callable[[Tensor], Tensor] = functools.partial(functional.interpolate, **settings)
     # An empty batch shows the result's size, its dtype under autocast, and any fault of the call.
     empty = interpolate(input.new_empty((0, *input.shape[1:])))
-    if (factors := whole_factors(settings, input.shape[2:], empty.shape[2:])) is None:
+    if (factors := nearest_factors(settings, input.shape[2:], empty.shape[2:])) is None:
         return None
     inner = _resampled(placeholders, input)
     total = tuple([a * b for a, b in zip(inner.factors, factors, strict=True)])

@@ -277,7 +277,7 @@ def _factors_of(node: Any) -> tuple[int, ...] | None:
     keywords, old, new = _keywords(node), shape_of(node.args[0]), shape_of(node)
     if keywords is None or keywords.get("mode", "nearest") not in patterns.NEAREST_MODES:
         return None
-    factors = patterns.whole_factors(keywords, old[2:], new[2:])
+    factors = patterns.nearest_factors(keywords, old[2:], new[2:])
     # A fixed size for the result is a multiple of a symbolic one only by chance.
     is_fixed = keywords.get("size") is None or inductor.same_sizes(
         value_of(node.args[0]).shape, old

@@ -96,10 +96,10 @@ def scales_by_one(func: object, args: Sequence[Any]) -> bool:
     return func in _SCALINGS and len(args) == 2 and type(args[1]) in (int, float) and args[1] == 1
 
 
-def whole_factors(
+def nearest_factors(
     settings: Mapping[str, Any], old: Sequence[int], new: Sequence[int]
 ) -> tuple[int, ...] | None:
-    """By which `F.interpolate` goes from one spatial size to the other, if we take them."""
+    """How often `F.interpolate`, from one spatial size to the other, repeats each pixel."""
     given = settings.get("scale_factor")
     given = [*given] if isinstance(given, (tuple, list)) else [given] * len(old)
     factors = [after / before for after, before in zip(new, old, strict=True)]

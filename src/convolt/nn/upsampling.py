@@ -8,7 +8,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from convolt.compat import private
-from convolt.core.dispatch import in_foreign_mode, is_transformed, runs_directly
+from convolt.core.dispatch import (
+    in_foreign_mode,
+    is_transformed,
+    records_derivatives,
+    runs_directly,
+)
 from convolt.core.dtypes import FLOATS
 from convolt.core.options import Options, current_options
 from convolt.nn.guards import all_hold, is_eager, read_stock
@@ -48,7 +53,7 @@ def _is_ours_to_run(input: Tensor) -> bool:
     if not is_dynamo_compiling():
         return is_eager() and runs_directly(input)
     # Inductor makes a forward pass within the next kernel, but a gradient with atomics.
-    trains = input.requires_grad and torch.is_grad_enabled()
+    trains = records_derivatives(input)
     return trains and not (private.is_exporting() or is_transformed() or in_foreign_mode())
 
 
