@@ -17,6 +17,7 @@ from torch.export.experimental import _export_forward_backward
 
 import convolt
 from convolt.convolution import compiled as compiling
+from convolt.convolution import rules
 from convolt.core import tracing
 from convolt.core.tracing import is_free_to_choose
 from convolt.core.views import is_channels_last
@@ -408,6 +409,24 @@ def test_only_zero_padding_moves_into_the_convolution(edit, mode, is_copied, dev
     fast, operators = with_padding_pass(convolt.accelerate(copy.deepcopy(layer)))
     x = clip(3, 5, device)
     torch.testing.assert_close(fast(x, edit), layer(x, edit), rtol=0.01, atol=0.01)
+    assert (torch.ops.aten.constant_pad_nd.default in operators) == is_copied
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize(
+    ("height", "allows_tf32", "is_copied"), [(4, True, False), (4, False, True), (3, True, True)]
+)
+def test_float32_is_read_in_place_only_by_a_large_layer(
+    height, allows_tf32, is_copied, device, monkeypatch
+):
+    layer = Cached(64, 64, 3).to(device)
+    x, cache = (torch.randn(1, 64, frames, height, 4, device=device) for frames in (1, 2))
+    expected = layer(x, cache)
+    monkeypatch.setattr(rules, "_FEWEST_TF32_MACS", 16 * layer.weight.numel())
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
+    fast, operators = with_padding_pass(convolt.accelerate(layer))
+    torch.testing.assert_close(fast(x, cache), expected, rtol=0.003, atol=0.003)
     assert (torch.ops.aten.constant_pad_nd.default in operators) == is_copied
 
 

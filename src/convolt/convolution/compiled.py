@@ -20,10 +20,10 @@ from torch import Tensor
 from convolt.compat import private
 from convolt.convolution.call import FORMS
 from convolt.convolution.onnx import convolution
-from convolt.convolution.op import OPERATOR, settings_of
+from convolt.convolution.op import OPERATOR, SchemaArguments, settings_of
 from convolt.convolution.problem import Pass, Task
 from convolt.convolution.request import read_request
-from convolt.convolution.rules import TILE_CHANNELS, is_small, saving_us
+from convolt.convolution.rules import TILE_CHANNELS, is_large_gemm, is_small, saving_us
 from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core import library
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
@@ -201,7 +201,11 @@ def _is_short(task: Task, dtype: torch.dtype) -> bool:
     return is_small(task.geometry) or saving < GPU_TIME_PER_HOST_TIME * _OPERATOR_HOST_US
 
 
-def reads_padding_in_place(input: torch.Tensor, options: str) -> bool:
+def reads_padding_in_place(input: Tensor, weight: Tensor, settings: SchemaArguments) -> bool:
     """Whether our kernels would. The vendor makes the copy itself, and with nothing fused."""
-    is_narrow = input.dtype in (torch.float16, torch.bfloat16)
-    return is_narrow and is_free_to_choose(input.device, options) and is_measured(input.device)
+    device, shapes = input.device, (tuple(weight.shape), tuple(settings.shape))
+    if not (is_free_to_choose(device, settings.resolved_options()) and is_measured(device)):
+        return False
+    if input.dtype is torch.float32 and private.float32_precision("cuda", "conv") == "tf32":
+        return are_constants(shapes) and is_large_gemm(*shapes, settings.groups)
+    return input.dtype in (torch.float16, torch.bfloat16)

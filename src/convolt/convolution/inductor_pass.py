@@ -54,7 +54,7 @@ def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: An
         settings.computes != Pass.FORWARD.value
         or set(settings.padding_mode.split(",")) != {"zeros"}
         or history is not None
-        or not compiled.reads_padding_in_place(_value(reader.args[0]), settings.resolved_options())
+        or not compiled.reads_padding_in_place(_value(reader.args[0]), _value(weight), settings)
         or (parts := _parts(reader)) is None
     ):
         return

@@ -20,6 +20,7 @@ from convolt.convolution.steps import WrittenPadding
 from convolt.convolution.strip_gemm import StripGemm
 from convolt.core.devices import MEASURED_CAPABILITIES
 from convolt.core.dtypes import LARGEST
+from convolt.core.geometry import Shape
 from convolt.runtime.threads import threads_for
 
 PLAIN = ("pointwise", "implicit_gemm")
@@ -56,6 +57,7 @@ _FEWEST_FUSED_MACS = 2**29
 _MOST_HIDDEN_TERMS = 5 * 2**10  # that one CTA sums while the host would launch torch's epilogue
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those MACs, however few their own
+_FEWEST_TF32_MACS = 2**34  # of a dense float32 layer
 
 # From these on, torch's extra passes over memory cost less than our partly filled waves of tiles.
 _TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
@@ -358,13 +360,22 @@ def _is_hidden(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
 
 
 def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
-    """In float32, only the layers that memory and not arithmetic limits."""
+    """In float32, only the layers that memory limits, and large GEMMs in TF32."""
     if problem.dtype is not torch.float32:
         return problem.dtype in (torch.float16, torch.bfloat16)
     if is_depthwise(problem):
         return problem.group_out_channels == 1
+    if is_large_gemm(problem.weight.shape, problem.output.shape, problem.groups):
+        # TF32 tensor cores cannot transpose their operands, as a weight gradient needs.
+        return problem.tf32 and problem.computes is not Pass.WEIGHT_GRAD
     is_narrow = problem.fewest_channels < STEP_CHANNELS and has_channels_first(problem)
     return is_narrow and "strip_gemm" in suited
+
+
+def is_large_gemm(weight: Shape, output: Shape, groups: int) -> bool:
+    """Whether our TF32 kernels keep up with cuDNN's on it."""
+    is_dense = groups == 1 and min(weight[:2]) >= TILE_CHANNELS
+    return is_dense and math.prod(output) * math.prod(weight[1:]) >= _FEWEST_TF32_MACS
 
 
 def _reuse(problem: ConvProblem) -> float:

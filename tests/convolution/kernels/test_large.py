@@ -76,3 +76,15 @@ def test_a_thread_that_has_not_used_the_gpu_can_launch(device):
     thread.start()
     thread.join()
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("order", [convolt.to_channels_first, convolt.to_channels_last])
+def test_a_large_float32_layer_rounds_its_operands_to_tf32(order, device, monkeypatch):
+    """Left to truncate these positive operands, the tensor cores would be off by 7e-4."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    x = order(torch.rand(2, 128, 256, 256, device=device))
+    w, bias = torch.rand(128, 128, 3, 3, device=device), torch.rand(128, device=device)
+    exact = torch.conv2d(x.double(), w.double(), bias.double(), padding=1)
+    with convolt.options(algorithm="implicit_gemm"):
+        ours = convolt.conv2d(x, w, bias, padding=1)
+    assert torch.dist(ours, exact) < 1e-4 * exact.norm()

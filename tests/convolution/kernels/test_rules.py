@@ -125,6 +125,23 @@ def test_long_sums_hide_the_passes_that_torch_adds():
     assert chosen(wide, Pass.WEIGHT_GRAD) == "implicit_gemm"
 
 
+@pytest.mark.parametrize(
+    ("changes", "computes", "is_ours"),
+    [
+        ({}, Pass.FORWARD, True),
+        ({}, Pass.INPUT_GRAD, True),
+        ({}, Pass.WEIGHT_GRAD, False),
+        ({"tf32": False}, Pass.FORWARD, False),
+        ({"batch": 4}, Pass.FORWARD, False),
+        ({"groups": 2}, Pass.FORWARD, False),
+        ({"order": "last", "bias": False}, Pass.FORWARD, False),
+    ],
+)
+def test_float32_takes_only_large_dense_passes_in_tf32(changes, computes, is_ours):
+    layer = replace(DENSE, channels=(256, 256), dtype=torch.float32, tf32=True)
+    assert (chosen(replace(layer, **changes), computes) != "vendor") == is_ours
+
+
 def test_the_plain_gemm_stands_in_for_a_band():
     layer = replace(DENSE, channels=(64, 64), batch=96, order="last")
     assert chosen(layer) == "banded"
