@@ -366,16 +366,24 @@ def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     if is_depthwise(problem):
         return problem.group_out_channels == 1
     if is_large_gemm(problem.weight.shape, problem.output.shape, problem.groups):
-        # TF32 tensor cores cannot transpose their operands, as a weight gradient needs.
-        return problem.tf32 and problem.computes is not Pass.WEIGHT_GRAD
+        return problem.tf32 and not _trails_in_tf32(problem)
     is_narrow = problem.fewest_channels < STEP_CHANNELS and has_channels_first(problem)
     return is_narrow and "strip_gemm" in suited
 
 
 def is_large_gemm(weight: Shape, output: Shape, groups: int) -> bool:
-    """Whether our TF32 kernels keep up with cuDNN's on it."""
+    """Whether it is wide and long enough for our TF32 kernels to keep up with cuDNN's."""
     is_dense = groups == 1 and min(weight[:2]) >= TILE_CHANNELS
     return is_dense and math.prod(output) * math.prod(weight[1:]) >= _FEWEST_TF32_MACS
+
+
+def _trails_in_tf32(problem: ConvProblem) -> bool:
+    if problem.computes is Pass.WEIGHT_GRAD:
+        return True  # the tensor cores transpose only 16-bit operands
+    is_bare = not (problem.has_epilogue or problem.history)
+    is_bare &= problem.window.before == problem.window.after
+    has_partial_tile = problem.group_out_channels % TILE_CHANNELS > 0
+    return problem.computes is Pass.FORWARD and is_bare and has_partial_tile
 
 
 def _reuse(problem: ConvProblem) -> float:

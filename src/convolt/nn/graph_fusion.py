@@ -37,7 +37,7 @@ from convolt.norm.problem import Normalization, Output, Over, Terms
 
 # In a CUDA graph the host's time does not count, and Inductor trains a smaller norm as fast.
 _FEWEST_CAPTURED_ELEMENTS = 2**22
-# Float32 layers stay on cuDNN, whose call costs the host more from our script than from Inductor.
+# Most float32 layers stay on cuDNN, whose call costs the host more in our script than in Inductor.
 # So large a result keeps the GPU busy for longer than that, without gradients and with.
 _FEWEST_WIDE_ELEMENTS = 2**23, 2**25
 

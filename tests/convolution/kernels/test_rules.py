@@ -135,6 +135,8 @@ def test_long_sums_hide_the_passes_that_torch_adds():
         ({"batch": 4}, Pass.FORWARD, False),
         ({"groups": 2}, Pass.FORWARD, False),
         ({"order": "last", "bias": False}, Pass.FORWARD, False),
+        ({"channels": (256, 160)}, Pass.FORWARD, False),
+        ({"channels": (256, 160), "before": 2, "after": 0}, Pass.FORWARD, True),
     ],
 )
 def test_float32_takes_only_large_dense_passes_in_tf32(changes, computes, is_ours):
