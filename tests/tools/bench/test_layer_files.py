@@ -1,6 +1,8 @@
 import collections
 import math
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -152,3 +154,13 @@ def test_filters_combine():
 def test_a_filter_that_matches_nothing_is_an_error(filters, message):
     with pytest.raises(ValueError, match=message):
         select(load_suite(), **filters)
+
+
+def test_no_collected_layer_is_both_fitted_to_and_judged_on():
+    folder = Path(__file__).parents[3] / "benchmarks" / "layers"
+    fitting, unseen = (
+        {replace(layer, name="", family="") for layer in load_layers(folder / f"{half}.toml")}
+        for half in ("fitting", "unseen")
+    )
+    assert min(len(fitting), len(unseen)) >= 200
+    assert not fitting & unseen
