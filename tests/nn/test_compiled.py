@@ -417,12 +417,15 @@ def test_only_zero_padding_moves_into_the_convolution(edit, mode, is_copied, dev
 @pytest.mark.parametrize(
     ("height", "allows_tf32", "is_copied"), [(4, True, False), (4, False, True), (3, True, True)]
 )
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 def test_float32_is_read_in_place_only_by_a_large_layer(
-    height, allows_tf32, is_copied, device, monkeypatch
+    is_dynamic, height, allows_tf32, is_copied, device, monkeypatch
 ):
     layer = Cached(64, 64, 3).to(device)
     x, cache = (torch.randn(1, 64, frames, height, 4, device=device) for frames in (1, 2))
     expected = layer(x, cache)
+    for each in (x, cache) * is_dynamic:
+        torch._dynamo.maybe_mark_dynamic(each, 3)
     monkeypatch.setattr(rules, "_FEWEST_TF32_MACS", 16 * layer.weight.numel())
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
     fast, operators = with_padding_pass(convolt.accelerate(layer))

@@ -201,11 +201,13 @@ def _is_short(task: Task, dtype: torch.dtype) -> bool:
     return is_small(task.geometry) or saving < GPU_TIME_PER_HOST_TIME * _OPERATOR_HOST_US
 
 
-def reads_padding_in_place(input: Tensor, weight: Tensor, settings: SchemaArguments) -> bool:
+def reads_padding_in_place(
+    input: Tensor, weight: Shape, output: Shape, settings: SchemaArguments
+) -> bool:
     """Whether our kernels would. The vendor makes the copy itself, and with nothing fused."""
-    device, shapes = input.device, (tuple(weight.shape), tuple(settings.shape))
+    device = input.device
     if not (is_free_to_choose(device, settings.resolved_options()) and is_measured(device)):
         return False
     if input.dtype is torch.float32 and private.float32_precision("cuda", "conv") == "tf32":
-        return are_constants(shapes) and is_large_gemm(*shapes, settings.groups)
+        return is_large_gemm(weight, output, settings.groups)
     return input.dtype in (torch.float16, torch.bfloat16)

@@ -18,6 +18,7 @@ from convolt.convolution import compiled, fused, op, quantize
 from convolt.convolution.op import PACKED, SchemaArguments, unpacked
 from convolt.convolution.problem import Pass
 from convolt.core.epilogue import Epilogue
+from convolt.core.geometry import Shape
 
 OPERATORS = op.OPERATOR, PACKED, fused.OPERATOR
 
@@ -49,12 +50,12 @@ def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: An
     else:
         settings = unpacked(*args) if node.target is PACKED else SchemaArguments(*args)
     quantizer = _quantizer(node, input)
-    reader = quantizer or node
+    reader, shapes = quantizer or node, (_traced_shape(weight), _traced_shape(node))
     if (
         settings.computes != Pass.FORWARD.value
         or set(settings.padding_mode.split(",")) != {"zeros"}
         or history is not None
-        or not compiled.reads_padding_in_place(_value(reader.args[0]), _value(weight), settings)
+        or not compiled.reads_padding_in_place(_value(reader.args[0]), *shapes, settings)
         or (parts := _parts(reader)) is None
     ):
         return
@@ -75,6 +76,11 @@ def _rewrite(match: Any, input: Node, weight: Node, bias: Node | None, *args: An
     _call(node, fused.OPERATOR, *fused.schema_arguments(tensors), *settings)
     for copy in parts.copies:
         match.graph.erase_node(copy)
+
+
+def _traced_shape(node: Node) -> Shape:
+    """Only speed rests on it, so it needs no guard. A size that depends on data counts as 1."""
+    return tuple(size or 1 for size in inductor.hinted(_value(node).shape))
 
 
 def _quantizer(convolution: Node, input: Node) -> Node | None:
