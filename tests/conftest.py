@@ -103,6 +103,7 @@ SAMPLED = (
     "kernels/test_random_layers.py",
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
+    "kernels/test_winograd.py",
     "nn/test_blocks.py",
     "nn/test_compiled_blocks.py",
     "nn/test_norms.py",

@@ -127,6 +127,7 @@ RECIPES = {
     "strip_gemm": functools.partial(convolution, "strip_gemm", THIN),
     "depthwise": functools.partial(convolution, "depthwise", replace(THIN, channels=(1, 1))),
     "direct": functools.partial(convolution, "direct", THIN),
+    "winograd": functools.partial(convolution, "winograd", replace(WIDE, kernel=(3, 1))),
     "filter-uint8": functools.partial(filtering, torch.uint8, torch.uint8),
     "filter-float16": functools.partial(filtering, torch.float16, torch.float32),
     "filter-int32": functools.partial(filtering, torch.int32, torch.int32),

@@ -337,3 +337,8 @@ def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> dict[str, Any]:
     steps = itertools.count(int(boxes * _GOLDEN_SECTION))
     box_step = next(step for step in steps if math.gcd(step, boxes) == 1)
     return arguments | {"tiles": tiles, "box_step": box_step, "BLOCK_N": side}
+
+
+def raised_alarm(like: torch.Tensor) -> torch.Tensor:
+    """Words for a repair that follows torch's operators, and so has to look for itself."""
+    return like.new_full((_WORDS.value * _PITCH.value,), _SIGNATURE.value, dtype=torch.int64)

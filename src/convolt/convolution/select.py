@@ -13,13 +13,15 @@ from torch import Tensor
 from convolt.convolution import rules
 from convolt.convolution.depthwise import Depthwise
 from convolt.convolution.direct import Direct
+from convolt.convolution.fft import Fft
 from convolt.convolution.gemm import ImplicitGemm
 from convolt.convolution.im2col import Col2im, Im2col
 from convolt.convolution.problem import ConvProblem
-from convolt.convolution.rewrites import Banded, BlockDiagonal, Pointwise
+from convolt.convolution.rewrites import Banded, BlockDiagonal, Pointwise, SplitK
 from convolt.convolution.steps import with_bias_grad
 from convolt.convolution.strip_gemm import StripGemm
 from convolt.convolution.vendor import Vendor
+from convolt.convolution.winograd import Winograd
 from convolt.core.algorithm import Algorithm, Program, allocating
 from convolt.core.epilogue import epilogue_by_torch
 from convolt.core.options import Options
@@ -37,9 +39,14 @@ _ALL: tuple[Algorithm[ConvProblem], ...] = (
     StripGemm(),
     Im2col(),  # this and the next are never faster, but their workspace shrinks to fit
     Col2im(),
+    SplitK(),
+    Winograd(),
+    Fft(),
     Vendor(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _ALL}
+# They run only by name: their errors follow the largest values nearby, not a result's own terms.
+TRANSFORMS = ("winograd", "fft")
 
 
 @dataclass(frozen=True)
@@ -180,6 +187,8 @@ def objection_to(name: str, problem: ConvProblem, options: Options) -> str | Non
     if name == "vendor" and not options.vendor:
         return "excluded by vendor=False"
     objection = ALGORITHMS[name].why_not(problem)
+    if not objection and name in TRANSFORMS and options.algorithm != name:
+        return f"rounds more than the definition, so it runs only under algorithm={name!r}"
     if not objection and options.exact_nonfinite and may_spread_nonfinite(name, problem):
         return "may spread NaN or Inf, which exact_nonfinite=True rules out"
     return objection

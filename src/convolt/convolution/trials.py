@@ -21,6 +21,7 @@ from convolt.core.reference import (
     FP8_SUM_TOLERANCE,
     TOLERANCES,
     VENDOR_ALLOWANCE,
+    WINOGRAD_TOLERANCE,
     Guarded,
     worst_error,
 )
@@ -223,4 +224,6 @@ def _tolerance(problem: ConvProblem, candidate: ConvPlan) -> float:
         return TOLERANCES[FP8]
     if candidate.algorithm == "vendor":
         return _TOLERANCE * VENDOR_ALLOWANCE
+    if candidate.algorithm == "winograd":
+        return WINOGRAD_TOLERANCE
     return FP8_SUM_TOLERANCE if problem.dtype is FP8 else _TOLERANCE

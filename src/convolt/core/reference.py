@@ -20,6 +20,7 @@ TOLERANCES = {
     torch.float64: 2**-40,
 }
 TF32_TOLERANCE, FP8_SUM_TOLERANCE = 2**-7, 2**-5  # of sums of such operands
+WINOGRAD_TOLERANCE = 2**-5  # its inverse transform amplifies the rounding of float16 products
 VENDOR_ALLOWANCE = 8  # it rounds between partial sums, and may go by way of a transform
 
 _BAND_BYTES = 4096

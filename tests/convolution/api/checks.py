@@ -9,10 +9,11 @@ import torch
 
 import convolt
 from convolt.convolution import reference
-from convolt.convolution.select import ALGORITHMS
+from convolt.convolution.select import ALGORITHMS, TRANSFORMS
 from convolt.core.geometry import Window
 
-DISTINCT = [name for name in ALGORITHMS if name != "col2im"]  # which is `im2col` by another name
+# `col2im` is `im2col` by another name. The transforms round more, and have tests of their own.
+DISTINCT = [name for name in ALGORITHMS if name not in ("col2im", *TRANSFORMS)]
 
 # The largest error, as a share of the largest expected value.
 TOLERANCE = {

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import convolt
-from convolt.convolution.select import ALGORITHMS
+from convolt.convolution.select import ALGORITHMS, TRANSFORMS
 from convolt.core import failures
 from convolt.core.failures import KernelError
 from convolt.runtime.recorder import Recorder
@@ -70,7 +70,9 @@ def applies(layer, tensors):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - {"col2im"}))
+@pytest.mark.parametrize(
+    "algorithm", sorted(ALGORITHMS.keys() - {"col2im", "split_k", *TRANSFORMS})
+)
 def test_every_algorithm(algorithm, channels_last, device):
     """Ours write the weight's gradient in float32, and so never round it to float16."""
     count = 0

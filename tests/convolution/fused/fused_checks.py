@@ -97,6 +97,8 @@ CASES = {
     "banded-ragged": FusedCase("banded", Layer((1, 2, 3, 37), (2, 1, 2, 5), groups=2)),
     "banded-up": FusedCase("banded", Layer((1, 4, 33), (16, 4, 5), stride=3), True),
     "block-diagonal": FusedCase("block_diagonal", Layer((1, 32, 5, 6), (32, 4, 3, 3), groups=8)),
+    "split-k": FusedCase("split_k", Layer((1, 128, 3, 4), (24, 128, 2, 2))),
+    "split-k-up": FusedCase("split_k", Layer((1, 16, 8), (128, 16, 2), stride=2), True),
     "im2col": FusedCase("im2col", _DEPTHWISE_UP),
     "col2im": FusedCase("col2im", _FOLDED, True),
     "direct": FusedCase("direct", _THIN),

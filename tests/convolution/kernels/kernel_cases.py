@@ -106,14 +106,14 @@ def problem_on(case, computes, device, *, tma=True):
     return case.problem(computes, described if tma else replace(described, has_tma=False))
 
 
-def check(name, problem, configs=None):
+def check(name, problem, configs=None, tolerance=None):
     """Run each configuration, by default the first, and compare it with the reference."""
     algorithm, dtype, device = ALGORITHMS[name], problem.dtype, problem.device.torch_device
     assert algorithm.why_not(problem) is None
     first, second = (random_tensor(operand, device) for operand in problem.inputs)
     bias = problem.bias and random_tensor(problem.bias, device)
     want = expected(problem, first, second, bias)
-    tolerance = TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype]
+    tolerance = tolerance or (TF32_TOLERANCE if problem.tf32 else TOLERANCE[dtype])
     for config in configs or algorithm.configs(problem)[:1]:
         out, bias_grad = Guarded(problem.result, device), None
         if problem.bias and problem.computes is Pass.WEIGHT_GRAD:

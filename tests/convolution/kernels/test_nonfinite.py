@@ -45,6 +45,8 @@ LAYERS = {
         Case((9,), (2, 2), before=1, mode="replicate", groups=2, dtype=torch.float32),
     ),
     "columns": ("im2col", replace(DENSE, channels=(3, 4))),
+    "winograd": ("winograd", Case((5, 6), (3, 2), before=1, batch=1)),
+    "fft": ("fft", Case((30,), (2, 2), 7, stride=2, before=3, groups=2)),
     "direct": ("direct", replace(GROUPS, stride=2)),
 }
 VALUES = (torch.nan, torch.inf, -torch.inf)
@@ -91,7 +93,8 @@ def check_footprints(name, problem, configs=1):
             prepared.run(*tensors, out.tensor, None, bias)
             want = expected(problem, *tensors, bias)
             same_kind = not is_wgrad and where != "everywhere"
-            assert_same_footprint(out.tensor, want, TOLERANCE[dtype], same_kind=same_kind)
+            tolerance = TOLERANCE[dtype] * (8 if name == "winograd" else 1)
+            assert_same_footprint(out.tensor, want, tolerance, same_kind=same_kind)
             assert out.wipe()
 
 

@@ -26,6 +26,8 @@ def random_case(algorithm, rng):
         size = [taps * rng.choice((1, 1, 2)) + (rng.random() < 0.2) for taps in kernel]
     elif algorithm == "depthwise":
         channels = (1, rng.choice((1, 1, 2)))
+    elif algorithm == "split_k":
+        channels = rng.choice(((128, 8), (8, 128), (192, 128)))
     return Case(
         *(tuple(size), channels, kernel, stride, dilation, before, after),
         groups=rng.choice((1, 1, 2, 4)),
@@ -39,7 +41,7 @@ def random_case(algorithm, rng):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(
-    "name", ["pointwise", "depthwise", "strip_gemm", "banded", "block_diagonal"]
+    "name", ["pointwise", "depthwise", "strip_gemm", "banded", "block_diagonal", "split_k"]
 )
 def test_random_layer(name, seed, device):
     rng, algorithm = random.Random(seed), ALGORITHMS[name]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from convolt.convolution.gemm import ImplicitGemm, Lowering
 from convolt.convolution.layer import LayerViews, why_not_padded
 from convolt.convolution.problem import ConvProblem, Pass
+from convolt.core.geometry import ceil_div
 from convolt.runtime.recorder import Recorder
 
 _MERGED_CHANNELS = 64  # the rows of one tensor-core instruction, and a cache line of halves
@@ -13,6 +14,8 @@ _MOST_CHANNELS = 128  # on the narrower side; wider layers fill the tensor cores
 _LONGEST_SPAN = 512  # since the band holds a weight for every pixel that a block reads
 _LONGEST_STRIDE = 64  # since a block holds whole strides, in the rows of one tile
 _FEWEST_SUMMED = 16  # channels; fewer are read as windows, which phases would have to share
+_SPLIT_CHANNELS = 64  # a part of a sum is a multiple of one full step
+_SPLIT_TILE = 128  # results a side
 
 
 class Pointwise(ImplicitGemm):
@@ -70,6 +73,49 @@ class BlockDiagonal(ImplicitGemm):
 def _members(groups: int, channels: int) -> int:
     """How many groups become one."""
     return next(n for n in range(max(_MERGED_CHANNELS // channels, 1), 0, -1) if groups % n == 0)
+
+
+class SplitK(ImplicitGemm):
+    """For a layer with fewer tiles than SMs: parts of its summed channels count as groups.
+
+    Its workspace holds their unrounded sums. A weight gradient is split over pixels in any case.
+    """
+
+    name = "split_k"
+
+    def why_not(self, problem: ConvProblem) -> str | None:
+        if problem.groups > 1:
+            return f"needs one group, got {problem.groups}"
+        if problem.computes is not Pass.WEIGHT_GRAD:
+            summed = problem.inputs[0].shape[1]
+            if summed % _SPLIT_CHANNELS or summed == _SPLIT_CHANNELS:
+                return (
+                    f"needs to sum two or more blocks of {_SPLIT_CHANNELS} channels, got {summed}"
+                )
+        return super().why_not(problem)
+
+    @contextmanager
+    def lowering(self, recorder: Recorder, layer: LayerViews) -> Iterator[Lowering]:
+        from convolt.convolution.rewrites.channels import split_sums
+
+        if layer.computes is Pass.WEIGHT_GRAD:
+            with super().lowering(recorder, layer) as found:
+                yield found
+            return
+        parts = _parts(layer, recorder.device.sm_count)
+        with (
+            split_sums(recorder, layer, parts) as split,
+            super().lowering(recorder, split) as found,
+        ):
+            yield found
+
+
+def _parts(layer: LayerViews, sm_count: int) -> int:
+    """The most that leave each tile an SM of its own, or else the fewest."""
+    blocks, rows = layer.source.shape[1] // _SPLIT_CHANNELS, layer.target.shape[1]
+    tiles = ceil_div(rows, _SPLIT_TILE) * ceil_div(layer.target.numel // rows, _SPLIT_TILE)
+    counts = [n for n in range(2, blocks + 1) if blocks % n == 0]
+    return max((n for n in counts if n * tiles <= sm_count), default=counts[0])
 
 
 class Banded(ImplicitGemm):

@@ -1,16 +1,18 @@
-"""Rewrites that give a GEMM longer runs of channels: from taps, or from neighbouring groups."""
+"""Rewrites of a GEMM's channels: longer runs from taps or neighbouring groups, or shorter sums."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from convolt.convolution.gemm.staging import FEWEST_CHANNELS
-from convolt.convolution.layer import LayerViews, channels_last_scratch
+from convolt.convolution.layer import LayerViews, channels_last_scratch, is_channels_first
 from convolt.convolution.problem import Pass
 from convolt.convolution.repair import arm
+from convolt.core.dtypes import sum_dtype
+from convolt.core.epilogue import Epilogue, channel_numbers
 from convolt.core.geometry import Slide
-from convolt.core.views import BATCH, CHANNEL, LINE_BYTES, View
-from convolt.device.gpu.copy import copy, staged
+from convolt.core.views import BATCH, CHANNEL, GROUP, LINE_BYTES, View
+from convolt.device.gpu.copy import copy, fold, staged
 from convolt.runtime.recorder import Recorder
 
 
@@ -109,3 +111,26 @@ def _sheared(blocks: View, shift: int) -> View:
     """Move each member `shift` blocks further than the one before."""
     group_pitch, member_pitch, *rest = blocks.strides
     return replace(blocks, strides=(group_pitch, member_pitch + shift * rest[-2], *rest))
+
+
+@contextmanager
+def split_sums(recorder: Recorder, layer: LayerViews, parts: int) -> Iterator[LayerViews]:
+    """A dense layer with each part of its summed channels as a group. Their sum follows it."""
+    result, depth = layer.target, layer.source.shape[CHANNEL] // parts
+
+    def by_part(view: View, axis: int = CHANNEL) -> View:
+        return view.split(axis, depth).move(axis, GROUP).flatten(GROUP, GROUP + 2)
+
+    shape, dtype = (parts, *result.shape[CHANNEL:]), sum_dtype(layer.source.dtype)
+    if is_channels_first(result):
+        partials = recorder.scratch(shape, dtype)
+    else:
+        partials = channels_last_scratch(recorder, shape, dtype)
+    source, bare = by_part(layer.source), replace(layer, epilogue=Epilogue())
+    if layer.computes is Pass.FORWARD:
+        weight, history = by_part(layer.weight, 2), layer.history and by_part(layer.history)
+        yield replace(bare, input=source, weight=weight, output=partials, history=history)
+    else:
+        yield replace(bare, output=source, weight=by_part(layer.weight), input=partials)
+    summed = {GROUP: (0, "circular")}
+    fold(recorder, partials, result, summed, layer.epilogue, channel_numbers(result))

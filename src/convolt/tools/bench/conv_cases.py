@@ -86,7 +86,7 @@ class ConvCases(LayerCases[ConvLayer]):
             convolt=call,
             torch=oracle.torch_call(layer, pass_name, operands),
             error=partial(self._error, pass_name),
-            tolerance=oracle.tolerance(dtype, tf32=tf32, vendor=algorithm == "vendor"),
+            tolerance=oracle.tolerance(dtype, tf32=tf32, algorithm=algorithm),
             operand_bytes=sum(each.nbytes for each in call.args if isinstance(each, Tensor)),
             floor_us=lambda _, ceilings: ceilings.floor_us(moved_bytes, layer.flops, dtype),
         )
@@ -149,7 +149,7 @@ class _WindowCases(LayerCases[WindowLayer]):
             convolt=calls[0],
             torch=calls[1],
             error=lambda result: worst_of(result, [expected()]),
-            tolerance=oracle.tolerance(self.dtype, vendor=algorithm == "vendor"),
+            tolerance=oracle.tolerance(self.dtype, algorithm=algorithm),
             operand_bytes=operand.nbytes,
             floor_us=lambda _, ceilings: ceilings.floor_us(self._moved_bytes, 0, self.dtype),
             **more,

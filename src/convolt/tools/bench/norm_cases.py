@@ -47,7 +47,7 @@ class NormCases(LayerCases[NormLayer]):
             convolt=calls[0],
             torch=calls[1],
             error=lambda result: worst_of(result, self._exact(terms, grad)),
-            tolerance=oracle.tolerance(self.dtype, vendor=algorithm == "vendor"),
+            tolerance=oracle.tolerance(self.dtype, algorithm=algorithm),
             operand_bytes=sum(each.nbytes for each in (*terms, grad) if each is not None),
             floor_us=lambda _, ceilings: ceilings.floor_us(moved_bytes, 0, self.dtype),
         )

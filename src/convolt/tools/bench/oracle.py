@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convolt.core.reference import TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
+from convolt.core.reference import TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE, WINOGRAD_TOLERANCE
 from convolt.tools.bench.case import ConvOperands
 from convolt.tools.bench.layers import ConvLayer
 from convolt.tools.bench.switches import exact_float32, switched
@@ -82,7 +82,9 @@ def expected(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> Tensor
         return torch_call(layer, pass_name, operands.to(wide))()
 
 
-def tolerance(dtype: torch.dtype, *, tf32: bool = False, vendor: bool = False) -> float:
+def tolerance(dtype: torch.dtype, *, tf32: bool = False, algorithm: str | None = None) -> float:
     """The largest `worst_error` of a right result."""
+    if algorithm == "winograd":
+        return WINOGRAD_TOLERANCE
     ours = TF32_TOLERANCE if tf32 and dtype == torch.float32 else _TOLERANCES[dtype]
-    return ours * VENDOR_ALLOWANCE if vendor else ours
+    return ours * VENDOR_ALLOWANCE if algorithm == "vendor" else ours

@@ -17,7 +17,13 @@ from convolt.core.algorithm import Program
 from convolt.core.devices import Device
 from convolt.core.dtypes import FP8, FP8_CAPABILITY, LARGEST, sum_dtype
 from convolt.core.epilogue import Epilogue, Norm, epilogue_by_torch
-from convolt.core.reference import FP8_SUM_TOLERANCE, TF32_TOLERANCE, TOLERANCES, VENDOR_ALLOWANCE
+from convolt.core.reference import (
+    FP8_SUM_TOLERANCE,
+    TF32_TOLERANCE,
+    TOLERANCES,
+    VENDOR_ALLOWANCE,
+    WINOGRAD_TOLERANCE,
+)
 from convolt.core.views import Operand
 from convolt.tools.check import draws
 from convolt.tools.check.draws import CheckCase, Dice, Probe
@@ -160,6 +166,8 @@ def _tolerance(problem: ConvProblem, algorithm: str) -> float:
         of_sums = TF32_TOLERANCE if problem.tf32 else FP8_SUM_TOLERANCE
     if algorithm == "vendor" and problem.dtype not in LARGEST:
         of_sums = TOLERANCES[problem.dtype] * VENDOR_ALLOWANCE
+    if algorithm == "winograd":
+        of_sums = WINOGRAD_TOLERANCE
     if problem.result.dtype is torch.int32:
         return 0
     return max(of_sums, TOLERANCES.get(problem.result.dtype, 0))

@@ -1,0 +1,108 @@
+"""Keeping points within the range of float16. In bfloat16 they would err eight times as much.
+
+Each tile is divided by a power of two that follows from the amax of its *frames*: its places on the
+first spatial axis.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from convolt.convolution.winograd.matrices import TAPS
+from convolt.convolution.winograd.tiles import FRAME, TileAxis
+from convolt.core.views import View
+from convolt.runtime.arguments import Const, Scalar
+
+_TAPS = tl.constexpr(TAPS)
+_MANTISSA = tl.constexpr(23)
+# Powers of two by which a later frame may exceed a causal window's own, and still cancel.
+_MOST_GROWTH = tl.constexpr(2)
+
+
+class Scaling(NamedTuple):
+    """Tiles whose amax has an exponent outside these bounds are moved to the highest."""
+
+    amaxes: View  # (group, batch, frame), as the bits of float32
+    group_pitch: int
+    batch_pitch: Scalar
+    frame_pitch: int
+    lowest: int
+    highest: int
+
+    @classmethod
+    def of(cls, amaxes: View, lowest: int, highest: int) -> "Scaling":
+        group_pitch, batch_pitch, frame_pitch = amaxes.strides
+        known = Const(batch_pitch) if batch_pitch <= 1 else batch_pitch
+        return cls(amaxes, group_pitch, known, frame_pitch, lowest, highest)
+
+
+@triton.jit
+def _first_amax(scaling: Scaling, tiles: tl.tuple, axes: "tuple[TileAxis, ...]") -> tl.tensor:
+    """A pointer to that of a tile's first frame. Tiles past the end take the last one's."""
+    frame = tl.minimum(tiles[FRAME], axes[FRAME].tiles - 1) * axes[FRAME].step
+    offset = tiles[0] * scaling.group_pitch + tiles[1] * scaling.batch_pitch
+    return scaling.amaxes + (offset + frame * scaling.frame_pitch)
+
+
+@triton.jit
+def load_amaxes(
+    scaling: Scaling, tiles: tl.tuple, axes: "tuple[TileAxis, ...]", FRAMES: tl.constexpr
+) -> tl.tuple:
+    first = _first_amax(scaling, tiles, axes)
+    found = ()
+    for frame in tl.static_range(FRAMES):
+        found += (tl.load(first + frame * scaling.frame_pitch),)
+    return found
+
+
+@triton.jit
+def measure(
+    scaling: Scaling,
+    tiles: tl.tuple,
+    axes: "tuple[TileAxis, ...]",
+    values: tl.tuple,
+    seen: tl.tuple,
+) -> None:
+    """Raise each frame's amax to the block's, of finite values. Few blocks exceed what was `seen`.
+
+    The maximum of integers is the same in any order, so these atomics keep results repeatable.
+    """
+    first = _first_amax(scaling, tiles, axes)
+    each: tl.constexpr = len(values) // len(seen)
+    for frame in tl.static_range(len(seen)):
+        sizes = ()
+        for i in tl.static_range(each):
+            size = tl.abs(values[frame * each + i])
+            sizes += (tl.where(size < float("inf"), size, 0.0),)
+        bits = largest(sizes).to(tl.int32, bitcast=True)
+        amax = tl.max(bits, 1, keep_dims=True) if len(axes) - 1 == FRAME else tl.max(bits)
+        tl.atomic_max(first + frame * scaling.frame_pitch, amax, amax > seen[frame], sem="relaxed")
+
+
+@triton.jit
+def largest(values: tl.tuple) -> tl.tensor:
+    most = values[0]
+    for i in tl.static_range(1, len(values)):
+        most = tl.maximum(most, values[i])
+    return most
+
+
+@triton.jit
+def exponent_of(scaling: Scaling, amax: tl.tensor) -> tl.tensor:
+    """Of the power of two by which a tile is divided."""
+    own = (amax >> _MANTISSA) - 127
+    fits = (amax == 0) | ((own >= scaling.lowest) & (own <= scaling.highest))
+    return tl.where(fits, 0, tl.minimum(tl.maximum(own - scaling.highest, -126), 126))
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << _MANTISSA).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def later_frames_cancel(amaxes: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
+    """Whether a tile's frames after the window that starts at FIRST are small enough."""
+    window = largest(amaxes[FIRST : FIRST + _TAPS])
+    return largest(amaxes[FIRST:]) - (_MOST_GROWTH << _MANTISSA) <= window
