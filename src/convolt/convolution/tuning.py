@@ -7,7 +7,7 @@ import threading
 import warnings
 from dataclasses import replace
 
-from convolt.convolution.problem import ConvProblem
+from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.select import ConvPlan, best_of, objection_to, offered, preference
 from convolt.convolution.trials import Search, run_trials
 from convolt.core.activations import name_of
@@ -20,6 +20,7 @@ from convolt.core.views import ALIGNMENT, Operand
 _MOST_CONFIGS = 8  # of one algorithm, in the order of its model of time
 # `direct` wins only where launches outweigh the work, and one large run could outlast the budget.
 _MOST_DIRECT_MACS = 2**26
+_MOST_SPLIT_RESULTS = 2**22  # which give every SM a tile without `split_k`
 _USUAL_SECONDS = 10.0
 _LEAST_GAIN = 1.03  # over the untuned choice; less may be noise
 
@@ -76,6 +77,8 @@ def candidates(untuned: ConvPlan) -> list[ConvPlan]:
     skipped = {"col2im"}  # which is `im2col` by another name
     if problem.macs > _MOST_DIRECT_MACS:
         skipped.add("direct")
+    if problem.computes is Pass.WEIGHT_GRAD or problem.result.numel > _MOST_SPLIT_RESULTS:
+        skipped.add("split_k")  # whose weight gradient is that of `implicit_gemm`
     others = () if options.algorithm else preference(problem, options)
     names = dict.fromkeys([untuned.algorithm, *(name for name in others if name not in skipped)])
     offers = [itertools.islice(offered(name, problem, options), _MOST_CONFIGS) for name in names]

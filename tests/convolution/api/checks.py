@@ -12,8 +12,9 @@ from convolt.convolution import reference
 from convolt.convolution.select import ALGORITHMS, TRANSFORMS
 from convolt.core.geometry import Window
 
-# `col2im` is `im2col` by another name. The transforms round more, and have tests of their own.
-DISTINCT = [name for name in ALGORITHMS if name not in ("col2im", *TRANSFORMS)]
+# `col2im` is `im2col` by another name, and `split_k` is `implicit_gemm` on all but wide layers.
+# The transforms round more. Those three have tests of their own.
+DISTINCT = [name for name in ALGORITHMS if name not in ("col2im", "split_k", *TRANSFORMS)]
 
 # The largest error, as a share of the largest expected value.
 TOLERANCE = {

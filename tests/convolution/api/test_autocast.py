@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import convolt
-from convolt.convolution.select import ALGORITHMS, TRANSFORMS
 from convolt.core import failures
 from convolt.core.failures import KernelError
 from convolt.runtime.recorder import Recorder
+from convolution.api.checks import DISTINCT
 
 HALF = torch.float16  # the interpreter has no bfloat16
 # The function, the shapes of input and weight, and the settings.
@@ -70,9 +70,7 @@ def applies(layer, tensors):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(
-    "algorithm", sorted(ALGORITHMS.keys() - {"col2im", "split_k", *TRANSFORMS})
-)
+@pytest.mark.parametrize("algorithm", sorted(DISTINCT))
 def test_every_algorithm(algorithm, channels_last, device):
     """Ours write the weight's gradient in float32, and so never round it to float16."""
     count = 0

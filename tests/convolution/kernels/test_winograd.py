@@ -189,3 +189,13 @@ def test_error_in_bfloat16_stays_near_that_of_rounding(case, scale, computes, de
     found = run(problem, first, second)
     assert distance(found, want) < 2.5 * distance(want.bfloat16(), want)
     assert torch.equal(found, run(problem, first, second))
+
+
+@pytest.mark.gpu
+@each_pass
+def test_samples_beyond_32_bit_offsets(computes, device):
+    problem = problem_on(Case((9, 10), (32, 32), before=1, bias=False), computes, device)
+    near = problem.inputs[0]
+    far = replace(near, strides=(2**31 + 64, *near.strides[1:]))
+    name = "output" if computes is Pass.INPUT_GRAD else "input"
+    check("winograd", replace(problem, **{name: far}), tolerance=8e-3)

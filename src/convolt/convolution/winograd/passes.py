@@ -89,11 +89,10 @@ class Slabs:
             return recorder.scratch(shape, dtype).slice(-1, 0, channels)
 
         taps = [layer.out_channels, *(slide.taps for slide in slides[1:])]
+        weight_dtype = torch.float32 if self.is_weight_grad else torch.float16
         return (
             scratch([slide.size for slide in slides], layer.in_channels),
-            scratch(
-                taps, layer.in_channels, torch.float32 if self.is_weight_grad else torch.float16
-            ),
+            scratch(taps, layer.in_channels, weight_dtype),
             scratch([slide.output_size for slide in slides], layer.out_channels),
         )
 
@@ -146,10 +145,8 @@ class Slabs:
                 (of_result, of_partner) if self.is_weight_grad else (of_partner, of_result)
             )
             length = min(length, slide.output_size - first)
-            read, before = (
-                (length - 1) * slide.stride + slide.span,
-                slide.before - first * slide.stride,
-            )
+            read = (length - 1) * slide.stride + slide.span
+            before = slide.before - first * slide.stride
             found.append(
                 (
                     Tiling(tiled.size, read, of_input, outputs, before, slide.effective_mode),
@@ -186,8 +183,9 @@ def _forward(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
     layer, starts, time = slabs.layer, slabs.starts, slabs.layer.slides[TIME - BATCH]
     inputs, weights, outputs = buffers = slabs.buffers(recorder)
     groups, batch, tiled = layer.groups, slabs.extent[0], slabs.slides[1]
-    # The GEMM sums the frames under one window, so those must share a scale.
-    frames = tiled.size * slabs.form[1] + TAPS - 1 if tiled.taps == tiled.stride == 1 else 1
+    # Frames that the GEMM convolves have to share a scale.
+    by_frame = time.after == 0 and not slabs.is_input_grad and tiled.taps == tiled.stride == 1
+    frames = tiled.size * slabs.form[1] + TAPS - 1 if by_frame else 1
     shapes = [(groups, layer.out_channels, 1), *[(groups, batch, frames)] * len(starts)]
     of_weight, *of_slabs = _zeros(recorder, shapes)
 
@@ -198,7 +196,6 @@ def _forward(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
     record_to_points(recorder, weight, None, weights, slabs.tilings(starts[0])[1], weight_scaling)
 
     exponents = _GRADIENT_EXPONENTS if slabs.is_input_grad else _INPUT_EXPONENTS
-    is_causal = slabs.form[1] > 1 and time.after == 0 and not slabs.is_input_grad
     for start, amaxes in zip(starts, of_slabs, strict=True):
         scaling = Scaling.of(amaxes, *exponents)
         of_input, _, of_output = slabs.tilings(start)
@@ -206,10 +203,7 @@ def _forward(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
         _multiply(recorder, slabs, buffers, gemm)
         result = slabs.part(layer.output, start)
         epilogue = layer.epilogue.reshaped(partial(slabs.part, start=start))
-        scalings = scaling, weight_scaling
-        record_from_points(
-            recorder, outputs, result, epilogue, of_output, scalings, is_causal=is_causal
-        )
+        record_from_points(recorder, outputs, result, epilogue, of_output, scaling, weight_scaling)
 
 
 def _weight_grad(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
@@ -231,14 +225,17 @@ def _weight_grad(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
         record_to_points(recorder, gradient, None, outputs, of_output, scalings[1])
         _multiply(recorder, slabs, buffers, gemm)
         total = weight if start == starts[-1] else next(totals)
-        record_from_points(
-            recorder, weights, total, Epilogue(residual=earlier), of_weight, scalings
-        )
+        epilogue = Epilogue[View](residual=earlier)
+        record_from_points(recorder, weights, total, epilogue, of_weight, *scalings)
         earlier = total
 
 
 def _transform_input(
-    recorder: Recorder, layer: LayerViews, points: View, tilings: Any, scaling: Scaling
+    recorder: Recorder,
+    layer: LayerViews,
+    points: View,
+    tilings: tuple[Tiling, ...],
+    scaling: Scaling,
 ) -> None:
     history = layer.history and _channels_last(layer.history)
     record_to_points(recorder, _channels_last(layer.input), history, points, tilings, scaling)

@@ -1,7 +1,7 @@
 """Keeping points within the range of float16. In bfloat16 they would err eight times as much.
 
-Each tile is divided by a power of two that follows from the amax of its *frames*: its places on the
-first spatial axis.
+Each tile is divided by a power of two that follows from an amax: its sample's or, in a causal
+layer, that of its own *frames*, which are its places on the first spatial axis.
 """
 
 from typing import NamedTuple
@@ -26,23 +26,24 @@ class Scaling(NamedTuple):
     amaxes: View  # (group, batch, frame), as the bits of float32
     group_pitch: int
     batch_pitch: Scalar
-    frame_pitch: int
+    by_frame: Const
     lowest: int
     highest: int
 
     @classmethod
     def of(cls, amaxes: View, lowest: int, highest: int) -> "Scaling":
-        group_pitch, batch_pitch, frame_pitch = amaxes.strides
+        group_pitch, batch_pitch, _ = amaxes.strides
         known = Const(batch_pitch) if batch_pitch <= 1 else batch_pitch
-        return cls(amaxes, group_pitch, known, frame_pitch, lowest, highest)
+        return cls(amaxes, group_pitch, known, Const(amaxes.shape[-1] > 1), lowest, highest)
 
 
 @triton.jit
 def _first_amax(scaling: Scaling, tiles: tl.tuple, axes: "tuple[TileAxis, ...]") -> tl.tensor:
     """A pointer to that of a tile's first frame. Tiles past the end take the last one's."""
-    frame = tl.minimum(tiles[FRAME], axes[FRAME].tiles - 1) * axes[FRAME].step
-    offset = tiles[0] * scaling.group_pitch + tiles[1] * scaling.batch_pitch
-    return scaling.amaxes + (offset + frame * scaling.frame_pitch)
+    first = scaling.amaxes + (tiles[0] * scaling.group_pitch + tiles[1] * scaling.batch_pitch)
+    if scaling.by_frame:
+        first += tl.minimum(tiles[FRAME], axes[FRAME].tiles - 1) * axes[FRAME].step
+    return first
 
 
 @triton.jit
@@ -51,8 +52,8 @@ def load_amaxes(
 ) -> tl.tuple:
     first = _first_amax(scaling, tiles, axes)
     found = ()
-    for frame in tl.static_range(FRAMES):
-        found += (tl.load(first + frame * scaling.frame_pitch),)
+    for frame in tl.static_range(FRAMES if scaling.by_frame else 1):
+        found += (tl.load(first + frame),)
     return found
 
 
@@ -64,7 +65,7 @@ def measure(
     values: tl.tuple,
     seen: tl.tuple,
 ) -> None:
-    """Raise each frame's amax to the block's, of finite values. Few blocks exceed what was `seen`.
+    """Raise each amax to the block's own, of finite values. Few blocks exceed what was `seen`.
 
     The maximum of integers is the same in any order, so these atomics keep results repeatable.
     """
@@ -76,8 +77,8 @@ def measure(
             size = tl.abs(values[frame * each + i])
             sizes += (tl.where(size < float("inf"), size, 0.0),)
         bits = largest(sizes).to(tl.int32, bitcast=True)
-        amax = tl.max(bits, 1, keep_dims=True) if len(axes) - 1 == FRAME else tl.max(bits)
-        tl.atomic_max(first + frame * scaling.frame_pitch, amax, amax > seen[frame], sem="relaxed")
+        amax = tl.max(bits, 1, keep_dims=True) if len(first.shape) > 0 else tl.max(bits)
+        tl.atomic_max(first + frame, amax, amax > seen[frame], sem="relaxed")
 
 
 @triton.jit

@@ -31,7 +31,7 @@ from convolt.runtime.compiler import Resources
 FRAME = tl.constexpr(2)  # the first spatial axis
 _UNIT = tl.constexpr(2**26)  # a kernel's constants are integers, so coefficients count in these
 
-_WARPS, _WARPS_PER_SM = 2, 8
+_WARPS = 2
 _THREAD_VALUES = 96  # that a thread holds at most
 _TRANSPOSING_BLOCK = 8, 16, 32  # warps; and tiles by channels, which fill a sector in either order
 _FEWEST_CHANNELS = 32  # of a block, if there are so many
@@ -216,4 +216,4 @@ def block_arguments(
         "BLOCK_N": block_n,
         "BLOCK_C": block_c,
     }
-    return arguments, math.prod(counts), Resources(warps, 1, max(_WARPS_PER_SM // warps, 1))
+    return arguments, math.prod(counts), Resources(warps)

@@ -33,9 +33,7 @@ from convolt.convolution.winograd.tiles import (
 from convolt.core.epilogue import Epilogue
 from convolt.core.views import View
 from convolt.device.gpu.epilogue import KernelEpilogue, apply_epilogue, epilogue_arguments
-from convolt.device.gpu.indexing import (
-    await_previous,
-)
+from convolt.device.gpu.indexing import await_previous
 from convolt.runtime.recorder import Recorder
 
 _RESCALING_BLOCKS_PER_SM = 8
@@ -173,13 +171,12 @@ def from_points(
     BLOCK_N: tl.constexpr,
     BLOCK_C: tl.constexpr,
     POINTS: tl.constexpr,  # of a tile
-    CAUSAL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Turn a [BLOCK_N, BLOCK_C] block of tiles of products into results, with their epilogue.
 
     A result that cannot be trusted is left to the repair as NaN: one that is not finite, or in a
-    CAUSAL layer, one whose tile has a much larger later frame, which cancels only up to rounding.
+    causal layer, one whose tile has a much larger later frame, which cancels only up to rounding.
     """
     await_previous(CHAINED)
     tiles, channel, live = block_at(tl.program_id(0), axes, channels, BLOCK_N, BLOCK_C)
@@ -191,17 +188,16 @@ def from_points(
         pointers += channels.point_pitch
     amaxes = load_amaxes(input_scaling, tiles, axes, axes[FRAME].points)
     own = tiles[0] * partner_scaling.group_pitch + channel * partner_scaling.batch_pitch
+    partner_amax = tl.load(partner_scaling.amaxes + own, live, 0)
     factor = power_of_two(exponent_of(input_scaling, largest(amaxes)))
-    factor *= power_of_two(
-        exponent_of(partner_scaling, tl.load(partner_scaling.amaxes + own, live))
-    )
+    factor *= power_of_two(exponent_of(partner_scaling, partner_amax))
 
     values = transformed(values, MATRICES)
     sums = ()
     for i in tl.static_range(len(values)):
         value = values[i] * factor
         is_right = tl.abs(value) < float("inf")
-        if CAUSAL:
+        if len(amaxes) > 1:
             is_right &= later_frames_cancel(amaxes, i * axes[FRAME].pixels // len(values))
         sums += (tl.where(is_right, value, float("nan")),)
     # Every load comes before the first store, so that the epilogue's terms are loaded once.
@@ -225,9 +221,8 @@ def record_from_points(
     result: View,
     epilogue: Epilogue[View],
     tilings: tuple[Tiling, ...],
-    scalings: tuple[Scaling, Scaling],
-    *,
-    is_causal: bool = False,
+    input_scaling: Scaling,
+    partner_scaling: Scaling,
 ) -> None:
     """The recorder's alarm must be armed."""
     assert recorder.alarm
@@ -241,12 +236,11 @@ def record_from_points(
         products=products,
         result=result,
         alarm=recorder.alarm.words,
-        input_scaling=scalings[0],
-        partner_scaling=scalings[1],
+        input_scaling=input_scaling,
+        partner_scaling=partner_scaling,
         result_axes=pixel_axes(result, tilings),
         residual_axes=pixel_axes(residual, tilings) if residual else (),
         POINTS=products.shape[0],
-        CAUSAL=is_causal,
         **epilogue_arguments(epilogue),
         **arguments,
     )
