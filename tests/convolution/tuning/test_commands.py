@@ -66,7 +66,7 @@ def test_bad_usage_is_named(file):
     for arguments, words in {
         ("tune", file): "no convolution",
         ("tune", file.with_name("absent.toml")): "absent.toml",
-        ("check", "--algorithm", "fft"): "implicit_gemm",
+        ("check", "--algorithm", "quickest"): "implicit_gemm",
         ("check", "--device", "tpu"): "tpu",
     }.items():
         result = run(*arguments)
