@@ -12,6 +12,9 @@ CURRENT_TORCH := torch==2.14.*
 demo: $(VENV)/.extra-cli
 	$(BIN)/python -m convolt bench --quick
 
+# The tests run in one process a core, so threads within each would only compete.
+test test-current-torch test-newest-triton: export OMP_NUM_THREADS := 1
+
 test: $(VENV)/.extra-test $(VENV)/.triton
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 

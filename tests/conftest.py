@@ -88,6 +88,7 @@ def pytest_configure(config):
 # Large grids, which take most of the time where kernels are interpreted or cross-compiled.
 SAMPLED = (
     "api/test_autocast.py",
+    "api/test_megengine_grids.py",
     "api/test_passes.py",
     "deform/test_footprints.py",
     "deform/test_results.py",
@@ -103,6 +104,7 @@ SAMPLED = (
     "kernels/test_random_layers.py",
     "kernels/test_paths.py",
     "kernels/test_strip_gemm.py",
+    "kernels/test_tilings.py",
     "kernels/test_winograd.py",
     "nn/test_blocks.py",
     "nn/test_compiled_blocks.py",
