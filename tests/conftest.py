@@ -89,9 +89,12 @@ def pytest_configure(config):
 SAMPLED = (
     "api/test_autocast.py",
     "api/test_megengine_grids.py",
+    "api/test_out.py",
     "api/test_passes.py",
+    "api/test_upsample.py",
     "deform/test_footprints.py",
     "deform/test_results.py",
+    "device/test_copies.py",
     "filters/test_triton.py",
     "fused/test_eight_bits.py",
     "fused/test_epilogues.py",
@@ -113,6 +116,8 @@ SAMPLED = (
     "nn/test_replays.py",
     "nn/test_strides.py",
     "norm/test_kernels.py",
+    "patches/test_patches.py",
+    "pooling/test_pooling.py",
 )
 
 
@@ -192,3 +197,13 @@ def without_interpreter(monkeypatch, fresh_plans):
     describe.cache_clear()
     yield
     describe.cache_clear()
+
+
+@pytest.fixture
+def blurred_by_torch(monkeypatch, device, fresh_plans):
+    """For tests of the tools, most of whose time Triton's interpreter would take."""
+    from convolt.filters import select  # once the interpreter is chosen
+
+    if device.type == "cpu":
+        kept = [each for each in select.ALGORITHMS if each.name == "torch"]
+        monkeypatch.setattr(select, "ALGORITHMS", kept)

@@ -30,7 +30,7 @@ grey = { op = "blur", input = [1, 1, 12, 17], dtype = "uint16", sigma = 1 }
 volume = { op = "blur", input = [1, 1, 6, 7, 9], dtype = "float32", sigma = 1 }
 """  # noqa: E501
 
-pytestmark = pytest.mark.usefixtures("layer_file")
+pytestmark = pytest.mark.usefixtures("layer_file", "blurred_by_torch")
 
 
 def test_a_run_reports_both_kinds_of_data_and_can_be_shown_again(bench, device):

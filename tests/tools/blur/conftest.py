@@ -1,7 +1,6 @@
 import pytest
 from typer.testing import CliRunner
 
-from convolt.filters import select
 from convolt.tools.cli.app import app
 
 
@@ -11,12 +10,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _blurred_by_torch(monkeypatch, device, fresh_plans):
-    """These tests are about files, and Triton's interpreter would take most of their time."""
-    if device.type == "cpu":
-        monkeypatch.setattr(
-            select, "ALGORITHMS", [r for r in select.ALGORITHMS if r.name == "torch"]
-        )
+def _quickly(blurred_by_torch):
+    """These tests are about files."""
 
 
 @pytest.fixture
