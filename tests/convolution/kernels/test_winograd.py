@@ -30,10 +30,10 @@ CAUSAL = {"before": (2, 1, 1), "after": (0, 1, 1), "batch": 1, "bias": False}
 SIGNAL = Case((9,), (3, 2), before=2, after=0, batch=1, bias=False, dtype=torch.float32, tf32=True)
 
 
-def run(problem, first, second, *rest, form=None):
+def run(problem, first, second, form=None):
     configs = WINOGRAD.configs(problem)
     config = next(each for each in configs if form in (None, each.form[1:]))
-    return WINOGRAD.prepare(problem, config).run(first, second, None, *rest or (None,))
+    return WINOGRAD.prepare(problem, config).run(first, second, None, None)
 
 
 def distance(found, want):

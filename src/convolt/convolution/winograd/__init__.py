@@ -28,9 +28,7 @@ _BYTES_PER_CLOCK = 2100  # to or from memory, in the clocks of the GEMM's model
 
 @dataclass(frozen=True)
 class WinogradConfig:
-    form: (
-        Shape  # a tile's outputs on the batch and each spatial axis; 1 where it is not transformed
-    )
+    form: Shape  # as in `Slabs`
     extent: Shape  # a slab's
     gemm: Any
 
@@ -73,16 +71,17 @@ class Winograd(Algorithm[ConvProblem]):
         from convolt.convolution.winograd.passes import Slabs
 
         limit = math.inf if problem.workspace_limit is None else problem.workspace_limit
-        *larger, smallest = Slabs.of(LayerViews.of(problem), form).ever_smaller()
-        for slabs in (*larger, smallest):
+        has_limit = problem.workspace_limit is not None
+        choices = list(Slabs.of(LayerViews.of(problem), form).ever_smaller())
+        for slabs in choices:
             activations, weight = slabs.bytes_of_points(problem.device)
-            if slabs is smallest or activations <= min(_USUAL_SLAB_BYTES, limit - weight):
-                gemm, clocks = slabs.best_gemm(problem.device)
-                config = WinogradConfig(form, slabs.extent, gemm)
-                has_limit = problem.workspace_limit is not None
-                needed = self.prepare(problem, config).workspace_bytes if has_limit else 0
-                if needed <= limit:
-                    break
+            if activations > min(_USUAL_SLAB_BYTES, limit - weight) and slabs is not choices[-1]:
+                continue
+            gemm, clocks = slabs.best_gemm(problem.device)
+            config = WinogradConfig(form, slabs.extent, gemm)
+            needed = self.prepare(problem, config).workspace_bytes if has_limit else 0
+            if needed <= limit:
+                break
         count = len(slabs.starts)
         products = count * max(clocks, (activations + weight) / _BYTES_PER_CLOCK)
         transforms = (count * activations + weight) / _BYTES_PER_CLOCK

@@ -212,8 +212,8 @@ def _weight_grad(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
     inputs, weights, outputs = buffers = slabs.buffers(recorder)
     amaxes = _zeros(recorder, [(layer.groups, 1, 1)] * 2 * len(starts))
     weight, earlier = _as_pixels(layer.weight), None
-    # The sum over the slabs so far, and the one before it.
-    totals = itertools.cycle([recorder.scratch(weight.shape, torch.float32) for _ in starts[:2]])
+    # The sum over the slabs so far, and the one before it. The last slab writes the result itself.
+    totals = itertools.cycle([recorder.scratch(weight.shape, torch.float32) for _ in starts[1:3]])
     for start in starts:
         of_input, of_weight, of_output = slabs.tilings(start)
         scalings = (
