@@ -15,7 +15,7 @@ from typing import Any
 
 from convolt.convolution.problem import READS, ConvProblem, Geometry, Pass, Task, has_channels_last
 from convolt.convolution.rules import PLAIN
-from convolt.convolution.select import ConvPlan, choose, offered, preference
+from convolt.convolution.select import ConvPlan, choose, leader, offered
 from convolt.convolution.tuning import tuned
 from convolt.core.activations import name_of
 from convolt.core.devices import check_precision
@@ -29,6 +29,7 @@ from convolt.runtime.compiler import KernelBuild
 SIZES_TO_STOP_COMPILING = 12
 _MOST_CONFIGS = 4  # of the chosen algorithm; later ones are slower than the vendor
 _GROWTH = 2  # times a layer's largest input so far, which is a new use and not one more size
+_READ_WEIGHTS_LAST = {*PLAIN, "winograd"}
 
 
 class Variety:
@@ -111,17 +112,15 @@ def cast_weight(
     problem = problem_of(task, Epilogue(), context, first, plain, None, None, None)
     adjoint = Pass.INPUT_GRAD if task.computes is Pass.FORWARD else Pass.FORWARD
     readers = [problem, replace(problem, computes=adjoint)][: 1 + any(needs[:1])]
-    leaders = {
-        context.options.algorithm or preference(each, context.options)[0] for each in readers
-    }
+    leaders = {leader(each, context.options) for each in readers}
     if leaders == {"depthwise"} and has_channels_last(problem) and problem.device.capability:
         channels, *taps = weight.shape
         strides = dense_strides((*taps, channels))
         return replace(plain, strides=(1, *strides[:-1]))
     # Given a channels-last weight, the vendor would move the activations to that order.
-    if "implicit_gemm" in leaders or "pointwise" in leaders:
+    if leaders & _READ_WEIGHTS_LAST:
         if has_channels_last(problem) or (
-            leaders <= set(PLAIN) and max(problem.window.span) > max(problem.window.stride)
+            leaders <= _READ_WEIGHTS_LAST and max(problem.window.span) > max(problem.window.stride)
         ):
             return Operand.dense(weight.shape, first.dtype, True)
     return plain

@@ -40,7 +40,8 @@ _SIGNATURE = tl.constexpr(0x5AC3_91E7_6D2B_0000)
 _COUNT = tl.constexpr(0xFFFF)  # the bits below it count the CTAs that have read the alarm
 
 _RESOURCES = Resources(warps=8, blocks_per_sm=2)
-_LONG_TILE, _TALL_TILE = (8, 256), (32, 64)  # (channels, pixels)
+# (channels, pixels, summed channels)
+_LONG_TILE, _TALL_TILE, _GEMM_TILE = (8, 256, 1), (32, 64, 1), (128, 64, 64)
 # (side, pixels) of a weight gradient's tile. Nothing splits a tile's pixels, so a small weight
 # takes small tiles and long steps.
 _SMALL_WEIGHT_TILE, _LARGE_WEIGHT_TILE = (16, 128), (64, 32)
@@ -79,7 +80,7 @@ def weight_grad_alarm(recorder: Recorder, layer: LayerViews) -> dict[str, Any]:
 
 
 @triton.jit
-def _is_finite(values: tl.tensor) -> tl.tensor:
+def is_finite(values: tl.tensor) -> tl.tensor:
     return tl.abs(values) < float("inf")
 
 
@@ -95,7 +96,7 @@ def sum_of(tiles: tl.tuple) -> tl.tensor:
 def raise_unless_finite(alarm: tl.tensor, checksums: tl.tensor) -> None:
     """Each checksum is a sum of accumulators. With one in each lane, no warp waits for another."""
     word = tl.full(checksums.shape, _PITCH, tl.int32) * (tl.program_id(0) % _WORDS)
-    tl.store(alarm + word, _SIGNATURE, ~_is_finite(checksums))
+    tl.store(alarm + word, _SIGNATURE, ~is_finite(checksums))
 
 
 @triton.jit
@@ -136,6 +137,7 @@ def repair_conv(
     taps: Divisor,  # for an input gradient, times the padding's repeats
     BLOCK_M: tl.constexpr,  # channels of the result
     BLOCK_N: tl.constexpr,  # its pixels
+    BLOCK_K: tl.constexpr,  # summed channels of a term
     CHANNELS_FIRST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     GROUPED: tl.constexpr,
@@ -145,7 +147,7 @@ def repair_conv(
     indexing.await_previous(CHAINED)
     count = tl.where(_take_alarm(alarm), tiles, 0)
     wide: tl.constexpr = accumulator_type(filters.dtype.element_ty)
-    terms = taps.value * channels.summed
+    terms = taps.value * tl.cdiv(channels.summed, BLOCK_K)
     # An activation may turn an Inf, but not a NaN, into a finite result.
     keeps_inf: tl.constexpr = epilogue.activation.kind < 0 and result.dtype.element_ty.is_floating()
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -171,10 +173,10 @@ def repair_conv(
                 for term in range(first, stop):
                     # From the middle tap on, which reads no padding.
                     k, tap = divide(term + taps.value // 2, taps)
+                    k = tl.where(k * BLOCK_K < channels.summed, k * BLOCK_K, 0)
                     acc += direct.tap_products(
                         activations, filters, history, optional, channels, axes, rows, pixels,
-                        tap, tl.where(k < channels.summed, k, 0), wide, CHANNELS_FIRST,
-                        TRANSPOSED,
+                        tap, k, wide, CHANNELS_FIRST, TRANSPOSED, BLOCK_K,
                     )  # fmt: skip
                 first = stop
                 is_suspect &= acc == acc
@@ -216,7 +218,7 @@ def _may_be_finite(
     is_open = first == first
     if KEEPS_INF:
         pointers += (channels.summed - 1) * channels.k_pitch
-        is_open &= _is_finite(first) | _is_finite(tl.load(pointers, exists & is_term, 0.0).to(wide))
+        is_open &= is_finite(first) | is_finite(tl.load(pointers, exists & is_term, 0.0).to(wide))
     return _any(exists & is_open)
 
 
@@ -282,7 +284,7 @@ def repair_weight_grad(
         weights = result + (group * channels.weight_group_pitch + rows * channels.weight_row_pitch)
         weights += (tap_offsets + k * channels.weight_k_pitch).T
         exists = is_row & is_column.T
-        was_finite = _is_finite(tl.load(weights, exists, 0.0).to(wide))
+        was_finite = is_finite(tl.load(weights, exists, 0.0).to(wide))
         is_suspect = exists & (~was_finite | (doubts_finite == 1))
 
         input_rows = (group * channels.summed + k) * channels.k_pitch
@@ -304,8 +306,8 @@ def repair_weight_grad(
                 acc = tl.dot(left, right.T, acc, "ieee", out_dtype=wide)
                 box += tl.where(box < box_count - box_step, box_step, box_step - box_count)
             first = stop
-            is_open = _any(is_suspect & _is_finite(acc))
-        tl.store(weights, acc, is_suspect & (_is_finite(acc) != was_finite))
+            is_open = _any(is_suspect & is_finite(acc))
+        tl.store(weights, acc, is_suspect & (is_finite(acc) != was_finite))
 
 
 def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
@@ -315,12 +317,19 @@ def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
         kernel, arguments = repair_weight_grad, _weight_grad_arguments(layer, most)
         tiles, own = arguments["tiles"].total, {"doubts_finite": int(alarm.doubts_finite)}
     else:
-        is_thin = math.prod(layer.target.shape[:BATCH]) <= _LONG_TILE[0]
-        tile = _LONG_TILE if is_thin or is_channels_first(layer.target) else _TALL_TILE
+        *tile, block_k = _tile_of(layer)
         kernel, arguments = repair_conv, direct.arguments_of(layer, *tile)
-        tiles, own = arguments["tiles"], {"GROUPED": layer.groups > 1}
+        tiles, own = arguments["tiles"], {"GROUPED": layer.groups > 1, "BLOCK_K": block_k}
     ctas = min(tiles, most)
     recorder.launch(kernel, ctas, _RESOURCES, early=True, alarm=alarm.words, **arguments, **own)
+
+
+def _tile_of(layer: LayerViews) -> tuple[int, int, int]:
+    is_dense = layer.groups == 1 and min(layer.in_channels, layer.out_channels) >= _GEMM_TILE[2]
+    if is_dense and layer.computes is Pass.FORWARD and layer.weight.dtype.itemsize == 2:
+        return _GEMM_TILE
+    is_thin = math.prod(layer.target.shape[:BATCH]) <= _LONG_TILE[0]
+    return _LONG_TILE if is_thin or is_channels_first(layer.target) else _TALL_TILE
 
 
 def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from convolt.convolution.problem import (
 from convolt.convolution.rewrites import Banded, BlockDiagonal
 from convolt.convolution.steps import WrittenPadding
 from convolt.convolution.strip_gemm import StripGemm
+from convolt.convolution.winograd import Winograd
 from convolt.core.devices import MEASURED_CAPABILITIES
 from convolt.core.dtypes import LARGEST
 from convolt.core.geometry import Shape
@@ -58,6 +59,8 @@ _MOST_HIDDEN_TERMS = 5 * 2**10  # that one CTA sums while the host would launch 
 _FEWEST_DENSE_RESULTS = 2**21
 _FEWEST_STREAMED_ELEMENTS = 2**25  # which take as long as those MACs, however few their own
 _FEWEST_TF32_MACS = 2**34  # of a dense float32 layer
+_FEWEST_WINOGRAD_MACS = 2**36
+_WINOGRAD_HOST_CLOCKS = 85_000  # 60 µs, which its further launches cost the host
 
 # From these on, torch's extra passes over memory cost less than our partly filled waves of tiles.
 _TERMS_THAT_HIDE_A_BIAS = 3 * 2**12  # of each sum
@@ -273,7 +276,30 @@ def favourites(problem: ConvProblem, host_bound: bool) -> tuple[str, ...]:
     suited = suited_algorithms(problem)
     leaders = suited or PLAIN
     is_ours = _beats_vendor(problem, suited) or (host_bound and _is_hidden(problem, suited))
-    return (*leaders, "vendor") if is_ours else ("vendor", *leaders)
+    found = (*leaders, "vendor") if is_ours else ("vendor", *leaders)
+    return ("winograd", *found) if _gains_by_winograd(problem) else found
+
+
+def is_safe_for_winograd(problem: ConvProblem) -> bool:
+    """Whether it errs little more than rounding does, and mends the pixels where it would not.
+
+    Its test of a pixel needs many channels, and only a dense forward pass has a quick repair.
+    """
+    is_wide = problem.fewest_channels >= TILE_CHANNELS and problem.groups == 1
+    return (
+        problem.computes is Pass.FORWARD
+        and problem.dtype is problem.result.dtype is torch.bfloat16
+        and is_wide
+        and problem.group_out_channels % STEP_CHANNELS == 0
+        and problem.macs >= _FEWEST_WINOGRAD_MACS
+    )
+
+
+def _gains_by_winograd(problem: ConvProblem) -> bool:
+    winograd, is_measured = Winograd(), problem.device.capability in MEASURED_CAPABILITIES
+    if not (is_measured and is_safe_for_winograd(problem)) or winograd.why_not(problem):
+        return False
+    return winograd.saved_clocks(problem) >= _WINOGRAD_HOST_CLOCKS
 
 
 def is_small(geometry: Geometry) -> bool:

@@ -45,7 +45,7 @@ _ALL: tuple[Algorithm[ConvProblem], ...] = (
     Vendor(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _ALL}
-# They run only by name: their errors follow the largest values nearby, not a result's own terms.
+# Their errors follow the largest values nearby, not a result's own terms, so most calls name them.
 TRANSFORMS = ("winograd", "fft")
 
 
@@ -124,6 +124,12 @@ def preference(problem: ConvProblem, options: Options) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*rules.favourites(problem, options.host_bound), *ALGORITHMS)))
 
 
+def leader(problem: ConvProblem, options: Options) -> str:
+    """The algorithm that `choose` will most likely take."""
+    names = (name for name in preference(problem, options) if options.vendor or name != "vendor")
+    return options.algorithm or next(names)
+
+
 def choose(problem: ConvProblem, options: Options) -> ConvPlan:
     """The first algorithm, in the rules' order, to which there is no objection."""
     if problem.is_empty:
@@ -187,8 +193,9 @@ def objection_to(name: str, problem: ConvProblem, options: Options) -> str | Non
     if name == "vendor" and not options.vendor:
         return "excluded by vendor=False"
     objection = ALGORITHMS[name].why_not(problem)
-    if not objection and name in TRANSFORMS and options.algorithm != name:
-        return f"rounds more than the definition, so it runs only under algorithm={name!r}"
+    needs_no_name = name == "winograd" and rules.is_safe_for_winograd(problem)
+    if not (objection or needs_no_name) and name in TRANSFORMS and options.algorithm != name:
+        return f"rounds more than the definition, so it runs here only under algorithm={name!r}"
     if not objection and options.exact_nonfinite and may_spread_nonfinite(name, problem):
         return "may spread NaN or Inf, which exact_nonfinite=True rules out"
     return objection

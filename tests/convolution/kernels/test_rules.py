@@ -115,6 +115,26 @@ def test_pairs_of_cells_fill_the_rows_of_a_tile(changes, computes, algorithm):
     assert chosen(replace(DENSE, **{"batch": 96} | changes), computes) == algorithm
 
 
+@pytest.mark.parametrize(
+    ("changes", "others", "is_taken"),
+    [
+        ({}, {}, True),
+        ({"order": "first"}, {"vendor": False}, True),
+        ({}, {"workspace_limit": 10**7}, False),
+        ({}, {"gpu": "sm_80"}, False),
+        ({}, {"computes": Pass.INPUT_GRAD}, False),
+        ({"dtype": torch.float16}, {}, False),
+        ({"dtype": torch.float32, "tf32": True}, {}, False),
+        ({"channels": (320, 328)}, {}, False),
+        ({"channels": (64, 64), "batch": 16}, {}, False),
+        ({"size": (1, 100, 140)}, {}, False),  # whose GEMM skips the frames of padding
+    ],
+)
+def test_winograd_takes_wide_forward_passes_in_bfloat16(changes, others, is_taken):
+    case = Case((8, 100, 140), (320, 320), before=1, batch=1, dtype=torch.bfloat16)
+    assert (chosen(replace(case, **changes), **others) == "winograd") == is_taken
+
+
 def test_long_sums_hide_the_passes_that_torch_adds():
     deep = replace(DENSE, channels=(1536, 256))
     assert chosen(replace(deep, order="last")) == "vendor"

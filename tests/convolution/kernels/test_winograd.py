@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import convolt
+from convolt.convolution import reference, repair
 from convolt.convolution.problem import Pass
 from convolt.convolution.select import ALGORITHMS
 from convolt.convolution.winograd.matrices import OUTPUTS, matrices
@@ -28,6 +29,7 @@ each_pass = pytest.mark.parametrize("computes", Pass, ids=lambda computes: compu
 
 CAUSAL = {"before": (2, 1, 1), "after": (0, 1, 1), "batch": 1, "bias": False}
 SIGNAL = Case((9,), (3, 2), before=2, after=0, batch=1, bias=False, dtype=torch.float32, tf32=True)
+WIDE = replace(SIGNAL, size=(14,), channels=(8, 32), before=1, after=1)
 
 
 def run(problem, first, second, form=None):
@@ -118,6 +120,51 @@ def test_a_causal_result_does_not_depend_on_later_frames(form, later, device):
     assert distance(run(problem, x, w, form=form)[:, :, :2], want) < 5e-3
 
 
+def worst_pixel(found, want):
+    return float(((found.double() - want).norm(dim=1) / want.norm(dim=1)).max())
+
+
+@pytest.mark.parametrize("outlier", [1e3, 1e30])
+def test_an_outlier_spoils_no_other_pixel(outlier, device):
+    problem = problem_on(WIDE, Pass.FORWARD, device)
+    x, w = (random_tensor(each, device) for each in problem.inputs)
+    x[:, :, 5] *= outlier
+    assert worst_pixel(run(problem, x, w), expected(problem, x, w, None)) < 5e-3
+
+
+@pytest.mark.parametrize("ratio", [1e2, 1e4, 1e6, 1e12])
+def test_weights_may_undo_the_scales_of_input_channels(ratio, device):
+    problem = problem_on(WIDE, Pass.FORWARD, device)
+    x, w = (random_tensor(each, device) for each in problem.inputs)
+    x[:, ::2] *= ratio
+    w[:, ::2] /= ratio
+    assert distance(run(problem, x, w), expected(problem, x, w, None)) < 3e-3
+
+
+@pytest.mark.parametrize("scales", [(1, 1), (1e-9, 1e4), (0, 1), (1, 0)], ids=str)
+def test_usual_operands_need_no_repair(scales, device, monkeypatch):
+    monkeypatch.setattr(repair, "repair", lambda *_: None)
+    problem = problem_on(WIDE, Pass.FORWARD, device)
+    x, w = (random_tensor(each, device) * n for each, n in zip(problem.inputs, scales, strict=True))
+    want = expected(problem, x, w, None)
+    assert torch.dist(run(problem, x, w).double(), want) <= 2e-3 * want.norm()
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_a_wide_stream_is_repaired_on_tensor_cores(order, device):
+    case = Case((4, 3), (72, 64), before=(2, 1), after=(0, 1), batch=1, order=order)
+    past = case.operand((1, 72, 2, 3))
+    problem = replace(problem_on(case, Pass.FORWARD, device), history=past)
+    operands = *problem.inputs, past, problem.bias
+    x, w, history, bias = (random_tensor(each, device) for each in operands)
+    x[:, :, 3] = torch.nan
+    program = WINOGRAD.prepare(problem, WINOGRAD.configs(problem)[0])
+    found = program.run(x, w, None, history, bias)
+    whole = problem_on(replace(case, size=(6, 3), before=(0, 1)), Pass.FORWARD, device)
+    want = expected(whole, torch.cat([history, x], 2), w, bias)
+    assert found[:, :, 3].isnan().all() and distance(found[:, :, :3], want[:, :, :3]) < 1e-3
+
+
 @pytest.mark.parametrize(("frames", "order"), [(2, "last"), (1, "first")])
 def test_a_stream_with_an_epilogue_in_slabs(frames, order, device):
     case = replace(Case((5, 3, 2), (3, 2), **CAUSAL), bias=True, mode=("zeros", "reflect", "zeros"))
@@ -161,7 +208,7 @@ def test_refusals_name_their_cause(changes, computes, cause):
 
 
 @pytest.mark.parametrize("name", ["winograd", "fft"])
-def test_a_transform_runs_only_by_name(name, device):
+def test_a_small_layer_takes_a_transform_only_by_name(name, device):
     x, w = (torch.randn(shape, device=device).half() for shape in ((1, 2, 8), (2, 2, 3)))
     assert f"only under algorithm={name!r}" in str(convolt.plan(convolt.conv, x, w))
     with convolt.options(algorithm=name):
@@ -189,6 +236,20 @@ def test_error_in_bfloat16_stays_near_that_of_rounding(case, scale, computes, de
     found = run(problem, first, second)
     assert distance(found, want) < 2.5 * distance(want.bfloat16(), want)
     assert torch.equal(found, run(problem, first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+def test_the_default_choice_is_right_beside_garbage(order, device):
+    x = torch.randn(1, 384, 4, 64, 96, device=device).bfloat16().to(memory_format=order)
+    w = torch.randn(384, 384, 3, 3, 3, device=device).bfloat16()
+    padding = (2, 0), (1, 1), (1, 1)
+    plan = convolt.plan(convolt.conv, x, w, padding=padding)
+    assert plan.algorithm == "winograd" or plan.problem.device.capability != 90
+    for garbage in (0.0, 1e30, torch.nan):
+        x[..., 90:] = garbage
+        want = reference.forward(x.double(), w.double(), plan.problem.window, 1)[..., :89]
+        assert worst_pixel(convolt.conv(x, w, padding=padding)[..., :89], want) < 2e-2
 
 
 @pytest.mark.gpu

@@ -157,26 +157,34 @@ def tap_products(
     DTYPE: tl.constexpr,
     CHANNELS_FIRST: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr = 1,  # more only for a dense forward pass, which then uses tensor cores
 ) -> tl.tensor:
-    """What one tap of one summed channel adds to a tile."""
+    """What one tap of the summed channels from `k` on adds to a tile."""
     is_row = rows < channels.rows
     group, row = divide(rows, channels.group_rows)
     taps, tap_offset, repeat = split_tap(tap, axes)
     filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
-    weight = tl.load(filters + (tap_offset + k * channels.weight_k_pitch), is_row)
+    channel, is_weight, is_channel = group * channels.summed + k, is_row, is_row
+    if BLOCK_K > 1:
+        channel = k + tl.arange(0, BLOCK_K)[:, None]
+        k += tl.arange(0, BLOCK_K)[None, :]
+        is_weight, is_channel = is_row & (k < channels.summed), channel < channels.summed
+    weight = tl.load(filters + (tap_offset + k * channels.weight_k_pitch), is_weight, 0.0)
     if TRANSPOSED:
         offsets, inside = _output_offsets(pixels, taps, repeat, axes)
     else:
         offsets, inside = input_offsets(pixels, taps, axes)
-    channel = group * channels.summed + k
     offsets = tile_offsets(channel * channels.k_pitch, offsets, CHANNELS_FIRST)
-    value = tl.load(activations + offsets, is_row & inside, 0.0).to(DTYPE)
+    value = tl.load(activations + offsets, is_channel & inside, 0.0)
     if optional.has_history:
         places, is_past = input_offsets(pixels, taps, optional.history_axes)
-        past = tl.load(history + (places + channel * optional.history_pitch), is_row & is_past, 0.0)
-        value = tl.where(is_past, past.to(DTYPE), value)
-    products = weight.to(DTYPE) * value
-    return tl.where(inside, products, 0) if TRANSPOSED else products
+        places += channel * optional.history_pitch
+        value = tl.where(is_past, tl.load(history + places, is_channel & is_past, 0.0), value)
+    if BLOCK_K > 1:
+        return tl.dot(weight, value)
+    else:
+        products = weight.to(DTYPE) * value.to(DTYPE)
+        return tl.where(inside, products, 0) if TRANSPOSED else products
 
 
 @triton.jit

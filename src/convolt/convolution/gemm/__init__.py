@@ -36,10 +36,14 @@ class ImplicitGemm(Algorithm[ConvProblem]):
         return why_no_kernels(problem)
 
     def configs(self, problem: ConvProblem) -> Sequence[Config | None]:
+        clocks = self.clocks(problem)
+        return sorted(clocks, key=clocks.__getitem__)
+
+    def clocks(self, problem: ConvProblem) -> dict[Config | None, float]:
+        """The likely time of each config's GEMM."""
         trial = Recorder(problem.device)
         with self.lowering(trial, LayerViews.of(problem)) as (module, layer):
-            clocks = module.candidates(trial, layer)
-        return sorted(clocks, key=clocks.__getitem__)
+            return dict(module.candidates(trial, layer))
 
     def prepare(self, problem: ConvProblem, config: Any) -> Program:
         return record_layer(problem, lambda recorder, layer: self.lower(recorder, layer, config))

@@ -24,6 +24,7 @@ from convolt.runtime.recorder import Recorder
 _MOST_AXES = 2
 _USUAL_SLAB_BYTES = 2**29  # of both activations' points
 _BYTES_PER_CLOCK = 2100  # to or from memory, in the clocks of the GEMM's model
+_SLOWDOWN = 1.25  # of a pass over its model: the transforms do not reach the memory's full speed
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Winograd(Algorithm[ConvProblem]):
         costs = dict(self._fitted(problem, form) for form in _forms(problem))
         return sorted(costs, key=costs.__getitem__)
 
+    def saved_clocks(self, problem: ConvProblem) -> float:
+        """Over the implicit GEMM, by the models of both."""
+        excess, clocks = min(self._fitted(problem, form)[1] for form in _forms(problem))
+        return -math.inf if excess else min(ImplicitGemm().clocks(problem).values()) - clocks
+
     def _fitted(
         self, problem: ConvProblem, form: Shape
     ) -> tuple[WinogradConfig, tuple[int, float]]:
@@ -84,8 +90,10 @@ class Winograd(Algorithm[ConvProblem]):
                 break
         count = len(slabs.starts)
         products = count * max(clocks, (activations + weight) / _BYTES_PER_CLOCK)
-        transforms = (count * activations + weight) / _BYTES_PER_CLOCK
-        return config, (needed if needed > limit else 0, products + transforms)
+        tensors = problem.input, problem.weight, problem.output, problem.history
+        pixels = sum(each.numel * each.dtype.itemsize for each in tensors if each)
+        transforms = (count * activations + weight + pixels) / _BYTES_PER_CLOCK
+        return config, (needed if needed > limit else 0, (products + transforms) * _SLOWDOWN)
 
     def prepare(self, problem: ConvProblem, config: WinogradConfig) -> Program:
         from convolt.convolution.winograd.passes import lower

@@ -30,8 +30,8 @@ from convolt.device.gpu.copy import copy, fold, staged
 from convolt.runtime.recorder import Recorder
 
 # The exponents that an amax may have. With these, products that are summed in float16 rarely come
-# near either end of its range, and one that overflows is repaired. A weight gradient's are float32.
-_INPUT_EXPONENTS, _GRADIENT_EXPONENTS, _WEIGHT_EXPONENTS = (0, 7), (7, 7), (-4, -4)
+# near either end of its range, and one that does is repaired. A weight gradient's are float32.
+_INPUT_EXPONENTS, _GRADIENT_EXPONENTS, _WEIGHT_EXPONENTS = (0, 6), (6, 6), (1, 1)
 _MOST_SLABS = 64
 
 
@@ -203,7 +203,10 @@ def _forward(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:
         _multiply(recorder, slabs, buffers, gemm)
         result = slabs.part(layer.output, start)
         epilogue = layer.epilogue.reshaped(partial(slabs.part, start=start))
-        record_from_points(recorder, outputs, result, epilogue, of_output, scaling, weight_scaling)
+        record_from_points(
+            *(recorder, outputs, result, epilogue, of_output, scaling, weight_scaling),
+            doubts_small=not slabs.is_input_grad,  # a gradient is often zero in whole regions
+        )
 
 
 def _weight_grad(recorder: Recorder, slabs: Slabs, gemm: Any) -> None:

@@ -2,6 +2,9 @@
 
 Each tile is divided by a power of two that follows from an amax: its sample's or, in a causal
 layer, that of its own *frames*, which are its places on the first spatial axis.
+
+A result's error follows the values around it, and not its own terms. The tests at the end find
+those that are too small beside their neighbours, or beside their scale, to be trusted.
 """
 
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from convolt.convolution.repair import is_finite
 from convolt.convolution.winograd.matrices import TAPS
 from convolt.convolution.winograd.tiles import FRAME, TileAxis
 from convolt.core.views import View
@@ -18,6 +22,8 @@ _TAPS = tl.constexpr(TAPS)
 _MANTISSA = tl.constexpr(23)
 # Powers of two by which a later frame may exceed a causal window's own, and still cancel.
 _MOST_GROWTH = tl.constexpr(2)
+# The least that a pixel's largest result may be: of its tile's, and of the product of the amaxes.
+_LEAST_OF_TILE, _LEAST_OF_SCALE = tl.constexpr(2**-5), tl.constexpr(2**-9)
 
 
 class Scaling(NamedTuple):
@@ -74,8 +80,8 @@ def measure(
     for frame in tl.static_range(len(seen)):
         sizes = ()
         for i in tl.static_range(each):
-            size = tl.abs(values[frame * each + i])
-            sizes += (tl.where(size < float("inf"), size, 0.0),)
+            value = values[frame * each + i]
+            sizes += (tl.where(is_finite(value), tl.abs(value), 0.0),)
         bits = largest(sizes).to(tl.int32, bitcast=True)
         amax = tl.max(bits, 1, keep_dims=True) if len(first.shape) > 0 else tl.max(bits)
         tl.atomic_max(first + frame, amax, amax > seen[frame], sem="relaxed")
@@ -107,3 +113,20 @@ def later_frames_cancel(amaxes: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
     """Whether a tile's frames after the window that starts at FIRST are small enough."""
     window = largest(amaxes[FIRST : FIRST + _TAPS])
     return largest(amaxes[FIRST:]) - (_MOST_GROWTH << _MANTISSA) <= window
+
+
+@triton.jit
+def large_pixels(results: tl.tuple, amax: tl.tensor) -> tl.tensor:
+    """Bit `i` tells whether a tile's pixel `i` stands clear of its errors, in some channel.
+
+    Both arguments are scaled. One reduction of bits spares the CTA one for each pixel.
+    """
+    sizes = ()
+    for i in tl.static_range(len(results)):
+        sizes += (tl.abs(results[i]),)
+    of_tile = tl.max(largest(sizes), 1, keep_dims=True)
+    least = tl.maximum(of_tile * _LEAST_OF_TILE, amax * _LEAST_OF_SCALE)
+    bits = 0
+    for i in tl.static_range(len(sizes)):
+        bits |= tl.where(sizes[i] >= least, 1 << i, 0)
+    return tl.reduce_or(bits, 1, keep_dims=True)

@@ -6,10 +6,11 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from convolt.convolution.repair import raise_unless_finite, sum_of
+from convolt.convolution.repair import is_finite, raise_unless_finite
 from convolt.convolution.winograd.scales import (
     Scaling,
     exponent_of,
+    large_pixels,
     largest,
     later_frames_cancel,
     load_amaxes,
@@ -171,12 +172,14 @@ def from_points(
     BLOCK_N: tl.constexpr,
     BLOCK_C: tl.constexpr,
     POINTS: tl.constexpr,  # of a tile
+    DOUBTS_SMALL: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Turn a [BLOCK_N, BLOCK_C] block of tiles of products into results, with their epilogue.
 
-    A result that cannot be trusted is left to the repair as NaN: one that is not finite, or in a
-    causal layer, one whose tile has a much larger later frame, which cancels only up to rounding.
+    A result that cannot be trusted is left to the repair as NaN: one that is not finite, one whose
+    pixel is too small if the kernel DOUBTS_SMALL ones, or in a causal layer, one whose tile has a
+    much larger later frame, which cancels only up to rounding.
     """
     await_previous(CHAINED)
     tiles, channel, live = block_at(tl.program_id(0), axes, channels, BLOCK_N, BLOCK_C)
@@ -189,14 +192,20 @@ def from_points(
     amaxes = load_amaxes(input_scaling, tiles, axes, axes[FRAME].points)
     own = tiles[0] * partner_scaling.group_pitch + channel * partner_scaling.batch_pitch
     partner_amax = tl.load(partner_scaling.amaxes + own, live, 0)
-    factor = power_of_two(exponent_of(input_scaling, largest(amaxes)))
-    factor *= power_of_two(exponent_of(partner_scaling, partner_amax))
+    amax = largest(amaxes)
+    exponent = exponent_of(input_scaling, amax)
+    factor = power_of_two(exponent) * power_of_two(exponent_of(partner_scaling, partner_amax))
 
     values = transformed(values, MATRICES)
+    if DOUBTS_SMALL:
+        large = large_pixels(values, amax.to(tl.float32, bitcast=True) * power_of_two(-exponent))
+        large = tl.where(partner_amax == 0, -1, large)  # a filter of zeros is exact
     sums = ()
     for i in tl.static_range(len(values)):
         value = values[i] * factor
-        is_right = tl.abs(value) < float("inf")
+        is_right = is_finite(value)
+        if DOUBTS_SMALL:
+            is_right &= large & (1 << i) != 0
         if len(amaxes) > 1:
             is_right &= later_frames_cancel(amaxes, i * axes[FRAME].pixels // len(values))
         sums += (tl.where(is_right, value, float("nan")),)
@@ -210,9 +219,11 @@ def from_points(
         term = None if residual is None else added[i]
         values += (apply_epilogue(sums[i], bias, scale, term, epilogue, number, live, element),)
     offsets, masks = pixel_offsets(result_axes, axes, tiles, channel, live)
+    checksums = 0.0
     for i in tl.static_range(len(values)):
         tl.store(result + offsets[i], values[i], masks[i])
-    raise_unless_finite(alarm, tl.sum(sum_of(sums)))
+        checksums += tl.where(masks[i], sums[i], 0.0)
+    raise_unless_finite(alarm, tl.sum(checksums))
 
 
 def record_from_points(
@@ -223,6 +234,8 @@ def record_from_points(
     tilings: tuple[Tiling, ...],
     input_scaling: Scaling,
     partner_scaling: Scaling,
+    *,
+    doubts_small: bool = False,
 ) -> None:
     """The recorder's alarm must be armed."""
     assert recorder.alarm
@@ -241,6 +254,7 @@ def record_from_points(
         result_axes=pixel_axes(result, tilings),
         residual_axes=pixel_axes(residual, tilings) if residual else (),
         POINTS=products.shape[0],
+        DOUBTS_SMALL=doubts_small,
         **epilogue_arguments(epilogue),
         **arguments,
     )
