@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 import convolt
+from convolt.core.options import Options, current_options
 from convolt.tools.bench import models
 from convolt.tools.bench.networks import WORKLOADS, Network, Workload
 from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
@@ -82,6 +83,28 @@ def test_eager_rows_are_saved_before_anything_compiles(bench_models, in_this_pro
     assert [[case["pass_name"] for case in m["measurements"]] for m in saved] == [["eager"]] * 2
 
 
+@pytest.mark.parametrize(("workers", "early"), [(1, 0), (2, 1), (16, 2)])
+def test_slow_compiles_start_early_on_up_to_half_the_workers(workers, early, tmp_path):
+    slow = replace(TRAINED, name="slow", compiles_slowly=True)
+    settings = RunSettings(CPU, passes=("eager", "compiled"))
+    jobs = models._queue([TRAINED, slow], settings, tmp_path, workers)
+    assert [job.compiles for job in jobs] == [True] * early + [False] * 2 + [True] * (4 - early)
+    assert all(job.workload is slow for job in jobs[:early])
+
+
+def test_only_the_no_vendor_pass_excludes_the_vendor(bench_models, in_this_process, monkeypatch):
+    seen = {}
+
+    def spy(model, **_):
+        options = seen[model] = set()
+        model.register_forward_hook(lambda *_: options.add(Options.parse(current_options()).vendor))
+
+    monkeypatch.setattr(convolt, "accelerate", spy)
+    result, (saved,) = bench_models([TRAINED], "--pass=eager", "--pass=no-vendor", "--order=last")
+    assert [case["pass_name"] for case in saved["measurements"]] == ["eager", "no-vendor"]
+    assert [*seen.values()] == [{True}, {False}] and "no vendor" in result.stdout
+
+
 def test_both_sides_of_a_compiled_case_are_compiled(bench_models, in_this_process, monkeypatch):
     compiled = []
     monkeypatch.setattr(models, "_set_up_compiler", lambda *_, **__: None)
@@ -140,11 +163,11 @@ def test_a_case_that_ran_out_of_memory_runs_again_alone(monkeypatch, tmp_path):
     def in_processes(work, jobs, at_once):
         (job,) = jobs
         failures = {"last": "CUDA out of memory" if at_once > 1 else None}
-        yield job, [Measurement("eager", each, failure=failures.get(each)) for each in job.orders]
+        yield job, [Measurement("eager", each, failure=failures.get(each)) for _, each in job.cases]
         yield job, Ended(0)
 
     monkeypatch.setattr(models, "in_processes", in_processes)
-    job = models.Job(TRAINED, "eager", ("first", "last"), RunSettings(CPU), tmp_path)
+    job = models.Job(TRAINED, (("eager", "first"), ("eager", "last")), RunSettings(CPU), tmp_path)
     found = [cases for _, cases in models._finished([job], 4)]
     assert found == [[Measurement("eager", "first")], [Measurement("eager", "last")]]
 

@@ -28,7 +28,8 @@ DTYPES = LAYOUT_DTYPES | BLUR_DTYPES
 
 CONV_PASSES = ("forward", "input_grad", "weight_grad")
 BLUR_PASSES = ("random", "photos")  # named for what the images hold
-MODEL_PASSES = ("eager", "compiled")
+MODEL_PASSES = ("eager", "no-vendor", "compiled")
+USUAL_MODEL_PASSES = ("eager", "compiled")
 _NORM_KEYS = {  # by op, besides those that all norms take
     "batch_norm": ("training",),
     "group_norm": ("groups",),

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import gc
 import importlib.util
+import itertools
 import math
 import random
 import re
@@ -14,7 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,16 @@ class Job:
     """What one process measures."""
 
     workload: Workload  # as it runs, with its dtype
-    pass_name: str
-    orders: tuple[str, ...]
+    cases: tuple[tuple[str, str], ...]  # the pass and the order of each
     settings: RunSettings
     folder: Path  # common to the run
 
+    @property
+    def compiles(self) -> bool:
+        return self.cases[0][0] == "compiled"
+
     def failed(self, reason: str) -> list[Measurement]:
-        return [Measurement(self.pass_name, order, failure=reason) for order in self.orders]
+        return [Measurement(*case, failure=reason) for case in self.cases]
 
 
 def run_models(workloads: Sequence[Workload], settings: RunSettings) -> Iterator[LayerResult]:
@@ -74,14 +78,27 @@ def run_models(workloads: Sequence[Workload], settings: RunSettings) -> Iterator
 
     cases: dict[str, list[Measurement]] = {workload.name: [] for workload in present}
     with tempfile.TemporaryDirectory(prefix="convolt-", ignore_cleanup_errors=True) as folder:
-        for name in (name for name in MODEL_PASSES if name in settings.passes):
-            jobs = [Job(each, name, settings.orders, settings, Path(folder)) for each in present]
-            if name == "compiled":  # which is slow: a process for each order, and the largest first
-                jobs = [replace(job, orders=(order,)) for job in jobs for order in job.orders]
-                jobs.sort(key=lambda job: -job.workload.gigabytes)
-            for job, found in _finished(jobs, worker_count(settings.device)):
-                cases[job.workload.name] += found
-                yield _result(job.workload, cases[job.workload.name])
+        at_once = worker_count(settings.device)
+        for job, found in _finished(_queue(present, settings, Path(folder), at_once), at_once):
+            cases[job.workload.name] += found
+            yield _result(job.workload, cases[job.workload.name])
+
+
+def _queue(
+    workloads: Sequence[Workload], settings: RunSettings, folder: Path, at_once: int
+) -> list[Job]:
+    """Eager jobs come first. They mostly wait for the GPU, so the longest compiles run beside."""
+    cases = [*itertools.product(dict.fromkeys(settings.passes), settings.orders)]
+    eager = tuple(case for case in cases if case[0] != "compiled")
+    compiled = [
+        Job(workload, (case,), settings, folder)
+        for workload in sorted(workloads, key=lambda w: (not w.compiles_slowly, -w.gigabytes))
+        for case in cases
+        if case not in eager
+    ]
+    early = sum(job.workload.compiles_slowly for job in compiled[: at_once // 2])
+    others = [Job(workload, eager, settings, folder) for workload in workloads if eager]
+    return compiled[:early] + others + compiled[early:]
 
 
 def _result(workload: Workload, cases: Sequence[Measurement]) -> LayerResult:
@@ -106,7 +123,7 @@ def _finished(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, list[Mea
         found = latest.pop(id(job), job.failed(f"Its process ended with status {message.status}."))
         short = [each for each in found if _SHORT_OF_MEMORY.search(each.failure or "")]
         if short and at_once > 1:
-            again.append(replace(job, orders=tuple(each.order for each in short)))
+            again.append(replace(job, cases=tuple((each.pass_name, each.order) for each in short)))
             found = [each for each in found if each not in short]
         if found:
             yield job, found
@@ -191,12 +208,16 @@ class _Step:
 
 @dataclass
 class _Pair:
-    """The two sides in one memory order."""
+    """The two sides of one case."""
 
     found: Measurement
     ours: _Step
     theirs: _Step
     tolerances: list[float] = field(default_factory=list)
+
+    def options(self) -> contextlib.AbstractContextManager[None]:
+        is_own = self.found.pass_name == "no-vendor"
+        return convolt.options(vendor=False) if is_own else contextlib.nullcontext()
 
 
 class _Trial:
@@ -211,7 +232,7 @@ class _Trial:
             torch.set_num_threads(1)
             if job.settings.fast_search:
                 torch.backends.cudnn.benchmark_limit = _FAST_SEARCH_PLANS
-        if job.pass_name == "compiled":
+        if job.compiles:
             _set_up_compiler(self._turns, fast_search=job.settings.fast_search)
 
     @property
@@ -251,17 +272,18 @@ class _Trial:
             with warnings.catch_warnings(action="ignore"):
                 with profiler():  # its first start is slow, and needs no turn
                     pass
-                traces = []
+                traces: dict[_Step, Any] = {}
                 with self._turns.taken(alone=True):
-                    for step in (step for pair in pairs for step in (pair.ours, pair.theirs)):
-                        with profiler() as trace:
-                            step()
-                        traces.append(trace)
-                busy = [_busy_us(trace.events()) for trace in traces]
+                    for pair in pairs:
+                        for step in {pair.ours, pair.theirs} - traces.keys():
+                            with pair.options(), profiler() as traces[step]:
+                                step()
+                busy = {step: _busy_us(trace.events()) for step, trace in traces.items()}
         except Exception as fault:
             warnings.warn(f"{self._workload.name} has no busy time: {fault}", stacklevel=1)
             return
-        for pair, ours, theirs in zip(pairs, busy[::2], busy[1::2], strict=True):
+        for pair in pairs:
+            ours, theirs = busy[pair.ours], busy[pair.theirs]
             pair.found = replace(pair.found, convolt_busy_us=ours, torch_busy_us=theirs)
 
     def _each(self, stage: Callable[[_Pair], None], *, alone: bool = False) -> None:
@@ -275,7 +297,8 @@ class _Trial:
     def _on_each(self, stage: Callable[[_Pair], None]) -> None:
         for pair in (pair for pair in self._pairs if not pair.found.failure):
             try:
-                stage(pair)
+                with pair.options():
+                    stage(pair)
             except Exception as fault:
                 if isinstance(fault, torch.OutOfMemoryError) and not self._turns.is_alone:
                     raise
@@ -292,14 +315,15 @@ class _Trial:
         if not workload.trains:
             model.to(dtype)  # so that the reference has the same rounded weights
         self._pairs = []
-        for order in job.orders:
-            ours, theirs = (_Step(model, input, dtype, order) for _ in range(2))
+        theirs_in = cache(partial(_Step, model, input, dtype))
+        for pass_name, order in job.cases:
+            ours = _Step(model, input, dtype, order)
             convolt.accelerate(
                 ours.model,
                 channels_last=order == "last",
                 precision=workload.precision,
             )
-            self._pairs.append(_Pair(Measurement(job.pass_name, order), ours, theirs))
+            self._pairs.append(_Pair(Measurement(pass_name, order), ours, theirs_in(order)))
         # Last, and kept on the host: a tensor inside a large freed block would hold all of it.
         self._expected = self._reference(model, input)
 
@@ -310,13 +334,13 @@ class _Trial:
             return list(torch.load(path))
         with exact_float32(), switched(torch.backends.cudnn, "benchmark", False):
             expected = [each.cpu() for each in _Step(model, input, torch.float32).results()]
-        if self._job.pass_name == "eager" and "compiled" in self._job.settings.passes:
+        if not self._job.compiles and "compiled" in self._job.settings.passes:
             torch.save(expected, draft := path.with_suffix(".draft"))
             draft.replace(path)
         return expected
 
     def _run_theirs(self, pair: _Pair) -> None:
-        if self._job.pass_name == "compiled":  # where a graph breaks, a second call compiles too
+        if self._job.compiles:  # where a graph breaks, a second call compiles too
             self._wrap(pair.theirs)()
         allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if self._workload.precision else 1)
         pair.tolerances = [
@@ -325,7 +349,7 @@ class _Trial:
         ]
 
     def _disposable(self, step: _Step) -> _Step:
-        return self._wrap(step) if self._job.pass_name == "compiled" else copy.deepcopy(step)
+        return self._wrap(step) if self._job.compiles else copy.deepcopy(step)
 
     def _check(self, pair: _Pair) -> None:
         errors = _errors(self._wrap(pair.ours).results(), self._expected)
@@ -334,7 +358,7 @@ class _Trial:
 
     def _wrap(self, step: _Step) -> _Step:
         """In `torch.compile`, if the pass asks for it."""
-        if self._job.pass_name == "compiled" and step.forward is step.model:
+        if self._job.compiles and step.forward is step.model:
             # Or the second side would start with the dynamic shapes that the first has come to.
             importlib.import_module("torch._dynamo.pgo").reset_code_state()
             step.forward = torch.compile(step.model)

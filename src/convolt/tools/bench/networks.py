@@ -58,6 +58,7 @@ class Workload:
     gigabytes: float = 4  # about the most memory that a step takes, in float32
     dtype: str | None = None  # by default the run's
     precision: str | None = None
+    compiles_slowly: bool = False  # for minutes, since its graph breaks
 
     @property
     def trains(self) -> bool:
@@ -152,6 +153,7 @@ _VIDEO_VAE = Workload(
     (1, 16, 3, 60, 104),
     (1, 16, 2, 4, 4),
     14,
+    compiles_slowly=True,
 )
 
 WORKLOADS = (
@@ -175,7 +177,14 @@ WORKLOADS = (
     *_also_in_float32(Workload("sdxl-vae", "inference", _SDXL, (1, 4, 128, 128), (1, 4, 8, 8), 7)),
     *_also_in_float32(_VIDEO_VAE),
     replace(_VIDEO_VAE, name="video-vae-fp8", precision="fp8"),
-    Workload("wan22-vae", "inference", _WAN_22, (1, 48, 3, 44, 80), (1, 48, 2, 2, 2), 28),
+    replace(
+        _VIDEO_VAE,
+        name="wan22-vae",
+        network=_WAN_22,
+        input=(1, 48, 3, 44, 80),
+        smallest=(1, 48, 2, 2, 2),
+        gigabytes=28,
+    ),
 )
 
 

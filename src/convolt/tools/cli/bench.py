@@ -169,7 +169,7 @@ def _passes(asked: Sequence[str], of_models: bool) -> tuple[str, ...]:
         if name not in known:
             remedy = "is for layers, not" if of_models else "needs"
             raise ValueError(f"--pass {name} {remedy} --models; choose from: {', '.join(known)}.")
-    return tuple(map(str, asked or known))
+    return tuple(map(str, asked or (layers.USUAL_MODEL_PASSES if of_models else known)))
 
 
 def _check_algorithm(settings: RunSettings) -> None:
@@ -350,7 +350,8 @@ def _gigabytes(size: int | None) -> str:
     return _number(size and size / 1e9, ".2f")
 
 
-_EAGER, _COMPILED, _EITHER = ("eager",), ("compiled",), layers.MODEL_PASSES
+_EAGER, _NO_VENDOR, _COMPILED = ("eager",), ("no-vendor",), ("compiled",)
+_EITHER = layers.MODEL_PASSES
 
 _MODEL_COLUMNS: Columns[LayerResult] = {
     "model": lambda model: model.name,
@@ -358,6 +359,8 @@ _MODEL_COLUMNS: Columns[LayerResult] = {
     "torch\nms": _in_each_order(_EAGER, lambda m: _milliseconds(m.torch_us)),
     "convolt\nms": _in_each_order(_EAGER, lambda m: _milliseconds(m.convolt_us)),
     "speed-up": _in_each_order(_EAGER, _model_speedup),
+    "no vendor\nconvolt ms": _in_each_order(_NO_VENDOR, lambda m: _milliseconds(m.convolt_us)),
+    "no vendor\nspeed-up": _in_each_order(_NO_VENDOR, _model_speedup),
     "compiled\ntorch ms": _in_each_order(_COMPILED, lambda m: _milliseconds(m.torch_us)),
     "compiled\nconvolt ms": _in_each_order(_COMPILED, lambda m: _milliseconds(m.convolt_us)),
     "compiled\nspeed-up": _in_each_order(_COMPILED, _model_speedup),
