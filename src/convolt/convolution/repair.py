@@ -40,8 +40,7 @@ _SIGNATURE = tl.constexpr(0x5AC3_91E7_6D2B_0000)
 _COUNT = tl.constexpr(0xFFFF)  # the bits below it count the CTAs that have read the alarm
 
 _RESOURCES = Resources(warps=8, blocks_per_sm=2)
-# (channels, pixels, summed channels)
-_LONG_TILE, _TALL_TILE, _GEMM_TILE = (8, 256, 1), (32, 64, 1), (128, 64, 64)
+_LONG_TILE, _TALL_TILE, _GEMM_TILE = (8, 256, 1), (32, 64, 1), (64, 32, 64)  # see `_tile_of`
 # (side, pixels) of a weight gradient's tile. Nothing splits a tile's pixels, so a small weight
 # takes small tiles and long steps.
 _SMALL_WEIGHT_TILE, _LARGE_WEIGHT_TILE = (16, 128), (64, 32)
@@ -80,7 +79,7 @@ def weight_grad_alarm(recorder: Recorder, layer: LayerViews) -> dict[str, Any]:
 
 
 @triton.jit
-def is_finite(values: tl.tensor) -> tl.tensor:
+def _is_finite(values: tl.tensor) -> tl.tensor:
     return tl.abs(values) < float("inf")
 
 
@@ -96,7 +95,7 @@ def sum_of(tiles: tl.tuple) -> tl.tensor:
 def raise_unless_finite(alarm: tl.tensor, checksums: tl.tensor) -> None:
     """Each checksum is a sum of accumulators. With one in each lane, no warp waits for another."""
     word = tl.full(checksums.shape, _PITCH, tl.int32) * (tl.program_id(0) % _WORDS)
-    tl.store(alarm + word, _SIGNATURE, ~is_finite(checksums))
+    tl.store(alarm + word, _SIGNATURE, ~_is_finite(checksums))
 
 
 @triton.jit
@@ -218,7 +217,7 @@ def _may_be_finite(
     is_open = first == first
     if KEEPS_INF:
         pointers += (channels.summed - 1) * channels.k_pitch
-        is_open &= is_finite(first) | is_finite(tl.load(pointers, exists & is_term, 0.0).to(wide))
+        is_open &= _is_finite(first) | _is_finite(tl.load(pointers, exists & is_term, 0.0).to(wide))
     return _any(exists & is_open)
 
 
@@ -284,7 +283,7 @@ def repair_weight_grad(
         weights = result + (group * channels.weight_group_pitch + rows * channels.weight_row_pitch)
         weights += (tap_offsets + k * channels.weight_k_pitch).T
         exists = is_row & is_column.T
-        was_finite = is_finite(tl.load(weights, exists, 0.0).to(wide))
+        was_finite = _is_finite(tl.load(weights, exists, 0.0).to(wide))
         is_suspect = exists & (~was_finite | (doubts_finite == 1))
 
         input_rows = (group * channels.summed + k) * channels.k_pitch
@@ -306,8 +305,8 @@ def repair_weight_grad(
                 acc = tl.dot(left, right.T, acc, "ieee", out_dtype=wide)
                 box += tl.where(box < box_count - box_step, box_step, box_step - box_count)
             first = stop
-            is_open = _any(is_suspect & is_finite(acc))
-        tl.store(weights, acc, is_suspect & (is_finite(acc) != was_finite))
+            is_open = _any(is_suspect & _is_finite(acc))
+        tl.store(weights, acc, is_suspect & (_is_finite(acc) != was_finite))
 
 
 def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
@@ -325,6 +324,7 @@ def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
 
 
 def _tile_of(layer: LayerViews) -> tuple[int, int, int]:
+    """Its channels and pixels, and the summed channels of one term."""
     is_dense = layer.groups == 1 and min(layer.in_channels, layer.out_channels) >= _GEMM_TILE[2]
     if is_dense and layer.computes is Pass.FORWARD and layer.weight.dtype.itemsize == 2:
         return _GEMM_TILE

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from convolt.convolution.repair import is_finite
 from convolt.convolution.winograd.matrices import TAPS
 from convolt.convolution.winograd.tiles import FRAME, TileAxis
 from convolt.core.views import View
@@ -80,8 +79,8 @@ def measure(
     for frame in tl.static_range(len(seen)):
         sizes = ()
         for i in tl.static_range(each):
-            value = values[frame * each + i]
-            sizes += (tl.where(is_finite(value), tl.abs(value), 0.0),)
+            size = tl.abs(values[frame * each + i])
+            sizes += (tl.where(size < float("inf"), size, 0.0),)
         bits = largest(sizes).to(tl.int32, bitcast=True)
         amax = tl.max(bits, 1, keep_dims=True) if len(first.shape) > 0 else tl.max(bits)
         tl.atomic_max(first + frame, amax, amax > seen[frame], sem="relaxed")

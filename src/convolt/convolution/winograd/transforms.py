@@ -6,7 +6,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from convolt.convolution.repair import is_finite, raise_unless_finite
+from convolt.convolution.repair import raise_unless_finite
 from convolt.convolution.winograd.scales import (
     Scaling,
     exponent_of,
@@ -203,7 +203,7 @@ def from_points(
     sums = ()
     for i in tl.static_range(len(values)):
         value = values[i] * factor
-        is_right = is_finite(value)
+        is_right = tl.abs(value) < float("inf")
         if DOUBTS_SMALL:
             is_right &= large & (1 << i) != 0
         if len(amaxes) > 1:
