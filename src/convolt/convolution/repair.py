@@ -40,18 +40,18 @@ _SIGNATURE = tl.constexpr(0x5AC3_91E7_6D2B_0000)
 _COUNT = tl.constexpr(0xFFFF)  # the bits below it count the CTAs that have read the alarm
 
 _RESOURCES = Resources(warps=8, blocks_per_sm=2)
-_LONG_TILE, _TALL_TILE, _GEMM_TILE = (8, 256, 1), (32, 64, 1), (64, 32, 64)  # see `_tile_of`
+_LONG_TILE, _TALL_TILE = (8, 256), (32, 64)  # (channels, pixels)
 # (side, pixels) of a weight gradient's tile. Nothing splits a tile's pixels, so a small weight
 # takes small tiles and long steps.
 _SMALL_WEIGHT_TILE, _LARGE_WEIGHT_TILE = (16, 128), (64, 32)
 _GOLDEN_SECTION = 0.618  # steps of this fraction of a ring fall far from all earlier ones
 
 
-def arm(recorder: Recorder, layer: LayerViews, *, doubts_finite: bool = False) -> None:
+def arm(recorder: Recorder, layer: LayerViews, **traits: bool) -> None:
     """Call it outside `temporary_scratch`, and before the launch that inserts the zeros."""
     if recorder.alarm is None and layer.weight.dtype.is_floating_point:
         words = recorder.scratch((_WORDS.value * _PITCH.value,), torch.int64)
-        recorder.alarm = Alarm(words, doubts_finite)
+        recorder.alarm = Alarm(words, **traits)
 
 
 def swapped(recorder: Recorder, layer: LayerViews) -> LayerViews:
@@ -309,27 +309,27 @@ def repair_weight_grad(
         tl.store(weights, acc, is_suspect & (_is_finite(acc) != was_finite))
 
 
+# For an alarm that finite operands may raise: a tile for the tensor cores, and the summed channels
+# of a term. Its CTA takes a whole SM, and so cannot start while the kernel before it still runs.
+_GEMM_TILE, _GEMM_TERM, _GEMM_RESOURCES = (128, 64), 32, Resources(warps=8)
+
+
 def repair(recorder: Recorder, layer: LayerViews, alarm: Alarm) -> None:
     """Record the launch that reads and clears the alarm, and mends the result if it was raised."""
-    most = _RESOURCES.blocks_per_sm * recorder.device.sm_count
+    is_gemm = alarm.is_likely and layer.groups == 1 and layer.weight.dtype.itemsize == 2
+    resources = _GEMM_RESOURCES if is_gemm else _RESOURCES
+    most = resources.blocks_per_sm * recorder.device.sm_count
     if layer.computes is Pass.WEIGHT_GRAD:
         kernel, arguments = repair_weight_grad, _weight_grad_arguments(layer, most)
         tiles, own = arguments["tiles"].total, {"doubts_finite": int(alarm.doubts_finite)}
     else:
-        *tile, block_k = _tile_of(layer)
+        is_thin = math.prod(layer.target.shape[:BATCH]) <= _LONG_TILE[0]
+        tile = _LONG_TILE if is_thin or is_channels_first(layer.target) else _TALL_TILE
+        tile, term = (_GEMM_TILE, _GEMM_TERM) if is_gemm else (tile, 1)
         kernel, arguments = repair_conv, direct.arguments_of(layer, *tile)
-        tiles, own = arguments["tiles"], {"GROUPED": layer.groups > 1, "BLOCK_K": block_k}
+        tiles, own = arguments["tiles"], {"GROUPED": layer.groups > 1, "BLOCK_K": term}
     ctas = min(tiles, most)
-    recorder.launch(kernel, ctas, _RESOURCES, early=True, alarm=alarm.words, **arguments, **own)
-
-
-def _tile_of(layer: LayerViews) -> tuple[int, int, int]:
-    """Its channels and pixels, and the summed channels of one term."""
-    is_dense = layer.groups == 1 and min(layer.in_channels, layer.out_channels) >= _GEMM_TILE[2]
-    if is_dense and layer.computes is Pass.FORWARD and layer.weight.dtype.itemsize == 2:
-        return _GEMM_TILE
-    is_thin = math.prod(layer.target.shape[:BATCH]) <= _LONG_TILE[0]
-    return _LONG_TILE if is_thin or is_channels_first(layer.target) else _TALL_TILE
+    recorder.launch(kernel, ctas, resources, early=True, alarm=alarm.words, **arguments, **own)
 
 
 def _weight_grad_arguments(layer: LayerViews, most_ctas: int) -> dict[str, Any]:

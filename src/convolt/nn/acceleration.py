@@ -8,14 +8,14 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import MaxPool1d, MaxPool2d, MaxPool3d, Module
 from torch.nn.utils import parametrize
 
 from convolt.compat import private
 from convolt.core.devices import check_precision
 from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
-from convolt.nn.calls import CHANNELS_LAST, FUSES, PRECISION, PRECISIONS
+from convolt.nn.calls import CHANNELS_LAST, FUSES, PRECISION, PRECISIONS, SPARES_MEMORY
 from convolt.nn.classes import can_accelerate
 from convolt.nn.lookalikes import original_class
 from convolt.nn.memory import forget_calls
@@ -27,6 +27,8 @@ _Place = tuple[Any, Callable[[Any], None]]  # a value, and a way to put another 
 _COLLECTIONS = (tuple, list, set, frozenset, dict)
 _WRAPPED_METHODS = ("forward", private.CONV_FORWARD)
 _DEPTH = 16  # a hook takes about three steps, and its state may lead on to those of all others
+# Joining a norm saves the host about half of what a small max pool costs it in training.
+_NORMS_THAT_REPAY_A_POOL = 8
 
 
 def accelerate(
@@ -84,6 +86,8 @@ def accelerate(
     _mark(layers, CHANNELS_LAST, channels_last)
     _mark(layers, FUSES, fuse)
     _mark(norms, CHANNELS_LAST, channels_last and fuse)
+    pools = [layer for layer in layers if isinstance(layer, (MaxPool1d, MaxPool2d, MaxPool3d))]
+    _mark(pools, SPARES_MEMORY, fuse and len(norms) >= _NORMS_THAT_REPAY_A_POOL * len(pools))
     return model
 
 
@@ -92,7 +96,7 @@ def restore(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         _change_class(module)
-    for option in (PRECISION, CHANNELS_LAST, FUSES):
+    for option in (PRECISION, CHANNELS_LAST, FUSES, SPARES_MEMORY):
         _mark([*model.modules()], option, None)
     return model
 

@@ -33,6 +33,7 @@ from convolt.memory_order.api import to_channels_last
 CHANNELS_LAST = "_convolt_channels_last"
 FUSES = "_convolt_fuses"
 PRECISION = "_convolt_precision"  # a key of `PRECISIONS`
+SPARES_MEMORY = "_convolt_spares_memory"  # of a max pool, which then trains on ours at any size
 
 PRECISIONS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _QUANTIZABLE = (torch.float32, torch.bfloat16, torch.float16)

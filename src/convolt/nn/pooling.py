@@ -9,9 +9,9 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from convolt.compat.private import traced_only_inline
-from convolt.core.dispatch import is_intercepted
+from convolt.core.dispatch import is_intercepted, records_derivatives
 from convolt.core.options import current_options
-from convolt.nn.calls import SHARED_DTYPES, wants_channels_last
+from convolt.nn.calls import SHARED_DTYPES, SPARES_MEMORY, wants_channels_last
 from convolt.nn.memory import may_leave, pads_by_ints
 from convolt.patches.api import fold, unfold
 from convolt.pooling import api
@@ -78,11 +78,15 @@ class _AvgPool(Pool):
 
 
 def is_small_pool(layer: Any, input: Any) -> bool:
-    """Whether an eager call is too small for our kernels. Only in 2-D does torch keep the order."""
+    """Whether an eager call is too small for our kernels. Only in 2-D does torch keep the order.
+
+    For its gradient, torch's max pool keeps its input and 8 bytes a window, and ours one byte.
+    """
     return (
         isinstance(layer, Pool)
         and may_leave(input)
         and not is_intercepted()
+        and not (SPARES_MEMORY in layer.__dict__ and records_derivatives(input))
         and input.dtype in SHARED_DTYPES
         and pads_by_ints(layer)
         and (layer._rank == 2 or not wants_channels_last(layer))

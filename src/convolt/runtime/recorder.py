@@ -29,7 +29,8 @@ class Alarm(NamedTuple):
     """Scratch in which kernels report a non-finite accumulator, for a last launch to repair."""
 
     words: View
-    doubts_finite: bool  # whether a finite result may be wrong then, and not only a NaN
+    doubts_finite: bool = False  # whether a finite result may be wrong then, and not only a NaN
+    is_likely: bool = False  # whether finite operands of a forward pass may raise it
 
 
 class Recorder:

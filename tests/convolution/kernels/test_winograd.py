@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import convolt
-from convolt.convolution import reference, repair
+from convolt.convolution import repair
 from convolt.convolution.problem import Pass
 from convolt.convolution.select import ALGORITHMS
 from convolt.convolution.winograd.matrices import OUTPUTS, matrices
@@ -152,17 +153,17 @@ def test_usual_operands_need_no_repair(scales, device, monkeypatch):
 
 @pytest.mark.parametrize("order", ["first", "last"])
 def test_a_wide_stream_is_repaired_on_tensor_cores(order, device):
-    case = Case((4, 3), (72, 64), before=(2, 1), after=(0, 1), batch=1, order=order)
+    case = Case((4, 3), (72, 80), before=(2, 1), after=(0, 1), batch=1, order=order)
     past = case.operand((1, 72, 2, 3))
     problem = replace(problem_on(case, Pass.FORWARD, device), history=past)
     operands = *problem.inputs, past, problem.bias
     x, w, history, bias = (random_tensor(each, device) for each in operands)
-    x[:, :, 3] = torch.nan
+    x[:, :, 3] *= 100
     program = WINOGRAD.prepare(problem, WINOGRAD.configs(problem)[0])
     found = program.run(x, w, None, history, bias)
     whole = problem_on(replace(case, size=(6, 3), before=(0, 1)), Pass.FORWARD, device)
     want = expected(whole, torch.cat([history, x], 2), w, bias)
-    assert found[:, :, 3].isnan().all() and distance(found[:, :, :3], want[:, :, :3]) < 1e-3
+    assert distance(found[:, :, :3], want[:, :, :3]) < 4e-4
 
 
 @pytest.mark.parametrize(("frames", "order"), [(2, "last"), (1, "first")])
@@ -231,7 +232,7 @@ def test_a_small_layer_takes_a_transform_only_by_name(name, device):
 def test_error_in_bfloat16_stays_near_that_of_rounding(case, scale, computes, device):
     problem = problem_on(replace(case, dtype=torch.bfloat16), computes, device)
     first, second = (random_tensor(each, device) for each in problem.inputs)
-    first = torch.nn.functional.silu(first, inplace=True).mul_(scale)
+    first = F.silu(first, inplace=True).mul_(scale)
     want = expected(problem, first, second, None)
     found = run(problem, first, second)
     assert distance(found, want) < 2.5 * distance(want.bfloat16(), want)
@@ -245,10 +246,10 @@ def test_the_default_choice_is_right_beside_garbage(order, device):
     w = torch.randn(384, 384, 3, 3, 3, device=device).bfloat16()
     padding = (2, 0), (1, 1), (1, 1)
     plan = convolt.plan(convolt.conv, x, w, padding=padding)
-    assert plan.algorithm == "winograd" or plan.problem.device.capability != 90
+    assert plan.algorithm == "winograd" or torch.cuda.get_device_capability() != (9, 0)
     for garbage in (0.0, 1e30, torch.nan):
         x[..., 90:] = garbage
-        want = reference.forward(x.double(), w.double(), plan.problem.window, 1)[..., :89]
+        want = torch.conv3d(F.pad(x[..., :90].double(), (1, 0, 1, 1, 2, 0)), w.double())
         assert worst_pixel(convolt.conv(x, w, padding=padding)[..., :89], want) < 2e-2
 
 

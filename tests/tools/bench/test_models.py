@@ -129,8 +129,9 @@ def test_a_wrong_gradient_is_not_timed(factor, bench_models, in_this_process, mo
 
 def test_a_wrong_result_fails_however_wrong_pytorchs_is(bench_models, in_this_process, monkeypatch):
     monkeypatch.setattr(models, "_errors", lambda *_: [1.0])
-    result, _ = bench_models([TRAINED], "--pass", "eager", "--order", "first")
+    result, (saved,) = bench_models([TRAINED], "--pass", "eager", "--order", "first")
     assert "error 1, tolerance 0.75" in result.stdout
+    assert saved["measurements"][0]["error_ratio"] == 1
 
 
 def test_a_small_gradient_counts_like_a_large_one():

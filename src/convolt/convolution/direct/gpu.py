@@ -163,13 +163,14 @@ def tap_products(
     is_row = rows < channels.rows
     group, row = divide(rows, channels.group_rows)
     taps, tap_offset, repeat = split_tap(tap, axes)
-    filters += group * channels.weight_group_pitch + row * channels.weight_row_pitch
+    row_offsets = group * channels.weight_group_pitch + row * channels.weight_row_pitch
     channel, is_weight, is_channel = group * channels.summed + k, is_row, is_row
     if BLOCK_K > 1:
         channel = k + tl.arange(0, BLOCK_K)[:, None]
         k += tl.arange(0, BLOCK_K)[None, :]
         is_weight, is_channel = is_row & (k < channels.summed), channel < channels.summed
-    weight = tl.load(filters + (tap_offset + k * channels.weight_k_pitch), is_weight, 0.0)
+    weight_offsets = tile_offsets(row_offsets, k * channels.weight_k_pitch, BLOCK_K > 1)
+    weight = tl.load(filters + tap_offset + weight_offsets, is_weight, 0.0)
     if TRANSPOSED:
         offsets, inside = _output_offsets(pixels, taps, repeat, axes)
     else:

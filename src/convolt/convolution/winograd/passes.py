@@ -165,7 +165,7 @@ class Slabs:
 
 
 def lower(recorder: Recorder, layer: LayerViews, form: Shape, extent: Shape, gemm: Any) -> None:
-    repair.arm(recorder, layer)
+    repair.arm(recorder, layer, is_likely=layer.computes is Pass.FORWARD)
     if layer.computes is Pass.WEIGHT_GRAD:
         _weight_grad(recorder, Slabs.of(layer, form, extent), gemm)
     elif layer.computes is Pass.INPUT_GRAD and layer.borders:

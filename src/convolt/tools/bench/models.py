@@ -213,7 +213,7 @@ class _Pair:
     found: Measurement
     ours: _Step
     theirs: _Step
-    tolerances: list[float] = field(default_factory=list)
+    their_errors: list[float] = field(default_factory=list)
 
     def options(self) -> contextlib.AbstractContextManager[None]:
         is_own = self.found.pass_name == "no-vendor"
@@ -342,19 +342,19 @@ class _Trial:
     def _run_theirs(self, pair: _Pair) -> None:
         if self._job.compiles:  # where a graph breaks, a second call compiles too
             self._wrap(pair.theirs)()
-        allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if self._workload.precision else 1)
-        pair.tolerances = [
-            min(max(allowance * error, _LEAST_TOLERANCE), _MOST_TOLERANCE)
-            for error in _errors(pair.theirs.results(), self._expected)
-        ]
+        pair.their_errors = _errors(pair.theirs.results(), self._expected)
 
     def _disposable(self, step: _Step) -> _Step:
         return self._wrap(step) if self._job.compiles else copy.deepcopy(step)
 
     def _check(self, pair: _Pair) -> None:
         errors = _errors(self._wrap(pair.ours).results(), self._expected)
-        worst = max(zip(errors, pair.tolerances, strict=True), key=lambda each: each[0] / each[1])
-        pair.found = pair.found.judged(*worst)
+        allowance = _ALLOWANCE * (_QUANTIZED_ALLOWANCE if self._workload.precision else 1)
+        both = [*zip(errors, pair.their_errors, strict=True)]
+        limited = [(a, min(max(allowance * b, _LEAST_TOLERANCE), _MOST_TOLERANCE)) for a, b in both]
+        ratio = max((a / b for a, b in both if b and math.isfinite(a)), default=None)
+        pair.found = replace(pair.found, error_ratio=ratio)
+        pair.found = pair.found.judged(*max(limited, key=lambda each: each[0] / each[1]))
 
     def _wrap(self, step: _Step) -> _Step:
         """In `torch.compile`, if the pass asks for it."""
@@ -365,6 +365,7 @@ class _Trial:
         return step
 
     def _time(self, pair: _Pair) -> None:
+        pair.ours()  # a block's second step still binds its backward pass
         # These runs also refill the allocator's cache.
         peaks = [peak_bytes(step, self._device) for step in (pair.ours, pair.theirs)]
         ours, theirs, error = _times(pair.ours, pair.theirs, self._job.settings.budget_ms)

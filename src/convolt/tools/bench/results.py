@@ -40,6 +40,7 @@ class Measurement:
     convolt_busy_us: float | None = None  # of a model's step, in which the GPU ran something
     torch_busy_us: float | None = None
     speedup_error: float | None = None  # of a model: the relative standard error
+    error_ratio: float | None = None  # of a model: ours over PyTorch's, where that is largest
     peer_us: dict[str, float] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
 
