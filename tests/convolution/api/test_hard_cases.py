@@ -210,4 +210,4 @@ def test_video_layer_plans_no_column_buffer(device):
     w = torch.empty(96, 96, 3, 3, 3, device=device, dtype=torch.bfloat16)
     with convolt.options(vendor=False):
         plan = convolt.plan(convolt.conv, x, w, padding=(0, 1, 1))
-    assert plan.workspace_bytes <= x.nbytes + 2 * w.nbytes
+    assert plan.workspace_bytes <= 2**29 + 4 * w.nbytes  # Winograd's slab; columns take 8 GB
