@@ -1,6 +1,6 @@
-"""Draw the README's plot from the results that `convolt bench --json` saved.
+"""Draw each family's speed-up from the results that `convolt bench --json` saved.
 
-python benchmarks/plot_families.py results.json docs/speed.svg
+python benchmarks/plot_families.py results.json speed.svg
 """
 
 import argparse
