@@ -211,3 +211,7 @@ def test_video_layer_plans_no_column_buffer(device):
     with convolt.options(vendor=False):
         plan = convolt.plan(convolt.conv, x, w, padding=(0, 1, 1))
     assert plan.workspace_bytes <= 2**29 + 4 * w.nbytes  # Winograd's slab; columns take 8 GB
+    for algorithm in ("banded", "implicit_gemm"):
+        with convolt.options(algorithm=algorithm):
+            plan = convolt.plan(convolt.conv, x, w, padding=(0, 1, 1))
+        assert plan.workspace_bytes <= x.nbytes + 2 * w.nbytes
