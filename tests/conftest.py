@@ -92,6 +92,7 @@ SAMPLED = (
     "api/test_out.py",
     "api/test_passes.py",
     "api/test_upsample.py",
+    "causal/test_kernels.py",
     "deform/test_footprints.py",
     "deform/test_results.py",
     "device/test_copies.py",

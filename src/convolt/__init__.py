@@ -3,6 +3,7 @@
 import sys as _sys
 
 from convolt import grad, nn
+from convolt.causal.api import causal_conv1d_fn, causal_conv1d_update
 from convolt.convolution.api import (
     conv,
     conv1d,
@@ -39,6 +40,8 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "channel_norm",
     "conv",
     "conv1d",

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from convolt.causal import api as causal
 from convolt.convolution import call as convolution
 from convolt.core import plans
 from convolt.core.arguments import check_tensor, frozen
@@ -24,6 +25,7 @@ from convolt.pooling import api as pooling
 # result's shape.
 _PLANNERS: dict[str, Callable[[str, dict[str, Any]], tuple[plans.Plan[Any], Any]]] = {
     **dict.fromkeys(convolution.FORMS, convolution.plan_call),
+    **dict.fromkeys(causal.CAUSAL, causal.plan_call),
     "deform_conv": deform.plan_call,
     **dict.fromkeys(filters.FILTERS, filters.plan_call),
     **dict.fromkeys(norms.NORMS, norms.plan_call),
@@ -35,9 +37,12 @@ _PLANNERS: dict[str, Callable[[str, dict[str, Any]], tuple[plans.Plan[Any], Any]
         for rank in ("", "1d", "2d", "3d")
     },
 }
-_OPERANDS = ("input", "offset", "weight", "grad_output")  # each call of a plan brings these
+# Each call of a plan brings these.
+_OPERANDS = ("input", "x", "conv_state", "offset", "weight", "grad_output")
 _TERMS = ("bias", "scale", "residual", "out")
-_ARRAYS = (*_OPERANDS, *_TERMS, "mask", "windows", "running_mean", "running_var")
+_PACKING = ("seq_idx", "cu_seqlens", "cache_seqlens", "conv_state_indices")
+_STATES = ("initial_states", "final_states_out", "running_mean", "running_var")
+_ARRAYS = (*_OPERANDS, *_TERMS, *_PACKING, *_STATES, "mask", "windows")
 
 
 class CallPlan:

@@ -111,6 +111,23 @@ def normalizing(order):
     return launched_on_an_h100(call)
 
 
+def causal(order):
+    """Packed and with states, in the backward pass's two ways of walking."""
+    x = ordered(torch.ones(1, 8, 32).bfloat16(), order).requires_grad_()
+    weight, state, starts = torch.ones(8, 4), torch.ones(2, 8, 3), torch.tensor([0, 5, 32])
+    packing = {"cu_seqlens": starts} if order == "last" else {"seq_idx": x[:, 0].long()}
+
+    def call():
+        settings = {"initial_states": state, "activation": "silu", **packing}
+        results = convolt.causal_conv1d_fn(x, weight, return_final_states=True, **settings)
+        torch.autograd.grad(results, x, results)
+        convolt.causal_conv1d_update(
+            x.detach(), state, weight, None, "silu", *starts[:1].expand(2, 1)
+        )
+
+    return launched_on_an_h100(call)
+
+
 def quantizing_and_copying():
     input, scale = Operand.dense((2, 3, 16, 16), torch.float16), Operand.dense((8,), torch.float32)
     first, last = (Operand.dense(input.shape, torch.uint8, order) for order in (False, True))
@@ -137,6 +154,8 @@ RECIPES = {
     "upsampling": upsampling,
     "norms-first": functools.partial(normalizing, "first"),
     "norms-last": functools.partial(normalizing, "last"),
+    "causal-first": functools.partial(causal, "first"),
+    "causal-last": functools.partial(causal, "last"),
     "quantizing": quantizing_and_copying,
 }
 

@@ -39,6 +39,7 @@ OPERATORS = {
     "group_norm": (lambda x, *affine: convolt.group_norm(x, 2, *affine), [IMAGE, (4,), (4,)]),
     "instance_norm": (lambda x, w: convolt.instance_norm(x, weight=w), [IMAGE, (4,)]),
     "channel_norm": (partial(convolt.channel_norm, activation="silu"), [IMAGE, (4,), (4,)]),
+    "causal_conv1d_fn": (convolt.causal_conv1d_fn, [(2, 4, 8), (4, 3), (4,)]),
     "to_channels_last": (convolt.to_channels_last, [IMAGE]),
 }
 

@@ -234,6 +234,11 @@ if "_reversed_padding_repeated_twice" not in ConvNd.__annotations__:
     MISSING.append("torch.nn.Conv1d._reversed_padding_repeated_twice")
 
 
+def is_stateless(module: torch.nn.Module) -> bool:
+    state = module.__dict__
+    return not (state["_parameters"] or state["_buffers"] or state["_modules"])
+
+
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether a call of the module runs anything but its class's `forward`."""
     state = module.__dict__

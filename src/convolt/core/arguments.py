@@ -276,18 +276,18 @@ def check_result_dtype(out: Tensor, dtype: torch.dtype) -> None:
         )
 
 
-def check_writable(out: Tensor) -> None:
+def check_writable(out: Tensor, name: str = "out") -> None:
     """For plain tensors; torch's own copy checks the others."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("out was made in inference mode; write to it there, or pass a clone.")
+        raise ValueError(f"{name} was made in inference mode; write to it there, or pass a clone.")
     if out.is_contiguous():
         return
     extent = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < extent:
             raise ValueError(
-                f"out has shape {tuple(out.shape)} and strides {out.stride()}, so its elements may "
-                "overlap each other; pass a tensor that is not expanded or unfolded."
+                f"{name} has shape {tuple(out.shape)} and strides {out.stride()}, so its elements "
+                "may overlap each other; pass a tensor that is not expanded or unfolded."
             )
         extent += (size - 1) * stride
 

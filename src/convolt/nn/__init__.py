@@ -8,6 +8,7 @@
 - Rewriting a model's own code: `fusion` edits the graph from `tracing`. Where there is no graph,
   `redirect` catches torch's calls and answers with `placeholders`, which stand for
   `deferred_padding` or `deferred_blocks`. `bytecode`, `guards` and `blocks` say what is safe.
+- A module that convolves with a layer's weight itself: `borrowing`.
 - Under `torch.compile`: `graph_chains` reads Dynamo's graph, which `graph_fusion` and then
   `graph_scripts` rewrite.
 """
@@ -22,6 +23,7 @@ from convolt.nn.acceleration import accelerate, restore
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.causal import CausalConv1d, CausalConv3d
 from convolt.nn.classes import _new_accelerated as _new_accelerated
+from convolt.nn.classes import _new_borrower as _new_borrower
 from convolt.nn.classes import _new_fused as _new_fused
 from convolt.nn.classes import _new_norm as _new_norm
 from convolt.nn.conv import (
@@ -89,6 +91,7 @@ __all__ = [
 # Pickles name these. Stating that they live here leaves the files behind them free to move.
 for _name in (
     "_new_accelerated",
+    "_new_borrower",
     "_new_fused",
     "_new_norm",
     *filter(lambda name: name[0].isupper(), __all__),

@@ -37,9 +37,9 @@ def accelerate(
     """Run the model's sliding-window layers and norms on convolt, in place, and return the model.
 
     Takes torch's `Conv*d`, `ConvTranspose*d`, `MaxPool*d`, `AvgPool*d`, `Fold` and `Unfold`, and
-    torchvision's `DeformConv2d`, with their subclasses. Layers and parameters stay the same
-    objects, so optimisers, hooks and `state_dict` carry on as before. Of several calls, the last
-    decides.
+    torchvision's `DeformConv2d`, with their subclasses, and the `F.conv*` calls of a module that
+    uses such a layer's weight itself. Layers and parameters stay the same objects, so optimisers,
+    hooks and `state_dict` carry on as before. Of several calls, the last decides.
 
     Args:
         model: Any module, which may itself be such a layer.
@@ -69,6 +69,8 @@ def accelerate(
     for module in model.modules():
         if id(module) in compared:
             _change_class(module)
+        elif classes.is_borrower(module):
+            _change_class(module, classes.borrower_class)
         elif (
             can_accelerate(type(module))
             or classes.is_wrapper(module)
@@ -84,6 +86,7 @@ def accelerate(
     _mark(layers, PRECISION, None)
     _mark(convolutions, PRECISION, precision)
     _mark(layers, CHANNELS_LAST, channels_last)
+    _mark([*filter(classes.is_redirected, model.modules())], CHANNELS_LAST, channels_last)
     _mark(layers, FUSES, fuse)
     _mark(norms, CHANNELS_LAST, channels_last and fuse)
     pools = [layer for layer in layers if isinstance(layer, (MaxPool1d, MaxPool2d, MaxPool3d))]

@@ -189,7 +189,7 @@ def _read_method(cls: type[Module], method: Any, summary: Summary) -> None:
         raise _Foreign
     if plain_value(defaults) is FOREIGN:
         raise _Foreign
-    for part in _with_inner_code(code):
+    for part in with_inner_code(code):
         _read_code(cls, method, part, summary)
 
 
@@ -374,9 +374,10 @@ def only_reads(function: object) -> bool:
     return all(op.opname.startswith(_READING_OPS) for op in dis.get_instructions(function))
 
 
-def with_globals(function: Any, scope: dict[str, Any]) -> FunctionType:
-    """The same code, which looks its global names up in `scope`."""
-    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+def with_globals(function: Any, scope: dict[str, Any], cells: Any = None) -> FunctionType:
+    """The same code, which looks its global names up in `scope`, and may enclose other `cells`."""
+    closure = cells or function.__closure__
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
 
@@ -386,7 +387,7 @@ def torch_calls(cls: type[Module]) -> list[str]:
     names = {
         value.__name__
         for method in _methods(cls)
-        for value in _global_values(method)
+        for _, value in global_chains(method)
         if callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] == "torch"
         if isinstance(getattr(value, "__name__", None), str)
     }
@@ -403,15 +404,15 @@ def names_near_type_checks(cls: type[Module]) -> tuple[list[Any], set[str]]:
     # Code that only builds the model has run by now.
     functions = _model_code(_methods(cls, ["forward", "train", "eval"]))
     for function in functions:
-        found = list(_global_values(function))
-        used = {name for code in _with_inner_code(function.__code__) for name in code.co_names}
+        found = [value for _, value in global_chains(function)]
+        used = {name for code in with_inner_code(function.__code__) for name in code.co_names}
         package = _package_of(function)
         helpers = [each for each in _functions_among(found) if _package_of(each) == package]
         helpers += _model_code(_methods(cls, used - names))
         functions += [helper for helper in dict.fromkeys(helpers) if helper not in functions]
         values += found
         names |= used
-    if any(_reads_a_type(code) for each in functions for code in _with_inner_code(each.__code__)):
+    if any(_reads_a_type(code) for each in functions for code in with_inner_code(each.__code__)):
         return values, names
     return [], set()
 
@@ -442,30 +443,37 @@ def _functions_among(values: Iterable[Any]) -> Iterator[FunctionType]:
 
 
 def _model_code(functions: Iterable[FunctionType]) -> list[FunctionType]:
-    return [each for each in functions if _package_of(each) not in ("torch", "convolt")]
+    return [*filter(is_model_code, functions)]
+
+
+def is_model_code(function: FunctionType) -> bool:
+    return _package_of(function) not in ("torch", "convolt")
 
 
 def _package_of(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _global_values(function: FunctionType) -> Iterator[Any]:
-    """What names such as `F.conv2d` stand for. `self.conv2d` may be anything, so is left out."""
-    for code in _with_inner_code(function.__code__):
-        value = None
+def global_chains(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """What names such as `F.conv2d` stand for, each with the global from which it starts.
+
+    `self.conv2d` may be anything, so is left out.
+    """
+    for code in with_inner_code(function.__code__):
+        name, value = "", None
         for op in dis.get_instructions(code):
             if op.opname == "LOAD_GLOBAL":
-                value = function.__globals__.get(op.argval)
+                name, value = op.argval, function.__globals__.get(op.argval)
             elif op.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
                 value = vars(value).get(op.argval)  # `getattr` could start a lazy import
             elif op.opname != "EXTENDED_ARG":
                 value = None
-            yield value
+            yield name, value
 
 
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
     """The code, and that of its comprehensions and inner functions."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner_code(constant)
+            yield from with_inner_code(constant)

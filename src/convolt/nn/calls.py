@@ -128,16 +128,16 @@ def convolve(
         result: Tensor | None = function(kind, input, *args, **kwargs)
         if result is not None:
             return result
-    return _convolve(rank, transposed, channels_last, input, *args, **kwargs)
+    return convolve_in_order(rank, transposed, channels_last, input, *args, **kwargs)
 
 
 @traced_only_inline
-def _convolve(
+def convolve_in_order(
     rank: int, transposed: bool, channels_last: bool, /, input: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     if channels_last and isinstance(input, Proxy):  # `torch.fx` cannot tell if it is a batch
         kind = (rank, transposed, channels_last)
-        return handle_torch_function(_convolve, (input,), *kind, input, *args, **kwargs)
+        return handle_torch_function(convolve_in_order, (input,), *kind, input, *args, **kwargs)
     if channels_last and input.dim() == rank + 2:
         # The drop-ins keep to torch's memory order, which has no channels-last in 1-D.
         general = api.conv_transpose if transposed else api.conv

@@ -6,17 +6,30 @@ length alone says where in the stride the stream stands.
 """
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
+from convolt.causal.api import causal_conv1d_fn
+from convolt.causal.checks import check_indices
+from convolt.causal.torch_ops import Packing, taps_of
 from convolt.compat import private
+from convolt.convolution.api import conv
 from convolt.core import arguments
-from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
-from convolt.core.dispatch import any_subclass, autocast_dtype
+from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike, check_device
+from convolt.core.dispatch import any_subclass, autocast, autocast_dtype
 from convolt.core.views import lies_last
-from convolt.memory_order.api import reorder
-from convolt.nn.calls import Call, convolve_batch, result_is_channels_last
+from convolt.memory_order.api import in_order, reorder
+from convolt.nn.calls import (
+    Call,
+    convolve_batch,
+    convolve_in_order,
+    result_is_channels_last,
+    wants_channels_last,
+)
 from convolt.nn.conv import CALL, Conv1d, Conv3d, _Conv
 from convolt.nn.guards import read_call
 
@@ -53,7 +66,13 @@ class _CausalConv(_Conv):
             before, after = arguments.fixed_padding(padding, self._rank)
             self.padding = ((self._span()[0] - 1, 0), *zip(before[1:], after[1:], strict=True))
 
-    def forward(self, input: Tensor, *, _stream: _Stream | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, seq_idx: Tensor | None = None, *, _stream: _Stream | None = None
+    ) -> Tensor:
+        """In 1-D, `seq_idx` packs several sequences into each row, as in `causal_conv1d_fn`."""
+        if seq_idx is not None:
+            call = self._layer_call(input, self.weight, self.bias)
+            return _packed(seq_idx, self._rank, wants_channels_last(self), *call)
         if not isinstance(_stream, _Stream):
             return self._conv_forward(input, self.weight, self.bias)
         output, _stream.next_state = self._checked_step(input, _stream.state)
@@ -66,6 +85,7 @@ class _CausalConv(_Conv):
         Args:
             input: Any number of frames, with or without a batch axis.
             state: What the previous step returned, or None to start a stream. It is not modified.
+                It may be float32 beside 16-bit input, and the next one then is too.
 
         Returns:
             A frame for each window that the chunk completes, and the next state: a copy of the
@@ -93,6 +113,9 @@ class _CausalConv(_Conv):
     def _checked_step(self, input: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         modes = arguments.padding_modes(self.padding_mode, self._rank)
         self._check_step(input, state, modes[0])
+        if state is not None and state.dtype != input.dtype:
+            output, later = self._checked_step(input, state.to(input.dtype))
+            return output, None if later is None else later.to(state.dtype)
         if input.dim() == self._rank + 2:
             return self._step(input, state, modes)
         output, state = self._step(input[None], None if state is None else state[None], modes)
@@ -146,19 +169,14 @@ class _CausalConv(_Conv):
                 "had yet; use 'zeros' or 'replicate' on the first axis, or pass the whole clip "
                 "to forward."
             )
-        for name, value in (("input", input), ("state", input if state is None else state)):
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
-        rank, shape = self._rank, input.shape
-        time = len(shape) - rank
-        if time not in (1, 2) or shape[time - 1] != self.in_channels:
-            raise ValueError(
-                f"input has shape {tuple(shape)}; pass {self.in_channels} channels and then {rank} "
-                f"spatial {'axis' if rank == 1 else 'axes'}, with or without a batch axis."
-            )
+        _check_input(input, self._rank, self.in_channels)
         if state is None:
             return
-        check_alike("state", state, "input", input)
+        if not isinstance(state, Tensor):
+            raise TypeError(f"state is a {type(state).__name__}; pass a torch.Tensor.")
+        shape, time = input.shape, input.dim() - self._rank
+        is_wider = state.dtype is torch.float32 and input.dtype in (torch.float16, torch.bfloat16)
+        (check_device if is_wider else check_alike)("state", state, "input", input)
         window = max(self._span()[0], self.stride[0])
         least, most = window - self.stride[0], window - 1
         if not (
@@ -173,6 +191,42 @@ class _CausalConv(_Conv):
                 f"those of the input, of shape {tuple(shape)}; pass the state from its previous "
                 "step, or None to start a new stream."
             )
+
+
+def _packed(seq_idx: Any, rank: int, channels_last: bool, *layers: Any) -> Tensor:
+    """The rest is a layer's `Call`. To `torch.fx`, any call may be packed, so this is one node."""
+    if isinstance(seq_idx, Proxy):
+        return handle_torch_function(_packed, (seq_idx,), seq_idx, rank, channels_last, *layers)
+    input, weight, bias, stride, _, dilation, groups, mode = layers
+    if seq_idx is None:
+        return convolve_in_order(rank, False, channels_last, *layers[:-1], padding_mode=mode)
+    if (rank, tuple(stride), arguments.padding_modes(mode, rank)) != (1, (1,), ("zeros",)):
+        raise ValueError(
+            f"seq_idx needs a 1-D layer with stride 1 and padding by zeros, but this {rank}-D one "
+            f"has stride={stride} and padding_mode={mode!r}; pass each sequence on its own."
+        )
+    _check_input(input, rank, weight.shape[1] * groups)
+    check_indices("seq_idx", seq_idx, input, (*input.shape[:-2], input.shape[-1]))
+    if input.dim() == 2:
+        return _packed(seq_idx[None], rank, False, input[None], *layers[1:])[0]
+    if weight.shape[:2] == (groups, 1) and dilation[0] == 1:
+        output = causal_conv1d_fn(autocast(input), weight[:, 0], bias, seq_idx)
+    else:  # a pointwise layer over what each tap reads
+        packing = Packing.of(input.shape[2], seq_idx, None)
+        taps = torch.stack([*taps_of(input, packing, weight.shape[2], dilation[0])], 2)
+        output = conv(taps.flatten(1, 2), weight.flatten(1)[..., None], bias, groups=groups)
+        output = output.where((seq_idx >= 0)[:, None], 0)
+    return in_order(output, channels_last)
+
+
+def _check_input(input: Tensor, rank: int, channels: int) -> None:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input is a {type(input).__name__}; pass a torch.Tensor.")
+    if input.dim() - rank not in (1, 2) or input.shape[-rank - 1] != channels:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}; pass {channels} channels and then {rank} "
+            f"spatial {'axis' if rank == 1 else 'axes'}, with or without a batch axis."
+        )
 
 
 def _last_frames(

@@ -3,7 +3,8 @@
 A layer is accelerated by giving it a subclass of its class. Its attributes, and so its parameters
 and hooks, are not touched, and nothing refers back to the instance, so a copy or a replica of the
 layer computes with its own weights. The same goes for a wrapper, which pads for a convolution, for
-a norm, for a linear upsampling, and for a parent, whose children are fused.
+a borrower, which uses one's weight, for a norm, for a linear upsampling, and for a parent, whose
+children are fused.
 """
 
 import functools
@@ -21,7 +22,7 @@ from convolt.compat import private
 from convolt.compat.private import in_function_mode, traced_only_inline
 from convolt.core.dispatch import any_subclass, in_foreign_mode
 from convolt.core.warm import Bound
-from convolt.nn import conv, deform, pooling
+from convolt.nn import borrowing, conv, deform, pooling
 from convolt.nn.blocks import has_transparent_children, may_defer, suits_placeholders
 from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, as_one_operator, wants_channels_last
@@ -59,6 +60,7 @@ _MACHINERY = ("__getattr__", "__getattribute__", "__reduce__", "__reduce_ex__")
 
 _ACCELERATED: dict[type[Module], type[Module]] = {}  # by original class
 _FUSED: dict[type[Module], type[Module]] = {}  # by original class
+_BORROWERS: dict[type[Module], type[Module]] = {}  # by original class
 
 
 # Which modules get a class
@@ -84,6 +86,23 @@ def is_wrapper(module: Module) -> bool:
         return False
     summary = _summary_of(module)
     return summary is not None and summary.pads and not summary.leaks
+
+
+def is_borrower(module: Module) -> bool:
+    """Whether the module holds a convolution, and its own code convolves with a layer's weight."""
+    cls = original_class(parametrize.type_before_parametrizations(module))
+    return (
+        _can_derive(cls)
+        and any(map(is_convolution, module.modules()))
+        and borrowing.reads_weights(cls)
+        and any(map(borrowing.convolving_methods, cls.__mro__))
+    )
+
+
+def is_redirected(module: Module) -> bool:
+    """Whether a borrower has its class."""
+    cls = parametrize.type_before_parametrizations(module)
+    return _BORROWERS.get(original_class(cls)) is cls
 
 
 def is_norm(module: Module) -> bool:
@@ -141,6 +160,22 @@ def fused_class(original: type[Module]) -> type[Module]:
     return _FUSED[original]
 
 
+def borrower_class(original: type[Module]) -> type[Module]:
+    """The subclass of a borrower's class whose own convolutions run on our operators.
+
+    Each of its bases that convolves gets a class just before it, which `super()` then finds.
+    """
+    if original not in _BORROWERS:
+        bases = [
+            type(base)(base.__name__, (base,), {n: _redirecting(base, n) for n in names})
+            for base in original.__mro__
+            if (names := borrowing.convolving_methods(base)) or base is original
+        ]
+        namespace = {"__prepare_scriptable__": _restoring(original)}
+        _BORROWERS[original] = lookalike(original, tuple(bases), namespace, _new_borrower)
+    return _BORROWERS[original]
+
+
 def norm_class(original: type[Module]) -> type[Module]:
     """The subclass of a norm's class that runs on our kernels."""
     if original not in NORM_CLASSES:
@@ -160,6 +195,12 @@ def _new_accelerated(original: type[Module]) -> Module:
 def _new_fused(original: type[Module]) -> Module:
     """An empty fused parent. Stored pickles call this: its name and argument are fixed."""
     cls = fused_class(original)
+    return cls.__new__(cls)
+
+
+def _new_borrower(original: type[Module]) -> Module:
+    """An empty redirected borrower. Stored pickles call this: its name and argument are fixed."""
+    cls = borrower_class(original)
     return cls.__new__(cls)
 
 
@@ -206,14 +247,17 @@ def _with_forward(
 ) -> type[Module]:
     # `torch.fx` and some libraries read the arguments' names.
     forward = functools.wraps(original.forward)(_with_own_code(forward, original))
+    namespace = {"forward": forward, "__prepare_scriptable__": _restoring(original)}
+    return lookalike(original, (original,), namespace, new)
 
+
+def _restoring(original: type[Module]) -> Callable[[Module], Module]:
     def __prepare_scriptable__(self: Module) -> Module:
         self.__class__ = original
         forget_calls(self, will_remember=False)
         return self
 
-    namespace = {"forward": forward, "__prepare_scriptable__": __prepare_scriptable__}
-    return lookalike(original, (original,), namespace, new)
+    return __prepare_scriptable__
 
 
 def _with_own_code(forward: Callable[..., Any], original: type[Module]) -> Callable[..., Any]:
@@ -352,6 +396,22 @@ def _wrapper_forward(original: type[Module]) -> Callable[..., Any]:
         return original.forward(self, *args, **kwargs)
 
     return forward
+
+
+def _redirecting(base: type[Module], name: str) -> Callable[..., Any]:
+    """For a borrower's method. Dynamo traces a mode away, so there it costs nothing."""
+
+    def method(self: Module, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(base, name)
+        if not is_dynamo_compiling():
+            return borrowing.redirected(function, wants_channels_last(self))(self, *args, **kwargs)
+        if in_foreign_mode():
+            return function(self, *args, **kwargs)
+        with RedirectConvolutions(self):
+            return function(self, *args, **kwargs)
+
+    method.__code__ = method.__code__.replace(co_name=f"{name}_of_{base.__name__}")
+    return functools.wraps(getattr(base, name))(method)
 
 
 def _needs_no_mode(module: Module, layer: Module, input: Any) -> bool:

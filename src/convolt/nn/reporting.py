@@ -11,7 +11,14 @@ from convolt.nn.acceleration import check_model, compared_modules, is_hidden
 from convolt.nn.blur import GaussianBlur
 from convolt.nn.bytecode import torch_calls
 from convolt.nn.calls import PRECISION, wants_channels_last
-from convolt.nn.classes import REPLACED, can_accelerate, is_accelerated, is_convolution
+from convolt.nn.classes import (
+    REPLACED,
+    can_accelerate,
+    is_accelerated,
+    is_borrower,
+    is_convolution,
+    is_redirected,
+)
 
 # By the names of torch's classes, which are all that a scripted layer keeps of them.
 _TAKEN_KINDS = re.compile(r"(Conv|ConvTranspose|MaxPool|AvgPool)[123]d|DeformConv2d|Fold|Unfold")
@@ -58,6 +65,8 @@ def report(model: Module) -> Report:
         kind = _kind(module)
         if reason := _why_left(module, id(module) in compared):
             left[name] = f"{kind}: {reason}"
+        elif is_redirected(module):
+            taken[name] = ", ".join([kind, "its own calls of `F.conv*`", *_options(module)])
         elif can_accelerate(type(module)) or isinstance(module, GaussianBlur):
             taken[name] = ", ".join([kind, *_options(module)])
     return Report(taken, left)
@@ -78,12 +87,14 @@ def _options(layer: Module) -> list[str]:
 def _why_left(module: Module, is_compared: bool) -> str | None:
     """None if the module was taken, or is no sliding-window layer."""
     cls = type(module)
-    if can_accelerate(cls):
-        if is_compared and not is_accelerated(cls):
-            return "the model's code asks for its exact class; use `isinstance` there"
-        if not is_accelerated(cls):
-            return "not accelerated yet; call convolt.accelerate"
+    if is_redirected(module):
+        return "an attribute hides its `forward`" if is_hidden(module) else None
+    if can_accelerate(cls) and is_accelerated(cls):
         return _why_bypassed(module)
+    if can_accelerate(cls) or is_borrower(module):
+        if is_compared:
+            return "the model's code asks for its exact class; use `isinstance` there"
+        return "not accelerated yet; call convolt.accelerate"
     if isinstance(module, torch.jit.ScriptModule):
         is_layer = any(kind.fullmatch(_kind(module)) for kind in _OTHER_KINDS)
         return "TorchScript cannot call convolt; accelerate the original" if is_layer else None

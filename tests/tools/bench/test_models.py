@@ -263,7 +263,7 @@ def test_the_speedup_withstands_a_drifting_host_and_a_stall(monkeypatch):
         clock.now += seconds * (1 + call // 2) + (call == 5)
 
     monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    ours, theirs, error = models._times(lambda: step(0.001), lambda: step(0.002), 2000)
+    ours, theirs, error = models.paired_times(lambda: step(0.001), lambda: step(0.002), 2000)
     assert (theirs / ours, error) == pytest.approx((2, 0), abs=1e-6)
     assert next(calls) == 16
     assert gc.isenabled()

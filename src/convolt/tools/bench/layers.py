@@ -41,6 +41,8 @@ _PASSES = {  # of the ops that run in both orders; "training" also keeps what "b
     **dict.fromkeys(("max_pool", "avg_pool"), ("inference", "training", "backward")),
     **dict.fromkeys(("deform_conv", *_NORM_KEYS), ("forward", "backward")),
     "unfold": ("unfold", "fold"),
+    "causal_conv1d_fn": ("forward", "training"),  # which here includes the backward pass
+    "causal_conv1d_update": ("decode",),
 }
 ORDERS = ("first", "last")  # where the channels lie in memory
 
@@ -52,6 +54,7 @@ SUITES = {path.stem: path for path in sorted(Path(__file__).with_name("suites").
 
 _COMMON_KEYS = ("op", "input", "dtype", "model")
 _CONV_KEYS = (*_COMMON_KEYS, "weight", "stride", "padding", "dilation", "groups", "bias")
+_CAUSAL_KEYS = (*_COMMON_KEYS, "kernel_size", "bias", "activation")
 _WINDOW_OPS = ("unfold", "max_pool", "avg_pool")
 _KEYS = {
     "conv": _CONV_KEYS,
@@ -59,6 +62,8 @@ _KEYS = {
     "deform_conv": (*_CONV_KEYS, "offset_groups", "mask"),
     **dict.fromkeys(_WINDOW_OPS, (*_COMMON_KEYS, "kernel_size", "stride", "padding")),
     **{op: (*_COMMON_KEYS, "residual", "activation", *own) for op, own in _NORM_KEYS.items()},
+    "causal_conv1d_fn": (*_CAUSAL_KEYS, "mean_length"),
+    "causal_conv1d_update": _CAUSAL_KEYS,
     "layout": _COMMON_KEYS,
     "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
 }
@@ -254,6 +259,25 @@ class NormLayer(BenchLayer):
         return passes * math.prod(self.input)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CausalLayer(BenchLayer):
+    """A short causal convolution of whole sequences, or a step of decoding."""
+
+    kernel_size: int = 4
+    bias: bool = False
+    activation: str | None = None
+    mean_length: int | None = None  # of the sequences that are packed into each row
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        """With one token, the two orders are the same."""
+        return [each for each in super().cases if self.input[2] > 1 or each[1] == "last"]
+
+    def moved_elements(self, pass_name: str) -> int:
+        states = 2 * self.kernel_size * math.prod(self.input[:2]) if pass_name == "decode" else 0
+        return (5 if pass_name == "training" else 2) * math.prod(self.input) + states
+
+
 def load_suite(name: str = "models") -> list[BenchLayer]:
     """The layers of a suite that ships with the package."""
     return load_layers(SUITES[_choice("suite", name, SUITES)])
@@ -305,6 +329,8 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> BenchLayer:
         return _blur_layer(common)
     if op in _NORM_KEYS:
         return _norm_layer(common)
+    if op.startswith("causal"):
+        return _causal_layer(common)
     if op in _WINDOW_OPS:
         return _window_layer(common)
     return _layout_layer(common) if op == "layout" else _conv_layer(common)
@@ -336,14 +362,27 @@ def _layout_layer(entry: dict[str, Any]) -> LayoutLayer:
     return LayoutLayer(**entry)
 
 
-def _norm_layer(entry: dict[str, Any]) -> NormLayer:
-    for key in entry.keys() & {"residual", "training", "center"}:
+def _causal_layer(entry: dict[str, Any]) -> CausalLayer:
+    if len(entry["input"]) != 3:
+        raise ValueError(f"input={list(entry['input'])} must list the batch, channels and tokens.")
+    for key in entry.keys() & {"kernel_size", "mean_length"}:
+        _integer(key, entry[key], 1)
+    _read_flags_and_activation(entry)
+    return CausalLayer(**entry)
+
+
+def _read_flags_and_activation(entry: dict[str, Any]) -> None:
+    for key in entry.keys() & {"residual", "training", "center", "bias"}:
         if not isinstance(entry[key], bool):
             raise ValueError(f"{key}={entry[key]!r} must be true or false.")
     try:
         entry["activation"] = read_activation(entry.get("activation"))
     except TypeError as error:
         raise ValueError(error) from error
+
+
+def _norm_layer(entry: dict[str, Any]) -> NormLayer:
+    _read_flags_and_activation(entry)
     layer = NormLayer(**entry)
     if layer.input[1] % _integer("groups", layer.groups, 1):
         raise ValueError(f"groups={layer.groups} must divide the {layer.input[1]} channels.")

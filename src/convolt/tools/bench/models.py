@@ -368,7 +368,7 @@ class _Trial:
         pair.ours()  # a block's second step still binds its backward pass
         # These runs also refill the allocator's cache.
         peaks = [peak_bytes(step, self._device) for step in (pair.ours, pair.theirs)]
-        ours, theirs, error = _times(pair.ours, pair.theirs, self._job.settings.budget_ms)
+        ours, theirs, error = paired_times(pair.ours, pair.theirs, self._job.settings.budget_ms)
         pair.found = replace(
             pair.found,
             convolt_us=ours,
@@ -418,8 +418,8 @@ def _compile(builds: Iterable[KernelBuild]) -> None:
         pool.map(compile_together, [[build] for build in distinct])
 
 
-def _times(
-    ours: Callable[[], None], theirs: Callable[[], None], budget_ms: float
+def paired_times(
+    ours: Callable[[], object], theirs: Callable[[], object], budget_ms: float
 ) -> tuple[float, float, float]:
     """Each side's µs by the host's clock, and the relative standard error of their ratio.
 
@@ -448,7 +448,7 @@ def _times(
             gc.enable()
 
 
-def _seconds(step: Callable[[], None]) -> float:
+def _seconds(step: Callable[[], object]) -> float:
     gc.collect(0)  # cycles of the last step may hold tensors
     began = time.perf_counter()
     step()

@@ -18,6 +18,7 @@ from convolt.runtime.timing import Timer, launch_time, peak_bytes
 from convolt.tools.bench import layers
 from convolt.tools.bench.blur_cases import BlurCases
 from convolt.tools.bench.case import Case, Ceilings, LayerCases
+from convolt.tools.bench.causal_cases import CausalCases
 from convolt.tools.bench.conv_cases import (
     ConvCases,
     DeformCases,
@@ -28,6 +29,7 @@ from convolt.tools.bench.conv_cases import (
 from convolt.tools.bench.layers import (
     BenchLayer,
     BlurLayer,
+    CausalLayer,
     ConvLayer,
     DeformLayer,
     NormLayer,
@@ -100,6 +102,8 @@ def cases_of(
         return (PatchCases if layer.op == "unfold" else PoolCases)(layer, dtype, device)
     if isinstance(layer, NormLayer):
         return NormCases(layer, dtype, device)
+    if isinstance(layer, CausalLayer):
+        return CausalCases(layer, dtype, device)
     if isinstance(layer, DeformLayer):
         return DeformCases(layer, dtype, device)
     if isinstance(layer, ConvLayer):
@@ -163,7 +167,7 @@ class LayerRunner(Runner):
         return [
             (name, order)
             for name, order in layer.cases
-            if not isinstance(layer, ConvLayer | WindowLayer | NormLayer)
+            if not isinstance(layer, ConvLayer | WindowLayer | NormLayer | CausalLayer)
             or (order in orders and (name in passes or name not in layers.CONV_PASSES))
         ]
 

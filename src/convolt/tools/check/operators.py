@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 import convolt
+from convolt.causal import problem as causal_problem
+from convolt.causal import reference as causal
 from convolt.convolution import reference as convolution
 from convolt.core.activations import ACTIVATIONS
 from convolt.core.devices import Device
@@ -29,6 +31,7 @@ from convolt.tools.check.draws import CheckCase, Dice, Probe, padding_of
 _ROUNDINGS = 4  # these may round between passes, or round a sample before it is multiplied
 _TYPICAL = 0.25  # of a result, from operands near 1
 _EPS = 0.1  # an expanded operand has no variance, and a small eps would magnify its roundings
+_WIDTHS = (1, 2, 3, 4, 4, 7, 10)  # of a causal kernel
 
 
 def unfold(random: Dice, device: Device) -> CheckCase:
@@ -158,6 +161,58 @@ def channel_norm(random: Dice, device: Device) -> CheckCase:
     return _norm_case(random, device, ours, norm, _draw_activations(random, device))
 
 
+def causal_conv1d_fn(random: Dice, device: Device) -> CheckCase:
+    """With states, the final ones follow the output in one flat result."""
+    (batch, channels, length), width = _draw_tokens(random, device), random.choice(_WIDTHS[1:])
+    packing, has_states = random.choice((None, "seq_idx", "cu_seqlens")), random.random() < 0.5
+    named, sequences = dict[str, Any](), batch
+    if packing:
+        cuts = sorted(random.sizing.randint(0, length) for _ in range(random.sizing.randint(0, 6)))
+        starts = torch.tensor([0, *cuts, length], device=device.torch_device)
+        numbers = torch.repeat_interleave(starts.diff())[None]
+        named, batch = {packing: numbers if packing == "seq_idx" else starts}, 1
+        sequences = len(cuts) + 1
+    shapes = [(batch, channels, length), (channels, width), (channels,)]
+    shapes += [(sequences, channels, width - 1)] * has_states
+    activation = random.choice((None, "silu"))
+
+    def causal_conv1d_fn(x: Tensor, w: Tensor, bias: Tensor, states: Any = None) -> Any:
+        more = {"initial_states": states, "return_final_states": has_states, **named}
+        found = convolt.causal_conv1d_fn(x, w / width**0.5, bias, activation=activation, **more)
+        return _flat(*found) if has_states else found
+
+    def expected(x: Tensor, w: Tensor, *others: Tensor) -> Tensor:
+        terms = causal_problem.Terms(x, w / width**0.5, *others, **named)
+        found = causal.convolved(terms, activation, sequences)
+        return _flat(*found) if has_states else found[0]
+
+    note = f"{activation}, {named}"
+    return _case(random, device, partial(causal_conv1d_fn), expected, shapes, note=note)
+
+
+def causal_conv1d_update(random: Dice, device: Device) -> CheckCase:
+    (batch, channels, length), width = _draw_tokens(random, device), random.choice(_WIDTHS)
+    slots, named = batch, dict[str, Any]()
+    if random.random() < 0.5:
+        named["cache_seqlens"] = [random.sizing.randint(0, 99) for _ in range(batch)]
+    if random.random() < 0.5:
+        slots += 2
+        named["conv_state_indices"] = random.sizing.sample(range(-1, slots), batch)
+    indices: Any = {k: torch.tensor(v, device=device.torch_device) for k, v in named.items()}
+    state = slots, channels, max(width - 1, 1) + random.choice((0, 1, 5))
+    shapes = [(batch, channels, min(length, random.choice((1, 7)))), state, (channels, width)]
+
+    def causal_conv1d_update(x: Tensor, state: Tensor, w: Tensor) -> Tensor:
+        state = state.clone()
+        return _flat(convolt.causal_conv1d_update(x, state, w, None, "silu", **indices), state)
+
+    def expected(*tensors: Any) -> Tensor:
+        return _flat(*causal.updated(causal_problem.StepTerms(*tensors, **indices), "silu"))
+
+    ours = partial(causal_conv1d_update)
+    return _case(random, device, ours, expected, shapes, note=str(named), has_gradients=False)
+
+
 OPERATORS = (
     unfold,
     fold,
@@ -171,7 +226,18 @@ OPERATORS = (
     group_norm,
     instance_norm,
     channel_norm,
+    causal_conv1d_fn,
+    causal_conv1d_update,
 )
+
+
+def _draw_tokens(random: Dice, device: Device) -> Shape:
+    length = random.sizing.randint(1, 5 if device.interpreted else 100) * random.choice((1, 8))
+    return random.sizing.randint(1, 3), random.choice((1, 3, 8, 20, 64)), length
+
+
+def _flat(*tensors: Tensor) -> Tensor:
+    return torch.cat([each.flatten() for each in tensors])[None, None]
 
 
 def _draw_image(
@@ -244,6 +310,7 @@ def _case(
     shapes: Sequence[Shape],
     rough_dtype: torch.dtype | None = None,
     note: str = "",
+    has_gradients: bool = True,
 ) -> CheckCase:
     dtype, last = draws.float_dtype(random, device), random.random() < 0.5
     grad_seed, seed = random.getrandbits(32), random.sizing.getrandbits(32)
@@ -257,12 +324,14 @@ def _case(
             guarded.elements.copy_(torch.empty_like(guarded.elements).normal_(generator=generator))
             return guarded.tensor
 
-        inputs = [filled(operand).requires_grad_() for operand in operands]
-        wide = [each.detach().double().requires_grad_() for each in inputs]
-        result, expected = ours(*inputs), reference(*wide)
-        grad = filled(draws.operand(Random(grad_seed), tuple(expected.shape), dtype, last=last))
-        results = (result, *torch.autograd.grad(result, inputs, grad))
-        wanted = (expected, *torch.autograd.grad(expected, wide, grad.double()))
+        inputs = [filled(operand).requires_grad_(has_gradients) for operand in operands]
+        wide = [each.detach().double().requires_grad_(has_gradients) for each in inputs]
+        results, wanted = [ours(*inputs)], [reference(*wide)]
+        if has_gradients:
+            shape = tuple(wanted[0].shape)
+            grad = filled(draws.operand(Random(grad_seed), shape, dtype, last=last))
+            results += torch.autograd.grad(results[0], inputs, grad)
+            wanted += torch.autograd.grad(wanted[0], wide, grad.double())
         tolerance = TOLERANCES[dtype] * _ROUNDINGS ** (2 if dtype is rough_dtype else 1)
         for index, (found, right) in enumerate(zip(results, wanted, strict=True)):
             error = worst_error(found.detach(), right.detach(), typical=_TYPICAL)

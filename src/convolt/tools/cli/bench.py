@@ -15,6 +15,7 @@ from rich.text import Text
 from typer import Option
 
 import convolt
+from convolt.causal.api import CAUSAL
 from convolt.convolution.cpu import CPU_ALGORITHMS
 from convolt.core.devices import describe
 from convolt.norm.api import NORMS
@@ -305,8 +306,9 @@ _TIME_COLUMNS: Columns[_CaseRow] = {
         _number(row.found.share_of_floor, ".0%") if row.layer.op == "layout" else ""
     ),
     "times\nfloor": lambda row: (
-        _number(row.found.times_floor, ".2f") if row.layer.op in NORMS else ""
+        _number(row.found.times_floor, ".2f") if row.layer.op in (*NORMS, *CAUSAL) else ""
     ),
+    "host\nµs": lambda row: _microseconds(row.found.host_us) if row.layer.op in CAUSAL else "",
 }
 
 _BLUR_COLUMNS: Columns[_CaseRow] = {

@@ -1,0 +1,1 @@
+"""Short causal depthwise convolution, as language models use it: packed, and token by token."""

@@ -1,0 +1,118 @@
+"""A step of decoding, in one launch."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from convolt.causal.gpu.states import pointers_to, wide_pitches
+from convolt.causal.problem import Update
+from convolt.core.geometry import ceil_div
+from convolt.device.gpu.activations import KernelActivation, activated
+from convolt.device.gpu.epilogue import accumulator_type
+from convolt.device.gpu.indexing import Divisor, divide
+from convolt.runtime.compiler import Resources
+from convolt.runtime.recorder import Recorder, views_of
+
+_WARPS = 4
+
+
+@triton.jit
+def update_states(
+    x: tl.tensor,
+    conv_state: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    cache_seqlens: tl.tensor,
+    conv_state_indices: tl.tensor,
+    output: tl.tensor,
+    x_pitches: tl.tuple,
+    conv_state_pitches: tl.tuple,
+    weight_pitches: tl.tuple,
+    bias_pitches: tl.tuple,
+    cache_seqlens_pitches: tl.tuple,
+    conv_state_indices_pitches: tl.tuple,
+    output_pitches: tl.tuple,
+    activation: KernelActivation,
+    channels: Divisor,
+    lanes: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    held: tl.tensor,  # tokens of a state
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Convolve each sequence's new tokens, and put them into its state.
+
+    One thread has all of a channel of a sequence, so its own order keeps reads before writes.
+    """
+    lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    row, channel = divide(lane, channels)
+    live = lane < lanes
+    slot, has_slot = row, live
+    if conv_state_indices is not None:
+        slot = tl.load(pointers_to(conv_state_indices, conv_state_indices_pitches, (row,)), live)
+        has_slot = live & (slot >= 0) & (slot < slots)
+    state, pitch = (
+        pointers_to(conv_state, conv_state_pitches, (slot, channel)),
+        conv_state_pitches[2],
+    )
+    x = pointers_to(x, x_pitches, (row, channel))
+    end = tl.zeros((LANES,), tl.int32) + held  # of the tokens so far
+    if cache_seqlens is not None:
+        seen = tl.load(pointers_to(cache_seqlens, cache_seqlens_pitches, (row,)), live, 0)
+        end = ((seen % held + held) % held).to(tl.int32)
+
+    dtype: tl.constexpr = accumulator_type(x.dtype.element_ty)
+    start = tl.zeros((LANES,), dtype)
+    if bias is not None:
+        start += tl.load(pointers_to(bias, bias_pitches, (channel,)), live)
+    weights = ()
+    earlier = ()
+    for tap in tl.static_range(WIDTH):
+        weights += (tl.load(pointers_to(weight, weight_pitches, (channel, tap)), live).to(dtype),)
+        if tap > 0:
+            place = tl.where(end < tap, end + held, end) - tap
+            earlier = (tl.load(state + place * pitch, has_slot).to(dtype),) + earlier
+    for token in range(tokens):
+        window = earlier + (tl.load(x + token * x_pitches[2], live).to(dtype),)
+        total = start
+        for tap in tl.static_range(WIDTH):
+            total = tl.fma(weights[tap], window[tap], total)
+        total = activated(total, activation, output.dtype.element_ty.primitive_bitwidth == 16)
+        target = pointers_to(output, output_pitches, (row, channel, token))
+        tl.store(target, tl.where(has_slot, total, 0.0), live)
+        earlier = window[1:]
+
+    if cache_seqlens is None:
+        for place in range(held - tokens):
+            tl.store(
+                state + place * pitch, tl.load(state + (place + tokens) * pitch, has_slot), has_slot
+            )
+    for token in range(tl.maximum(tokens - held, 0), tokens):
+        place = end + token - tokens if cache_seqlens is None else (end + token) % held
+        tl.store(state + place * pitch, tl.load(x + token * x_pitches[2], live), has_slot)
+
+
+def lower(recorder: Recorder, problem: Update) -> None:
+    views = views_of(problem)
+    if views["x"].rank == 2:
+        views |= {name: views[name].expand(2) for name in ("x", "output")}
+    batch, channels, tokens = views["x"].shape
+    slots, _, held = problem.conv_state.shape
+    operands: dict[str, Any] = {name: views.get(name) for name in problem.operands}
+    operands |= {f"{name}_pitches": wide_pitches(view) for name, view in operands.items()}
+    recorder.launch(
+        update_states,
+        ceil_div(batch * channels, 32 * _WARPS),
+        Resources(_WARPS),
+        **operands,
+        activation=KernelActivation.of(problem.activation),
+        channels=Divisor.of(channels),
+        lanes=batch * channels,
+        tokens=tokens,
+        slots=slots,
+        held=held,
+        WIDTH=problem.weight.shape[-1],
+        LANES=32 * _WARPS,
+    )
