@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import convolt
+from convolt.core.devices import is_measured
 from convolt.nn.classes import is_borrower
 
 SCALE = 1.0
@@ -136,7 +137,8 @@ def test_every_convolution_runs_on_ours_with_the_same_answers(cls, device):
     assert found[0].stride() == expected[0].stride()
     names = operators_of(lambda: both_passes(ours, x))
     assert names and all(name.startswith("convolt.") for name in names)
-    assert cls is Tied or {*names} == {"convolt.causal_conv1d", "convolt.causal_conv1d_backward"}
+    is_general = cls is Tied or (cls is Checkpointed and not is_measured(device))
+    assert is_general or {*names} == {"convolt.causal_conv1d", "convolt.causal_conv1d_backward"}
 
 
 def test_channels_last(device):
@@ -170,6 +172,17 @@ def test_a_hook_on_a_helper_runs(device):
     before = ours(x)
     with helper.register_forward_hook(lambda module, inputs, output: -output):
         torch.testing.assert_close(ours(x), -before)
+
+
+def test_a_checkpoint_is_recomputed_as_it_ran(monkeypatch, device):
+    """Whether it starts within a helper, or the options have changed by then."""
+    ours, theirs, x = pair(ByHelper, device)
+    expected, forward = both_passes(theirs, x), helper.forward
+    output = checkpoint(ours, x.requires_grad_(), use_reentrant=False)
+    with convolt.options(algorithm="vendor", vendor=True):
+        torch.testing.assert_close(torch.autograd.grad(output, x, output)[0], expected[1])
+    monkeypatch.setattr(helper, "forward", lambda *a: checkpoint(forward, *a, use_reentrant=False))
+    torch.testing.assert_close(both_passes(ours, x), expected)
 
 
 def test_a_programs_own_mode_sees_torchs_function(device):
@@ -263,7 +276,7 @@ def test_language_models_train_prefill_and_generate(name, device):
     factory = getattr(pytest.importorskip("transformers"), f"{name}ForCausalLM")
     config = factory.config_class(**SMALL | LANGUAGE_MODELS[name], initializer_range=0.3)
     theirs = factory(config).to(device)
-    ours, prompt = convolt.accelerate(copy.deepcopy(theirs)), torch.randint(32, (2, 6)).to(device)
+    ours, prompt = convolt.accelerate(copy.deepcopy(theirs)), torch.randint(3, 32, (2, 6)).to(device)
 
     def uses(model):
         model.train()(prompt, labels=prompt).loss.backward()
@@ -273,4 +286,5 @@ def test_language_models_train_prefill_and_generate(name, device):
 
     torch.testing.assert_close(uses(ours), uses(theirs), atol=1e-4, rtol=1e-3)
     forward, backward = "convolt.causal_conv1d", "convolt.causal_conv1d_backward"
-    assert operators_of(lambda: uses(ours)) == [forward, backward, forward, forward, forward]
+    names = [name for name in operators_of(lambda: uses(ours)) if "norm" not in name]
+    assert names == [forward, backward, forward, forward, forward]

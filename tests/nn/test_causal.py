@@ -259,3 +259,57 @@ def test_a_causal_layer_is_fused(device, calls):
     x = torch.randn(1, 2, 7, device=device)
     torch.testing.assert_close(model(x), nn.accelerate(model, fuse=True)(x), rtol=1e-4, atol=1e-4)
     assert calls[-1].activation == "relu"
+
+
+PACKED_LAYERS = {
+    "depthwise": {"groups": 4},
+    "dense": {"bias": False},
+    "grouped and dilated": {"groups": 2, "dilation": 2},
+}
+
+
+@pytest.mark.parametrize("kind", PACKED_LAYERS)
+def test_packed_sequences_are_convolved_apart(kind, device):
+    layer = nn.CausalConv1d(4, 4, 3, device=device, **PACKED_LAYERS[kind])
+    x, lengths = torch.randn(2, 4, 12, device=device, requires_grad=True), [1, 6, 2, 3]
+    seq_idx = torch.repeat_interleave(torch.tensor(lengths, device=device)).expand(2, 12)
+    found, expected = layer(x, seq_idx), torch.cat([*map(layer, x.split(lengths, 2))], 2)
+    torch.testing.assert_close(found, expected)
+    leaves, grad = (x, *layer.parameters()), torch.randn_like(found)
+    grads = [torch.autograd.grad(each, leaves, grad) for each in (found, expected)]
+    torch.testing.assert_close(*grads)
+    torch.testing.assert_close(layer(x[0], seq_idx[0]), expected[0])
+
+    spoilt = x.detach().index_fill(2, torch.tensor([6, 11], device=device), torch.nan)
+    output = layer(spoilt, seq_idx.where(seq_idx < 3, -1))
+    torch.testing.assert_close(output[..., 7:], F.pad(expected[..., 7:9], (0, 3)))
+
+
+def test_a_traced_layer_is_packed_or_not(device):
+    layer, x = nn.CausalConv1d(4, 4, 3, groups=4, device=device), torch.randn(1, 4, 6).to(device)
+    seq_idx = torch.tensor([[0, 0, 0, 1, 1, 1]], device=device)
+    traced = torch.fx.symbolic_trace(layer)
+    torch.testing.assert_close((traced(x), traced(x, seq_idx)), (layer(x), layer(x, seq_idx)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "message"),
+    [
+        (nn.CausalConv1d(4, 4, 3, stride=2), (1, 6), r"stride=\(2,\)"),
+        (nn.CausalConv1d(4, 4, 3, padding_mode="replicate"), (1, 6), "'replicate'"),
+        (nn.CausalConv1d(4, 4, 3), (1, 5), "seq_idx has shape"),
+        (nn.CausalConv1d(2, 4, 3), (1, 6), "pass 2 channels"),
+        (nn.CausalConv3d(4, 4, 3), (1, 6), "a 1-D layer"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused(layer, shape, message):
+    with pytest.raises(ValueError, match=message):
+        layer(torch.ones(1, 4, 6), torch.zeros(shape, dtype=torch.int32))
+
+
+def test_a_float32_state_stays_one_beside_sixteen_bits(device):
+    layer = nn.CausalConv1d(4, 4, 3, groups=4, device=device, dtype=torch.float16)
+    x = torch.randn(2, 4, 5, device=device).half()
+    first, state = layer.step(x[..., :4], torch.zeros(2, 4, 2, device=device))
+    assert state.dtype is torch.float32 and torch.equal(state, x[..., 2:4].float())
+    torch.testing.assert_close(torch.cat([first, layer.step(x[..., 4:], state)[0]], 2), layer(x))

@@ -191,6 +191,8 @@ def _short_output(
     is_alike = all(autocast_dtype(each) is dtype and each.device == x.device for each in tensors)
     is_valid = dtype in FLOATS and is_alike and all(each.shape == (groups,) for each in bias)
     is_wanted = options.algorithm is None and (is_measured(x.device) or not options.vendor)
+    if private.saving_hooks(True) is not None:  # a checkpoint may be recomputed under other options
+        is_wanted = is_measured(x.device)
     if is_depthwise and is_short and is_valid and is_wanted:
         if why_no_triton(describe(x.device), dtype, x.dtype, weight.dtype) is None:
             return Output(None, dtype, False, 0, width - 1 - padding, added)

@@ -14,9 +14,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from convolt.causal.api import short_conv1d
-from convolt.compat.private import is_hooked, is_stateless, traced_only_inline
+from convolt.compat.private import is_stateless, saving_hooks, traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, in_foreign_mode
 from convolt.nn.bytecode import global_chains, is_model_code, with_globals, with_inner_code
 from convolt.nn.calls import SHARED_DTYPES, convolve_in_order
@@ -60,9 +61,7 @@ def redirected(value: Any, channels_last: bool) -> Any:
 
 def _function_of(value: Any) -> Any:
     """A module that holds nothing stands for its `forward`. Decorators make such of functions."""
-    if isinstance(value, Module) and is_stateless(value) and not is_hooked(value):
-        return type(value).forward
-    return value
+    return type(value).forward if isinstance(value, Module) and is_stateless(value) else value
 
 
 def _convolves(value: Any, visited: set[int] | None = None) -> bool:
@@ -162,9 +161,24 @@ def _proxy(real: Any, channels_last: bool) -> Any:
             setattr(real, name, value)
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return redirected(type(real).forward, channels_last)(real, *args, **kwargs)
+            with _StandIns(channels_last):
+                return real(*args, **kwargs)
 
     return Proxy()
+
+
+class _StandIns(TorchFunctionMode):
+    """For the call of a module, which hooks or a registry may lead where no twin can follow."""
+
+    def __init__(self, channels_last: bool) -> None:
+        self._channels_last, self._hooks = channels_last, saving_hooks(True)
+
+    @traced_only_inline
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A checkpoint that starts within the mode would be recomputed without it.
+        if id(func) in _KINDS and saving_hooks(True) == self._hooks:
+            func = _stand_in(func, self._channels_last)
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
 @functools.cache
