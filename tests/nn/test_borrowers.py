@@ -276,7 +276,10 @@ def test_language_models_train_prefill_and_generate(name, device):
     factory = getattr(pytest.importorskip("transformers"), f"{name}ForCausalLM")
     config = factory.config_class(**SMALL | LANGUAGE_MODELS[name], initializer_range=0.3)
     theirs = factory(config).to(device)
-    ours, prompt = convolt.accelerate(copy.deepcopy(theirs)), torch.randint(3, 32, (2, 6)).to(device)
+    ours, prompt = (
+        convolt.accelerate(copy.deepcopy(theirs)),
+        torch.randint(3, 32, (2, 6)).to(device),
+    )
 
     def uses(model):
         model.train()(prompt, labels=prompt).loss.backward()

@@ -47,7 +47,9 @@ def test_the_floor_counts_passes_over_the_tokens_and_the_state():
 def test_each_packed_layer_of_the_suite_has_a_twin():
     layers = {layer.name: layer for layer in load_suite("causal")}
     packed = [name for name, layer in layers.items() if layer.mean_length]
-    assert packed and all(layers[n].input == layers[n.removesuffix("-packed")].input for n in packed)
+    assert packed and all(
+        layers[n].input == layers[n.removesuffix("-packed")].input for n in packed
+    )
 
 
 @pytest.mark.parametrize(
