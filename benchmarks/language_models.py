@@ -11,6 +11,7 @@ convolt's kernels, and the logits are as close to the float32 model's as PyTorch
 import argparse
 import copy
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ import convolt
 from convolt.tools.bench.models import paired_times
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
-VOCABULARY, NEW_TOKENS = 8192, 16
+VOCABULARY, NEW_TOKENS = 8192, 8
 ALLOWANCE = 1.25  # of our error over PyTorch's
 # The batch and the tokens of each use.
 USES = {"training": (4, 1024), "prefill": (4, 1024), "generate": (8, 16)}
@@ -31,10 +32,7 @@ USES = {"training": (4, 1024), "prefill": (4, 1024), "generate": (8, 16)}
 MODELS: dict[str, dict[str, Any]] = {
     "Mamba2": {"hidden_size": 1024, "num_heads": 32, "n_groups": 1, "chunk_size": 64},  # 370M
     "Qwen3Next": {"num_experts": 8, "num_experts_per_tok": 2},  # 80B, with fewer experts
-    "Lfm2": {
-        "hidden_size": 2048,
-        "layer_types": ["conv", "conv", "full_attention", "conv"],
-    },  # 1.2B
+    "Lfm2": {"hidden_size": 2048, "full_attn_idxs": [2]},  # 1.2B
 }
 
 
@@ -98,9 +96,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--budget-ms", type=int, default=1500, help="for each side of a timing")
+    parser.add_argument("--budget-ms", type=int, default=4000, help="for each side of a timing")
     budget_ms, rows = parser.parse_args().budget_ms, []
     transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("error", "convolt could not")  # or torch would stand in for a kernel
     for name in MODELS:
         model = build(name)
         for use, shape in USES.items():
@@ -108,12 +107,13 @@ def main() -> int:
             exact_use = "prefill" if use == "training" else use
             exact = step_of(model, exact_use, tokens)()
             stored = torch.float32 if use == "training" else BF16
-            sides = [copy.deepcopy(model).to(stored) for _ in range(3)]
-            convolt.accelerate(sides[1])
-            convolt.accelerate(sides[2], channels_last=True)
+            orders = ("first",) if use == "generate" else ("first", "last")  # one token has both
+            sides = [copy.deepcopy(model).to(stored) for _ in range(1 + len(orders))]
+            for order, side in zip(orders, sides[1:], strict=True):
+                convolt.accelerate(side, channels_last=order == "last")
             theirs, *ours = map(partial(step_of, use=use, tokens=tokens), sides)
             their_error = torch.dist(theirs().float(), exact)
-            for order, step in zip(("first", "last"), ours, strict=True):
+            for order, step in zip(orders, ours, strict=True):
                 ratio = float(torch.dist(step().float(), exact) / their_error)
                 rows.append((name, use, order, step, ratio, paired_times(step, theirs, budget_ms)))
 

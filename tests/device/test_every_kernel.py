@@ -1,6 +1,7 @@
 """Every GPU kernel compiles. CI repeats this under each Triton that users may have."""
 
 import functools
+import itertools
 import sys
 from dataclasses import replace
 
@@ -121,9 +122,20 @@ def causal(order):
         settings = {"initial_states": state, "activation": "silu", **packing}
         results = convolt.causal_conv1d_fn(x, weight, return_final_states=True, **settings)
         torch.autograd.grad(results, x, results)
-        convolt.causal_conv1d_update(
-            x.detach(), state, weight, None, "silu", *starts[:1].expand(2, 1)
-        )
+
+    return launched_on_an_h100(call)
+
+
+def causal_without_options():
+    """The interpreter accepts code that does not compile, so each branch on None needs a build."""
+    x, weight = torch.ones(2, 8, 32).bfloat16().requires_grad_(), torch.ones(8, 4)
+    indices = None, torch.arange(2)
+
+    def call():
+        result = convolt.causal_conv1d_fn(x, weight)
+        result.backward(result)
+        for each in itertools.product(indices, indices):
+            convolt.causal_conv1d_update(x.detach(), torch.ones(2, 8, 3), weight, None, None, *each)
 
     return launched_on_an_h100(call)
 
@@ -156,6 +168,7 @@ RECIPES = {
     "norms-last": functools.partial(normalizing, "last"),
     "causal-first": functools.partial(causal, "first"),
     "causal-last": functools.partial(causal, "last"),
+    "causal-plain": causal_without_options,
     "quantizing": quantizing_and_copying,
 }
 

@@ -222,6 +222,14 @@ def test_other_modules_are_no_borrowers():
     assert not is_borrower(reads) and not is_borrower(without_layer)
 
 
+def test_a_block_with_no_other_convolution_keeps_its_class():
+    lending, mixed = (
+        nn.Sequential(nn.BatchNorm1d(8), Mixer(), *more) for more in ([], [nn.Conv1d(8, 8, 1)])
+    )
+    assert type(convolt.accelerate(lending)) is nn.Sequential
+    assert type(convolt.accelerate(mixed)) is not nn.Sequential
+
+
 def test_report_restore_and_pickle(device):
     ours, theirs, x = pair(BySuper, device)
     assert "not accelerated yet" in convolt.report(theirs).left[""]

@@ -118,11 +118,17 @@ def is_parent(module: Module) -> bool:
         return is_convolution(layer) or is_norm(layer)
 
     summary = _summary_of(module)
-    if summary is None or not any(map(can_fuse, module.modules())):
+    if summary is None or not any(map(can_fuse, module.modules())) or _only_lends(module):
         return False
     if suits_placeholders(module, summary):
         return True
     return summary.traceable and (summary.adds or any(map(can_fuse, module.children())))
+
+
+def _only_lends(module: Module) -> bool:
+    """Whether borrowers hold all its convolutions. None can join then, and looking costs time."""
+    holders = [each for each in module.modules() if any(map(is_convolution, each.children()))]
+    return bool(holders) and all(map(is_borrower, holders))
 
 
 def _summary_of(module: Module) -> Summary | None:

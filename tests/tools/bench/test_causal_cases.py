@@ -7,6 +7,7 @@ import pytest
 
 import convolt
 from convolt.tools.bench.layers import load_layers, load_suite
+from core.test_fallback import break_kernels
 from tools.bench.saved_results import measurements
 
 LAYERS = """\
@@ -36,6 +37,12 @@ def test_a_wrong_result_is_not_timed(name, bench, monkeypatch):
     layer = "step" if "update" in name else "packed"
     assert bench("layers.toml", "--name", layer, "--json", "out.json").exit_code == 1
     assert all("Wrong result" in row["failure"] for row in measurements().values())
+
+
+def test_a_kernel_that_cannot_run_fails_each_of_its_cases(bench, monkeypatch, fresh_plans):
+    break_kernels(monkeypatch)
+    assert bench("layers.toml", "--json", "out.json").exit_code == 1
+    assert all("could not load" in row["failure"] for row in measurements().values())
 
 
 def test_the_floor_counts_passes_over_the_tokens_and_the_state():

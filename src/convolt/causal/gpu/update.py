@@ -85,10 +85,9 @@ def update_states(
         earlier = window[1:]
 
     if cache_seqlens is None:
-        for place in range(held - tokens):
-            tl.store(
-                state + place * pitch, tl.load(state + (place + tokens) * pitch, has_slot), has_slot
-            )
+        for kept in range(held - tokens):
+            moved = tl.load(state + (kept + tokens) * pitch, has_slot)
+            tl.store(state + kept * pitch, moved, has_slot)
     for token in range(tl.maximum(tokens - held, 0), tokens):
         place = end + token - tokens if cache_seqlens is None else (end + token) % held
         tl.store(state + place * pitch, tl.load(x + token * x_pitches[2], live), has_slot)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import convolt
 from convolt.core.devices import describe, library_versions
+from convolt.core.failures import KernelError
 from convolt.runtime.compiler import KernelBuild, compile_in_parallel
 from convolt.runtime.timing import Timer, launch_time, peak_bytes
 from convolt.tools.bench import layers
@@ -66,8 +67,14 @@ class RunSettings:
             torch.cuda.device(self.device if self.device.type == "cuda" else -1),
             switched(torch.backends.cudnn, "benchmark", True),
             convolt.options(algorithm=self.algorithm, vendor=self.vendor),
+            switched(KernelError, "warn_once", _refuse_fallback),
         ):
             yield
+
+
+def _refuse_fallback(failure: KernelError) -> None:
+    """Torch's time would stand under the name of our algorithm."""
+    raise failure
 
 
 class Runner:
