@@ -9,7 +9,7 @@ import builtins
 import dis
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -83,7 +83,12 @@ def _can_twin(function: FunctionType) -> bool:
     """A twin reads the module's variables as they are at that moment, but could not write them."""
     if not is_model_code(function):  # of torch's, only a decorator that sets a mode
         return function.__code__.co_name.startswith("decorate_")
-    codes = [*with_inner_code(function.__code__)]
+    return _only_reads_globals(function.__code__)
+
+
+@functools.lru_cache(maxsize=_MOST_FUNCTIONS)
+def _only_reads_globals(outer: CodeType) -> bool:
+    codes = [*with_inner_code(outer)]
     names = {op.opname for code in codes for op in dis.get_instructions(code)}
     is_reflective = any("globals" in code.co_names for code in codes)
     return not is_reflective and names.isdisjoint(("STORE_GLOBAL", "DELETE_GLOBAL"))

@@ -38,6 +38,7 @@ _BUILTINS = (
 )
 _TENSOR_ATTRIBUTES = {name for name in dir(Tensor) if name[0] != "_"} - {"as_subclass", "set_"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_MOST_CODES = 4096
 _NEVER = ("IMPORT_FROM", "PUSH_EXC_INFO", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS")
 _CONVOLUTION_CODE = (private.ConvNd.__module__, "convolt.nn.conv")
 
@@ -459,16 +460,25 @@ def global_chains(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
     `self.conv2d` may be anything, so is left out.
     """
-    for code in with_inner_code(function.__code__):
-        name, value = "", None
-        for op in dis.get_instructions(code):
-            if op.opname == "LOAD_GLOBAL":
-                name, value = op.argval, function.__globals__.get(op.argval)
-            elif op.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
-                value = vars(value).get(op.argval)  # `getattr` could start a lazy import
-            elif op.opname != "EXTENDED_ARG":
-                value = None
-            yield name, value
+    for name, *attributes in _dotted_globals(function.__code__):
+        value = function.__globals__.get(name)
+        for attribute in attributes:  # `getattr` could start a lazy import
+            value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
+        yield name, value
+
+
+@functools.lru_cache(maxsize=_MOST_CODES)
+def _dotted_globals(outer: CodeType) -> tuple[tuple[str, ...], ...]:
+    """Each once, with its prefixes. Disassembling is slow, and many classes share their helpers."""
+    found: list[tuple[str, ...]] = [()]
+    for op in (op for code in with_inner_code(outer) for op in dis.get_instructions(code)):
+        if op.opname == "LOAD_GLOBAL":
+            found.append((op.argval,))
+        elif op.opname in ("LOAD_ATTR", "LOAD_METHOD") and found[-1]:
+            found.append((*found[-1], op.argval))
+        elif op.opname != "EXTENDED_ARG":
+            found.append(())
+    return tuple(filter(None, dict.fromkeys(found)))
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:

@@ -94,8 +94,8 @@ def is_borrower(module: Module) -> bool:
     return (
         _can_derive(cls)
         and any(map(is_convolution, module.modules()))
-        and borrowing.reads_weights(cls)
         and any(map(borrowing.convolving_methods, cls.__mro__))
+        and borrowing.reads_weights(cls)
     )
 
 
