@@ -89,7 +89,8 @@ def convolutions(step: Callable[[], object]) -> tuple[int, int]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         step()
     names = [event.name for event in trace.events()]
-    return names.count("convolt.causal_conv1d"), names.count("aten::convolution")
+    ours = names.count("convolt.causal_conv1d") + names.count("convolt.causal_conv1d_update")
+    return ours, names.count("aten::convolution")
 
 
 def main() -> int:

@@ -132,7 +132,8 @@ def test_torchs_padding(padding, order, device):
 @pytest.mark.parametrize("slots", [False, True])
 @pytest.mark.parametrize("ring", [False, True])
 @pytest.mark.parametrize(
-    ("width", "held", "tokens"), [(4, 3, None), (4, 4, 1), (4, 7, 3), (3, 2, 5), (1, 2, 1)]
+    ("width", "held", "tokens"),
+    [(4, 3, None), (4, 4, 1), (4, 7, 3), (3, 2, 5), (1, 2, 1), (2, 4, 6)],
 )
 def test_decoding(width, held, tokens, ring, slots, algorithm, device):
     check_step(make_step(device, width, held, tokens, ring, slots))

@@ -85,6 +85,25 @@ class ByHelper(nn.Module):
         return helper(self.conv, x)
 
 
+class Deferring(Helper):
+    def forward(self, layer, x, own=None):
+        return own(layer, x) if own else short_convolution(x, layer.weight[:, 0], layer.bias)
+
+
+deferring = Deferring()
+
+
+class ByOwnHelper(ByHelper):
+    """As with `kernels`, the global helper passes the call to one of the layer's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.helpers = {"mix": Helper()}
+
+    def forward(self, x):
+        return deferring(self.conv, x, self.helpers["mix"])
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
@@ -174,6 +193,12 @@ def test_a_hook_on_a_helper_runs(device):
         torch.testing.assert_close(ours(x), -before)
 
 
+def test_so_does_its_own_call_method(monkeypatch, device):
+    ours, _, x = pair(ByHelper, device)
+    monkeypatch.setattr(Helper, "__call__", lambda self, layer, x: x)
+    assert ours(x) is x
+
+
 def test_a_checkpoint_is_recomputed_as_it_ran(monkeypatch, device):
     """Whether it starts within a helper, or the options have changed by then."""
     ours, theirs, x = pair(ByHelper, device)
@@ -222,12 +247,21 @@ def test_other_modules_are_no_borrowers():
     assert not is_borrower(reads) and not is_borrower(without_layer)
 
 
-def test_a_block_with_no_other_convolution_keeps_its_class():
-    lending, mixed = (
-        nn.Sequential(nn.BatchNorm1d(8), Mixer(), *more) for more in ([], [nn.Conv1d(8, 8, 1)])
-    )
-    assert type(convolt.accelerate(lending)) is nn.Sequential
-    assert type(convolt.accelerate(mixed)) is not nn.Sequential
+def test_norms_and_blocks_with_no_other_convolution_keep_their_classes():
+    lending = nn.Sequential(nn.BatchNorm1d(8), Mixer())
+    mixed = convolt.accelerate(nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), lending))
+    assert type(lending) is nn.Sequential and type(lending[0]) is nn.BatchNorm1d
+    assert type(mixed) is not nn.Sequential and type(mixed[1]) is not nn.BatchNorm1d
+
+
+def test_a_helper_that_the_borrower_holds(device):
+    ours, theirs, x = pair(ByOwnHelper, device)
+    for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        torch.testing.assert_close(model(x), theirs(x))
+        assert operators_of(functools.partial(model, x)) == ["convolt.causal_conv1d"]
+    with ours.helpers["mix"].register_forward_hook(lambda module, inputs, output: -output):
+        torch.testing.assert_close(ours(x), -theirs(x))
+    assert type(convolt.restore(ours).helpers["mix"]) is Helper
 
 
 def test_report_restore_and_pickle(device):
@@ -297,5 +331,5 @@ def test_language_models_train_prefill_and_generate(name, device):
 
     torch.testing.assert_close(uses(ours), uses(theirs), atol=1e-4, rtol=1e-3)
     forward, backward = "convolt.causal_conv1d", "convolt.causal_conv1d_backward"
-    names = [name for name in operators_of(lambda: uses(ours)) if "norm" not in name]
-    assert names == [forward, backward, forward, forward, forward]
+    names, update = operators_of(lambda: uses(ours)), "convolt.causal_conv1d_update"
+    assert names == [forward, backward, forward, update, update]

@@ -44,6 +44,7 @@ def test_the_stored_program_names_every_operator():
     named = {node.target.name() for node in nodes if "convolt" in str(node.target)}
     registered = torch._C._dispatch_get_all_op_names()
     only_compiled = {"convolt::_layer", "convolt::_script"}  # no export holds them
+    only_compiled |= {f"convolt::_causal_conv1d{end}" for end in ("", "_backward", "_update")}
     assert named == {name for name in registered if name.startswith("convolt::")} - only_compiled
 
 

@@ -185,18 +185,22 @@ def _short_output(
     if {*map(type, (*numbers, groups))} != {int} or x.dim() != 3 or weight.dim() != 3:
         return None
     (stride, padding, dilation), width, dtype = numbers, weight.shape[2], autocast_dtype(x)
-    added, options = 2 * padding - (width - 1), Options.parse(current_options())
+    added = 2 * padding - (width - 1)
     is_depthwise = groups == x.shape[1] and weight.shape[:2] == (groups, 1)
     is_short = stride == dilation == 1 and 0 <= padding < width <= _SHORT and x.shape[2] + added > 0
     is_alike = all(autocast_dtype(each) is dtype and each.device == x.device for each in tensors)
     is_valid = dtype in FLOATS and is_alike and all(each.shape == (groups,) for each in bias)
-    is_wanted = options.algorithm is None and (is_measured(x.device) or not options.vendor)
-    if private.saving_hooks(True) is not None:  # a checkpoint may be recomputed under other options
-        is_wanted = is_measured(x.device)
-    if is_depthwise and is_short and is_valid and is_wanted:
-        if why_no_triton(describe(x.device), dtype, x.dtype, weight.dtype) is None:
-            return Output(None, dtype, False, 0, width - 1 - padding, added)
+    if is_depthwise and is_short and is_valid and is_wanted(x.device, dtype, x.dtype, weight.dtype):
+        return Output(None, dtype, False, 0, width - 1 - padding, added)
     return None
+
+
+def is_wanted(device: torch.device, *dtypes: torch.dtype) -> bool:
+    """Whether our kernels are to take a call that a model makes with torch's functions."""
+    options, is_chosen = Options.parse(current_options()), is_measured(device)
+    if private.saving_hooks(True) is None:  # a checkpoint may be recomputed under other options
+        is_chosen = options.algorithm is None and (is_chosen or not options.vendor)
+    return is_chosen and why_no_triton(describe(device), *dtypes) is None
 
 
 def plan_call(name: str, given: dict[str, Any]) -> tuple[Any, tuple[int, ...]]:

@@ -17,6 +17,7 @@ from convolt.nn import classes
 from convolt.nn.bytecode import names_near_type_checks
 from convolt.nn.calls import CHANNELS_LAST, FUSES, PRECISION, PRECISIONS, SPARES_MEMORY
 from convolt.nn.classes import can_accelerate
+from convolt.nn.helper_modules import redirect_helpers
 from convolt.nn.lookalikes import original_class
 from convolt.nn.memory import forget_calls
 from convolt.nn.upsampling import is_linear_upsampling
@@ -66,6 +67,8 @@ def accelerate(
     compared = compared_modules(model)
     fuse = fuse and any(map(classes.is_convolution, layers))
     norms = [module for module in model.modules() if classes.is_norm(module)]
+    # As in a language model, nothing there can join a convolution, and looking costs host time.
+    apart = {id(m) for part in filter(classes.only_lends, model.modules()) for m in part.modules()}
     for module in model.modules():
         if id(module) in compared:
             _change_class(module)
@@ -77,12 +80,15 @@ def accelerate(
             or (fuse and is_linear_upsampling(module))
         ):
             _change_class(module, classes.accelerated_class)
+        elif id(module) in apart:
+            _change_class(module)
         elif fuse and classes.is_norm(module):
             _change_class(module, classes.norm_class)
         elif fuse and classes.is_parent(module):
             _change_class(module, classes.fused_class)
         else:
             _change_class(module)
+        redirect_helpers(module, channels_last if classes.is_redirected(module) else None)
     _mark(layers, PRECISION, None)
     _mark(convolutions, PRECISION, precision)
     _mark(layers, CHANNELS_LAST, channels_last)
@@ -99,6 +105,7 @@ def restore(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         _change_class(module)
+        redirect_helpers(module, None)
     for option in (PRECISION, CHANNELS_LAST, FUSES, SPARES_MEMORY):
         _mark([*model.modules()], option, None)
     return model

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from convolt.causal.api import short_conv1d
-from convolt.compat.private import is_stateless, saving_hooks, traced_only_inline
+from convolt.compat.private import is_hooked, is_stateless, traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, in_foreign_mode
+from convolt.nn import decoding
 from convolt.nn.bytecode import global_chains, is_model_code, with_globals, with_inner_code
 from convolt.nn.calls import SHARED_DTYPES, convolve_in_order
 
@@ -29,19 +29,20 @@ _KINDS = {
     for rank, function in enumerate(functions, 1)
 }
 _MOST_FUNCTIONS = 1024
+OWN_CLASS = "_convolt_own_class"
 
 
 def convolving_methods(cls: type) -> list[str]:
     """The names of those that the class itself defines, and that lead to a convolution."""
     methods = ((name, each) for name, each in vars(cls).items() if not name.startswith("__"))
-    return [name for name, each in methods if type(each) is FunctionType and _convolves(each)]
+    return [name for name, each in methods if type(each) is FunctionType and convolves(each)]
 
 
 def reads_weights(cls: type) -> bool:
     """Whether the class's code or a convolving helper names a `weight`, other than to make it."""
     methods = [each for base in cls.__mro__ for each in vars(base).values()]
     own = [each for each in methods if type(each) is FunctionType and each.__name__ != "__init__"]
-    functions = _reached(own, lambda each: [*_enclosed(each), *filter(_convolves, _named(each))])
+    functions = _reached(own, lambda each: [*_enclosed(each), *filter(convolves, _named(each))])
     codes = (code for f in functions if is_model_code(f) for code in with_inner_code(f.__code__))
     return any("weight" in code.co_names for code in codes)
 
@@ -59,12 +60,27 @@ def redirected(value: Any, channels_last: bool) -> Any:
     return _proxy(value, channels_last) if is_helper else value
 
 
+def call_helper(helper: Module, channels_last: bool, args: Any, kwargs: Any) -> Any:
+    """A module that stands for a function. With a hook or a patch, it runs on torch."""
+    if is_hooked(helper):
+        return Module.__call__(helper, *args, **kwargs)
+    return redirected(type(helper).forward, channels_last)(helper, *args, **kwargs)
+
+
+def own_class(helper: Module) -> type[Module]:
+    """The one that it had before `redirect_helpers`."""
+    cls: type[Module] = vars(type(helper)).get(OWN_CLASS, type(helper))
+    return cls
+
+
 def _function_of(value: Any) -> Any:
     """A module that holds nothing stands for its `forward`. Decorators make such of functions."""
-    return type(value).forward if isinstance(value, Module) and is_stateless(value) else value
+    if not (isinstance(value, Module) and is_stateless(value)):
+        return value
+    return type(value).forward if own_class(value).__call__ is Module.__call__ else value
 
 
-def _convolves(value: Any, visited: set[int] | None = None) -> bool:
+def convolves(value: Any, visited: set[int] | None = None) -> bool:
     """Whether it is a convolution of torch's, or a function that may call one, and has a twin."""
     if type(value := _function_of(value)) is not FunctionType:
         return id(value) in _KINDS
@@ -72,7 +88,7 @@ def _convolves(value: Any, visited: set[int] | None = None) -> bool:
     if id(value) in visited or not _can_twin(value):
         return False
     visited.add(id(value))
-    return any(_convolves(each, visited) for each in (*_enclosed(value), *_named(value)))
+    return any(convolves(each, visited) for each in (*_enclosed(value), *_named(value)))
 
 
 def _named(function: FunctionType) -> list[Any]:
@@ -117,9 +133,9 @@ def _reached(first: list[Any], links: Callable[[FunctionType], list[Any]]) -> li
 
 
 @functools.lru_cache(maxsize=_MOST_FUNCTIONS)
-def _twin(function: FunctionType, channels_last: bool) -> FunctionType:
+def _twin(function: FunctionType, channels_last: bool) -> Callable[..., Any]:
     """The function itself if it leads to no convolution."""
-    if not _convolves(function):
+    if not convolves(function):
         return function
     cells = tuple(
         CellType(redirected(cell.cell_contents, channels_last))
@@ -127,18 +143,18 @@ def _twin(function: FunctionType, channels_last: bool) -> FunctionType:
         else cell
         for cell in function.__closure__ or ()
     )
-    routes = {name for name, last in global_chains(function) if _convolves(last)}
+    routes = {name for name, last in global_chains(function) if convolves(last)}
     scope = _Scope(function.__globals__, routes, channels_last) if routes else function.__globals__
     twin = with_globals(function, scope, cells)
     vars(twin).update(vars(function))
-    return twin
+    return decoding.in_one_launch(function, twin) if decoding.may_update(function) else twin
 
 
 def _leads_on(function: FunctionType, enclosed: Any) -> bool:
     """Not if it leads back as well, since each of the two twins would need the other."""
     if type(enclosed) is not FunctionType:
-        return _convolves(enclosed)
-    return function not in _reached([enclosed], _enclosed) and _convolves(enclosed)
+        return convolves(enclosed)
+    return function not in _reached([enclosed], _enclosed) and convolves(enclosed)
 
 
 class _Scope(dict[str, Any]):
@@ -166,24 +182,9 @@ def _proxy(real: Any, channels_last: bool) -> Any:
             setattr(real, name, value)
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            with _StandIns(channels_last):
-                return real(*args, **kwargs)
+            return call_helper(real, channels_last, args, kwargs)
 
     return Proxy()
-
-
-class _StandIns(TorchFunctionMode):
-    """For the call of a module, which hooks or a registry may lead where no twin can follow."""
-
-    def __init__(self, channels_last: bool) -> None:
-        self._channels_last, self._hooks = channels_last, saving_hooks(True)
-
-    @traced_only_inline
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A checkpoint that starts within the mode would be recomputed without it.
-        if id(func) in _KINDS and saving_hooks(True) == self._hooks:
-            func = _stand_in(func, self._channels_last)
-        return func(*args, **kwargs) if kwargs else func(*args)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ from convolt.nn.bytecode import Summary, attribute_values, read_forward
 from convolt.nn.calls import SHARED_DTYPES, as_one_operator, wants_channels_last
 from convolt.nn.fusion import fused_forward
 from convolt.nn.guards import WRAPPED, Stock, all_hold, is_eager, read_stock
+from convolt.nn.helper_modules import redirect_helpers
 from convolt.nn.lookalikes import extends_lookalike, lookalike, original_class
 from convolt.nn.memory import (
     bind_layer,
@@ -118,15 +119,15 @@ def is_parent(module: Module) -> bool:
         return is_convolution(layer) or is_norm(layer)
 
     summary = _summary_of(module)
-    if summary is None or not any(map(can_fuse, module.modules())) or _only_lends(module):
+    if summary is None or not any(map(can_fuse, module.modules())):
         return False
     if suits_placeholders(module, summary):
         return True
     return summary.traceable and (summary.adds or any(map(can_fuse, module.children())))
 
 
-def _only_lends(module: Module) -> bool:
-    """Whether borrowers hold all its convolutions. None can join then, and looking costs time."""
+def only_lends(module: Module) -> bool:
+    """Whether it has convolutions, and borrowers hold them all."""
     holders = [each for each in module.modules() if any(map(is_convolution, each.children()))]
     return bool(holders) and all(map(is_borrower, holders))
 
@@ -177,7 +178,12 @@ def borrower_class(original: type[Module]) -> type[Module]:
             for base in original.__mro__
             if (names := borrowing.convolving_methods(base)) or base is original
         ]
-        namespace = {"__prepare_scriptable__": _restoring(original)}
+
+        def __setstate__(self: Module, state: Any) -> None:
+            original.__setstate__(self, state)  # type: ignore[no-untyped-call]
+            redirect_helpers(self, wants_channels_last(self))
+
+        namespace = {"__prepare_scriptable__": _restoring(original), "__setstate__": __setstate__}
         _BORROWERS[original] = lookalike(original, tuple(bases), namespace, _new_borrower)
     return _BORROWERS[original]
 
