@@ -410,6 +410,7 @@ def _exif_directories(block: PageBlock) -> dict[int, ImageFileDirectory_v2]:
                 directory.load(file.filehandle)  # type: ignore[arg-type]
                 directory.pop(IFD.Interop, None)  # an offset
                 clean_exif(directory, block.orientation)
+                directory.update(dict(directory))  # Pillow 13 reads a value only when asked
                 directories[int(code)] = directory
     return directories
 
