@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from convolt import grad, nn
+from convolt import grad, ndimage, nn
 from convolt.causal.api import causal_conv1d_fn, causal_conv1d_update
 from convolt.convolution.api import (
     conv,
@@ -62,6 +62,7 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "ndimage",
     "nn",
     "options",
     "plan",
@@ -76,7 +77,7 @@ __all__ = [
 
 # Pickles name a function by its module, so that must not follow the source's layout. Those of
 # release 0.1 did.
-for _name in set(__all__) - {"grad", "nn"}:
+for _name in set(__all__) - {"grad", "ndimage", "nn"}:
     globals()[_name].__module__ = __name__
 for _name in ("", ".convolution", ".deform", ".filters", ".memory_order", ".patches", ".pooling"):
     _sys.modules[f"convolt.functional{_name}"] = _sys.modules[__name__]
