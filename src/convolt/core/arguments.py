@@ -214,7 +214,9 @@ def check_fits(name: str, size: Shape, window: Window, padding: Any) -> None:
             )
 
 
-def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
+def cached_by_settings(
+    read: Callable[..., Result], capacity: int = CAPACITY
+) -> Callable[..., Result]:
     """`read`, with a cache. Its last argument holds a caller's settings; the others are hashable.
 
     The settings themselves cannot be the key. A tensor hashes by identity and may change, a list
@@ -222,7 +224,7 @@ def cached_by_settings(read: Callable[..., Result]) -> Callable[..., Result]:
     encoding, which tells types apart several times faster than a loop would.
     """
 
-    @functools.lru_cache(maxsize=CAPACITY)
+    @functools.lru_cache(maxsize=capacity)
     def by_encoding(known: tuple[Any, ...], encoded: bytes) -> Result:
         settings = marshal.loads(encoded)
         if not is_built_in(settings):

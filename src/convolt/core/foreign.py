@@ -18,6 +18,8 @@ from torch.utils.dlpack import from_dlpack
 
 # Named, because `torch.compile` in torch 2.11 cannot look for an attribute of a built-in type.
 _NATIVE = (Tensor, type(None), int, float, str, list, tuple)
+_ABSENT = {type(None)}
+_USUAL_DTYPES = frozenset(map(np.dtype, ("u1", "u2", "i2", "i4", "i8", "f2", "f4", "f8")))
 
 
 def is_foreign(value: object) -> bool:
@@ -65,6 +67,10 @@ def run_on_others(
     `torch.fx` records that call as one node. Arrays go in as tensors, and what comes back is the
     operand named "out", or else of the first operand's kind.
     """
+    first, others = operands[0], operands[1:]
+    if type(first) is np.ndarray and _is_usual(first) and set(map(type, others)) <= _ABSENT:
+        # What follows would take as long as filtering a small image.
+        return _results_like(function(torch.from_numpy(first), *others, *settings), first)
     items = [item for operand in operands for item in _items(operand)]
     if proxies := [item for item in items if isinstance(item, Proxy)]:
         return handle_torch_function(function, proxies, *operands, *settings)
@@ -85,8 +91,7 @@ def run_on_others(
                 array[...] = _from_tensor(written, array)
         result = out
     else:
-        arrays = list(map(_from_tensor, results, itertools.cycle(_items(operands[0]))))
-        result = arrays[0] if isinstance(result, Tensor) else type(result)(arrays)
+        result = _results_like(result, first)
     if results and results[0].is_cuda:
         _hand_back(items, results[0])
     return result
@@ -129,14 +134,30 @@ def _can_share(array: Any) -> bool:
     return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
 
+def _is_usual(array: np.ndarray[Any, Any]) -> bool:
+    """Whether torch can share it as it is. An axis of one pixel may hide a negative stride."""
+    is_dense = array.flags.behaved and array.flags.forc
+    return is_dense and array.dtype in _USUAL_DTYPES and min(array.shape, default=0) > 1
+
+
+def _results_like(result: Any, operand: Any) -> Any:
+    if isinstance(result, Tensor):
+        return _from_tensor(result, _items(operand)[0])
+    return type(result)(map(_from_tensor, result, itertools.cycle(_items(operand))))
+
+
 def _from_tensor(tensor: Tensor, like: Any) -> Any:
+    if isinstance(like, np.ndarray):
+        if tensor.dtype is torch.bfloat16:
+            raise TypeError(
+                "NumPy has no bfloat16 for the result; pass a tensor, or another dtype."
+            )
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
     if not is_foreign(like):
         return tensor
     tensor = tensor.detach()
     if not _has_strides(like) and (tensor.storage_offset() or not tensor.is_contiguous()):
         tensor = tensor.clone(memory_format=torch.contiguous_format)  # XLA needs it aligned, too
-    if isinstance(like, np.ndarray) and tensor.dtype is torch.bfloat16:
-        raise TypeError("NumPy has no bfloat16 for the result; pass a tensor, or another dtype.")
     return _library(like).from_dlpack(tensor)
 
 

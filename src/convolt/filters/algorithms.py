@@ -25,6 +25,7 @@ from convolt.filters.problem import (
     AXES,
     CONVERTED_DTYPES,
     FRAME,
+    NO_SHORTCUT,
     SAMPLE,
     FilterProblem,
     PackedTaps,
@@ -61,6 +62,8 @@ def with_results(problem: FilterProblem, program: Program) -> Program:
 
 
 class FilterAlgorithm(Algorithm[FilterProblem]):
+    sums_stencils = False  # whether a pass takes all the terms of one
+
     def prepare_pass(self, problem: FilterProblem) -> Program:
         """A program that takes (sources, targets, taps, spans), and fills the targets."""
         raise NotImplementedError
@@ -93,28 +96,36 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
 
         A last pass casts the total to the targets, unless those can hold it themselves.
         """
-        (terms, *term_shape), batch = problem.taps.shape, problem.targets
+        (count, *term_shape), batch = problem.taps.shape, problem.targets
+        at_once = count if self.sums_stencils and problem.shortcut.stencil_taps else 1
+        terms = count // at_once
         if terms == 1 and not problem.overlapping:
             return self._converting(problem)
         device, rank = problem.device.torch_device, len(problem.modes)
         scratch = batch.packed(batch.dtype if terms == 1 else problem.acc_dtype)
         casts = problem.overlapping or scratch.dtype != batch.dtype or len(batch.shapes) > 1
         term = replace(
-            problem, taps=Operand.dense((1, *term_shape), problem.taps.dtype), overlapping=False
+            problem,
+            taps=Operand.dense((at_once, *term_shape), problem.taps.dtype),
+            overlapping=False,
         )
         later = self._converting(replace(term, targets=scratch))
         first, identity = later if casts else self._converting(term), _identity(rank)
         passes = [first, *[later] * (terms - 1)]
         if casts:
             copy = replace(
-                term, sources=scratch, taps=Operand.of(identity.taps), longest=(1,) * rank
+                term,
+                sources=scratch,
+                taps=Operand.of(identity.taps),
+                longest=(1,) * rank,
+                shortcut=NO_SHORTCUT,
             )
             passes.append(self._converting(copy))
 
         def fill(sources: Tensors, targets: Tensors, taps: Tensor, spans: Tensor) -> None:
             total = scratch.allocate(device, targets) if casts else targets
             addend = scratch.allocate(device, targets) if terms > 1 else ()
-            first.run(sources, total, taps[:1], spans[:1])
+            first.run(sources, total, taps[:at_once], spans[:at_once])
             for index in range(1, terms):
                 later.run(sources, addend, taps[index : index + 1], spans[index : index + 1])
                 _whole(total).add_(_whole(addend))
@@ -166,6 +177,7 @@ class Triton(FilterAlgorithm):
 
 class Numba(FilterAlgorithm):
     name = "numba"
+    sums_stencils = True
 
     def why_not(self, problem: FilterProblem) -> str | None:
         return why_no_numba(problem.device)

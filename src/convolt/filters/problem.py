@@ -185,6 +185,18 @@ def _dense(shapes: Table, order: tuple[int, ...]) -> tuple[Table, Table]:
     return strides, sizes
 
 
+class Shortcut(NamedTuple):
+    """What the maker of some taps knows of them. An algorithm may use it, or pay it no heed."""
+
+    # If the terms are best multiplied out and summed at once: the number of their products.
+    stencil_taps: int = 0
+    # Whether each window has equal taps that sum to 1. At most two axes are filtered then.
+    is_box: bool = False
+
+
+NO_SHORTCUT = Shortcut()
+
+
 @dataclass(frozen=True)
 class FilterProblem(Problem):
     """A sum of separable filters. Its programs take sources and targets as lists of tensors.
@@ -197,13 +209,14 @@ class FilterProblem(Problem):
     sources: Batch
     targets: Batch
     taps: Operand  # of a `PackedTaps`
-    longest: tuple[int, ...]  # on each filtered axis, no less than any number of taps
+    longest: tuple[int, ...]  # on each filtered axis, no less than the terms span together
     modes: tuple[str, ...]  # of padding, on each filtered axis
     threads: int  # the most that a CPU may use
     overlapping: bool = False  # whether the targets may overlap the sources, or each other
     # An adjoint pads with zeros, computes these many more pixels on each side than the sources
     # have, and adds those outside the targets to the pixels that they stand for under `modes`.
     margins: tuple[int, ...] | None = None
+    shortcut: Shortcut = NO_SHORTCUT
 
     name = "separable_filter"
     results = ("targets",)
@@ -253,15 +266,24 @@ class Terms:
     taps: Tensor  # (terms, rows, axes, at least max(longest)); one row for all, or one a sample
     lengths: Tensor  # (terms, rows, axes), int32
     longest: tuple[int, ...]  # on each axis, no less than any length
+    shortcut: Shortcut = NO_SHORTCUT
 
     @classmethod
     def of_arrays(
-        cls, taps: NDArray[np.floating], lengths: NDArray[np.int32], longest: tuple[int, ...]
+        cls,
+        taps: NDArray[np.floating],
+        lengths: NDArray[np.int32],
+        longest: tuple[int, ...],
+        shortcut: Shortcut = NO_SHORTCUT,
+        centres: NDArray[np.int32] | None = None,
     ) -> Terms:
-        """From contiguous arrays, which NumPy packs in less time than torch."""
+        """From contiguous arrays, which NumPy packs in less time than torch.
+
+        Derivatives know nothing of other `centres` than the middle.
+        """
         spans = np.empty((*lengths.shape, 2), np.int32)
-        spans[..., 0], spans[..., 1] = lengths, lengths >> 1
-        terms = cls(torch.from_numpy(taps), torch.from_numpy(lengths), longest)
+        spans[..., 0], spans[..., 1] = lengths, lengths >> 1 if centres is None else centres
+        terms = cls(torch.from_numpy(taps), torch.from_numpy(lengths), longest, shortcut)
         vars(terms)["packed"] = PackedTaps(terms.taps, torch.from_numpy(spans))
         return terms
 

@@ -22,6 +22,7 @@ from convolt.filters.problem import (
     CHANNEL,
     Batch,
     FilterProblem,
+    Shortcut,
     Table,
     Tensors,
     Terms,
@@ -57,6 +58,7 @@ class _Key(NamedTuple):
 
     task: FilterTask
     longest: tuple[int, ...]
+    shortcut: Shortcut
     threads: int
     overlapping: bool
 
@@ -99,14 +101,14 @@ def bind(
     if len(samples) == 1:
         source, target = samples[0], outs[0] if outs else None
         overlapping = target is not None and not fresh and may_overlap(target, source)
-        key = _Key(task, terms.longest, torch.get_num_threads(), overlapping)
+        key = _Key(task, terms.longest, terms.shortcut, torch.get_num_threads(), overlapping)
         plan = plans.find(_plan_tensor, key, options, (source, target, taps))
     else:
         sources, targets, overlapping = Batch.of(samples, task.places), None, False
         if outs:
             targets = Batch.of(outs, task.places)
             overlapping = not fresh and _any_overlap(sources, samples, targets, outs)
-        key = _Key(task, terms.longest, torch.get_num_threads(), overlapping)
+        key = _Key(task, terms.longest, terms.shortcut, torch.get_num_threads(), overlapping)
         device = describe(samples[0].device)
         plan = _plan(key, device, Options.parse(options), sources, targets, Operand.of(taps))
     return plan, (samples[0], samples, outs, taps, spans)
@@ -128,7 +130,7 @@ def _plan(
     targets: Batch | None,
     taps: Operand,
 ) -> plans.Plan[FilterProblem]:
-    task, longest, threads, overlapping = key
+    task, longest, shortcut, threads, overlapping = key
     if targets is None:
         growth = [-pixels if task.adjoint else pixels for pixels in task.growth]
         shapes = grown(sources.shapes, growth) if any(growth) else None
@@ -137,7 +139,16 @@ def _plan(
     if margins is not None and not any(margins + task.growth):  # there is nothing to fold
         modes, margins = ("zeros",) * len(modes), None
     problem = FilterProblem(
-        sources, targets, taps, longest, modes, threads, overlapping, margins, device=device
+        sources,
+        targets,
+        taps,
+        longest,
+        modes,
+        threads,
+        overlapping,
+        margins,
+        shortcut,
+        device=device,
     )
     plan = plans.first_that_applies(problem, ALGORITHMS, options)
     if plan.algorithm == plans.NO_ALGORITHM:

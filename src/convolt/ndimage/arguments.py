@@ -29,15 +29,17 @@ _MOST_TAPS = 2**24  # so that a mistaken size cannot fill the memory
 
 def as_array(value: Any) -> Any:
     """Lists, numbers and whatever else NumPy reads become its arrays."""
-    return value if isinstance(value, Tensor) or is_foreign(value) else np.asarray(value)
+    return (
+        value if isinstance(value, (np.ndarray, Tensor)) or is_foreign(value) else np.asarray(value)
+    )
 
 
 def split_output(output: Any) -> tuple[Any, torch.dtype | None]:
     """The array to write to, or the result's dtype."""
-    if isinstance(output, Tensor) or is_foreign(output):
-        return output, None
     if output is None or isinstance(output, torch.dtype):
         return None, output
+    if isinstance(output, Tensor) or is_foreign(output):
+        return output, None
     dtype = getattr(torch, np.dtype(output).name, None)
     if not isinstance(dtype, torch.dtype):
         raise RuntimeError(f"output={output!r} is a dtype that torch lacks; pass another.")

@@ -1,22 +1,29 @@
-"""Filters of real tensors with any number of axes, as calls of `separable_filter` and `conv`."""
+"""Separable filters of real tensors with any number of axes, and sums of them."""
 
-import itertools
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from operator import countOf
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from convolt.convolution.api import conv
-from convolt.core.devices import describe
-from convolt.core.options import options
+from convolt.core.devices import has_numba
 from convolt.filters.api import separable_filter
-from convolt.filters.problem import acc_dtype
+from convolt.filters.problem import Shortcut, acc_dtype
 from convolt.memory_order.api import to_channels_first
+from convolt.ndimage import passes
+from convolt.ndimage.passes import MOST_AXES, Line, Product, Step
 
-_MOST_AXES = 3  # that one call filters, and that it leaves
+# Takes the input, the weights or None, `cval` and the result's dtype, all of them real.
+Linear = Callable[[Tensor, Any, float, torch.dtype], Tensor]
+
+_LONG_BOX = 48  # taps, from which a CPU's running sums repay a pass of their own
+_LONGEST_SIDE = 256  # of a box whose two axes share a pass
+_SHORT_LINE = 16  # taps, up to which a stencil beats the ring of rows
+_SMALL_BYTES = 1 << 18  # that torch transposes in less time than our kernel takes to start
 _NUMPY_MODES = {
     "symmetric": "symmetric",
     "reflect": "reflect",
@@ -25,43 +32,134 @@ _NUMPY_MODES = {
 }
 
 
-class Line(NamedTuple):
-    """A correlation along one axis."""
-
-    axis: int
-    window: Any  # numbers, or a tensor
-    mode: str
-    centre: int
-
-    @classmethod
-    def centred(cls, axis: int, window: Any, mode: str) -> "Line":
-        return cls(axis, window, mode, len(window) // 2)
-
-
-def separable(x: Tensor, lines: Sequence[Line], cval: float, dtype: torch.dtype) -> Tensor:
+class Separable:
     """The lines in turn, which matters if each pads the last one's result with `cval`."""
-    groups: list[list[Line]] = []
-    for line in lines:
-        if groups and _can_share_a_call([*groups[-1], line], x.dim(), cval):
-            groups[-1].append(line)
-        else:
-            groups.append([line])
-    wide = acc_dtype(x.dtype, dtype)
-    for group in groups:
-        target = dtype if group is groups[-1] else wide
-        if _needs_extending(line := group[0], cval):
-            x = _extended(x.to(wide), line.axis, len(line.window), line.centre, line.mode, cval)
-            length = x.shape[line.axis] + 1 - len(line.window)
-            x = _filtered(x, group, target).narrow(line.axis, len(line.window) // 2, length)
-        else:
-            x = _filtered(x, group, target)
-    return x if groups else rounded(x, dtype).clone()
+
+    def __init__(self, lines: Product) -> None:
+        self.lines = lines
+        self._are_numbers = not any(isinstance(line.window, Tensor) for line in lines)
+        self._steps = functools.cache(self._read_steps)
+
+    def __call__(self, x: Tensor, _: Any, cval: float, dtype: torch.dtype) -> Tensor:
+        if not self.lines:
+            return rounded(x, dtype).clone()
+        is_plain = self._are_numbers and passes.is_plain(x)
+        read = self._steps if is_plain else self._read_steps
+        for padded, step in read(x.dim(), x.dtype, dtype, x.is_cpu, cval != 0, is_plain):
+            if padded is None:
+                x = step(x)
+            else:
+                axis, taps, size = padded.axis, len(padded.window), x.shape[padded.axis]
+                wide = x.to(acc_dtype(x.dtype, dtype))
+                x = step(extended(wide, axis, taps, padded.centre, padded.mode, cval))
+                x = x.narrow(axis, taps // 2, size)
+        return x
+
+    def _read_steps(
+        self,
+        rank: int,
+        source: torch.dtype,
+        dtype: torch.dtype,
+        is_cpu: bool,
+        has_cval: bool,
+        is_plain: bool,
+    ) -> list[tuple[Line | None, Step]]:
+        """Each pass, after the line whose padding must be written out for it, if any."""
+
+        def is_padded(line: Line) -> bool:
+            is_shifted = line.centre != len(line.window) // 2
+            return (has_cval and line.mode == "zeros") or (is_shifted and not is_plain)
+
+        def share_a_pass(lines: Product) -> bool:
+            if is_plain and is_cpu and any(map(_is_long_box, lines)):
+                return _is_box(lines, rank)
+            return rank - MOST_AXES <= len(lines) <= MOST_AXES
+
+        groups: list[list[Line]] = []
+        for line in self.lines:
+            joined = [*groups[-1], line] if groups else []
+            if joined and share_a_pass(joined) and not any(map(is_padded, joined)):
+                groups[-1] = joined
+            else:
+                groups.append([line])
+        steps, wide = [], acc_dtype(source, dtype)
+        for group in groups:
+            padded, target = (
+                group[0] if is_padded(group[0]) else None,
+                dtype if group is groups[-1] else wide,
+            )
+            lines = [Line.centred(*padded[:3])] if padded else group
+            steps.append((padded, _step(lines, rank, wide if padded else source, target, is_plain)))
+            source = target
+        return steps
+
+
+def _is_long_box(line: Line) -> bool:
+    return len(line.window) >= _LONG_BOX and _is_mean(line)
+
+
+def _is_mean(line: Line) -> bool:
+    return countOf(line.window, 1 / len(line.window)) == len(line.window)
+
+
+def _is_box(lines: Product, rank: int) -> bool:
+    """Whether they suit one pass of running sums, whose tiles grow with both lengths."""
+    if len(lines) == 1 or not any(map(_is_long_box, lines)):
+        return _is_long_box(lines[0])
+    is_plane = len(lines) == 2 >= rank - MOST_AXES and rank - 1 in (line.axis for line in lines)
+    return is_plane and all(_is_mean(line) and len(line.window) <= _LONGEST_SIDE for line in lines)
+
+
+def _step(
+    lines: Product, rank: int, source: torch.dtype, dtype: torch.dtype, is_plain: bool
+) -> Step:
+    first = lines[0]
+    if rank > MOST_AXES + len(lines):  # then there is one line
+        axis, step = first.axis, _step([first._replace(axis=1)], 3, source, dtype, is_plain)
+        return lambda x: step(x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)).reshape(
+            x.shape
+        )
+    if not is_plain:
+        return passes.differentiable(lines, rank, dtype)
+    is_short = len(lines) == 1 and len(first.window) <= _SHORT_LINE
+    shortcut = Shortcut(len(first.window) * is_short, _is_box(lines, rank))
+    return passes.bind([lines], shortcut, rank, source, dtype)
+
+
+class Stencil:
+    """A sum of short products, which a CPU takes in one pass. `otherwise` computes the same."""
+
+    def __init__(self, products: Sequence[Product], otherwise: Linear) -> None:
+        modes = {line.axis: line.mode for each in products for line in each}
+        self._axes, self._otherwise = len(modes), otherwise
+        self._has_constant = "zeros" in modes.values()
+        taps = sum(math.prod(len(line.window) for line in each) for each in products)
+        self._bound = functools.cache(functools.partial(passes.bind, products, Shortcut(taps)))
+
+    def __call__(self, x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
+        fits = max(x.dim() - MOST_AXES, 1) <= self._axes <= MOST_AXES and not (
+            cval and self._has_constant
+        )
+        if fits and x.is_cpu and passes.is_plain(x) and has_numba():
+            return self._bound(x.dim(), x.dtype, dtype)(x)
+        return self._otherwise(x, weights, cval, dtype)
+
+
+def summed(terms: Sequence[Linear]) -> Linear:
+    def total(x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
+        parts = (term(x, weights, cval, acc_dtype(x.dtype, dtype)) for term in terms)
+        first = next(parts)  # a new tensor, and writing to it saves a CPU most of the time
+        add = Tensor.add if first.requires_grad else Tensor.add_
+        return rounded(functools.reduce(add, parts, first), dtype)
+
+    return total if len(terms) > 1 else terms[0] if terms else Separable([])
 
 
 def in_c_order(x: Tensor) -> Tensor:
     """If it is in Fortran's. Transposing takes less time than the kernels would lose."""
-    stored = x.permute(*reversed(range(x.dim()))) if x.dim() > 1 else x
-    if x.is_contiguous() or not stored.is_contiguous():
+    if x.is_contiguous() or (x.is_cpu and x.nbytes <= _SMALL_BYTES):
+        return x.contiguous()
+    if not (stored := x.permute(*reversed(range(x.dim())))).is_contiguous():
         return x
     for axis, length in enumerate(x.shape[:-1]):
         stored = to_channels_first(stored.reshape(math.prod(x.shape[:axis]), -1, length).mT)
@@ -76,34 +174,7 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return separable_filter(rows, (1,), layout="NW", out_dtype=dtype).view(x.shape)
 
 
-def _needs_extending(line: Line, cval: float) -> bool:
-    """The kernels know no other constant than 0, and no other centre than the middle."""
-    return line.centre != len(line.window) // 2 or (line.mode == "zeros" and cval != 0)
-
-
-def _can_share_a_call(lines: list[Line], rank: int, cval: float) -> bool:
-    fits = rank - _MOST_AXES <= len(lines) <= _MOST_AXES
-    return fits and not any(_needs_extending(line, cval) for line in lines)
-
-
-def _filtered(x: Tensor, lines: list[Line], dtype: torch.dtype) -> Tensor:
-    if x.dim() > _MOST_AXES + len(lines):  # then there is one line
-        axis = lines[0].axis
-        rows = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-        return _filtered(rows, [lines[0]._replace(axis=1)], dtype).reshape(x.shape)
-    if len(lines) == 1 and x.dim() > 1:  # tiles have two axes, so this halves the time
-        beside = x.dim() - 1 - (lines[0].axis == x.dim() - 1)
-        lines = [*lines, Line.centred(beside, (1,), "zeros")]
-    axes, windows, modes, _ = zip(*sorted(lines, key=lambda line: line.axis), strict=True)
-    filtered, others = iter("DHW"[-len(axes) :]), iter("NFC")
-    letters = [next(filtered if axis in axes else others) for axis in range(x.dim())]
-    if x.dim() - 1 not in axes:
-        letters[-1] = "C"
-    layout = "".join(letters)
-    return separable_filter(x, windows, layout=layout, padding_mode=modes, out_dtype=dtype)
-
-
-def _extended(x: Tensor, axis: int, taps: int, centre: int, mode: str, cval: float) -> Tensor:
+def extended(x: Tensor, axis: int, taps: int, centre: int, mode: str, cval: float) -> Tensor:
     """With the pixels that the windows at both ends of the axis read."""
     widths = centre, taps - 1 - centre
     if mode == "zeros":
@@ -112,49 +183,3 @@ def _extended(x: Tensor, axis: int, taps: int, centre: int, mode: str, cval: flo
     numpy_mode: Any = _NUMPY_MODES[mode]
     pixels = np.pad(np.arange(x.shape[axis]), widths, numpy_mode)
     return x.index_select(axis, torch.from_numpy(pixels).to(x.device))
-
-
-def dense(
-    x: Tensor, weights: Tensor, centres: Sequence[int], mode: str, cval: float, dtype: torch.dtype
-) -> Tensor:
-    """Correlate with weights that have as many axes as `x`."""
-    wide = acc_dtype(x.dtype, dtype)
-    if x.is_cuda:  # where torch's switch would allow TF32
-        wide = torch.float64
-    x, weights = x.to(wide), weights.to(wide)
-    axes = [axis for axis, taps in enumerate(weights.shape) if taps > 1]
-    # SciPy's taps of zero read nothing, and so pass no NaN on.
-    has_holes = not weights.all() and not (math.isfinite(cval) and x.isfinite().all())
-    weights_here = weights.to(x.device)
-    if 0 < len(axes) <= _MOST_AXES and not has_holes and (mode != "zeros" or cval == 0):
-        padding = [(centres[axis], weights.shape[axis] - 1 - centres[axis]) for axis in axes]
-        return rounded(_convolved(x, weights_here, axes, padding, mode), dtype)
-
-    total, inner = torch.zeros_like(x), [] if has_holes else axes[-_MOST_AXES:]
-    for axis in axes:
-        x = _extended(x, axis, weights.shape[axis], centres[axis], mode, cval)
-    outer = [axis for axis in axes if axis not in inner]
-    for taps in itertools.product(*[range(weights.shape[axis]) for axis in outer]):
-        pixels, factor = x, weights_here
-        for axis, tap in zip(outer, taps, strict=True):
-            pixels, factor = (
-                pixels.narrow(axis, tap, total.shape[axis]),
-                factor.narrow(axis, tap, 1),
-            )
-        if inner:
-            total = total + _convolved(pixels, factor, inner, 0, "zeros")
-        elif factor or not has_holes:
-            total = total + factor * pixels
-    return rounded(total, dtype)
-
-
-def _convolved(x: Tensor, weights: Tensor, axes: list[int], padding: Any, mode: Any) -> Tensor:
-    """The other axes become the batch."""
-    last = [*range(-len(axes), 0)]
-    x = x.movedim(axes, last)
-    batch, kernel = x.shape[: last[0]], [weights.shape[axis] for axis in axes]
-    images = x.reshape(-1, 1, *x.shape[last[0] :])
-    has_kernels = bool(describe(x.device).capability)  # cuDNN may spread a NaN
-    with options(exact_nonfinite=has_kernels), torch.autocast(x.device.type, enabled=False):
-        result = conv(images, weights.reshape(1, 1, *kernel), padding=padding, padding_mode=mode)
-    return result.reshape(*batch, *result.shape[2:]).movedim(last, axes)

@@ -25,6 +25,7 @@ from convolt.runtime.threads import share, team_starter
 _ADDRESS, _INT32, _INT64 = cgutils.voidptr_t, ir.IntType(32), ir.IntType(64)
 _MEMBER = ir.FunctionType(ir.VoidType(), [_ADDRESS])
 
+_CPU = torch.device("cpu")
 _CLAIM_BYTES = 2 << 20  # a huge page, which two threads would wait for together
 _CLAIMS_PER_THREAD = 8  # so that threads end together
 
@@ -47,26 +48,30 @@ def launch(
     beside ours. Only the dtypes may differ between calls of a function; other types are read at the
     first. `owner` holds any memory that the job knows only by its address.
     """
-    dtypes = [each.dtype for each in arguments if isinstance(each, Tensor)]
-    key = function, *dtypes, *[dtype for _, dtype in scratch]
-    if key not in _compiled:
-        _compiled[key] = _compile(function, job, arguments, scratch)
-    member, enter = _compiled[key]
-
-    pitch, offsets = 0, []
+    key: list[Hashable] = [function]
+    pitch, offsets, passed = 0, [], [*arguments]
+    for place, each in enumerate(arguments):
+        if type(each) is not int and isinstance(each, Tensor):  # which is slow to say no
+            key.append(each.dtype)
+            passed[place] = each.data_ptr()
     for size, dtype in scratch:
+        key.append(dtype)
         offsets.append(pitch)
         pitch += round_up(size * dtype.itemsize, CPU_LINE_BYTES)
-    memory = torch.empty(threads * pitch, dtype=torch.uint8, device="cpu")
-    counters = np.zeros(2, np.int64)
+    if (compiled := _compiled.get(tuple(key))) is None:
+        compiled = _compiled[tuple(key)] = _compile(function, job, arguments, scratch)
+    member, enter = compiled
+    memory = torch.empty(threads * pitch, dtype=torch.uint8, device=_CPU)
+    own = tuple(map(memory.data_ptr().__add__, offsets))
+    call = threads, member.address, np.zeros(2, np.int64), pitch, job, own, tuple(passed)
 
-    def work(start_team: int = 0, _owner: object = owner) -> None:
+    def work(start_team: int = 0, _held: object = (owner, arguments, memory)) -> None:
         """Holds the tensors, which thus stay alive if the caller is interrupted."""
-        own = tuple([memory.data_ptr() + offset for offset in offsets])
-        passed = tuple([a.data_ptr() if isinstance(a, Tensor) else a for a in arguments])
-        enter(start_team, threads, member.address, counters, pitch, job, own, passed)
+        enter(start_team, *call)
 
-    if start_team := team_starter(threads):
+    if threads == 1:
+        work()
+    elif start_team := team_starter(threads):
         work(start_team)
     else:
         share(work, threads)

@@ -35,7 +35,7 @@ class Pointer(types.Type):  # type: ignore[misc]
 
         def __add__(self, offset: int) -> "Pointer": ...
         def __getitem__(self, index: int) -> Any: ...
-        def __setitem__(self, index: int, value: int) -> None: ...
+        def __setitem__(self, index: int, value: float) -> None: ...
 
 
 @type_callable(operator.add)
@@ -65,26 +65,34 @@ def _type_of_assignment(_: Any) -> Any:
     return lambda pointer, index, value: types.void if isinstance(pointer, Pointer) else None
 
 
-@lower_builtin(operator.setitem, Pointer, types.Integer, types.Integer)
+@lower_builtin(operator.setitem, Pointer, types.Integer, types.Number)
 def _set(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-    pointer, _, integer = signature.args
-    item = context.cast(builder, values[2], integer, item_type(pointer.element_dtype))
+    pointer, _, number = signature.args
+    item = context.cast(builder, values[2], number, item_type(pointer.element_dtype))
     builder.store(item, builder.gep(values[0], [values[1]]))
 
 
 @intrinsic
-def pointer_to(_: Any, address: Any, numpy_dtype: Any) -> Any:
-    pointer = Pointer(getattr(torch, numpy_dtype.dtype.name))
+def pointer_to(_: Any, address: Any, like: Any) -> Any:
+    """To elements of a NumPy dtype, or to those of another pointer."""
+    pointer = like if isinstance(like, Pointer) else Pointer(getattr(torch, like.dtype.name))
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
         return builder.inttoptr(values[0], context.get_value_type(pointer))
 
-    return pointer(types.int64, numpy_dtype), emit
+    return pointer(types.int64, like), emit
 
 
 @operation(returns=types.int64)
 def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.ptrtoint(pointer, ir.IntType(64))
+
+
+@operation(returns=types.int64)
+def distance(builder: ir.IRBuilder, start: ir.Value, end: ir.Value, *, dtypes: Dtypes) -> ir.Value:
+    """In elements, from one pointer to another."""
+    addresses = [builder.ptrtoint(each, ir.IntType(64)) for each in (end, start)]
+    return builder.sdiv(builder.sub(*addresses), ir.IntType(64)(dtypes[0].itemsize))
 
 
 @operation()

@@ -65,6 +65,11 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value, *, dtypes:
     write(builder, pointer, cast(builder, vector, dtypes[1], dtypes[0]))
 
 
+@operation(returns="vector")
+def reverse(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return builder.shuffle_vector(vector, vector, int32_vector(reversed(range(vector.type.count))))
+
+
 @operation(returns="left")
 def add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
     return builder.fadd(left, right)

@@ -17,7 +17,7 @@ from convolt.plans import CallPlan
 from convolt.runtime.compiler import KernelBuild
 from convolt.runtime.timing import Timer
 from convolt.tools.bench.layers import ConvLayer
-from convolt.tools.bench.switches import convolutions_use_tf32, switched
+from convolt.tools.bench.switches import convolutions_use_tf32, launching_nothing, switched
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, order: str) -> Tensor:
@@ -157,6 +157,17 @@ class LayerCases(ABC, Generic[Layer]):
 
     def empty(self, shape: tuple[int, ...], order: str) -> Tensor:
         return empty(shape, self.dtype, self.device, order)
+
+
+class DryRunCases(LayerCases[Layer]):
+    """For calls of which no one plan shows all the kernels."""
+
+    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
+        if self.device.type != "cuda":
+            return ()
+        with launching_nothing() as found:
+            self.case(pass_name, order).convolt()
+        return tuple(found)
 
 
 def plan_of(call: functools.partial[Any]) -> CallPlan:

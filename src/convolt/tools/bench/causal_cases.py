@@ -13,23 +13,14 @@ import convolt
 from convolt.causal import reference
 from convolt.causal.problem import StepTerms, Terms
 from convolt.core.activations import activated
-from convolt.runtime.compiler import KernelBuild
 from convolt.tools.bench import oracle
-from convolt.tools.bench.case import Case, LayerCases, plan_of, randomize, worst_of
+from convolt.tools.bench.case import Case, DryRunCases, plan_of, randomize, worst_of
 from convolt.tools.bench.layers import CausalLayer
-from convolt.tools.bench.switches import launching_nothing
 
 _FLA = "fla.modules.causal_conv1d"
 
 
-class CausalCases(LayerCases[CausalLayer]):
-    def builds(self, pass_name: str, order: str) -> tuple[KernelBuild, ...]:
-        if self.device.type != "cuda":
-            return ()
-        with launching_nothing() as found:  # no plan shows the backward pass
-            self.case(pass_name, order).convolt()
-        return tuple(found)
-
+class CausalCases(DryRunCases[CausalLayer]):
     def case(self, pass_name: str, order: str) -> Case:
         layer, trains = self.layer, pass_name == "training"
         channels, width = layer.input[1], layer.kernel_size

@@ -4,6 +4,7 @@ A file has a table for each family, and in it an entry for each layer.
 """
 
 import collections
+import inspect
 import math
 import random
 import tomllib
@@ -15,6 +16,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
+from convolt import ndimage
 from convolt.core.activations import read_activation
 from convolt.core.geometry import Window
 from convolt.filters import problem as filters
@@ -44,6 +46,7 @@ _PASSES = {  # of the ops that run in both orders; "training" also keeps what "b
     "causal_conv1d_fn": ("forward", "training"),  # which here includes the backward pass
     "causal_conv1d_update": ("decode",),
 }
+FILTER_OPS = ("blur", "ndimage")  # which are timed beside a copy and other libraries
 ORDERS = ("first", "last")  # where the channels lie in memory
 
 # The unit of `shrunk`. A layer of this size takes a laptop's CPU some milliseconds.
@@ -66,8 +69,10 @@ _KEYS = {
     "causal_conv1d_update": _CAUSAL_KEYS,
     "layout": _COMMON_KEYS,
     "blur": (*_COMMON_KEYS, "order", "sigma", "kernel_size", "min_sigma", "min_size"),
+    "ndimage": (*_COMMON_KEYS, "function", "sigma", "size", "axis"),
 }
-_DTYPES = {"layout": LAYOUT_DTYPES, "blur": BLUR_DTYPES}  # by op; the others take CONV_DTYPES
+# By op; the others take CONV_DTYPES.
+_DTYPES = {"layout": LAYOUT_DTYPES, "blur": BLUR_DTYPES, "ndimage": ("float32", "float64")}
 _EXAMPLE = "my-layer = { input = [8, 64, 56, 56], weight = [64, 64, 3, 3], padding = 1 }"
 
 
@@ -161,6 +166,31 @@ class BlurLayer(BenchLayer):
         inner = [max(16, 16 * round(side * shrinkage / 16)) for side in self.input[3:]]
         outer = max(1, round(pixels / math.prod(inner)))
         return replace(self, input=(*self.input[:2], outer, *inner), min_size=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NdimageLayer(BenchLayer):
+    """A function of `convolt.ndimage` on one array, in C and in Fortran order."""
+
+    function: str
+    dtype: str | None = "float32"
+    sigma: float = 1.5
+    size: int = 3  # of a box, or of the weights along each axis
+    axis: int = -1
+
+    @property
+    def cases(self) -> list[tuple[str, str]]:
+        return [(self.function, order) for order in "CF"[: len(self.input) - 2]]
+
+    @property
+    def parameters(self) -> Collection[str]:
+        return inspect.signature(getattr(ndimage, self.function)).parameters
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that the function takes."""
+        taken = ["size" if name == "weights" else name for name in self.parameters]
+        return {key: getattr(self, key) for key in ("sigma", "size", "axis") if key in taken}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -327,6 +357,8 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> BenchLayer:
     common = {**entry, "name": name, "family": family, "op": op, "input": _shape("input", entry)}
     if op == "blur":
         return _blur_layer(common)
+    if op == "ndimage":
+        return _ndimage_layer(common)
     if op in _NORM_KEYS:
         return _norm_layer(common)
     if op.startswith("causal"):
@@ -339,9 +371,7 @@ def _layer(name: str, family: str, entry: dict[str, Any]) -> BenchLayer:
 def _blur_layer(entry: dict[str, Any]) -> BlurLayer:
     if "sigma" not in entry:
         raise ValueError("sigma is missing; add one such as: sigma = 1.5")
-    for key in entry.keys() & {"sigma", "min_sigma"}:
-        if type(entry[key]) not in (int, float) or not 0 < entry[key] < math.inf:
-            raise ValueError(f"{key} takes one number above 0, not {entry[key]!r}.")
+    _check_sigmas(entry)
     for key in entry.keys() & {"kernel_size", "min_size"}:
         _integer(key, entry[key], 1)
     layer = BlurLayer(**entry)
@@ -352,6 +382,26 @@ def _blur_layer(entry: dict[str, Any]) -> BlurLayer:
         raise ValueError(f"min_sigma={layer.min_sigma} must be at most sigma={layer.sigma}.")
     if layer.min_size and layer.min_size > max(layer.input[2:]):
         raise ValueError(f"min_size={layer.min_size} exceeds the sizes in {list(layer.input)}.")
+    return layer
+
+
+def _check_sigmas(entry: dict[str, Any]) -> None:
+    for key in entry.keys() & {"sigma", "min_sigma"}:
+        if type(entry[key]) not in (int, float) or not 0 < entry[key] < math.inf:
+            raise ValueError(f"{key} takes one number above 0, not {entry[key]!r}.")
+
+
+def _ndimage_layer(entry: dict[str, Any]) -> NdimageLayer:
+    _choice("function", entry.get("function"), ndimage.__all__)
+    _check_sigmas(entry)
+    layer = NdimageLayer(**entry)
+    if layer.input[:2] != (1, 1):
+        raise ValueError(f"input={list(layer.input)} must start with 1, 1: it is one array.")
+    if unused := entry.keys() & {"sigma", "size", "axis"} - layer.settings.keys():
+        raise ValueError(f"{layer.function} takes no {min(unused)}.")
+    _integer("size", layer.size, 1)
+    if _integer("axis", layer.axis, -(rank := len(layer.input) - 2)) >= rank:
+        raise ValueError(f"axis={layer.axis} is out of range for an array with {rank} axes.")
     return layer
 
 

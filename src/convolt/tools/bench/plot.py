@@ -21,8 +21,8 @@ Bars = dict[str, list[float | None]]
 
 
 def render(report: BenchReport, file_format: str) -> bytes:
-    """A row for each layer: convolutions beside PyTorch, layouts and blurs beside a copy."""
-    drawers = {"layout": _copy_shares, "blur": _times_copy}
+    """A row for each layer: convolutions beside PyTorch, layouts and filters beside a copy."""
+    drawers = {"layout": _copy_shares, "blur": _times_copy, "ndimage": _orders_times_copy}
     panels: dict[Callable[[Axes, list[LayerResult]], None], list[LayerResult]] = {}
     for layer in report.layers:
         panels.setdefault(drawers.get(layer.op, _speedups), []).append(layer)
@@ -71,6 +71,12 @@ def _copy_shares(axes: Axes, layers: list[LayerResult]) -> None:
 def _times_copy(axes: Axes, layers: list[LayerResult]) -> None:
     _draw(axes, layers, _by_pass(layers, BLUR_PASSES, lambda found: found.times_floor), 0.0)
     axes.set_xlabel("Blur's time over that of a plain copy; lower is better")
+
+
+def _orders_times_copy(axes: Axes, layers: list[LayerResult]) -> None:
+    times = [{each.order: each.times_floor for each in layer.measurements} for layer in layers]
+    _draw(axes, layers, {f"{order} order": [t.get(order) for t in times] for order in "CF"}, 0.0)
+    axes.set_xlabel("Filter's time over that of a plain copy; lower is better")
 
 
 def _by_pass(

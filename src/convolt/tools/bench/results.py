@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from convolt.tools.bench.layers import MODEL_PASSES, ORDERS
+from convolt.tools.bench.layers import FILTER_OPS, MODEL_PASSES, ORDERS
 
 FORMAT = "convolt-bench"
 VERSION = 1
@@ -113,7 +113,7 @@ class Summary:
     layout_speedup: float | None
     copy_share: float | None
     worst_copy_share: float | None
-    times_copy: float | None  # of blurs, as is the next
+    times_copy: float | None  # of filters, as is the next
     peer_speedup: float | None  # over the fastest other library in each case
 
 
@@ -135,12 +135,12 @@ def summarize(layers: Sequence[LayerResult], family: str | None = None) -> Summa
     passes = [
         layer.by_order(name)
         for layer in layers
-        if layer.op not in ("layout", "blur")
+        if layer.op not in ("layout", *FILTER_OPS)
         for name in dict.fromkeys(each.pass_name for each in layer.measurements)
     ]
     changes = [each for layer in layers if layer.op == "layout" for each in layer.measurements]
     shares = [each.share_of_floor for each in changes if each.share_of_floor]
-    blurs = [each for layer in layers if layer.op == "blur" for each in layer.measurements]
+    blurs = [each for layer in layers if layer.op in FILTER_OPS for each in layer.measurements]
     return Summary(
         family=family,
         layers=len(layers),

@@ -33,9 +33,11 @@ from convolt.tools.bench.layers import (
     CausalLayer,
     ConvLayer,
     DeformLayer,
+    NdimageLayer,
     NormLayer,
     WindowLayer,
 )
+from convolt.tools.bench.ndimage_cases import NdimageCases
 from convolt.tools.bench.norm_cases import NormCases
 from convolt.tools.bench.results import BenchReport, LayerResult, Measurement
 from convolt.tools.bench.switches import convolutions_use_tf32, switched
@@ -111,6 +113,8 @@ def cases_of(
         return NormCases(layer, dtype, device)
     if isinstance(layer, CausalLayer):
         return CausalCases(layer, dtype, device)
+    if isinstance(layer, NdimageLayer):
+        return NdimageCases(layer, dtype, device)
     if isinstance(layer, DeformLayer):
         return DeformCases(layer, dtype, device)
     if isinstance(layer, ConvLayer):

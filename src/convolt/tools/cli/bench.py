@@ -322,6 +322,10 @@ _BLUR_COLUMNS: Columns[_CaseRow] = {
     "host\nµs": lambda row: _microseconds(row.found.host_us),
 }
 
+_NDIMAGE_COLUMNS = {title: _TIME_COLUMNS[title] for title in ("layer", "order")} | {
+    title: cell for title, cell in _BLUR_COLUMNS.items() if title not in ("data", "algorithm")
+}
+
 _MEMORY_COLUMNS: Columns[_CaseRow] = {
     "operands\nMB": lambda row: _megabytes(row.found.operand_bytes),
     "peak\nMB": lambda row: _megabytes(row.found.convolt_peak_bytes),
@@ -405,8 +409,13 @@ def _print_report(report: BenchReport) -> None:
     has_memory = any(each.convolt_peak_bytes is not None for _, each in cases)
     memory = _MEMORY_COLUMNS if has_memory else {}
     blurs = [row for row in cases if row.layer.op == "blur"]
-    others = [row for row in cases if row.layer.op not in ("blur", "model")]
-    for rows, columns in ((others, _TIME_COLUMNS), (blurs, _BLUR_COLUMNS)):
+    arrays = [row for row in cases if row.layer.op == "ndimage"]
+    others = [row for row in cases if row.layer.op not in (*layers.FILTER_OPS, "model")]
+    for rows, columns in (
+        (others, _TIME_COLUMNS),
+        (blurs, _BLUR_COLUMNS),
+        (arrays, _NDIMAGE_COLUMNS),
+    ):
         peers = {peer for _, each in rows for peer in (*each.peer_us, *each.peer_failures)}
         for peer in sorted(peers):
             columns = columns | _peer_columns(peer)
@@ -414,7 +423,7 @@ def _print_report(report: BenchReport) -> None:
     for layer, each in report.failures:
         console.print(f"{layer.name} {each.pass_name} {each.order}: {each.failure}", style="red")
     summaries = results.summarize_families(report.layers)
-    _print_table(console, summaries if others or blurs else [], _SUMMARY_COLUMNS)
+    _print_table(console, summaries if others or blurs or arrays else [], _SUMMARY_COLUMNS)
     models = [layer for layer in report.layers if layer.op == "model"]
     _print_table(console, models, _MODEL_COLUMNS)
     _print_table(console, results.summarize_models(models), _MODEL_SUMMARY_COLUMNS)

@@ -1,25 +1,19 @@
-"""Filtering one tile of a sample along all its axes, in one pass over memory.
-
-Layout: a row is a strip of pixels with their channels interleaved, in the accumulator's dtype.
-    source -> padded line -> along the width -> ring of rows -> along the height
-           -> ring of planes -> along the depth -> target
-Fast because: all that lies between source and target stays in cache, and every axis is the same
-sum of shifted rows, whatever the number of channels.
+"""A tile, and what every way to filter one is made of: reading rows, and summing shifted ones.
 
 An `origin` is the offset of a source row, plane or volume, and a `start` that of the tile's part
-of it in a target. `upcoming` is the start of the next part of the tensor to be written.
+of it in a target.
 """
 
 from typing import NamedTuple
 
 from convolt.core.devices import CPU_LINE_BYTES
 from convolt.core.geometry import PADDING_MODES
-from convolt.device.cpu.compiler import REGISTERS, subroutine
-from convolt.device.cpu.pointers import Pointer, call, prefetch
-from convolt.device.cpu.vectors import Vector, add, lanes, load, multiply_add, store, zeros
+from convolt.device.cpu.compiler import REGISTERS, inlined, subroutine
+from convolt.device.cpu.pointers import Pointer, call, clear, prefetch
+from convolt.device.cpu.vectors import Vector, add, lanes, load, multiply_add, reverse, store, zeros
 
 ROWS_AT_ONCE = 4
-_NO_PIXEL = -1
+NO_PIXEL = -1
 
 _ZEROS, _REFLECT, _REPLICATE, _CIRCULAR = map(
     PADDING_MODES.index, ("zeros", "reflect", "replicate", "circular")
@@ -48,10 +42,23 @@ class Axis(NamedTuple):
     target_stride: int
     source_size: int
     source_stride: int
-    taps: Pointer
-    length: int
+    taps: Pointer  # of the first term
+    length: int  # that all the terms span
     before: int
     mode: int
+
+
+class Windows(NamedTuple):
+    """Those of all the terms, along one axis of a sample."""
+
+    taps: Pointer
+    spans: Pointer
+    terms: int
+    pitch: int  # windows from one term to the next
+    longest: int  # taps from one window to the next; 0 if the axis is not filtered
+
+
+AllWindows = tuple[Windows, Windows, Windows]  # along the depth, the height and the width
 
 
 class Ring(NamedTuple):
@@ -71,8 +78,10 @@ class Tile(NamedTuple):
     height: Axis
     width: Axis
     channels: Axis
+    pitch: int  # of a row in scratch memory
     line: Pointer
-    shifts: Pointer  # of each tap along the line
+    shifts: Pointer  # of each tap along the line, or in a stencil
+    weights: Pointer  # of a stencil's taps
     results: Pointer  # on their way to the target
     rows: Ring
     planes: Ring
@@ -89,78 +98,49 @@ class Upcoming(NamedTuple):
 
 
 Ahead = tuple[Upcoming, Upcoming]  # a row to read, and one to write
-_NOTHING_AHEAD = Upcoming(0, 0), Upcoming(0, 0)
+NOTHING_AHEAD = Upcoming(0, 0), Upcoming(0, 0)
 
 
 @subroutine
-def filter_tile(tile: Tile, rank: int, origin: int, start: int) -> None:
-    for tap in range(tile.width.length):
-        tile.shifts[tap] = tap * tile.channels.extent
-    if rank == 1:
-        _filter_row(tile, origin, tile.target, start, start)
-    elif rank == 2:
-        _filter_plane(tile, origin, tile.target, start, tile.height.target_stride, start)
-    else:
-        _filter_volume(tile, origin, start)
+def span_of(windows: Windows, term: int) -> tuple[int, int]:
+    """Its length, and how many of its taps lie before the pixel that is computed."""
+    if not windows.longest:
+        return 1, 0
+    span = windows.spans + 2 * term * windows.pitch
+    return int(span[0]), int(span[1])
+
+
+@inlined
+def read_rows(tile: Tile, origin: int, plane: Pointer, first: int, end: int) -> Upcoming:
+    """Those of the padded plane that the tile's windows reach. Returns the row that follows."""
+    height, width = tile.height, tile.width
+    pixel = 0
+    for row in range(first, end):
+        position = height.first - height.before + row
+        pixel = _repeated_run(position, height.source_size, height.mode)[0]
+        if pixel == NO_PIXEL:
+            clear(plane + row * tile.pitch, tile.pitch)
+        else:
+            read_line(tile, origin + pixel * height.source_stride, plane + row * tile.pitch)
+    origin += (pixel + 1) * height.source_stride + (
+        width.first - width.before
+    ) * width.source_stride
+    return row_at(tile.source, origin)
 
 
 @subroutine
-def _filter_volume(tile: Tile, origin: int, start: int) -> None:
-    axis, ring, pitch = tile.depth, tile.planes, tile.depth.target_stride
-    admitted = 0
-    for plane in range(0, axis.extent, ROWS_AT_ONCE):
-        count = min(axis.extent - plane, ROWS_AT_ONCE)
-        while admitted < plane + count + axis.length - 1:
-            pixel = _admit(ring, axis, admitted)
-            if pixel != _NO_PIXEL:
-                source, slot = origin + pixel * axis.source_stride, ring.offsets[admitted]
-                upcoming = start + _completed(axis, admitted) * pitch
-                _filter_plane(tile, source, ring.slots, slot, tile.rows.pitch, upcoming)
-            admitted += 1
-        for row in range(tile.height.extent):
-            rows, offsets = ring.slots.base + row * tile.rows.pitch, ring.offsets + plane
-            first = start + plane * pitch + row * tile.height.target_stride
-            _slide(tile, axis, rows, offsets, tile.target, first, pitch, count, _NOTHING_AHEAD)
-
-
-@subroutine
-def _filter_plane(
-    tile: Tile, origin: int, target: Memory, start: int, pitch: int, upcoming: int
-) -> None:
-    axis, ring = tile.height, tile.rows
-    admitted = 0
-    for row in range(0, axis.extent, ROWS_AT_ONCE):
-        count = min(axis.extent - row, ROWS_AT_ONCE)
-        while admitted < row + count + axis.length - 1:
-            pixel = _admit(ring, axis, admitted)
-            if pixel != _NO_PIXEL:
-                source, slot = origin + pixel * axis.source_stride, ring.offsets[admitted]
-                upcoming_row = upcoming + _completed(axis, admitted) * axis.target_stride
-                _filter_row(tile, source, ring.slots, slot, upcoming_row)
-            admitted += 1
-        offsets, first = ring.offsets + row, start + row * pitch
-        _slide(tile, axis, ring.slots.base, offsets, target, first, pitch, count, _NOTHING_AHEAD)
-
-
-@subroutine
-def _filter_row(tile: Tile, origin: int, target: Memory, start: int, upcoming: int) -> None:
-    axis = tile.width
+def read_line(tile: Tile, origin: int, line: Pointer) -> None:
+    axis, channels, source = tile.width, tile.channels, tile.source
     position = axis.first - axis.before
-    _read_line(tile, origin, position, position + axis.extent + axis.length - 1)
-    next_row = origin + tile.height.source_stride + position * axis.source_stride
-    ahead = _row_at(tile.source, next_row), _row_at(tile.target, upcoming)
-    _slide(tile, axis, tile.line, tile.shifts, target, start, 0, 1, ahead)
-
-
-@subroutine
-def _read_line(tile: Tile, origin: int, position: int, end: int) -> None:
-    axis, channels, source, line = tile.width, tile.channels, tile.source, tile.line
+    end = position + axis.extent + axis.length - 1
     while position < end:
         pixel, step, pixels = _repeated_run(position, axis.source_size, axis.mode)
         pixels = min(pixels, end - position)
-        if pixel == _NO_PIXEL:
+        if pixel == NO_PIXEL:
             for zero in range(pixels * channels.extent):
                 line[zero] = 0
+        elif source.holds_acc and channels.extent == 1:
+            _copy_run(line, source.base + origin + pixel, step, pixels)
         else:
             run = pixels, step * axis.source_stride, channels.extent, channels.source_stride
             call(source.copy, (line, source.base, origin + pixel * axis.source_stride, *run))
@@ -168,17 +148,33 @@ def _read_line(tile: Tile, origin: int, position: int, end: int) -> None:
         line = line + pixels * channels.extent
 
 
-@subroutine
+@inlined
+def _copy_run(line: Pointer, first: Pointer, step: int, count: int) -> None:
+    """Borders are short, so a callback would take longer than their pixels."""
+    vector = zeros(line, 1)
+    if step == 0 or count < lanes(vector):
+        for pixel in range(count):
+            line[pixel] = first[pixel * step]
+    else:
+        for pixel in range(0, count, lanes(vector)):
+            pixel = min(pixel, count - lanes(vector))
+            if step > 0:
+                store(line + pixel, load(first + pixel, vector))
+            else:
+                store(line + pixel, reverse(load(first + (1 - lanes(vector) - pixel), vector)))
+
+
+@inlined
 def _repeated_run(position: int, size: int, mode: int) -> tuple[int, int, int]:
     """(pixel, step, count): `count` positions from this one hold `pixel`, `pixel + step` and so on.
 
-    Zeros are _NO_PIXEL.
+    Zeros are NO_PIXEL.
     """
     if 0 <= position < size:
         return position, 1, size - position
     if mode in (_ZEROS, _REPLICATE) or size == 1:
         pixel, count = (0, -position) if position < 0 else (size - 1, _ENDLESS)
-        return _NO_PIXEL if mode == _ZEROS else pixel, 0, count
+        return NO_PIXEL if mode == _ZEROS else pixel, 0, count
     period = size if mode == _CIRCULAR else 2 * size - 2 if mode == _REFLECT else 2 * size
     phase = position % period
     if phase < size:
@@ -187,36 +183,30 @@ def _repeated_run(position: int, size: int, mode: int) -> tuple[int, int, int]:
 
 
 @subroutine
-def _admit(ring: Ring, axis: Axis, position: int) -> int:
+def admit(ring: Ring, axis: Axis, position: int) -> int:
     """Give the next position a slot. Returns the source pixel to filter into it, if any."""
     if position == 0:
         for slot in range(ring.capacity + 1):
-            ring.pixels[slot] = _NO_PIXEL
+            ring.pixels[slot] = NO_PIXEL
     pixel, _, _ = _repeated_run(axis.first - axis.before + position, axis.source_size, axis.mode)
     # A ring that can hold the whole axis filters each pixel once, however long the window.
-    is_by_pixel = pixel == _NO_PIXEL or axis.source_size <= ring.capacity
+    is_by_pixel = pixel == NO_PIXEL or axis.source_size <= ring.capacity
     slot = 1 + (pixel if is_by_pixel else position % ring.capacity)
     ring.offsets[position] = slot * ring.pitch
     is_held = ring.pixels[slot] == pixel
     ring.pixels[slot] = pixel
-    return _NO_PIXEL if is_held else pixel
+    return NO_PIXEL if is_held else pixel
 
 
 @subroutine
-def _completed(axis: Axis, position: int) -> int:
-    """The target pixel whose window ends at this position, or else the first."""
-    return max(position - axis.length + 1, 0)
-
-
-@subroutine
-def _row_at(memory: Memory, offset: int) -> Upcoming:
+def row_at(memory: Memory, offset: int) -> Upcoming:
     return Upcoming(memory.address + offset * memory.element_bytes, memory.element_bytes)
 
 
 @subroutine
-def _slide(
+def slide(
     tile: Tile,
-    axis: Axis,
+    window: tuple[Pointer, int],
     rows: Pointer,
     offsets: Pointer,
     target: Memory,
@@ -225,12 +215,12 @@ def _slide(
     count: int,
     ahead: Ahead,
 ) -> None:
-    """Slide the axis's taps over `rows`, for `count` rows of the target."""
+    """Slide so many taps over `rows`, for `count` rows of the target."""
     width, channels = tile.width, tile.channels
     elements = width.extent * channels.extent
     acc = target.base + start if target.holds_acc else tile.results
-    acc_pitch = pitch if target.holds_acc else tile.rows.pitch
-    _sum_rows(acc, acc_pitch, count, elements, rows, offsets, axis.taps, axis.length, ahead)
+    acc_pitch = pitch if target.holds_acc else tile.pitch
+    sum_rows(acc, acc_pitch, count, elements, rows, offsets, window[0], window[1], ahead)
     if not target.holds_acc:
         run = width.extent, width.target_stride, channels.extent, channels.target_stride
         for row in range(count):
@@ -238,7 +228,7 @@ def _slide(
 
 
 @subroutine
-def _sum_rows(
+def sum_rows(
     target: Pointer,
     pitch: int,
     count: int,
