@@ -1,7 +1,7 @@
 """Filtering a tile by a box, in a time that does not grow with its size.
 
 An axis is cut into blocks as long as the box, so each window is the end of one block and the start
-of the next (van Herk, 1992). Both are running sums from the edge of a block. Nothing is ever
+of the next. Both are running sums from the edge of a block. Nothing is ever
 subtracted, so a NaN or a huge value leaves no trace outside the windows that hold it.
 """
 
