@@ -181,6 +181,10 @@ def test_a_flat_image_has_a_finite_gradient(device):
     x = torch.zeros(5, 6, device=device, requires_grad=True)
     ndimage.gaussian_gradient_magnitude(x, 1).sum().backward()
     assert not x.grad.any()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
+        found = ndimage.gaussian_gradient_magnitude(dual, 1)
+        assert not torch.autograd.forward_ad.unpack_dual(found).tangent.any()
 
 
 def test_float32_stays_exact_under_tf32_and_autocast(device, monkeypatch):

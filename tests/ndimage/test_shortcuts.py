@@ -100,8 +100,31 @@ def test_each_takes_one_pass(shortcuts):
     ndimage.laplace(x)
     ndimage.correlate(x, [[1, 0, 2], [3, 4, 0]])
     ndimage.uniform_filter(x, 101)
+    ndimage.uniform_filter(np.ones((11, 13, 3)), (101, 60, 1))
     ndimage.gaussian_filter(x, 1)
-    assert shortcuts == [(6, False), (4, False), (0, True), NO_SHORTCUT]
+    assert shortcuts == [(6, False), (4, False), (0, True), (0, True), NO_SHORTCUT]
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter1d", "uniform_filter"])
+def test_tensors_that_no_kernel_reads_are_refused(name, without_interpreter):
+    x, narrow, function = torch.rand(8, 8), torch.float8_e5m2fnuz, getattr(ndimage, name)
+    for input, output in [(x.to(narrow), x.dtype), (x, narrow), (x.to_sparse(), None)]:
+        with pytest.raises(TypeError, match=r"float8|sparse"):
+            function(input, 3, output=output)
+    with pytest.raises(TypeError, match="quantized"):
+        function(torch.quantize_per_tensor(x, 0.01, 0, torch.quint8), 3, output=x.dtype)
+
+
+def test_memory_follows_the_taps_and_not_their_square(monkeypatch, without_interpreter):
+    made, plan = [], select.plans.first_that_applies
+    monkeypatch.setattr(
+        select.plans, "first_that_applies", lambda *a: made.append(plan(*a)) or made[-1]
+    )
+    weights = np.concatenate([np.ones(2000), np.arange(2000) % 2])
+    assert_like_scipy("correlate", np.random.rand(3000), weights)
+    assert made[-1].problem.taps.numel < 32 * len(weights)
+    ndimage.uniform_filter1d(np.ones((16, 256), np.float32), 300_000, 0)
+    assert made[-1].program.workspace_bytes < 100 * 300_000
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor, list])

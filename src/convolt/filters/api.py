@@ -196,7 +196,7 @@ def stage_filter(
     first = samples[0]
     if not direct or len(samples) > 1:
         _check_samples(samples, is_list, direct)
-    dtype, read = _result_dtype(first.dtype, call.out_dtype), _cached_task if direct else _read_task
+    dtype, read = result_dtype(first.dtype, call.out_dtype), _cached_task if direct else _read_task
     task = _in_order_of(first, read(dtype, first.dim(), is_list, (call.layout, call.padding_mode)))
 
     count = first.shape[task.places.index(SAMPLE)] if SAMPLE in task.places else len(samples)
@@ -270,7 +270,7 @@ def _all_alike(tensors: Tensors, *attributes: str) -> bool:
     return all(countOf(map(get, tensors), get(tensors[0])) == len(tensors) for get in getters)
 
 
-def _result_dtype(dtype: torch.dtype, out_dtype: Any) -> torch.dtype:
+def result_dtype(dtype: torch.dtype, out_dtype: Any) -> torch.dtype:
     if isinstance(out_dtype, (np.dtype, type)):  # CuPy and JAX name their dtypes as NumPy does
         out_dtype = getattr(torch, np.dtype(out_dtype).name, out_dtype)
     result = dtype if out_dtype is None else out_dtype

@@ -251,7 +251,7 @@ class PackedTaps(NamedTuple):
     The tensors are contiguous, and lie both on the CPU or both on the samples' device.
     """
 
-    taps: Tensor  # (terms, rows, axes, max(longest)), float32 or float64
+    taps: Tensor  # (terms, rows, axes, max(longest)), or as few as a stencil needs; float32 or 64
     spans: Tensor  # (terms, rows, axes, 2), int32: each length, at least 1, and its `before`
 
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from convolt.core.arguments import cached_by_settings
-from convolt.core.dispatch import PLAIN_TYPES
+from convolt.core.arguments import cached_by_settings, check_tensor
+from convolt.core.dispatch import PLAIN_TYPES, records_derivatives
 from convolt.core.foreign import run_on_others
 from convolt.filters.problem import acc_dtype
 from convolt.ndimage import passes, real
 from convolt.ndimage.arguments import as_array, split_output
 from convolt.ndimage.real import Linear
 
-_MOST_LISTED_WEIGHTS = 2**14
-_MOST_FILTERS = 256  # that are kept, since their windows may be long
+_MOST_LISTED_WEIGHTS = 2**12
+_MOST_FILTERS = 128  # that are kept, since their windows may be long
 
 
 class Filter(NamedTuple):
@@ -69,6 +69,7 @@ _cached = cached_by_settings(_read, _MOST_FILTERS)
 def _on_tensors(
     x: Tensor, weights: Any, out: Tensor | None, read: Reader, settings: Any, cval: Any, dtype: Any
 ) -> Tensor:
+    check_tensor("input", x)
     filter = (_read if is_dynamo_compiling() else _cached)(read, x.dim(), settings)
     is_complex = x.is_complex() or (weights is not None and weights.is_complex())
     if (cval := complex(cval)).imag and not x.is_complex():
@@ -121,7 +122,7 @@ def _by_parts(term: Linear, x: Tensor, weights: Any, cval: complex, dtype: torch
 def _magnitude(terms: Iterator[Tensor]) -> Tensor:
     """The terms are new tensors. Writing to the first saves a CPU most of the time."""
     total = next(terms)
-    if not total.requires_grad:
+    if not records_derivatives(total):
         return functools.reduce(
             lambda s, term: s.addcmul_(term, term), terms, total.square_()
         ).sqrt_()

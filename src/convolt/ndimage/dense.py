@@ -19,6 +19,7 @@ from convolt.ndimage.real import extended, rounded
 
 # A GPU's depthwise kernels never round to TF32. They unroll their taps, and index with 32 bits.
 _MOST_UNROLLED_TAPS, _LONGEST_ROW, _MOST_ELEMENTS = 343, 15, 2**29
+_LONGEST_RUN = 64  # since every run gets room for the longest
 
 
 def rows_of(weights: NDArray[np.float64], centres: Sequence[int], mode: str) -> list[Product]:
@@ -34,10 +35,10 @@ def rows_of(weights: NDArray[np.float64], centres: Sequence[int], mode: str) -> 
         ]
         row, centre = weights.squeeze()[place].tolist(), centres[inner]
         for is_read, run in itertools.groupby(row, bool):
-            window = tuple(run)
-            if is_read:
-                products.append([*shifts, Line(inner, window, mode, centre)])
-            centre -= len(window)
+            while window := tuple(itertools.islice(run, _LONGEST_RUN)):
+                if is_read:
+                    products.append([*shifts, Line(inner, window, mode, centre)])
+                centre -= len(window)
     return products
 
 

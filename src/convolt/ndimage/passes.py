@@ -1,6 +1,8 @@
 """One pass of the filter kernels, along lines: with derivatives, or bound ahead without them."""
 
+import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +11,12 @@ from torch import Tensor
 
 from convolt.core.dispatch import records_derivatives, runs_directly
 from convolt.core.options import current_options
-from convolt.filters.api import separable_filter
+from convolt.filters.api import result_dtype, separable_filter
 from convolt.filters.problem import AXES, CHANNEL, FRAME, SAMPLE, Shortcut, Terms, acc_dtype
 from convolt.filters.select import FilterTask, execute
 
 MOST_AXES = 3  # that one pass filters, and that it leaves
+_MOST_CHANNELS = 16
 
 Step = Callable[[Tensor], Tensor]
 
@@ -35,34 +38,45 @@ class Line(NamedTuple):
 Product = Sequence[Line]
 
 
+class Form(NamedTuple):
+    """What a pass depends on, besides its lines."""
+
+    rank: int
+    source: torch.dtype
+    target: torch.dtype
+    has_channels: bool  # whether the last axis is too short to be a row of a CPU's tile
+
+    def width_axis(self, lines: Product) -> int:
+        """That of a tile's rows, which take in the channels unless those are filtered."""
+        last = self.rank - 1
+        return last - (self.has_channels and all(line.axis != last for line in lines))
+
+
+def has_channels(x: Tensor) -> bool:
+    return x.is_cpu and x.size(-1) <= _MOST_CHANNELS
+
+
 def is_plain(x: Tensor) -> bool:
     return runs_directly(x) and not records_derivatives(x)
 
 
-def differentiable(product: Product, rank: int, dtype: torch.dtype) -> Step:
+def differentiable(product: Product, form: Form) -> Step:
     """For lines whose centre is the middle."""
-    axes, windows, modes, _ = zip(
-        *sorted(_widened(product, rank), key=lambda line: line.axis), strict=True
-    )
-    layout = "".join("NFCDHW"[place] for place in _places(axes, rank))
-    return lambda x: separable_filter(
-        x, windows, layout=layout, padding_mode=modes, out_dtype=dtype
+    axes, windows, modes, _ = zip(*sorted(_widened(product, form), key=itemgetter(0)), strict=True)
+    layout = "".join("NFCDHW"[place] for place in _places(axes, form.rank))
+    return functools.partial(
+        separable_filter, windows=windows, layout=layout, padding_mode=modes, out_dtype=form.target
     )
 
 
-def bind(
-    products: Sequence[Product],
-    shortcut: Shortcut,
-    rank: int,
-    source: torch.dtype,
-    dtype: torch.dtype,
-) -> Step:
+def bind(products: Sequence[Product], shortcut: Shortcut, form: Form) -> Step:
     """Their sum, for plain tensors and windows of numbers. They agree on each axis's mode.
 
     `separable_filter`'s checks would take longer than a small image does.
     """
+    rank, source, dtype = form.rank, form.source, result_dtype(form.source, form.target)
     by_axis = {line.axis: line for each in products for line in each}
-    modes = dict(sorted((line.axis, line.mode) for line in _widened([*by_axis.values()], rank)))
+    modes = dict(sorted((line.axis, line.mode) for line in _widened([*by_axis.values()], form)))
     axes = [*modes]
     lines = [
         ((term, 0, axes.index(line.axis)), line)
@@ -75,7 +89,7 @@ def bind(
     for place, line in lines:
         lengths[place], centres[place] = len(line.window), line.centre
     longest = tuple((centres.max((0, 1)) + (lengths - centres).max((0, 1))).tolist())
-    taps = np.ones((*lengths.shape, max(longest)), f"f{acc_dtype(source, dtype).itemsize}")
+    taps = np.ones((*lengths.shape, lengths.max()), f"f{acc_dtype(source, dtype).itemsize}")
     for place, line in lines:
         taps[place][: len(line.window)] = line.window
     terms = Terms.of_arrays(taps, lengths, longest, shortcut, centres)
@@ -83,11 +97,11 @@ def bind(
     return lambda x: execute(task, terms, current_options(), (x,))[0]
 
 
-def _widened(product: Product, rank: int) -> Product:
+def _widened(product: Product, form: Form) -> Product:
     """Tiles have two axes, so a single line takes half the time beside an identity."""
-    if len(product) != 1 or rank == 1:
+    if len(product) != 1 or (width := form.width_axis(product)) == 0:
         return product
-    return [*product, Line.centred(rank - 1 - (product[0].axis == rank - 1), (1,), "zeros")]
+    return [*product, Line.centred(width - (product[0].axis == width), (1,), "zeros")]
 
 
 def _places(axes: Sequence[int], rank: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from convolt.filters.api import separable_filter
 from convolt.filters.problem import Shortcut, acc_dtype
 from convolt.memory_order.api import to_channels_first
 from convolt.ndimage import passes
-from convolt.ndimage.passes import MOST_AXES, Line, Product, Step
+from convolt.ndimage.passes import MOST_AXES, Form, Line, Product, Step
 
 # Takes the input, the weights or None, `cval` and the result's dtype, all of them real.
 Linear = Callable[[Tensor, Any, float, torch.dtype], Tensor]
@@ -45,7 +45,8 @@ class Separable:
             return rounded(x, dtype).clone()
         is_plain = self._are_numbers and passes.is_plain(x)
         read = self._steps if is_plain else self._read_steps
-        for padded, step in read(x.dim(), x.dtype, dtype, x.is_cpu, cval != 0, is_plain):
+        form = x.dim(), x.dtype, dtype, passes.has_channels(x)
+        for padded, step in read(form, x.is_cpu, cval != 0, is_plain):
             if padded is None:
                 x = step(x)
             else:
@@ -56,15 +57,10 @@ class Separable:
         return x
 
     def _read_steps(
-        self,
-        rank: int,
-        source: torch.dtype,
-        dtype: torch.dtype,
-        is_cpu: bool,
-        has_cval: bool,
-        is_plain: bool,
+        self, fields: tuple[Any, ...], is_cpu: bool, has_cval: bool, is_plain: bool
     ) -> list[tuple[Line | None, Step]]:
         """Each pass, after the line whose padding must be written out for it, if any."""
+        form = Form(*fields)
 
         def is_padded(line: Line) -> bool:
             is_shifted = line.centre != len(line.window) // 2
@@ -72,8 +68,8 @@ class Separable:
 
         def share_a_pass(lines: Product) -> bool:
             if is_plain and is_cpu and any(map(_is_long_box, lines)):
-                return _is_box(lines, rank)
-            return rank - MOST_AXES <= len(lines) <= MOST_AXES
+                return _is_box(lines, form)
+            return form.rank - MOST_AXES <= len(lines) <= MOST_AXES
 
         groups: list[list[Line]] = []
         for line in self.lines:
@@ -82,14 +78,13 @@ class Separable:
                 groups[-1] = joined
             else:
                 groups.append([line])
-        steps, wide = [], acc_dtype(source, dtype)
+        steps, source, wide = [], form.source, acc_dtype(form.source, form.target)
         for group in groups:
-            padded, target = (
-                group[0] if is_padded(group[0]) else None,
-                dtype if group is groups[-1] else wide,
-            )
+            padded = group[0] if is_padded(group[0]) else None
             lines = [Line.centred(*padded[:3])] if padded else group
-            steps.append((padded, _step(lines, rank, wide if padded else source, target, is_plain)))
+            target = form.target if group is groups[-1] else wide
+            own = form._replace(source=wide if padded else source, target=target)
+            steps.append((padded, _step(lines, own, is_plain)))
             source = target
         return steps
 
@@ -102,28 +97,30 @@ def _is_mean(line: Line) -> bool:
     return countOf(line.window, 1 / len(line.window)) == len(line.window)
 
 
-def _is_box(lines: Product, rank: int) -> bool:
+def _is_box(lines: Product, form: Form) -> bool:
     """Whether they suit one pass of running sums, whose tiles grow with both lengths."""
     if len(lines) == 1 or not any(map(_is_long_box, lines)):
         return _is_long_box(lines[0])
-    is_plane = len(lines) == 2 >= rank - MOST_AXES and rank - 1 in (line.axis for line in lines)
+    has_width = form.width_axis(lines) in (line.axis for line in lines)
+    is_plane = has_width and len(lines) == 2 >= form.rank - MOST_AXES
     return is_plane and all(_is_mean(line) and len(line.window) <= _LONGEST_SIDE for line in lines)
 
 
-def _step(
-    lines: Product, rank: int, source: torch.dtype, dtype: torch.dtype, is_plain: bool
-) -> Step:
+def _step(lines: Product, form: Form, is_plain: bool) -> Step:
     first = lines[0]
-    if rank > MOST_AXES + len(lines):  # then there is one line
-        axis, step = first.axis, _step([first._replace(axis=1)], 3, source, dtype, is_plain)
-        return lambda x: step(x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)).reshape(
-            x.shape
-        )
+    if form.rank > MOST_AXES + len(lines):  # then there is one line
+        has_channels = form.has_channels and first.axis == form.rank - 2
+        step = _step([first._replace(axis=1)], Form(3, *form[1:3], has_channels), is_plain)
+
+        def on_three_axes(x: Tensor) -> Tensor:
+            rows = x.reshape(math.prod(x.shape[: first.axis]), x.shape[first.axis], -1)
+            return step(rows).reshape(x.shape)
+
+        return on_three_axes
     if not is_plain:
-        return passes.differentiable(lines, rank, dtype)
+        return passes.differentiable(lines, form)
     is_short = len(lines) == 1 and len(first.window) <= _SHORT_LINE
-    shortcut = Shortcut(len(first.window) * is_short, _is_box(lines, rank))
-    return passes.bind([lines], shortcut, rank, source, dtype)
+    return passes.bind([lines], Shortcut(len(first.window) * is_short, _is_box(lines, form)), form)
 
 
 class Stencil:
@@ -137,11 +134,10 @@ class Stencil:
         self._bound = functools.cache(functools.partial(passes.bind, products, Shortcut(taps)))
 
     def __call__(self, x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
-        fits = max(x.dim() - MOST_AXES, 1) <= self._axes <= MOST_AXES and not (
-            cval and self._has_constant
-        )
-        if fits and x.is_cpu and passes.is_plain(x) and has_numba():
-            return self._bound(x.dim(), x.dtype, dtype)(x)
+        fits = max(x.dim() - MOST_AXES, 1) <= self._axes <= MOST_AXES
+        is_padded = cval and self._has_constant
+        if fits and not is_padded and x.is_cpu and passes.is_plain(x) and has_numba():
+            return self._bound(Form(x.dim(), x.dtype, dtype, passes.has_channels(x)))(x)
         return self._otherwise(x, weights, cval, dtype)
 
 

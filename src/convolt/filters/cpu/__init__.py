@@ -30,6 +30,7 @@ from convolt.filters.problem import (
 from convolt.runtime.threads import prefer_huge_pages, threads_for
 
 _MOST_FLOAT32_TAPS = 4096  # beyond this, even a sum in parts could drift by a 16-bit level
+_NARROW = 8  # pixels, such as the colours of an image
 _BOX_MACS = 32  # that take as long as a pixel of a box
 
 
@@ -100,6 +101,8 @@ def _arrange(
 
     first_filtered = AXES - len(modes)
     filtered = sorted(range(first_filtered, AXES), key=spacing, reverse=True)
+    if len(filtered) > 1 and target[filtered[-1]] <= _NARROW < target[filtered[-2]] // 4:
+        filtered.insert(0, filtered.pop())  # strided rows cost less than so short ones
     frames, channels = sorted((FRAME, CHANNEL), key=spacing, reverse=True)
     places = Box._make([frames, *range(DEPTH, first_filtered), *filtered, channels])
     largest = box(target)

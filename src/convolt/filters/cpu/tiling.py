@@ -12,6 +12,7 @@ from convolt.filters.problem import Shortcut
 
 _RING_BYTES = 256 << 10  # so that the rings stay in the L2 cache
 _L1_BYTES = 16 << 10  # of that cache, beside the rows that pass through it
+_MOST_PLANE_BYTES = 16 << 20  # beyond which a tall window gets shorter rows
 _MOST_ROW_BYTES = 32 << 10
 _LEAST_ROW_BYTES = 1 << 10  # shorter rows cost more in calls than they save in misses
 _MOST_CHANNELS = 64  # leaves a row enough pixels to outweigh its padding
@@ -86,10 +87,12 @@ class Tiling(NamedTuple):
             tile = _fit_padded(target, window, plane_slots, itemsize)
         if way != BOX:  # whose bits follow the cuts, and must not follow the threads
             tile = _fit_share(tile, window, itemsize, share)
-        line = tile.width + window.width - 1 + GROUP * (way == BOX)
-        rows, pixels = (tile.height, tile.width)
-        if way != IN_TURN:
-            rows, pixels = tile.height + window.height - 1, line
+        line = (tile.width + window.width - 1) * tile.channels
+        rows, row = tile.height + window.height - 1, line
+        if way == IN_TURN:
+            rows, row = tile.height, tile.width * tile.channels
+        elif way == BOX:  # running sums write whole groups
+            row, line = round_up(row, GROUP), line + GROUP * tile.channels
         taps = {IN_TURN: window.width, STENCIL: shortcut.stencil_taps, BOX: GROUP}[way]
         claimed = ceil_div(min(_CLAIMED_ELEMENTS, share), size := math.prod(tile))
         if way != IN_TURN:  # such tiles are far smaller than a huge page
@@ -115,15 +118,13 @@ class Tiling(NamedTuple):
             )
 
         # With an odd number of cache lines in each, a ring's slots do not compete for a cache set.
-        row_bytes = (
-            ceil_div(pixels * tile.channels * itemsize, CPU_LINE_BYTES) | 1
-        ) * CPU_LINE_BYTES
+        row_bytes = (ceil_div(row * itemsize, CPU_LINE_BYTES) | 1) * CPU_LINE_BYTES
         return cls(
             tile,
             claimed,
             way,
             row_bytes // itemsize,
-            reserve(line * tile.channels * itemsize),
+            reserve(line * itemsize),
             reserve(taps * _INDEX_BYTES),
             reserve(taps * itemsize),
             reserve(ROWS_AT_ONCE * row_bytes),
@@ -152,6 +153,7 @@ def _fit_padded(target: Box, window: Box, plane_slots: int, itemsize: int) -> Bo
     plane_bytes, halo = _RING_BYTES // plane_slots, window.height - 1
     least_height = min(target.height, max(_HALOS * halo, 1))
     row_bytes = min(max(plane_bytes // (least_height + halo), _LEAST_ROW_BYTES), _MOST_ROW_BYTES)
+    row_bytes = min(row_bytes, max(_MOST_PLANE_BYTES // (least_height + halo), CPU_LINE_BYTES))
     width = max(ceil_div(row_bytes, channels * itemsize), _HALOS * (window.width - 1))
     width = min(target.width, width)
     if window.depth == window.height == 1:  # no row is read twice, so short tiles lose nothing
