@@ -95,17 +95,20 @@ def weighted(
     centres = [arguments.centre_of(taps, origins.get(axis, 0)) for axis, taps in enumerate(shape)]
     if flips:
         centres = [taps - 1 - centre for taps, centre in zip(shape, centres, strict=True)]
-    known = None if values is None else np.array(values, np.float64)
 
     def term(x: Tensor, weights: Tensor, cval: float, dtype: torch.dtype) -> Tensor:
-        taps = weights.double().flatten() if known is None else torch.from_numpy(known)
+        taps = weights.double().flatten()
         taps = taps.flip(0) if flips else taps
         return dense.correlated(x, taps.reshape(shape), centres, mode, cval, dtype)
 
-    if known is None:
+    if values is None:
         return Filter([term], conjugates=not flips)
-    products = dense.rows_of(known[:: -1 if flips else 1].reshape(shape), centres, mode)
-    return Filter([Stencil(products, term)])
+    known = np.array(values[:: -1 if flips else 1], np.float64).reshape(shape)
+
+    def known_term(x: Tensor, _: None, cval: float, dtype: torch.dtype) -> Tensor:
+        return dense.correlated(x, torch.from_numpy(known), centres, mode, cval, dtype)
+
+    return Filter([Stencil(dense.rows_of(known, centres, mode), known_term)])
 
 
 def _rows(axes: Sequence[int], **values: Any) -> list[tuple[Any, ...]]:

@@ -41,11 +41,12 @@ def share(work: Callable[[], None], threads: int) -> None:
     Each call must release the GIL and claim parts of the job until none is left. So the job is done
     even if other callers keep the whole pool busy.
     """
+    if threads <= 1:
+        return work()
     helpers: list[Future[None]] = []
     try:
-        if threads > 1:
-            with contextlib.suppress(RuntimeError):  # the pool is closed once the main thread ends
-                helpers.extend(_pool().submit(work) for _ in range(threads - 1))
+        with contextlib.suppress(RuntimeError):  # the pool is closed once the main thread ends
+            helpers.extend(_pool().submit(work) for _ in range(threads - 1))
         work()
     finally:
         for started in [helper for helper in helpers if not helper.cancel()]:

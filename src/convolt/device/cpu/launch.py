@@ -51,7 +51,7 @@ def launch(
     key: list[Hashable] = [function]
     pitch, offsets, passed = 0, [], [*arguments]
     for place, each in enumerate(arguments):
-        if type(each) is not int and isinstance(each, Tensor):  # which is slow to say no
+        if isinstance(each, Tensor):
             key.append(each.dtype)
             passed[place] = each.data_ptr()
     for size, dtype in scratch:
@@ -69,9 +69,7 @@ def launch(
         """Holds the tensors, which thus stay alive if the caller is interrupted."""
         enter(start_team, *call)
 
-    if threads == 1:
-        work()
-    elif start_team := team_starter(threads):
+    if start_team := team_starter(threads):
         work(start_team)
     else:
         share(work, threads)
