@@ -29,7 +29,7 @@ from convolt.core.options import Options, current_options
 from convolt.memory_order.api import in_order
 
 CAUSAL = ("causal_conv1d_fn", "causal_conv1d_update")
-_SHORT = 8  # taps of an `F.conv1d` that we take. For more, the tensor cores may serve better.
+SHORT = 8  # taps of an `F.conv1d` that we take. For more, the tensor cores may serve better.
 
 
 def causal_conv1d_fn(
@@ -187,7 +187,7 @@ def _short_output(
     (stride, padding, dilation), width, dtype = numbers, weight.shape[2], autocast_dtype(x)
     added = 2 * padding - (width - 1)
     is_depthwise = groups == x.shape[1] and weight.shape[:2] == (groups, 1)
-    is_short = stride == dilation == 1 and 0 <= padding < width <= _SHORT and x.shape[2] + added > 0
+    is_short = stride == dilation == 1 and 0 <= padding < width <= SHORT and x.shape[2] + added > 0
     is_alike = all(autocast_dtype(each) is dtype and each.device == x.device for each in tensors)
     is_valid = dtype in FLOATS and is_alike and all(each.shape == (groups,) for each in bias)
     if is_depthwise and is_short and is_valid and is_wanted(x.device, dtype, x.dtype, weight.dtype):

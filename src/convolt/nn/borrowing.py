@@ -18,9 +18,9 @@ from torch.nn import Module
 from convolt.causal.api import short_conv1d
 from convolt.compat.private import is_hooked, is_stateless, traced_only_inline
 from convolt.core.dispatch import CONVOLUTIONS, TRANSPOSED, any_subclass, in_foreign_mode
-from convolt.nn import decoding
 from convolt.nn.bytecode import global_chains, is_model_code, with_globals, with_inner_code
 from convolt.nn.calls import SHARED_DTYPES, convolve_in_order
+from convolt.nn.namesakes import in_one_launch
 
 # By id, since a program's values may have no hash: the rank, and whether it is transposed.
 _KINDS = {
@@ -147,7 +147,7 @@ def _twin(function: FunctionType, channels_last: bool) -> Callable[..., Any]:
     scope = _Scope(function.__globals__, routes, channels_last) if routes else function.__globals__
     twin = with_globals(function, scope, cells)
     vars(twin).update(vars(function))
-    return decoding.in_one_launch(function, twin) if decoding.may_update(function) else twin
+    return in_one_launch(function, twin, channels_last)
 
 
 def _leads_on(function: FunctionType, enclosed: Any) -> bool:
