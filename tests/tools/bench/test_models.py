@@ -1,5 +1,6 @@
 """`convolt bench --models`."""
 
+import collections
 import gc
 import importlib
 import itertools
@@ -160,17 +161,23 @@ def test_a_plan_made_while_compiling_ahead_launches_later(device):
     assert torch.equal(convolt.unfold(x, 3), nn.functional.unfold(x, 3))
 
 
-def test_a_case_that_ran_out_of_memory_runs_again_alone(monkeypatch, tmp_path):
-    def in_processes(work, jobs, at_once):
-        (job,) = jobs
-        failures = {"last": "CUDA out of memory" if at_once > 1 else None}
-        yield job, [Measurement("eager", each, failure=failures.get(each)) for _, each in job.cases]
-        yield job, Ended(0)
+@pytest.mark.parametrize(("shortages", "expected"), [(1, [4, 4]), (2, [4, 4, 1])])
+def test_a_case_that_ran_out_of_memory_runs_again(shortages, expected, monkeypatch, tmp_path):
+    company = []
+
+    def in_processes(work, waiting, at_once):
+        while waiting:
+            job = waiting.popleft()
+            company.append(at_once)
+            failures = {"last": "CUDA out of memory" if len(company) <= shortages else None}
+            yield job, [Measurement("eager", o, failure=failures.get(o)) for _, o in job.cases]
+            yield job, Ended(0)
 
     monkeypatch.setattr(models, "in_processes", in_processes)
     job = models.Job(TRAINED, (("eager", "first"), ("eager", "last")), RunSettings(CPU), tmp_path)
     found = [cases for _, cases in models._finished([job], 4)]
     assert found == [[Measurement("eager", "first")], [Measurement("eager", "last")]]
+    assert company == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -178,7 +185,7 @@ def test_the_others_pause_for_a_job_that_asks_for_quiet(tmp_path, monkeypatch):
     (tmp_path / "pausing.py").write_text(PAUSING)
     monkeypatch.syspath_prepend(tmp_path)
     work = importlib.import_module("pausing").work
-    jobs = [("asks", tmp_path), ("waits", tmp_path)]
+    jobs = collections.deque([("asks", tmp_path), ("waits", tmp_path)])
     messages = [(job[0], each) for job, each in in_processes(work, jobs, 2)]
     assert ("asks", "paused") in messages and ("waits", "resumed") in messages
 
@@ -221,14 +228,17 @@ def free_slots(folder):
     return count
 
 
-def test_turns_are_shared_until_memory_runs_out(tmp_path):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=repr
+)
+def test_turns_are_shared_until_memory_runs_out(error, tmp_path):
     one, two = Turns(tmp_path, CPU, 1), Turns(tmp_path, CPU, 1)
     with one.taken(alone=False):
         assert two.shared(lambda: free_slots(tmp_path)) == 6
 
     def hungry():
         if not two.is_alone:
-            raise torch.OutOfMemoryError
+            raise error
         return free_slots(tmp_path)
 
     assert (two.shared(hungry), free_slots(tmp_path)) == (0, 8)

@@ -1,5 +1,6 @@
 """`convolt bench --models`: whole models, checked and timed before and after `accelerate`."""
 
+import collections
 import concurrent.futures
 import contextlib
 import copy
@@ -8,7 +9,6 @@ import importlib.util
 import itertools
 import math
 import random
-import re
 import statistics
 import tempfile
 import time
@@ -32,7 +32,14 @@ from convolt.tools.bench.networks import Workload
 from convolt.tools.bench.results import LayerResult, Measurement
 from convolt.tools.bench.runner import RunSettings, reason_of
 from convolt.tools.bench.switches import exact_float32, launching_nothing, switched
-from convolt.tools.bench.workers import Ended, Quiet, Turns, in_processes, worker_count
+from convolt.tools.bench.workers import (
+    Ended,
+    Quiet,
+    Turns,
+    in_processes,
+    lacked_memory,
+    worker_count,
+)
 
 # Rounding grows with a network's depth, so our error is judged by PyTorch's own.
 _ALLOWANCE = 2
@@ -42,7 +49,6 @@ _QUANTIZED_ALLOWANCE = 16  # fp8 has four bits fewer than bfloat16
 _STEADY_ERROR, _STEADY_ROUNDS = 0.005, 8  # a speed-up that is known this well needs no more rounds
 _FAST_SEARCH_PLANS = 4  # of cuDNN's, where torch tries 10
 _COMPILER_THREADS = 3  # in each process
-_SHORT_OF_MEMORY = re.compile("out of memory|ALLOC|unable to find an engine|status -9")
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Job:
     cases: tuple[tuple[str, str], ...]  # the pass and the order of each
     settings: RunSettings
     folder: Path  # common to the run
+    is_repeat: bool = False
 
     @property
     def compiles(self) -> bool:
@@ -113,22 +120,24 @@ def _result(workload: Workload, cases: Sequence[Measurement]) -> LayerResult:
 
 
 def _finished(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, list[Measurement]]]:
-    """Cases that ran short of memory beside others run again at the end, one at a time."""
+    """Cases that run short of memory start again at once, and after that alone at the end."""
     latest: dict[int, list[Measurement]] = {}
-    again = []
-    for job, message in in_processes(measure, jobs, at_once):
+    waiting, alone = collections.deque(jobs), []
+    for job, message in in_processes(measure, waiting, at_once):
         if not isinstance(message, Ended):
             latest[id(job)] = message
             continue
         found = latest.pop(id(job), job.failed(f"Its process ended with status {message.status}."))
-        short = [each for each in found if _SHORT_OF_MEMORY.search(each.failure or "")]
+        short = [each for each in found if lacked_memory(each.failure)]
         if short and at_once > 1:
-            again.append(replace(job, cases=tuple((each.pass_name, each.order) for each in short)))
+            cases = tuple((each.pass_name, each.order) for each in short)
+            again = replace(job, cases=cases, is_repeat=True)
+            (alone.append if job.is_repeat else waiting.appendleft)(again)
             found = [each for each in found if each not in short]
         if found:
             yield job, found
-    if again:
-        yield from _finished(again, 1)
+    if alone:
+        yield from _finished(alone, 1)
 
 
 def measure(job: Job) -> Iterator[list[Measurement] | Quiet]:
@@ -300,7 +309,7 @@ class _Trial:
                 with pair.options():
                     stage(pair)
             except Exception as fault:
-                if isinstance(fault, torch.OutOfMemoryError) and not self._turns.is_alone:
+                if lacked_memory(fault) and not self._turns.is_alone:
                     raise
                 pair.found = replace(pair.found, failure=reason_of(fault))
 

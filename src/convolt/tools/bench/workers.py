@@ -5,11 +5,12 @@ import contextlib
 import math
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -27,6 +28,7 @@ _SLOTS = 8
 _SLOT_SHARE = 0.09  # of the GPU's memory; the rest is for the weights of those that wait
 _POLL_SECONDS = 0.01
 _EXIT_SECONDS = 5
+_SHORT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC|unable to find an engine|status -9")
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,22 @@ def worker_count(device: torch.device) -> int:
     return usable_cores() if device.type == "cuda" else 1
 
 
+def lacked_memory(failure: object) -> bool:
+    """cuBLAS, cuDNN and Inductor each have an error of their own for that."""
+    return bool(_SHORT_OF_MEMORY.search(f"{type(failure).__name__} {failure}"))
+
+
 def in_processes(
-    work: Callable[[Job], Iterable[Result | Quiet]], jobs: Sequence[Job], at_once: int
+    work: Callable[[Job], Iterable[Result | Quiet]], waiting: collections.deque[Job], at_once: int
 ) -> Iterator[tuple[Job, Result | Ended]]:
-    """What each job yields, as it comes. Not a pool, where one crash would end every job."""
+    """What each job yields, as it comes. The caller may add to those that are waiting.
+
+    Not a pool, where one crash would end every job.
+    """
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     # Not the models' packages: importing some starts CUDA, which a fork cannot inherit.
     context.set_forkserver_preload(["torch", "sympy"])
-    waiting, running = collections.deque(jobs), dict[Any, tuple[Job, Any]]()
+    running: dict[Any, tuple[Job, Any]] = {}
     quiet_for = None
     try:
         while waiting or running:
@@ -139,8 +149,12 @@ class Turns:
 
     def shared(self, work: Callable[[], Result]) -> Result:
         """Do the work beside others, or alone if they leave it too little memory."""
-        with contextlib.suppress(torch.OutOfMemoryError), self.taken(alone=False):
-            return work()
+        try:
+            with self.taken(alone=False):
+                return work()
+        except Exception as fault:
+            if not lacked_memory(fault):
+                raise
         self.give_up()  # the memory that the error's traceback held
         with self.taken(alone=True):
             return work()
