@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import convolt
+from convolt import ndimage
 from convolt.convolution.problem import Pass
 from convolt.convolution.quantize import QuantizeProblem, gpu
 from convolt.convolution.select import ALGORITHMS
@@ -59,6 +60,17 @@ def filtering(source, target):
     return launched_on_an_h100(
         lambda: convolt.gaussian_blur(image, 5, padding_mode=modes, out_dtype=target)
     )
+
+
+def filtering_as_scipy():
+    volume = torch.ones(4, 40, 40)
+
+    def call():
+        ndimage.gaussian_gradient_magnitude(volume, 1, mode="mirror")
+        ndimage.laplace(volume.double(), mode=("wrap", "constant", "reflect"))
+        ndimage.uniform_filter(volume.short(), (1, 50, 70))
+
+    return launched_on_an_h100(call)
 
 
 def pooling():
@@ -160,6 +172,7 @@ RECIPES = {
     "filter-uint8": functools.partial(filtering, torch.uint8, torch.uint8),
     "filter-float16": functools.partial(filtering, torch.float16, torch.float32),
     "filter-int32": functools.partial(filtering, torch.int32, torch.int32),
+    "filter-terms-stencil-box": filtering_as_scipy,
     "pooling": pooling,
     "deformable": deformable,
     "folding": folding,

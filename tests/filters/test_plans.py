@@ -60,14 +60,14 @@ def test_a_plan_for_nothing(input):
 
 
 def test_the_workspace_limit(on_each_algorithm):
-    x = random((4, 5), on_each_algorithm)
-    needed = convolt.plan(convolt.laplacian, x).workspace_bytes
-    assert needed >= x.nbytes
+    x, named = random((3, 4, 5), on_each_algorithm), {"size": 5, "layout": "DHW"}
+    plan = convolt.plan(convolt.laplacian, x, **named)
+    assert (needed := plan.workspace_bytes) >= x.nbytes
     with convolt.options(workspace_limit=needed):
-        assert_matches(convolt.laplacian(x), convolt.plan(convolt.laplacian, x)(x))
+        assert_matches(convolt.laplacian(x, **named), plan(x))
     out = torch.zeros_like(x)
     with convolt.options(workspace_limit=needed - 1), raises(ValueError, f"needs {needed} bytes"):
-        convolt.laplacian(x, out=out)
+        convolt.laplacian(x, out=out, **named)
     assert not out.any()
 
 

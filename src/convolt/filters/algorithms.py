@@ -1,7 +1,7 @@
 """The ways to run a filter: with Triton, with Numba, or with torch's operators.
 
-Each runs one *pass*: a single term, between tensors that do not overlap, in dtypes that kernels
-take. Any other problem is made of such passes, in the same way for all three.
+Each runs one *pass*: as a rule a single term, between tensors that do not overlap, in dtypes that
+kernels take. Any other problem is made of such passes, in the same way for all three.
 """
 
 import functools
@@ -43,6 +43,7 @@ _CPU_BLOCK_ELEMENTS, _DEVICE_BLOCK_ELEMENTS = 2**18, 2**24
 _LIVE_BLOCKS = 6
 # More are summed in halves: over 300 equal taps, a float32 sum drifts by a 16-bit level.
 _TAPS_AT_ONCE = 96
+_MOST_HELD_TERMS = 3  # since a GPU keeps each in scratch between a volume's two launches
 
 
 def with_results(problem: FilterProblem, program: Program) -> Program:
@@ -62,7 +63,9 @@ def with_results(problem: FilterProblem, program: Program) -> Program:
 
 
 class FilterAlgorithm(Algorithm[FilterProblem]):
-    sums_stencils = False  # whether a pass takes all the terms of one
+    def takes_all_terms(self, problem: FilterProblem) -> bool:
+        """In one pass."""
+        return False
 
     def prepare_pass(self, problem: FilterProblem) -> Program:
         """A program that takes (sources, targets, taps, spans), and fills the targets."""
@@ -97,7 +100,7 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
         A last pass casts the total to the targets, unless those can hold it themselves.
         """
         (count, *term_shape), batch = problem.taps.shape, problem.targets
-        at_once = count if self.sums_stencils and problem.shortcut.stencil_taps else 1
+        at_once = count if count > 1 and self.takes_all_terms(problem) else 1
         terms = count // at_once
         if terms == 1 and not problem.overlapping:
             return self._converting(problem)
@@ -108,7 +111,9 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
             problem,
             taps=Operand.dense((at_once, *term_shape), problem.taps.dtype),
             overlapping=False,
+            is_magnitude=problem.is_magnitude and terms == 1,
         )
+        squares = problem.is_magnitude and terms > 1
         later = self._converting(replace(term, targets=scratch))
         first, identity = later if casts else self._converting(term), _identity(rank)
         passes = [first, *[later] * (terms - 1)]
@@ -119,6 +124,7 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
                 taps=Operand.of(identity.taps),
                 longest=(1,) * rank,
                 shortcut=NO_SHORTCUT,
+                is_magnitude=False,
             )
             passes.append(self._converting(copy))
 
@@ -126,9 +132,14 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
             total = scratch.allocate(device, targets) if casts else targets
             addend = scratch.allocate(device, targets) if terms > 1 else ()
             first.run(sources, total, taps[:at_once], spans[:at_once])
+            if squares:
+                _whole(total).square_()
             for index in range(1, terms):
                 later.run(sources, addend, taps[index : index + 1], spans[index : index + 1])
-                _whole(total).add_(_whole(addend))
+                whole, part = _whole(total), _whole(addend)
+                whole.addcmul_(part, part) if squares else whole.add_(part)
+            if squares:
+                _whole(total).sqrt_()
             if casts:
                 passes[-1].run(total, targets, *identity)
 
@@ -169,6 +180,10 @@ class Triton(FilterAlgorithm):
     def why_not(self, problem: FilterProblem) -> str | None:
         return why_no_triton(problem.device)
 
+    def takes_all_terms(self, problem: FilterProblem) -> bool:
+        is_light = problem.terms <= _MOST_HELD_TERMS and max(problem.longest) <= _TAPS_AT_ONCE
+        return is_light or bool(problem.shortcut.stencil_taps)
+
     def prepare_pass(self, problem: FilterProblem) -> Program:
         from convolt.filters import gpu
 
@@ -177,10 +192,12 @@ class Triton(FilterAlgorithm):
 
 class Numba(FilterAlgorithm):
     name = "numba"
-    sums_stencils = True
 
     def why_not(self, problem: FilterProblem) -> str | None:
         return why_no_numba(problem.device)
+
+    def takes_all_terms(self, problem: FilterProblem) -> bool:
+        return bool(problem.shortcut.stencil_taps)
 
     def prepare_pass(self, problem: FilterProblem) -> Program:
         from convolt.filters import cpu

@@ -209,7 +209,7 @@ class FilterProblem(Problem):
     sources: Batch
     targets: Batch
     taps: Operand  # of a `PackedTaps`
-    longest: tuple[int, ...]  # on each filtered axis, no less than the terms span together
+    longest: tuple[int, ...]  # on each filtered axis, no less than the terms and their centre span
     modes: tuple[str, ...]  # of padding, on each filtered axis
     threads: int  # the most that a CPU may use
     overlapping: bool = False  # whether the targets may overlap the sources, or each other
@@ -217,6 +217,7 @@ class FilterProblem(Problem):
     # have, and adds those outside the targets to the pixels that they stand for under `modes`.
     margins: tuple[int, ...] | None = None
     shortcut: Shortcut = NO_SHORTCUT
+    is_magnitude: bool = False  # the root of the sum of the squares of two terms or more
 
     name = "separable_filter"
     results = ("targets",)
@@ -238,6 +239,10 @@ class FilterProblem(Problem):
     @property
     def acc_dtype(self) -> torch.dtype:
         return acc_dtype(self.sources.dtype, self.targets.dtype)
+
+    @property
+    def terms(self) -> int:
+        return self.taps.shape[0]
 
     @property
     def shares_taps(self) -> bool:

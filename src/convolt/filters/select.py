@@ -44,6 +44,7 @@ class FilterTask(NamedTuple):
     # Derivatives alone use the rest.
     growth: tuple[int, ...]  # results have this many more pixels on each side of a filtered axis
     adjoint: bool = False
+    is_magnitude: bool = False  # as in `FilterProblem`; no derivative knows of it
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -148,6 +149,7 @@ def _plan(
         overlapping,
         margins,
         shortcut,
+        task.is_magnitude,
         device=device,
     )
     plan = plans.first_that_applies(problem, ALGORITHMS, options)

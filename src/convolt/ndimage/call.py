@@ -28,6 +28,7 @@ class Filter(NamedTuple):
     terms: Sequence[Linear]
     is_magnitude: bool = False
     conjugates: bool = False  # its weights
+    together: real.Together | None = None  # gives the magnitude of a real input at once
 
 
 # Takes the input's number of axes, and then a function's own arguments.
@@ -82,6 +83,8 @@ def _on_tensors(
     x = real.in_c_order(x.resolve_conj() if is_complex else x)
     if x.numel() == 0:
         result = x.new_empty(x.shape, dtype=dtype)
+    elif filter.together and not is_complex and (step := filter.together.step(x, cval.real, dtype)):
+        result = step(x)
     elif is_complex or filter.is_magnitude:
         wide = acc_dtype(x.dtype.to_real(), dtype.to_real())
         terms = (_by_parts(term, x, weights, cval, wide) for term in filter.terms)

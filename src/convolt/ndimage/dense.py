@@ -1,4 +1,4 @@
-"""Weights with several axes, on real tensors: as calls of `conv`, or as a sum of their rows."""
+"""Weights with several axes, on real tensors: as calls of `conv`, or as a sum of runs of taps."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from convolt.convolution.api import conv
 from convolt.core.devices import describe
 from convolt.core.options import options
 from convolt.filters.problem import acc_dtype
-from convolt.ndimage.passes import MOST_AXES, Line, Product
+from convolt.ndimage.passes import MOST_AXES, Form, Line, Product
 from convolt.ndimage.real import extended, rounded
 
 # A GPU's depthwise kernels never round to TF32. They unroll their taps, and index with 32 bits.
@@ -22,18 +22,27 @@ _MOST_UNROLLED_TAPS, _LONGEST_ROW, _MOST_ELEMENTS = 343, 15, 2**29
 _LONGEST_RUN = 64  # since every run gets room for the longest
 
 
-def rows_of(weights: NDArray[np.float64], centres: Sequence[int], mode: str) -> list[Product]:
-    """A product for each run of taps. Those of zero are left out, and so pass no NaN on."""
+def runs_of(
+    weights: NDArray[np.float64], centres: Sequence[int], mode: str, form: Form
+) -> list[Product]:
+    """A product for each run of taps. Those of zero are left out, and so pass no NaN on.
+
+    A CPU slides a run along a row, and a GPU down a column.
+    """
     axes = [axis for axis, taps in enumerate(weights.shape) if taps > 1]
     if not axes:
         return []
-    *outer, inner = axes
+    inner = axes[-1 if form.is_cpu or len(axes) == 1 else -2]
+    outer, rows = (
+        [axis for axis in axes if axis != inner],
+        np.moveaxis(weights, inner, -1).squeeze(),
+    )
     products: list[Product] = []
     for place in np.ndindex(*[weights.shape[axis] for axis in outer]):
         shifts = [
             Line(a, (1,), mode, centres[a] - tap) for a, tap in zip(outer, place, strict=True)
         ]
-        row, centre = weights.squeeze()[place].tolist(), centres[inner]
+        row, centre = rows[place].tolist(), centres[inner]
         for is_read, run in itertools.groupby(row, bool):
             while window := tuple(itertools.islice(run, _LONGEST_RUN)):
                 if is_read:

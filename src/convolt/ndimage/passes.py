@@ -44,6 +44,7 @@ class Form(NamedTuple):
     rank: int
     source: torch.dtype
     target: torch.dtype
+    is_cpu: bool
     has_channels: bool  # whether the last axis is too short to be a row of a CPU's tile
 
     def width_axis(self, lines: Product) -> int:
@@ -52,8 +53,9 @@ class Form(NamedTuple):
         return last - (self.has_channels and all(line.axis != last for line in lines))
 
 
-def has_channels(x: Tensor) -> bool:
-    return x.is_cpu and x.size(-1) <= _MOST_CHANNELS
+def form_of(x: Tensor, target: torch.dtype) -> tuple[Any, ...]:
+    """The fields of a `Form`, which takes longer to make."""
+    return x.dim(), x.dtype, target, x.is_cpu, x.size(-1) <= _MOST_CHANNELS
 
 
 def is_plain(x: Tensor) -> bool:
@@ -69,8 +71,10 @@ def differentiable(product: Product, form: Form) -> Step:
     )
 
 
-def bind(products: Sequence[Product], shortcut: Shortcut, form: Form) -> Step:
-    """Their sum, for plain tensors and windows of numbers. They agree on each axis's mode.
+def bind(
+    products: Sequence[Product], shortcut: Shortcut, form: Form, is_magnitude: bool = False
+) -> Step:
+    """Their sum or magnitude, for plain tensors and windows of numbers. Each axis has one mode.
 
     `separable_filter`'s checks would take longer than a small image does.
     """
@@ -88,18 +92,20 @@ def bind(products: Sequence[Product], shortcut: Shortcut, form: Form) -> Step:
     centres = np.zeros_like(lengths)
     for place, line in lines:
         lengths[place], centres[place] = len(line.window), line.centre
-    longest = tuple((centres.max((0, 1)) + (lengths - centres).max((0, 1))).tolist())
+    before, after = centres.max((0, 1), initial=0), (lengths - centres).max((0, 1), initial=1)
+    longest = tuple((before + after).tolist())
     taps = np.ones((*lengths.shape, lengths.max()), f"f{acc_dtype(source, dtype).itemsize}")
     for place, line in lines:
         taps[place][: len(line.window)] = line.window
     terms = Terms.of_arrays(taps, lengths, longest, shortcut, centres)
     task = FilterTask(_places(axes, rank), (*modes.values(),), dtype, False, (0,) * len(axes))
+    task = task._replace(is_magnitude=is_magnitude)
     return lambda x: execute(task, terms, current_options(), (x,))[0]
 
 
 def _widened(product: Product, form: Form) -> Product:
-    """Tiles have two axes, so a single line takes half the time beside an identity."""
-    if len(product) != 1 or (width := form.width_axis(product)) == 0:
+    """A CPU's tiles have two axes, so a single line takes half the time beside an identity."""
+    if not form.is_cpu or len(product) != 1 or (width := form.width_axis(product)) == 0:
         return product
     return [*product, Line.centred(width - (product[0].axis == width), (1,), "zeros")]
 

@@ -1,5 +1,6 @@
 """From each function's own arguments, and the input's number of axes, to its `Filter`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from convolt.ndimage import arguments, dense
 from convolt.ndimage.arguments import by_axis, one_axis, padding_mode, per_axis, several_axes
 from convolt.ndimage.call import Filter
 from convolt.ndimage.passes import Line
-from convolt.ndimage.real import Separable, Stencil, summed
+from convolt.ndimage.real import Separable, Together, sum_of
 
 Values = Sequence[float] | None  # of the weights, in C order; None if each call brings a tensor
 
@@ -31,12 +32,14 @@ def gaussian_laplace(rank: int, axes: Any, sigma: Any, mode: Any, keywords: Any)
     axes = several_axes(axes, rank)
     given = by_axis("sigma", sigma, axes, rank)
     sigmas = [given.get(axis, 0) for axis in range(rank)]
-    return Filter([summed(_derivatives(rank, axes, sigmas, 2, mode, dict(keywords)))])
+    return Filter([sum_of(_derivatives(rank, axes, sigmas, 2, mode, dict(keywords)))])
 
 
 def gradient_magnitude(rank: int, axes: Any, sigma: Any, mode: Any, keywords: Any) -> Filter:
-    terms = _derivatives(rank, several_axes(axes, rank), sigma, 1, mode, dict(keywords))
-    return Filter(terms or [Separable([])], is_magnitude=bool(terms))
+    products = _derivatives(rank, several_axes(axes, rank), sigma, 1, mode, dict(keywords))
+    together = Together(lambda _: products, is_magnitude=True) if len(products) > 1 else None
+    terms = [*map(Separable, products or [[]])]
+    return Filter(terms, is_magnitude=bool(products), together=together)
 
 
 def uniform1d(rank: int, axis: Any, *settings: Any) -> Filter:
@@ -59,7 +62,7 @@ def edges(rank: int, axis: Any, mode: Any, smoothing: tuple[int, ...]) -> Filter
 def laplace(rank: int, axes: Any, mode: Any) -> Filter:
     rows = _rows(several_axes(axes, rank), mode=mode)
     products = [[Line.centred(axis, (1, -2, 1), padding_mode(own))] for axis, own in rows]
-    return Filter([Stencil(products, summed([*map(Separable, products)]))])
+    return Filter([sum_of(products, is_stencil=True)])
 
 
 def weighted1d(
@@ -108,7 +111,8 @@ def weighted(
     def known_term(x: Tensor, _: None, cval: float, dtype: torch.dtype) -> Tensor:
         return dense.correlated(x, torch.from_numpy(known), centres, mode, cval, dtype)
 
-    return Filter([Stencil(dense.rows_of(known, centres, mode), known_term)])
+    runs = functools.partial(dense.runs_of, known, centres, mode)
+    return Filter([Together(runs, is_stencil=True).or_else(known_term)])
 
 
 def _rows(axes: Sequence[int], **values: Any) -> list[tuple[Any, ...]]:
@@ -133,14 +137,12 @@ def _gaussian_lines(
 
 def _derivatives(
     rank: int, axes: list[int], sigma: Any, order: int, mode: Any, settings: dict[str, Any]
-) -> list[Separable]:
+) -> list[list[Line]]:
     """A term for each axis, whose mode holds on all of that term's axes."""
     if unknown := settings.keys() - {"truncate", "radius"}:
         raise TypeError(f"{min(unknown)} is not an argument; the others are truncate and radius.")
     every = range(rank)
     return [
-        Separable(
-            _gaussian_lines(every, sigma, [order * (a == axis) for a in every], own, **settings)
-        )
+        _gaussian_lines(every, sigma, [order * (a == axis) for a in every], own, **settings)
         for axis, own in _rows(axes, mode=mode)
     ]

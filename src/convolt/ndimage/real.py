@@ -20,9 +20,10 @@ from convolt.ndimage.passes import MOST_AXES, Form, Line, Product, Step
 # Takes the input, the weights or None, `cval` and the result's dtype, all of them real.
 Linear = Callable[[Tensor, Any, float, torch.dtype], Tensor]
 
-_LONG_BOX = 48  # taps, from which a CPU's running sums repay a pass of their own
+_LONG_BOX = 48  # taps, from which running sums repay a pass of their own
 _LONGEST_SIDE = 256  # of a box whose two axes share a pass
 _SHORT_LINE = 16  # taps, up to which a stencil beats the ring of rows
+_MOST_GPU_TAPS = 343  # of a stencil, which sums them in float32
 _SMALL_BYTES = 1 << 18  # that torch transposes in less time than our kernel takes to start
 _NUMPY_MODES = {
     "symmetric": "symmetric",
@@ -45,8 +46,7 @@ class Separable:
             return rounded(x, dtype).clone()
         is_plain = self._are_numbers and passes.is_plain(x)
         read = self._steps if is_plain else self._read_steps
-        form = x.dim(), x.dtype, dtype, passes.has_channels(x)
-        for padded, step in read(form, x.is_cpu, cval != 0, is_plain):
+        for padded, step in read(passes.form_of(x, dtype), cval != 0, is_plain):
             if padded is None:
                 x = step(x)
             else:
@@ -57,7 +57,7 @@ class Separable:
         return x
 
     def _read_steps(
-        self, fields: tuple[Any, ...], is_cpu: bool, has_cval: bool, is_plain: bool
+        self, fields: tuple[Any, ...], has_cval: bool, is_plain: bool
     ) -> list[tuple[Line | None, Step]]:
         """Each pass, after the line whose padding must be written out for it, if any."""
         form = Form(*fields)
@@ -67,7 +67,7 @@ class Separable:
             return (has_cval and line.mode == "zeros") or (is_shifted and not is_plain)
 
         def share_a_pass(lines: Product) -> bool:
-            if is_plain and is_cpu and any(map(_is_long_box, lines)):
+            if is_plain and any(map(_is_long_box, lines)):
                 return _is_box(lines, form)
             return form.rank - MOST_AXES <= len(lines) <= MOST_AXES
 
@@ -110,7 +110,9 @@ def _step(lines: Product, form: Form, is_plain: bool) -> Step:
     first = lines[0]
     if form.rank > MOST_AXES + len(lines):  # then there is one line
         has_channels = form.has_channels and first.axis == form.rank - 2
-        step = _step([first._replace(axis=1)], Form(3, *form[1:3], has_channels), is_plain)
+        step = _step(
+            [first._replace(axis=1)], form._replace(rank=3, has_channels=has_channels), is_plain
+        )
 
         def on_three_axes(x: Tensor) -> Tensor:
             rows = x.reshape(math.prod(x.shape[: first.axis]), x.shape[first.axis], -1)
@@ -123,25 +125,49 @@ def _step(lines: Product, form: Form, is_plain: bool) -> Step:
     return passes.bind([lines], Shortcut(len(first.window) * is_short, _is_box(lines, form)), form)
 
 
-class Stencil:
-    """A sum of short products, which a CPU takes in one pass. `otherwise` computes the same."""
+class Together:
+    """Products for the kernels to add up, or to take the magnitude of, as they read the input."""
 
-    def __init__(self, products: Sequence[Product], otherwise: Linear) -> None:
-        modes = {line.axis: line.mode for each in products for line in each}
-        self._axes, self._otherwise = len(modes), otherwise
-        self._has_constant = "zeros" in modes.values()
-        taps = sum(math.prod(len(line.window) for line in each) for each in products)
-        self._bound = functools.cache(functools.partial(passes.bind, products, Shortcut(taps)))
+    def __init__(
+        self,
+        products: Callable[[Form], Sequence[Product]],
+        *,
+        is_stencil: bool = False,
+        is_magnitude: bool = False,
+    ) -> None:
+        self._products, self._is_stencil, self._is_magnitude = products, is_stencil, is_magnitude
+        self._step = functools.cache(self._read_step)
 
-    def __call__(self, x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
-        fits = max(x.dim() - MOST_AXES, 1) <= self._axes <= MOST_AXES
-        is_padded = cval and self._has_constant
-        if fits and not is_padded and x.is_cpu and passes.is_plain(x) and has_numba():
-            return self._bound(Form(x.dim(), x.dtype, dtype, passes.has_channels(x)))(x)
-        return self._otherwise(x, weights, cval, dtype)
+    def step(self, x: Tensor, cval: float, dtype: torch.dtype) -> Step | None:
+        """None if the products must be taken one by one."""
+        return self._step(passes.form_of(x, dtype), cval != 0) if passes.is_plain(x) else None
+
+    def or_else(self, otherwise: Linear) -> Linear:
+        def term(x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
+            step = self.step(x, cval, dtype)
+            return step(x) if step else otherwise(x, weights, cval, dtype)
+
+        return term
+
+    def _read_step(self, fields: tuple[Any, ...], has_cval: bool) -> Step | None:
+        products, taps = self._products(form := Form(*fields)), 0
+        paddings = {(line.axis, line.mode) for each in products for line in each}
+        modes = dict(paddings)
+        fits = max(form.rank - MOST_AXES, 1) <= len(modes) == len(paddings) <= MOST_AXES
+        if self._is_stencil:
+            taps = sum(math.prod(len(line.window) for line in each) for each in products)
+            fits &= has_numba() if form.is_cpu else taps <= _MOST_GPU_TAPS
+        if not fits or (has_cval and "zeros" in modes.values()):
+            return None
+        return passes.bind(products, Shortcut(taps), form, self._is_magnitude)
 
 
-def summed(terms: Sequence[Linear]) -> Linear:
+def sum_of(products: Sequence[Product], *, is_stencil: bool = False) -> Linear:
+    together = Together(lambda _: products, is_stencil=is_stencil)
+    return together.or_else(_summed([*map(Separable, products)]))
+
+
+def _summed(terms: Sequence[Linear]) -> Linear:
     def total(x: Tensor, weights: Any, cval: float, dtype: torch.dtype) -> Tensor:
         parts = (term(x, weights, cval, acc_dtype(x.dtype, dtype)) for term in terms)
         first = next(parts)  # a new tensor, and writing to it saves a CPU most of the time

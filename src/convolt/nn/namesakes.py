@@ -65,7 +65,7 @@ def in_one_launch(function: FunctionType, twin: _Function, channels_last: bool) 
     def update(
         x: Any, conv_state: Any, weight: Any, bias: Any = None, activation: Any = None
     ) -> Any:
-        terms = x, conv_state, weight, bias, None, None
+        terms: Any = x, conv_state, weight, bias, None, None
         key, present = ("namesake", number, activation), terms[: 4 - (bias is None)]
         bound = warm.recall(key, present)
         if not bound and (bound := _bind_update(function, present, activation)):

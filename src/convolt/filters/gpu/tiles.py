@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from convolt.device.gpu.epilogue import rounded, rounded_bytes
-from convolt.device.gpu.indexing import ZEROS, repeated_pixel
+from convolt.device.gpu.indexing import CIRCULAR, REPLICATE, SYMMETRIC, ZEROS, repeated_pixel
 from convolt.filters.gpu import ptx
 
 STEP_TAPS = tl.constexpr(8)  # that a loop unrolls; an axis's taps are padded to a multiple
@@ -64,8 +64,17 @@ class Stage(NamedTuple):
     own_slot: tl.tensor  # of a lane's column
 
 
+class Strips(NamedTuple):
+    """A lane's two places on the stage, and whether its warp has work at each."""
+
+    column: tl.tensor
+    strip: tl.tensor
+    has_columns: tl.tensor
+    has_strips: tl.tensor
+
+
 @triton.jit
-def _load_rows(
+def load_rows(
     source: Source, first: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr, MODE: tl.constexpr
 ) -> tl.tuple:
     top = source.top + first
@@ -86,7 +95,7 @@ def _load_rows(
 
 
 @triton.jit
-def _store_rows(target: Target, first: tl.tensor, values: tl.tuple) -> None:
+def store_rows(target: Target, first: tl.tensor, values: tl.tuple) -> None:
     if target.rows - first >= len(values):
         _store(target, first, values, len(values))
     else:
@@ -114,6 +123,26 @@ def readable_pixel(
         inside = repeated_pixel(pixel, size, MODE)
         exists = tl.full((), 1, tl.int1)
     return inside, exists
+
+
+@triton.jit
+def readable_run(
+    first: tl.tensor, offset: tl.tensor, count: tl.tensor, size: tl.tensor, MODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`readable_pixel` for offsets under `count`, with no division near the axis."""
+    pixel, exists = first + offset, tl.full((), 1, tl.int1)
+    if MODE is not None:  # or else it is inside
+        if MODE == ZEROS:
+            pixel, exists = readable_pixel(pixel, size, MODE)
+        elif MODE == REPLICATE or (first <= -size) | (first + count - size >= size):
+            pixel = repeated_pixel(pixel, size, MODE)
+        elif MODE == CIRCULAR:
+            pixel += tl.where(pixel < 0, size, 0) - tl.where(pixel < size, 0, size)
+        else:
+            edge: tl.constexpr = 1 if MODE == SYMMETRIC else 0
+            pixel = tl.maximum(pixel, -edge - pixel)
+            pixel = tl.minimum(pixel, 2 * size - 2 + edge - pixel)
+    return pixel, exists
 
 
 @triton.jit
@@ -154,7 +183,7 @@ def filter_by_strips(
     if is_fine and tl.maximum(down.length, across.length) > _PART_TAPS:
         _filter_strips(source, target, down, across, stage, columns, DOWN, ACROSS, _sum_in_parts)
     else:
-        _filter_strips(source, target, down, across, stage, columns, DOWN, ACROSS, _sum)
+        _filter_strips(source, target, down, across, stage, columns, DOWN, ACROSS, short_sum)
 
 
 @triton.jit
@@ -170,50 +199,89 @@ def _filter_strips(
     SUM: tl.constexpr,
 ) -> None:
     acc_type: tl.constexpr = down.weights.dtype.element_ty
-    slot: tl.constexpr = acc_type.primitive_bitwidth // 8
-    length: tl.constexpr = STRIP_BYTES // slot
-    lane = tl.arange(0, source.columns.numel)
-    row_bytes: tl.constexpr = (lane.numel + SPARE_SLOTS) * slot
-    own_column = stage.start + stage.own_slot * slot
-    strips = tl.cdiv(stage.pixels, length)  # of each row and channel
-    channel, strip = small_divmod(tl.minimum(lane // length, stage.channels * strips - 1), strips)
-    own_strip = stage.start + lane % length * row_bytes
-    own_strip += (channel * stage.channel_slots + strip * length) * slot
-    has_columns = ptx.first_lane() < columns
-    has_strips = ptx.first_lane() < stage.channels * strips * length
-    zeros = (tl.zeros(lane.shape, acc_type),) * int(length)
-
-    for row in range(0, target.rows, length):
-        acc = zeros
-        if has_columns:
-            if DOWN is None:
-                acc = _load_rows(source, row, length, acc_type, DOWN)
-            else:
-                acc = SUM(zeros, _load_rows, source, row, down, DOWN)
-            if ACROSS is not None:
-                for i in tl.static_range(length):
-                    place = own_column + i * row_bytes
-                    ptx.write(place, tl.where(source.exists, acc[i], 0), acc_type)
-        if ACROSS is not None:
-            tl.debug_barrier()
-            acc = zeros
-            if has_strips:
-                acc = SUM(zeros, _read_strip, own_strip, 0, across, None)
-            tl.debug_barrier()
-            if has_strips:
-                for i in tl.static_range(length):
-                    ptx.write(own_strip + i * slot, acc[i], acc_type)
-            tl.debug_barrier()  # and none after, since a lane next writes the slots that it reads
-        if has_columns:
-            if ACROSS is not None:
-                acc = ()
-                for i in tl.static_range(length):
-                    acc += (ptx.read(own_column + i * row_bytes, acc_type),)
-            _store_rows(target, row, acc)
+    strips = own_strips(stage, columns, tl.arange(0, source.columns.numel), acc_type)
+    zeros = zero_strip(source.columns, acc_type)
+    for row in range(0, target.rows, len(zeros)):
+        acc = filtered_strip(zeros, source, (row, 0), down, across, strips, DOWN, ACROSS, SUM)
+        if strips.has_columns:
+            store_rows(target, row, taken_back(acc, strips, ACROSS))
 
 
 @triton.jit
-def _sum(
+def zero_strip(lanes: tl.tensor, ACC: tl.constexpr) -> tl.tuple:
+    return (tl.zeros(lanes.shape, ACC),) * int(STRIP_BYTES * 8 // ACC.primitive_bitwidth)
+
+
+@triton.constexpr_function
+def _row_bytes(lanes: int, acc: tl.dtype) -> int:
+    """Of the stage."""
+    return int((lanes + SPARE_SLOTS.value) * acc.primitive_bitwidth // 8)
+
+
+@triton.jit
+def own_strips(stage: Stage, columns: tl.tensor, lane: tl.tensor, ACC: tl.constexpr) -> Strips:
+    slot: tl.constexpr = ACC.primitive_bitwidth // 8
+    length: tl.constexpr = STRIP_BYTES // slot
+    strips = tl.cdiv(stage.pixels, length)  # of each row and channel
+    channel, strip = small_divmod(tl.minimum(lane // length, stage.channels * strips - 1), strips)
+    own_strip = stage.start + lane % length * _row_bytes(lane.numel, ACC)
+    own_strip += (channel * stage.channel_slots + strip * length) * slot
+    has_columns = ptx.first_lane() < columns
+    has_strips = ptx.first_lane() < stage.channels * strips * length
+    return Strips(stage.start + stage.own_slot * slot, own_strip, has_columns, has_strips)
+
+
+@triton.jit
+def filtered_strip(
+    zeros: tl.tuple,
+    source: Source,
+    first: tl.tuple,  # the row and the pixel of the tile on which the first taps lie
+    down: Taps,
+    across: Taps,
+    strips: Strips,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+    SUM: tl.constexpr,
+) -> tl.tuple:
+    """With taps across, the result stays on the stage until it is `taken_back`."""
+    acc_type: tl.constexpr = zeros[0].dtype
+    acc = zeros
+    if strips.has_columns:
+        if DOWN is None:
+            acc = load_rows(source, first[0], len(zeros), acc_type, DOWN)
+        else:
+            acc = SUM(zeros, load_rows, source, first[0], down, DOWN)
+        if ACROSS is not None:
+            for i in tl.static_range(len(zeros)):
+                place = strips.column + i * _row_bytes(strips.column.numel, acc_type)
+                ptx.write(place, tl.where(source.exists, acc[i], 0), acc_type)
+    if ACROSS is not None:
+        tl.debug_barrier()
+        acc = zeros
+        if strips.has_strips:
+            acc = SUM(zeros, _read_strip, strips.strip, first[1], across, None)
+        tl.debug_barrier()
+        if strips.has_strips:
+            for i in tl.static_range(len(zeros)):
+                ptx.write(strips.strip + i * (acc_type.primitive_bitwidth // 8), acc[i], acc_type)
+        tl.debug_barrier()  # and none after, since a lane next writes the slots that it reads
+    return acc
+
+
+@triton.jit
+def taken_back(acc: tl.tuple, strips: Strips, ACROSS: tl.constexpr) -> tl.tuple:
+    if ACROSS is not None:
+        acc_type: tl.constexpr = acc[0].dtype
+        column = ()
+        for i in tl.static_range(len(acc)):
+            place = strips.column + i * _row_bytes(strips.column.numel, acc_type)
+            column += (ptx.read(place, acc_type),)
+        acc = column
+    return acc
+
+
+@triton.jit
+def short_sum(
     acc: tl.tuple,
     LOAD: tl.constexpr,
     source: "Source | tl.tensor",
@@ -245,7 +313,9 @@ def _sum_in_parts(
     acc = zeros
     for done in range(0, taps.length, _PART_TAPS):
         length = tl.minimum(taps.length - done, _PART_TAPS)
-        part = _sum(zeros, LOAD, source, first + done, Taps(taps.weights + done, length, 0), MODE)
+        part = short_sum(
+            zeros, LOAD, source, first + done, Taps(taps.weights + done, length, 0), MODE
+        )
         added = ()
         for i in tl.static_range(len(acc)):
             added += (acc[i] + part[i],)
@@ -343,14 +413,14 @@ def filter_by_bands(
     own_words = lane // 4 % 8 * row_bytes + lane // 32 * 32 + lane % 4 * 4
     previous = (tl.zeros(lane.shape, tl.int32),) * 8
     blocks = tl.cdiv(target.rows, _BLOCK) + down_pieces - 1
-    elements = _load_rows(source, 0, _BLOCK, tl.int32, DOWN)
+    elements = load_rows(source, 0, _BLOCK, tl.int32, DOWN)
     for block in range(blocks):
         stage = memory + block % 2 * (_BLOCK * row_bytes)
         for row in tl.static_range(_BLOCK):
             place = stage + lane + (row // 2 % 2 * 8 + row // 4 * 2 + row % 2) * row_bytes
             ptx.write(place, tl.where(source.exists, elements[row], 0), tl.uint8)
         if block + 1 < blocks:  # these loads run while the block is summed
-            elements = _load_rows(source, (block + 1) * _BLOCK, _BLOCK, tl.int32, DOWN)
+            elements = load_rows(source, (block + 1) * _BLOCK, _BLOCK, tl.int32, DOWN)
         tl.debug_barrier()
         if has_results:
             band = across_band + lane % 32 * 16
@@ -360,7 +430,7 @@ def filter_by_bands(
             previous = newest
             if block + 1 >= down_pieces:
                 first = (block + 1 - down_pieces) * _BLOCK
-                _store_rows(target, first, _own_column(acc, results, lane))
+                store_rows(target, first, _own_column(acc, results, lane))
 
 
 @triton.jit

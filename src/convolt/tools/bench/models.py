@@ -122,7 +122,7 @@ def _result(workload: Workload, cases: Sequence[Measurement]) -> LayerResult:
 def _finished(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, list[Measurement]]]:
     """Cases that run short of memory start again at once, and after that alone at the end."""
     latest: dict[int, list[Measurement]] = {}
-    waiting, alone = collections.deque(jobs), []
+    waiting, alone = collections.deque(jobs), list[Job]()
     for job, message in in_processes(measure, waiting, at_once):
         if not isinstance(message, Ended):
             latest[id(job)] = message

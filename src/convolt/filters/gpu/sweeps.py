@@ -1,0 +1,128 @@
+"""Cutting a pass into launches: which kernel each takes, and in which roles it sees the axes."""
+
+import functools
+import itertools
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+from convolt.filters.gpu import separable
+from convolt.filters.problem import AXES, SAMPLE, FilterProblem
+from convolt.runtime.compiler import Resources
+
+# Small CTAs wait less at their barriers. But a window's halo takes lanes for every interleaved
+# channel, which calls for large ones unless bands need the shared memory.
+_SMALL = Resources(warps=8, blocks_per_sm=4)
+_LARGE = Resources(warps=16, blocks_per_sm=2)
+_OF_TERMS = Resources(warps=8, blocks_per_sm=3)  # whose total takes registers
+_OF_STENCIL = Resources(warps=4, blocks_per_sm=6)
+_OF_BOX = Resources(warps=8, blocks_per_sm=3)
+
+WARP = 32  # lanes, and banks of shared memory
+_SHORT_LINE = 8  # taps, up to which the L1 cache serves a line as fast as shared memory
+_TINY_CUBE = 3  # taps on each axis, whose 27 products cost less than a second launch
+_LONG_BOX = 32
+_BOX_TILE, _FEWEST_BOX_LANES = 2048, 2
+
+
+class Sweep(NamedTuple):
+    """One launch: a batch's axes in the kernel's roles, and which of those it filters."""
+
+    roles: tuple[int, ...]
+    down: bool
+    across: bool
+    deep: bool
+    resources: Resources
+    way: Literal["tiles", "stencil", "box"] = "tiles"
+    terms: int = separable.ONE.value
+    is_first: bool = True
+    block: int = 0  # rows of a box's tile
+
+    @property
+    def filtered(self) -> list[int]:
+        return list(itertools.compress(self.roles, (self.down, self.across, False, self.deep)))
+
+    @property
+    def lanes(self) -> int:
+        return _BOX_TILE // self.block if self.way == "box" else self.resources.warps * WARP
+
+
+class _Axes(NamedTuple):
+    """All that the roles depend on, so that batches of many sizes share an answer."""
+
+    order: tuple[int, ...]  # the innermost first
+    sizes: tuple[int, ...]  # up to a warp's
+    shares_taps: bool
+
+
+def allows_bands(source: torch.dtype, target: torch.dtype, axes: int, terms: int) -> bool:
+    return source == target == torch.uint8 and axes == 2 and terms == 1
+
+
+def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
+    sources, longest, first = problem.sources, problem.longest, AXES - len(problem.longest)
+    strides, sizes = sources.strides[0].tolist(), sources.largest
+    order = sorted(range(AXES), key=lambda axis: (sizes[axis] == 1, strides[axis], -axis))
+    axes = _Axes(tuple(order), tuple([min(size, WARP) for size in sizes]), problem.shares_taps)
+    if problem.shortcut.is_box:
+        return tuple([_of_box(axes, *each) for each in enumerate(longest, first) if each[1] > 1])
+    if _is_stencil(problem):
+        across, downs = _directions(axes, (True,) * len(longest))
+        return (_sweep(axes, downs[0], across, *downs[1:])._replace(way="stencil"),)
+
+    bands = allows_bands(sources.dtype, problem.targets.dtype, len(longest), problem.terms)
+    resources = _OF_TERMS if problem.terms > 1 else _SMALL if bands or order[0] >= first else _LARGE
+    most = resources.warps * WARP * 3 // 4  # with more taps, a tile is nearly all halo
+    sweeps = _of_tiles(axes, tuple([taps <= most for taps in longest]), resources)
+    if problem.terms == 1:
+        return sweeps
+    last = separable.MAGNITUDE if problem.is_magnitude else separable.SUM
+    ends = [separable.EACH.value] * (len(sweeps) - 1) + [last.value]
+    return tuple(
+        [s._replace(terms=e, resources=resources) for s, e in zip(sweeps, ends, strict=True)]
+    )
+
+
+def _is_stencil(problem: FilterProblem) -> bool:
+    if taps := problem.shortcut.stencil_taps:
+        return problem.terms > 1 or taps <= _SHORT_LINE
+    is_tiny_cube = len(problem.longest) == 3 and max(problem.longest) <= _TINY_CUBE
+    return is_tiny_cube and not problem.is_magnitude
+
+
+@functools.lru_cache(maxsize=256)
+def _of_tiles(axes: _Axes, fits: tuple[bool, ...], resources: Resources) -> tuple[Sweep, ...]:
+    across, (down, *later) = _directions(axes, fits)
+    first = _sweep(axes, down, across)._replace(resources=_SMALL if across is None else resources)
+    return first, *[_sweep(axes, each)._replace(resources=_SMALL, is_first=False) for each in later]
+
+
+def _of_box(axes: _Axes, axis: int, taps: int) -> Sweep:
+    if taps < _LONG_BOX:
+        return _sweep(axes, axis)._replace(resources=_SMALL)
+    block = min(1 << taps.bit_length() - 1, _BOX_TILE // _FEWEST_BOX_LANES)
+    return _sweep(axes, axis)._replace(resources=_OF_BOX, way="box", block=block)
+
+
+def _directions(axes: _Axes, fits: tuple[bool, ...]) -> tuple[int | None, list[int | None]]:
+    """The innermost window that fits a tile goes across, and the others down."""
+    first, order = AXES - len(fits), axes.order
+    filtered = [axis for axis in order if axis >= first]
+    across = next((axis for axis in filtered if fits[axis - first]), None)
+    if len(fits) == 1 and math.prod(axes.sizes[a] for a in order[: order.index(first)]) >= WARP:
+        across = None  # the axes inside it can fill the lanes
+    return across, [axis for axis in filtered if axis != across] or [None]
+
+
+def _sweep(
+    axes: _Axes, down: int | None, across: int | None = None, deep: int | None = None
+) -> Sweep:
+    outer = [] if axes.shares_taps else [SAMPLE]
+    free = [axis for axis in axes.order if axis not in (down, across, deep, *outer)]
+    rows = max(reversed(free), key=axes.sizes.__getitem__) if down is None else down
+    free = [axis for axis in free if axis != rows]
+    pixels = max(free, key=axes.sizes.__getitem__) if across is None else across
+    channels, *others = (axis for axis in free if axis != pixels)
+    roles = rows, pixels, channels, *([] if deep is None else [deep]), *others, *outer
+    return Sweep(roles, down is not None, across is not None, deep is not None, _OF_STENCIL)
