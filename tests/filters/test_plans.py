@@ -60,7 +60,7 @@ def test_a_plan_for_nothing(input):
 
 
 def test_the_workspace_limit(on_each_algorithm):
-    x, named = random((3, 4, 5), on_each_algorithm), {"size": 5, "layout": "DHW"}
+    x, named = random((3, 4, 5), on_each_algorithm), {"window_size": 5, "layout": "DHW"}
     plan = convolt.plan(convolt.laplacian, x, **named)
     assert (needed := plan.workspace_bytes) >= x.nbytes
     with convolt.options(workspace_limit=needed):
