@@ -9,6 +9,7 @@ import convolt
 from convolt.core import plans
 from convolt.core.algorithm import Program
 from convolt.core.devices import describe
+from convolt.filters import gpu
 from convolt.filters.algorithms import Torch
 from convolution.api.checks import raises
 from filters.filter_checks import assert_matches, blurred, random
@@ -62,7 +63,8 @@ def test_a_plan_for_nothing(input):
 def test_the_workspace_limit(on_each_algorithm):
     x, named = random((3, 4, 5), on_each_algorithm), {"window_size": 5, "layout": "DHW"}
     plan = convolt.plan(convolt.laplacian, x, **named)
-    assert (needed := plan.workspace_bytes) >= x.nbytes
+    needed = plan.workspace_bytes
+    assert needed >= x.nbytes
     with convolt.options(workspace_limit=needed):
         assert_matches(convolt.laplacian(x, **named), plan(x))
     out = torch.zeros_like(x)
@@ -118,3 +120,17 @@ def test_the_profiler_shows_the_first_samples_shape(on_a_quick_algorithm):
         convolt.gaussian_blur([x[1:], x], 3)
     events = [each for each in profile.events() if each.name == "convolt.separable_filter"]
     assert [each.input_shapes[0] for each in events] == [[4, 5], [3, 5]]
+
+
+def test_taps_at_any_address(monkeypatch, device, fresh_plans):
+    """A kernel loads four at once, and a GPU faults if those are not aligned."""
+    addresses, upload = [], gpu._upload
+
+    def noting(*given, **named):
+        addresses.append((placed := upload(*given, **named))[0].data_ptr())
+        return placed
+
+    monkeypatch.setattr(gpu, "_upload", noting)
+    x, window = random((20,), device), random((9,), device)[1:]
+    assert_matches(convolt.separable_filter(x, window), convolt.separable_filter(x, window.clone()))
+    assert [each % 16 for each in addresses] == [0, 0]

@@ -156,3 +156,20 @@ def test_so_is_a_list_of_signals(ways, short_rows, device):
         expected = scipys.correlate1d(x.cpu().double(), window, mode="wrap")
         np.testing.assert_allclose(result.cpu(), expected, atol=1e-5)
     assert ways == ["tiles in pieces"]
+
+
+@pytest.mark.gpu
+def test_a_repeated_filter_uploads_once_for_each_stream(monkeypatch, device, fresh_plans):
+    uploads, upload = [], gpu._upload
+    monkeypatch.setattr(gpu, "_upload", lambda *a, **k: uploads.append(1) or upload(*a, **k))
+    x = torch.randn(30, 40, device=device)
+
+    def compare(sigma):
+        expected = scipys.gaussian_filter(x.cpu(), sigma, radius=4)
+        found = ndimage.gaussian_filter(x, sigma, radius=4)
+        np.testing.assert_allclose(found.cpu(), expected, atol=1e-5)
+        return len(uploads)
+
+    assert [compare(sigma) for sigma in (1, 1, 2, 2, 1)] == [1, 1, 2, 2, 3]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert compare(1) == 4

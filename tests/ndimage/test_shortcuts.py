@@ -7,7 +7,6 @@ from scipy import ndimage as scipys
 
 from convolt import ndimage
 from convolt.filters import select
-from convolt.filters.problem import NO_SHORTCUT
 
 MODES = ["reflect", "mirror", "nearest", "wrap", "constant"]
 SHAPES = [(70_001,), (3, 20_001), (701, 350), (2, 5), (9, 130, 70), (40, 61, 3), (3, 50, 2, 70)]
@@ -25,7 +24,7 @@ def shortcuts(monkeypatch, without_interpreter):
     """Those of the passes that are planned."""
     found, plan = [], select._plan
     monkeypatch.setattr(
-        select, "_plan", lambda key, *rest: found.append(key.shortcut) or plan(key, *rest)
+        select, "_plan", lambda key, *rest: found.append(key.shortcut[:2]) or plan(key, *rest)
     )
     return found
 
@@ -102,7 +101,7 @@ def test_each_takes_one_pass(shortcuts):
     ndimage.uniform_filter(x, 101)
     ndimage.uniform_filter(np.ones((11, 13, 3)), (101, 60, 1))
     ndimage.gaussian_filter(x, 1)
-    assert shortcuts == [(6, False), (4, False), (0, True), (0, True), NO_SHORTCUT]
+    assert shortcuts == [(6, False), (4, False), (0, True), (0, True), (0, False)]
 
 
 @pytest.mark.parametrize("name", ["gaussian_filter1d", "uniform_filter"])

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convolt
 from convolt.core.devices import is_measured
+from convolt.nn import namesakes
 from convolt.nn.classes import is_borrower
 
 SCALE = 1.0
@@ -314,7 +315,11 @@ LANGUAGE_MODELS = {
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
-def test_language_models_train_prefill_and_generate(name, device):
+def test_language_models_train_prefill_and_generate(name, monkeypatch, device):
+    verdicts, trial = [], namesakes._convolves_alike
+    monkeypatch.setattr(
+        namesakes, "_convolves_alike", lambda *a: verdicts.append(trial(*a)) or verdicts[-1]
+    )
     factory = getattr(pytest.importorskip("transformers"), f"{name}ForCausalLM")
     config = factory.config_class(**SMALL | LANGUAGE_MODELS[name], initializer_range=0.3)
     theirs = factory(config).to(device)
@@ -333,3 +338,4 @@ def test_language_models_train_prefill_and_generate(name, device):
     forward, backward = "convolt.causal_conv1d", "convolt.causal_conv1d_backward"
     names, update = operators_of(lambda: uses(ours)), "convolt.causal_conv1d_update"
     assert names == [forward, backward, forward, update, update]
+    assert verdicts and all(verdicts)

@@ -104,11 +104,11 @@ def test_the_trial_leaves_the_seed_alone(device):
 # Whole sequences
 
 
-def causal_conv1d_fn(hidden, weight, bias=None, activation=None, **kwargs):
+def causal_conv1d_fn(hidden, weight, bias=None, activation=None, scale=1, **kwargs):
     taps, padding = weight[:, None], weight.shape[1] - 1
     whole = F.conv1d(hidden.to(weight.dtype), taps, bias, padding=padding, groups=len(weight))
     output = ACTIVATIONS[activation](whole[..., : hidden.shape[2]])
-    return (output * kwargs.get("scale", 1)).to(hidden.dtype)
+    return (output * scale).to(hidden.dtype)
 
 
 def freezing_the_weight(hidden, weight, bias=None, activation=None):
@@ -175,13 +175,15 @@ def test_float32_weights_under_autocast(device):
     assert is_replaced(device, torch.float16, run=run, activation="silu")
 
 
-def test_a_checkpoint_does_not_see_the_trial(device):
+def test_a_checkpoint_does_not_see_the_trial(monkeypatch, device):
+    monkeypatch.setattr("convolt.causal.api.is_measured", lambda _: True)  # no option counts there
     namesakes._convolves_alike.cache_clear()
     with torch.enable_grad():
         model, x = Mixer().to(device), torch.randn(3, 8, 5, device=device)
         expected = torch.autograd.grad(model(x).sum(), model.conv.weight)
         output = checkpoint(convolt.accelerate(model), x, use_reentrant=False)
         torch.testing.assert_close(torch.autograd.grad(output.sum(), model.conv.weight), expected)
+    assert namesakes._convolves_alike.cache_info().currsize == 1
 
 
 def test_a_trial_in_inference_mode_passes(device):

@@ -95,7 +95,8 @@ class FilterAlgorithm(Algorithm[FilterProblem]):
         return Program(fill, padded.buffer_bytes + inner.workspace_bytes, inner.builds)
 
     def _adding_terms(self, problem: FilterProblem) -> Program:
-        """The first term fills a total. Each later one fills a second buffer, which is then added.
+        """Unless one pass takes all terms, the first fills a total. Each later one fills a second
+        buffer, which is then added, or for a magnitude its square.
 
         A last pass casts the total to the targets, unless those can hold it themselves.
         """

@@ -192,6 +192,7 @@ class Shortcut(NamedTuple):
     stencil_taps: int = 0
     # Whether each window has equal taps that sum to 1. At most two axes are filtered then.
     is_box: bool = False
+    is_constant: bool = False  # whether nothing ever writes to the tensors
 
 
 NO_SHORTCUT = Shortcut()

@@ -97,7 +97,7 @@ def bind(
     taps = np.ones((*lengths.shape, lengths.max()), f"f{acc_dtype(source, dtype).itemsize}")
     for place, line in lines:
         taps[place][: len(line.window)] = line.window
-    terms = Terms.of_arrays(taps, lengths, longest, shortcut, centres)
+    terms = Terms.of_arrays(taps, lengths, longest, shortcut._replace(is_constant=True), centres)
     task = FilterTask(_places(axes, rank), (*modes.values(),), dtype, False, (0,) * len(axes))
     task = task._replace(is_magnitude=is_magnitude)
     return lambda x: execute(task, terms, current_options(), (x,))[0]

@@ -44,12 +44,12 @@ _Function = Callable[..., Any]
 
 
 def in_one_launch(function: FunctionType, twin: _Function, channels_last: bool) -> _Function:
-    """The twin itself, unless the function has one of the package's names and its parameters."""
+    """The twin, unless the function has one of the package's names, and first parameters."""
     if (names := _PARAMETERS.get(function.__name__)) is None:
         return twin
     later = [*inspect.signature(function, follow_wrapped=False).parameters.values()][1:]
     named = [(each.name, each.default) for each in later if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if named != [*names.items()]:
+    if named[: len(names)] != [*names.items()]:
         return twin
     number = next(_numbers)  # an id could pass to another function
 

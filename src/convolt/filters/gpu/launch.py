@@ -114,11 +114,11 @@ def _recorded(device: Device, variant: _Variant) -> Recorder:
     elif sweep.way == "stencil":
         kernel, own = filter_by_stencil, {"ACROSS": across, "DEEP": deep, "STEP": variant.step}
     else:
-        terms = 1 + (sweep.terms != separable.ONE.value)
-        bands = allows_bands(source, target, sweep.down + sweep.across, terms)
+        is_one = sweep.combine == separable.ONE.value
+        bands = is_one and allows_bands(source, target, sweep.down + sweep.across)
         size = max(tiles.stage_bytes(lanes), tiles.band_bytes(lanes) if bands else 0)
         stand_in = recorder.scratch((size,), torch.uint8) if device.interpreted else None
-        kernel, own = separable.filter_tiles, {"ACROSS": across, "TERMS": sweep.terms}
+        kernel, own = separable.filter_tiles, {"ACROSS": across, "COMBINE": sweep.combine}
         own |= {"stand_in": stand_in, "SHARED_BYTES": size, "BANDS": bands}
     recorder.launch(
         kernel,

@@ -24,7 +24,7 @@ def filter_tiles(
     SHARED_BYTES: tl.constexpr,
     DOWN: tl.constexpr,  # the padding mode, or None if that axis is not filtered
     ACROSS: tl.constexpr,
-    TERMS: tl.constexpr,
+    COMBINE: tl.constexpr,
     BANDS: tl.constexpr,  # whether the dtypes allow the tensor cores
     WIDE: tl.constexpr,  # whether a size needs 64 bits
     CHAINED: tl.constexpr,
@@ -36,8 +36,8 @@ def filter_tiles(
     Fast because: memory is read and written once, and what lies between the axes stays on chip.
     """
     work = tb.own_work(table, sources, targets, WIDE)
-    down = _span(table, spans, taps, work, tb.DOWN_AXIS, DOWN, TERMS)
-    across = _span(table, spans, taps, work, tb.ACROSS_AXIS, ACROSS, TERMS)
+    down = _span(table, spans, taps, work, tb.DOWN_AXIS, DOWN, COMBINE)
+    across = _span(table, spans, taps, work, tb.ACROSS_AXIS, ACROSS, COMBINE)
 
     lane, channels, pixels = tl.arange(0, LANES), work.channels.length, work.pixels.length
     staged = pixels + across.length - 1
@@ -58,12 +58,12 @@ def filter_tiles(
     else:
         slots = tb.common(table, tb.CHANNEL_SLOTS)
         stage = Stage(memory, channels, pixels, slots, channel * slots + pixel)
-        if TERMS == ONE:
+        if COMBINE == ONE:
             tiles.filter_by_strips(source, target, down, across, stage, columns, DOWN, ACROSS)
         else:
             strips = tiles.own_strips(stage, columns, lane, taps.dtype.element_ty)
             all_taps = table, spans, taps, work
-            _filter_terms(source, target, down, across, strips, all_taps, DOWN, ACROSS, TERMS)
+            _filter_terms(source, target, down, across, strips, all_taps, DOWN, ACROSS, COMBINE)
 
 
 @triton.jit
@@ -74,12 +74,12 @@ def _span(
     work: Work,
     WHICH: tl.constexpr,
     MODE: tl.constexpr,
-    TERMS: tl.constexpr,
+    COMBINE: tl.constexpr,
 ) -> Taps:
     """The first term's taps, over the pixels that all the terms read."""
     first = tb.own_taps(table, spans, taps, work, 0, WHICH, MODE)
     before, after = first.before, first.length - first.before
-    if TERMS != ONE and MODE is not None:
+    if COMBINE != ONE and MODE is not None:
         for term in range(1, tb.common(table, tb.TERMS)):
             own = tb.own_taps(table, spans, taps, work, term, WHICH, MODE)
             before = tl.maximum(before, own.before)
@@ -97,7 +97,7 @@ def _filter_terms(
     all_taps: tl.tuple,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
-    TERMS: tl.constexpr,
+    COMBINE: tl.constexpr,
 ) -> None:
     """Each strip goes through every term while its source is still in the cache."""
     table, spans, taps, work = all_taps
@@ -115,19 +115,19 @@ def _filter_terms(
             )
             if strips.has_columns:
                 acc = tiles.taken_back(acc, strips, ACROSS)
-                if TERMS == EACH:
+                if COMBINE == EACH:
                     written = target.columns + term * tl.load(table + tb.TARGET_TERM_PITCH)
                     part = Target(written, target.exists, target.rows, target.pitch)
                     tiles.store_rows(part, row, acc)
                 else:
                     added = ()
                     for i in tl.static_range(len(acc)):
-                        added += (total[i] + (acc[i] if TERMS == SUM else acc[i] * acc[i]),)
+                        added += (total[i] + (acc[i] if COMBINE == SUM else acc[i] * acc[i]),)
                     total = added
-        if TERMS == MAGNITUDE:
+        if COMBINE == MAGNITUDE:
             roots = ()
             for i in tl.static_range(len(total)):
                 roots += (tl.sqrt(total[i]),)
             total = roots
-        if TERMS != EACH:
+        if COMBINE != EACH:
             tiles.store_rows(target, row, total)

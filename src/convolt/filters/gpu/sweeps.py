@@ -35,7 +35,7 @@ class Sweep(NamedTuple):
     deep: bool
     resources: Resources
     way: Literal["tiles", "stencil", "box"] = "tiles"
-    terms: int = separable.ONE.value
+    combine: int = separable.ONE.value
     is_first: bool = True
     block: int = 0  # rows of a box's tile
 
@@ -56,8 +56,8 @@ class _Axes(NamedTuple):
     shares_taps: bool
 
 
-def allows_bands(source: torch.dtype, target: torch.dtype, axes: int, terms: int) -> bool:
-    return source == target == torch.uint8 and axes == 2 and terms == 1
+def allows_bands(source: torch.dtype, target: torch.dtype, axes: int) -> bool:
+    return source == target == torch.uint8 and axes == 2
 
 
 def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
@@ -69,9 +69,9 @@ def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
         return tuple([_of_box(axes, *each) for each in enumerate(longest, first) if each[1] > 1])
     if _is_stencil(problem):
         across, downs = _directions(axes, (True,) * len(longest))
-        return (_sweep(axes, downs[0], across, *downs[1:])._replace(way="stencil"),)
+        return (_sweep(axes, _OF_STENCIL, downs[0], across, *downs[1:])._replace(way="stencil"),)
 
-    bands = allows_bands(sources.dtype, problem.targets.dtype, len(longest), problem.terms)
+    bands = allows_bands(sources.dtype, problem.targets.dtype, len(longest))
     resources = _OF_TERMS if problem.terms > 1 else _SMALL if bands or order[0] >= first else _LARGE
     most = resources.warps * WARP * 3 // 4  # with more taps, a tile is nearly all halo
     sweeps = _of_tiles(axes, tuple([taps <= most for taps in longest]), resources)
@@ -80,7 +80,7 @@ def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
     last = separable.MAGNITUDE if problem.is_magnitude else separable.SUM
     ends = [separable.EACH.value] * (len(sweeps) - 1) + [last.value]
     return tuple(
-        [s._replace(terms=e, resources=resources) for s, e in zip(sweeps, ends, strict=True)]
+        [s._replace(combine=e, resources=resources) for s, e in zip(sweeps, ends, strict=True)]
     )
 
 
@@ -94,15 +94,15 @@ def _is_stencil(problem: FilterProblem) -> bool:
 @functools.lru_cache(maxsize=256)
 def _of_tiles(axes: _Axes, fits: tuple[bool, ...], resources: Resources) -> tuple[Sweep, ...]:
     across, (down, *later) = _directions(axes, fits)
-    first = _sweep(axes, down, across)._replace(resources=_SMALL if across is None else resources)
-    return first, *[_sweep(axes, each)._replace(resources=_SMALL, is_first=False) for each in later]
+    first = _sweep(axes, _SMALL if across is None else resources, down, across)
+    return first, *[_sweep(axes, _SMALL, each)._replace(is_first=False) for each in later]
 
 
 def _of_box(axes: _Axes, axis: int, taps: int) -> Sweep:
     if taps < _LONG_BOX:
-        return _sweep(axes, axis)._replace(resources=_SMALL)
+        return _sweep(axes, _SMALL, axis)
     block = min(1 << taps.bit_length() - 1, _BOX_TILE // _FEWEST_BOX_LANES)
-    return _sweep(axes, axis)._replace(resources=_OF_BOX, way="box", block=block)
+    return _sweep(axes, _OF_BOX, axis)._replace(way="box", block=block)
 
 
 def _directions(axes: _Axes, fits: tuple[bool, ...]) -> tuple[int | None, list[int | None]]:
@@ -116,7 +116,11 @@ def _directions(axes: _Axes, fits: tuple[bool, ...]) -> tuple[int | None, list[i
 
 
 def _sweep(
-    axes: _Axes, down: int | None, across: int | None = None, deep: int | None = None
+    axes: _Axes,
+    resources: Resources,
+    down: int | None,
+    across: int | None = None,
+    deep: int | None = None,
 ) -> Sweep:
     outer = [] if axes.shares_taps else [SAMPLE]
     free = [axis for axis in axes.order if axis not in (down, across, deep, *outer)]
@@ -125,4 +129,4 @@ def _sweep(
     pixels = max(free, key=axes.sizes.__getitem__) if across is None else across
     channels, *others = (axis for axis in free if axis != pixels)
     roles = rows, pixels, channels, *([] if deep is None else [deep]), *others, *outer
-    return Sweep(roles, down is not None, across is not None, deep is not None, _OF_STENCIL)
+    return Sweep(roles, down is not None, across is not None, deep is not None, resources)

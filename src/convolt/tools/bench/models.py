@@ -97,12 +97,14 @@ def _queue(
     """Eager jobs come first. They mostly wait for the GPU, so the longest compiles run beside."""
     cases = [*itertools.product(dict.fromkeys(settings.passes), settings.orders)]
     eager = tuple(case for case in cases if case[0] != "compiled")
+    # A model's second order comes late, and so finds many of Inductor's kernels compiled.
     compiled = [
         Job(workload, (case,), settings, folder)
-        for workload in sorted(workloads, key=lambda w: (not w.compiles_slowly, -w.gigabytes))
         for case in cases
+        for workload in sorted(workloads, key=lambda each: -each.gigabytes)
         if case not in eager
     ]
+    compiled.sort(key=lambda job: not job.workload.compiles_slowly)
     early = sum(job.workload.compiles_slowly for job in compiled[: at_once // 2])
     others = [Job(workload, eager, settings, folder) for workload in workloads if eager]
     return compiled[:early] + others + compiled[early:]
