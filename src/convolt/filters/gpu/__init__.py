@@ -35,7 +35,7 @@ def prepare(problem: FilterProblem) -> Program:
     launches = [launch_of(problem, sweep, *pair, shifts) for sweep, pair in pairs]
     tables = [each.table for each in launches]
     upload: _Upload = functools.partial(_upload, tables=tables, dtype=dtype, device=device)
-    if problem.shortcut.is_constant and not problem.device.interpreted:
+    if problem.shortcut.is_constant and device.type == "cuda":
         upload = _once(upload, device)
 
     def fill(sources: Tensors, targets: Tensors, taps: Tensor, spans: Tensor) -> None:
