@@ -85,9 +85,11 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--against", type=Path, help="an earlier output")
     parser.add_argument("--overflow", action="store_true")
+    parser.add_argument("--blurs", action="store_true", help="leave the 60 layers out")
     args = parser.parse_args()
     convolt.set_options(vendor=False)
     convolutions = [layer for layer in load_suite("models") if isinstance(layer, ConvLayer)]
+    convolutions = [] if args.blurs else convolutions
     layers, timer = [*convolutions, *load_suite("filters")], Timer(GPU, BUDGET_MS)
     planned = [(layer, cases_of(layer, dtype_of(layer), GPU)) for layer in layers]
     compile_in_parallel(
