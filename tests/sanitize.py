@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from convolt import to_channels_first, to_channels_last
+from convolt import ndimage, to_channels_first, to_channels_last
 from convolt.convolution.problem import Pass
 from convolt.convolution.quantize import quantized
 from convolt.convolution.select import ALGORITHMS
@@ -80,6 +80,11 @@ def run_shard(shard):
         input = order(torch.randn(2, 12, 1 + shard % 3, shard + 3, device=GPU)).requires_grad_()
         result = upsample(input, (2, 4), bool(shard % 2))
         result.backward(result)
+    volume = torch.randn(3, shard + 5, 37, device=GPU)  # nor does it take `ndimage`'s shortcuts
+    ndimage.laplace(volume)
+    ndimage.gaussian_gradient_magnitude(volume, 1)
+    ndimage.uniform_filter(volume, 70)
+    ndimage.gaussian_filter(torch.randn(9000 + shard, device=GPU), 2)
     for name, problem in spoilt_problems()[shard::SHARDS]:
         test_nonfinite.check_footprints(name, problem)
     checker, numbers = new_checker(), range(shard, PROBLEMS, SHARDS)
