@@ -224,6 +224,8 @@ def test_float32_stays_exact_under_tf32_and_autocast(device, monkeypatch):
         ("correlate", {"weights": [1, 2]}, "taps on 2 axes"),
         ("convolve", {"weights": [[1, 2]], "mode": ["wrap", "wrap"]}, "mode="),
         ("sobel", {"axis": -3}, "axis -3"),
+        ("sobel", {"cval": "1"}, "cval=.1. is not a number"),
+        ("correlate1d", {"weights": None}, "row of taps"),
     ],
 )
 def test_a_bad_argument_raises_scipys_kind_of_error(name, given, cause):
@@ -231,3 +233,8 @@ def test_a_bad_argument_raises_scipys_kind_of_error(name, given, cause):
         getattr(scipys, name)(np.ones((4, 5)), **given)
     with pytest.raises(theirs.type, match=cause):
         getattr(ndimage, name)(np.ones((4, 5)), **given)
+
+
+def test_a_meta_tensor_gives_the_results_shape():
+    result = ndimage.correlate(torch.empty(4, 5, device="meta"), np.eye(3), output=np.float64)
+    assert (result.is_meta, result.shape, result.dtype) == (True, (4, 5), torch.float64)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convolt.ndimage import readers
-from convolt.ndimage.arguments import as_array
+from convolt.ndimage.arguments import as_weights
 from convolt.ndimage.call import apply
 
 Modes = str | Sequence[str]
@@ -35,7 +35,7 @@ def correlate1d(
         origin: A positive one shifts the window towards the start.
     """
     return apply(
-        readers.weighted1d, (axis, mode, origin, False), input, output, cval, as_array(weights)
+        readers.weighted1d, (axis, mode, origin, False), input, output, cval, as_weights(weights)
     )
 
 
@@ -50,7 +50,7 @@ def convolve1d(
 ) -> Any:
     """`correlate1d` with the window reversed about its centre, and not conjugated."""
     return apply(
-        readers.weighted1d, (axis, mode, origin, True), input, output, cval, as_array(weights)
+        readers.weighted1d, (axis, mode, origin, True), input, output, cval, as_weights(weights)
     )
 
 
@@ -66,7 +66,7 @@ def correlate(
 ) -> Any:
     """`correlate1d` for weights with an axis for each of `axes`, which by default are all."""
     return apply(
-        readers.weighted, (axes, mode, origin, False), input, output, cval, as_array(weights)
+        readers.weighted, (axes, mode, origin, False), input, output, cval, as_weights(weights)
     )
 
 
@@ -82,7 +82,7 @@ def convolve(
 ) -> Any:
     """`correlate` with the weights reversed about their centre, and not conjugated."""
     return apply(
-        readers.weighted, (axes, mode, origin, True), input, output, cval, as_array(weights)
+        readers.weighted, (axes, mode, origin, True), input, output, cval, as_weights(weights)
     )
 
 

@@ -34,6 +34,13 @@ def as_array(value: Any) -> Any:
     )
 
 
+def as_weights(value: Any) -> Any:
+    """NumPy reads text and other objects as floats, as it does for SciPy."""
+    weights = as_array(value)
+    is_other = isinstance(weights, np.ndarray) and weights.dtype.kind in "OSU"
+    return weights.astype(np.float64) if is_other else weights
+
+
 def split_output(output: Any) -> tuple[Any, torch.dtype | None]:
     """The array to write to, or the result's dtype."""
     if output is None or isinstance(output, torch.dtype):

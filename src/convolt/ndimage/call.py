@@ -73,6 +73,8 @@ def _on_tensors(
     check_tensor("input", x)
     filter = (_read if is_dynamo_compiling() else _cached)(read, x.dim(), settings)
     is_complex = x.is_complex() or (weights is not None and weights.is_complex())
+    if cval is None or isinstance(cval, (str, list, tuple)):
+        raise TypeError(f"cval={cval!r} is not a number.")
     if (cval := complex(cval)).imag and not x.is_complex():
         error = ValueError if is_complex else TypeError
         raise error(f"cval={cval} is complex but input is not; pass a real one.")

@@ -61,7 +61,8 @@ def correlated(
     x, weights = x.to(wide), weights.to(wide)
     axes = [axis for axis, taps in enumerate(weights.shape) if taps > 1]
     # SciPy's taps of zero read nothing, and so pass no NaN on.
-    has_holes = not weights.all() and not (math.isfinite(cval) and x.isfinite().all())
+    has_zeros = not (x.is_meta or weights.all())
+    has_holes = has_zeros and not (math.isfinite(cval) and x.isfinite().all())
     weights_here = weights.to(x.device, non_blocking=x.is_cuda)
     if 0 < len(axes) <= MOST_AXES and not has_holes and (mode != "zeros" or cval == 0):
         padding = [(centres[axis], weights.shape[axis] - 1 - centres[axis]) for axis in axes]
@@ -103,7 +104,7 @@ def _convolved(x: Tensor, weights: Tensor, axes: list[int], padding: Any, mode: 
     algorithm = "depthwise" if x.is_cuda and x.dtype is torch.float32 else None
     with (
         options(algorithm=algorithm, exact_nonfinite=has_kernels),
-        torch.autocast(x.device.type, enabled=False),
+        torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False),
     ):
         result = conv(images, weights.reshape(1, 1, *kernel), padding=padding, padding_mode=mode)
     return result.reshape(*batch, *result.shape[2:]).movedim(last, axes)
