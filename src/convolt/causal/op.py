@@ -18,6 +18,7 @@ from convolt.causal.algorithms import (
 )
 from convolt.causal.problem import StepTerms, Terms, has_channels_last
 from convolt.compat import private
+from convolt.compat.private import increment_versions
 from convolt.core import library, plans
 from convolt.core.dispatch import (
     all_run_directly,
@@ -44,8 +45,6 @@ UPDATE = library.define(
     "_causal_conv1d_update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
     "Tensor? cache_seqlens, Tensor? conv_state_indices, str? activation) -> Tensor"
 )
-
-_increment_version = torch.autograd.graph.increment_version
 
 
 def output_of(x: Tensor, activation: str | None, sequences: int) -> Output:
@@ -74,7 +73,7 @@ def _bind_update(activation: str | None, context: Context, *operands: Any) -> Bo
     consume = _linked(plan := plan_update(activation, context, *operands)).consume
 
     def run(*terms: Any) -> Any:
-        _increment_version(terms[1])  # so that autograd refuses a saved state that has changed
+        increment_versions(terms[1:2])  # so that autograd refuses a saved state that has changed
         return consume([*terms])
 
     return Bound(run, plan=plan)

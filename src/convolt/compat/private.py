@@ -122,6 +122,11 @@ empty_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = 
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 
+# Takes a tuple of tensors.
+increment_versions: Callable[[Any], None] = optional(
+    "torch._C:_increment_version", torch.autograd.graph.increment_version
+)
+
 _TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", None)
 
 

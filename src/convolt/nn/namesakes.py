@@ -7,10 +7,9 @@ norm, it is run once on a tiny input, and taken if it computes what ours does.
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,52 +37,63 @@ _PARAMETERS = {
     "causal_conv1d_update": {"conv_state": _REQUIRED, **_FILTER},
 }
 _SEQUENCES, _CHANNELS = 2, 3  # of a trial
-_numbers = itertools.count()
+_MOST_CALLS = 4  # that a function remembers, for layers of several widths
 
 _Function = Callable[..., Any]
 
 
+class _Call(NamedTuple):
+    activation: str | None
+    tensors: int
+    fits: warm.Guard
+    run: _Function
+
+
 def in_one_launch(function: FunctionType, twin: _Function, channels_last: bool) -> _Function:
-    """The twin, unless the function has one of the package's names, and first parameters."""
-    if (names := _PARAMETERS.get(function.__name__)) is None:
+    """The twin, unless the function has one of the package's names, and its first parameters.
+
+    Within a model, Python runs from a cold cache and takes five times as long as in a loop. So this
+    keeps its own last calls, which saves the steps of `warm.recall`.
+    """
+    if (defaults := _PARAMETERS.get(function.__name__)) is None:
         return twin
-    later = [*inspect.signature(function, follow_wrapped=False).parameters.values()][1:]
+    later = [*inspect.signature(function).parameters.values()][1 : 1 + len(defaults)]
     named = [(each.name, each.default) for each in later if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if named[: len(names)] != [*names.items()]:
+    if named != [*defaults.items()]:
         return twin
-    number = next(_numbers)  # an id could pass to another function
-
-    def convolve(x: Any, weight: Any, bias: Any = None, activation: Any = None) -> Any:
-        key, present = ("namesake", number, activation), (x, weight, bias)[: 3 - (bias is None)]
-        bound = warm.recall(key, present)
-        if not bound and (bound := _bind(function, present, activation, channels_last)):
-            warm.remember(key, present, bound)
-        if not bound:
-            return twin(x, weight, bias, activation)
-        return bound.run(x, weight, bias, None, None, None)[0]
-
-    def update(
-        x: Any, conv_state: Any, weight: Any, bias: Any = None, activation: Any = None
-    ) -> Any:
-        terms: Any = x, conv_state, weight, bias, None, None
-        key, present = ("namesake", number, activation), terms[: 4 - (bias is None)]
-        bound = warm.recall(key, present)
-        if not bound and (bound := _bind_update(function, present, activation)):
-            warm.remember(key, present, bound)
-        return bound.run(*terms) if bound else twin(x, conv_state, weight, bias, activation)
-
-    ours: _Function = update if "conv_state" in names else convolve
+    names, updates = ("", *defaults), "conv_state" in defaults
+    bind = _bind_update if updates else functools.partial(_bind, channels_last=channels_last)
+    absent, known = (None,) * (len(Terms._fields) - len(defaults)), tuple[_Call, ...]()
 
     @functools.wraps(function)
     def namesake(*args: Any, **kwargs: Any) -> Any:
-        is_known = 0 < len(args) <= 1 + len(names) and kwargs.keys() <= names.keys()
-        return (ours if is_known and F.conv1d is _CONV1D else twin)(*args, **kwargs)
+        nonlocal known
+        others = names[len(args) :]
+        if len(args) > len(names) or kwargs.keys() - others or F.conv1d is not _CONV1D:
+            return twin(*args, **kwargs)
+        operands = [*args, *map(kwargs.get, others)]
+        activation = operands.pop()
+        tensors = operands[:-1] if operands[-1] is None else operands
+        for call in known:
+            if (
+                call.activation is activation
+                and call.tensors == len(tensors)
+                and call.fits(*tensors)
+            ):
+                break
+        else:
+            if not (bound := bind(function, tensors, activation)):
+                return twin(*args, **kwargs)
+            call = _Call(activation, len(tensors), warm.guard_of_plans(tensors), bound.run)
+            known = call, *known[: _MOST_CALLS - 1]
+        result = call.run(*operands, *absent)
+        return result if updates else result[0]
 
     return namesake
 
 
 def _bind(
-    function: FunctionType, tensors: tuple[Any, ...], activation: Any, channels_last: bool
+    function: FunctionType, tensors: list[Any], activation: Any, channels_last: bool
 ) -> Bound | None:
     """Where the input has the dtype to compute in, so that no cast of the function's can matter."""
     if not _may_take(tensors, activation):
@@ -102,7 +112,7 @@ def _bind(
     return op.bind(Output(name, dtype, channels_last), terms)
 
 
-def _bind_update(function: FunctionType, tensors: tuple[Any, ...], activation: Any) -> Bound | None:
+def _bind_update(function: FunctionType, tensors: list[Any], activation: Any) -> Bound | None:
     """For one token in one dtype, where the function's casts and memory order cannot differ."""
     if not _may_take(tensors, activation):
         return None
@@ -123,7 +133,7 @@ def _bind_update(function: FunctionType, tensors: tuple[Any, ...], activation: A
     return op.bind_update(name, terms)
 
 
-def _may_take(tensors: tuple[Any, ...], activation: Any) -> bool:
+def _may_take(tensors: list[Any], activation: Any) -> bool:
     return (
         isinstance(activation, str | None)
         and all(isinstance(each, Tensor) for each in tensors)
