@@ -132,7 +132,7 @@ def short_rows(monkeypatch, device):
     [
         ("gaussian_filter1d", 2, "tiles"),
         ("uniform_filter1d", 70, "box"),
-        ("correlate", [0, 0, 0, 0, 0, 1, 2], "stencil"),
+        ("correlate", [0, 0, 0, 0, 0, 3, 0, 1, 2], "stencil"),
     ],
     ids=["tiles", "box", "stencil"],
 )

@@ -183,6 +183,8 @@ def in_c_order(x: Tensor) -> Tensor:
         return x.contiguous()
     if not (stored := x.permute(*reversed(range(x.dim())))).is_contiguous():
         return x
+    if not x.is_cpu:  # a CPU's kernel swaps only neighbouring axes
+        return to_channels_first(x)
     for axis, length in enumerate(x.shape[:-1]):
         stored = to_channels_first(stored.reshape(math.prod(x.shape[:axis]), -1, length).mT)
     return stored.reshape(x.shape)

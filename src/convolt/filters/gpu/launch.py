@@ -21,7 +21,8 @@ from convolt.filters.problem import AXES, Batch, FilterProblem, Table
 from convolt.runtime.recorder import Recorder
 
 _SECTOR_ELEMENTS = 16  # that make a sector of 16-bit elements
-_SET_UP_ROWS = 32  # that take a CTA as long as its set-up
+_SET_UP_ROWS, _LIGHT_SET_UP_ROWS = 32, 2  # that take a CTA as long as its set-up
+_FEW_WAVES = 3
 _NARROW_LIMIT = 2**30
 _STENCIL_STEPS = 1, 3, 8
 
@@ -64,11 +65,10 @@ def launch_of(
     if depth > channels or max(written[3:]) > 1 or not targets.is_full:
         columns = math.prod(outer, start=columns * _count(depths, channels))
 
-    # Long runs share their set-up and their first halo, but leave SMs idle at the end.
     share = int(columns @ heights) // (resources.blocks_per_sm * problem.device.sm_count)
-    lead = _SET_UP_ROWS + (longest[down] if sweep.down else 0)
-    run = max(math.isqrt(min(2 * lead, share) * share), 1)
-    run = round_up(ceil_div(height, ceil_div(height, run)), strip)
+    lead = longest[down] if sweep.down else 0
+    lead += _SET_UP_ROWS if sweep.down and sweep.way == "tiles" else _LIGHT_SET_UP_ROWS
+    run = round_up(_run_rows(height, share, lead), strip)
     ends = (columns * _count(heights, run)).cumsum(out=by_field[tb.CTAS_END.value])
     _, rows, axes, taps = problem.taps.shape
     table[: tb.COMMON_FIELDS.value] = (
@@ -87,6 +87,17 @@ def launch_of(
         sweep.way == "box" and row_pitch > (channel_pitch if channels > 1 else pixel_pitch),
     )
     return Launch(_recorded(problem.device, variant), int(ends[-1]), table)
+
+
+def _run_rows(height: int, share: int, lead: int) -> int:
+    """Long runs share their set-up and their first halo, but leave SMs idle at the end.
+
+    `share` is the rows for each CTA that the GPU holds at once.
+    """
+    run = max(math.isqrt(min(2 * lead, share) * share), 1)
+    if 0 < (waves := round(share / run)) <= _FEW_WAVES:  # one more, however thin, would cost much
+        return ceil_div(height, max(height * waves // share, 1))
+    return ceil_div(height, ceil_div(height, run))
 
 
 def _step(taps: int) -> int:

@@ -16,14 +16,15 @@ from convolt.runtime.compiler import Resources
 _SMALL = Resources(warps=8, blocks_per_sm=4)
 _LARGE = Resources(warps=16, blocks_per_sm=2)
 _OF_TERMS = Resources(warps=8, blocks_per_sm=3)  # whose total takes registers
-_OF_STENCIL = Resources(warps=4, blocks_per_sm=6)
-_OF_BOX = Resources(warps=8, blocks_per_sm=3)
+_OF_STENCIL = Resources(warps=4, blocks_per_sm=8)
 
 WARP = 32  # lanes, and banks of shared memory
-_SHORT_LINE = 8  # taps, up to which the L1 cache serves a line as fast as shared memory
-_TINY_CUBE = 3  # taps on each axis, whose 27 products cost less than a second launch
+_SHORT_LINE = 8  # taps that a stencil slides down a strip at once
+_TINY = 3  # taps on each axis, whose products cost less than shared memory or a second launch
 _LONG_BOX = 32
-_BOX_TILE, _FEWEST_BOX_LANES = 2048, 2
+_BOX_TILE = 1024  # elements, and the most rows
+_SECTOR_LANES = 8
+_BOX_ELEMENTS, _BOX_WARPS = 16, 16  # of a thread; on an SM
 
 
 class Sweep(NamedTuple):
@@ -45,7 +46,8 @@ class Sweep(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return _BOX_TILE // self.block if self.way == "box" else self.resources.warps * WARP
+        threads = self.resources.warps * WARP
+        return threads * _BOX_ELEMENTS // self.block if self.way == "box" else threads
 
 
 class _Axes(NamedTuple):
@@ -67,8 +69,8 @@ def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
     axes = _Axes(tuple(order), tuple([min(size, WARP) for size in sizes]), problem.shares_taps)
     if problem.shortcut.is_box:
         return tuple([_of_box(axes, *each) for each in enumerate(longest, first) if each[1] > 1])
-    if _is_stencil(problem):
-        across, downs = _directions(axes, (True,) * len(longest))
+    across, downs = _directions(axes, (True,) * len(longest))
+    if _is_stencil(problem, across is None):
         return (_sweep(axes, _OF_STENCIL, downs[0], across, *downs[1:])._replace(way="stencil"),)
 
     bands = allows_bands(sources.dtype, problem.targets.dtype, len(longest))
@@ -84,11 +86,12 @@ def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
     )
 
 
-def _is_stencil(problem: FilterProblem) -> bool:
+def _is_stencil(problem: FilterProblem, is_down_only: bool) -> bool:
     if taps := problem.shortcut.stencil_taps:
-        return problem.terms > 1 or taps <= _SHORT_LINE
-    is_tiny_cube = len(problem.longest) == 3 and max(problem.longest) <= _TINY_CUBE
-    return is_tiny_cube and not problem.is_magnitude
+        return problem.terms > 1 or (is_down_only and taps <= _SHORT_LINE)
+    is_tiny = len(problem.longest) > 1 and max(problem.longest) <= _TINY
+    has_bytes = len(problem.longest) == 2 and problem.sources.dtype.itemsize == 1  # bands win
+    return is_tiny and not (has_bytes or problem.is_magnitude)
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,10 +104,13 @@ def _of_tiles(axes: _Axes, fits: tuple[bool, ...], resources: Resources) -> tupl
 def _of_box(axes: _Axes, axis: int, taps: int) -> Sweep:
     if taps < _LONG_BOX:
         return _sweep(axes, _SMALL, axis)
-    block = min(1 << taps.bit_length() - 1, _BOX_TILE // _FEWEST_BOX_LANES)
-    return _sweep(axes, _OF_BOX, axis)._replace(way="box", block=block)
+    block = min(1 << taps.bit_length() - 1, _BOX_TILE)
+    warps = max(_BOX_TILE, block * _SECTOR_LANES) // (_BOX_ELEMENTS * WARP)
+    resources = Resources(warps, blocks_per_sm=_BOX_WARPS // warps)
+    return _sweep(axes, resources, axis)._replace(way="box", block=block)
 
 
+@functools.lru_cache(maxsize=256)
 def _directions(axes: _Axes, fits: tuple[bool, ...]) -> tuple[int | None, list[int | None]]:
     """The innermost window that fits a tile goes across, and the others down."""
     first, order = AXES - len(fits), axes.order
