@@ -71,7 +71,7 @@ def in_one_launch(function: FunctionType, twin: _Function, channels_last: bool) 
         others = names[len(args) :]
         if len(args) > len(names) or kwargs.keys() - others or F.conv1d is not _CONV1D:
             return twin(*args, **kwargs)
-        operands = [*args, *map(kwargs.get, others)]
+        operands: list[Any] = [*args, *map(kwargs.get, others)]
         activation = operands.pop()
         tensors = operands[:-1] if operands[-1] is None else operands
         for call in known:

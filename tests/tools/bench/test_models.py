@@ -336,3 +336,20 @@ def test_each_model_takes_its_full_input(workload):
     with torch.device("meta"), torch.no_grad():
         output = model(torch.empty(workload.input))
     assert output.shape[0] == workload.input[0]
+
+
+@pytest.mark.parametrize("is_hungry", [False, True])
+def test_timing_waits_for_no_other_turn_unless_memory_is_short(is_hungry, tmp_path):
+    job = models.Job(
+        replace(TRAINED, gigabytes=1), (("eager", "first"),), RunSettings(CPU), tmp_path
+    )
+    trial, free = models._Trial(job), []
+
+    def work():
+        free.append(free_slots(tmp_path))
+        assert not trial._turns.may_leave
+        if is_hungry and not trial._turns.is_alone:
+            raise torch.OutOfMemoryError
+
+    asks = [isinstance(each, Quiet) for each in trial._undisturbed(work)]
+    assert (asks, free) == (([True, False] * 2, [7, 0]) if is_hungry else ([True, False], [7]))

@@ -36,6 +36,7 @@ from convolt.tools.bench.workers import (
     Ended,
     Quiet,
     Turns,
+    await_idle,
     in_processes,
     lacked_memory,
     worker_count,
@@ -150,7 +151,7 @@ def measure(job: Job) -> Iterator[list[Measurement] | Quiet]:
             trial.prepare()
             yield from trial.time()
             if job.settings.device.type == "cuda":
-                trial.profile()
+                yield from trial.profile()
                 yield trial.measurements
     except Exception as fault:
         yield job.failed(reason_of(fault))
@@ -267,28 +268,28 @@ class _Trial:
         self._each(self._check)
 
     def time(self) -> Iterator[list[Measurement] | Quiet]:
-        """The pause ends within the turn, so that the next to ask for one is running."""
-        with self._turns.taken(alone=True):
-            yield Quiet()
-            self._on_each(self._time)
-            yield self.measurements
+        return self._undisturbed(partial(self._on_each, self._time))
 
-    def profile(self) -> None:
+    def profile(self) -> Iterator[list[Measurement] | Quiet]:
         """This comes last, since every launch is slower once the profiler has run."""
         profiler = partial(
             torch.profiler.profile, activities=[torch.profiler.ProfilerActivity.CUDA]
         )
         pairs = [pair for pair in self._pairs if not pair.found.failure]
+        traces: dict[_Step, Any] = {}
+
+        def trace_steps() -> None:
+            traces.clear()
+            for pair in pairs:
+                for step in {pair.ours, pair.theirs} - traces.keys():
+                    with pair.options(), profiler() as traces[step]:
+                        step()
+
         try:
             with warnings.catch_warnings(action="ignore"):
                 with profiler():  # its first start is slow, and needs no turn
                     pass
-                traces: dict[_Step, Any] = {}
-                with self._turns.taken(alone=True):
-                    for pair in pairs:
-                        for step in {pair.ours, pair.theirs} - traces.keys():
-                            with pair.options(), profiler() as traces[step]:
-                                step()
+                yield from self._undisturbed(trace_steps)
                 busy = {step: _busy_us(trace.events()) for step, trace in traces.items()}
         except Exception as fault:
             warnings.warn(f"{self._workload.name} has no busy time: {fault}", stacklevel=1)
@@ -296,6 +297,26 @@ class _Trial:
         for pair in pairs:
             ours, theirs = busy[pair.ours], busy[pair.theirs]
             pair.found = replace(pair.found, convolt_busy_us=ours, torch_busy_us=theirs)
+
+    def _undisturbed(self, work: Callable[[], None]) -> Iterator[list[Measurement] | Quiet]:
+        """The others pause where they are, since waiting for their turns to end would idle the
+        cores. Only if they hold too much memory must they leave first.
+
+        The pause ends within the turn, so that the next to ask for one is running.
+        """
+        for alone in (False, True):
+            with self._turns.timing(alone=alone):
+                yield Quiet()
+                await_idle(self._device)
+                try:
+                    work()
+                except Exception as fault:
+                    if alone or not lacked_memory(fault):
+                        raise
+                    yield self._job.failed(reason_of(fault))
+                else:
+                    yield self.measurements
+                    return
 
     def _each(self, stage: Callable[[_Pair], None], *, alone: bool = False) -> None:
         """One turn for all the cases that have not failed."""
@@ -413,7 +434,7 @@ def _set_up_compiler(turns: Turns, *, fast_search: bool) -> None:
     resume: list[Callable[[], None]] = []
 
     def leave(event: Any) -> None:
-        if turns.is_taken and event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+        if turns.may_leave and event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
             resume.append(partial(turns.take, alone=turns.is_alone, resumes=True))
             turns.give_up()
 

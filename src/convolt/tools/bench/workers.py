@@ -28,6 +28,8 @@ _SLOTS = 8
 _SLOT_SHARE = 0.09  # of the GPU's memory; the rest is for the weights of those that wait
 _POLL_SECONDS = 0.01
 _EXIT_SECONDS = 5
+# Processes take the GPU in slices of about 2 ms.
+_PROMPT_SECONDS, _IDLE_SECONDS, _MOST_DRAIN_SECONDS = 0.0005, 0.03, 20
 _SHORT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC|unable to find an engine|status -9")
 
 
@@ -120,6 +122,20 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
+def await_idle(device: torch.device) -> None:
+    """Until the GPU has done what paused processes had queued, which delays even a tiny kernel."""
+    if device.type != "cuda":
+        return
+    cell = torch.empty(1, device=device)
+    began = idle_since = now = time.perf_counter()
+    while now - idle_since < _IDLE_SECONDS and now - began < _MOST_DRAIN_SECONDS:
+        cell.zero_()
+        torch.cuda.synchronize()
+        last, now = now, time.perf_counter()
+        if now - last > _PROMPT_SECONDS:
+            idle_since = now
+
+
 class Turns:
     """One process's access to the GPU: beside a few others, or alone.
 
@@ -129,9 +145,9 @@ class Turns:
     def __init__(self, folder: Path, device: torch.device, gigabytes: float) -> None:
         """`gigabytes` is about the most memory that a turn takes."""
         self._device = device
-        self._queue, self._door, *self._slots = (
+        self._clock, self._queue, self._door, *self._slots = (
             FileLock(folder / f"{name}.lock", thread_local=False)  # autograd has its own thread
-            for name in ("queue", "door", *range(_SLOTS))
+            for name in ("clock", "queue", "door", *range(_SLOTS))
         )
         self._share = 1
         if device.type == "cuda":
@@ -146,6 +162,12 @@ class Turns:
             yield
         finally:
             self.give_up()
+
+    @contextlib.contextmanager
+    def timing(self, *, alone: bool) -> Iterator[None]:
+        """A turn of the one process that may ask for quiet."""
+        with self._clock.acquire(poll_interval=_POLL_SECONDS), self.taken(alone=alone):
+            yield
 
     def shared(self, work: Callable[[], Result]) -> Result:
         """Do the work beside others, or alone if they leave it too little memory."""
@@ -164,8 +186,9 @@ class Turns:
         return self._door.is_locked
 
     @property
-    def is_taken(self) -> bool:
-        return bool(self._held)
+    def may_leave(self) -> bool:
+        """Not while it times: a paused process may be standing in the door."""
+        return bool(self._held) and not self._clock.is_locked
 
     def take(self, *, alone: bool, resumes: bool = False) -> None:
         """Who `resumes` a turn skips the queue, since a broken graph does so dozens of times."""
