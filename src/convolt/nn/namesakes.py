@@ -52,8 +52,8 @@ class _Call(NamedTuple):
 def in_one_launch(function: FunctionType, twin: _Function, channels_last: bool) -> _Function:
     """The twin, unless the function has one of the package's names, and its first parameters.
 
-    Within a model, Python runs from a cold cache and takes five times as long as in a loop. So this
-    keeps its own last calls, which saves the steps of `warm.recall`.
+    Within a model, Python runs from a cold cache and takes several times as long as in a loop. So
+    this keeps its own last calls, which saves the steps of `warm.recall`.
     """
     if (defaults := _PARAMETERS.get(function.__name__)) is None:
         return twin

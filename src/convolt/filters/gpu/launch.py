@@ -22,7 +22,7 @@ from convolt.runtime.recorder import Recorder
 
 _SECTOR_ELEMENTS = 16  # that make a sector of 16-bit elements
 _SET_UP_ROWS, _LIGHT_SET_UP_ROWS = 32, 2  # that take a CTA as long as its set-up
-_FEW_WAVES = 3
+_FEW_WAVES, _MANY_RUNS = 2, 8  # of a column; fewer would fill a wave only roughly
 _NARROW_LIMIT = 2**30
 _STENCIL_STEPS = 1, 3, 8
 
@@ -52,7 +52,7 @@ def launch_of(
     written = [largest[axis] for axis in sweep.roles]
     height, width, depth = written[:3]
     strip = sweep.block or STRIP_BYTES.value // problem.acc_dtype.itemsize
-    row_pitch, pixel_pitch, channel_pitch = geometry[2, :3, 0].tolist()
+    pixel_pitch, channel_pitch = geometry[2, 1:3, 0].tolist()
     interleaved = channel_pitch < pixel_pitch
     if sweep.way == "tiles":
         halo = longest[across] - 1 if sweep.across else 0
@@ -65,10 +65,10 @@ def launch_of(
     if depth > channels or max(written[3:]) > 1 or not targets.is_full:
         columns = math.prod(outer, start=columns * _count(depths, channels))
 
-    share = int(columns @ heights) // (resources.blocks_per_sm * problem.device.sm_count)
+    wave = resources.blocks_per_sm * problem.device.sm_count
     lead = longest[down] if sweep.down else 0
     lead += _SET_UP_ROWS if sweep.down and sweep.way == "tiles" else _LIGHT_SET_UP_ROWS
-    run = round_up(_run_rows(height, share, lead), strip)
+    run = round_up(_run_rows(height, int(columns @ heights), wave, lead), strip)
     ends = (columns * _count(heights, run)).cumsum(out=by_field[tb.CTAS_END.value])
     _, rows, axes, taps = problem.taps.shape
     table[: tb.COMMON_FIELDS.value] = (
@@ -84,19 +84,21 @@ def launch_of(
         sweep._replace(roles=(), is_first=True),
         max(sources.largest + written) >= _NARROW_LIMIT,
         _step(longest[down]) if sweep.way == "stencil" and sweep.down else 1,
-        sweep.way == "box" and row_pitch > (channel_pitch if channels > 1 else pixel_pitch),
     )
     return Launch(_recorded(problem.device, variant), int(ends[-1]), table)
 
 
-def _run_rows(height: int, share: int, lead: int) -> int:
+def _run_rows(height: int, all_rows: int, wave: int, lead: int) -> int:
     """Long runs share their set-up and their first halo, but leave SMs idle at the end.
 
-    `share` is the rows for each CTA that the GPU holds at once.
+    A wave is the CTAs that the GPU holds at once. Where the runs make only one or two, they are cut
+    to fill those, since one more would cost much however thin it is.
     """
+    share = all_rows // wave
     run = max(math.isqrt(min(2 * lead, share) * share), 1)
-    if 0 < (waves := round(share / run)) <= _FEW_WAVES:  # one more, however thin, would cost much
-        return ceil_div(height, max(height * waves // share, 1))
+    waves = round(share / run)
+    if 0 < waves <= _FEW_WAVES and (runs := height * waves * wave // all_rows) >= _MANY_RUNS:
+        return ceil_div(height, runs)
     return ceil_div(height, ceil_div(height, run))
 
 
@@ -110,7 +112,6 @@ class _Variant(NamedTuple):
     sweep: Sweep
     is_wide: bool
     step: int  # of a stencil
-    is_strided: bool  # of a box
 
 
 @functools.cache
@@ -121,7 +122,7 @@ def _recorded(device: Device, variant: _Variant) -> Recorder:
     down, across, deep = (mode and mode_argument(mode).value for mode in variant.modes)
     own: dict[str, Any]
     if sweep.way == "box":
-        kernel, own = filter_by_box, {"BLOCK": sweep.block, "IS_STRIDED": variant.is_strided}
+        kernel, own = filter_by_box, {"BLOCK": sweep.block, "IS_STRIDED": sweep.is_strided}
     elif sweep.way == "stencil":
         kernel, own = filter_by_stencil, {"ACROSS": across, "DEEP": deep, "STEP": variant.step}
     else:

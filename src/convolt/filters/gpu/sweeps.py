@@ -24,7 +24,8 @@ _TINY = 3  # taps on each axis, whose products cost less than shared memory or a
 _LONG_BOX = 32
 _BOX_TILE = 1024  # elements, and the most rows
 _SECTOR_LANES = 8
-_BOX_ELEMENTS, _BOX_WARPS = 16, 16  # of a thread; on an SM
+_BOX_ELEMENTS = 32, 16  # of a thread, along memory and across it. One warp scans with no barrier.
+_BOX_WARP_ELEMENTS = 256  # those times the warps on an SM
 
 
 class Sweep(NamedTuple):
@@ -39,6 +40,7 @@ class Sweep(NamedTuple):
     combine: int = separable.ONE.value
     is_first: bool = True
     block: int = 0  # rows of a box's tile
+    is_strided: bool = False  # whether a box's axis is not the innermost
 
     @property
     def filtered(self) -> list[int]:
@@ -47,7 +49,7 @@ class Sweep(NamedTuple):
     @property
     def lanes(self) -> int:
         threads = self.resources.warps * WARP
-        return threads * _BOX_ELEMENTS // self.block if self.way == "box" else threads
+        return threads * _BOX_ELEMENTS[self.is_strided] // self.block if self.block else threads
 
 
 class _Axes(NamedTuple):
@@ -104,10 +106,11 @@ def _of_tiles(axes: _Axes, fits: tuple[bool, ...], resources: Resources) -> tupl
 def _of_box(axes: _Axes, axis: int, taps: int) -> Sweep:
     if taps < _LONG_BOX:
         return _sweep(axes, _SMALL, axis)
-    block = min(1 << taps.bit_length() - 1, _BOX_TILE)
-    warps = max(_BOX_TILE, block * _SECTOR_LANES) // (_BOX_ELEMENTS * WARP)
-    resources = Resources(warps, blocks_per_sm=_BOX_WARPS // warps)
-    return _sweep(axes, resources, axis)._replace(way="box", block=block)
+    block, is_strided = min(1 << taps.bit_length() - 1, _BOX_TILE), axis != axes.order[0]
+    elements = _BOX_ELEMENTS[is_strided]
+    warps = max(_BOX_TILE, block * _SECTOR_LANES * is_strided) // (elements * WARP)
+    resources = Resources(warps, blocks_per_sm=_BOX_WARP_ELEMENTS // (elements * warps))
+    return _sweep(axes, resources, axis)._replace(way="box", block=block, is_strided=is_strided)
 
 
 @functools.lru_cache(maxsize=256)
