@@ -91,6 +91,8 @@ def sweeps_of(problem: FilterProblem) -> tuple[Sweep, ...]:
 def _is_stencil(problem: FilterProblem, is_down_only: bool) -> bool:
     if taps := problem.shortcut.stencil_taps:
         return problem.terms > 1 or (is_down_only and taps <= _SHORT_LINE)
+    if not problem.shortcut.is_constant:  # a blur's random sigma must not cause a compile
+        return False
     is_tiny = len(problem.longest) > 1 and max(problem.longest) <= _TINY
     has_bytes = len(problem.longest) == 2 and problem.sources.dtype.itemsize == 1  # bands win
     return is_tiny and not (has_bytes or problem.is_magnitude)
