@@ -23,6 +23,7 @@ from convolt.filters.cpu.rows import (
 
 # Along the width, the running sums step by so many pixels, and thus fill a vector.
 GROUP = REGISTER_BYTES // 4
+_PART = 4  # pixels, of which a group has a whole number
 
 
 @subroutine
@@ -49,10 +50,17 @@ def _across(tile: Tile, line: Pointer, ahead: Ahead) -> int:
     axis, channels, sums = tile.width, tile.channels.extent, tile.line
     groups, rest = divmod(axis.length, GROUP)
     if groups:
-        for tap in range(GROUP):
-            tile.shifts[tap] = tap * channels
         elements, pitch = (axis.extent + (groups - 1) * GROUP) * channels, GROUP * channels
-        sum_rows(sums, 0, 1, elements, line, tile.shifts, axis.taps, GROUP, ahead)
+        # Sums of a few, and then of those, take half the loads.
+        parts, spanned = tile.results, elements + (GROUP - _PART) * channels
+        for tap in range(_PART):
+            tile.shifts[tap] = tap * channels
+        sum_rows(parts, 0, 1, spanned, line, tile.shifts, axis.taps, _PART, ahead)
+        for tap in range(GROUP // _PART):
+            tile.weights[tap], tile.shifts[tap] = 1, tap * _PART * channels
+        sum_rows(
+            sums, 0, 1, elements, parts, tile.shifts, tile.weights, GROUP // _PART, NOTHING_AHEAD
+        )
         _run(sums, pitch, pitch, (axis.extent + GROUP - 1) // GROUP, groups, 1.0)
     for tap in range(rest):
         tile.weights[tap], tile.shifts[tap] = axis.taps[0], (groups * GROUP + tap) * channels
