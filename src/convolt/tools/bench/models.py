@@ -8,6 +8,7 @@ import gc
 import importlib.util
 import itertools
 import math
+import os
 import random
 import statistics
 import tempfile
@@ -360,14 +361,14 @@ class _Trial:
         self._expected = self._reference(model, input)
 
     def _reference(self, model: nn.Module, input: Tensor) -> list[Tensor]:
-        """The results in float32. That can take seconds, so the eager pass leaves them on disk."""
+        """The results in float32. That can take seconds, so a model's jobs share them on disk."""
         path = self._job.folder / f"{self._workload.name}.pt"
         if path.exists():
             return list(torch.load(path))
         with exact_float32(), switched(torch.backends.cudnn, "benchmark", False):
             expected = [each.cpu() for each in _Step(model, input, torch.float32).results()]
-        if not self._job.compiles and "compiled" in self._job.settings.passes:
-            torch.save(expected, draft := path.with_suffix(".draft"))
+        if "compiled" in self._job.settings.passes:
+            torch.save(expected, draft := path.with_suffix(f".{os.getpid()}"))
             draft.replace(path)
         return expected
 
