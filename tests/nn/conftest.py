@@ -24,8 +24,8 @@ def calls(monkeypatch, subclasses_are_redirected):
         seen.append(SimpleNamespace(input=input, weight=weight, **extras))
         return layer_conv(input, weight, *args, **extras, **kwargs)
 
-    def bind_recording(layer, given, epilogue, is_joined):
-        bound = bind(layer, given, epilogue, is_joined)
+    def bind_recording(layer, given, epilogue, *rest):
+        bound = bind(layer, given, epilogue, *rest)
         if bound is None or epilogue is None or layer.transposed:
             return bound
         activation = epilogue.activation

@@ -21,9 +21,9 @@ from convolt.compat import private
 from convolt.convolution.call import FORMS
 from convolt.convolution.onnx import convolution
 from convolt.convolution.op import OPERATOR, SchemaArguments, settings_of
-from convolt.convolution.problem import Pass, Task
+from convolt.convolution.problem import TILE_CHANNELS, Pass, Task
 from convolt.convolution.request import read_request
-from convolt.convolution.rules import TILE_CHANNELS, is_large_gemm, is_small, saving_us
+from convolt.convolution.rules import is_large_gemm, is_small, saving_us
 from convolt.convolution.to_torch import GPU_TIME_PER_HOST_TIME, convolves_last
 from convolt.core import library
 from convolt.core.arguments import Padding, PaddingMode, PerAxis, check_alike
@@ -35,7 +35,7 @@ from convolt.core.dispatch import (
     is_transformed,
     records_derivatives,
 )
-from convolt.core.dtypes import FLOATS
+from convolt.core.dtypes import FLOATS, HALVES
 from convolt.core.geometry import Shape
 from convolt.core.options import current_options
 from convolt.core.plans import CAPACITY
@@ -210,4 +210,4 @@ def reads_padding_in_place(
         return False
     if input.dtype is torch.float32 and private.float32_precision("cuda", "conv") == "tf32":
         return is_large_gemm(weight, output, settings.groups)
-    return input.dtype in (torch.float16, torch.bfloat16)
+    return input.dtype in HALVES

@@ -15,6 +15,7 @@ from convolt.core.geometry import Shape, Window
 from convolt.core.views import Operand
 
 STEP_CHANNELS = 16  # the depth of one tensor-core instruction
+TILE_CHANNELS = 64  # with fewer on either side, a plain GEMM leaves the tensor cores idle
 
 
 class Pass(enum.Enum):

@@ -7,6 +7,7 @@ import torch
 from convolt.convolution.cpu import runs_on_cpu
 from convolt.convolution.problem import (
     STEP_CHANNELS,
+    TILE_CHANNELS,
     ConvProblem,
     Geometry,
     Pass,
@@ -20,13 +21,12 @@ from convolt.convolution.steps import WrittenPadding
 from convolt.convolution.strip_gemm import StripGemm
 from convolt.convolution.winograd import Winograd
 from convolt.core.devices import MEASURED_CAPABILITIES
-from convolt.core.dtypes import LARGEST
+from convolt.core.dtypes import HALVES, LARGEST
 from convolt.core.geometry import Shape
 from convolt.runtime.threads import threads_for
 
 PLAIN = ("pointwise", "implicit_gemm")
 
-TILE_CHANNELS = 64  # with fewer on either side, a plain GEMM leaves the tensor cores idle
 _FREE_TAPS = 9  # whose arithmetic hides behind a depthwise layer's loads
 _MOST_REGISTER_TAPS = 64  # larger depthwise kernels repay even a transpose to reach tensor cores
 _LONG_ROW = 9  # taps, from which a band is mostly weights and not zeros
@@ -388,7 +388,7 @@ def _is_hidden(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
 def _suits_dtype(problem: ConvProblem, suited: tuple[str, ...]) -> bool:
     """In float32, only the layers that memory limits, and large GEMMs in TF32."""
     if problem.dtype is not torch.float32:
-        return problem.dtype in (torch.float16, torch.bfloat16)
+        return problem.dtype in HALVES
     if is_depthwise(problem):
         return problem.group_out_channels == 1
     if is_large_gemm(problem.weight.shape, problem.output.shape, problem.groups):

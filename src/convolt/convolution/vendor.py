@@ -17,7 +17,7 @@ from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.steps import Step, WrittenPadding, completed, delivering, step_dtype
 from convolt.convolution.vendor_copies import OwnCopies, between_copies, gains_by_copies
 from convolt.core.algorithm import Algorithm, Program
-from convolt.core.dtypes import FLOATS
+from convolt.core.dtypes import FLOATS, HALVES
 from convolt.core.torch_ops import convolution_backward
 from convolt.core.views import Operand, dense_strides, same_addresses
 
@@ -25,7 +25,6 @@ from convolt.core.views import Operand, dense_strides, same_addresses
 _ONEDNN_DEPTHWISE_TAPS = 3
 
 _SHORTEST_SAFE_ROW = 5
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Vendor(Algorithm[ConvProblem]):
@@ -133,7 +132,7 @@ _CLONE = _Fix(torch.clone, copies=True)
 
 
 def has_16_bit_cpu_sums(problem: ConvProblem) -> bool:
-    return problem.device.torch_device.type == "cpu" and step_dtype(problem) in _HALVES
+    return problem.device.torch_device.type == "cpu" and step_dtype(problem) in HALVES
 
 
 class Detours:
@@ -152,7 +151,7 @@ class Detours:
         if problem.computes is Pass.FORWARD and window.stride[-1] > 1:
             # oneDNN's channels-last kernel overruns on some strided rows of a few pixels.
             self._transposes = min(padded[-1], problem.output.shape[-1]) < _SHORTEST_SAFE_ROW
-        if self.dtype in _HALVES and problem.computes is not Pass.INPUT_GRAD:
+        if self.dtype in HALVES and problem.computes is not Pass.INPUT_GRAD:
             # Its 16-bit kernels fail there in either order, on some axes shorter than the window,
             # and in some dilated weight gradients.
             is_short = any(n < span for n, span in zip(padded[2:], window.span, strict=True))

@@ -5,7 +5,8 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_CAPABILITY = 89  # the first with fp8 arithmetic
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 LARGEST = {torch.int8: 127.0, FP8: 448.0}  # by quantised dtype
 SMALLEST_AMAX = 1e-30  # by which a tensor is quantised, so that zeros too have a scale
 RESULT_DTYPES = (*FLOATS, FP8, torch.int8, torch.int32)

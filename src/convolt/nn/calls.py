@@ -145,9 +145,11 @@ def convolve_in_order(
     return (_TRANSPOSED_DROP_INS if transposed else _DROP_INS)[rank - 1](input, *args, **kwargs)
 
 
-def own_call(layer: Any, input: Any, weight: Any, bias: Any) -> tuple[str, Any, Any, Any, Any]:
+def own_call(
+    layer: Any, input: Any, weight: Any, bias: Any, channels_last: bool | None = None
+) -> tuple[str, Any, Any, Any, Any]:
     """The first arguments of `call` for a layer's convolution of a batch."""
-    order = wants_channels_last(layer) or None  # which leaves it to torch's rules
+    order = wants_channels_last(layer) or channels_last  # None leaves it to torch's rules
     if layer.transposed:
         name, added = f"conv_transpose{layer._rank}d", layer.output_padding
         window = layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode

@@ -167,7 +167,7 @@ class _Run:
         own = [each for path in paths for each in sight.tensors_at(watch.places[path])]
         tensors = *given, *(sight.stores[store][name] for store, name in own)
         tape = Tape(sight.modules, tensors)
-        runner = Runner(tape, sight.modules, watch.places, self._infers)
+        runner = Runner(tape, sight.modules, watch.places, self._infers, len(group.chains) > 1)
         slots = range(FIRST_TENSOR, FIRST_TENSOR + len(given))
         # Before the calls, of which one in place may make its operand require a gradient.
         is_plain = _PLAIN_TYPES.issuperset(map(type, tensors)) and all_run_directly(tensors)

@@ -56,7 +56,10 @@ def rewrite(
             chains |= {node: chains[node]._replace(is_joined=True) for node in members}
         *hidden, last = members
         inner = {*hidden} - {node.args[1] for node in members if chains[node].overwrites_other}
-        chains |= {node: chains[node]._replace(is_inner=True) for node in inner}
+        for node in inner:
+            (user,) = node.users
+            reader = chains[user].layer if user.args[0] is node else None
+            chains[node] = chains[node]._replace(is_inner=True, reader=reader)
         place, given = places[last], last.args
         if hidden:
             given = tuple(dict.fromkeys(a for n in members for a in n.args if a not in hidden))

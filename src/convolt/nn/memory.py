@@ -154,7 +154,11 @@ def last_bound(layer: Module, given: tuple[Any, ...]) -> Bound | None:
 
 
 def bind_convolution(
-    layer: Any, given: tuple[Any, ...], epilogue: Epilogue[Any] | None, is_joined: bool
+    layer: Any,
+    given: tuple[Any, ...],
+    epilogue: Epilogue[Any] | None,
+    is_joined: bool,
+    channels_last: bool | None = None,
 ) -> Bound | None:
     """Bind a convolution's plain eager call on a batch. None for any other."""
     input, weight, bias = given[:3]
@@ -162,7 +166,7 @@ def bind_convolution(
         return None
     if not is_batch(input, layer._rank) or weight is None:
         return None
-    return bind_call(*own_call(layer, input, weight, bias), epilogue, is_joined)
+    return bind_call(*own_call(layer, input, weight, bias, channels_last), epilogue, is_joined)
 
 
 def bind_layer(layer: Any, given: tuple[Any, ...]) -> Bound | None:

@@ -55,6 +55,7 @@ class Call(NamedTuple):
     form: Form
     axis: int
     output: Output
+    is_turned: bool = False  # the result is channels-last only for its reader's sake
 
 
 class Setting(NamedTuple):
@@ -64,6 +65,8 @@ class Setting(NamedTuple):
     is_convolved: bool = False  # only a convolution reads the result, so autocast's cast is ours
     is_private: bool = False  # no other code knows the input
     is_joined: bool = False  # to other layers' autograd node
+    is_turned: bool = False  # the input is channels-last, but the module would not have got it so
+    turns: bool = False  # the result may be channels-last, whatever the module would give
 
 
 class BoundNorm(NamedTuple):
@@ -78,7 +81,7 @@ class BoundNorm(NamedTuple):
 
 
 def read_call(module: Module, input: Any, channels_last: bool | None = None) -> Call | None:
-    """`channels_last` is the order of a dense input that has yet to be computed."""
+    """`channels_last` stands for the order of a dense input, which may be yet to be computed."""
     if type(input) not in PLAIN_TYPES or input.dtype not in FLOATS or not 3 <= input.dim() <= 5:
         return None
     keeps_order = wants_channels_last(module)
@@ -133,11 +136,11 @@ def _beneath_subclass(module: Module, input: Tensor) -> Callable[[Tensor], Tenso
 
 
 def _read_plain(
-    module: Module, input: Tensor, residual: Any = None
+    module: Module, input: Tensor, residual: Any = None, channels_last: bool | None = None
 ) -> tuple[Call, Terms[Tensor]] | None:
     """Of an eager call that our kernels may take."""
     is_taken = all_run_directly([input]) and takes_norms(input.device)
-    call = read_call(module, input) if is_taken else None
+    call = read_call(module, input, channels_last) if is_taken else None
     terms = call and terms_of(call.reading, module, input, residual)
     return None if call is None or terms is None else (call, terms)
 
@@ -167,8 +170,13 @@ def bind_norm(
 ) -> tuple[Call, Terms[Tensor], BoundNorm | None] | None:
     """For `activation(module(input) + residual)`. With no bound call, torch had better run it."""
     is_eager_call = isinstance(input, Tensor) and _is_plainly_eager()
-    found = _read_plain(module, input, residual) if is_eager_call else None
-    return found and (*found, _bind_in(setting, *found))
+    order = False if setting.is_turned else None
+    if not is_eager_call or (found := _read_plain(module, input, residual, order)) is None:
+        return None
+    call, terms = found
+    if setting.turns and call.axis == 1 and not call.output.channels_last:
+        call = call._replace(output=call.output._replace(channels_last=True), is_turned=True)
+    return call, terms, _bind_in(setting, call, terms)
 
 
 def terms_of(
@@ -207,7 +215,7 @@ def epilogue_reading(module: Module, layer: Any, input: Tensor) -> tuple[Form, N
 
 
 def _bind_in(setting: Setting, call: Call, terms: Terms[Tensor]) -> BoundNorm | None:
-    activation, is_convolved, is_private, is_joined = setting
+    activation, is_convolved, is_private, is_joined, *_ = setting
     norm, output, axis = call.form.norm, call.output, call.axis
     input, residual = terms.input, terms.residual
     if norm.activation is not None and (activation is not None or residual is not None):

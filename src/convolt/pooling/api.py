@@ -14,7 +14,7 @@ from convolt.compat.private import traced_only_inline
 from convolt.core import arguments, dispatch
 from convolt.core.arguments import Array, ArrayT, Padding, PerAxis, check_fits, drop_in, read_window
 from convolt.core.devices import describe, why_no_numba
-from convolt.core.dtypes import FLOATS, INTEGERS
+from convolt.core.dtypes import FLOATS, HALVES, INTEGERS
 from convolt.core.geometry import Shape, Window
 from convolt.core.layouts import Layout
 from convolt.core.plans import CAPACITY, NO_ALGORITHM, Plan
@@ -153,7 +153,6 @@ _SETTINGS = {
     ),
 }
 _DTYPES = (*FLOATS, *INTEGERS)
-_HALVES = (torch.float16, torch.bfloat16)
 _FEWEST_LANES = 4  # of a row of windows, for a vector to beat torch's loop over them
 _FEWEST_POOLED_VISITS = 1 << 19  # below it, torch is done in the time that our call takes to start
 _FEWEST_GPU_VISITS = 1 << 24  # on which ours save three times the host time that they add
@@ -327,7 +326,7 @@ def _stage(request: PoolRequest, input: Tensor, with_indices: bool) -> tuple[Ten
 
 def _is_under_cpu_autocast(image: Tensor) -> bool:
     """Torch then pools a volume of 16-bit floats in float32, and returns that."""
-    return image.is_cpu and image.dtype in _HALVES and torch.is_autocast_enabled("cpu")
+    return image.is_cpu and image.dtype in HALVES and torch.is_autocast_enabled("cpu")
 
 
 def _gets_torchs_1d_kernel(image: Tensor, with_indices: bool) -> bool:
@@ -402,7 +401,7 @@ def pool_under_inductor(
 def _by_torch(request: PoolRequest, image: Tensor, with_indices: bool) -> Sequence[Tensor]:
     """The result of torch's pooling function, and then the indices if asked."""
     window, dtype, ceil_mode = request.sliding.window, image.dtype, request.ceil_mode
-    widens = dtype in _HALVES and _sums_gradient_in_16_bits(window, image)
+    widens = dtype in HALVES and _sums_gradient_in_16_bits(window, image)
     assert request.torch_padding is not None
     shared = image.float() if widens else image, window.kernel, window.stride, request.torch_padding
     if request.is_max:

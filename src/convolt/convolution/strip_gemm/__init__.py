@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from convolt.convolution.gemm import ImplicitGemm, Lowering
 from convolt.convolution.layer import LayerViews, why_not_padded
 from convolt.convolution.problem import ConvProblem, Pass
+from convolt.core.dtypes import HALVES
 from convolt.core.views import LONGEST_AXIS
 from convolt.runtime.recorder import Recorder
 
@@ -32,7 +31,7 @@ class StripGemm(ImplicitGemm):
         window, channels = problem.window, problem.fewest_channels
         if channels > _MOST_CHANNELS:
             return f"needs up to {_MOST_CHANNELS} channels a group on one side, got {channels}"
-        if problem.dtype not in (torch.float16, torch.bfloat16) and not problem.tf32:
+        if problem.dtype not in HALVES and not problem.tf32:
             return f"needs float16, bfloat16 or TF32, got {problem.dtype}"
         if window.span[-1] > _LONGEST_ROW or max(window.span) > _LONGEST_SPAN:
             return f"needs windows of up to {_LONGEST_SPAN} pixels, {_LONGEST_ROW} on the last axis"

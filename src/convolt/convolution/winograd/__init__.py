@@ -18,6 +18,7 @@ from convolt.convolution.layer import LayerViews, record_layer
 from convolt.convolution.problem import ConvProblem, Pass
 from convolt.convolution.winograd.matrices import OUTPUTS, TAPS
 from convolt.core.algorithm import Algorithm, Program, config_name
+from convolt.core.dtypes import HALVES
 from convolt.core.geometry import Shape
 from convolt.runtime.recorder import Recorder
 
@@ -45,9 +46,7 @@ class Winograd(Algorithm[ConvProblem]):
 
     def why_not(self, problem: ConvProblem) -> str | None:
         window = problem.window
-        if problem.dtype not in (torch.float16, torch.bfloat16) and not (
-            problem.dtype is torch.float32 and problem.tf32
-        ):
+        if problem.dtype not in HALVES and not (problem.dtype is torch.float32 and problem.tf32):
             return f"multiplies in float16, and so needs 16-bit floats or TF32, got {problem.dtype}"
         if problem.computes is Pass.INPUT_GRAD and max(window.stride) > 1:
             return f"needs a stride of 1 for an input gradient, got {window.stride}"
