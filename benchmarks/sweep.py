@@ -1,105 +1,129 @@
-"""Check and time the algorithms' configurations on a GPU, one JSON line each.
+"""Check and time every algorithm that could run a layer, beside PyTorch, on a GPU.
 
+    python benchmarks/sweep.py sweep.jsonl benchmarks/layers/*.toml
     python benchmarks/sweep.py sweep.jsonl --family 'dense*' --try implicit_gemm=12 pointwise=12
 
-The rules in `convolution/rules.py` and the algorithms' models of time are fitted to these
-lines. A fault in a kernel ends the process; running the command again goes on after it.
+Without a file it takes the 60 layers, and without `--try` each algorithm's first config. A pass in
+one memory order gives one JSON line, with the microseconds of the GPU and of the host. The rules in
+`convolution/rules.py` and the algorithms' models of time are fitted to these lines. A fault in a
+kernel ends its family's process; running the command again does what is left.
 """
 
 import argparse
+import collections
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
 
-from convolt.convolution.select import ALGORITHMS
-from convolt.core.algorithm import Program
+from convolt.convolution.select import ConvPlan, offered
+from convolt.convolution.tuning import rivals_of
 from convolt.core.reference import worst_error
-from convolt.runtime.compiler import compile_in_parallel
-from convolt.runtime.timing import Timer
+from convolt.runtime.compiler import compile_together
+from convolt.runtime.timing import Timer, launch_time
 from convolt.tools.bench import oracle
 from convolt.tools.bench.case import ConvOperands, plan_of
 from convolt.tools.bench.conv_cases import convolt_call
-from convolt.tools.bench.layers import CONV_DTYPES, CONV_PASSES, ORDERS, ConvLayer, load_suite
-from convolt.tools.bench.oracle import torch_call
+from convolt.tools.bench.layers import (
+    CONV_DTYPES,
+    CONV_PASSES,
+    ORDERS,
+    ConvLayer,
+    load_layers,
+    load_suite,
+)
+from convolt.tools.bench.switches import switched
+from convolt.tools.bench.workers import Ended, in_processes, worker_count
 
 GPU = torch.device("cuda", 0)
+BUDGET_MS = 1.5
+HOPELESS = 3  # times PyTorch's time; such a candidate is timed once
 
-Candidate = tuple[str, Program]  # the first names the algorithm and its configuration
-Work = dict[tuple[ConvLayer, str, str], list[Candidate]]  # by layer, pass and order
-
-
-def candidates(
-    layer: ConvLayer, pass_name: str, operands: ConvOperands, most: dict[str, int]
-) -> Iterator[Candidate]:
-    """The `most` likely configurations of each algorithm that applies, ready to run."""
-    call = convolt_call(layer, pass_name, operands)
-    problem = plan_of(call).plan.problem
-    for name, count in most.items():
-        algorithm = ALGORITHMS[name]
-        if algorithm.why_not(problem) is None:
-            for config in algorithm.configs(problem)[:count]:
-                yield f"{name} {config.name if config else ''}", algorithm.prepare(problem, config)
+Line = dict[str, Any]
 
 
-def planned(layers: list[ConvLayer], dtype: torch.dtype, most: dict[str, int]) -> Work:
-    return {
-        (layer, pass_name, order): list(
-            candidates(layer, pass_name, ConvOperands.empty(layer, dtype, GPU, order), most)
-        )
-        for layer, pass_name, order in product(layers, CONV_PASSES, ORDERS)
-    }
+class Job(NamedTuple):
+    layers: list[ConvLayer]
+    dtype: torch.dtype
+    most: dict[str, int]  # configs, by algorithm
+    lock: Path  # of the GPU. Planning and compiling need none, and take longer.
+
+
+def candidates(default: ConvPlan, most: dict[str, int]) -> list[ConvPlan]:
+    """The tuner's algorithms, less `im2col`, which is there only to save memory."""
+    most = most or {name: 1 for name in rivals_of(default) if name != "im2col"}
+    return [
+        plan
+        for name, count in most.items()
+        for plan in itertools.islice(offered(name, default.problem, default.options), count)
+    ]
 
 
 def program_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> tuple[Any, ...]:
+    """With no result yet, and no history."""
     if pass_name == "forward":
-        return operands.input, operands.weight, operands.bias
+        return operands.input, operands.weight, None, None, operands.bias
     if pass_name == "input_grad":
-        return operands.grad_output, operands.weight, None
+        return operands.grad_output, operands.weight, None, None, None
     pair = (operands.input, operands.grad_output)
-    return *(pair[::-1] if layer.transposed else pair), None
+    return *(pair[::-1] if layer.transposed else pair), None, None, None
 
 
-def measure(work: Work, dtype: torch.dtype, done: set[tuple[str, ...]]) -> Iterator[dict[str, Any]]:
-    timer = Timer(GPU, budget_ms=2)
-    tolerance = oracle.tolerance(dtype, tf32=True)
-    for (layer, pass_name, order), found in work.items():
-        if order == ORDERS[0]:
-            first = ConvOperands.random(layer, dtype, GPU)
-            # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
-            expected = torch_call(layer, pass_name, first.to(torch.float32))()
-        *tensors, bias = program_operands(layer, pass_name, first.reordered(order))
-        for config, program in found:
-            line = {"layer": layer.name, "pass": pass_name, "order": order, "config": config}
-            if tuple(line.values()) in done:
-                continue
-            try:
-                result = program.run(*tensors, None, None, bias)  # no result yet, and no history
-                right = worst_error(result, expected) <= tolerance
-                yield line | {
-                    "right": right,
-                    "us": timer(partial(program.run, *tensors, result, None, bias)),
-                }
-                result.fill_(torch.nan)  # the next configuration may get this memory
-            except Exception as error:
-                yield line | {"error": repr(error)[-300:]}
-                torch.cuda.synchronize()  # raises again if the GPU has faulted
+def timed(call: Callable[[], object], timer: Timer, hopeless_us: float = float("inf")) -> Line:
+    on_gpu = timer(call, hopeless_us / 1e3)
+    on_host = launch_time(call, GPU) if on_gpu < min(hopeless_us, 200) else None  # else hidden
+    return {"us": round(on_gpu, 1), "host_us": on_host and round(on_host)}
 
 
-def sweep(work: Work, dtype: torch.dtype, path: Path) -> None:
-    compile_in_parallel(
-        b for found in work.values() for _, program in found for b in program.builds
-    )
-    with path.open("a+", buffering=1) as output:
-        output.seek(0)
-        done = {tuple(json.loads(line).values())[:4] for line in output}
-        for line in measure(work, dtype, done):
-            print(json.dumps(line), file=output)
+def tried(plan: ConvPlan, given: Any, expected: torch.Tensor, time: Callable[..., Line]) -> Line:
+    named = {"algorithm": plan.algorithm, "config": plan.config}
+    tolerance = oracle.tolerance(plan.problem.dtype, tf32=True, algorithm=plan.algorithm)
+    try:
+        result = plan.program.run(*given)
+        is_right = worst_error(result, expected) <= tolerance
+        result.fill_(torch.nan)  # the next candidate may get this memory
+        return named | {"right": is_right} | time(partial(plan.program.run, *given))
+    except Exception as error:
+        torch.cuda.synchronize()  # raises again if the GPU has faulted
+        return named | {"error": repr(error)[-300:]}
+
+
+def measure(layer: ConvLayer, plans: dict[Any, list[ConvPlan]], dtype: torch.dtype) -> list[Line]:
+    timer, lines = Timer(GPU, BUDGET_MS), []
+    first = ConvOperands.random(layer, dtype, GPU)
+    for pass_name in CONV_PASSES:
+        # 16-bit values are exact in TF32, so this is float32 arithmetic at a good speed.
+        with switched(torch.backends.cudnn, "benchmark", False):
+            expected = oracle.torch_call(layer, pass_name, first.to(torch.float32))()
+        for order in ORDERS:
+            operands = first.reordered(order)
+            theirs = timed(oracle.torch_call(layer, pass_name, operands), timer)
+            given = program_operands(layer, pass_name, operands)
+            time = partial(timed, timer=timer, hopeless_us=HOPELESS * theirs["us"])
+            found = [tried(plan, given, expected, time) for plan in plans[pass_name, order]]
+            case = {"layer": layer.name, "pass": pass_name, "order": order}
+            lines.append(case | {"torch": theirs, "candidates": found})
+    return lines
+
+
+def run(job: Job) -> Iterator[list[Line]]:
+    torch.backends.cudnn.benchmark = True
+    for layer in job.layers:
+        plans = {}
+        for pass_name, order in itertools.product(CONV_PASSES, ORDERS):
+            call = convolt_call(layer, pass_name, ConvOperands.empty(layer, job.dtype, GPU, order))
+            plans[pass_name, order] = found = candidates(plan_of(call).plan, job.most)
+            compile_together(build for plan in found for build in plan.program.builds)
+        with FileLock(job.lock).acquire(poll_interval=0.002):
+            lines = measure(layer, plans, job.dtype)
+            torch.cuda.empty_cache()
+        yield lines
 
 
 def main() -> None:
@@ -107,19 +131,26 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("output", type=Path)
-    parser.add_argument("--suite", default="models")
+    parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--family", nargs="+", default=["*"])
     parser.add_argument("--dtype", choices=CONV_DTYPES, default="bfloat16")
-    parser.add_argument("--try", dest="most", nargs="+", required=True, metavar="ALGORITHM=COUNT")
+    parser.add_argument("--try", dest="most", nargs="+", default=[], metavar="ALGORITHM=COUNT")
     args = parser.parse_args()
-    layers = [
-        layer
-        for layer in load_suite(args.suite)
-        if isinstance(layer, ConvLayer) and any(fnmatch(layer.family, f) for f in args.family)
-    ]
     most = {name: int(count) for name, count in (entry.split("=") for entry in args.most)}
-    dtype = CONV_DTYPES[args.dtype]
-    sweep(planned(layers, dtype, most), dtype, args.output)
+    with args.output.open("a+", buffering=1) as output:
+        output.seek(0)
+        done, families = {json.loads(line)["layer"] for line in output}, {}
+        for layer in [each for path in args.files for each in load_layers(path)] or load_suite():
+            is_wanted = any(fnmatch(layer.family, pattern) for pattern in args.family)
+            if isinstance(layer, ConvLayer) and is_wanted and layer.name not in done:
+                families.setdefault(layer.family, []).append(layer)
+        settings = CONV_DTYPES[args.dtype], most, args.output.with_suffix(".lock")
+        jobs = collections.deque(Job(layers, *settings) for _, layers in sorted(families.items()))
+        for job, lines in in_processes(run, jobs, worker_count(GPU)):
+            if not isinstance(lines, Ended):
+                output.write("".join(json.dumps(line) + "\n" for line in lines))
+            elif lines.status:
+                print(f"{job.layers[0].family} ended with status {lines.status}.")
 
 
 if __name__ == "__main__":

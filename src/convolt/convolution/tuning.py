@@ -71,8 +71,8 @@ def tuned(untuned: ConvPlan, *, may_measure: bool) -> ConvPlan:
     return fastest or untuned
 
 
-def candidates(untuned: ConvPlan) -> list[ConvPlan]:
-    """The untuned algorithm first. Algorithms take turns, so a short budget reaches them all."""
+def rivals_of(untuned: ConvPlan) -> list[str]:
+    """The algorithms that are worth timing, the untuned one first. They may not apply."""
     problem, options = untuned.problem, untuned.options
     skipped = {"col2im"}  # which is `im2col` by another name
     if problem.macs > _MOST_DIRECT_MACS:
@@ -80,8 +80,15 @@ def candidates(untuned: ConvPlan) -> list[ConvPlan]:
     if problem.computes is Pass.WEIGHT_GRAD or problem.result.numel > _MOST_SPLIT_RESULTS:
         skipped.add("split_k")  # whose weight gradient is that of `implicit_gemm`
     others = () if options.algorithm else preference(problem, options)
-    names = dict.fromkeys([untuned.algorithm, *(name for name in others if name not in skipped)])
-    offers = [itertools.islice(offered(name, problem, options), _MOST_CONFIGS) for name in names]
+    return [*dict.fromkeys([untuned.algorithm, *(name for name in others if name not in skipped)])]
+
+
+def candidates(untuned: ConvPlan) -> list[ConvPlan]:
+    """Algorithms take turns, so a short budget reaches them all."""
+    offers = [
+        itertools.islice(offered(name, untuned.problem, untuned.options), _MOST_CONFIGS)
+        for name in rivals_of(untuned)
+    ]
     return [each for turn in itertools.zip_longest(*offers) for each in turn if each]
 
 
