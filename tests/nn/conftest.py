@@ -39,7 +39,7 @@ def calls(monkeypatch, subclasses_are_redirected):
 
     monkeypatch.setattr(layer_calls, "layer_conv", record)
     monkeypatch.setattr(chains, "bind_convolution", bind_recording)
-    monkeypatch.setattr(chains, "may_leave", lambda _: False)  # as a GPU might, for small tensors
+    monkeypatch.setattr(chains, "_may_decline", lambda *_: False)  # as it might, for the vendor
     return seen
 
 

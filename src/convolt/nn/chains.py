@@ -205,7 +205,7 @@ class Runner:
             self.has_gained, input = True, self._turned_back(input)
             return tape.call_once(partial(_unbound, layer, epilogue), input, residual)
         if bound.plan.algorithm == "vendor" and _may_decline(layer, tape[input]):
-            return None  # it would save no pass over memory
+            return None  # it would save no pass over memory, and work nowhere in place
         self.has_gained = True
         return self._noted(self._call_bound(layer, bound, given, input, residual), turns)
 
@@ -263,7 +263,7 @@ def _weight_and_bias(layer: Module) -> tuple[Any, Any]:
 
 
 def _may_decline(layer: Module, input: Tensor) -> bool:
-    return may_leave(input) and PRECISION not in layer.__dict__
+    return (input.is_cpu or may_leave(input)) and PRECISION not in layer.__dict__
 
 
 def _unbound(layer: Any, epilogue: Epilogue[Tensor], input: Tensor, residual: Any) -> Any:
