@@ -5,8 +5,8 @@
 
 Without a file it takes the 60 layers, and without `--try` each algorithm's first config. A pass in
 one memory order gives one JSON line, with the microseconds of the GPU and of the host. The rules in
-`convolution/rules.py` and the algorithms' models of time are fitted to these lines. A fault in a
-kernel ends its family's process; running the command again does what is left.
+`convolution/rules.py` and the algorithms' models of time are fitted to these lines. A layer that
+ends its process gets a line with the `error`. A second run skips the layers that have a line.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import collections
 import itertools
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock
 
-from convolt.convolution.select import ConvPlan, offered
+from convolt.convolution.select import ALGORITHMS, ConvPlan, offered
 from convolt.convolution.tuning import rivals_of
 from convolt.core.reference import worst_error
 from convolt.runtime.compiler import compile_together
@@ -56,13 +57,13 @@ class Job(NamedTuple):
 
 
 def candidates(default: ConvPlan, most: dict[str, int]) -> list[ConvPlan]:
-    """The tuner's algorithms, less `im2col`, which is there only to save memory."""
-    most = most or {name: 1 for name in rivals_of(default) if name != "im2col"}
-    return [
-        plan
-        for name, count in most.items()
-        for plan in itertools.islice(offered(name, default.problem, default.options), count)
-    ]
+    """Unless some are named: the tuner's algorithms, less `im2col`, which only saves memory."""
+    plans = []
+    for name in most or [name for name in rivals_of(default) if name != "im2col"]:
+        # Most problems admit Winograd and the FFT only by name.
+        options = replace(default.options, algorithm=name) if most else default.options
+        plans += itertools.islice(offered(name, default.problem, options), most.get(name, 1))
+    return plans
 
 
 def program_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -> tuple[Any, ...]:
@@ -137,6 +138,8 @@ def main() -> None:
     parser.add_argument("--try", dest="most", nargs="+", default=[], metavar="ALGORITHM=COUNT")
     args = parser.parse_args()
     most = {name: int(count) for name, count in (entry.split("=") for entry in args.most)}
+    if unknown := most.keys() - ALGORITHMS.keys():
+        parser.error(f"--try names no algorithm: {', '.join(sorted(unknown))}")
     with args.output.open("a+", buffering=1) as output:
         output.seek(0)
         done, families = {json.loads(line)["layer"] for line in output}, {}
@@ -147,10 +150,13 @@ def main() -> None:
         settings = CONV_DTYPES[args.dtype], most, args.output.with_suffix(".lock")
         jobs = collections.deque(Job(layers, *settings) for _, layers in sorted(families.items()))
         for job, lines in in_processes(run, jobs, worker_count(GPU)):
-            if not isinstance(lines, Ended):
-                output.write("".join(json.dumps(line) + "\n" for line in lines))
-            elif lines.status:
-                print(f"{job.layers[0].family} ended with status {lines.status}.")
+            if isinstance(lines, Ended):
+                if not (left := [layer for layer in job.layers if layer.name not in done]):
+                    continue
+                lines = [{"layer": left[0].name, "error": f"ended with status {lines.status}"}]
+                jobs.append(job._replace(layers=left[1:]))
+            done.add(lines[0]["layer"])
+            output.write("".join(json.dumps(line) + "\n" for line in lines))
 
 
 if __name__ == "__main__":
