@@ -208,3 +208,12 @@ def blurred_by_torch(monkeypatch, device, fresh_plans):
     if device.type == "cpu":
         kept = [each for each in select.ALGORITHMS if each.name == "torch"]
         monkeypatch.setattr(select, "ALGORITHMS", kept)
+
+
+@pytest.fixture
+def onednn_takes_epilogues(monkeypatch):
+    """By default a CPU joins no convolution, and a test of joined ones would see none."""
+    from convolt.nn import chains
+
+    declines = chains._may_decline
+    monkeypatch.setattr(chains, "_may_decline", lambda layer, x: x.is_cuda and declines(layer, x))

@@ -515,3 +515,12 @@ def test_a_bad_flag_changes_nothing():
     with pytest.raises(TypeError, match="channels_last='no'"):
         convolt.accelerate(layer, channels_last="no")
     assert type(layer) is nn.Conv1d
+
+
+def test_onednn_takes_no_epilogue_that_would_cost_a_new_tensor():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)).eval()
+    convolt.accelerate(model)
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        model(torch.randn(2, 3, 5, 5))
+    names = {event.name for event in profile.function_events}
+    assert "aten::relu_" in names and "aten::relu" not in names

@@ -11,6 +11,8 @@ import convolt
 from nn.layer_checks import assert_close, reloaded
 from nn.test_fuse import assert_same, assert_same_on_our_kernels, conv, norm, prepare, stack
 
+pytestmark = pytest.mark.usefixtures("onednn_takes_epilogues")
+
 
 class Basic(nn.Module):
     """As in torchvision and timm: the shortcut comes after the convolution."""

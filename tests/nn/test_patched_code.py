@@ -16,6 +16,8 @@ from nn.layer_checks import convolves_with
 from nn.test_deferred_padding import Wrapper, extension
 from nn.test_fuse import Block, Functions, norm
 
+pytestmark = pytest.mark.usefixtures("onednn_takes_epilogues")
+
 
 def shifted(function):
     """Unlike a factor, this does not commute with any layer."""

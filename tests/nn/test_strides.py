@@ -105,6 +105,7 @@ def assert_all_alike(results):
 
 @every_rank
 @pytest.mark.parametrize("build", [convolution, fused])
+@pytest.mark.usefixtures("onednn_takes_epilogues")
 def test_convolutions(build, rank, device):
     """The order is settled before an algorithm is chosen, and the vendor compiles nothing."""
     results = []

@@ -149,6 +149,7 @@ def test_gradients(cls, kind, x):
 @pytest.mark.usefixtures("quantizing_always_pays")
 @pytest.mark.parametrize("kind", ["Rounded", "Wrapped"])
 @pytest.mark.parametrize("name", ["0.weight", "0.bias", "1.weight", "1.running_var", "3.weight"])
+@pytest.mark.usefixtures("onednn_takes_epilogues")
 def test_as_a_weight(name, kind, x):
     layers = nn.Conv2d(4, 4, 3), norm(), nn.ReLU(), nn.ConvTranspose2d(4, 4, 2), nn.ReLU()
     plain = nn.Sequential(*layers).to(x.device).eval()

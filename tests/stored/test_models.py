@@ -79,6 +79,7 @@ def test_a_stored_fused_model_opens_and_runs():
     assert type(convolt.restore(model)["block"]) is torch.nn.Sequential
 
 
+@pytest.mark.usefixtures("onednn_takes_epilogues")
 @torch.no_grad()
 def test_a_stored_model_that_had_run_follows_its_weights():
     model, plain = torch.load(STORED_USED, weights_only=False), convolt.restore(build_used())
