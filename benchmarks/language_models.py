@@ -21,7 +21,7 @@ import transformers
 from torch import Tensor, nn
 
 import convolt
-from convolt.tools.bench.models import paired_times
+from convolt.tools.bench.rounds import Race, run_races
 
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 VOCABULARY, NEW_TOKENS = 8192, 8
@@ -116,7 +116,9 @@ def main() -> int:
             their_error = torch.dist(theirs().float(), exact)
             for order, step in zip(orders, ours, strict=True):
                 ratio = float(torch.dist(step().float(), exact) / their_error)
-                rows.append((name, use, order, step, ratio, paired_times(step, theirs, budget_ms)))
+                run_races([race := Race(step, theirs)], budget_ms)
+                times = race.our_us, race.their_us, race.error
+                rows.append((name, use, order, step, ratio, times))
 
     has_failed = False
     for name, use, order, step, ratio, (our_us, their_us, doubt) in rows:

@@ -18,7 +18,7 @@ from torch import nn
 
 import convolt
 from convolt.core.options import Options, current_options
-from convolt.tools.bench import models
+from convolt.tools.bench import models, rounds
 from convolt.tools.bench.networks import WORKLOADS, Network, Workload
 from convolt.tools.bench.results import LayerResult, Measurement, summarize_models
 from convolt.tools.bench.runner import RunSettings
@@ -272,10 +272,13 @@ def test_the_speedup_withstands_a_drifting_host_and_a_stall(monkeypatch):
         assert not gc.isenabled()
         clock.now += seconds * (1 + call // 2) + (call == 5)
 
-    monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    ours, theirs, error = models.paired_times(lambda: step(0.001), lambda: step(0.002), 2000)
-    assert (theirs / ours, error) == pytest.approx((2, 0), abs=1e-6)
-    assert next(calls) == 16
+    monkeypatch.setattr(rounds, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    races = [rounds.Race(lambda: step(0.001), lambda: step(0.002)) for _ in range(2)]
+    rounds.run_races(races, 2000)
+    for race in races:
+        assert (race.their_us / race.our_us, race.error) == pytest.approx((2, 0), abs=1e-6)
+    assert races[1].our_us < 1.3 * races[0].our_us  # one after the other, it would be three times
+    assert next(calls) == 32
     assert gc.isenabled()
 
 

@@ -4,15 +4,12 @@ import collections
 import concurrent.futures
 import contextlib
 import copy
-import gc
 import importlib.util
 import itertools
 import math
 import os
 import random
-import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +28,7 @@ from convolt.tools.bench.case import empty, randomize, reordered
 from convolt.tools.bench.layers import DTYPES, MODEL_PASSES
 from convolt.tools.bench.networks import Workload
 from convolt.tools.bench.results import LayerResult, Measurement
+from convolt.tools.bench.rounds import Race, run_races
 from convolt.tools.bench.runner import RunSettings, reason_of
 from convolt.tools.bench.switches import exact_float32, launching_nothing, switched
 from convolt.tools.bench.workers import (
@@ -48,7 +46,6 @@ _ALLOWANCE = 2
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 2**-7, 0.75  # a result of zeros has an error of 1
 _QUANTIZED_ALLOWANCE = 16  # fp8 has four bits fewer than bfloat16
 
-_STEADY_ERROR, _STEADY_ROUNDS = 0.005, 8  # a speed-up that is known this well needs no more rounds
 _FAST_SEARCH_PLANS = 4  # of cuDNN's, where torch tries 10
 _COMPILER_THREADS = 3  # in each process
 
@@ -269,7 +266,7 @@ class _Trial:
         self._each(self._check)
 
     def time(self) -> Iterator[list[Measurement] | Quiet]:
-        return self._undisturbed(partial(self._on_each, self._time))
+        return self._undisturbed(self._time)
 
     def profile(self) -> Iterator[list[Measurement] | Quiet]:
         """This comes last, since every launch is slower once the profiler has run."""
@@ -397,19 +394,21 @@ class _Trial:
             step.forward = torch.compile(step.model)
         return step
 
-    def _time(self, pair: _Pair) -> None:
+    def _weigh(self, pair: _Pair) -> None:
         pair.ours()  # a block's second step still binds its backward pass
         # These runs also refill the allocator's cache.
-        peaks = [peak_bytes(step, self._device) for step in (pair.ours, pair.theirs)]
-        ours, theirs, error = paired_times(pair.ours, pair.theirs, self._job.settings.budget_ms)
-        pair.found = replace(
-            pair.found,
-            convolt_us=ours,
-            torch_us=theirs,
-            speedup_error=error,
-            convolt_peak_bytes=peaks[0],
-            torch_peak_bytes=peaks[1],
-        )
+        ours, theirs = (peak_bytes(step, self._device) for step in (pair.ours, pair.theirs))
+        pair.found = replace(pair.found, convolt_peak_bytes=ours, torch_peak_bytes=theirs)
+
+    def _time(self) -> None:
+        self._on_each(self._weigh)
+        pairs = [pair for pair in self._pairs if not pair.found.failure]
+        races = [Race(pair.ours, pair.theirs, pair.options) for pair in pairs]
+        run_races(races, self._job.settings.budget_ms)
+        for pair, race in zip(pairs, races, strict=True):
+            pair.found = replace(
+                pair.found, convolt_us=race.our_us, torch_us=race.their_us, speedup_error=race.error
+            )
 
 
 def _checkable(model: nn.Module) -> nn.Module:
@@ -449,43 +448,6 @@ def _compile(builds: Iterable[KernelBuild]) -> None:
     random.SystemRandom().shuffle(distinct)
     with concurrent.futures.ThreadPoolExecutor(_COMPILER_THREADS) as pool:
         pool.map(compile_together, [[build] for build in distinct])
-
-
-def paired_times(
-    ours: Callable[[], object], theirs: Callable[[], object], budget_ms: float
-) -> tuple[float, float, float]:
-    """Each side's µs by the host's clock, and the relative standard error of their ratio.
-
-    The host's speed drifts, so ours is PyTorch's median times the median ratio within a round.
-    """
-    their_times, logs = [], []
-    began, budget = time.perf_counter(), 2 * budget_ms / 1e3
-    collects = gc.isenabled()
-    gc.disable()  # a full collection would land on one side
-    try:
-        while True:
-            for steps in ((ours, theirs), (theirs, ours)):  # neither always goes first
-                seconds = {step: _seconds(step) for step in steps}
-                their_times.append(seconds[theirs])
-                logs.append(math.log(seconds[ours] / seconds[theirs]))
-            middle = statistics.median(logs)
-            deviation = statistics.median(abs(each - middle) for each in logs)
-            error = 1.86 * deviation / math.sqrt(len(logs))  # of a median, under normal noise
-            is_steady = len(logs) >= _STEADY_ROUNDS and error <= _STEADY_ERROR
-            # A few short rounds may agree by chance.
-            if time.perf_counter() - began >= (budget / 8 if is_steady else budget):
-                their_us = statistics.median(their_times) * 1e6
-                return their_us * math.exp(middle), their_us, error
-    finally:
-        if collects:
-            gc.enable()
-
-
-def _seconds(step: Callable[[], object]) -> float:
-    gc.collect(0)  # cycles of the last step may hold tensors
-    began = time.perf_counter()
-    step()
-    return time.perf_counter() - began
 
 
 def _busy_us(events: Iterable[Any]) -> float | None:
