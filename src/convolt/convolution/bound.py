@@ -14,12 +14,11 @@ from convolt.convolution.op import Wanted
 from convolt.convolution.problem import Task
 from convolt.convolution.subpixel.geometry import Folding
 from convolt.convolution.subpixel.weights import folded, plan_fold
-from convolt.core.algorithm import empty_beside
 from convolt.core.dtypes import sum_dtype
 from convolt.core.geometry import Shape
 from convolt.core.options import HOST_BOUND, Options
 from convolt.core.plans import Context, Plan, find, find_ahead
-from convolt.core.scripts import Calls, Linked, Script, calling
+from convolt.core.scripts import AT_ONCE, Calls, Linked, Script, calling
 from convolt.core.stages import BY_PRODUCT, Needs, Stage, alone
 from convolt.core.torch_ops import sum_bias_grad
 from convolt.core.views import Operand, is_channels_last
@@ -146,7 +145,8 @@ def _stage(forward: Script, wanted: Wanted, dtype: torch.dtype, is_copied: bool)
     """
 
     def bind_backward(needs: Needs, *tensors: Any) -> Script:
-        return find(backward_script, (wanted._replace(needs=needs), dtype), wanted.options, tensors)
+        settings = wanted._replace(needs=needs), dtype
+        return find(backward_script, settings, wanted.options, tensors)[0]
 
     def unbound_backward(needs: Needs, grad: Tensor, *kept: Any) -> Any:
         return op.gradients(wanted._replace(needs=needs), grad, kept)
@@ -171,8 +171,11 @@ def _bind_as_convolution(
 
 def backward_script(
     settings: tuple[Wanted, torch.dtype], context: Context, grad: Operand, *saved: Any
-) -> Script:
-    """A planner, of the passes and the bias's sum. Autograd casts what they leave too narrow."""
+) -> tuple[Script, tuple[torch.dtype, ...]]:
+    """A planner, of the passes and the bias's sum, with the dtypes of the three gradients.
+
+    The vendor gives that of a parameter in the dtype of its cast, and autograd then widens it.
+    """
     wanted, dtype = settings
     options, needs_bias = wanted.options, wanted.needs[2]
     bias = Operand.dense(grad.shape[1:2], grad.dtype) if needs_bias else None
@@ -186,23 +189,24 @@ def backward_script(
     # Each plan, and the places of its operands among the gradient and the saved tensors.
     steps = [(index, plans[index], a, b) for index, _, a, b in wanted.passes(0, (1, 2))]
     summed = plans[1].problem.bias if 1 in plans else None
-    bias_grad = summed or bias
 
-    def new_bias_grad(grad: Tensor) -> Tensor:
-        assert bias_grad is not None
-        result = empty_beside(grad, bias_grad.shape, (1,), bias_grad.dtype)
-        return result if summed else sum_bias_grad(grad, result)
+    def sum_bias(grad: Tensor) -> Tensor:
+        assert bias is not None
+        return sum_bias_grad(grad, AT_ONCE.empty(bias, grad))
 
     def backward(calls: Calls, *tensors: Any) -> list[Any]:
-        grads = [None, None, bias_grad and calls.call(new_bias_grad, tensors[0])]
+        grads = [None, None, calls.call(sum_bias, tensors[0]) if bias and not summed else None]
         if reorder is not None:
             tensors = (calls.run(reorder, tensors[0], None), *tensors[1:])
         for index, plan, one, other in steps:
-            sums = grads[2] if index and summed else None
+            sums = None
+            if index and summed:
+                sums = grads[2] = calls.empty(summed, tensors[0])
             grads[index] = calls.run(plan, tensors[one], tensors[other], None, None, sums)
         return grads
 
-    return backward
+    results = *(plans[i].problem.result if i in plans else grad for i in (0, 1)), summed or grad
+    return backward, tuple([each.dtype for each in results])
 
 
 def _widened(plan: "ConvPlan", dtype: torch.dtype) -> "ConvPlan":

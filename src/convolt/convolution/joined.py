@@ -1,7 +1,7 @@
 """A layer as steps of a compiled graph's scripts, bound as an eager call of it would be."""
 
-from functools import partial
 from itertools import compress
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -127,9 +127,9 @@ def _bind_forward(built_in: tuple[Any, ...], *tensors: Any) -> Script:
 
     def script(calls: Calls, *given: Any) -> list[Any]:
         if not needs:
-            return [calls.call(library.as_new, calls.call(bound.run, *_with_gaps(given)))]
+            return [calls.call(bound.run, *_with_gaps(given))]
         result, weight = bound.stage.forward(calls, *given)
-        return [calls.call(library.as_new, result), *[weight] * bool(settings.copy)]
+        return [result, *[weight] * bool(settings.copy)]
 
     return script
 
@@ -143,18 +143,16 @@ def _bind_backward(built_in: tuple[Any, ...], grad: Tensor, input: Tensor, weigh
     settings = _Settings(*built_in)
     dtypes = settings.gradient_dtypes(input)
     key = settings.wanted(input, weight), dtypes[1]
-    whole = find(backward_script, key, settings.options, (grad, input, weight))
+    whole, written = find(backward_script, key, settings.options, (grad, input, weight))
 
     def script(calls: Calls, *given: Any) -> list[Any]:
-        found = compress(zip(whole(calls, *given), dtypes, strict=True), settings.needs)
-        return [calls.call(partial(_as_gradient, dtype), each) for each, dtype in found]
+        found = compress(zip(whole(calls, *given), written, dtypes, strict=True), settings.needs)
+        return [
+            each if own is dtype else calls.call(methodcaller("to", dtype), each)
+            for each, own, dtype in found
+        ]
 
     return script
-
-
-def _as_gradient(dtype: torch.dtype, result: Tensor) -> Tensor:
-    """The vendor gives that of a parameter in the dtype of its cast."""
-    return library.as_new(result) if result.dtype is dtype else result.to(dtype)
 
 
 def _fake_forward(built_in: tuple[Any, ...], input: Tensor, weight: Tensor, *_: Any) -> Any:

@@ -77,6 +77,9 @@ class Launches(Protocol):
         """`ctas` replaces the recorded grids."""
 
 
+Place = tuple[int, int]  # of an operand: its index among a run's tensors, and the bytes into that
+
+
 class Recording(Protocol):
     """A program that only allocates its results and launches, for a script to do that itself."""
 
@@ -86,6 +89,9 @@ class Recording(Protocol):
 
     def loaded(self) -> Launches:
         """On the current device. Raises a `KernelError`."""
+
+    def loaded_row(self, parts: "tuple[tuple[Any, tuple[Place, ...]], ...]") -> Launches:
+        """Of loaded recordings like this one, each with the places of its operands and scratch."""
 
     def usual_stream(self) -> int | None:
         """The current one, unless a run needs more care than `empty` and `Launches` take."""

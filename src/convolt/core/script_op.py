@@ -25,7 +25,7 @@ OPERATOR = library.define("_script(Tensor[] inputs, str steps) -> Tensor[]")
 class Kind(NamedTuple):
     """Both take a step's settings, and then its tensors, which have been checked."""
 
-    bind: Callable[..., Script]  # whose results are a list of new tensors
+    bind: Callable[..., Script]  # whose results are a list of tensors in new memory
     fake: Callable[..., list[Tensor]]
 
 
@@ -84,9 +84,10 @@ def _kernel(inputs: list[Tensor], text: str) -> Any:
         return scripts[id(step)](AT_ONCE, *tensors)
 
     def script(calls: Calls, *given: Any) -> list[Any]:
-        return steps.follow(given, lambda step, *operands: scripts[id(step)](calls, *operands))
+        found = steps.follow(given, lambda step, *operands: scripts[id(step)](calls, *operands))
+        return [calls.call(library.as_new, each) for each in found]
 
-    results = steps.follow(inputs, bind_and_run)
+    results = [*map(library.as_new, steps.follow(inputs, bind_and_run))]
     if all_run_directly(inputs):
         remember(text, inputs, Bound(Linked(script, len(inputs))))
     return results

@@ -8,23 +8,26 @@ symbols, it leaves a flat list of steps, which one loop then runs.
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import OutOfMemoryError, uint8
 
 from convolt.compat.private import is_profiling
 from convolt.core import plans
-from convolt.core.algorithm import Recording
+from convolt.core.algorithm import Recording, empty_beside
 from convolt.core.failures import KernelError
 from convolt.core.plans import Plan
+from convolt.core.rows import SCRATCH, Launching, Row, Slot, rows_of
+from convolt.core.views import Operand
 from convolt.core.warm import picking
 
 # Takes a `Calls` and its arguments. It may pass values on and test them for None, but not look
 # inside. It returns one value, or a sequence of them.
 Script = Callable[..., Any]
 
-Slot = int  # in the list of a run's values, which begins with its arguments and ends with these
-_NONE, _STREAM, _SCRATCH, _UNUSED = range(-4, 0)
+# The list of a run's values begins with its arguments, and ends with these and `SCRATCH`.
+_NONE, _STREAM, _UNUSED = range(SCRATCH - 3, SCRATCH)
 
 
 class Calls:
@@ -36,6 +39,10 @@ class Calls:
     def call(self, function: Callable[..., Any], *operands: Any, results: int | None = None) -> Any:
         """`results` counts those of a function that returns a sequence."""
         return function(*operands)
+
+    def empty(self, operand: Operand, like: Any) -> Any:
+        """For the next plan to write, on the device of a tensor that it reads."""
+        return empty_beside(like, operand.shape, operand.strides, operand.dtype)
 
 
 AT_ONCE = Calls()
@@ -52,6 +59,7 @@ class _Call(NamedTuple):
     results: range
     target: Slot | slice  # for what the function returns
     plan: Plan[Any] | None = None
+    empty: Operand | None = None  # the result, if it only allocates
 
 
 class _Notes(Calls):
@@ -79,6 +87,11 @@ class _Notes(Calls):
         self.slots = slots.stop
         return slots.start if results is None else [*slots]
 
+    def empty(self, operand: Operand, like: Any) -> Any:
+        result = self.call(functools.partial(AT_ONCE.empty, operand), like)
+        self.calls[-1] = self.calls[-1]._replace(empty=operand)
+        return result
+
 
 def _slots_of(values: Sequence[Slot | None]) -> tuple[Slot, ...]:
     return tuple([_NONE if value is None else value for value in values])
@@ -90,13 +103,13 @@ class _Step(NamedTuple):
     read: Callable[[Any], Any]
     target: Slot | slice
     spent: Sequence[Slot]  # the values that no later step reads
-    call: _Call
+    parts: "Sequence[_Step]" = ()  # of a row: the same calls, one by one
 
 
 class Linked:
     """A script as a function of so many arguments. It frees each value after its last use."""
 
-    __slots__ = ("_launching", "_padding", "_recording", "_returned", "_steps", "script")
+    __slots__ = ("_calls", "_launching", "_padding", "_recording", "_returned", "_steps", "script")
 
     def __init__(self, script: Script, arguments: int) -> None:
         notes = _Notes(arguments)
@@ -105,7 +118,7 @@ class Linked:
         live = _slots_of([returned] if is_one else returned)
         self._returned = operator.itemgetter(returned) if is_one else picking(live)
         self._padding = [None] * (notes.slots - arguments - _NONE)
-        self._steps = _steps_of(notes.calls, {*live})
+        self._calls, self._steps = notes.calls, _steps_of(notes.calls, {*live})
         self._recording = next(filter(None, map(_recording_of, notes.calls)), None)
         self._launching: list[_Step] | None = None  # the steps that skip `plans.run`
 
@@ -118,22 +131,37 @@ class Linked:
         steps, recording = self._steps, self._recording
         if recording and not is_profiling() and (stream := recording.usual_stream()) is not None:
             values[_STREAM], steps = stream, self._launching or self._load(recording)
-        for fresh, function, read, target, spent, call in steps:
-            try:
-                for slot, allocate in fresh:
-                    values[slot] = allocate()
-            except OutOfMemoryError:  # the plan may know a way that needs less
-                for slot, _ in fresh:
-                    values[slot] = None
-                function, read, target = call.function, picking(call.operands), call.target
-            values[target] = function(*read(values))
-            for slot in spent:
-                values[slot] = None
+        _run(steps, values)
         return self._returned(values)
 
     def _load(self, first: Recording) -> list[_Step]:
-        self._launching = [_launching(step, first) or step for step in self._steps]
-        return self._launching
+        found = [_launching(*each, first) for each in zip(self._calls, self._steps, strict=True)]
+        for index in reversed(range(len(found))):  # an allocation's device is its plan's
+            if self._calls[index].empty and not any(found[index + 1 : index + 2]):
+                found[index] = None
+        steps: list[_Step] = []
+        for is_launching, pairs in groupby(zip(found, self._steps, strict=True), _is_launching):
+            calls, parts = map(list, zip(*pairs, strict=True))
+            for row in rows_of(calls) if is_launching else ():
+                steps.append(_step_of(row, first, parts[: len(row.calls)]))
+                del parts[: len(row.calls)]
+            steps += parts
+        self._launching = steps
+        return steps
+
+
+def _run(steps: Sequence[_Step], values: list[Any]) -> None:
+    for fresh, function, read, target, spent, parts in steps:
+        try:
+            for slot, allocate in fresh:
+                values[slot] = allocate()
+        except OutOfMemoryError:  # a plan may know a way that needs less
+            for slot, _ in fresh:
+                values[slot] = None
+            function, read = functools.partial(_run, parts), lambda same: (same,)
+        values[target] = function(*read(values))
+        for slot in spent:
+            values[slot] = None
 
 
 def _steps_of(calls: Sequence[_Call], live: set[Slot]) -> list[_Step]:
@@ -141,8 +169,7 @@ def _steps_of(calls: Sequence[_Call], live: set[Slot]) -> list[_Step]:
     for call in reversed(calls):
         spent = {*call.operands, *call.results} - live - {_NONE}
         live |= spent
-        dropped = sorted(spent) if steps else []  # after the last step, the whole list goes
-        steps.append(_Step((), call.function, picking(call.operands), call.target, dropped, call))
+        steps.append(_Step((), call.function, picking(call.operands), call.target, sorted(spent)))
     return steps[::-1]
 
 
@@ -150,26 +177,37 @@ def _recording_of(call: _Call) -> Recording | None:
     return None if call.plan is None else call.plan.program.recording
 
 
-def _launching(step: _Step, first: Recording) -> _Step | None:
-    """The step as its allocations and its launches, if it is no more than that."""
-    call, recording = step.call, _recording_of(step.call)
+def _is_launching(pair: tuple[Launching | None, _Step]) -> bool:
+    return pair[0] is not None
+
+
+def _launching(call: _Call, step: _Step, first: Recording) -> Launching | None:
+    """The call as its allocations and its launches, if it is no more than that."""
+    if call.empty is not None:
+        return Launching(None, (), {call.results.start: call.empty}, step.spent)
+    recording = _recording_of(call)
     if call.plan is None or recording is None or recording.device != first.device:
         return None
     problem, slots = call.plan.problem, [*call.operands]
     if any(slots[place] != _NONE for place in problem.result_places):
         return None
     try:
-        launches = recording.loaded()
+        recording.loaded()
     except KernelError:  # which `plans.run` will meet, and report
         return None
-    fresh, spent, operands = [], step.spent, [*problem.operands.values()]
-    if size := recording.scratch_bytes:
-        fresh.append((_SCRATCH, functools.partial(recording.empty, (size,), (1,), uint8)))
-        spent = [*spent, _SCRATCH]
+    fresh, operands = {}, [*problem.operands.values()]
+    slots += [_NONE] * (len(operands) - len(slots))
     for place, slot in zip(problem.result_places, call.results, strict=True):
         if result := operands[place]:
-            layout = tuple(result.shape), tuple(result.strides), result.dtype
-            fresh.append((slot, functools.partial(recording.empty, *layout)))
-            slots[place] = slot
-    read = picking([_STREAM, _NONE, *launches.pointed([*slots, _SCRATCH])])
-    return _Step(fresh, launches.launch, read, _UNUSED, spent, call)
+            slots[place], fresh[slot] = slot, result
+    return Launching(recording, [*zip(slots, operands, strict=False)], fresh, step.spent)
+
+
+def _step_of(row: Row, first: Recording, parts: Sequence[_Step]) -> _Step:
+    layouts = {slot: (each.shape, each.strides, each.dtype) for slot, each in row.fresh.items()}
+    if row.scratch_bytes:
+        layouts[SCRATCH] = (row.scratch_bytes,), (1,), uint8
+    fresh = [(slot, functools.partial(first.empty, *each)) for slot, each in layouts.items()]
+    launches, slots = row.loaded(first)
+    spent = row.spent + [SCRATCH] * bool(row.scratch_bytes)
+    return _Step(fresh, launches.launch, picking([_STREAM, _NONE, *slots]), _UNUSED, spent, parts)

@@ -13,6 +13,7 @@ from convolt.core.geometry import Shape
 # Bytes in the widest load or store, and the unit of TMA's addresses.
 ALIGNMENT = 16
 LINE_BYTES = 128  # of a cache line, and of the widest swizzle in shared memory
+BLOCK_BYTES = 512  # the alignment of torch's allocator, and so of each piece of scratch memory
 
 INT32_LIMIT = 2**31
 LONGEST_AXIS = 2**30  # padding included, that 32-bit coordinates are sure to cover
@@ -42,6 +43,12 @@ class Operand:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """From its first element to the end of its last."""
+        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return (reach + 1) * self.dtype.itemsize if self.numel else 0
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Shape:

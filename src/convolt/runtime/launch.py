@@ -6,12 +6,12 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from operator import add, call
 from typing import Any, NamedTuple
 
 import torch
 
+from convolt.core.algorithm import Place
 from convolt.core.views import View
 from convolt.core.warm import picking
 from convolt.runtime import driver
@@ -29,7 +29,7 @@ class Launch:
     arguments: tuple[Any, ...]
     starts_early: bool  # by programmatic dependent launch; the kernel itself waits for its inputs
 
-    @property
+    @functools.cached_property
     def parameters(self) -> list[int | View | Descriptor]:
         """The arguments as the compiled kernel takes them."""
         found: list[int | View | Descriptor] = []
@@ -44,6 +44,14 @@ class Launch:
         return found + [0] * _SCRATCH_POINTERS
 
 
+Placed = tuple[Launch, Mapping[str, Place]]  # with where each tensor that it names lies in a run
+
+
+def _pointer(view: View, places: Mapping[str, Place]) -> Place:
+    index, offset = places[view.tensor]
+    return index, offset + view.offset
+
+
 class _Kernel(NamedTuple):
     launch: Callable[[], int]
     config: driver.LaunchConfig
@@ -52,27 +60,25 @@ class _Kernel(NamedTuple):
 
 
 class LoadedLaunches:
-    """A program's kernels on the current GPU, with parameters that lack only addresses.
+    """Kernels on the current GPU, with parameters that lack only addresses.
 
     The driver takes each parameter by reference, so all launches share one table of addresses.
     """
 
-    def __init__(
-        self, launches: Sequence[Launch], places: Mapping[str, int], device_index: int
-    ) -> None:
-        """`places` says where each tensor lies among those of a run."""
-        parameters = [launch.parameters for launch in launches]
-        views = (each.view if isinstance(each, Descriptor) else each for each in chain(*parameters))
-        self._places = places
-        self._pointers = list(dict.fromkeys(self._pointer(v) for v in views if isinstance(v, View)))
-        self.pointed = picking([place for place, _ in self._pointers])
-        self._offsets = [offset for _, offset in self._pointers]
-        self._table = (ctypes.c_int64 * len(self._pointers))()
-        self._store = struct.Struct(f"{len(self._pointers)}q").pack_into
+    def __init__(self, launches: Sequence[Placed], device_index: int) -> None:
+        pointers = dict.fromkeys(
+            _pointer(each.view if isinstance(each, Descriptor) else each, places)
+            for launch, places in launches
+            for each in launch.parameters
+            if isinstance(each, (View, Descriptor))
+        )
+        self._entries = {pointer: entry for entry, pointer in enumerate(pointers)}
+        self.pointed = picking([index for index, _ in pointers])
+        self._offsets = [offset for _, offset in pointers]
+        self._table = (ctypes.c_int64 * len(pointers))()
+        self._store = struct.Struct(f"{len(pointers)}q").pack_into
         self._maps = driver.TensorMaps()
-        self._kernels = [
-            self._loaded(*each, device_index) for each in zip(launches, parameters, strict=True)
-        ]
+        self._kernels = [self._loaded(*each, device_index) for each in launches]
         self._has_maps = bool(self._maps)
         self._lock = threading.Lock()
         # What the last run had, which mostly repeats.
@@ -100,17 +106,12 @@ class LoadedLaunches:
         self._launchers = [kernel.launch for kernel in self._kernels if ctas or kernel.ctas]
         self._ctas, self._stream = ctas, stream
 
-    def _pointer(self, view: View) -> tuple[int, int]:
-        return self._places[view.tensor], view.offset
-
-    def _address_of(self, view: View) -> ctypes.c_void_p:
+    def _address_of(self, view: View, places: Mapping[str, Place]) -> ctypes.c_void_p:
         """Its entry in the table."""
-        index = self._pointers.index(self._pointer(view))
-        return ctypes.c_void_p.from_buffer(self._table, 8 * index)
+        return ctypes.c_void_p.from_buffer(self._table, 8 * self._entries[_pointer(view, places)])
 
-    def _loaded(
-        self, launch: Launch, parameters: Sequence[int | View | Descriptor], device_index: int
-    ) -> _Kernel:
+    def _loaded(self, launch: Launch, places: Mapping[str, Place], device_index: int) -> _Kernel:
+        parameters = launch.parameters
         metadata = compile_kernel(launch.build).metadata
         if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise RuntimeError(
@@ -124,10 +125,10 @@ class LoadedLaunches:
                 layout = metadata.tensordesc_meta[len(self._maps) - first_map]
                 # The last axis stays as compiled: Triton cuts it to the swizzle's width.
                 box = (*parameter.box[:-1], layout["block_size"][-1])
-                address = self._address_of(parameter.view)
+                address = self._address_of(parameter.view, places)
                 locations[index] = self._maps.add(parameter, box, layout["swizzle"], address)
             elif isinstance(parameter, View):
-                locations[index] = ctypes.addressof(self._address_of(parameter))
+                locations[index] = ctypes.addressof(self._address_of(parameter, places))
             else:
                 numbers[index], locations[index] = parameter, ctypes.addressof(numbers) + 8 * index
         config = driver.LaunchConfig.of(
@@ -145,20 +146,20 @@ def _load(build: KernelBuild, device_index: int) -> ctypes.c_void_p:
 
 
 class InterpretedLaunches:
-    """A program's kernels in Triton's interpreter, on CPU tensors."""
+    """Kernels in Triton's interpreter, on CPU tensors."""
 
-    def __init__(self, launches: Sequence[Launch], places: Mapping[str, int]) -> None:
-        self._launches, self._places = launches, places
+    def __init__(self, launches: Sequence[Placed]) -> None:
+        self._launches = launches
         self.pointed: Callable[[Sequence[Any]], Sequence[Any]] = tuple
 
     def launch(self, stream: int, ctas: int | None, *tensors: Any) -> None:
-        for launch in self._launches:
-            _interpret(launch, self._places, tensors, ctas)
+        for launch, places in self._launches:
+            _interpret(launch, places, tensors, ctas)
 
 
 def _interpret(
     launch: Launch,
-    places: Mapping[str, int],
+    places: Mapping[str, Place],
     tensors: Sequence[torch.Tensor | None],
     ctas: int | None,
 ) -> None:
@@ -167,11 +168,12 @@ def _interpret(
     from convolt.compat.triton import interpreted_descriptor, interpreted_int64
 
     def pointer(view: View) -> torch.Tensor:
-        tensor = tensors[places[view.tensor]]
+        index, offset = _pointer(view, places)
+        tensor = tensors[index]
         assert tensor is not None
         if tensor.numel() == 0:  # its address is 0, as on a GPU, even if it is a view
             return torch.empty(0, dtype=view.dtype)
-        start = (tensor.storage_offset() * tensor.itemsize + view.offset) // view.dtype.itemsize
+        start = (tensor.storage_offset() * tensor.itemsize + offset) // view.dtype.itemsize
         return torch.empty(0, dtype=view.dtype).set_(tensor.untyped_storage(), start, (1,), (1,))
 
     def convert(argument: Any, path: Path) -> Any:

@@ -3,26 +3,27 @@
 import contextlib
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from convolt.compat import private
-from convolt.core.algorithm import Launches, P, Problem, Program, allocating
+from convolt.core.algorithm import Launches, P, Place, Problem, Program, allocating
 from convolt.core.devices import Device
 from convolt.core.failures import KernelError, attempting
 from convolt.core.geometry import Shape, round_up
-from convolt.core.views import View
+from convolt.core.views import BLOCK_BYTES, View
 from convolt.runtime import driver
 from convolt.runtime.arguments import Const
 from convolt.runtime.compiler import KernelBuild, Resources, compile_together
-from convolt.runtime.launch import InterpretedLaunches, Launch, LoadedLaunches
+from convolt.runtime.launch import InterpretedLaunches, Launch, LoadedLaunches, Placed
 
 _SCRATCH = "scratch"
-_SCRATCH_ALIGNMENT = 512  # as torch's allocator, so that each piece starts on a cache line
 
 _thread = threading.local()
+_ROWS: weakref.WeakValueDictionary[object, Launches] = weakref.WeakValueDictionary()
 
 
 class Alarm(NamedTuple):
@@ -61,7 +62,7 @@ class Recorder:
         """A contiguous piece of uninitialised memory that lasts for one run."""
         if self._has_released:  # the next launch must not start while this is still being read
             self._first_of_chain, self._has_released = len(self.launches), False
-        offset = round_up(self._scratch_in_use, _SCRATCH_ALIGNMENT)
+        offset = round_up(self._scratch_in_use, BLOCK_BYTES)
         self._scratch_in_use = offset + math.prod(shape) * dtype.itemsize
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use, 1)
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -144,17 +145,32 @@ class Recorder:
         if self._failure is not None:
             raise KernelError(*self._failure)
         if self._loaded is None and self.device.interpreted:
-            self._loaded = InterpretedLaunches(self.launches, self._places)
+            self._loaded = InterpretedLaunches(self._placed())
         elif self._loaded is None:
             try:
                 with attempting("load its kernels"):
                     driver.library()  # before any compile, on a platform that has none
                     compile_together(self.builds)
-                    self._loaded = LoadedLaunches(self.launches, self._places, self._index)
+                    self._loaded = LoadedLaunches(self._placed(), self._index)
             except KernelError as failure:
                 self._failure = failure.args
                 raise
         return self._loaded
+
+    def loaded_row(self, parts: "tuple[tuple[Recorder, tuple[Place, ...]], ...]") -> Launches:
+        if (row := _ROWS.get(parts)) is None:
+            placed = [each for recorder, places in parts for each in recorder._placed(places)]
+            row = _ROWS[parts] = (
+                InterpretedLaunches(placed)
+                if self.device.interpreted
+                else LoadedLaunches(placed, self._index)
+            )
+        return row
+
+    def _placed(self, places: Sequence[Place] = ()) -> list[Placed]:
+        """By default each operand is a tensor of its own."""
+        named = {name: places[at] if places else (at, 0) for name, at in self._places.items()}
+        return [(launch, named) for launch in self.launches]
 
 
 _SUBMIT = Recorder.submit
