@@ -192,6 +192,13 @@ def test_a_bias_needs_no_more_workspace_than_the_plan_of_the_weight_gradient(kin
     assert chosen(case, Pass.WEIGHT_GRAD, workspace_limit=limit) == algorithm
 
 
+@pytest.mark.parametrize(("batch", "calls_torch"), [(8, False), (64, False), (2048, True)])
+def test_a_brief_weight_gradient_sums_the_bias_however_wide(batch, calls_torch):
+    case = Case((8, 8), (256, 256), before=1, batch=batch)
+    problem = case.problem(Pass.WEIGHT_GRAD, GPUS["sm_90"])
+    assert choose(problem, Options(algorithm="implicit_gemm")).program.calls_torch == calls_torch
+
+
 @pytest.mark.parametrize("computes", Pass, ids=lambda computes: computes.value)
 def test_exact_nonfinite_rules_out_only_the_vendor(computes):
     large, small = replace(DEPTHWISE, kernel=5), replace(DEPTHWISE, size=(8, 8), batch=1)

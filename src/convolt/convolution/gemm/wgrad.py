@@ -42,6 +42,9 @@ _BLOCK_ALIGNMENT = 16
 _NARROW_ROWS = 64  # tiles of which wait for shared memory
 _MOST_TILES_WITH_BIAS = 8
 _LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold the bias's accumulator
+# Up to so many, summing the bias in every tile costs the GPU less than torch's sum costs the host.
+_MOST_MACS_WITH_BIAS = 2**35
+_TORCH_SUM_CLOCKS = 20_000  # that a brief layer's config may lose to avoid that sum
 
 
 class Schedule(NamedTuple):
@@ -288,7 +291,10 @@ def candidates(recorder: Recorder, layer: LayerViews) -> dict[WgradConfig, float
             cta_clocks = _START_CLOCKS + main_loop + block_m * block_n * panels * _STORE_CLOCKS
             clocks = ceil_div(tiles * split_k, slots) * blocks_per_sm * cta_clocks
             clocks += layer.weight.numel * split_k * _REDUCE_CLOCKS if split_k > 1 else 0
-            found[WgradConfig(block_m, block_n, block_k, panels, split_k, resources)] = clocks
+            config = WgradConfig(block_m, block_n, block_k, panels, split_k, resources)
+            if layer.bias_grad and _is_brief(layer) and not _has_room_for_bias(wgrad, config):
+                clocks += _TORCH_SUM_CLOCKS
+            found[config] = clocks
     return found
 
 
@@ -313,10 +319,14 @@ def lower(recorder: Recorder, layer: LayerViews, config: WgradConfig) -> bool:
 
 def _has_room_for_bias(wgrad: Wgrad, config: WgradConfig) -> bool:
     """Every tile that reads a gradient sums it. With many, a pass of its own is cheaper."""
-    tiles = wgrad.count_panel_sets(config.block_n, config.panels)
+    are_few = wgrad.count_panel_sets(config.block_n, config.panels) <= _MOST_TILES_WITH_BIAS
     area = config.block_m * config.block_n * config.panels
     is_exact = wgrad.layer.output.dtype.itemsize == 2  # TF32 would round the terms
-    return is_exact and tiles <= _MOST_TILES_WITH_BIAS and area <= _LARGEST_TILE_WITH_BIAS
+    return is_exact and (are_few or _is_brief(wgrad.layer)) and area <= _LARGEST_TILE_WITH_BIAS
+
+
+def _is_brief(layer: LayerViews) -> bool:
+    return layer.output.numel * layer.in_channels * layer.taps <= _MOST_MACS_WITH_BIAS
 
 
 def _last_start(channels: int, length: int) -> Int:
@@ -345,9 +355,9 @@ def _launch(recorder: Recorder, wgrad: Wgrad, config: WgradConfig, result: View)
     inputs = layer.input, wgrad.input_loader, moving
     gradients = layer.output, wgrad.gradient_loader, still
     repair.arm_for_overhang(recorder, layer, *boxes.shape)
-    bias_partials = layer.bias_grad and recorder.scratch(
-        (config.split_k, *layer.bias_grad.shape), torch.float32
-    )
+    bias_partials = layer.bias_grad
+    if bias_partials and (config.split_k > 1 or bias_partials.strides != (1,)):
+        bias_partials = recorder.scratch((config.split_k, *bias_partials.shape), torch.float32)
     result = result.flatten(KERNEL, result.rank - 1).move(KERNEL, 2)
     vector = result.vector(-1)
     channels = Int(layer.in_channels, vector), Divisor.of(layer.in_channels)
@@ -376,5 +386,5 @@ def _launch(recorder: Recorder, wgrad: Wgrad, config: WgradConfig, result: View)
         PRECISION="tf32" if tf32 else "ieee",
         **repair.weight_grad_alarm(recorder, layer),
     )
-    if layer.bias_grad and bias_partials:
+    if layer.bias_grad and bias_partials and bias_partials is not layer.bias_grad:
         sum_axes(recorder, bias_partials, layer.bias_grad)
