@@ -231,6 +231,19 @@ def test_writes_and_second_uses_end_a_chain(code, trains, device):
     ran_in(Block(code), device, trains=trains)
 
 
+def gated(m, x):
+    pooled = F.silu(m.side(m.norm(x.mean((2, 3), keepdim=True))))
+    return x * m.side(pooled).sigmoid(), pooled, m.side(F.adaptive_avg_pool2d(x, 1))
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, lambda: nn.GroupNorm(1, CHANNELS), lambda: None])
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_layers_on_a_pooled_batch_join_and_keep_their_strides(norm, order, trains, device):
+    counts = ran_in(Block(gated, norm()), device, trains=trains, order=order)
+    assert trains or (counts["our convolution"] >= 2 and not counts["exp"])
+
+
 def test_a_checkpoint_recomputes_our_norm(device):
     counts = ran_in(Block(checkpointed, nn.GroupNorm(2, CHANNELS)), device, trains=True)
     assert (counts["our norm"], counts["our norm_backward"]) == (2, 1)

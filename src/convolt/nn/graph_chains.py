@@ -6,6 +6,7 @@ between, of which each feeds only the next. Where both terms of a sum end chains
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -20,7 +21,7 @@ from convolt.compat import inductor, private
 from convolt.convolution.compiled import LAYER, Layer
 from convolt.convolution.problem import Pass, Task
 from convolt.core.dtypes import FLOATS
-from convolt.core.views import dense_strides, same_addresses
+from convolt.core.views import dense_strides, is_channels_last, same_addresses
 from convolt.nn import patterns
 from convolt.nn.norm_calls import NORM_CLASSES
 from convolt.nn.probing import Kind, form_of
@@ -67,6 +68,8 @@ def order_of(node: Node) -> bool | None:
     if not all(shape):
         return None
     orders = [is_last for is_last in (False, True) if _lies(shape, strides, is_last)]
+    if math.prod(shape[2:]) == 1 < shape[1]:  # a pooled batch, whose strides alone tell
+        orders = [is_last for is_last in orders if is_channels_last(shape, strides) is is_last]
     return orders[0] if len(orders) == 1 else None
 
 

@@ -89,12 +89,21 @@ def _gains(chain: Chain, options: Options) -> bool:
         # After cuDNN, which gets the others, an epilogue is no faster than Inductor's kernel.
         is_ours = value.itemsize == 2 or task.geometry.weight[1] == 1 or not options.vendor
         has_epilogue = chain.norm or chain.residual or chain.activation
-        is_ahead = has_epilogue or not compiled.torch_keeps_up(task, value.dtype, value.device)
+        # Inductor takes a launch for each of autocast's casts, forward and backward.
+        saves_casts = value_of(chain.layer.args[1]).dtype is not value.dtype
+        is_ahead = has_epilogue or (saves_casts and _is_host_bound(chain.layer, options))
+        is_ahead = is_ahead or not compiled.torch_keeps_up(task, value.dtype, value.device)
         return bool(chain.upsample or (is_ours and is_ahead))
     is_small = math.prod(shape_of(chain.result)) < _FEWEST_CAPTURED_ELEMENTS
     if is_small and value.requires_grad and inductor.makes_cuda_graphs():
         return False
     return chain.norm is not None and chain.norm.over is not Over.NOTHING
+
+
+def _is_host_bound(layer: Node, options: Options) -> bool:
+    """Whether the default choice for the layer should count host time alone."""
+    is_free = options == Options() and not inductor.makes_cuda_graphs()
+    return is_free and is_brief(task_of(layer), value_of(layer).dtype)
 
 
 def _repays_cudnns_calls(chain: Chain) -> bool:
@@ -145,9 +154,8 @@ def _convolving(chain: Any, output: Output, options: str) -> Callable[..., Tenso
     norm, upsample, activation = chain.norm, chain.upsample or 1, chain.activation
     # The later pass that reads padding in place knows only the public operators.
     is_padded = getattr(chain.input.target, "__name__", None) == "pad" and norm is None
-    trains, bound_by = value_of(chain.result).requires_grad, options
-    if trains and Options.parse(options) == Options() and not inductor.makes_cuda_graphs():
-        bound_by += HOST_BOUND * is_brief(task_of(chain.layer), output.dtype)
+    trains = value_of(chain.result).requires_grad
+    bound_by = options + HOST_BOUND * _is_host_bound(chain.layer, Options.parse(options))
 
     def convolve(*tensors: Any) -> Tensor:
         (input, *affine, residual, mean, variance), (weight, bias) = tensors[:-2], tensors[-2:]
