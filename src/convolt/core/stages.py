@@ -225,6 +225,22 @@ def activating(activation: str, as_if_in_place: bool) -> Stage:
     return Stage(calling(forward, 2), (True,), keeps, lambda *_: bound, unbound_backward)
 
 
+@functools.lru_cache(maxsize=CAPACITY)
+def adding(term_is_left: bool, shape: tuple[int, ...], term_needs_grad: bool) -> Stage:
+    """By torch's operators: a term of this shape, which may broadcast, to the result of a stage."""
+
+    def forward(input: Tensor, term: Tensor) -> tuple[Tensor, None]:
+        return term + input if term_is_left else input + term, None
+
+    def backward(needs: Needs, grad: Tensor) -> Any:
+        return grad, grad.sum_to_size(shape) if needs[1] else None
+
+    def bind_backward(needs: Needs, _: Tensor) -> Script:
+        return calling(functools.partial(backward, needs), 2)
+
+    return Stage(calling(forward, 2), (True, term_needs_grad), (), bind_backward, backward)
+
+
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
     return all_run_directly(tensors) and not any_records_derivatives(tensors)
 

@@ -14,10 +14,10 @@ from torch.nn import Module
 
 from convolt.convolution.call import call as call_conv
 from convolt.convolution.problem import TILE_CHANNELS
-from convolt.core.dispatch import any_subclass, autocast_dtype
+from convolt.core.dispatch import any_subclass, autocast_dtype, runs_directly
 from convolt.core.dtypes import HALVES
 from convolt.core.epilogue import Epilogue
-from convolt.core.stages import activating, alone
+from convolt.core.stages import activating, adding, alone
 from convolt.core.views import lies_last
 from convolt.core.warm import Bound
 from convolt.memory_order.api import to_channels_first
@@ -34,8 +34,9 @@ from convolt.nn.calls import (
 )
 from convolt.nn.memory import bind_convolution, has_plain_settings, may_leave
 from convolt.nn.patterns import Activation
+from convolt.nn.proxies import Path
 from convolt.nn.tapes import ABSENT, Slot, Tape
-from convolt.nn.tracing import Path, module_at
+from convolt.nn.tracing import module_at
 
 
 class Chain(NamedTuple):
@@ -117,9 +118,32 @@ class Runner:
         if chain.activation and chain.is_inner and not addition and tape.has_stage(input):
             stage = activating(*chain.activation)
             output = tape.call_bound(Bound(alone(stage, 1), stage=stage), [tape[input]], input)
+        elif (
+            chain.is_inner
+            and not norm
+            and tape.has_stage(input)
+            and self._adds(chain, input, other)
+        ):
+            term = tape[other]
+            stage = adding(chain.other_is_left, tuple(term.shape), term.requires_grad)
+            bound = Bound(alone(stage, 2), stage=stage)
+            output = tape.call_bound(bound, [tape[input], term], input, other)
         else:
             output = tape.call(chain.finish, input, other) if addition or activation else input
         return self._noted(output, input in self._turned)
+
+    def _adds(self, chain: Chain, input: Slot, other: Slot) -> bool:
+        """Whether all that is left is a sum with the input's shape and dtype."""
+        result, term = self._tape[input], self._tape[other]
+        if chain.addition != "add" or chain.activation or type(term) is not Tensor:
+            return False
+        is_alike = (term.dtype, term.device, term.dim()) == (
+            result.dtype,
+            result.device,
+            result.dim(),
+        )
+        is_plain = is_alike and runs_directly(term)
+        return is_plain and all(n in (1, m) for n, m in zip(term.shape, result.shape, strict=True))
 
     def _module(self, path: Path) -> Any:
         return self._modules[self._places[path]]

@@ -10,11 +10,12 @@ children are fused.
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 from torch.nn.utils import parametrize
 from torch.overrides import handle_torch_function
 
@@ -123,7 +124,9 @@ def is_parent(module: Module) -> bool:
         return False
     if suits_placeholders(module, summary):
         return True
-    return summary.traceable and (summary.adds or any(map(can_fuse, module.children())))
+    lists = (child for child in module.children() if type(child) is ModuleList)
+    children = chain(module.children(), *lists)
+    return summary.traceable and (summary.adds or any(map(can_fuse, children)))
 
 
 def only_lends(module: Module) -> bool:

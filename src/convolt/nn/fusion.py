@@ -21,17 +21,10 @@ from convolt.nn.chains import Runner
 from convolt.nn.grouping import Group, Rewritten, rewrite
 from convolt.nn.guards import all_hold, is_checkpointed, is_eager, needs_no_gradient
 from convolt.nn.memory import BLOCKS, is_left, is_unfused, leave, may_leave, note, note_unfused
+from convolt.nn.proxies import Inputs, Path
 from convolt.nn.redirect import deferring_mode
 from convolt.nn.tapes import FIRST_TENSOR, Tape
-from convolt.nn.tracing import (
-    ONE_TENSOR,
-    SKIPPED,
-    Inputs,
-    Path,
-    Trace,
-    collect_traces,
-    is_settled,
-)
+from convolt.nn.tracing import ONE_TENSOR, SKIPPED, Trace, collect_traces, is_settled
 from convolt.nn.watch import Memo, Sight, watch_over
 
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)

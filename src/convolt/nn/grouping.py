@@ -1,6 +1,7 @@
 """Rewrites a block's graph: layers join into chains, and chains that feed each other into groups.
 
-No call moves: where both terms of an addition end chains, the later one adds the earlier's.
+Where both terms of an addition end chains, the later one adds the earlier's. No call moves, but for
+those without any effect that compute such a term, as from a diffusion model's time step.
 """
 
 import functools
@@ -14,8 +15,9 @@ from torch.nn import Module
 from convolt.nn import tracing
 from convolt.nn.chains import Chain
 from convolt.nn.patterns import scales_by_one
+from convolt.nn.proxies import Inputs, Path
 from convolt.nn.tapes import spans_of
-from convolt.nn.tracing import Inputs, Path, Trace, role_of
+from convolt.nn.tracing import Trace, role_of
 
 
 class Group(NamedTuple):
@@ -41,6 +43,9 @@ def rewrite(
     paths = dict(zip(graph.nodes, holders, strict=False))
     with graph.inserting_before():
         run = graph.placeholder("run")
+    for node in [*graph.nodes]:
+        if role_of(node).kind == "convolution" and len(node.users) == 1:
+            _hoist_term(node)
     chains = {
         node: _fuse(graph, node, paths)
         for node in graph.nodes
@@ -60,6 +65,8 @@ def rewrite(
             (user,) = node.users
             reader = chains[user].layer if user.args[0] is node else None
             chains[node] = chains[node]._replace(is_inner=True, reader=reader)
+            if user.args[0] is node and chains[node].addition == "add":
+                chains[user] = chains[user]._replace(is_private=True)
         place, given = places[last], last.args
         if hidden:
             given = tuple(dict.fromkeys(a for n in members for a in n.args if a not in hidden))
@@ -75,6 +82,33 @@ def rewrite(
 
 def _call(run: Callable[..., Any], *args: Any) -> Any:
     return run(*args)
+
+
+def _hoist_term(layer: Node) -> None:
+    """Compute what is added to the layer's result before the row of layers that ends in it."""
+    (user,) = layer.users
+    between, node = list[Node](), layer.next
+    while node is not user and _has_no_effect(node):
+        between.append(node)
+        node = node.next
+    if node is not user or not tracing.read_addition(user):
+        return
+    first = layer
+    while [*first.prev.users] == [first] and _may_be_passed(first.prev):
+        first = first.prev
+    for each in between:
+        first.prepend(each)
+
+
+def _has_no_effect(node: Node) -> bool:
+    kind, detail = role_of(node)
+    is_view = node.target in (operator.getitem, "unsqueeze") and len(node.all_input_nodes) == 1
+    return is_view or kind == "linear" or (kind == "activation" and not detail.in_place)
+
+
+def _may_be_passed(node: Node) -> bool:
+    kind = role_of(node).kind
+    return kind in ("convolution", "norm") or (kind == "activation" and _has_no_effect(node))
 
 
 def _is_fused(chain: Chain) -> bool:
@@ -99,7 +133,7 @@ def _fuse(graph: Graph, node: Node, paths: dict[Node, Path]) -> Chain:
     """Merge the nodes after a convolution or a norm into it. Its arguments become the chain's."""
 
     def path_of(call: Any) -> Path:
-        return *paths[call.args[0]], call.args[1]
+        return *paths[call.args[0]], *call.args[1]
 
     is_norm = role_of(node).kind == "norm"
     nodes, operands = [node], [node.args[2]]

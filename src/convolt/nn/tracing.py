@@ -1,52 +1,35 @@
 """Traces a parent's `forward` into a `torch.fx` graph whose nodes are labelled for fusion.
 
-`torch.fx.Tracer` would patch `Module` for every thread while it traced. Here the code runs on a
-shallow copy of the module, whose children and tensors are proxies. The graph takes the module as
-its first argument, so it serves any module of the same structure.
-
 Each child is one call in it, but a child block is inlined if it is a unit of one convolution, or
 stands beside a norm or before an addition. A trace is looked up by all that it depends on, so no
 edit to the model makes it stale.
 """
 
-import dis
 import functools
-import inspect
 import operator
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node, Proxy, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.nn import Module
 
-from convolt.compat import private
 from convolt.compat.private import is_hooked
 from convolt.nn import patterns
-from convolt.nn.bytecode import Summary, attribute_values, read_forward, with_globals
+from convolt.nn.bytecode import attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
-from convolt.nn.guards import (
-    MODULE_CALL,
-    Stock,
-    read_call,
-    read_names,
-    unwrapped,
-)
+from convolt.nn.guards import MODULE_CALL, Stock, read_call, read_names, read_stock, unwrapped
+from convolt.nn.proxies import Inputs, Path, apply_operator, call_child, record, truth_of
 from convolt.nn.readings import summary_of_norm
-
-Path = tuple[str, ...]  # the names that lead from a block to a module in it
-# The types of a call's arguments, and the names of the last ones, which it gives by keyword.
-Inputs = tuple[tuple[type, ...], tuple[str, ...]]
 
 
 class Role(NamedTuple):
     """The part that a child module, or a node, can play in a fused call."""
 
-    kind: str  # "convolution", "norm", "activation", "identity", "unit", "parent" or "other"
+    # "convolution", "norm", "activation", "identity", "linear", "unit", "parent" or "other"
+    kind: str
     detail: Any = None  # the `Activation`, or the module's truth value
 
 
@@ -62,7 +45,7 @@ class Trace:
 
     graph: Graph
     # The calls to inline, in order: if the module is the outermost, and if it is itself inlined.
-    inlined: tuple[dict[Node, str], dict[Node, str]]
+    inlined: tuple[dict[Node, Path], dict[Node, Path]]
 
 
 ONE_TENSOR: Inputs = (Tensor,), ()
@@ -75,8 +58,9 @@ _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _CHAINED = frozenset(["convolution", "norm", "activation", "identity"])
-_CONVOLUTION, _NORM = Role("convolution"), Role("norm")
-_STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, *patterns.LAYERS)}
+_CONVOLUTION, _NORM, _LINEAR = Role("convolution"), Role("norm"), Role("linear")
+_STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, nn.Linear, *patterns.LAYERS)}
+_STOCK[nn.ModuleList] = read_stock(nn.ModuleList, "__iter__", "__getitem__", "__len__")
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
 SKIPPED = (
     *read_names(torch.Tensor, "relu", "relu_", "add", "add_", "__add__", "__iadd__"),
@@ -87,8 +71,21 @@ _TRACES: dict[object, Trace | None] = {}
 _UNSEEN: Any = object()
 
 
-def module_at(block: Module, path: Path) -> Any:
-    return functools.reduce(getattr, path, block)
+def module_at(block: Any, path: Path) -> Any:
+    return functools.reduce(lambda module, name: module._modules[name], path, block)
+
+
+def lists_in(parent: Module) -> list[str]:
+    """The names of its `ModuleList`s of layers that may join. Larger blocks would not gain."""
+    return [name for name, child in parent._modules.items() if _lists_layers(child)]
+
+
+def _lists_layers(child: Any) -> bool:
+    if type(child) is not nn.ModuleList or not is_as_shipped(child):
+        return False
+    roles = map(_role_of_child, child._modules.values())
+    is_numbered = [*child._modules] == [*map(str, range(len(child._modules)))]
+    return is_numbered and all(role and role.kind in (*_CHAINED, "unit") for role in roles)
 
 
 def collect_traces(
@@ -106,9 +103,9 @@ def collect_traces(
     trace = _cached_trace(module, original, inputs, is_inner)
     traces.append((path, trace))
     if trace is not None:
-        for name in trace.inlined[is_inner].values():
-            child: Any = module._modules[name]
-            collect_traces(child, unwrapped(type(child)), ONE_TENSOR, (*path, name), traces)
+        for inner in trace.inlined[is_inner].values():
+            child = module_at(module, inner)
+            collect_traces(child, unwrapped(type(child)), ONE_TENSOR, (*path, *inner), traces)
 
 
 def join_traces(traces: Sequence[Trace | None], inputs: Inputs) -> Graph:
@@ -142,18 +139,20 @@ def _cached_trace(module: Module, original: Any, inputs: Inputs, is_inner: bool)
     values = attribute_values(module, summary)
     if values is None:
         return None
-    children = module._modules
-    names, roles = tuple(children), tuple(map(_role_of_child, children.values()))
-    key = (summary, inputs, names, roles, values, is_inner)
+    lists = lists_in(module)
+    paths: list[Path] = [(name,) for name in module._modules]
+    paths += [(name, index) for name in lists for index in module_at(module, (name,))._modules]
+    roles = {path: _role_of_child(module_at(module, path)) for path in paths}
+    key = (summary, inputs, tuple(lists), tuple(roles.items()), values, is_inner)
     trace = _TRACES.get(key, _UNSEEN)
     if trace is not _UNSEEN:
         return trace
     try:
-        graph = _record(module, original, summary, inputs)
+        graph = record(module, original, summary, inputs, lists)
     except Exception:  # such as a branch on a tensor; the original raises any real fault
         trace = None
     else:
-        trace = _label(graph, dict(zip(names, roles, strict=True)), is_inner)
+        trace = _label(graph, roles, is_inner)
     if len(_TRACES) >= CAPACITY:
         _TRACES.clear()
     _TRACES[key] = trace
@@ -163,10 +162,10 @@ def _cached_trace(module: Module, original: Any, inputs: Inputs, is_inner: bool)
 # Roles
 
 
-def _label(graph: Graph, roles: dict[str, Role | None], is_inner: bool) -> Trace | None:
+def _label(graph: Graph, roles: dict[Path, Role | None], is_inner: bool) -> Trace | None:
     *nodes, output = graph.nodes
     for node in nodes:
-        if node.target is not _call_child:
+        if node.target is not call_child:
             node.meta["role"] = _role_of_function(node)
         elif len(node.args) == 3 and isinstance(node.args[2], Node) and not node.kwargs:
             node.meta["role"] = roles[node.args[1]]
@@ -197,7 +196,7 @@ def role_of(node: Node) -> Role:
 def read_addition(node: Node) -> Addition | None:
     """The node as a plain addition of two values, if it is one."""
     terms, in_place = node.args, node.target in ("add_", operator.iadd)
-    if node.target is _apply_operator and terms[0] == "iadd":
+    if node.target is apply_operator and terms[0] == "iadd":
         terms, in_place = terms[1:], True
     elif node.target not in _ADDITIONS or node.kwargs:
         return None
@@ -222,7 +221,9 @@ def _activation_role(form: object, settings: Mapping[str, Any]) -> Role | None:
 def is_settled(parent: Module) -> bool:
     """Whether no patch or hook, either of which may pass, hides a child's role."""
     is_plain = read_forward(PARENTS.get(type(parent), type(parent))) is not None
-    return is_plain and all(map(is_as_shipped, parent.children()))
+    lists = (child for child in parent.children() if type(child) is nn.ModuleList)
+    children = [*parent.children(), *(each for child in lists for each in child.children())]
+    return is_plain and all(map(is_as_shipped, children))
 
 
 def is_as_shipped(child: Module) -> bool:
@@ -236,7 +237,7 @@ def stock_of(cls: type[Module]) -> Stock:
 
 
 def is_stock_layer(module: Module) -> bool:
-    """Whether it is an activation, identity or dropout of torch's, which a graph may skip."""
+    """Whether it is a layer or a list of torch's, whose code a graph may skip or move."""
     return type(module) in _STOCK
 
 
@@ -256,6 +257,8 @@ def _role_as_shipped(child: Any) -> Role | None:
         cls is nn.Dropout and patterns.drops_nothing(nn.functional.dropout, state)
     ):
         return _IDENTITY
+    if cls is nn.Linear:
+        return _LINEAR
     if cls in _STOCK:
         return _activation_role(cls, state)
     if summary_of_norm(child):
@@ -269,132 +272,3 @@ def _is_unit(parent: Module) -> bool:
     """Whether it holds one convolution, and nothing that a chain could not take in."""
     kinds = [role.kind for role in map(_role_of_child, parent._modules.values()) if role]
     return kinds.count("convolution") == 1 and _CHAINED.issuperset(kinds)
-
-
-def truth_of(child: Module) -> bool | None:
-    try:
-        return bool(child)
-    except TypeError:  # a compiled module has a `__len__`, even around one that lacks it
-        return None
-
-
-# Recording
-
-
-def _record(module: Module, original: type[Module], summary: Summary, inputs: Inputs) -> Graph:
-    """The graph of `original.forward` on such tensors or None. Raises if there is no such graph."""
-    tracer = _Tracer(Graph())
-    kinds, keywords = inputs
-    this, *given = [tracer.proxy(tracer.graph.placeholder(f"a{i}")) for i in range(len(kinds) + 1)]
-    values = [None if kind is NoneType else each for kind, each in zip(kinds, given, strict=True)]
-    count = len(values) - len(keywords)
-    args, kwargs = values[:count], dict(zip(keywords, values[count:], strict=True))
-    shallow = object.__new__(original)
-    state = vars(shallow)
-    state.update(vars(module))
-    state["_modules"] = {
-        name: None if child is None else _Child(this, name, truth_of(child))
-        for name, child in module._modules.items()
-    }
-    lists = {}
-    for name in summary.attributes:
-        value = getattr(module, name, None)
-        if isinstance(value, Tensor):
-            state[name] = tracer.create_proxy("call_function", getattr, (this, name), {})
-        elif not _is_literal(value):
-            raise ValueError(f"a graph cannot hold {name}")
-        elif isinstance(value, list):
-            lists[name], state[name] = value, value.copy()
-    result = _without(summary.foreign, original.forward)(shallow, *args, **kwargs)
-    tracer.graph.output(tracer.create_arg(result))
-    if any(state[name] != value for name, value in lists.items()):
-        raise ValueError("the code changes a list, which the graph would not")
-    return tracer.graph
-
-
-def _without(names: set[str], function: Any) -> Any:
-    """The function, such that a call of one of these globals raises."""
-    if not names:
-        return function
-    return with_globals(function, function.__globals__ | dict.fromkeys(names))
-
-
-def _is_literal(value: object) -> bool:
-    """A graph would freeze a tensor, and turn a `torch.Size` into a tuple."""
-    if isinstance(value, (tuple, list)):
-        return type(value) in (tuple, list) and all(map(_is_literal, value))
-    return not isinstance(value, Tensor)
-
-
-class _Child:
-    """Records each call of a child as one node."""
-
-    def __init__(self, parent: Proxy, name: str, truth: bool | None) -> None:
-        self._parent, self._name, self._truth = parent, name, truth
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args = (self._parent, self._name, *args)
-        return self._parent.tracer.create_proxy("call_function", _call_child, args, kwargs)
-
-    def __bool__(self) -> bool:
-        if self._truth is None:
-            raise ValueError(f"{self._name} has no truth value")
-        return self._truth
-
-
-class _Value(Proxy):
-    """A `Proxy`, less the places where its graph would differ from the code."""
-
-    def __getattr__(self, name: str) -> Any:
-        if inspect.isdatadescriptor(getattr(Tensor, name, None)):  # read now, not at its first use
-            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
-        return _Attribute(self, name)
-
-    def __iter__(self) -> Iterator[Any]:
-        """`Proxy` would index for `a, b = x`, and so overlook a third item."""
-        frame = sys._getframe(1)
-        ops = dis.get_instructions(frame.f_code)
-        op = next(each for each in ops if each.offset == frame.f_lasti)
-        if op.opname != "UNPACK_SEQUENCE":
-            raise ValueError("the code loops over a traced value")
-        items: Any = self.tracer.create_proxy("call_function", _unpacked, (self, op.argval), {})
-        return iter([items[index] for index in range(op.argval)])
-
-    def __rpow__(self, base: Any) -> Any:  # fx would write `-2 ** x`
-        return self.tracer.create_proxy("call_function", _apply_operator, ("pow", base, self), {})
-
-    def __repr__(self) -> str:
-        raise ValueError("the code turns a traced value into text")
-
-    def _in_place(self, name: str, other: Any) -> Any:
-        """`Proxy` records `a += b` as `a + b`, which other names for `a` would not see."""
-        return self.tracer.create_proxy("call_function", _apply_operator, (name, self, other), {})
-
-
-class _Attribute(_Value, private.ProxyAttribute):
-    pass
-
-
-class _Tracer(private.GraphAppendingTracer):
-    def proxy(self, node: Node) -> Proxy:
-        return _Value(node, self)
-
-
-def _call_child(module: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return module._modules[name](*args, **kwargs)
-
-
-def _unpacked(value: Any, count: int) -> tuple[Any, ...]:
-    if len(items := tuple(value)) != count:
-        amount = "too many" if len(items) > count else "not enough"
-        raise ValueError(f"{amount} values to unpack (expected {count}, got {len(items)})")
-    return items
-
-
-def _apply_operator(name: str, target: Any, other: Any) -> Any:
-    # Given the operator itself, fx would write `a += b`, and so change a number's other names.
-    return getattr(operator, name)(target, other)
-
-
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
-    setattr(_Value, f"__i{_name}__", functools.partialmethod(_Value._in_place, f"i{_name}"))

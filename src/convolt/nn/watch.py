@@ -24,8 +24,8 @@ from convolt.nn.calls import CHANNELS_LAST, PRECISION
 from convolt.nn.conv import is_plain_convolution
 from convolt.nn.guards import Binding, distinct, unwrapped
 from convolt.nn.memory import SETTINGS
+from convolt.nn.proxies import Path, truth_of
 from convolt.nn.readings import beneath, summary_of_norm
-from convolt.nn.tracing import Path
 
 _CALLED, _OPTIONS = ("forward", "_compiled_call_impl"), (CHANNELS_LAST, PRECISION)
 _MOST_DESCENDANTS = 8  # of a child that is only called; more would cost as much as a second look
@@ -77,7 +77,9 @@ class Watch:
         modules: list[Any] = [root]
         for path in dict.fromkeys(holders):
             self._open(path, modules)
-        skipped = {self.places[path] for path in holders}  # whose code does not run
+            for name in tracing.lists_in(modules[self.places[path]]):
+                self._open((*path, name), modules)
+        skipped = {place for place, _ in self._opened}  # whose code does not run
         # Whether a call of the block runs no code that could change what is watched.
         self.is_calm = True
         for path, place in [*self.places.items()]:
@@ -179,7 +181,7 @@ class Watch:
     def _truths_of(self, modules: list[Any], stores: list[Any]) -> list[bool | None]:
         """Whether each module has hooks, and what an `if` makes of it."""
         hooks = map(dict.get, self._hooked(stores), self._hooks)
-        return [*map(bool, hooks), *map(tracing.truth_of, self._sized(modules))]
+        return [*map(bool, hooks), *map(truth_of, self._sized(modules))]
 
 
 _WATCHES: dict[object, Watch] = {}
@@ -225,6 +227,7 @@ def _is_inert(module: Module) -> bool:
     """Whether a call of the module can change no attribute."""
     summary = _summary_of(module)
     is_layer = is_plain_convolution(module) or bool(summary_of_norm(module))
+    is_layer |= tracing.is_stock_layer(module)
     is_plain = is_layer or (summary.is_plain and not summary.leaks)
     is_computed = _class_of(module) is not type(module)
     return is_plain and not (summary.writes or is_computed) and tracing.is_as_shipped(module)
