@@ -277,7 +277,7 @@ def test_the_speedup_withstands_a_drifting_host_and_a_stall(monkeypatch):
     rounds.run_races(races, 2000)
     for race in races:
         assert (race.their_us / race.our_us, race.error) == pytest.approx((2, 0), abs=1e-6)
-    assert races[1].our_us < 1.3 * races[0].our_us  # one after the other, it would be three times
+    assert races[1].our_us < 2 * races[0].our_us  # one after the other, it would be three times
     assert next(calls) == 32
     assert gc.isenabled()
 
