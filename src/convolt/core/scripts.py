@@ -42,7 +42,7 @@ class Calls:
 
     def empty(self, operand: Operand, like: Any) -> Any:
         """For the next plan to write, on the device of a tensor that it reads."""
-        return empty_beside(like, operand.shape, operand.strides, operand.dtype)
+        return empty_beside(like, tuple(operand.shape), operand.strides, operand.dtype)
 
 
 AT_ONCE = Calls()
@@ -204,7 +204,8 @@ def _launching(call: _Call, step: _Step, first: Recording) -> Launching | None:
 
 
 def _step_of(row: Row, first: Recording, parts: Sequence[_Step]) -> _Step:
-    layouts = {slot: (each.shape, each.strides, each.dtype) for slot, each in row.fresh.items()}
+    # Torch's allocation takes no `Size`.
+    layouts = {slot: (tuple(r.shape), tuple(r.strides), r.dtype) for slot, r in row.fresh.items()}
     if row.scratch_bytes:
         layouts[SCRATCH] = (row.scratch_bytes,), (1,), uint8
     fresh = [(slot, functools.partial(first.empty, *each)) for slot, each in layouts.items()]
