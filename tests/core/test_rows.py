@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("fresh_plans")
 def random_calls(seed):
     """Each reads one or two of the values before it. Values 0 and 1 come from outside."""
     draw = random.Random(seed)
-    values = [Operand.dense((draw.choice((1, 700, 2**20, 2**24)),), torch.int8) for _ in range(12)]
+    values = [Operand.dense((draw.choice((0, 700, 2**20, 2**24)),), torch.int8) for _ in range(12)]
     reads = [
         draw.sample(range(max(slot - 3, 0), slot), draw.randint(1, 2)) for slot in range(2, 12)
     ]
@@ -63,6 +63,7 @@ def test_values_that_are_needed_together_do_not_overlap():
             gone = {slot for earlier in calls[:index] for slot in earlier.spent}
             alive = {*range(2, index + 3)} - gone - row.fresh.keys()
             pieces = [(row._offsets[slot], values[slot].nbytes) for slot in alive]
+            pieces = [piece for piece in pieces if piece[1]]
             pieces += [(row._own_offsets[index], call.scratch_bytes)] * bool(call.scratch_bytes)
             ends = [*sorted(pieces), (row.scratch_bytes, 0)]
             assert all(a % 512 == 0 and a + n <= b for (a, n), (b, _) in itertools.pairwise(ends))

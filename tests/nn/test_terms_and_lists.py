@@ -98,6 +98,50 @@ def test_a_hook_or_a_random_layer_keeps_its_turn(device):
     assert [our_nodes(noisy(x, time)) for _ in range(2)][1] == 2
 
 
+class Overwriting(nn.Module):
+    def forward(self, x):
+        x /= torch.sqrt(x.square().sum(1, keepdim=True))
+        return x
+
+
+class Reread(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.conv = norm, nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        alias = x[:]
+        return self.conv(self.norm(x)) + F.relu(alias)
+
+
+@pytest.mark.parametrize("norm", [Overwriting, lambda: nn.GroupNorm(2, 4)])
+def test_no_term_moves_past_a_norm_that_may_write(norm, device):
+    ours, theirs = twins(Reread(norm()), device)
+    with torch.no_grad():
+        assert_same_run(ours, theirs, image(device))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.first, self.last = (nn.Conv2d(4, n, 1) for n in (1, 4, 4))
+
+    def forward(self, x):
+        term = self.gate(x)
+        return self.last(self.first(x) + term)
+
+
+def test_a_backward_pass_under_autocast_keeps_a_terms_dtype(device):
+    (ours, theirs), x = twins(Gated(), device), image(device).half()
+
+    def gradients(model):
+        with torch.autocast(device.type, torch.float16):
+            return torch.autograd.grad(model(x).float().sum(), [*model.parameters()])
+
+    for _ in range(3):
+        torch.testing.assert_close(gradients(ours), gradients(theirs), rtol=0.02, atol=0.1)
+
+
 class Looped(nn.Module):
     """As in a vocoder."""
 
@@ -139,6 +183,31 @@ def test_layers_in_a_list_join(block, trains, device):
         assert nodes_between(ours(x)) < nodes_between(theirs(x)) - 2
     else:
         assert ran["aten::leaky_relu"] <= 2 and not ran["aten::relu"] + ran["aten::batch_norm"]
+
+
+class Asking(nn.Module):
+    def __init__(self, asks):
+        super().__init__()
+        self.last, self.asks = nn.Conv2d(4, 4, 1), asks
+        self.layers = nn.ModuleList([self.last, nn.Conv2d(4, 4, 1), self.last])
+        self.chosen = nn.ModuleList([self.layers[1]])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).relu()
+            if self.asks == "==":
+                x = x + 1 if layer == self.last else x
+            elif self.asks == "in":
+                x = x + 1 if layer in self.chosen else x
+            else:
+                x = x + 1 if "Conv" in str(layer) else x
+        return x
+
+
+@pytest.mark.parametrize("asks", ["==", "in", "str"])
+def test_code_that_asks_which_layer_it_has_runs_as_written(asks, device):
+    with torch.no_grad():
+        assert_same_run(*twins(Asking(asks), device), image(device))
 
 
 def hooked(model):

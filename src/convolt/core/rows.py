@@ -77,7 +77,7 @@ class Row:
         for piece in sorted(taken.values(), key=lambda each: each.start):
             if start + size <= piece.start:
                 break
-            start = round_up(piece.stop, BLOCK_BYTES)
+            start = max(start, round_up(piece.stop, BLOCK_BYTES))
         taken[slot] = range(start, start + size)
         self.scratch_bytes = max(self.scratch_bytes, start + size if size else 0)
         return start

@@ -136,8 +136,8 @@ class Linked:
 
     def _load(self, first: Recording) -> list[_Step]:
         found = [_launching(*each, first) for each in zip(self._calls, self._steps, strict=True)]
-        for index in reversed(range(len(found))):  # an allocation's device is its plan's
-            if self._calls[index].empty and not any(found[index + 1 : index + 2]):
+        for index, call in enumerate(self._calls):
+            if call.empty and found[index + 1] is None:  # its plan may be on another device
                 found[index] = None
         steps: list[_Step] = []
         for is_launching, pairs in groupby(zip(found, self._steps, strict=True), _is_launching):

@@ -233,7 +233,8 @@ def adding(term_is_left: bool, shape: tuple[int, ...], term_needs_grad: bool) ->
         return term + input if term_is_left else input + term, None
 
     def backward(needs: Needs, grad: Tensor) -> Any:
-        return grad, grad.sum_to_size(shape) if needs[1] else None
+        # Autocast would widen the sum, and between stages no engine casts it back.
+        return grad, grad.sum_to_size(shape).to(grad.dtype) if needs[1] else None
 
     def bind_backward(needs: Needs, _: Tensor) -> Script:
         return calling(functools.partial(backward, needs), 2)

@@ -118,12 +118,7 @@ class Runner:
         if chain.activation and chain.is_inner and not addition and tape.has_stage(input):
             stage = activating(*chain.activation)
             output = tape.call_bound(Bound(alone(stage, 1), stage=stage), [tape[input]], input)
-        elif (
-            chain.is_inner
-            and not norm
-            and tape.has_stage(input)
-            and self._adds(chain, input, other)
-        ):
+        elif not norm and self._can_stage_sum(chain, input, other):
             term = tape[other]
             stage = adding(chain.other_is_left, tuple(term.shape), term.requires_grad)
             bound = Bound(alone(stage, 2), stage=stage)
@@ -132,18 +127,16 @@ class Runner:
             output = tape.call(chain.finish, input, other) if addition or activation else input
         return self._noted(output, input in self._turned)
 
-    def _adds(self, chain: Chain, input: Slot, other: Slot) -> bool:
-        """Whether all that is left is a sum with the input's shape and dtype."""
+    def _can_stage_sum(self, chain: Chain, input: Slot, other: Slot) -> bool:
+        """Whether all that is left is an inner sum that is like a stage's result."""
         result, term = self._tape[input], self._tape[other]
-        if chain.addition != "add" or chain.activation or type(term) is not Tensor:
+        is_bare = chain.is_inner and chain.addition == "add" and not chain.activation
+        if not (is_bare and type(term) is Tensor and self._tape.has_stage(input)):
             return False
-        is_alike = (term.dtype, term.device, term.dim()) == (
-            result.dtype,
-            result.device,
-            result.dim(),
-        )
-        is_plain = is_alike and runs_directly(term)
-        return is_plain and all(n in (1, m) for n, m in zip(term.shape, result.shape, strict=True))
+        if (term.dtype, term.device, term.dim()) != (result.dtype, result.device, result.dim()):
+            return False
+        sizes = zip(term.shape, result.shape, strict=True)
+        return runs_directly(term) and all(own in (1, whole) for own, whole in sizes)
 
     def _module(self, path: Path) -> Any:
         return self._modules[self._places[path]]

@@ -10,12 +10,11 @@ children are fused.
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module, ModuleList
+from torch.nn import Module
 from torch.nn.utils import parametrize
 from torch.overrides import handle_torch_function
 
@@ -42,7 +41,7 @@ from convolt.nn.memory import (
 from convolt.nn.norm_calls import NORM_CLASSES, call_norm
 from convolt.nn.readings import summary_of_norm
 from convolt.nn.redirect import Defer, RedirectConvolutions, deferring_mode, fusing_mode
-from convolt.nn.tracing import PARENTS
+from convolt.nn.tracing import PARENTS, children_and_listed
 from convolt.nn.upsampling import UPSAMPLINGS, upsampled
 
 REPLACED = "_convolt_replaced"  # of a stand-in: the `Stock` that it stands for
@@ -124,8 +123,7 @@ def is_parent(module: Module) -> bool:
         return False
     if suits_placeholders(module, summary):
         return True
-    lists = (child for child in module.children() if type(child) is ModuleList)
-    children = chain(module.children(), *lists)
+    children = children_and_listed(module)
     return summary.traceable and (summary.adds or any(map(can_fuse, children)))
 
 

@@ -19,6 +19,8 @@ from convolt.nn.proxies import Inputs, Path
 from convolt.nn.tapes import spans_of
 from convolt.nn.tracing import Trace, role_of
 
+_ROW = ("convolution", "norm", "activation")
+
 
 class Group(NamedTuple):
     """Chains in a row, of whose results only the last is read by other code."""
@@ -87,28 +89,26 @@ def _call(run: Callable[..., Any], *args: Any) -> Any:
 def _hoist_term(layer: Node) -> None:
     """Compute what is added to the layer's result before the row of layers that ends in it."""
     (user,) = layer.users
-    between, node = list[Node](), layer.next
-    while node is not user and _has_no_effect(node):
+    between, row = list[Node](), [layer]
+    while (node := (between or row)[-1].next) is not user and _may_be_hoisted(node):
         between.append(node)
-        node = node.next
-    if node is not user or not tracing.read_addition(user):
-        return
-    first = layer
-    while [*first.prev.users] == [first] and _may_be_passed(first.prev):
-        first = first.prev
-    for each in between:
-        first.prepend(each)
+    while [*(before := row[0].prev).users] == row[:1] and role_of(before).kind in _ROW:
+        row.insert(0, before)
+    if node is user and tracing.read_addition(user) and all(map(_has_no_effect, row)):
+        for each in between:
+            row[0].prepend(each)
+
+
+def _may_be_hoisted(node: Node) -> bool:
+    return role_of(node).kind not in ("convolution", "norm") and _has_no_effect(node)
 
 
 def _has_no_effect(node: Node) -> bool:
     kind, detail = role_of(node)
+    if kind in ("norm", "activation"):
+        return bool(detail if kind == "norm" else not detail.in_place)
     is_view = node.target in (operator.getitem, "unsqueeze") and len(node.all_input_nodes) == 1
-    return is_view or kind == "linear" or (kind == "activation" and not detail.in_place)
-
-
-def _may_be_passed(node: Node) -> bool:
-    kind = role_of(node).kind
-    return kind in ("convolution", "norm") or (kind == "activation" and _has_no_effect(node))
+    return is_view or kind in ("linear", "convolution")
 
 
 def _is_fused(chain: Chain) -> bool:

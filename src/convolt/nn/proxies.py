@@ -106,6 +106,11 @@ class _Child:
             raise ValueError(f"{self._path[-1]} has no truth value")
         return self._truth
 
+    def _refuse(self, *_: object) -> Any:
+        raise ValueError("the code compares a child or prints it, which a proxy cannot answer")
+
+    __eq__ = __hash__ = __repr__ = _refuse
+
 
 class _Value(Proxy):
     """A `Proxy`, less the places where its graph would differ from the code."""

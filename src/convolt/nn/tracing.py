@@ -30,7 +30,7 @@ class Role(NamedTuple):
 
     # "convolution", "norm", "activation", "identity", "linear", "unit", "parent" or "other"
     kind: str
-    detail: Any = None  # the `Activation`, or the module's truth value
+    detail: Any = None  # the `Activation`, whether a norm has no effect, or a module's truth value
 
 
 class Addition(NamedTuple):
@@ -58,7 +58,7 @@ _IDENTITY = Role("identity")
 _OTHER = {truth: Role("other", truth) for truth in (False, True, None)}
 _ADDITIONS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _CHAINED = frozenset(["convolution", "norm", "activation", "identity"])
-_CONVOLUTION, _NORM, _LINEAR = Role("convolution"), Role("norm"), Role("linear")
+_CONVOLUTION, _LINEAR = Role("convolution"), Role("linear")
 _STOCK = {cls: read_call(cls) for cls in (nn.Identity, nn.Dropout, nn.Linear, *patterns.LAYERS)}
 _STOCK[nn.ModuleList] = read_stock(nn.ModuleList, "__iter__", "__getitem__", "__len__")
 # What a fused call skips that no `forward` names: tensor methods, and what `functional` calls.
@@ -186,7 +186,7 @@ def _may_join(call: Node) -> bool:
     if role_of(source).kind == "activation":
         source = source.args[-1]
     neighbours = (source, *call.users)
-    return any(map(read_addition, call.users)) or any(role_of(n) == _NORM for n in neighbours)
+    return any(map(read_addition, call.users)) or "norm" in (role_of(n).kind for n in neighbours)
 
 
 def role_of(node: Node) -> Role:
@@ -221,9 +221,12 @@ def _activation_role(form: object, settings: Mapping[str, Any]) -> Role | None:
 def is_settled(parent: Module) -> bool:
     """Whether no patch or hook, either of which may pass, hides a child's role."""
     is_plain = read_forward(PARENTS.get(type(parent), type(parent))) is not None
+    return is_plain and all(map(is_as_shipped, children_and_listed(parent)))
+
+
+def children_and_listed(parent: Module) -> list[Module]:
     lists = (child for child in parent.children() if type(child) is nn.ModuleList)
-    children = [*parent.children(), *(each for child in lists for each in child.children())]
-    return is_plain and all(map(is_as_shipped, children))
+    return [*parent.children(), *(each for child in lists for each in child.children())]
 
 
 def is_as_shipped(child: Module) -> bool:
@@ -261,8 +264,8 @@ def _role_as_shipped(child: Any) -> Role | None:
         return _LINEAR
     if cls in _STOCK:
         return _activation_role(cls, state)
-    if summary_of_norm(child):
-        return _NORM
+    if summary := summary_of_norm(child):  # any other may write to its input or its statistics
+        return Role("norm", summary.methods == {nn.GroupNorm.forward})
     is_computed = hasattr(cls, "weight") or hasattr(cls, "bias")  # by a parametrization
     is_plain = is_plain_convolution(child) and not is_computed
     return _CONVOLUTION if is_plain else None
