@@ -1,11 +1,15 @@
 """A block's graph reaches past a term that is computed on the way, and into lists of layers."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import convolt
+from convolt.nn.chains import Chain
+from convolt.nn.patterns import Activation
 from nn.layer_checks import assert_same_run, twins
 from nn.test_replays import image, nodes_between
 
@@ -208,6 +212,27 @@ class Asking(nn.Module):
 def test_code_that_asks_which_layer_it_has_runs_as_written(asks, device):
     with torch.no_grad():
         assert_same_run(*twins(Asking(asks), device), image(device))
+
+
+def test_an_activation_before_a_group_is_freed_within_it(device, monkeypatch):
+    ours, activated, alive = twins(Looped(), device)[0], [], []
+    apply, finish = Activation.apply, Chain.finish
+
+    def watched(activation, input):
+        activated.append(weakref.ref(result := apply(activation, input)))
+        return result
+
+    def finishing(chain, input, other):
+        if chain.addition:
+            alive.append(sum(each() is not None for each in activated))
+        return finish(chain, input, other)
+
+    monkeypatch.setattr(Activation, "apply", watched)
+    monkeypatch.setattr(Chain, "finish", finishing)
+    monkeypatch.setattr("convolt.nn.chains._can_fuse", lambda *_: False)
+    with torch.no_grad():
+        ours(image(device)), ours(image(device))
+    assert len(activated) == 8 and alive == [0] * 4
 
 
 def hooked(model):

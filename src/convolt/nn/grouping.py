@@ -55,6 +55,8 @@ def rewrite(
     }
     if not any(map(_is_fused, chains.values())):
         return None
+    leading = (node for node in graph.nodes if _leads_a_layer(node, chains))
+    chains = dict(sorted([*chains.items(), *map(_as_chain, leading)], key=operator.itemgetter(0)))
     places = {node: place for place, node in enumerate(chains)}
     groups = [Group((p,), (tuple(range(len(node.args))),)) for node, p in places.items()]
     for members in _groups_among(graph, chains):
@@ -109,6 +111,20 @@ def _has_no_effect(node: Node) -> bool:
         return bool(detail if kind == "norm" else not detail.in_place)
     is_view = node.target in (operator.getitem, "unsqueeze") and len(node.all_input_nodes) == 1
     return is_view or kind in ("linear", "convolution")
+
+
+def _leads_a_layer(node: Node, chains: dict[Node, Chain]) -> bool:
+    """Whether it is an activation that only the next layer reads. A group holds its own inputs."""
+    is_read = [*node.users] == [node.next] and node.next in chains and node.next.args[0] is node
+    is_convolved = (
+        is_read and chains[node.next].layer is not None and node not in node.next.args[1:]
+    )
+    return is_convolved and role_of(node).kind == "activation" and _has_no_effect(node)
+
+
+def _as_chain(activation: Node) -> tuple[Node, Chain]:
+    activation.args, activation.kwargs = activation.args[-1:], {}
+    return activation, Chain(activation=role_of(activation).detail)
 
 
 def _is_fused(chain: Chain) -> bool:

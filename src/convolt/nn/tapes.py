@@ -48,7 +48,8 @@ class Tape:
 
     def has_stage(self, result: Slot) -> bool:
         """Whether the call that gave it can share its autograd node."""
-        return self._calls[result - self._first_result].stage is not None
+        index = result - self._first_result
+        return index >= 0 and self._calls[index].stage is not None
 
     def call(self, function: Callable[..., Any], *operands: Slot) -> Slot:
         """Of a function that suits any tensors."""
