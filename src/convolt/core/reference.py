@@ -47,9 +47,8 @@ class Guarded:
     def __init__(self, operand: Operand, device: torch.device) -> None:
         dtype = operand.dtype
         band = _BAND_BYTES // dtype.itemsize
-        reach = sum((n - 1) * step for n, step in zip(operand.shape, operand.strides, strict=True))
         start = band + (not operand.aligned)
-        length = start + max(reach, 0) + 1 + band
+        length = start + max(operand.reach, 0) + 1 + band
         self._memory = torch.full((length,), _POISON, dtype=BITS[dtype.itemsize], device=device)
         self.tensor = self._memory.view(dtype).as_strided(operand.shape, operand.strides, start)
 

@@ -45,10 +45,14 @@ class Operand:
         return math.prod(self.shape)
 
     @property
+    def reach(self) -> int:
+        """Elements from the first to the last."""
+        return sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
     def nbytes(self) -> int:
-        """From its first element to the end of its last."""
-        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-        return (reach + 1) * self.dtype.itemsize if self.numel else 0
+        """Gaps included."""
+        return (self.reach + 1) * self.dtype.itemsize if self.numel else 0
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> Shape:

@@ -34,9 +34,8 @@ from convolt.nn.calls import (
 )
 from convolt.nn.memory import bind_convolution, has_plain_settings, may_leave
 from convolt.nn.patterns import Activation
-from convolt.nn.proxies import Path
+from convolt.nn.proxies import Path, module_at
 from convolt.nn.tapes import ABSENT, Slot, Tape
-from convolt.nn.tracing import module_at
 
 
 class Chain(NamedTuple):

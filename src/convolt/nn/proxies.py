@@ -26,6 +26,12 @@ Path = tuple[str, ...]  # the names that lead from a block to a module in it
 Inputs = tuple[tuple[type, ...], tuple[str, ...]]
 
 
+def module_at(module: Any, path: Path) -> Any:
+    for name in path:
+        module = module._modules[name]
+    return module
+
+
 def truth_of(child: Module) -> bool | None:
     try:
         return bool(child)
@@ -151,9 +157,7 @@ class _Tracer(private.GraphAppendingTracer):
 
 
 def call_child(module: Any, path: Path, /, *args: Any, **kwargs: Any) -> Any:
-    for name in path:
-        module = module._modules[name]
-    return module(*args, **kwargs)
+    return module_at(module, path)(*args, **kwargs)
 
 
 def _unpacked(value: Any, count: int) -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ stands beside a norm or before an addition. A trace is looked up by all that it 
 edit to the model makes it stale.
 """
 
-import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from convolt.nn import patterns
 from convolt.nn.bytecode import attribute_values, read_forward
 from convolt.nn.conv import CALL, is_plain_convolution
 from convolt.nn.guards import MODULE_CALL, Stock, read_call, read_names, read_stock, unwrapped
-from convolt.nn.proxies import Inputs, Path, apply_operator, call_child, record, truth_of
+from convolt.nn.proxies import Inputs, Path, apply_operator, call_child, module_at, record, truth_of
 from convolt.nn.readings import summary_of_norm
 
 
@@ -69,10 +68,6 @@ SKIPPED = (
 
 _TRACES: dict[object, Trace | None] = {}
 _UNSEEN: Any = object()
-
-
-def module_at(block: Any, path: Path) -> Any:
-    return functools.reduce(lambda module, name: module._modules[name], path, block)
 
 
 def lists_in(parent: Module) -> list[str]:

@@ -44,7 +44,7 @@ _MOST_TILES_WITH_BIAS = 8
 _LARGEST_TILE_WITH_BIAS = 128 * 128  # beside which registers hold the bias's accumulator
 # Up to so many, summing the bias in every tile costs the GPU less than torch's sum costs the host.
 _MOST_MACS_WITH_BIAS = 2**35
-_TORCH_SUM_CLOCKS = 20_000  # that a brief layer's config may lose to avoid that sum
+_TORCH_SUM_CLOCKS = 20_000  # that such a layer's config may lose to avoid that sum
 
 
 class Schedule(NamedTuple):
@@ -292,7 +292,7 @@ def candidates(recorder: Recorder, layer: LayerViews) -> dict[WgradConfig, float
             clocks = ceil_div(tiles * split_k, slots) * blocks_per_sm * cta_clocks
             clocks += layer.weight.numel * split_k * _REDUCE_CLOCKS if split_k > 1 else 0
             config = WgradConfig(block_m, block_n, block_k, panels, split_k, resources)
-            if layer.bias_grad and _is_brief(layer) and not _has_room_for_bias(wgrad, config):
+            if layer.bias_grad and _has_few_macs(layer) and not _has_room_for_bias(wgrad, config):
                 clocks += _TORCH_SUM_CLOCKS
             found[config] = clocks
     return found
@@ -322,10 +322,10 @@ def _has_room_for_bias(wgrad: Wgrad, config: WgradConfig) -> bool:
     are_few = wgrad.count_panel_sets(config.block_n, config.panels) <= _MOST_TILES_WITH_BIAS
     area = config.block_m * config.block_n * config.panels
     is_exact = wgrad.layer.output.dtype.itemsize == 2  # TF32 would round the terms
-    return is_exact and (are_few or _is_brief(wgrad.layer)) and area <= _LARGEST_TILE_WITH_BIAS
+    return is_exact and (are_few or _has_few_macs(wgrad.layer)) and area <= _LARGEST_TILE_WITH_BIAS
 
 
-def _is_brief(layer: LayerViews) -> bool:
+def _has_few_macs(layer: LayerViews) -> bool:
     return layer.output.numel * layer.in_channels * layer.taps <= _MOST_MACS_WITH_BIAS
 
 
