@@ -280,6 +280,33 @@ def test_a_static_layer_is_routed_without_tracing_its_checks(
     assert has_ours(steps)
 
 
+class OwnWindow(nn.Conv2d):
+    """Calls torch's function as a layer does, with a padding that it works out itself."""
+
+    def forward(self, x):
+        padding = self.padding_of(x)
+        return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+@pytest.mark.parametrize(
+    "padding_of",
+    [
+        lambda x: (2, 0),
+        lambda x: [2, 0],
+        lambda x: "same",
+        lambda x: (x.shape[2] // 4, 1),
+    ],
+)
+def test_a_subclass_convolves_by_the_window_that_it_passes(padding_of, device):
+    theirs = edited(OwnWindow(4, 4, 3, padding=1).to(device), padding_of=padding_of)
+    ours = convolt.accelerate(copy.deepcopy(theirs))
+    fast, steps = compiled(ours, dynamic=True)
+    with convolt.options(vendor=False):
+        for height in (8, 13):
+            assert_matches(fast, in_float64(theirs), torch.randn(2, 4, height, 7, device=device))
+    assert has_ours(steps)
+
+
 def test_a_volume_is_channels_last_whatever_torchs_kernel_gives(device):
     layer = convolt.accelerate(nn.Conv3d(4, 4, 3).to(device), channels_last=True)
     x = convolt.to_channels_last(torch.randn(1, 4, 5, 5, 5, device=device))

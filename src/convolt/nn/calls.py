@@ -159,14 +159,19 @@ def own_call(
     return name, input, weight, bias, (*window, False, None, added, None, order)
 
 
-def as_one_operator(name: str, layer: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
-    """All that Dynamo traces of most layers that are not transposed. None for the others."""
+def as_one_operator(
+    name: str, layer: Module, input: Any, weight: Tensor, bias: Tensor | None, *window: Any
+) -> Any:
+    """All that Dynamo traces of most layers that are not transposed. None for the others.
+
+    `window` holds the other arguments of torch's function, which are constants.
+    """
     from convolt.convolution.compiled import LAYER, spelt
 
     state = layer.__dict__
-    if layer.padding_mode != "zeros" or PRECISION in state or type(input) is not Tensor:
+    if PRECISION in state or type(input) is not Tensor or any_subclass(weight, bias):
         return None
-    settings = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros", False, None, 0
+    settings = *window, "zeros", False, None, 0
     options = CHANNELS_LAST in state, FUSES in state, current_options()
     text = spelt(name, settings, *options)
     return LAYER(input, weight, bias, text) if text else None

@@ -326,8 +326,10 @@ def _stand_in(base: type[Module], replacement: type[Module]) -> type[Module]:
             # Dynamo takes NumPy's integers for tensors, which only torch's function can read.
             if not (isinstance(self.groups, int) or wants_channels_last(self)):
                 return original._conv_forward(self, input, weight, bias)
-            if applies(self, input) and not any_subclass(weight, bias):
-                if (result := as_one_operator(drop_in, self, input, weight, bias)) is not None:
+            if self.padding_mode == "zeros" and applies(self, input):
+                window = self.stride, self.padding, self.dilation, self.groups
+                result = as_one_operator(drop_in, self, input, weight, bias, *window)
+                if result is not None:
                     return result
         elif is_left(self, input):
             return original._conv_forward(self, input, weight, bias)

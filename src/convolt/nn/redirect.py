@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
@@ -23,7 +23,7 @@ from convolt.nn import (
     deferred_padding,
     deferred_upsampling,
 )
-from convolt.nn.calls import SHARED_DTYPES, Call, convolve_layer
+from convolt.nn.calls import SHARED_DTYPES, Call, as_one_operator, convolve_layer
 from convolt.nn.patterns import CONCATENATIONS
 from convolt.nn.placeholders import Placeholders
 
@@ -64,6 +64,9 @@ class RedirectConvolutions(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _CONVOLUTIONS and func not in _TRANSPOSED:
             return func(*args, **kwargs)
+        if is_dynamo_compiling() and func in _CONVOLUTIONS and not kwargs and _is_as_a_layers(args):
+            if (result := as_one_operator(func.__name__, self.layer, *args)) is not None:
+                return result
         input = args[0] if args else kwargs["input"]
         if isinstance(input, Tensor) and input.dtype not in SHARED_DTYPES:
             return func(*args, **kwargs)
@@ -82,6 +85,20 @@ class RedirectConvolutions(TorchFunctionMode):
         if func in _CONVOLUTIONS:
             return convolve_layer(self.layer, _CONVOLUTIONS[func], Call(*args, **kwargs))
         return calls.convolve(self.layer, _TRANSPOSED[func], True, *args, **kwargs)
+
+
+def _is_as_a_layers(args: tuple[Any, ...]) -> bool:
+    """Whether they are tensors and constants, as `super().forward` passes them.
+
+    Dynamo traces this in a third of the time of the general checks.
+    """
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if len(args) != 7 or not type(args[3]) is type(args[4]) is type(args[5]) is tuple:
+        return False
+    sizes = *args[3], *args[4], *args[5], args[6]
+    are_ints = [*map(type, sizes)] == [int] * len(sizes)
+    return are_ints and False not in [*map(has_static_value, sizes)]
 
 
 class Defer(RedirectConvolutions):
@@ -156,7 +173,7 @@ class Defer(RedirectConvolutions):
 
 def deferring_mode() -> Defer | None:
     """The mode whose placeholder an argument may be."""
-    if torch.compiler.is_dynamo_compiling() or not private.in_function_mode():
+    if is_dynamo_compiling() or not private.in_function_mode():
         return None
     mode = private.function_modes()[-1]
     return mode if isinstance(mode, Defer) else None
