@@ -41,7 +41,7 @@ SIZES, SHORTEST_SIDE, LONGEST_SIDE = 200, 160, 640
 BATCHES = (1, 8, 32)
 USES = list(product(BATCHES, (False, True)))  # batch, and whether channels are last
 
-CHAIN, CHAIN_TURNS = 32, 15  # so few launches never fill the GPU's queue
+CHAIN, CHAIN_TURNS = 32, 24  # so few launches never fill the GPU's queue
 # The input's shape, the kernel's side, and the groups.
 LAYERS = {
     "3x3": ((128, 128, 28, 28), 3, 1),
@@ -134,8 +134,11 @@ def layers() -> None:
         with torch.autocast("cuda", BF16):
             first_results = [step.args[0][0](step.args[1]) for step in steps]
         torch.testing.assert_close(*first_results, atol=0.05, rtol=0.02)
-        turns = [[step() for step in steps] for _ in range(CHAIN_TURNS)]
-        theirs, ours = torch.tensor(turns).median(0).values.tolist()
+        # The host's speed drifts, so the sides go first in turn, and are compared within a turn.
+        ways = [1, -1] * (CHAIN_TURNS // 2)
+        turns = torch.tensor([[step() for step in steps[::way]][::way] for way in ways])
+        base, more = (each.median(0).values for each in (turns[:, 0], turns[:, 1] - turns[:, 0]))
+        theirs, ours = base.tolist(), (base + more).tolist()
         times = [" + ".join(f"{us:.1f}" for us in side[: 1 + trains]) for side in (theirs, ours)]
         print(
             f"{name:14} {'last' if channels_last else 'first':5} "

@@ -13,6 +13,7 @@ import argparse
 import collections
 import itertools
 import json
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -142,14 +143,17 @@ def main() -> None:
         parser.error(f"--try names no algorithm: {', '.join(sorted(unknown))}")
     with args.output.open("a+", buffering=1) as output:
         output.seek(0)
-        done, families = {json.loads(line)["layer"] for line in output}, {}
+        done, layers = {json.loads(line)["layer"] for line in output}, []
         for layer in [each for path in args.files for each in load_layers(path)] or load_suite():
             is_wanted = any(fnmatch(layer.family, pattern) for pattern in args.family)
             if isinstance(layer, ConvLayer) and is_wanted and layer.name not in done:
-                families.setdefault(layer.family, []).append(layer)
+                layers.append(layer)
         settings = CONV_DTYPES[args.dtype], most, args.output.with_suffix(".lock")
-        jobs = collections.deque(Job(layers, *settings) for _, layers in sorted(families.items()))
-        for job, lines in in_processes(run, jobs, worker_count(GPU)):
+        # Few processes, since each loads cuDNN in its turn. A run that is cut short has a sample.
+        random.Random(0).shuffle(layers)
+        workers = worker_count(GPU)
+        jobs = collections.deque(Job(layers[i::workers], *settings) for i in range(workers))
+        for job, lines in in_processes(run, jobs, workers):
             if isinstance(lines, Ended):
                 if not (left := [layer for layer in job.layers if layer.name not in done]):
                     continue
