@@ -45,6 +45,7 @@ from convolt.tools.bench.workers import Ended, in_processes, worker_count
 
 GPU = torch.device("cuda", 0)
 BUDGET_MS = 1.5
+CUDNN_PLANS = 4  # that it times, as under `--fast-search`; all ten take seconds on a large layer
 HOPELESS = 3  # times PyTorch's time; such a candidate is timed once
 
 Line = dict[str, Any]
@@ -115,7 +116,7 @@ def measure(layer: ConvLayer, plans: dict[Any, list[ConvPlan]], dtype: torch.dty
 
 
 def run(job: Job) -> Iterator[list[Line]]:
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, CUDNN_PLANS
     for layer in job.layers:
         plans = {}
         for pass_name, order in itertools.product(CONV_PASSES, ORDERS):
