@@ -26,6 +26,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from convolt.compat.triton import source_of
+from convolt.convolution.problem import ConvProblem
 from convolt.convolution.select import choose
 from convolt.core.devices import Device
 from convolt.core.options import Options
@@ -86,10 +87,19 @@ def summary_of(launch: Launch) -> Fingerprint:
     }
 
 
-def fingerprint(layer: ConvLayer, pass_name: str, order: str) -> Fingerprint:
-    """The call is parsed and run on meta tensors, and planned for the H100 in between."""
+def problem_on_h100(layer: ConvLayer, pass_name: str, order: str) -> ConvProblem:
+    """In bfloat16. The call is parsed on meta tensors."""
     call = convolt_call(layer, pass_name, ConvOperands.empty(layer, torch.bfloat16, META, order))
-    problem = replace(plan_of(call).plan.problem, device=H100)
+    return replace(plan_of(call).plan.problem, device=H100)
+
+
+def default_algorithm(problem: ConvProblem) -> str:
+    with switched(torch.backends.cudnn, "is_available", lambda: True):  # as it is beside an H100
+        return choose(problem, Options()).algorithm
+
+
+def fingerprint(layer: ConvLayer, pass_name: str, order: str) -> Fingerprint:
+    problem = problem_on_h100(layer, pass_name, order)
     tensors = [
         each and torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=META)
         for each in problem.operands.values()
@@ -98,10 +108,8 @@ def fingerprint(layer: ConvLayer, pass_name: str, order: str) -> Fingerprint:
     with switched(Recorder, "queue", lambda recorder, *_, **__: launches.extend(recorder.launches)):
         ours = choose(problem, Options(vendor=False))
         ours.program.run(*tensors)
-    with switched(torch.backends.cudnn, "is_available", lambda: True):  # as it is beside an H100
-        default = choose(problem, Options())
     return {
-        "default": default.algorithm,
+        "default": default_algorithm(problem),
         "algorithm": ours.algorithm,
         "workspace_bytes": ours.program.workspace_bytes,
         "launches": list(map(summary_of, launches)),

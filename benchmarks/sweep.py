@@ -7,6 +7,7 @@ Without a file it takes the 60 layers, and without `--try` each algorithm's firs
 one memory order gives one JSON line, with the microseconds of the GPU and of the host. The rules in
 `convolution/rules.py` and the algorithms' models of time are fitted to these lines. A layer that
 ends its process gets a line with the `error`. A second run skips the layers that have a line.
+`score_choice.py` judges the default choice by them.
 """
 
 import argparse
@@ -46,7 +47,7 @@ from convolt.tools.bench.workers import Ended, in_processes, worker_count
 GPU = torch.device("cuda", 0)
 BUDGET_MS = 1.5
 CUDNN_PLANS = 4  # that it times, as under `--fast-search`; all ten take seconds on a large layer
-HOPELESS = 3  # times PyTorch's time; such a candidate is timed once
+HOPELESS = 3  # times PyTorch's time; such a candidate is timed only twice
 
 Line = dict[str, Any]
 
@@ -80,6 +81,8 @@ def program_operands(layer: ConvLayer, pass_name: str, operands: ConvOperands) -
 
 def timed(call: Callable[[], object], timer: Timer, hopeless_us: float = float("inf")) -> Line:
     on_gpu = timer(call, hopeless_us / 1e3)
+    if on_gpu > hopeless_us:  # that one run may have waited for another process
+        on_gpu = min(on_gpu, timer(call, hopeless_us / 1e3))
     on_host = launch_time(call, GPU) if on_gpu < min(hopeless_us, 200) else None  # else hidden
     return {"us": round(on_gpu, 1), "host_us": on_host and round(on_host)}
 
